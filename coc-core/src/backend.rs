@@ -1,0 +1,198 @@
+//! What a backend offers to a context.
+
+use std::any::Any;
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::{Device, Kernel, Link, Matrix, Primitives, Problem, Reduction, Result, Stream};
+
+/// What the caller chose for this rank.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    /// The device's ordinal, if the caller gave one.
+    pub device: Option<usize>,
+    /// This rank's number on its host, from which a device is picked otherwise.
+    pub local_rank: usize,
+    /// The CPU backend's threads.
+    pub threads: usize,
+    /// How sums across ranks are made.
+    pub reduction: Reduction,
+    /// The Ascend backend's lcoc domain id, if the caller gave one.
+    pub lcoc_domain: Option<u16>,
+}
+
+/// What a backend found on this host.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct BackendInfo {
+    /// The name of each device, by ordinal.
+    pub devices: Vec<String>,
+    /// Each library in use, with its version and path.
+    pub libraries: Vec<String>,
+    /// Whether a library is a stand-in for tests, whose timings mean nothing.
+    pub stand_in: bool,
+}
+
+/// Memory of a backend. It is freed on drop, unless stuck work may still touch it.
+pub trait Allocation: Any + Send + Sync {
+    /// The first byte, aligned to at least 64.
+    fn ptr(&self) -> *mut u8;
+}
+
+/// A share in an allocation. Queued work holds one until it has ended.
+pub type Owner = Arc<dyn Allocation>;
+
+/// The owner of the rows that a call shows to the caller's kernel. They are workspace, ordered only
+/// within that call, so a queueing device refuses them in any other.
+pub struct Lent;
+
+impl Allocation for Lent {
+    fn ptr(&self) -> *mut u8 {
+        std::ptr::null_mut()
+    }
+}
+
+/// The way of a copy between the host and a backend's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// From the host.
+    Upload,
+    /// To the host.
+    Download,
+}
+
+/// How a call's matmul and communication are arranged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Strategy {
+    /// One matmul and one collective, in turn: the baseline.
+    Unfused,
+    /// The backend's own fused kernel.
+    Fused,
+    /// Chunks of rows are multiplied while others travel.
+    Overlapped {
+        /// The chunks of each rank's block, or of all rows where ranks have no blocks.
+        chunks: usize,
+    },
+}
+
+/// One of the plans that a backend can make for a problem. All ranks make the same choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Choice {
+    /// The arrangement.
+    pub strategy: Strategy,
+    /// The backend's matmul algorithm or blocking. 0 is its default, and so is an unknown number.
+    pub algorithm: u32,
+}
+
+/// The caller's kernel. It gets the device, whose main lane it must use, and some of the M rows with
+/// the matrix that holds them or is to receive them.
+pub type Visitor<'a> = dyn FnMut(&mut dyn Primitives, Range<usize>, Matrix) -> Result<()> + 'a;
+
+/// The addresses of one call. An operand that the op lacks is an empty matrix.
+pub struct Operands<'a> {
+    /// The input; the output itself for an all-reduce in place.
+    pub input: Matrix,
+    /// The weight, as stored.
+    pub weight: Matrix,
+    /// The bias, as one row.
+    pub bias: Matrix,
+    /// The output.
+    pub output: Matrix,
+    /// v2's second output.
+    pub gathered: Matrix,
+    /// The allocations behind those operands that are owned tensors.
+    pub owners: [Option<&'a Owner>; 5],
+    /// Present for the ops with a caller's kernel.
+    pub visitor: Option<&'a mut Visitor<'a>>,
+}
+
+/// One rank's device and its communicators.
+///
+/// The context makes one call at a time, from any thread; only `status` and `abort` come while
+/// another is running. The context closes the link, and calls `abort`, after any failure that may
+/// have left peers waiting. Where a `stream` is `None`, the backend's own is meant.
+pub trait Backend: Send + Sync {
+    /// Where operands live.
+    fn device(&self) -> Device;
+
+    /// Zeroed memory.
+    fn allocate(&self, bytes: usize) -> Result<Owner>;
+
+    /// Whether `stream` is being captured into a graph.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be valid.
+    unsafe fn is_capturing(&self, _stream: Stream) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Copies between a host matrix and a device matrix of the same shape, neither empty, after
+    /// the work already queued. Host memory is not touched once this returns, even on failure.
+    /// `owner` is the device matrix's, if that is an owned tensor.
+    ///
+    /// # Safety
+    ///
+    /// Both matrices and the stream must be valid.
+    unsafe fn transfer(
+        &self,
+        from: Matrix,
+        to: Matrix,
+        direction: Direction,
+        owner: Option<&Owner>,
+        stream: Option<Stream>,
+    ) -> Result<()>;
+
+    /// Queues one local kernel, with no empty extent, and keeps `owners` until it has ended.
+    ///
+    /// # Safety
+    ///
+    /// The operands must keep the kernel's rules, and they and the stream be valid until it has ended.
+    unsafe fn launch(&self, kernel: &Kernel, owners: &[Option<&Owner>], stream: Option<Stream>)
+    -> Result<()>;
+
+    /// Makes a plan, by the cost model unless there is a `choice`. A choice that does not suit the
+    /// problem is replaced by the cost model's.
+    ///
+    /// This never communicates, since other ranks may have theirs cached. The collectives of the
+    /// plan, and whether it is `Unsupported`, depend only on what all ranks share.
+    fn plan(&self, problem: &Problem, choice: Option<Choice>) -> Result<Box<dyn Plan>>;
+
+    /// The choices worth timing for `problem`: the same list on every rank.
+    fn choices(&self, problem: &Problem) -> Vec<Choice>;
+
+    /// Collective: prepares workspace, events, communicators and connections for `problem` at any
+    /// M up to its own, with any pitch, under the cost model, any of `choices`, or `choice`.
+    fn reserve(&self, problem: &Problem, choice: Option<Choice>) -> Result<()>;
+
+    /// Waits for all queued work, at most for the link's timeout.
+    fn synchronize(&self) -> Result<()>;
+
+    /// Looks for a fault of the device or a communicator, without waiting.
+    fn status(&self) -> Result<()>;
+
+    /// Frees work that waits for peers. The link is closed already.
+    fn abort(&self);
+
+    /// Collective over `link`: a backend on the same device and stream for a part of the domain.
+    fn split(&self, link: Arc<dyn Link>) -> Result<Box<dyn Backend>>;
+}
+
+/// A problem made ready to run. It prints its steps. Dropping one frees nothing that queued or
+/// captured work uses.
+pub trait Plan: fmt::Display + Send + Sync {
+    /// Queues the call. On the CPU it has ended when this returns.
+    ///
+    /// # Safety
+    ///
+    /// `operands` must be those of a call that gave this plan's problem, and they and the stream
+    /// must be valid until the work has ended.
+    unsafe fn enqueue(&self, operands: &mut Operands, stream: Option<Stream>) -> Result<()>;
+}
+
+impl From<Strategy> for Choice {
+    fn from(strategy: Strategy) -> Self {
+        Self { strategy, algorithm: 0 }
+    }
+}

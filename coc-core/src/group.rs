@@ -1,0 +1,141 @@
+//! Which rank owns which rows, and which ranks work together.
+
+use std::fmt;
+use std::ops::Range;
+
+use crate::{Error, Result};
+
+/// The rows that `rank` owns when `rows` are divided among `ranks`.
+///
+/// Each gets `rows / ranks`, and the first `rows % ranks` get one more. A rank past the last
+/// owns nothing.
+pub fn row_block(rows: usize, ranks: usize, rank: usize) -> Range<usize> {
+    if rank >= ranks {
+        return rows..rows;
+    }
+    let (each, extra) = (rows / ranks, rows % ranks);
+    let start = rank * each + rank.min(extra);
+    start..start + each + usize::from(rank < extra)
+}
+
+/// The arrangement of ranks for 2D tensor parallelism.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Grid2d {
+    ag_dim: usize,
+    rs_dim: usize,
+    inner_dim_is_ag: bool,
+}
+
+impl Grid2d {
+    /// A grid whose gather groups have `ag_dim` ranks and whose scatter groups have `rs_dim`.
+    ///
+    /// With `inner_dim_is_ag`, adjacent ranks gather, and ranks `ag_dim` apart sum and scatter.
+    /// Without it, adjacent ranks sum and scatter, and ranks `rs_dim` apart gather.
+    pub fn new(ag_dim: usize, rs_dim: usize, inner_dim_is_ag: bool) -> Self {
+        Self { ag_dim, rs_dim, inner_dim_is_ag }
+    }
+
+    /// The ranks in a gather group.
+    pub fn ag_dim(self) -> usize {
+        self.ag_dim
+    }
+
+    /// The ranks in a scatter group.
+    pub fn rs_dim(self) -> usize {
+        self.rs_dim
+    }
+
+    /// Whether adjacent ranks gather.
+    pub fn inner_dim_is_ag(self) -> bool {
+        self.inner_dim_is_ag
+    }
+
+    pub(crate) fn check(self, size: usize) -> Result<()> {
+        if self.ag_dim.checked_mul(self.rs_dim) == Some(size) {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "ag_dim x rs_dim must equal the domain's size {size}, but is {} x {}",
+            self.ag_dim, self.rs_dim
+        )))
+    }
+
+    /// The gather group and the scatter group of `rank`.
+    pub(crate) fn groups(self, rank: usize) -> (Group, Group) {
+        let (inner, outer) =
+            if self.inner_dim_is_ag { (self.ag_dim, self.rs_dim) } else { (self.rs_dim, self.ag_dim) };
+        let adjacent = Group { first: rank / inner * inner, stride: 1, size: inner, index: rank % inner };
+        let apart = Group { first: rank % inner, stride: inner, size: outer, index: rank / inner };
+        if self.inner_dim_is_ag { (adjacent, apart) } else { (apart, adjacent) }
+    }
+}
+
+impl fmt::Display for Grid2d {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "ag_dim {}, rs_dim {}, inner_dim_is_ag {}", self.ag_dim, self.rs_dim, self.inner_dim_is_ag)
+    }
+}
+
+/// Evenly spaced ranks of a domain, seen from one of them.
+///
+/// In one step of a schedule every rank has the same `stride` and `size`, so that pair names a
+/// communicator split, with `first` as its colour and `index` as its key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Group {
+    /// The lowest rank.
+    pub first: usize,
+    /// The distance between members.
+    pub stride: usize,
+    /// The number of members.
+    pub size: usize,
+    /// This rank's position among them.
+    pub index: usize,
+}
+
+impl Group {
+    /// All ranks.
+    pub fn world(rank: usize, size: usize) -> Self {
+        Self { first: 0, stride: 1, size, index: rank }
+    }
+
+    /// The domain's rank of the member at `index`.
+    pub fn member(self, index: usize) -> usize {
+        self.first + index * self.stride
+    }
+
+    /// The positions of the other members.
+    pub fn others(self) -> impl Iterator<Item = usize> {
+        (0..self.size).filter(move |&index| index != self.index)
+    }
+
+    /// The rows, out of `rows`, of the member at `index`.
+    pub fn block(self, rows: usize, index: usize) -> Range<usize> {
+        row_block(rows, self.size, index)
+    }
+
+    /// This rank's rows out of `rows`.
+    pub fn own_block(self, rows: usize) -> Range<usize> {
+        self.block(rows, self.index)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_ranks_take_the_extra_rows() {
+        let blocks: Vec<_> = (0..5).map(|rank| row_block(10, 4, rank)).collect();
+        assert_eq!(blocks, [0..3, 3..6, 6..8, 8..10, 10..10]);
+        assert_eq!(row_block(1, 8, 3), 1..1);
+    }
+
+    #[test]
+    fn a_grid_orders_its_groups_by_rank() {
+        let members = |group: Group| (0..group.size).map(|index| group.member(index)).collect::<Vec<_>>();
+        let (gather, scatter) = Grid2d::new(4, 2, true).groups(5);
+        assert_eq!((members(gather), members(scatter)), (vec![4, 5, 6, 7], vec![1, 5]));
+        let (gather, scatter) = Grid2d::new(4, 2, false).groups(5);
+        assert_eq!((members(gather), members(scatter)), (vec![1, 3, 5, 7], vec![4, 5]));
+    }
+}

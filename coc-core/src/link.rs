@@ -1,0 +1,72 @@
+//! The control channel between the ranks of a domain.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::{Error, ErrorKind, Op, Result, Signature};
+
+/// Carries set-up data, call signatures and news of failure; never tensors.
+///
+/// The collective methods are called by one thread at a time, in the same order on all ranks. Each
+/// gives up after the timeout, and a failure of one closes the link. `failure`, `known_failure`,
+/// `overdue` and `close` may be called from any thread at any time, and do not block.
+///
+/// Dropping the link leaves the domain. That is a failure only for ranks that make a further call.
+pub trait Link: Any + Send + Sync {
+    /// This rank.
+    fn rank(&self) -> usize;
+
+    /// The number of ranks.
+    fn size(&self) -> usize;
+
+    /// How long any wait may last.
+    fn timeout(&self) -> Duration;
+
+    /// Whether all ranks share this host and its network namespace.
+    fn on_one_host(&self) -> bool;
+
+    /// Collective: every rank's bytes, in rank order. Lengths may differ.
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// Collective: fills `all` with every rank's signature.
+    fn share_signature(&self, own: Signature, all: &mut [Signature]) -> Result<()> {
+        for (rank, (slot, bytes)) in all.iter_mut().zip(self.all_gather(&own.to_bytes())?).enumerate() {
+            *slot = Signature::from_bytes(&bytes).ok_or_else(|| {
+                Error::new(ErrorKind::Mismatch, format!("rank {rank} is not making a call on this domain"))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Collective: a link among `members`, which holds this rank, in their order. Every rank of
+    /// this link is a member of exactly one new link.
+    fn split(&self, members: &[usize]) -> Result<Arc<dyn Link>>;
+
+    /// Notes that this rank starts its next collective call, so that late ranks can be named. It
+    /// neither waits nor allocates.
+    fn enter(&self, op: Op);
+
+    /// Why the domain is closed, if that is already known. It costs a memory read.
+    fn known_failure(&self) -> Option<Error>;
+
+    /// The same after looking for dead peers, and for peers that left before this rank's last call.
+    fn failure(&self) -> Option<Error>;
+
+    /// The timeout error for this rank's last call, naming the ranks that have not entered it.
+    fn overdue(&self) -> Error;
+
+    /// Closes the domain on all ranks. The first cause is kept.
+    fn close(&self, cause: &Error);
+}
+
+/// "rank 1" or "rank 1, rank 3", so that a search for one rank finds it.
+pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
+    const MOST_NAMED: usize = 16;
+    let mut ranks = ranks.into_iter();
+    let named: Vec<_> = ranks.by_ref().take(MOST_NAMED).map(|rank| format!("rank {rank}")).collect();
+    match ranks.count() {
+        0 => named.join(", "),
+        more => format!("{} and {more} more", named.join(", ")),
+    }
+}

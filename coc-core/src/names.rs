@@ -1,0 +1,50 @@
+//! Enums whose values have the same names in the library, the command and files.
+
+/// Declares a public enum with `ALL`, `name`, `Display` and a `FromStr` that ignores letter case.
+#[macro_export]
+#[doc(hidden)]
+macro_rules! named_enum {
+    (
+        $(#[$meta:meta])*
+        pub enum $type:ident ($what:literal) {
+            $($(#[$variant_meta:meta])* $variant:ident = $name:literal,)+
+        }
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum $type {
+            $($(#[$variant_meta])* $variant,)+
+        }
+
+        impl $type {
+            /// Every value, in the order of declaration.
+            pub const ALL: &'static [Self] = &[$(Self::$variant),+];
+
+            /// The name that `Display` prints and `FromStr` reads.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)+
+                }
+            }
+        }
+
+        impl ::std::fmt::Display for $type {
+            fn fmt(&self, f: &mut ::std::fmt::Formatter<'_>) -> ::std::fmt::Result {
+                f.pad(self.name())
+            }
+        }
+
+        impl ::std::str::FromStr for $type {
+            type Err = $crate::Error;
+
+            fn from_str(text: &str) -> $crate::Result<Self> {
+                let found = Self::ALL.iter().find(|v| v.name().eq_ignore_ascii_case(text.trim()));
+                found.copied().ok_or_else(|| {
+                    let known = [$($name),+].join(", ");
+                    $crate::Error::invalid(format!("unknown {} {text:?}: expected one of {known}", $what))
+                })
+            }
+        }
+    };
+}

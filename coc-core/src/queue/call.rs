@@ -1,0 +1,277 @@
+//! One call on a queueing device: its streams, events and memory.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use super::handles::{OwnedEvent, OwnedStream, Timeline};
+use super::memory::{Block, Pool};
+use super::{Runtime, Vendor};
+use crate::schedule::Buffers;
+use crate::{Allocation, Collective, Error, Kernel, Lane, Owner, Primitives, Result, Stream};
+
+/// What the calls of one backend use in turn.
+pub(super) struct Resources<R: Runtime> {
+    /// Each lane's scratch, then the workspace.
+    areas: [Option<Arc<Block<R>>>; WORKSPACE + 1],
+    /// What a graph may use, by address. A graph's end is never seen, so these stay for good.
+    captured: HashMap<usize, Owner>,
+    /// Held until the call's end is on the timeline.
+    held_for_call: Vec<Owner>,
+    /// Owners of another make, held until the next synchronisation.
+    pub foreign: HashMap<usize, Owner>,
+    events: Vec<OwnedEvent<R>>,
+    /// For the edges between lanes that are not a schedule's.
+    handover: OwnedEvent<R>,
+    side: OwnedStream<R>,
+    comm: OwnedStream<R>,
+    /// The thread counts, since one handle can name a stream for each thread.
+    last_stream: Option<(Stream, ThreadId)>,
+    timeline: Arc<Timeline<R>>,
+    pool: Arc<Pool<R>>,
+}
+
+const WORKSPACE: usize = Lane::ALL.len();
+
+impl<R: Runtime> Resources<R> {
+    pub fn new(pool: &Arc<Pool<R>>, timeline: &Arc<Timeline<R>>) -> Result<Self> {
+        Ok(Self {
+            areas: Default::default(),
+            captured: HashMap::new(),
+            held_for_call: Vec::new(),
+            foreign: HashMap::new(),
+            events: Vec::new(),
+            handover: OwnedEvent::new(&pool.runtime)?,
+            side: OwnedStream::new(&pool.runtime, Lane::Side)?,
+            comm: OwnedStream::new(&pool.runtime, Lane::Comm)?,
+            last_stream: None,
+            timeline: timeline.clone(),
+            pool: pool.clone(),
+        })
+    }
+}
+
+/// One lane of a call in progress.
+pub struct Queue<'a, R: Runtime> {
+    resources: &'a mut Resources<R>,
+    main: Stream,
+    lane: Lane,
+    capturing: bool,
+    pub(super) algorithm: u32,
+    pub(super) overlapped: bool,
+    /// The call has not reached its end: lanes may be unjoined.
+    unfinished: bool,
+    forked: [bool; Lane::ALL.len()],
+}
+
+impl<'a, R: Runtime> Queue<'a, R> {
+    /// Starts a call, after all earlier ones unless it is being captured.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be valid until the call's work has ended.
+    pub(super) unsafe fn begin(resources: &'a mut Resources<R>, stream: Option<Stream>) -> Result<Self> {
+        let runtime = &resources.pool.runtime;
+        let main = stream.unwrap_or(resources.pool.stream.raw);
+        // SAFETY: the caller vouches for the stream.
+        let capturing = stream.is_some() && unsafe { runtime.is_capturing(main)? };
+        let current = Some((main, thread::current().id()));
+        if !capturing && resources.last_stream != current {
+            // SAFETY: as above.
+            unsafe { runtime.check_stream(main)? };
+            resources.timeline.hold_back(main)?;
+            resources.last_stream = current;
+        }
+        let (lane, forked) = (Lane::Main, Default::default());
+        Ok(Self {
+            resources,
+            main,
+            lane,
+            capturing,
+            algorithm: 0,
+            overlapped: false,
+            unfinished: true,
+            forked,
+        })
+    }
+
+    /// Ends a call whose lanes are joined.
+    pub(super) fn finish(mut self) -> Result<()> {
+        self.mark_end()?;
+        self.unfinished = false;
+        Ok(())
+    }
+
+    /// Puts what has been queued on the main lane so far on the timeline.
+    pub(super) fn mark_end(&self) -> Result<()> {
+        if self.capturing { Ok(()) } else { self.resources.timeline.extend(self.main) }
+    }
+
+    /// The lane.
+    pub fn lane(&self) -> Lane {
+        self.lane
+    }
+
+    /// The lane's stream.
+    pub fn stream(&self) -> Stream {
+        match self.lane {
+            Lane::Main => self.main,
+            Lane::Side => self.resources.side.raw,
+            Lane::Comm => self.resources.comm.raw,
+        }
+    }
+
+    /// Whether the call is being captured into a graph.
+    pub fn is_capturing(&self) -> bool {
+        self.capturing
+    }
+
+    /// The plan's matmul algorithm.
+    pub fn algorithm(&self) -> u32 {
+        self.algorithm
+    }
+
+    /// Whether collectives may be running beside this lane.
+    pub fn is_overlapped(&self) -> bool {
+        self.overlapped
+    }
+
+    /// Memory that only this lane uses, aligned to 256. Asking again may give the same bytes.
+    pub fn scratch(&mut self, bytes: usize) -> Result<*mut u8> {
+        self.area(self.lane as usize, bytes)
+    }
+
+    /// The call's workspace, aligned to 256. Only a fused kernel and `reserve` may ask for it, on the main lane.
+    pub fn workspace(&mut self, bytes: usize) -> Result<*mut u8> {
+        self.area(WORKSPACE, bytes)
+    }
+
+    /// An error if the call is being captured, for something that a graph cannot do.
+    pub fn refuse_during_capture(&self, what: impl std::fmt::Display) -> Result<()> {
+        if !self.capturing {
+            return Ok(());
+        }
+        Err(Error::invalid(format!("cannot {what} during graph capture: call reserve before capturing")))
+    }
+
+    fn area(&mut self, index: usize, bytes: usize) -> Result<*mut u8> {
+        let present = self.resources.areas[index].as_ref().map_or(0, |block| block.bytes);
+        if bytes > present {
+            self.refuse_during_capture(format_args!("grow the workspace from {present} to {bytes} bytes"))?;
+            let grown = self.resources.pool.allocate(bytes.max(present + present / 2))?;
+            grown.pass_to(&self.resources.timeline, self.stream())?;
+            let outgrown = self.resources.areas[index].replace(grown);
+            self.resources.held_for_call.extend(outgrown.map(|block| block as Owner));
+        }
+        let Some(block) = &self.resources.areas[index] else { return Ok(std::ptr::null_mut()) };
+        if self.capturing {
+            self.resources.captured.entry(block.ptr().addr()).or_insert_with(|| block.clone());
+        }
+        Ok(block.ptr())
+    }
+
+    pub(super) fn on(&mut self, lane: Lane) -> &mut Self {
+        self.lane = lane;
+        self
+    }
+
+    pub(super) fn prepare_events(&mut self, count: usize) -> Result<()> {
+        let Resources { events, pool, .. } = &mut *self.resources;
+        (events.len()..count).try_for_each(|_| OwnedEvent::new(&pool.runtime).map(|event| events.push(event)))
+    }
+
+    /// Orders this call after the tensor's last user, and keeps the memory until this call has ended.
+    pub(super) fn use_tensor(&mut self, owner: &Owner) -> Result<()> {
+        let allocation: &dyn Any = &**owner;
+        let holders = match allocation.downcast_ref::<Block<R>>() {
+            _ if self.capturing => &mut self.resources.captured,
+            Some(block) => return block.pass_to(&self.resources.timeline, self.main),
+            None => &mut self.resources.foreign,
+        };
+        holders.entry(Arc::as_ptr(owner).addr()).or_insert_with(|| owner.clone());
+        Ok(())
+    }
+
+    /// Holds back `later` until the point that `earlier` has reached.
+    fn order(&mut self, earlier: Lane, later: Lane) -> Result<()> {
+        let [from, to] = [earlier, later].map(|lane| self.on(lane).stream());
+        self.resources.handover.record(from)?;
+        self.forked[later as usize] = true;
+        self.resources.handover.hold_back(to)
+    }
+
+    /// Joins the lanes of a call that failed half-way, so that the timeline covers what it queued.
+    fn join_lanes(&mut self) -> Result<()> {
+        for lane in [Lane::Side, Lane::Comm] {
+            if self.forked[lane as usize] {
+                self.order(lane, Lane::Main)?;
+            }
+        }
+        self.mark_end()
+    }
+
+    pub(super) fn mark_stuck(&self) {
+        self.resources.timeline.mark_stuck();
+    }
+}
+
+impl<R: Runtime> Drop for Queue<'_, R> {
+    fn drop(&mut self) {
+        if self.unfinished && self.join_lanes().is_err() && !self.capturing {
+            self.mark_stuck();
+        }
+        self.resources.held_for_call.clear();
+    }
+}
+
+/// A call as the schedules see it.
+pub(super) struct Lanes<'a, 'b, V: Vendor> {
+    pub vendor: &'a V,
+    pub queue: &'a mut Queue<'b, V::Runtime>,
+    /// What went wrong in `retain`, which cannot say so itself.
+    pub deferred: Result<()>,
+}
+
+impl<V: Vendor> Primitives for Lanes<'_, '_, V> {
+    unsafe fn launch(&mut self, lane: Lane, kernel: &Kernel) -> Result<()> {
+        self.deferred.clone()?;
+        // SAFETY: the caller's promise.
+        unsafe { self.vendor.launch(kernel, self.queue.on(lane)) }
+    }
+
+    unsafe fn communicate(&mut self, lane: Lane, collective: &Collective, buffers: &Buffers) -> Result<()> {
+        if lane == Lane::Main && !self.vendor.can_communicate_on(self.queue.main) {
+            self.queue.order(Lane::Main, Lane::Comm)?;
+            // SAFETY: the caller's promise, and the two events give it the same place in the main lane's order.
+            unsafe { self.communicate(Lane::Comm, collective, buffers)? };
+            return self.queue.order(Lane::Comm, Lane::Main);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.vendor.communicate(collective, buffers, self.queue.on(lane).stream()) }
+            // A thread of the vendor's may still put it on the stream.
+            .inspect_err(|_| self.queue.mark_stuck())
+    }
+
+    fn record(&mut self, lane: Lane, event: usize) -> Result<()> {
+        let stream = self.queue.on(lane).stream();
+        self.queue.resources.events[event].record(stream)
+    }
+
+    fn wait(&mut self, lane: Lane, event: usize) -> Result<()> {
+        let stream = self.queue.on(lane).stream();
+        self.queue.forked[lane as usize] = true;
+        self.queue.resources.events[event].hold_back(stream)
+    }
+
+    fn retain(&mut self, owner: &Owner) {
+        self.queue.resources.held_for_call.push(owner.clone());
+        if let Err(error) = self.queue.use_tensor(owner) {
+            self.deferred = Err(error);
+        }
+    }
+
+    fn stream(&self) -> Option<Stream> {
+        Some(self.queue.main)
+    }
+}

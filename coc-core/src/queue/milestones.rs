@@ -1,0 +1,110 @@
+//! Which calls of a backlog get an event, so that the watchdog sees it shrink.
+//!
+//! A warm call creates nothing, so the events are few and are spread out: no two neighbours lie further apart
+//! than `2 / MILESTONES` of the backlog.
+
+use std::collections::VecDeque;
+
+use crate::Result;
+
+pub(super) const MILESTONES: usize = 32;
+
+#[derive(Clone, Copy)]
+pub(super) struct Milestone {
+    /// The index of its event.
+    pub event: usize,
+    call: usize,
+}
+
+pub(super) struct Milestones {
+    calls: usize,
+    /// The last call that was seen to end.
+    passed: usize,
+    /// The oldest first.
+    ahead: VecDeque<Milestone>,
+    unused: Vec<usize>,
+}
+
+impl Milestones {
+    pub fn new(events: usize) -> Self {
+        Self { calls: 0, passed: 0, ahead: VecDeque::with_capacity(events), unused: (0..events).collect() }
+    }
+
+    /// Counts a call. If it is due a milestone, the caller records that event and then calls `set`.
+    pub fn count_call(&mut self) -> Option<Milestone> {
+        self.calls += 1;
+        if self.calls - self.call_before(self.ahead.len()) < (self.calls - self.passed) / MILESTONES {
+            return None;
+        }
+        let event = self.unused.pop().or_else(|| self.give_up_closest())?;
+        Some(Milestone { event, call: self.calls })
+    }
+
+    pub fn set(&mut self, milestone: Milestone) {
+        self.ahead.push_back(milestone);
+    }
+
+    /// Takes away the milestones that have been passed, and says whether there was one or no work is left.
+    pub fn advance(
+        &mut self,
+        is_passed: impl Fn(Milestone) -> Result<bool>,
+        has_ended: impl FnOnce() -> Result<bool>,
+    ) -> Result<bool> {
+        let before = self.passed;
+        while let Some(&oldest) = self.ahead.front()
+            && is_passed(oldest)?
+        {
+            self.ahead.pop_front();
+            self.unused.push(oldest.event);
+            self.passed = oldest.call;
+        }
+        if self.ahead.is_empty() && has_ended()? {
+            // Or the calls after the last milestone would count towards the next backlog.
+            self.passed = self.calls;
+            return Ok(true);
+        }
+        Ok(self.passed > before)
+    }
+
+    fn call_before(&self, index: usize) -> usize {
+        index.checked_sub(1).map_or(self.passed, |before| self.ahead[before].call)
+    }
+
+    /// The event of the milestone whose loss leaves the smallest gap.
+    fn give_up_closest(&mut self) -> Option<usize> {
+        let gap = |&index: &usize| {
+            self.ahead.get(index + 1).map_or(self.calls, |next| next.call) - self.call_before(index)
+        };
+        let closest = (0..self.ahead.len()).min_by_key(gap)?;
+        self.ahead.remove(closest).map(|milestone| milestone.event)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_sixteenth_of_a_burst_shows_progress_and_few_calls_pay_for_it() {
+        let (mut milestones, mut ended) = (Milestones::new(MILESTONES), 0);
+        for burst in [1, 100_000, 20, 33, 1000] {
+            let mut records = 0;
+            for _ in 0..burst {
+                if let Some(milestone) = milestones.count_call() {
+                    milestones.set(milestone);
+                    records += 1;
+                }
+            }
+            assert!(records < 400, "{records} records for {burst} calls");
+            let mut unseen = 0;
+            for left in (0..burst).rev() {
+                ended += 1;
+                let advanced =
+                    milestones.advance(|milestone| Ok(milestone.call <= ended), || Ok(left == 0)).unwrap();
+                unseen = if advanced { 0 } else { unseen + 1 };
+                assert!(unseen <= burst / 16, "{unseen} of {burst} calls ended unseen");
+            }
+            assert!(!milestones.advance(|_| Ok(true), || Ok(false)).unwrap());
+        }
+    }
+}

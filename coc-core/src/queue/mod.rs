@@ -1,0 +1,100 @@
+//! The vendor-neutral half of a device that queues work on streams.
+//!
+//! A vendor implements [`Runtime`] (memory, streams, events) and [`Vendor`] (kernels, collectives), and
+//! [`open`] makes a [`Backend`](crate::Backend) of them.
+//!
+//! Every call outside a capture ends by recording one event, its backend's *timeline*. A change of stream,
+//! a tensor that another context used last, and the freeing of memory all wait for that event.
+
+mod backend;
+mod call;
+mod handles;
+mod memory;
+mod milestones;
+mod vendor;
+mod watchdog;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+pub use backend::open;
+pub use call::Queue;
+pub use vendor::{Event, Runtime, Vendor};
+
+use crate::{Link, Result};
+
+/// How a wait trades the processor for noticing the end soon.
+#[derive(Clone, Copy)]
+struct Pace {
+    /// How long it keeps the processor.
+    busy: Duration,
+    /// It then sleeps for the time so far divided by this.
+    divisor: u32,
+}
+
+impl Pace {
+    const THRIFTY: Self = Self { busy: Duration::from_micros(500), divisor: 64 };
+    /// For the wait that callers time their work by. Even the shortest sleep takes some 60 microseconds.
+    const PROMPT: Self = Self { busy: Duration::from_millis(20), divisor: 512 };
+
+    fn sleep_after(self, waited: Duration) -> Option<Duration> {
+        (waited >= self.busy).then(|| (waited / self.divisor).min(Duration::from_millis(2)))
+    }
+
+    fn poll(self, link: &dyn Link, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        let done = self.poll_for(link.timeout(), |waited| {
+            if is_done()? {
+                return Ok(true);
+            }
+            if waited < self.busy {
+                return link.known_failure().map_or(Ok(false), Err);
+            }
+            link.failure().map_or_else(|| crate::interrupt::check().map(|()| false), Err)
+        })?;
+        if done { Ok(()) } else { Err(link.overdue()) }
+    }
+
+    fn poll_for(self, limit: Duration, mut is_done: impl FnMut(Duration) -> Result<bool>) -> Result<bool> {
+        let start = Instant::now();
+        loop {
+            let waited = start.elapsed();
+            if is_done(waited)? {
+                return Ok(true);
+            } else if waited >= limit {
+                return Ok(false);
+            }
+            self.sleep_after(waited).map_or_else(thread::yield_now, thread::sleep);
+        }
+    }
+}
+
+/// Asks `is_done` until it says so, the domain fails, or the link's timeout has passed.
+pub fn poll(link: &dyn Link, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    Pace::THRIFTY.poll(link, is_done)
+}
+
+/// Whether `is_done`, which is told the time so far, said so within `limit`.
+pub fn poll_for(limit: Duration, is_done: impl FnMut(Duration) -> Result<bool>) -> Result<bool> {
+    Pace::THRIFTY.poll_for(limit, is_done)
+}
+
+/// Locks even after a panic, which only a caller's kernel can cause, and which leaves the state whole.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prompt_wait_oversleeps_by_at_most_half_a_percent_and_a_long_one_does_sleep() {
+        let waking = Duration::from_micros(60);
+        for waited in (0..100_000).map(|step| step * Duration::from_micros(50)) {
+            let late = Pace::PROMPT.sleep_after(waited).map_or(Duration::ZERO, |sleep| sleep + waking);
+            assert!(late <= waited / 200, "{late:?} late after {waited:?}");
+        }
+        assert!(Pace::PROMPT.sleep_after(Duration::from_secs(1)) > Some(Duration::from_millis(1)));
+    }
+}

@@ -1,0 +1,157 @@
+//! Collects steps in program order, and derives the event edges from what each one touches.
+
+use super::region::Scratch;
+use super::{Action, Buffer, Region, Schedule, Step};
+use crate::{Collective, DType, Kernel, Lane, Strategy};
+
+const LANES: usize = Lane::ALL.len();
+
+/// For each lane, the number of the last node known to have ended, plus one.
+type Clock = [usize; LANES];
+
+struct Node {
+    lane: Lane,
+    /// `None` for the fork and the join.
+    action: Option<Action>,
+    reads: Vec<Region>,
+    writes: Vec<Region>,
+    clock: Clock,
+    waits_for: Vec<usize>,
+    event: Option<usize>,
+}
+
+pub(super) struct Builder {
+    nodes: Vec<Node>,
+    clocks: [Clock; LANES],
+    scratch: Vec<Scratch>,
+    workspace_bytes: usize,
+    events: usize,
+}
+
+/// Scratch buffers that chunks use in turn. Reuse needs no care: it gets its edges like any hazard.
+pub(super) struct Ring(Vec<Region>);
+
+impl Ring {
+    pub fn slot(&self, turn: usize) -> Region {
+        self.0[turn % self.0.len()]
+    }
+}
+
+impl Builder {
+    pub fn new() -> Self {
+        let mut builder = Self {
+            nodes: Vec::new(),
+            clocks: Default::default(),
+            scratch: Vec::new(),
+            workspace_bytes: 0,
+            events: 0,
+        };
+        builder.append(Lane::Main, None, Vec::new(), Vec::new());
+        builder
+    }
+
+    pub fn scratch(&mut self, dtype: DType, rows: usize, cols: usize) -> Region {
+        let region = Region::whole(Buffer::Scratch(self.scratch.len()), dtype, (rows, cols), true);
+        self.scratch.push(Scratch { offset: self.workspace_bytes, rows, cols });
+        self.workspace_bytes += region.bytes().next_multiple_of(Schedule::ALIGNMENT);
+        region
+    }
+
+    pub fn ring(&mut self, slots: usize, dtype: DType, rows: usize, cols: usize) -> Ring {
+        Ring((0..slots).map(|_| self.scratch(dtype, rows, cols)).collect())
+    }
+
+    pub fn kernel(&mut self, lane: Lane, kernel: Kernel<Region>) {
+        if kernel.output().bytes() > 0 {
+            self.push(lane, Action::Kernel(kernel));
+        }
+    }
+
+    pub fn copy(&mut self, lane: Lane, from: Region, to: Region) {
+        if from != to {
+            self.kernel(lane, Kernel::Copy { from, to });
+        }
+    }
+
+    pub fn push(&mut self, lane: Lane, action: Action) {
+        let (reads, writes) = accesses(&action);
+        self.append(lane, Some(action), reads, writes);
+    }
+
+    fn append(&mut self, lane: Lane, action: Option<Action>, reads: Vec<Region>, writes: Vec<Region>) {
+        let meet =
+            |these: &[Region], those: &[Region]| these.iter().any(|a| those.iter().any(|b| a.overlaps(b)));
+        let mut clock = self.clocks[lane as usize];
+        let mut waits_for = Vec::new();
+        // Latest first, so that one wait covers all that it implies.
+        for (index, earlier) in self.nodes.iter().enumerate().rev() {
+            let settled = |lane: usize| index < clock[lane] || self.clocks[lane][lane] == 0;
+            if (0..LANES).filter(|&other| other != lane as usize).all(settled) {
+                break;
+            }
+            let conflicts = action.is_none()
+                || earlier.action.is_none()
+                || meet(&writes, &earlier.writes)
+                || meet(&writes, &earlier.reads)
+                || meet(&reads, &earlier.writes);
+            if index >= clock[earlier.lane as usize] && conflicts {
+                waits_for.push(index);
+                clock = std::array::from_fn(|lane| clock[lane].max(earlier.clock[lane]));
+            }
+        }
+        for &index in &waits_for {
+            self.nodes[index].event.get_or_insert_with(|| {
+                self.events += 1;
+                self.events - 1
+            });
+        }
+        clock[lane as usize] = self.nodes.len() + 1;
+        self.clocks[lane as usize] = clock;
+        self.nodes.push(Node { lane, action, reads, writes, clock, waits_for, event: None });
+    }
+
+    pub fn finish(mut self, strategy: Strategy) -> Schedule {
+        self.append(Lane::Main, None, Vec::new(), Vec::new());
+        let events: Vec<_> = self.nodes.iter().map(|node| node.event).collect();
+        let mut steps = Vec::new();
+        for Node { lane, action, waits_for, event, .. } in self.nodes {
+            let waits = waits_for.iter().filter_map(|&index| events[index]).map(Action::Wait);
+            let actions = waits.chain(action).chain(event.map(Action::Record));
+            steps.extend(actions.map(|action| Step { lane, action }));
+        }
+        Schedule {
+            strategy,
+            steps,
+            scratch: self.scratch,
+            workspace_bytes: self.workspace_bytes,
+            events: self.events,
+        }
+    }
+}
+
+/// What an action reads, and what it writes. Nothing ever writes the weight or the bias.
+fn accesses(action: &Action) -> (Vec<Region>, Vec<Region>) {
+    match action {
+        Action::Kernel(Kernel::Matmul(matmul)) => (vec![matmul.a], vec![matmul.out]),
+        Action::Kernel(Kernel::Sum(sum)) => {
+            let part = |index| Region {
+                first_row: sum.first.first_row + index * sum.stride / sum.first.cols,
+                ..sum.first
+            };
+            ((0..sum.count).map(part).collect(), vec![sum.out])
+        }
+        Action::Kernel(Kernel::Softmax(softmax)) => (vec![softmax.scores], vec![softmax.out]),
+        Action::Kernel(Kernel::Copy { from: send, to: receive })
+        | Action::Collective(
+            Collective::AllReduce { send, receive, .. }
+            | Collective::AllGather { send, receive, .. }
+            | Collective::ReduceScatter { send, receive, .. },
+        ) => (vec![*send], vec![*receive]),
+        Action::Collective(Collective::Exchange { sends, receives }) => {
+            [sends, receives].map(|messages| messages.iter().map(|message| message.region).collect()).into()
+        }
+        Action::Visit { region, writes: true, .. } => (Vec::new(), vec![*region]),
+        Action::Visit { region, writes: false, .. } => (vec![*region], Vec::new()),
+        Action::Record(_) | Action::Wait(_) => (Vec::new(), Vec::new()),
+    }
+}

@@ -1,0 +1,56 @@
+//! A schedule as text, a step to a line.
+
+use std::fmt;
+
+use super::{Action, Buffer, Region, Schedule};
+use crate::{Collective, Kernel};
+
+impl fmt::Display for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "{:?}, {} bytes of workspace", self.strategy, self.workspace_bytes)?;
+        self.steps.iter().try_for_each(|step| writeln!(f, "{:?}  {}", step.lane, step.action))
+    }
+}
+
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Kernel(Kernel::Matmul(matmul)) => write!(f, "matmul {} -> {}", matmul.a, matmul.out),
+            Self::Kernel(Kernel::Sum(sum)) => write!(f, "sum {} x {} -> {}", sum.count, sum.first, sum.out),
+            Self::Kernel(Kernel::Softmax(softmax)) => {
+                write!(f, "softmax {} -> {}", softmax.scores, softmax.out)
+            }
+            Self::Kernel(Kernel::Copy { from, to }) => write!(f, "copy {from} -> {to}"),
+            Self::Collective(Collective::AllReduce { send, receive, .. }) => {
+                write!(f, "all-reduce {send} -> {receive}")
+            }
+            Self::Collective(Collective::AllGather { send, receive, .. }) => {
+                write!(f, "all-gather {send} -> {receive}")
+            }
+            Self::Collective(Collective::ReduceScatter { send, receive, .. }) => {
+                write!(f, "reduce-scatter {send} -> {receive}")
+            }
+            Self::Collective(Collective::Exchange { sends, receives }) => {
+                f.write_str("exchange")?;
+                sends.iter().try_for_each(|send| write!(f, ", {} to rank {}", send.region, send.peer))?;
+                receives
+                    .iter()
+                    .try_for_each(|receive| write!(f, ", {} from rank {}", receive.region, receive.peer))
+            }
+            Self::Visit { rows, region, .. } => write!(f, "caller's kernel on rows {rows:?} in {region}"),
+            Self::Record(event) => write!(f, "record event {event}"),
+            Self::Wait(event) => write!(f, "wait for event {event}"),
+        }
+    }
+}
+
+impl fmt::Display for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.buffer {
+            Buffer::Scratch(index) => write!(f, "Scratch{index}")?,
+            operand => write!(f, "{operand:?}")?,
+        }
+        let Self { first_row, rows, first_col, cols, .. } = *self;
+        write!(f, "[{:?}, {:?}]", first_row..first_row + rows, first_col..first_col + cols)
+    }
+}

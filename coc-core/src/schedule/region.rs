@@ -1,0 +1,116 @@
+//! Parts of named buffers, and their addresses during a call.
+
+use std::ops::Range;
+
+use crate::{DType, Matrix, Operands};
+
+/// A matrix that a schedule can name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Buffer {
+    /// The call's input.
+    Input,
+    /// The call's weight.
+    Weight,
+    /// The call's bias.
+    Bias,
+    /// The call's output.
+    Output,
+    /// v2's second output.
+    Gathered,
+    /// A packed matrix in the workspace.
+    Scratch(usize),
+}
+
+/// A rectangle of a buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    /// Where it lies.
+    pub buffer: Buffer,
+    /// The buffer's dtype.
+    pub dtype: DType,
+    /// Its first row in the buffer.
+    pub first_row: usize,
+    /// Its rows.
+    pub rows: usize,
+    /// Its first column in the buffer.
+    pub first_col: usize,
+    /// Its columns.
+    pub cols: usize,
+    /// Whether it is known to be one run of bytes.
+    pub packed: bool,
+}
+
+/// A scratch buffer's place in the workspace.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Scratch {
+    pub offset: usize,
+    pub rows: usize,
+    pub cols: usize,
+}
+
+impl Region {
+    pub(super) fn whole(buffer: Buffer, dtype: DType, (rows, cols): (usize, usize), packed: bool) -> Self {
+        Self { buffer, dtype, first_row: 0, rows, first_col: 0, cols, packed }
+    }
+
+    /// The bytes of its elements.
+    pub fn bytes(&self) -> usize {
+        self.rows * self.cols * self.dtype.size()
+    }
+
+    pub(super) fn slice_rows(self, rows: Range<usize>) -> Self {
+        debug_assert!(rows.end <= self.rows);
+        Self { first_row: self.first_row + rows.start, rows: rows.len(), ..self }
+    }
+
+    pub(super) fn slice_cols(self, cols: Range<usize>) -> Self {
+        debug_assert!(cols.end <= self.cols);
+        let packed = self.packed && cols.len() == self.cols;
+        Self { first_col: self.first_col + cols.start, cols: cols.len(), packed, ..self }
+    }
+
+    /// The piece at `index` when its rows are cut into pieces of `rows`.
+    pub(super) fn piece(self, index: usize, rows: usize) -> Self {
+        self.slice_rows(index * rows..(index + 1) * rows)
+    }
+
+    pub(super) fn overlaps(&self, other: &Self) -> bool {
+        let meet = |a: usize, a_len: usize, b: usize, b_len: usize| a.max(b) < (a + a_len).min(b + b_len);
+        self.buffer == other.buffer
+            && meet(self.first_row, self.rows, other.first_row, other.rows)
+            && meet(self.first_col, self.cols, other.first_col, other.cols)
+    }
+}
+
+/// The buffers of one call.
+pub struct Buffers<'a> {
+    operands: [Matrix; 5],
+    scratch: &'a [Scratch],
+    workspace: *mut u8,
+}
+
+impl<'a> Buffers<'a> {
+    pub(super) fn new(operands: &Operands, scratch: &'a [Scratch], workspace: *mut u8) -> Self {
+        let Operands { input, weight, bias, output, gathered, .. } = *operands;
+        Self { operands: [input, weight, bias, output, gathered], scratch, workspace }
+    }
+
+    /// The address and extents of `region`.
+    pub fn resolve(&self, region: Region) -> Matrix {
+        let [input, weight, bias, output, gathered] = &self.operands;
+        let whole = match region.buffer {
+            Buffer::Input => *input,
+            Buffer::Weight => *weight,
+            Buffer::Bias => *bias,
+            Buffer::Output => *output,
+            Buffer::Gathered => *gathered,
+            Buffer::Scratch(index) => {
+                let Scratch { offset, rows, cols } = self.scratch[index];
+                Matrix::packed(self.workspace.wrapping_add(offset), region.dtype, rows, cols)
+            }
+        };
+        whole
+            .slice_rows(region.first_row..region.first_row + region.rows)
+            .slice_cols(region.first_col..region.first_col + region.cols)
+    }
+}

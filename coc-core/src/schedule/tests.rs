@@ -1,0 +1,363 @@
+//! Properties of all schedules, checked on addresses so that nothing of the builder is trusted.
+
+use std::ptr::without_provenance_mut;
+
+use super::*;
+use crate::{
+    Activation, Call, DType, Device, Grid2d, Linear, Matrix, Op, Owner, Packed, Place, Reduction, Stream,
+    TensorView, WeightLayout,
+};
+
+const RATES: Rates =
+    Rates { half_flops_per_second: 800e12, single_flops_per_second: 50e12, bytes_per_second: 370e9 };
+const GPU: Profile = Profile {
+    native_world: true,
+    native_groups: true,
+    always_exact: false,
+    side_lane: true,
+    overlap: Some(RATES),
+    max_chunk_bytes: None,
+};
+const CPU: Profile = Profile {
+    native_world: false,
+    native_groups: false,
+    always_exact: true,
+    side_lane: false,
+    overlap: None,
+    max_chunk_bytes: Some(1 << 20),
+};
+
+/// A matrix at an address of its own, which is never read.
+fn matrix(slot: usize, dtype: DType, (rows, cols): (usize, usize), packed: bool) -> Matrix {
+    Matrix { ptr: without_provenance_mut(slot << 40), dtype, rows, cols, pitch: cols + usize::from(!packed) }
+}
+
+fn view(matrix: Matrix) -> TensorView<'static> {
+    // SAFETY: no test here touches the elements.
+    unsafe { TensorView::from_matrix(matrix, Device::Cpu, None) }
+}
+
+/// One call on all ranks, which differ in all that they may differ in.
+fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
+    let op = Op::ALL[rng.usize(..=Op::ReduceScatterWith as usize)];
+    let (ag_dim, rs_dim) = (rng.usize(1..=4), rng.usize(1..=4));
+    let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| Grid2d::new(ag_dim, rs_dim, rng.bool()));
+    let size = if grid.is_some() { ag_dim * rs_dim } else { rng.usize(1..=8) };
+    let m = rng.usize(..=most_rows).next_multiple_of(if grid.is_some() {
+        compose::cells(ag_dim, rs_dim)
+    } else {
+        1
+    });
+    let (dtype, reduction) = (DType::ALL[rng.usize(..3)], Reduction::ALL[rng.usize(..2)]);
+    let (uneven, bias, activation) = (rng.bool(), rng.bool(), Activation::ALL[rng.usize(..2)]);
+    let widths: Vec<_> = (0..2 * size).map(|_| [0, 1, 5, 8, 20_000][rng.usize(..5)]).collect();
+    let problem = |rank| {
+        let place = Place { rank, size, device: Device::Cpu, reduction };
+        let (k_from, n_from) = match grid.map(|grid| grid.groups(rank)) {
+            _ if !uneven || !op.has_matmul() => (0, 0),
+            Some((gather, scatter)) => (gather.first, scatter.first),
+            None if op.sums() => (rank, 0),
+            None => (0, rank),
+        };
+        let (k, n) = (widths[k_from], widths[size + n_from]);
+        let problem = if op.has_matmul() {
+            let layout = WeightLayout::ALL[rng.usize(..2)];
+            let stored = if layout == WeightLayout::Nk { (n, k) } else { (k, n) };
+            let linear = Linear::new(view(matrix(2, dtype, stored, true)), layout)
+                .activation(activation)
+                .uneven(uneven);
+            let linear = if bias { linear.bias(view(matrix(3, dtype, (1, n), true))) } else { linear };
+            Problem::of_linear(place, op, &linear, m, grid)
+        } else if op == Op::AllReduce && rng.bool() {
+            let output = Some(view(matrix(4, dtype, (m, n), true)));
+            Problem::new(place, &Call { output, ..Call::new(op) })
+        } else {
+            Problem::of_collective(place, op, dtype, m, n)
+        };
+        let packed = Packed { input: rng.bool(), weight: true, output: rng.bool(), gathered: rng.bool() };
+        problem.unwrap().with_packed(packed)
+    };
+    (0..size).map(problem).collect()
+}
+
+fn random_strategy(rng: &mut fastrand::Rng) -> Option<Strategy> {
+    [None, Some(Strategy::Unfused), Some(Strategy::Overlapped { chunks: 1 << rng.usize(..4) })]
+        [rng.usize(..5).min(2)]
+}
+
+struct Access {
+    lane: usize,
+    clock: [usize; 3],
+    matrix: Matrix,
+    writes: bool,
+}
+
+/// A device that only notes which bytes each step touches, and what is known to precede it.
+#[derive(Default)]
+struct Recorder {
+    clocks: [[usize; 3]; 3],
+    events: std::collections::HashMap<usize, [usize; 3]>,
+    accesses: Vec<Access>,
+}
+
+impl Recorder {
+    fn step(&mut self, lane: Lane, reads: &[Matrix], writes: &[Matrix]) {
+        let lane = lane as usize;
+        self.clocks[lane][lane] += 1;
+        let all =
+            reads.iter().map(|&matrix| (matrix, false)).chain(writes.iter().map(|&matrix| (matrix, true)));
+        self.accesses.extend(all.map(|(matrix, writes)| Access {
+            lane,
+            clock: self.clocks[lane],
+            matrix,
+            writes,
+        }));
+    }
+
+    fn has_hazard(&self) -> bool {
+        self.accesses.iter().enumerate().any(|(index, later)| {
+            self.accesses[..index].iter().any(|earlier| {
+                later.clock[earlier.lane] < earlier.clock[earlier.lane]
+                    && (earlier.writes || later.writes)
+                    && earlier.matrix.overlaps(&later.matrix)
+            })
+        })
+    }
+}
+
+impl Primitives for Recorder {
+    unsafe fn launch(&mut self, lane: Lane, kernel: &Kernel) -> Result<()> {
+        let reads = match *kernel {
+            Kernel::Matmul(matmul) => vec![matmul.a, matmul.b],
+            Kernel::Sum(sum) => (0..sum.count).map(|index| sum.first.offset(index * sum.stride)).collect(),
+            Kernel::Softmax(softmax) => vec![softmax.scores],
+            Kernel::Copy { from, .. } => vec![from],
+        };
+        self.step(lane, &reads, &[kernel.output()]);
+        Ok(())
+    }
+
+    unsafe fn communicate(&mut self, lane: Lane, collective: &Collective, buffers: &Buffers) -> Result<()> {
+        let (reads, writes): (Vec<_>, Vec<_>) = match collective {
+            Collective::AllReduce { send, receive, .. }
+            | Collective::AllGather { send, receive, .. }
+            | Collective::ReduceScatter { send, receive, .. } => {
+                (vec![buffers.resolve(*send)], vec![buffers.resolve(*receive)])
+            }
+            Collective::Exchange { sends, receives } => [sends, receives]
+                .map(|messages| messages.iter().map(|message| buffers.resolve(message.region)).collect())
+                .into(),
+        };
+        assert!(reads.iter().chain(&writes).all(|matrix| matrix.is_packed() && !matrix.is_empty()));
+        self.step(lane, &reads, &writes);
+        Ok(())
+    }
+
+    fn record(&mut self, lane: Lane, event: usize) -> Result<()> {
+        assert!(self.events.insert(event, self.clocks[lane as usize]).is_none());
+        Ok(())
+    }
+
+    fn wait(&mut self, lane: Lane, event: usize) -> Result<()> {
+        let clock = &mut self.clocks[lane as usize];
+        *clock = std::array::from_fn(|lane| clock[lane].max(self.events[&event][lane]));
+        Ok(())
+    }
+
+    fn retain(&mut self, _: &Owner) {}
+
+    fn stream(&self) -> Option<Stream> {
+        None
+    }
+}
+
+/// Whether two unordered steps touch the same bytes with a write. The caller's work before and
+/// after the call counts as writing everything.
+fn has_hazard(problem: &Problem, schedule: &Schedule) -> bool {
+    let ((m, k, n), dtype, packed) = (problem.extents(), problem.dtype(), problem.packed());
+    let output = matrix(4, dtype, problem.output_shape(), packed.output);
+    let workspace = matrix(6, DType::F16, (1, schedule.workspace_bytes() / 2), true);
+    let writes = problem.op() == Op::ReduceScatterWith;
+    let mut visitor = |device: &mut dyn Primitives, _, matrix: Matrix| {
+        let nothing = Matrix { rows: 0, ..matrix };
+        let (from, to) = if writes { (nothing, matrix) } else { (matrix, nothing) };
+        // SAFETY: the recorder touches no memory.
+        unsafe { device.launch(Lane::Main, &Kernel::Copy { from, to }) }
+    };
+    let mut operands = Operands {
+        input: if problem.in_place() {
+            output
+        } else {
+            matrix(1, dtype, problem.input_shape(), packed.input)
+        },
+        weight: matrix(2, dtype, if problem.layout() == WeightLayout::Nk { (n, k) } else { (k, n) }, true),
+        bias: matrix(3, dtype, (1, n), true),
+        output,
+        gathered: matrix(5, dtype, (m, k), packed.gathered),
+        owners: [None; 5],
+        visitor: Some(&mut visitor),
+    };
+    let everything = [operands.input, operands.weight, output, operands.gathered, workspace];
+    let mut recorder = Recorder::default();
+    recorder.step(Lane::Main, &[], &everything);
+    // SAFETY: the recorder touches no memory.
+    unsafe { schedule.run(&mut recorder, &mut operands, workspace.ptr) }.unwrap();
+    recorder.step(Lane::Main, &[], &everything);
+    let past_workspace = matrix(6, DType::F16, (1, 1 << 38), true).offset(workspace.cols);
+    assert!(!recorder.accesses.iter().any(|access| access.matrix.overlaps(&past_workspace)));
+    recorder.has_hazard()
+}
+
+#[test]
+fn unordered_steps_never_touch_the_same_bytes() {
+    let mut rng = fastrand::Rng::with_seed(2);
+    for _ in 0..600 {
+        let (profile, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
+        for problem in random_problems(&mut rng, 40) {
+            let schedule = Schedule::new(&problem, &profile, strategy);
+            assert!(!has_hazard(&problem, &schedule), "{problem:?}\n{schedule}");
+        }
+    }
+}
+
+#[test]
+fn deleting_any_wait_makes_a_hazard() {
+    let mut rng = fastrand::Rng::with_seed(3);
+    let mut deleted = 0;
+    for _ in 0..300 {
+        let problem = random_problems(&mut rng, 60)[0];
+        let ((m, k, n), place) = (problem.extents(), problem.place());
+        // With less than an element for each step, a wait may have no bytes to protect.
+        if m < 4 * place.size || n < place.size || (k == 0 && problem.op().has_matmul()) {
+            continue;
+        }
+        let schedule = Schedule::new(&problem, &GPU, Some(Strategy::Overlapped { chunks: rng.usize(1..=4) }));
+        for (index, step) in schedule.steps().iter().enumerate() {
+            if matches!(step.action, Action::Wait(_)) {
+                assert!(has_hazard(&problem, &schedule.without_step(index)), "step {index} of\n{schedule}");
+                deleted += 1;
+            }
+        }
+    }
+    assert!(deleted > 300, "only {deleted} waits were tried");
+}
+
+#[test]
+fn all_ranks_issue_matching_collectives() {
+    let mut rng = fastrand::Rng::with_seed(4);
+    for round in 0..1500 {
+        let (profile, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
+        let problems = random_problems(&mut rng, if round % 4 == 0 { 9000 } else { 40 });
+        let collectives = |problem| -> Vec<Collective> {
+            let steps = Schedule::new(problem, &profile, strategy).steps.into_iter();
+            steps
+                .filter_map(|step| {
+                    if let Action::Collective(collective) = step.action { Some(collective) } else { None }
+                })
+                .collect()
+        };
+        let all: Vec<_> = problems.iter().map(collectives).collect();
+        // What `rank` expects of `peer`, in order: the kind of each step, and the bytes out and in.
+        let between = |rank: usize, peer: usize| -> Vec<(&str, usize, usize)> {
+            let with_peer = |group: &Group| (0..group.size).any(|index| group.member(index) == peer);
+            let bytes = |messages: &[crate::Message]| {
+                messages
+                    .iter()
+                    .filter(|message| message.peer == peer)
+                    .map(|message| message.region.bytes())
+                    .sum()
+            };
+            let steps = all[rank].iter().filter_map(|collective| match collective {
+                Collective::AllReduce { group, send, .. } => {
+                    with_peer(group).then(|| ("ar", send.bytes(), send.bytes()))
+                }
+                Collective::AllGather { group, send, .. } => {
+                    with_peer(group).then(|| ("ag", send.bytes(), send.bytes()))
+                }
+                Collective::ReduceScatter { group, send, .. } => {
+                    with_peer(group).then(|| ("rs", send.bytes(), send.bytes()))
+                }
+                Collective::Exchange { sends, receives } => Some(("exchange", bytes(sends), bytes(receives))),
+            });
+            steps.collect()
+        };
+        for (rank, problem) in problems.iter().enumerate() {
+            for peer in 0..rank {
+                let mirrored: Vec<_> =
+                    between(peer, rank).into_iter().map(|(kind, out, back)| (kind, back, out)).collect();
+                assert_eq!(between(rank, peer), mirrored, "{problem:?}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_reservation_covers_every_smaller_call() {
+    let mut rng = fastrand::Rng::with_seed(5);
+    for round in 0..500 {
+        let profile = if rng.bool() { GPU } else { CPU };
+        let problems = random_problems(&mut rng, if round % 2 == 0 { 20_000 } else { 60 });
+        let problem = problems[rng.usize(..problems.len())];
+        let largest = profile.largest_schedules(&problem, None);
+        let bytes = largest.iter().map(Schedule::workspace_bytes).max().unwrap();
+        let events = largest.iter().map(Schedule::events).max().unwrap();
+        let unit = problem.grid().map_or(1, |grid| compose::cells(grid.ag_dim(), grid.rs_dim()));
+        for _ in 0..6 {
+            let rows = problem.extents().0 >> rng.usize(..4).pow(2);
+            let smaller = problem.with_rows(rng.usize(rows / 2..=rows) / unit * unit);
+            for strategy in profile.strategies(&smaller).into_iter().map(Some).chain([None]) {
+                let schedule = Schedule::new(&smaller, &profile, strategy);
+                assert!(
+                    schedule.workspace_bytes() <= bytes,
+                    "{bytes} for {problem:?}\n{smaller:?} {strategy:?}"
+                );
+                assert!(
+                    profile == CPU || schedule.events() <= events,
+                    "{events} for {problem:?}\n{schedule}"
+                );
+            }
+        }
+    }
+}
+
+fn llama_problem(op: Op, size: usize, m: usize) -> Problem {
+    let place = Place { rank: 0, size, device: Device::Cpu, reduction: Reduction::Fast };
+    let linear = Linear::nk(view(matrix(2, DType::BF16, (8192, 4096), true)));
+    let packed = Packed { input: true, weight: true, output: true, gathered: true };
+    Problem::of_linear(place, op, &linear, m, None).unwrap().with_packed(packed)
+}
+
+#[test]
+fn decoding_is_one_matmul_and_one_collective_and_prefill_overlaps() {
+    for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
+        let decode = Schedule::new(&llama_problem(op, 8, 64), &GPU, None);
+        assert_eq!((decode.steps().len(), decode.events()), (2, 0), "{decode}");
+        let prefill = Schedule::new(&llama_problem(op, 8, 4096), &GPU, None);
+        assert!(matches!(prefill.strategy(), Strategy::Overlapped { .. }), "{prefill}");
+    }
+}
+
+#[test]
+fn a_bounded_profile_needs_no_more_workspace_for_more_rows() {
+    for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
+        let bytes = |m| Schedule::new(&llama_problem(op, 4, m), &CPU, None).workspace_bytes();
+        assert!(bytes(163_840) <= bytes(16_384), "{op}");
+    }
+}
+
+#[test]
+fn the_most_rows_give_a_schedule_of_bounded_length() {
+    for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
+        let schedule = Schedule::new(&llama_problem(op, 4, crate::limits::MAX_EXTENT), &CPU, None);
+        assert!(schedule.steps().len() < 16 << 10, "{op}");
+    }
+}
+
+#[test]
+fn a_schedule_prints_its_steps() {
+    let text = Schedule::new(&llama_problem(Op::MatmulAllReduce, 2, 1), &GPU, None).to_string();
+    let expected = "Unfused, 0 bytes of workspace\n\
+                    Main  matmul Input[0..1, 0..4096] -> Output[0..1, 0..8192]\n\
+                    Main  all-reduce Output[0..1, 0..8192] -> Output[0..1, 0..8192]\n";
+    assert_eq!(text, expected);
+}

@@ -1,0 +1,97 @@
+//! Gathers and scattered sums, from the vendor's collectives where those fit and from messages otherwise.
+
+use std::ops::Range;
+
+use super::builder::Builder;
+use super::{Action, Region};
+use crate::{Collective, Epilogue, Group, Kernel, Lane, Message, Sum};
+
+/// Equal parts whose sum is a result, one under the other in a buffer.
+#[derive(Clone, Copy)]
+pub(super) struct Parts {
+    pub first: Region,
+    pub count: usize,
+    pub rows_apart: usize,
+}
+
+impl Parts {
+    pub fn one(first: Region) -> Self {
+        Self { first, count: 1, rows_apart: 0 }
+    }
+
+    /// The first `rows` of each of `count` equal pieces of `stack`.
+    pub fn stacked(stack: Region, count: usize, rows: usize) -> Self {
+        Self { first: stack.slice_rows(0..rows), count, rows_apart: stack.rows / count }
+    }
+
+    pub fn part(self, index: usize) -> Region {
+        Region { first_row: self.first.first_row + index * self.rows_apart, ..self.first }
+    }
+
+    pub fn slice_rows(self, rows: Range<usize>) -> Self {
+        Self { first: self.first.slice_rows(rows), ..self }
+    }
+}
+
+impl Builder {
+    pub fn sum(&mut self, lane: Lane, parts: Parts, epilogue: Epilogue<Region>, out: Region) {
+        let Parts { first, count, rows_apart } = parts;
+        if count == 1 && epilogue.is_none() && first.dtype == out.dtype {
+            return self.copy(lane, first, out);
+        }
+        self.kernel(lane, Kernel::Sum(Sum { first, count, stride: rows_apart * first.cols, epilogue, out }));
+    }
+
+    /// Sends and receives by position in `group`, leaving out what is empty.
+    pub fn exchange(
+        &mut self,
+        lane: Lane,
+        group: Group,
+        sends: impl IntoIterator<Item = (usize, Region)>,
+        receives: impl IntoIterator<Item = (usize, Region)>,
+    ) {
+        let message = |(index, region): (usize, Region)| {
+            (region.bytes() > 0).then(|| Message { peer: group.member(index), region })
+        };
+        if group.size > 1 {
+            let sends = sends.into_iter().filter_map(message).collect();
+            let receives = receives.into_iter().filter_map(message).collect();
+            self.push(lane, Action::Collective(Collective::Exchange { sends, receives }));
+        }
+    }
+
+    /// Fills the packed `all` with every member's row block. `own` may already lie in its place.
+    pub fn gather(&mut self, lane: Lane, group: Group, native: bool, own: Region, all: Region) {
+        let block = |index| all.slice_rows(group.block(all.rows, index));
+        let place = block(group.index);
+        if !(native && group.size > 1 && all.rows.is_multiple_of(group.size)) {
+            self.copy(lane, own, place);
+            let sends = group.others().map(|index| (index, place));
+            return self.exchange(lane, group, sends, group.others().map(|index| (index, block(index))));
+        }
+        let send = if own.packed { own } else { place };
+        self.copy(lane, own, send);
+        if all.bytes() > 0 {
+            self.push(lane, Action::Collective(Collective::AllGather { group, send, receive: all }));
+        }
+    }
+
+    /// Brings every member's part of this rank's block of the packed `partial` into `stack`.
+    pub fn collect_parts(&mut self, lane: Lane, group: Group, partial: Region, stack: Region) -> Parts {
+        let block = |index| partial.slice_rows(group.block(partial.rows, index));
+        let own = block(group.index);
+        let parts = Parts::stacked(stack, group.size, own.rows);
+        self.copy(lane, own, parts.part(group.index));
+        let sends = group.others().map(|index| (index, block(index)));
+        self.exchange(lane, group, sends, group.others().map(|index| (index, parts.part(index))));
+        parts
+    }
+
+    /// The vendor's scattered sum of the packed `send` into the packed `receive`.
+    pub fn reduce_scatter(&mut self, lane: Lane, group: Group, send: Region, receive: Region) -> Parts {
+        if send.bytes() > 0 {
+            self.push(lane, Action::Collective(Collective::ReduceScatter { group, send, receive }));
+        }
+        Parts::one(receive)
+    }
+}
