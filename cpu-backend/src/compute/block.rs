@@ -1,0 +1,98 @@
+//! Rectangles of a matrix, and the cutting of an output into them.
+
+use coc_core::Matrix;
+
+/// The address of an element, which need not exist.
+#[inline(always)]
+pub fn address(matrix: &Matrix, row: usize, col: usize) -> *mut u8 {
+    matrix.offset(row.wrapping_mul(matrix.pitch).wrapping_add(col)).ptr
+}
+
+#[derive(Clone, Copy)]
+pub struct Block {
+    pub row: usize,
+    pub rows: usize,
+    pub col: usize,
+    pub cols: usize,
+}
+
+impl Block {
+    #[inline(always)]
+    pub fn of(self, matrix: Matrix) -> Matrix {
+        Matrix { ptr: address(&matrix, self.row, self.col), rows: self.rows, cols: self.cols, ..matrix }
+    }
+
+    #[inline(always)]
+    pub fn transposed_if(self, transposed: bool) -> Self {
+        if transposed {
+            Self { row: self.col, rows: self.cols, col: self.row, cols: self.rows }
+        } else {
+            self
+        }
+    }
+}
+
+/// The start and length of each piece, when `0..extent` is cut into pieces of `size`.
+#[inline(always)]
+pub fn pieces(extent: usize, size: usize) -> impl Iterator<Item = (usize, usize)> {
+    let mut next = 0;
+    std::iter::from_fn(move || {
+        let start = next;
+        next += size;
+        (start < extent).then(|| (start, size.min(extent - start)))
+    })
+}
+
+/// An extent, cut into nearly equal pieces.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    extent: usize,
+    size: usize,
+    pub count: usize,
+}
+
+impl Cut {
+    /// Into about `count` pieces, which start at multiples of `unit`. The extent is not 0.
+    #[inline]
+    pub fn new(extent: usize, count: usize, unit: usize) -> Self {
+        if count == 1 {
+            return Self { extent, size: extent, count };
+        }
+        let size = extent.div_ceil(count).next_multiple_of(unit);
+        Self { extent, size, count: extent.div_ceil(size) }
+    }
+
+    #[inline]
+    fn piece(self, index: usize) -> (usize, usize) {
+        let start = index * self.size;
+        (start, self.size.min(self.extent - start))
+    }
+}
+
+/// An output, cut into blocks.
+#[derive(Clone, Copy)]
+pub struct Grid {
+    pub rows: Cut,
+    pub cols: Cut,
+}
+
+impl Grid {
+    /// At least `count` blocks if there is room, of whole rows where there are enough of those.
+    #[inline]
+    pub fn of_rows(matrix: &Matrix, count: usize) -> Self {
+        let rows = Cut::new(matrix.rows, count.min(matrix.rows), 1);
+        Self { rows, cols: Cut::new(matrix.cols, count.div_ceil(count.min(matrix.rows)), 64) }
+    }
+
+    #[inline]
+    pub fn count(&self) -> usize {
+        self.rows.count * self.cols.count
+    }
+
+    #[inline]
+    pub fn block(&self, index: usize) -> Block {
+        let (row, rows) = self.rows.piece(index / self.cols.count);
+        let (col, cols) = self.cols.piece(index % self.cols.count);
+        Block { row, rows, col, cols }
+    }
+}

@@ -1,0 +1,186 @@
+//! The vector operations that every kernel is written in, and their instruction sets.
+
+// Each operation is a few intrinsics, whose conditions are exactly those of the `Simd` trait.
+#![allow(unsafe_op_in_unsafe_fn)]
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
+pub mod portable;
+
+use coc_core::{DType, Element};
+
+/// The most lanes of any instruction set.
+pub const MAX_LANES: usize = 16;
+/// The bytes of a cache line.
+pub const LINE: usize = 64;
+
+/// A loop that is written once and compiled for each instruction set.
+///
+/// `run` and all that it calls must be `#[inline(always)]`, and use no closures around vector
+/// operations: only code inlined into [`Simd::enter`] is compiled with the set's instructions.
+pub trait Routine {
+    /// # Safety
+    /// The processor has `S`'s instructions, and the routine's addresses are valid as its fields say.
+    unsafe fn run<S: Simd>(&mut self);
+}
+
+/// A vector of f32.
+///
+/// Every function requires that the processor has the instruction set, and that a pointer is valid
+/// for the elements that it reads or writes. Pointers need only their element's alignment.
+pub trait Simd: Copy {
+    const LANES: usize;
+    /// Whether there are 32 vector registers and not 16.
+    const MANY_REGISTERS: bool;
+
+    /// Runs `routine`, compiled for this instruction set.
+    unsafe fn enter(routine: &mut impl Routine);
+
+    unsafe fn splat(value: f32) -> Self;
+    unsafe fn load(from: *const f32) -> Self;
+    unsafe fn load_f16(from: *const u16) -> Self;
+    unsafe fn load_bf16(from: *const u16) -> Self;
+    unsafe fn store(self, to: *mut f32);
+    unsafe fn store_f16(self, to: *mut u16);
+    unsafe fn store_bf16(self, to: *mut u16);
+
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn sub(self, other: Self) -> Self;
+    unsafe fn mul(self, other: Self) -> Self;
+    unsafe fn div(self, other: Self) -> Self;
+    /// `self * factor + addend`
+    unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `then` where `self < bound`, and `otherwise` elsewhere, NaN included.
+    unsafe fn if_less(self, bound: Self, then: Self, otherwise: Self) -> Self;
+    /// Each lane's bits, masked.
+    unsafe fn and_bits(self, mask: u32) -> Self;
+    /// Each lane's bits, shifted left by 16.
+    unsafe fn low_half_up(self) -> Self;
+    /// Each lane's bits, shifted left by 23.
+    unsafe fn low_bits_to_exponent(self) -> Self;
+
+    /// The lanes of the two, taken in turn.
+    unsafe fn zip(self, other: Self) -> [Self; 2];
+    /// The sum of each vector's lanes, added in the same order for all four.
+    unsafe fn sum_each(vectors: [Self; 4]) -> [f32; 4];
+
+    /// Transposes the square of the first `LANES` vectors.
+    #[inline(always)]
+    unsafe fn transpose(square: &mut [Self; MAX_LANES]) {
+        // Each round rotates the bits of an element's index by one. They are written out so that
+        // the square stays in registers.
+        zip_halves(square);
+        zip_halves(square);
+        if Self::LANES >= 8 {
+            zip_halves(square);
+        }
+        if Self::LANES >= 16 {
+            zip_halves(square);
+        }
+    }
+
+    /// `self + a * b`, for the totals of a register tile.
+    #[inline(always)]
+    unsafe fn add_product(self, a: Self, b: Self) -> Self {
+        a.mul_add(b, self)
+    }
+
+    #[inline(always)]
+    unsafe fn zero() -> Self {
+        Self::splat(0.0)
+    }
+
+    #[inline(always)]
+    unsafe fn load_as(dtype: DType, from: *const u8) -> Self {
+        match dtype {
+            DType::F16 => Self::load_f16(from.cast()),
+            DType::BF16 => Self::load_bf16(from.cast()),
+            _ => Self::load(from.cast()),
+        }
+    }
+
+    /// Rounds to nearest, ties to even.
+    #[inline(always)]
+    unsafe fn store_as(self, dtype: DType, to: *mut u8) {
+        match dtype {
+            DType::F16 => self.store_f16(to.cast()),
+            DType::BF16 => self.store_bf16(to.cast()),
+            _ => self.store(to.cast()),
+        }
+    }
+
+    /// Reads `count <= LANES` elements. The other lanes are 0.
+    #[inline(always)]
+    unsafe fn load_first(dtype: DType, from: *const u8, count: usize) -> Self {
+        if count == Self::LANES {
+            return Self::load_as(dtype, from);
+        }
+        let mut padded = [0f32; MAX_LANES];
+        from.copy_to_nonoverlapping(padded.as_mut_ptr().cast(), count * dtype.size());
+        Self::load_as(dtype, padded.as_ptr().cast())
+    }
+
+    /// Writes `count <= LANES` elements.
+    #[inline(always)]
+    unsafe fn store_first(self, dtype: DType, to: *mut u8, count: usize) {
+        if count == Self::LANES {
+            return self.store_as(dtype, to);
+        }
+        let mut padded = [0f32; MAX_LANES];
+        self.store_as(dtype, padded.as_mut_ptr().cast());
+        to.copy_from_nonoverlapping(padded.as_ptr().cast(), count * dtype.size());
+    }
+
+    /// Vector `which` (0 or 1) of a pair, which is `2 * LANES` elements in the order that is cheapest
+    /// to widen: for bf16 the even elements and then the odd ones, at one instruction each.
+    #[inline(always)]
+    unsafe fn load_of_pair<T: Element>(pair: *const T, which: usize) -> Self {
+        match (T::DTYPE, which) {
+            (DType::BF16, 0) => Self::load(pair.cast()).low_half_up(),
+            (DType::BF16, _) => Self::load(pair.cast()).and_bits(0xffff_0000),
+            _ => Self::load_as(T::DTYPE, pair.wrapping_add(which * Self::LANES).cast()),
+        }
+    }
+
+    /// Undoes the order of [`Self::load_of_pair`].
+    #[inline(always)]
+    unsafe fn pair_in_order<T: Element>(pair: [Self; 2]) -> [Self; 2] {
+        if matches!(T::DTYPE, DType::BF16) { pair[0].zip(pair[1]) } else { pair }
+    }
+
+    /// The lanes, followed by zeros.
+    #[inline(always)]
+    unsafe fn to_array(self) -> [f32; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
+        self.store(lanes.as_mut_ptr());
+        lanes
+    }
+}
+
+#[inline(always)]
+unsafe fn zip_halves<S: Simd>(square: &mut [S; MAX_LANES]) {
+    let old = *square;
+    for row in 0..S::LANES / 2 {
+        [square[2 * row], square[2 * row + 1]] = old[row].zip(old[row + S::LANES / 2]);
+    }
+}
+
+/// Asks for a cache line that will be needed soon. Any address is allowed.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults and changes no state.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}

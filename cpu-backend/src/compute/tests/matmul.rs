@@ -1,0 +1,244 @@
+use coc_core::{Batch, Epilogue, Matmul, Matrix};
+
+use super::operand::Operand;
+use super::*;
+
+/// A product's values, apart from where they lie in memory.
+#[derive(Clone)]
+struct Case {
+    shape: Shape,
+    a: Vec<f32>,
+    b: Vec<f32>,
+    bias: Vec<f32>,
+    old_out: Vec<f32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Shape {
+    extents: (usize, usize, usize),
+    batch: usize,
+    shared_b: bool,
+    dtype: DType,
+    out: DType,
+    a_transposed: bool,
+    b_transposed: bool,
+    scale: f32,
+    accumulate: bool,
+    bias: Option<DType>,
+    activation: Activation,
+}
+
+impl Shape {
+    fn plain(extents: (usize, usize, usize), dtype: DType, b_transposed: bool) -> Self {
+        Self {
+            extents,
+            batch: 1,
+            shared_b: false,
+            dtype,
+            out: DType::F32,
+            a_transposed: false,
+            b_transposed,
+            scale: 1.0,
+            accumulate: false,
+            bias: None,
+            activation: Activation::None,
+        }
+    }
+
+    fn with_random_options(self, rng: &mut Rng) -> Self {
+        let (a_transposed, shared_b, scale) = (rng.u8(..3) == 0, rng.bool(), pick(rng, &[1.0, 0.125, -0.7]));
+        let shape = Self { a_transposed, shared_b, scale, ..self };
+        if rng.u8(..4) == 0 {
+            return Self { accumulate: true, ..shape };
+        }
+        let (out, bias) = (pick(rng, &[self.dtype, DType::F32]), rng.bool().then(|| pick(rng, DType::ALL)));
+        let activation = if rng.bool() { pick(rng, Activation::ALL) } else { Activation::None };
+        Self { out, bias, activation, ..shape }
+    }
+
+    /// Where element `(row, k)` of `a` is stored.
+    fn a_index(&self, row: usize, k: usize) -> usize {
+        if self.a_transposed { k * self.extents.0 + row } else { row * self.extents.1 + k }
+    }
+
+    fn b_index(&self, k: usize, col: usize) -> usize {
+        if self.b_transposed { col * self.extents.1 + k } else { k * self.extents.2 + col }
+    }
+}
+
+impl Case {
+    fn new(rng: &mut Rng, shape: Shape) -> Self {
+        let Shape { extents: (m, k, n), batch, dtype, .. } = shape;
+        Self {
+            shape,
+            a: random(rng, dtype, batch * m * k),
+            b: random(rng, dtype, if shape.shared_b { k * n } else { batch * k * n }),
+            bias: shape.bias.map_or(Vec::new(), |dtype| random(rng, dtype, n)),
+            old_out: random(rng, DType::F32, if shape.accumulate { batch * m * n } else { 0 }),
+        }
+    }
+
+    fn reference(&self) -> Vec<f64> {
+        let shape @ Shape { extents: (m, k, n), .. } = self.shape;
+        let mut results = Vec::new();
+        for index in 0..shape.batch {
+            let (a, b) =
+                (&self.a[index * m * k..], &self.b[if shape.shared_b { 0 } else { index * k * n }..]);
+            for (row, col) in (0..m).flat_map(|row| (0..n).map(move |col| (row, col))) {
+                let term = |i| f64::from(a[shape.a_index(row, i)]) * f64::from(b[shape.b_index(i, col)]);
+                let addend =
+                    self.bias.get(col).or(self.old_out.get(results.len())).map_or(0.0, |&v| f64::from(v));
+                let sum = (0..k).map(term).fold(0.0, |sum, term| sum + term);
+                results.push(activate(shape.activation, f64::from(shape.scale) * sum + addend));
+            }
+        }
+        results
+    }
+
+    /// Computes it with pitches and alignments drawn from `rng`.
+    fn compute(&self, compute: &mut Compute, rng: &mut Rng) -> Vec<f64> {
+        let shape @ Shape { extents: (m, k, n), batch, dtype, .. } = self.shape;
+        let stored = |rows, cols, transposed| if transposed { (cols, rows) } else { (rows, cols) };
+        let (a, b) = (stored(m, k, shape.a_transposed), stored(k, n, shape.b_transposed));
+        let a = Operand::new(rng, dtype, batch, a.0, a.1).holding(&self.a);
+        let b = Operand::new(rng, dtype, if shape.shared_b { 1 } else { batch }, b.0, b.1).holding(&self.b);
+        let bias = shape.bias.map(|dtype| Operand::new(rng, dtype, 1, 1, n).holding(&self.bias));
+        let out = Operand::new(rng, shape.out, batch, m, n);
+        let out = if shape.accumulate { out.holding(&self.old_out) } else { out };
+        let b_stride = if shape.shared_b { 0 } else { b.stride };
+        let matmul = Matmul {
+            a_transposed: shape.a_transposed,
+            scale: shape.scale,
+            accumulate: shape.accumulate,
+            epilogue: Epilogue { bias: bias.as_ref().map(|bias| bias.matrix), activation: shape.activation },
+            batch: Batch { count: batch, a_stride: a.stride, b_stride, out_stride: out.stride },
+            ..Matmul::new(a.matrix, b.matrix, shape.b_transposed, out.matrix)
+        };
+        run(compute, Kernel::Matmul(matmul));
+        out.into_result()
+    }
+
+    fn check(&self, computes: &mut [Compute], rng: &mut Rng) {
+        let (expected, size) = (self.reference(), 1.0 + (self.shape.extents.1 as f64).sqrt() / 3.0);
+        for compute in computes {
+            let (got, name) = (self.compute(compute, rng), self.name(compute));
+            assert_close(&got, &expected, self.shape.out, |value| 3e-6 * (value.abs() + size), &name);
+        }
+    }
+
+    fn name(&self, compute: &Compute) -> String {
+        format!("{} {:?}", compute.isa.name(), self.shape)
+    }
+}
+
+/// A plain product of each of these extents, in each dtype and weight layout.
+fn variants(extents: &[(usize, usize, usize)]) -> impl Iterator<Item = Shape> {
+    let layouts = |extents, dtype| [false, true].map(|transposed| Shape::plain(extents, dtype, transposed));
+    extents.iter().flat_map(move |&extents| DType::ALL.iter().flat_map(move |&dtype| layouts(extents, dtype)))
+}
+
+/// One for each method and kind of register tile.
+const EACH_METHOD: [(usize, usize, usize); 5] =
+    [(1, 70, 53), (2, 70, 53), (3, 70, 53), (9, 210, 53), (75, 70, 53)];
+
+#[test]
+fn ragged_products_match_f64() {
+    let (mut computes, mut rng) = (computes(1), Rng::with_seed(1));
+    for _ in 0..600 {
+        let most_rows = pick(&mut rng, &[3, 12, 80]);
+        let extents = (rng.usize(..most_rows), rng.usize(..150), rng.usize(..110));
+        let shape = Shape::plain(extents, pick(&mut rng, DType::ALL), rng.bool());
+        let shape = Shape { batch: pick(&mut rng, &[1, 1, 2, 3]), ..shape.with_random_options(&mut rng) };
+        Case::new(&mut rng, shape).check(&mut computes, &mut rng);
+    }
+}
+
+#[test]
+fn products_that_span_several_blocks_match_f64() {
+    let (mut computes, mut rng) = (computes(1), Rng::with_seed(2));
+    let deep = [
+        (1, 4200, 37),
+        (2, 16_500, 9),
+        (3, 2100, 14),
+        (7, 4096, 33),
+        (32, 2100, 13),
+        (64, 1100, 131),
+        (70, 1100, 200),
+    ];
+    let wide = [(2, 35, 6200), (2, 7, 16_500), (32, 17, 4096), (70, 9, 3100), (512, 3, 1536), (1030, 20, 50)];
+    for shape in variants(&deep).chain(variants(&wide)) {
+        let shape = shape.with_random_options(&mut rng);
+        Case::new(&mut rng, shape).check(&mut computes, &mut rng);
+    }
+}
+
+#[test]
+fn bits_depend_on_neither_threads_nor_pitch_nor_alignment() {
+    let (mut alone, mut threaded, mut rng) = (computes(1), [computes(2), computes(5)], Rng::with_seed(3));
+    for shape in variants(&[(1, 1100, 610), (10, 2100, 203), (25, 2500, 70), (130, 450, 101)]) {
+        let shape = Shape { batch: rng.usize(1..3), ..shape.with_random_options(&mut rng) };
+        let case = Case::new(&mut rng, shape);
+        for (index, alone) in alone.iter_mut().enumerate() {
+            let compute = &mut threaded[rng.usize(..2)][index];
+            assert_same(&case.compute(compute, &mut rng), &case.compute(alone, &mut rng), &case.name(alone));
+        }
+    }
+}
+
+#[test]
+fn nan_and_infinities_reach_only_their_own_row_or_column() {
+    let (mut computes, mut rng) = (computes(1), Rng::with_seed(4));
+    for shape in variants(&EACH_METHOD) {
+        let (m, k, n) = shape.extents;
+        let mut case = Case::new(&mut rng, shape);
+        // Leaves NaN all over the scratch, where the next product must not pick it up.
+        Case { a: vec![f32::NAN; m * k], b: vec![f32::NAN; k * n], ..case.clone() }
+            .check(&mut computes, &mut rng);
+        case.b[shape.b_index(k - 1, n - 1)] = f32::INFINITY;
+        case.b[shape.b_index(0, 1)] = f32::NAN;
+        case.b[shape.b_index(k / 2, 2)] = f32::NEG_INFINITY;
+        case.a[shape.a_index(0, k / 2)] = 0.0;
+        if m > 1 {
+            case.a[shape.a_index(m - 1, k - 1)] = f32::INFINITY;
+        }
+        case.check(&mut computes, &mut rng);
+    }
+}
+
+#[test]
+fn subnormals_are_kept() {
+    let (mut computes, mut rng) = (computes(1), Rng::with_seed(5));
+    for shape in variants(&EACH_METHOD) {
+        let smallest = match shape.dtype {
+            DType::F16 => f16::from_bits(1).to_f32(),
+            DType::BF16 => bf16::from_bits(1).to_f32(),
+            _ => f32::from_bits(1),
+        };
+        let mut case = Case::new(&mut rng, Shape { out: shape.dtype, ..shape });
+        let (tiny, signs) = if rng.bool() { (&mut case.a, &mut case.b) } else { (&mut case.b, &mut case.a) };
+        tiny.fill(smallest);
+        signs.iter_mut().for_each(|value| *value = value.signum());
+        for compute in &mut computes {
+            assert_same(&case.compute(compute, &mut rng), &case.reference(), &case.name(compute));
+        }
+    }
+}
+
+#[test]
+fn offsets_past_32_bits_are_right() {
+    let mut rng = Rng::with_seed(6);
+    for shape in variants(&[(2, 40, 50), (70, 40, 50)]).filter(|shape| shape.dtype == DType::BF16) {
+        let (case, (m, k, n)) = (Case::new(&mut rng, Shape { out: DType::BF16, ..shape }), shape.extents);
+        let far_apart = |rows: usize, cols| {
+            let packed = Matrix::packed(std::ptr::null_mut(), shape.dtype, rows, cols);
+            Operand::untouched(Matrix { pitch: (1 << 32) / (rows - 1) + 1, ..packed }, 1, 0)
+        };
+        let a = far_apart(m, k).holding(&case.a);
+        let b = if shape.b_transposed { far_apart(n, k) } else { far_apart(k, n) }.holding(&case.b);
+        for compute in &mut computes(1) {
+            let out = far_apart(m, n);
+            run(compute, Kernel::Matmul(Matmul::new(a.matrix, b.matrix, shape.b_transposed, out.matrix)));
+            assert_same(&out.values(), &case.compute(compute, &mut rng), &case.name(compute));
+        }
+    }
+}

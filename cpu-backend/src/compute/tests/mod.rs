@@ -1,0 +1,89 @@
+//! Every kernel, on every instruction set of this processor, against f64.
+
+mod elementwise;
+mod matmul;
+mod operand;
+
+use coc_core::{Activation, DType, Kernel};
+use fastrand::Rng;
+use half::{bf16, f16};
+
+use super::{Compute, Isa, Pool};
+
+fn computes(threads: usize) -> Vec<Compute> {
+    Isa::available().map(|isa| Compute { isa, pool: Pool::new(threads).unwrap() }).collect()
+}
+
+fn run(compute: &mut Compute, kernel: Kernel) {
+    // SAFETY: tests build kernels from live `Operand`s of matching extents.
+    unsafe { compute.run(&kernel) }
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+/// Random values that `dtype` holds exactly.
+fn random(rng: &mut Rng, dtype: DType, len: usize) -> Vec<f32> {
+    (0..len).map(|_| round(dtype, 2.0 * rng.f32() - 1.0)).collect()
+}
+
+fn round(dtype: DType, value: f32) -> f32 {
+    match dtype {
+        DType::F16 => f16::from_f32(value).to_f32(),
+        DType::BF16 => bf16::from_f32(value).to_f32(),
+        _ => value,
+    }
+}
+
+fn activate(activation: Activation, x: f64) -> f64 {
+    unsafe extern "C" {
+        safe fn erfc(x: f64) -> f64;
+    }
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    match activation {
+        Activation::None => x,
+        Activation::Relu if x < 0.0 => 0.0,
+        Activation::LeakyRelu if x < 0.0 => 0.01 * x,
+        Activation::Relu | Activation::LeakyRelu => x,
+        Activation::Gelu => x * erfc(-x / 2f64.sqrt()) / 2.0,
+        Activation::GeluTanh => x * sigmoid((8.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))),
+        Activation::QuickGelu => x * sigmoid(1.702 * x),
+        Activation::Sigmoid => sigmoid(x),
+        Activation::Silu => x * sigmoid(x),
+        _ => panic!("no reference for {activation}"),
+    }
+}
+
+/// Allows one rounding to `dtype`, on top of an error of `slack(expected)` in f32.
+fn assert_close(got: &[f64], expected: &[f64], dtype: DType, slack: impl Fn(f64) -> f64, case: &str) {
+    let (half_ulp, smallest) = match dtype {
+        DType::F16 => (2f64.powi(-11), 2f64.powi(-24)),
+        DType::BF16 => (2f64.powi(-8), 2f64.powi(-133)),
+        _ => (2f64.powi(-24), 2f64.powi(-149)),
+    };
+    assert_eq!(got.len(), expected.len());
+    for (index, (&got, &expected)) in got.iter().zip(expected).enumerate() {
+        let right = match expected.is_finite() {
+            true => (got - expected).abs() <= half_ulp * expected.abs() + smallest / 2.0 + slack(expected),
+            false => got == expected || (got.is_nan() && expected.is_nan()),
+        };
+        assert!(right, "{case}: element {index} is {got:e}, expected {expected:e}");
+    }
+}
+
+fn assert_same(got: &[f64], expected: &[f64], case: &str) {
+    assert_eq!(got.len(), expected.len());
+    for (index, (got, expected)) in got.iter().zip(expected).enumerate() {
+        let same = got.to_bits() == expected.to_bits() || (got.is_nan() && expected.is_nan());
+        assert!(same, "{case}: element {index} is {got:e}, expected {expected:e}");
+    }
+}
+
+#[test]
+fn a_thread_count_out_of_range_is_refused() {
+    for threads in [0, usize::MAX] {
+        let error = Compute::new(threads).err().unwrap();
+        assert!(error.to_string().contains(&format!("threads per rank, got {threads}")), "{error}");
+    }
+}

@@ -1,0 +1,166 @@
+//! The fused plans of one host: matmuls write to, or read from, shared memory directly.
+
+use std::fmt;
+use std::ops::Range;
+
+use coc_core::{
+    DType, Epilogue, Kernel, Link, Matmul, Matrix, Op, Operands, Problem, Result, Sum, WeightLayout,
+    row_block,
+};
+
+use crate::Compute;
+use crate::shared::{Rounds, SharedLink, Stage, Step};
+
+/// A rank's bytes in a tile, by the tuner's algorithm number. Smaller tiles stay in cache between
+/// the matmul and the sum; larger ones read the operands fewer times.
+pub(crate) const TILE_BYTES: [usize; 3] = [4 << 20, 1 << 20, 256 << 10];
+/// Without a matmul nothing is read twice, so only the cache counts.
+const PLAIN_TILE_BYTES: usize = 256 << 10;
+/// With this many rows, a tile's matmul has paid for reading the weight.
+const ENOUGH_ROWS: usize = 512;
+const COLUMN_GRAIN: usize = 64;
+
+/// An op as a sequence of tiles, each one round of the link.
+#[derive(PartialEq)]
+pub(crate) struct Tiling {
+    problem: Problem,
+    /// What a tile holds: partials in f32, or inputs as they are.
+    dtype: DType,
+    row_tiles: usize,
+    col_tiles: usize,
+    tile_cols: usize,
+    width: usize,
+}
+
+impl Tiling {
+    /// `None` if the op has no fused plan, or a gathered row is longer than a stage.
+    pub fn new(problem: &Problem, slot_bytes: usize, algorithm: u32) -> Option<Self> {
+        let (op, (m, k, n), size) = (problem.op(), problem.extents(), problem.place().size);
+        let wanted = *TILE_BYTES.get(algorithm as usize).unwrap_or(&TILE_BYTES[0]);
+        let tile_bytes = slot_bytes.min(if op.has_matmul() { wanted } else { PLAIN_TILE_BYTES });
+        let dtype = if op.has_matmul() && op.sums() { DType::F32 } else { problem.dtype() };
+        let elements = tile_bytes / dtype.size();
+        let (width, tile_rows, tile_cols) = match op {
+            _ if size == 1 => return None,
+            Op::MatmulAllReduce | Op::MatmulReduceScatter | Op::AllReduce | Op::ReduceScatter => {
+                let least_rows = if op.has_matmul() { ENOUGH_ROWS.min(elements / COLUMN_GRAIN) } else { 1 };
+                let most_rows = (elements / n.max(1)).max(least_rows);
+                let rows = m.div_ceil(m.div_ceil(most_rows).max(1)).max(1);
+                let most_cols =
+                    if rows * n <= elements { n } else { elements / rows / COLUMN_GRAIN * COLUMN_GRAIN };
+                let even_cols =
+                    n.div_ceil(n.div_ceil(most_cols.max(1)).max(1)).next_multiple_of(COLUMN_GRAIN);
+                (n, rows, even_cols.min(most_cols))
+            }
+            Op::AllGatherMatmul | Op::AllGatherMatmulV2 | Op::AllGather => {
+                let width = if op.has_matmul() { k } else { n };
+                let fits = width * dtype.size() <= size * slot_bytes;
+                (fits.then_some(width)?, (size * elements / width.max(1)).max(1), width)
+            }
+            _ => return None,
+        };
+        let col_tiles = width.div_ceil(tile_cols.max(1)).max(1);
+        Some(Self { problem: *problem, dtype, row_tiles: m.div_ceil(tile_rows), col_tiles, tile_cols, width })
+    }
+
+    /// # Safety
+    ///
+    /// `operands` must be valid for the problem, and all ranks be running this same tiling.
+    pub unsafe fn run(&self, link: &SharedLink, compute: &mut Compute, operands: &Operands) -> Result<()> {
+        let mut launch = |kernel: Kernel| {
+            kernel.without_empty_extents(|kernel| {
+                // SAFETY: each kernel keeps to the operands and to a tile of a stage, which the
+                // rounds give to this rank alone for writing, and then to all for reading.
+                unsafe { compute.run(kernel) };
+                Ok(())
+            })
+        };
+        link.session()?.run_ahead(self.row_tiles * self.col_tiles, |step, tile, round| {
+            let stage = link.stage(round);
+            match step {
+                Step::Fill => launch(self.fill(tile, &stage, link.rank(), operands)),
+                Step::Drain => {
+                    self.drain(tile, &stage, operands).into_iter().flatten().try_for_each(&mut launch)
+                }
+            }
+        })
+    }
+
+    fn extents(&self, tile: usize) -> (Range<usize>, Range<usize>) {
+        let first_col = tile % self.col_tiles * self.tile_cols;
+        let rows = row_block(self.problem.extents().0, self.row_tiles, tile / self.col_tiles);
+        (rows, first_col..self.width.min(first_col + self.tile_cols))
+    }
+
+    /// This rank's rows among `rows`: where they lie in the tile, and where in its own block.
+    fn own_rows(&self, rows: &Range<usize>) -> (Range<usize>, Range<usize>) {
+        let own = self.problem.groups().0.own_block(self.problem.extents().0);
+        let (start, end) = (rows.start.max(own.start), rows.end.min(own.end));
+        if start >= end {
+            return (0..0, 0..0);
+        }
+        (start - rows.start..end - rows.start, start - own.start..end - own.start)
+    }
+
+    fn epilogue(&self, bias: impl FnOnce() -> Matrix) -> Epilogue {
+        Epilogue { bias: self.problem.has_bias().then(bias), activation: self.problem.activation() }
+    }
+
+    /// A sum's tile is a slot for each rank. A gather's spans the slots, and each rank adds its rows.
+    fn fill(&self, tile: usize, stage: &Stage, rank: usize, operands: &Operands) -> Kernel {
+        let (op, (rows, cols)) = (self.problem.op(), self.extents(tile));
+        let shared =
+            Matrix::packed(stage.slot(if op.sums() { rank } else { 0 }), self.dtype, rows.len(), cols.len());
+        if !op.sums() {
+            let (in_tile, in_block) = self.own_rows(&rows);
+            return Kernel::Copy {
+                from: operands.input.slice_rows(in_block),
+                to: shared.slice_rows(in_tile),
+            };
+        }
+        let input = operands.input.slice_rows(rows);
+        if !op.has_matmul() {
+            return Kernel::Copy { from: input.slice_cols(cols), to: shared };
+        }
+        Kernel::Matmul(match self.problem.layout() {
+            WeightLayout::Nk => Matmul::new(input, operands.weight.slice_rows(cols), true, shared),
+            _ => Matmul::new(input, operands.weight.slice_cols(cols), false, shared),
+        })
+    }
+
+    fn drain(&self, tile: usize, stage: &Stage, operands: &Operands) -> [Option<Kernel>; 2] {
+        let (op, (rows, cols)) = (self.problem.op(), self.extents(tile));
+        let shared = Matrix::packed(stage.slot(0), self.dtype, rows.len(), cols.len());
+        if op.sums() {
+            let (in_tile, in_output) =
+                if op.scatters_rows() { self.own_rows(&rows) } else { (0..rows.len(), rows) };
+            let sum = Sum {
+                first: shared.slice_rows(in_tile),
+                count: self.problem.place().size,
+                stride: stage.slot_bytes / self.dtype.size(),
+                epilogue: self.epilogue(|| operands.bias.slice_cols(cols.clone())),
+                out: operands.output.slice_rows(in_output).slice_cols(cols),
+            };
+            return [Some(Kernel::Sum(sum)), None];
+        }
+        let copy_to = |target: Matrix| Kernel::Copy { from: shared, to: target.slice_rows(rows.clone()) };
+        if !op.has_matmul() {
+            return [Some(copy_to(operands.output)), None];
+        }
+        let transposed = self.problem.layout() == WeightLayout::Nk;
+        let product =
+            Matmul::new(shared, operands.weight, transposed, operands.output.slice_rows(rows.clone()));
+        let product = Kernel::Matmul(Matmul { epilogue: self.epilogue(|| operands.bias), ..product });
+        [(op == Op::AllGatherMatmulV2).then(|| copy_to(operands.gathered)), Some(product)]
+    }
+}
+
+impl fmt::Display for Tiling {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "Fused, {} x {} tiles of {} through shared memory",
+            self.row_tiles, self.col_tiles, self.dtype
+        )
+    }
+}

@@ -1,0 +1,163 @@
+//! Carries one rank's letters through a session, as a file each.
+//!
+//! | File | Holds |
+//! |---|---|
+//! | `round.RANK.N` | a rank's bytes for all-gather N; the last two are kept |
+//! | `entered.RANK.CALLS` | nothing |
+//! | `closed.RANK`, `left.RANK` | that letter |
+//! | `died.RANK` | nothing; the rank before it in a ring saw its lock go |
+
+use std::collections::BTreeSet;
+use std::io;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
+use std::time::{Duration, Instant};
+
+use coc_core::Result;
+
+use super::meeting::{ABANDONED_AFTER, Seated, VERDICT};
+use crate::blame;
+use crate::hosts::channel::Letter;
+
+/// How often a rank that awaits no round looks for bad news.
+const IDLE_POLL: Duration = Duration::from_millis(100);
+const FASTEST_POLL: Duration = Duration::from_micros(200);
+
+pub struct Courier {
+    seated: Seated,
+    rank: usize,
+    /// By rank: the rounds read, or for this rank written.
+    rounds: Vec<u64>,
+    /// The files about a rank's end that were delivered.
+    ends: BTreeSet<String>,
+    /// By rank: the calls that it is known to have entered.
+    entered: Vec<u64>,
+    /// A peer whose lock has shown here, so that its absence means something.
+    watched: Option<usize>,
+    last_write: Instant,
+    deliver: Sender<Result<(usize, Letter)>>,
+}
+
+impl Courier {
+    pub fn new(seated: Seated, rank: usize, deliver: Sender<Result<(usize, Letter)>>) -> Self {
+        let (zeros, ends, last_write) = (vec![0; seated.seats.len()], BTreeSet::new(), Instant::now());
+        Self { seated, rank, rounds: zeros.clone(), ends, entered: zeros, watched: None, last_write, deliver }
+    }
+
+    /// Runs until the channel is dropped.
+    pub fn serve(&mut self, letters: &Receiver<Letter>) -> io::Result<()> {
+        let mut last_watch: Option<Instant> = None;
+        loop {
+            if last_watch.is_none_or(|last| last.elapsed() >= IDLE_POLL) {
+                self.watch_neighbour()?;
+                last_watch = Some(Instant::now());
+            }
+            self.collect()?;
+            if self.last_write.elapsed() > ABANDONED_AFTER / 10 {
+                self.write(&format!("alive.{}", self.rank), &[])?;
+            }
+            let awaits_round = self.rounds.iter().any(|&read| read < self.rounds[self.rank]);
+            let nap = if awaits_round { self.last_write.elapsed() / 8 } else { IDLE_POLL };
+            match letters.recv_timeout(nap.clamp(FASTEST_POLL, IDLE_POLL)) {
+                Ok(letter) => self.post(&letter)?,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+            }
+        }
+    }
+
+    /// The last rank to go removes the session.
+    pub fn leave(self) {
+        let Seated { session, seats, lock } = self.seated;
+        drop(lock);
+        let Ok(names) = session.list() else { return };
+        if !names.contains(VERDICT) || (0..seats.len()).all(|rank| is_gone(&names, rank)) {
+            session.remove_all();
+        }
+    }
+
+    fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        self.last_write = Instant::now();
+        self.seated.session.write(name, bytes)
+    }
+
+    fn post(&mut self, letter: &Letter) -> io::Result<()> {
+        let rank = self.rank;
+        match letter {
+            Letter::Round(bytes) => {
+                let round = self.rounds[rank];
+                self.rounds[rank] += 1;
+                // Every peer has sent the last round, and so has read the one before.
+                self.seated.session.remove(&format!("round.{rank}.{}", round.wrapping_sub(2)));
+                self.write(&format!("round.{rank}.{round}"), bytes)
+            }
+            Letter::Entered(calls) => {
+                let before = std::mem::replace(&mut self.entered[rank], *calls);
+                self.seated.session.remove(&format!("entered.{rank}.{before}"));
+                self.write(&format!("entered.{rank}.{calls}"), &[])
+            }
+            Letter::Closed(_) => self.write(&format!("closed.{rank}"), &letter.encode()),
+            Letter::Left { .. } => self.write(&format!("left.{rank}"), &letter.encode()),
+        }
+    }
+
+    fn watch_neighbour(&mut self) -> io::Result<()> {
+        let (Seated { session, seats, .. }, size) = (&self.seated, self.rounds.len());
+        let mut ring = (1..size).map(|step| (self.rank + step) % size);
+        let Some(peer) = ring.find(|&peer| !is_gone(&self.ends, peer)) else { return Ok(()) };
+        match session.is_held(&seats[peer]) {
+            Some(true) => self.watched = Some(peer),
+            // A rank says that it leaves before it lets go.
+            Some(false) if self.watched == Some(peer) && !is_gone(&session.list()?, peer) => {
+                self.write(&format!("died.{peer}"), &[])?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn collect(&mut self) -> io::Result<()> {
+        let session = &self.seated.session;
+        let mut names = session.list()?;
+        let is_end = |name: &&String| ["closed.", "died.", "left."].iter().any(|kind| name.starts_with(kind));
+        let mut ends: BTreeSet<_> = names.difference(&self.ends).filter(is_end).cloned().collect();
+        if !ends.is_empty() {
+            // A listing can miss a file and yet show a later one.
+            names = session.list()?;
+            ends.extend(names.difference(&self.ends).filter(|name| name.starts_with("closed.")).cloned());
+        }
+        if !names.contains(VERDICT) {
+            return Err(io::Error::other("the domain's files were removed"));
+        }
+        // A channel that is being dropped no longer listens.
+        let deliver = |rank, letter: Result<Letter>| drop(self.deliver.send(letter.map(|it| (rank, it))));
+        let (own, size) = (self.rank, self.rounds.len());
+        let peer = |digits: &str| digits.parse().ok().filter(|&rank: &usize| rank < size && rank != own);
+        for rank in (0..size).filter(|&rank| rank != own) {
+            while let Some(name) = names.get(&format!("round.{rank}.{}", self.rounds[rank])) {
+                deliver(rank, Ok(Letter::Round(session.read(name)?)));
+                self.rounds[rank] += 1;
+            }
+        }
+        for (rank, calls) in names.iter().filter_map(|name| name.strip_prefix("entered.")?.split_once('.')) {
+            if let (Some(rank), Ok(calls)) = (peer(rank), calls.parse())
+                && calls > self.entered[rank]
+            {
+                self.entered[rank] = calls;
+                deliver(rank, Ok(Letter::Entered(calls)));
+            }
+        }
+        for name in &ends {
+            match name.split_once('.').and_then(|(kind, rank)| Some((kind, peer(rank)?))) {
+                Some(("died", rank)) => deliver(rank, Ok(Letter::Closed(blame::died(rank)))),
+                Some((_, rank)) => deliver(rank, Letter::from_rank(rank, &session.read(name)?)),
+                None => {}
+            }
+        }
+        self.ends.append(&mut ends);
+        Ok(())
+    }
+}
+
+fn is_gone(names: &BTreeSet<String>, rank: usize) -> bool {
+    names.contains(&format!("left.{rank}")) || names.contains(&format!("died.{rank}"))
+}

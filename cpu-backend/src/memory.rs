@@ -1,0 +1,105 @@
+//! Host memory that is refused, rather than promised, when there is too little.
+
+use std::alloc::{self, Layout};
+use std::fs;
+use std::ptr::NonNull;
+
+use coc_core::schedule::Schedule;
+use coc_core::{Allocation, Error, ErrorKind, Result};
+
+/// Below this, asking the system what is free would cost more than the allocation.
+const CHECKED_FROM_BYTES: usize = 64 << 20;
+const HUGE_PAGE: usize = 2 << 20;
+
+/// Zeroed bytes whose pages are only taken once they are touched.
+pub(crate) struct HostMemory {
+    start: NonNull<u8>,
+    layout: Layout,
+    alignment: usize,
+}
+
+// SAFETY: this is plain memory with no thread affinity; its users order their own accesses.
+unsafe impl Send for HostMemory {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for HostMemory {}
+
+impl HostMemory {
+    /// Memory that will all be used, so it must be free now: overcommit would end in a kill.
+    pub fn new(bytes: usize) -> Result<Self> {
+        match (bytes >= CHECKED_FROM_BYTES).then(available_memory).flatten() {
+            Some(free) if bytes as u64 > free => Err(Error::new(
+                ErrorKind::OutOfMemory,
+                format!("{bytes} bytes of memory are needed, but only {free} are available"),
+            )),
+            _ if bytes < HUGE_PAGE => Self::sparse(bytes),
+            _ => Self::aligned(bytes, HUGE_PAGE).inspect(Self::ask_for_huge_pages),
+        }
+    }
+
+    /// They spare the TLB, and lie evenly in the caches. It is only advice, so a refusal does no harm.
+    fn ask_for_huge_pages(&self) {
+        #[cfg(target_os = "linux")]
+        // SAFETY: these whole pages lie within the allocation, and the advice changes no contents.
+        let _ = unsafe {
+            let whole_pages = self.len() / HUGE_PAGE * HUGE_PAGE;
+            rustix::mm::madvise(self.ptr().cast(), whole_pages, rustix::mm::Advice::LinuxHugepage)
+        };
+    }
+
+    /// Memory of which little may ever be touched.
+    pub fn sparse(bytes: usize) -> Result<Self> {
+        Self::aligned(bytes, Schedule::ALIGNMENT)
+    }
+
+    fn aligned(bytes: usize, alignment: usize) -> Result<Self> {
+        let refused =
+            || Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes of memory could not be allocated"));
+        // Asking the allocator for the alignment would make it write the zeros itself.
+        let layout = Layout::array::<u8>(bytes.saturating_add(alignment)).map_err(|_| refused())?;
+        // SAFETY: the layout is not empty.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(refused)?;
+        Ok(Self { start, layout, alignment })
+    }
+
+    pub fn len(&self) -> usize {
+        self.layout.size() - self.alignment
+    }
+}
+
+impl Allocation for HostMemory {
+    fn ptr(&self) -> *mut u8 {
+        self.start.as_ptr().map_addr(|address| address.next_multiple_of(self.alignment))
+    }
+}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        // SAFETY: it was allocated with this layout.
+        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+    }
+}
+
+/// The bytes that this process could still use, by the host's, its container's and its own limits.
+pub fn available_memory() -> Option<u64> {
+    let field = |path: &str, name: &str| -> Option<u64> {
+        let text = fs::read_to_string(path).ok()?;
+        text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+    };
+    // The page cache counts as used, but gives way.
+    let room = |folder: &str, limit: &str, used: &str| {
+        let limit = field(&format!("{folder}/{limit}"), "")?;
+        Some(limit.saturating_sub(field(&format!("{folder}/memory.stat"), used).unwrap_or(0)))
+    };
+    let own_group = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let own_group = own_group.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or("/");
+    let groups = std::path::Path::new(own_group).ancestors();
+    groups
+        .filter_map(|group| room(&format!("/sys/fs/cgroup{}", group.display()), "memory.max", "anon "))
+        .chain(room("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss "))
+        .chain(field("/proc/meminfo", "MemAvailable:").map(|kib| kib << 10))
+        .chain(
+            field("/proc/self/limits", "Max address space")
+                .map(|limit| limit.saturating_sub(field("/proc/self/status", "VmSize:").unwrap_or(0) << 10)),
+        )
+        .min()
+}

@@ -1,0 +1,91 @@
+//! The shared segment as an anonymous file, and the locks on it that show who is alive.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::ptr::{self, NonNull};
+use std::{fs, io};
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{self, MapFlags, ProtFlags};
+
+/// A rank's mapping of the segment. While it exists, the rank holds a lock on the byte with its
+/// number. The kernel drops the lock however the process ends, and any peer can ask about it.
+pub struct Mapping {
+    start: NonNull<u8>,
+    bytes: usize,
+    file: OwnedFd,
+    _own_description: Option<fs::File>,
+}
+
+// SAFETY: this is plain memory with no thread affinity; the rounds order all accesses.
+unsafe impl Send for Mapping {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Mapping {}
+
+/// A file with no name, which goes with its last user and takes no room in /dev/shm.
+pub fn create_file(bytes: usize) -> io::Result<OwnedFd> {
+    let file = rustix::fs::memfd_create("coc-ops", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    rustix::fs::fchmod(&file, rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR)?;
+    rustix::fs::ftruncate(&file, bytes as u64)?;
+    rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+impl Mapping {
+    /// Maps `file` and takes the lock of `rank`.
+    ///
+    /// A process's lock is not passed on by `fork`, so a surviving child cannot hide a death. But it
+    /// is lost when the process closes any descriptor of the file. A rank that `shares_process`
+    /// with another therefore locks a file description of its own instead.
+    pub fn new(file: OwnedFd, bytes: usize, rank: usize, shares_process: bool) -> io::Result<Self> {
+        let sealed = rustix::fs::fcntl_get_seals(&file)?.contains(SealFlags::SHRINK);
+        if !sealed || rustix::fs::fstat(&file)?.st_size as u64 != bytes as u64 {
+            return Err(io::Error::other("the shared memory has the wrong size"));
+        }
+        let reopen =
+            || fs::File::options().read(true).write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        let own_description = shares_process.then(reopen).transpose()?;
+        match &own_description {
+            Some(own) => lock_command(own.as_fd(), libc::F_OFD_SETLK, rank)?,
+            None => lock_command(file.as_fd(), libc::F_SETLK, rank)?,
+        };
+        // SAFETY: a new mapping at an address of the kernel's choice, of a file that cannot shrink.
+        let start = unsafe {
+            mm::mmap(ptr::null_mut(), bytes, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, &file, 0)?
+        };
+        let start = NonNull::new(start.cast()).ok_or_else(|| io::Error::other("mapped at address 0"))?;
+        Ok(Self { start, bytes, file, _own_description: own_description })
+    }
+
+    pub fn ptr(&self) -> *mut u8 {
+        self.start.as_ptr()
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// Whether `rank` still holds its lock. If that cannot be told, timeouts remain.
+    pub fn is_held_by(&self, rank: usize) -> bool {
+        lock_command(self.file(), libc::F_GETLK, rank).map_or(true, |kind| kind != libc::F_UNLCK)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is our own mapping, and nothing that points into it outlives `self`.
+        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.bytes) };
+    }
+}
+
+/// Sets, or asks about, a write lock on one byte. Returns the kind of lock that the call left.
+fn lock_command(file: BorrowedFd, command: libc::c_int, byte: usize) -> io::Result<libc::c_int> {
+    // SAFETY: `flock` holds only integers, for which zero is valid.
+    let mut lock: libc::flock = unsafe { std::mem::zeroed() };
+    (lock.l_type, lock.l_whence) = (libc::F_WRLCK as _, libc::SEEK_SET as _);
+    (lock.l_start, lock.l_len) = (byte as _, 1);
+    // SAFETY: the descriptor is open, and these commands take a pointer to a `flock`.
+    if unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } == -1 {
+        return Err(io::Error::last_os_error());
+    }
+    Ok(lock.l_type.into())
+}

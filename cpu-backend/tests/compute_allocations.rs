@@ -1,0 +1,60 @@
+//! Kernels allocate nothing, on any thread. This test is alone in its process, to count for all of it.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use coc_core::{DType, Epilogue, Kernel, Matmul, Matrix, Softmax, Sum};
+use coc_cpu_backend::Compute;
+
+static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+
+struct Counting;
+
+// SAFETY: it passes everything on to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.fetch_add(1, Relaxed);
+        // SAFETY: the caller's promise.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promise.
+        unsafe { System.dealloc(ptr, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn kernels_allocate_nothing() {
+    const SIDE: usize = 600;
+    let mut buffers = [(); 3].map(|()| vec![1f32; SIDE * SIDE]);
+    let [a, b, out] =
+        buffers.each_mut().map(|data| Matrix::packed(data.as_mut_ptr().cast(), DType::F32, SIDE, SIDE));
+    let mut kernels = vec![
+        Kernel::Sum(Sum::convert(a, Epilogue::NONE, out)),
+        Kernel::Softmax(Softmax { scores: a, out, causal_queries: None }),
+        Kernel::Copy { from: a, to: out },
+    ];
+    for (rows, transposed) in [(1, true), (1, false), (100, true), (100, false)] {
+        kernels.push(Kernel::Matmul(Matmul::new(
+            a.slice_rows(0..rows),
+            b,
+            transposed,
+            out.slice_rows(0..rows),
+        )));
+    }
+    let mut compute = Compute::new(3).unwrap();
+    let mut count_a_round = || {
+        let before = ALLOCATIONS.load(Relaxed);
+        // SAFETY: the buffers are alive and distinct.
+        kernels.iter().for_each(|kernel| unsafe { compute.run(kernel) });
+        ALLOCATIONS.load(Relaxed) - before
+    };
+    // A thread's start allocates, and may come late. A kernel that allocated would do so in every round.
+    assert_eq!((0..10).map(|_| count_a_round()).min(), Some(0));
+    assert_eq!(buffers[2][0], SIDE as f32);
+}
