@@ -1,0 +1,123 @@
+//! NCCL, declared by hand after `nccl.h` 2.28.9. The stand-in, which includes that header, checks these values.
+
+use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::ptr;
+
+use coc_core::{DType, Error, ErrorKind, Result};
+use cudarc::driver::sys::CUstream;
+
+use super::{Library, text_of};
+
+/// The first with `ncclCommSplit`.
+const OLDEST_VERSION: c_int = 21800;
+
+pub(crate) const IN_PROGRESS: c_int = 7;
+const REMOTE_ERROR: c_int = 6;
+pub(crate) const SUM: c_int = 0;
+
+pub(crate) type Comm = *mut c_void;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(crate) struct UniqueId(pub(crate) [u8; 128]);
+
+/// `ncclConfig_t`. An older library reads only the fields that it knows.
+#[repr(C)]
+pub(crate) struct Config {
+    size: usize,
+    magic: c_uint,
+    version: c_uint,
+    blocking: c_int,
+    cluster_size_and_cta_limits: [c_int; 3],
+    net_name: *const c_char,
+    split_share: c_int,
+    traffic_class: c_int,
+    comm_name: *const c_char,
+    later_options: [c_int; 6],
+}
+
+impl Config {
+    /// Only a communicator that does not block can be got out of a stuck set-up or connection.
+    pub(crate) fn non_blocking() -> Self {
+        const UNSET: c_int = c_int::MIN;
+        Self {
+            size: size_of::<Self>(),
+            magic: 0xcafe_beef,
+            version: 22809,
+            blocking: 0,
+            cluster_size_and_cta_limits: [UNSET; 3],
+            net_name: ptr::null(),
+            split_share: UNSET,
+            traffic_class: UNSET,
+            comm_name: ptr::null(),
+            later_options: [UNSET; 6],
+        }
+    }
+}
+
+pub(crate) fn data_type(dtype: DType) -> c_int {
+    match dtype {
+        DType::F16 => 6,
+        DType::F32 => 7,
+        _ => 9,
+    }
+}
+
+function_table! {
+    Nccl {
+        fn ncclGetVersion(*mut c_int);
+        fn ncclGetErrorString(c_int) -> *const c_char;
+        fn ncclGetLastError(Comm) -> *const c_char;
+        fn ncclGetUniqueId(*mut UniqueId);
+        fn ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config);
+        fn ncclCommSplit(Comm, c_int, c_int, *mut Comm, *mut Config);
+        fn ncclCommGetAsyncError(Comm, *mut c_int);
+        fn ncclCommFinalize(Comm);
+        fn ncclCommDestroy(Comm);
+        fn ncclCommAbort(Comm);
+        fn ncclAllReduce(*const c_void, *mut c_void, usize, c_int, c_int, Comm, CUstream);
+        fn ncclReduceScatter(*const c_void, *mut c_void, usize, c_int, c_int, Comm, CUstream);
+        fn ncclAllGather(*const c_void, *mut c_void, usize, c_int, Comm, CUstream);
+        fn ncclSend(*const c_void, usize, c_int, c_int, Comm, CUstream);
+        fn ncclRecv(*mut c_void, usize, c_int, c_int, Comm, CUstream);
+        fn ncclGroupStart();
+        fn ncclGroupEnd();
+    }
+}
+
+impl Nccl {
+    pub(crate) fn load() -> Result<Self> {
+        let nccl = Self::resolve(Library::find("NCCL", &["libnccl.so.2", "libnccl.so"], "ncclGetVersion")?)?;
+        if nccl.version_code() < OLDEST_VERSION {
+            let path = nccl.library.path.display();
+            return Err(Error::unavailable(format!("{path} is NCCL {}; 2.18 is needed", nccl.version())));
+        }
+        Ok(nccl)
+    }
+
+    fn version_code(&self) -> c_int {
+        let mut version = 0;
+        // SAFETY: it writes one integer, or fails and leaves 0.
+        unsafe { (self.ncclGetVersion)(&mut version) };
+        version
+    }
+
+    pub(crate) fn version(&self) -> String {
+        let code = self.version_code();
+        format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100)
+    }
+
+    /// A call that is still in progress passes: its outcome comes from `ncclCommGetAsyncError`.
+    pub(crate) fn check(&self, function: &str, status: c_int) -> Result<()> {
+        if status == 0 || status == IN_PROGRESS {
+            return Ok(());
+        }
+        // SAFETY: both give static strings, and `ncclGetLastError` ignores its argument.
+        let (meaning, detail) = unsafe {
+            (text_of((self.ncclGetErrorString)(status)), text_of((self.ncclGetLastError)(ptr::null_mut())))
+        };
+        let kind = if status == REMOTE_ERROR { ErrorKind::PeerFailed } else { ErrorKind::Backend };
+        let message = format!("{function} failed with status {status} ({meaning}) {detail}");
+        Err(Error::new(kind, message.trim_end()))
+    }
+}

@@ -1,0 +1,102 @@
+//! NVRTC, the run-time compiler.
+
+use std::ffi::{CStr, CString, c_char, c_int};
+use std::ptr;
+
+use coc_core::{Error, Result};
+use cudarc::nvrtc::sys::{self, nvrtcProgram};
+
+use super::{Library, text_of};
+
+function_table! {
+    Nvrtc as sys {
+        fn nvrtcVersion(*mut c_int, *mut c_int);
+        fn nvrtcCreateProgram(
+            *mut nvrtcProgram, *const c_char, *const c_char, c_int, *const *const c_char, *const *const c_char
+        );
+        fn nvrtcDestroyProgram(*mut nvrtcProgram);
+        fn nvrtcCompileProgram(nvrtcProgram, c_int, *const *const c_char);
+        fn nvrtcGetProgramLogSize(nvrtcProgram, *mut usize);
+        fn nvrtcGetProgramLog(nvrtcProgram, *mut c_char);
+        fn nvrtcGetCUBINSize(nvrtcProgram, *mut usize);
+        fn nvrtcGetCUBIN(nvrtcProgram, *mut c_char);
+    }
+}
+
+impl Nvrtc {
+    pub(crate) fn load(toolkits: &[u32]) -> Result<Self> {
+        let names: Vec<_> = toolkits.iter().map(|major| format!("libnvrtc.so.{major}")).collect();
+        let nvrtc = Self::resolve(Library::find("NVRTC", &names, "nvrtcVersion")?)?;
+        // NVRTC opens its built-ins by bare name, which misses a wheel's folder. If they are not here
+        // either, compiling says so.
+        let _ = Library::open(
+            &nvrtc.library.path.with_file_name(format!("libnvrtc-builtins.so.{}", nvrtc.version())),
+        );
+        Ok(nvrtc)
+    }
+
+    pub(crate) fn version(&self) -> String {
+        let (mut major, mut minor) = (0, 0);
+        // SAFETY: it writes two integers, or fails and leaves 0.
+        unsafe { (self.nvrtcVersion)(&mut major, &mut minor) };
+        format!("{major}.{minor}")
+    }
+
+    /// Compiles to machine code for `sm_{architecture}`, since a driver older than NVRTC can refuse its PTX.
+    pub(crate) fn compile(&self, source: &str, architecture: u32) -> Result<Vec<u8>> {
+        let text = |text: String| CString::new(text).map_err(|error| Error::backend(error.to_string()));
+        let (source, target) = (text(source.into())?, text(format!("--gpu-architecture=sm_{architecture}"))?);
+        let options = [target.as_ptr(), c"--std=c++17".as_ptr()];
+        let mut program = ptr::null_mut();
+        // SAFETY: the strings outlive the program, and each buffer has the size that NVRTC asked for.
+        unsafe {
+            let name = c"kernels.cu".as_ptr();
+            call!(
+                self,
+                nvrtcCreateProgram(&mut program, source.as_ptr(), name, 0, ptr::null(), ptr::null())
+            )?;
+            let compiled =
+                call!(self, nvrtcCompileProgram(program, options.len() as c_int, options.as_ptr()))
+                    .map_err(|error| Error::backend(format!("{error}: {}", self.log(program))))
+                    .and_then(|()| {
+                        let mut size = 0;
+                        call!(self, nvrtcGetCUBINSize(program, &mut size))?;
+                        let mut code = vec![0u8; size];
+                        call!(self, nvrtcGetCUBIN(program, code.as_mut_ptr().cast())).map(|()| code)
+                    });
+            (self.nvrtcDestroyProgram)(&mut program);
+            compiled.map_err(|error| {
+                Error::unavailable(format!(
+                    "NVRTC {} cannot compile for sm_{architecture}: {error}",
+                    self.version()
+                ))
+            })
+        }
+    }
+
+    /// # Safety
+    /// `program` is live.
+    unsafe fn log(&self, program: nvrtcProgram) -> String {
+        let mut size = 0;
+        // SAFETY: the buffer has the size that NVRTC asked for.
+        let log = unsafe {
+            (self.nvrtcGetProgramLogSize)(program, &mut size);
+            let mut log = vec![0u8; size + 1];
+            (self.nvrtcGetProgramLog)(program, log.as_mut_ptr().cast());
+            log
+        };
+        CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().trim().to_owned()
+    }
+
+    fn check(&self, function: &str, status: c_int) -> Result<()> {
+        if status == 0 {
+            return Ok(());
+        }
+        type Lookup = unsafe extern "C" fn(c_int) -> *const c_char;
+        // SAFETY: it takes any status, which cudarc's enum could not, and gives a static string.
+        let name = unsafe {
+            text_of(self.library.function::<Lookup>("nvrtcGetErrorString").map_or(ptr::null(), |f| f(status)))
+        };
+        Err(Error::backend(format!("{function} failed with status {status} ({name})")))
+    }
+}

@@ -1,0 +1,101 @@
+//! A stream and graphs of its own, as an engine has. With these, checks play the engine's part.
+
+use std::ptr;
+
+use coc_core::queue::Runtime;
+use coc_core::{Device, Error, Lane, Result, Stream};
+use cudarc::driver::sys::{CUgraphExec, CUstreamCaptureMode};
+
+use crate::api::{Driver, call};
+use crate::gpu::{Card, Gpu, per_thread_stream, raw_stream};
+
+/// A stream that is not the backend's.
+pub struct EngineStream {
+    gpu: Gpu,
+    stream: Stream,
+}
+
+/// Captured work, ready to be replayed on its stream.
+pub struct Graph<'a> {
+    stream: &'a EngineStream,
+    executable: CUgraphExec,
+}
+
+impl EngineStream {
+    /// A new stream on `device`.
+    pub fn new(device: Device) -> Result<Self> {
+        let mut this = Self::per_thread(device)?;
+        this.stream = this.gpu.with_current(|| this.gpu.create_stream(Lane::Main))?;
+        Ok(this)
+    }
+
+    /// The default stream of whichever thread uses it, as candle has.
+    pub fn per_thread(device: Device) -> Result<Self> {
+        let Device::Cuda(ordinal) = device else {
+            return Err(Error::invalid(format!("{device} is not a CUDA device")));
+        };
+        let driver = Driver::load()?;
+        let card = Card::query(&driver, ordinal)?;
+        Ok(Self { gpu: Gpu::open(driver, card)?, stream: per_thread_stream() })
+    }
+
+    /// Its handle, valid until this is dropped.
+    pub fn handle(&self) -> Stream {
+        self.stream
+    }
+
+    /// Waits for it with no deadline.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.gpu
+            .with_current(|| unsafe { call!(self.gpu.driver, cuStreamSynchronize(raw_stream(self.stream))) })
+    }
+
+    /// Captures what `work` queues on this stream, in CUDA's strictest mode.
+    pub fn capture(&self, work: impl FnOnce() -> Result<()>) -> Result<Graph<'_>> {
+        let (driver, stream) = (&self.gpu.driver, raw_stream(self.stream));
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        // SAFETY: the stream is live.
+        self.gpu.with_current(|| unsafe { call!(driver, cuStreamBeginCapture_v2(stream, mode)) })?;
+        let worked = work();
+        let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: each writes one handle, and the graph is destroyed once.
+        let ended = self.gpu.with_current(|| unsafe {
+            call!(driver, cuStreamEndCapture(stream, &mut graph))?;
+            let made = call!(driver, cuGraphInstantiateWithFlags(&mut executable, graph, 0));
+            (driver.cuGraphDestroy)(graph);
+            made.map(|()| Graph { stream: self, executable })
+        });
+        worked.and(ended)
+    }
+}
+
+impl Drop for EngineStream {
+    fn drop(&mut self) {
+        if self.stream != per_thread_stream() {
+            // SAFETY: this owns the stream.
+            let _ = self.gpu.with_current(|| unsafe { self.gpu.destroy_stream(self.stream) });
+        }
+    }
+}
+
+impl Graph<'_> {
+    /// Queues a replay.
+    ///
+    /// # Safety
+    ///
+    /// All that the captured work uses must be valid until the replay has ended.
+    pub unsafe fn launch(&self) -> Result<()> {
+        let EngineStream { gpu, stream } = self.stream;
+        // SAFETY: the caller's promise.
+        gpu.with_current(|| unsafe { call!(gpu.driver, cuGraphLaunch(self.executable, raw_stream(*stream))) })
+    }
+}
+
+impl Drop for Graph<'_> {
+    fn drop(&mut self) {
+        let gpu = &self.stream.gpu;
+        // SAFETY: this owns it, and the driver lets a replay in flight end first.
+        let _ = gpu.with_current(|| unsafe { call!(gpu.driver, cuGraphExecDestroy(self.executable)) });
+    }
+}

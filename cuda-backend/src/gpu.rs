@@ -1,0 +1,256 @@
+//! One GPU's context, memory, streams and events.
+
+use std::ffi::{CStr, c_int};
+use std::ptr;
+
+use coc_core::queue::{Event, Runtime};
+use coc_core::{Device, Direction, Error, Lane, Result, Stream};
+use cudarc::driver::sys::CUdevice_attribute::{
+    CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+    CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+};
+use cudarc::driver::sys::{
+    CUcontext, CUdevice, CUdeviceptr, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureMode,
+    CUstreamCaptureStatus, CUuuid,
+};
+
+use crate::api::{Driver, call};
+
+/// What can be known of a GPU without making a context on it.
+pub(crate) struct Card {
+    handle: CUdevice,
+    pub(crate) ordinal: usize,
+    pub(crate) name: String,
+    pub(crate) uuid: [u8; 16],
+    /// 90 for compute capability 9.0.
+    pub(crate) architecture: u32,
+    pub(crate) multiprocessors: u32,
+}
+
+impl Card {
+    pub(crate) fn count(driver: &Driver) -> Result<usize> {
+        let mut count = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(driver, cuDeviceGetCount(&mut count))? };
+        match usize::try_from(count) {
+            Ok(count @ 1..) => Ok(count),
+            _ => Err(Error::unavailable("the CUDA driver sees no GPU")),
+        }
+    }
+
+    /// `ordinal` is below the count.
+    pub(crate) fn query(driver: &Driver, ordinal: usize) -> Result<Self> {
+        let (mut handle, mut name, mut uuid) = (0, [0u8; 256], CUuuid { bytes: [0; 16] });
+        // SAFETY: each writes the one value that it is given, the name within its length.
+        unsafe {
+            call!(driver, cuDeviceGet(&mut handle, ordinal as c_int))?;
+            call!(driver, cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as c_int, handle))?;
+            call!(driver, cuDeviceGetUuid_v2(&mut uuid, handle))?;
+        }
+        let attribute = |attribute| {
+            let mut value = 0;
+            // SAFETY: it writes one integer.
+            unsafe { call!(driver, cuDeviceGetAttribute(&mut value, attribute, handle)) }
+                .map(|()| value as u32)
+        };
+        Ok(Self {
+            handle,
+            ordinal,
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            uuid: uuid.bytes.map(|byte| byte.to_ne_bytes()[0]),
+            architecture: attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? * 10
+                + attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+            multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        })
+    }
+}
+
+pub(crate) struct Gpu {
+    pub(crate) driver: Driver,
+    pub(crate) card: Card,
+    context: CUcontext,
+    pub(crate) is_primary: bool,
+}
+
+// SAFETY: a context may be current on any number of threads.
+unsafe impl Send for Gpu {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Gpu {}
+
+impl Gpu {
+    /// Uses this thread's context if that is on the card, as an engine's own would be; else the primary one.
+    pub(crate) fn open(driver: Driver, card: Card) -> Result<Self> {
+        let (mut primary, mut current, mut current_device) = (ptr::null_mut(), ptr::null_mut(), -1);
+        // SAFETY: each writes one handle. With no current context, the device stays -1.
+        unsafe {
+            call!(driver, cuCtxGetCurrent(&mut current))?;
+            (driver.cuCtxGetDevice)(&mut current_device);
+            call!(driver, cuDevicePrimaryCtxRetain(&mut primary, card.handle))?;
+        }
+        let context = if current_device == card.handle { current } else { primary };
+        Ok(Self { driver, card, context, is_primary: context == primary })
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // SAFETY: `open` retained it, and all that lives in it holds this `Gpu`.
+        unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.card.handle) };
+    }
+}
+
+/// `CU_STREAM_PER_THREAD`, which names another stream on each thread.
+pub(crate) fn per_thread_stream() -> Stream {
+    Stream::from_raw(ptr::without_provenance_mut(2))
+}
+
+pub(crate) fn raw_stream(stream: Stream) -> CUstream {
+    stream.as_raw().cast()
+}
+
+fn device_pointer(pointer: *const u8) -> CUdeviceptr {
+    pointer.addr() as CUdeviceptr
+}
+
+/// Restores the thread's context and capture mode, also when a caller's kernel panics.
+struct Entered<'a>(&'a Driver, CUstreamCaptureMode);
+
+impl Drop for Entered<'_> {
+    fn drop(&mut self) {
+        // SAFETY: these undo the two calls of `with_current`.
+        unsafe {
+            (self.0.cuThreadExchangeStreamCaptureMode)(&mut self.1);
+            (self.0.cuCtxPopCurrent_v2)(&mut ptr::null_mut());
+        }
+    }
+}
+
+impl Runtime for Gpu {
+    fn device(&self) -> Device {
+        Device::Cuda(self.card.ordinal)
+    }
+
+    fn with_current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        // In any other mode, our queries and allocations would spoil a capture anywhere in the process.
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the context is live, and the exchange writes a mode that was once passed to it.
+        unsafe {
+            call!(self.driver, cuCtxPushCurrent_v2(self.context))?;
+            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
+        }
+        let _entered = Entered(&self.driver, mode);
+        work()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<*mut u8> {
+        let mut address = 0;
+        // SAFETY: it writes one address.
+        unsafe { call!(self.driver, cuMemAlloc_v2(&mut address, bytes))? };
+        Ok(ptr::without_provenance_mut(address as usize))
+    }
+
+    unsafe fn free(&self, pointer: *mut u8) -> Result<()> {
+        // SAFETY: the trait's condition.
+        unsafe { call!(self.driver, cuMemFree_v2(device_pointer(pointer))) }
+    }
+
+    unsafe fn zero(&self, pointer: *mut u8, bytes: usize, stream: Stream) -> Result<()> {
+        // SAFETY: the trait's condition.
+        unsafe { call!(self.driver, cuMemsetD8Async(device_pointer(pointer), 0, bytes, raw_stream(stream))) }
+    }
+
+    unsafe fn copy(
+        &self,
+        from: *const u8,
+        to: *mut u8,
+        bytes: usize,
+        way: Direction,
+        stream: Stream,
+    ) -> Result<()> {
+        let (driver, stream) = (&self.driver, raw_stream(stream));
+        // SAFETY: the trait's condition.
+        unsafe {
+            match way {
+                Direction::Upload => {
+                    call!(driver, cuMemcpyHtoDAsync_v2(device_pointer(to), from.cast(), bytes, stream))?
+                }
+                Direction::Download => {
+                    call!(driver, cuMemcpyDtoHAsync_v2(to.cast(), device_pointer(from), bytes, stream))?
+                }
+            }
+            call!(driver, cuStreamSynchronize(stream))
+        }
+    }
+
+    fn create_stream(&self, lane: Lane) -> Result<Stream> {
+        let (mut least, mut greatest, mut stream) = (0, 0, ptr::null_mut());
+        // SAFETY: each writes the values that it is given.
+        unsafe {
+            call!(self.driver, cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
+            // A transfer that waits behind a matmul's blocks holds up every peer.
+            let priority = if lane == Lane::Comm { greatest } else { least };
+            let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+            call!(self.driver, cuStreamCreateWithPriority(&mut stream, flags, priority))?;
+        }
+        Ok(Stream::from_raw(stream.cast()))
+    }
+
+    unsafe fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the trait's condition.
+        unsafe { call!(self.driver, cuStreamDestroy_v2(raw_stream(stream))) }
+    }
+
+    unsafe fn check_stream(&self, stream: Stream) -> Result<()> {
+        let mut context = ptr::null_mut();
+        // SAFETY: the trait's condition.
+        unsafe { call!(self.driver, cuStreamGetCtx(raw_stream(stream), &mut context))? };
+        if context == self.context {
+            return Ok(());
+        }
+        Err(Error::invalid(format!(
+            "the stream belongs to another CUDA context than the one that was joined on {}",
+            self.device()
+        )))
+    }
+
+    unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        // An integer, in case a newer driver has more states than the enum.
+        let mut status: u32 = 0;
+        // SAFETY: the trait's condition; the enum is 32 bits wide.
+        unsafe { call!(self.driver, cuStreamIsCapturing(raw_stream(stream), (&raw mut status).cast()))? };
+        Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32)
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        let mut event = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        unsafe {
+            call!(self.driver, cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?
+        };
+        Ok(Event(event.cast()))
+    }
+
+    unsafe fn destroy_event(&self, event: Event) -> Result<()> {
+        // SAFETY: the trait's condition.
+        unsafe { call!(self.driver, cuEventDestroy_v2(event.0.cast())) }
+    }
+
+    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        // SAFETY: the trait's condition.
+        unsafe { call!(self.driver, cuEventRecord(event.0.cast(), raw_stream(stream))) }
+    }
+
+    unsafe fn wait(&self, event: Event, stream: Stream) -> Result<()> {
+        // SAFETY: the trait's condition.
+        unsafe { call!(self.driver, cuStreamWaitEvent(raw_stream(stream), event.0.cast(), 0)) }
+    }
+
+    unsafe fn is_complete(&self, event: Event) -> Result<bool> {
+        // SAFETY: the trait's condition.
+        let status = unsafe { (self.driver.cuEventQuery)(event.0.cast()) };
+        if status == CUresult::CUDA_ERROR_NOT_READY as c_int {
+            return Ok(false);
+        }
+        self.driver.check("cuEventQuery", status).map(|()| true)
+    }
+}

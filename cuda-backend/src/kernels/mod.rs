@@ -1,0 +1,285 @@
+//! Launches the kernels of `kernels.cu`. Each argument struct here has a twin there.
+
+use std::ffi::{CStr, c_void};
+use std::ptr;
+use std::sync::Arc;
+
+use coc_core::queue::Runtime;
+use coc_core::{Activation, DType, Epilogue, Error, Matmul, Matrix, Result, Softmax, Stream, Sum};
+use cudarc::driver::sys::{CUfunction, CUmodule};
+
+use crate::api::{Nvrtc, call};
+use crate::gpu::{Gpu, raw_stream};
+
+pub(crate) const SOURCE: &str = include_str!("kernels.cu");
+
+const BLOCK_THREADS: usize = 256;
+/// Enough to fill a multiprocessor twice. The kernels loop over whatever is left.
+const BLOCKS_PER_MULTIPROCESSOR: usize = 16;
+/// The elements that a thread of the wide sum takes, and the alignment that wide accesses need.
+const WIDE_ELEMENTS: usize = 8;
+const WIDE_BYTES: usize = 16;
+
+#[derive(Clone, Copy)]
+enum Function {
+    Sum,
+    SumWide,
+    Copy,
+    CopyWide,
+    Softmax,
+    Matmul,
+    Signal,
+}
+
+pub(crate) const NAMES: [&CStr; 7] = [
+    c"coc_sum",
+    c"coc_sum_wide",
+    c"coc_copy",
+    c"coc_copy_wide",
+    c"coc_softmax",
+    c"coc_matmul",
+    c"coc_signal",
+];
+
+#[repr(C)]
+#[derive(Default)]
+struct Operand {
+    address: usize,
+    dtype: usize,
+    pitch: usize,
+}
+
+#[repr(C)]
+struct EpilogueArguments {
+    bias: Operand,
+    activation: usize,
+}
+
+#[repr(C)]
+struct SumArguments {
+    first: Operand,
+    out: Operand,
+    epilogue: EpilogueArguments,
+    rows: usize,
+    cols: usize,
+    count: usize,
+    stride: usize,
+}
+
+#[repr(C)]
+struct CopyArguments {
+    from: usize,
+    from_pitch_bytes: usize,
+    to: usize,
+    to_pitch_bytes: usize,
+    rows: usize,
+    row_bytes: usize,
+}
+
+#[repr(C)]
+struct SoftmaxArguments {
+    scores: Operand,
+    out: Operand,
+    rows: usize,
+    cols: usize,
+    causal_queries: usize,
+}
+
+#[repr(C)]
+struct MatmulArguments {
+    a: Operand,
+    b: Operand,
+    out: Operand,
+    epilogue: EpilogueArguments,
+    m: usize,
+    k: usize,
+    n: usize,
+    a_transposed: usize,
+    b_transposed: usize,
+    accumulate: usize,
+    scale: f32,
+}
+
+#[repr(C)]
+struct SignalArguments {
+    address: usize,
+    value: usize,
+}
+
+const _: () = assert!(usize::BITS == 64, "CUDA needs a 64-bit target");
+
+impl From<Matrix> for Operand {
+    fn from(matrix: Matrix) -> Self {
+        let dtype = match matrix.dtype {
+            DType::F16 => 0,
+            DType::BF16 => 1,
+            _ => 2,
+        };
+        Self { address: matrix.ptr.addr(), dtype, pitch: matrix.pitch }
+    }
+}
+
+impl TryFrom<Epilogue> for EpilogueArguments {
+    type Error = Error;
+
+    fn try_from(epilogue: Epilogue) -> Result<Self> {
+        let activation = match epilogue.activation {
+            Activation::None => 0,
+            Activation::Relu => 1,
+            Activation::LeakyRelu => 2,
+            Activation::Gelu => 3,
+            Activation::GeluTanh => 4,
+            Activation::QuickGelu => 5,
+            Activation::Sigmoid => 6,
+            Activation::Silu => 7,
+            other => return Err(Error::backend(format!("the CUDA kernels lack {other}"))),
+        };
+        Ok(Self { bias: epilogue.bias.map(Operand::from).unwrap_or_default(), activation })
+    }
+}
+
+fn pitch_bytes(matrix: Matrix) -> usize {
+    matrix.pitch * matrix.dtype.size()
+}
+
+/// Whether every row starts where a wide access may.
+fn has_wide_rows(matrix: Matrix) -> bool {
+    matrix.ptr.addr().is_multiple_of(WIDE_BYTES)
+        && (matrix.rows == 1 || pitch_bytes(matrix).is_multiple_of(WIDE_BYTES))
+}
+
+/// The kernels, loaded on one GPU. To launch one, its operands and stream must be valid until it has ended.
+pub(crate) struct Kernels {
+    gpu: Arc<Gpu>,
+    module: CUmodule,
+    functions: [CUfunction; NAMES.len()],
+}
+
+// SAFETY: the driver lets any thread use a module and its functions.
+unsafe impl Send for Kernels {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Kernels {}
+
+impl Kernels {
+    pub(crate) fn load(gpu: &Arc<Gpu>, nvrtc: &Nvrtc) -> Result<Self> {
+        let (code, mut module) = (nvrtc.compile(SOURCE, gpu.card.architecture)?, ptr::null_mut());
+        // SAFETY: the code is a whole image from NVRTC.
+        unsafe { call!(gpu.driver, cuModuleLoadData(&mut module, code.as_ptr().cast()))? };
+        let mut kernels = Self { gpu: gpu.clone(), module, functions: [ptr::null_mut(); NAMES.len()] };
+        // Loading a kernel on first use could wait for a collective that in turn waits for that kernel.
+        for (function, name) in kernels.functions.iter_mut().zip(NAMES) {
+            // SAFETY: the module is live.
+            unsafe { call!(gpu.driver, cuModuleGetFunction(function, module, name.as_ptr()))? };
+        }
+        Ok(kernels)
+    }
+
+    /// `A` is the function's argument struct, and `threads` how many it could keep busy.
+    unsafe fn launch<A>(
+        &self,
+        function: Function,
+        mut arguments: A,
+        threads: usize,
+        stream: Stream,
+    ) -> Result<()> {
+        let most_blocks = self.gpu.card.multiprocessors as usize * BLOCKS_PER_MULTIPROCESSOR;
+        let blocks = threads.div_ceil(BLOCK_THREADS).min(most_blocks) as u32;
+        let block_threads = threads.min(BLOCK_THREADS) as u32;
+        let (function, stream) = (self.functions[function as usize], raw_stream(stream));
+        let mut parameters = [(&raw mut arguments).cast::<c_void>()];
+        // SAFETY: the type's condition. The driver copies the arguments before it returns.
+        unsafe {
+            call!(
+                self.gpu.driver,
+                cuLaunchKernel(
+                    function,
+                    blocks,
+                    1,
+                    1,
+                    block_threads,
+                    1,
+                    1,
+                    0,
+                    stream,
+                    parameters.as_mut_ptr(),
+                    ptr::null_mut()
+                )
+            )
+        }
+    }
+
+    pub(crate) unsafe fn sum(&self, sum: &Sum, stream: Stream) -> Result<()> {
+        let Sum { first, count, stride, epilogue, out } = *sum;
+        let Matrix { rows, cols, .. } = out;
+        let wide = cols.is_multiple_of(WIDE_ELEMENTS)
+            && stride.is_multiple_of(WIDE_ELEMENTS)
+            && [first, out].into_iter().chain(epilogue.bias).all(has_wide_rows);
+        let (function, each) = if wide { (Function::SumWide, WIDE_ELEMENTS) } else { (Function::Sum, 1) };
+        let (first, out, epilogue) = (first.into(), out.into(), epilogue.try_into()?);
+        let arguments = SumArguments { first, out, epilogue, rows, cols, count, stride };
+        // SAFETY: the type's condition.
+        unsafe { self.launch(function, arguments, rows * cols / each, stream) }
+    }
+
+    pub(crate) unsafe fn copy(&self, from: Matrix, to: Matrix, stream: Stream) -> Result<()> {
+        let as_one_row =
+            |matrix: Matrix| Matrix::packed(matrix.ptr, matrix.dtype, 1, matrix.rows * matrix.cols);
+        let (from, to) =
+            if from.is_packed() && to.is_packed() { (as_one_row(from), as_one_row(to)) } else { (from, to) };
+        let wide = to.row_bytes().is_multiple_of(WIDE_BYTES) && has_wide_rows(from) && has_wide_rows(to);
+        let (function, each) = if wide { (Function::CopyWide, WIDE_BYTES) } else { (Function::Copy, 2) };
+        let arguments = CopyArguments {
+            from: from.ptr.addr(),
+            from_pitch_bytes: pitch_bytes(from),
+            to: to.ptr.addr(),
+            to_pitch_bytes: pitch_bytes(to),
+            rows: to.rows,
+            row_bytes: to.row_bytes(),
+        };
+        // SAFETY: the type's condition.
+        unsafe { self.launch(function, arguments, to.bytes() / each, stream) }
+    }
+
+    pub(crate) unsafe fn softmax(&self, softmax: &Softmax, stream: Stream) -> Result<()> {
+        let Matrix { rows, cols, .. } = softmax.out;
+        let (scores, out) = (softmax.scores.into(), softmax.out.into());
+        let arguments =
+            SoftmaxArguments { scores, out, rows, cols, causal_queries: softmax.causal_queries.unwrap_or(0) };
+        // SAFETY: the type's condition.
+        unsafe { self.launch(Function::Softmax, arguments, rows * 32, stream) }
+    }
+
+    /// One product, not a batch.
+    pub(crate) unsafe fn matmul(&self, matmul: &Matmul, stream: Stream) -> Result<()> {
+        let (m, k, n) = matmul.extents();
+        let arguments = MatmulArguments {
+            a: matmul.a.into(),
+            b: matmul.b.into(),
+            out: matmul.out.into(),
+            epilogue: matmul.epilogue.try_into()?,
+            m,
+            k,
+            n,
+            a_transposed: matmul.a_transposed.into(),
+            b_transposed: matmul.b_transposed.into(),
+            accumulate: matmul.accumulate.into(),
+            scale: matmul.scale,
+        };
+        // SAFETY: the type's condition.
+        unsafe { self.launch(Function::Matmul, arguments, m * n, stream) }
+    }
+
+    /// `word` is in mapped host memory.
+    pub(crate) unsafe fn signal(&self, word: *mut u32, value: u32, stream: Stream) -> Result<()> {
+        let arguments = SignalArguments { address: word.expose_provenance(), value: value as usize };
+        // SAFETY: the type's condition.
+        unsafe { self.launch(Function::Signal, arguments, 1, stream) }
+    }
+}
+
+impl Drop for Kernels {
+    fn drop(&mut self) {
+        // SAFETY: this owns the module, and is dropped only when no work is left.
+        let _ = self.gpu.with_current(|| unsafe { call!(self.gpu.driver, cuModuleUnload(self.module)) });
+    }
+}

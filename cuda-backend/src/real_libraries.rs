@@ -1,0 +1,32 @@
+//! What NVIDIA's own libraries can show without a GPU. `COC_CUDA_LIBRARY_PATH` must lead to them.
+
+use crate::api::{Blas, Nccl, Nvrtc};
+use crate::kernels::{NAMES, SOURCE};
+
+const TOOLKITS: &[u32] = &[13, 12];
+
+#[test]
+fn cublaslt_and_nccl_have_every_function() {
+    let (blas, nccl) = (Blas::load(TOOLKITS).unwrap(), Nccl::load().unwrap());
+    assert!(!blas.library.is_stand_in() && !nccl.library.is_stand_in());
+    let errors = [blas.check("f", 15), nccl.check("f", 5)].map(|result| result.unwrap_err().to_string());
+    assert!(
+        errors[0].contains("CUBLAS_STATUS_NOT_SUPPORTED") && errors[1].contains("invalid usage"),
+        "{errors:?}"
+    );
+}
+
+#[test]
+fn nvrtc_compiles_every_kernel_for_each_generation() {
+    let nvrtc = Nvrtc::load(TOOLKITS).unwrap();
+    assert!(!nvrtc.library.is_stand_in());
+    let has_blackwell =
+        !["12.0", "12.1", "12.2", "12.3", "12.4", "12.5", "12.6"].contains(&&*nvrtc.version());
+    for architecture in [80, 90].into_iter().chain(has_blackwell.then_some(100)) {
+        let code = nvrtc.compile(SOURCE, architecture).unwrap();
+        let holds = |name: &[u8]| code.windows(name.len()).any(|window| window == name);
+        assert!(code.starts_with(b"\x7fELF") && NAMES.iter().all(|name| holds(name.to_bytes_with_nul())));
+    }
+    let error = nvrtc.compile("not a program", 90).unwrap_err().to_string();
+    assert!(error.contains("NVRTC_ERROR_COMPILATION") && error.contains("kernels.cu(1)"), "{error}");
+}
