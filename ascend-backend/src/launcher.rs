@@ -1,0 +1,233 @@
+//! Queues single operators of ATB and aclnn on one lane, and hands out its scratch memory.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use atb_sys::aclnn::{self, Aclnn, Executor, Operand};
+use atb_sys::{Context, Operation, Param, Ready, Tensor, acl};
+use coc_core::queue::Queue;
+use coc_core::{DType, Result};
+
+use crate::libraries::Checked;
+use crate::npu::Npu;
+use crate::view::View;
+
+/// Only scale factors make the number of distinct operations unbounded.
+const MOST_OPERATIONS: usize = 128;
+const SCRATCH_ALIGNMENT: usize = 512;
+/// What `aclrtMemcpyAsync` demands of both addresses.
+const COPY_ALIGNMENT: usize = 64;
+/// Reserved for an aclnn operator besides copies of its operands: it tells its needs only when it must run.
+const ACLNN_MARGIN: usize = 32 << 20;
+
+/// An ATB context with its operations, the most recently used last.
+pub struct Operations {
+    cache: Vec<Operation>,
+    context: Context,
+}
+
+impl Operations {
+    pub fn new(npu: &Npu) -> Result<Self> {
+        Ok(Self { cache: Vec::new(), context: Context::new(&npu.libraries.atb).checked()? })
+    }
+
+    /// Sets up the operation for `param`. That is done before every run, so no shape can be stale.
+    ///
+    /// # Safety
+    ///
+    /// The device must be current.
+    pub unsafe fn setup(
+        &mut self,
+        param: &Param,
+        inputs: &[Tensor],
+        outputs: &[Tensor],
+    ) -> atb_sys::Result<Ready<'_>> {
+        let operation = match self.cache.iter().rposition(|operation| operation.param() == param) {
+            Some(index) => self.cache.remove(index),
+            None => Operation::new(&self.context, param)?,
+        };
+        if self.cache.len() == MOST_OPERATIONS {
+            self.cache.remove(0);
+        }
+        let last = self.cache.len();
+        self.cache.push(operation);
+        // SAFETY: the caller's promise; no parameter here holds a communicator.
+        unsafe { self.cache[last].setup(&mut self.context, inputs, outputs) }
+    }
+}
+
+/// The second call of an aclnn operator.
+type Run = unsafe fn(&Aclnn, *mut c_void, u64, Executor, acl::Stream) -> atb_sys::Result<()>;
+
+/// Runs an aclnn operator on `views`, which the closure gets as handles and puts in order.
+macro_rules! run_aclnn {
+    ($launcher:expr, $plan:ident, $run:ident, $views:expr, |$handles:pat_param| ($($arg:expr),*)) => {
+        $launcher.aclnn($views, Aclnn::$run, |aclnn, $handles, bytes, executor| {
+            // SAFETY: the descriptors are live, and in the order of Huawei's manual.
+            unsafe { aclnn.$plan($($arg,)* bytes, executor) }
+        })
+    };
+}
+
+pub struct Launcher<'a, 'q> {
+    pub npu: &'a Npu,
+    operations: &'a mut Operations,
+    queue: &'a mut Queue<'q, Npu>,
+    /// The bytes of scratch that are handed out.
+    used: usize,
+    /// Nothing is queued; operations are only created, and scratch grown.
+    rehearsal: bool,
+}
+
+impl<'a, 'q> Launcher<'a, 'q> {
+    /// # Safety
+    ///
+    /// The device must be current. Unless this is a rehearsal, every view that it is given must be
+    /// memory of the device until the call's work has ended.
+    pub unsafe fn new(
+        npu: &'a Npu,
+        operations: &'a mut Operations,
+        queue: &'a mut Queue<'q, Npu>,
+        rehearsal: bool,
+    ) -> Result<Self> {
+        // SAFETY: the queue's stream is valid for its call.
+        unsafe { operations.context.set_stream(queue.stream().as_raw()) }.checked()?;
+        Ok(Self { npu, operations, queue, used: 0, rehearsal })
+    }
+
+    /// A dense view in scratch, which is this launcher's until it is dropped.
+    pub fn temporary(&mut self, dtype: DType, dims: [usize; 3]) -> Result<View> {
+        let bytes = View::dense(ptr::null_mut(), dtype, dims).bytes();
+        let ptr = free_scratch(self.queue, self.used, bytes)?;
+        self.used += bytes.next_multiple_of(SCRATCH_ALIGNMENT);
+        Ok(View::dense(ptr, dtype, dims))
+    }
+
+    /// `view` itself if it is dense and of `dtype`; otherwise room for it.
+    pub fn dense_place(&mut self, view: View, dtype: DType) -> Result<View> {
+        if view.is_dense() && view.dtype == dtype { Ok(view) } else { self.temporary(dtype, view.dims) }
+    }
+
+    /// The values of `view`, dense and of `dtype`.
+    pub fn dense(&mut self, view: View, dtype: DType) -> Result<View> {
+        let place = self.dense_place(view, dtype)?;
+        self.copy(view, place).map(|()| place)
+    }
+
+    /// Runs an operation of ATB on dense views.
+    pub fn atb(&mut self, param: &Param, inputs: &[View], outputs: &[View]) -> Result<()> {
+        let mut tensors = [Tensor::ABSENT; 5];
+        for (tensor, view) in tensors.iter_mut().zip(inputs.iter().chain(outputs)) {
+            *tensor = view.for_atb()?;
+        }
+        let (inputs, outputs) = tensors[..inputs.len() + outputs.len()].split_at(inputs.len());
+        // SAFETY: `new` was promised the device.
+        let ready = unsafe { self.operations.setup(param, inputs, outputs) }.checked()?;
+        let workspace = free_scratch(self.queue, self.used, ready.workspace_bytes() as usize)?;
+        // SAFETY: `new` was promised the tensors; the queue keeps scratch, and orders its uses.
+        if self.rehearsal { Ok(()) } else { unsafe { ready.execute(workspace.cast()) }.checked() }
+    }
+
+    /// Copies between any strides and dtypes. Extents of 1 in `from` are stretched.
+    pub fn copy(&mut self, from: View, to: View) -> Result<()> {
+        if from == to {
+            return Ok(());
+        }
+        let alike = from.dims == to.dims && from.dtype == to.dtype && from.is_dense() && to.is_dense();
+        if alike && !self.rehearsal && (from.ptr.addr() | to.ptr.addr()).is_multiple_of(COPY_ALIGNMENT) {
+            let (bytes, kind, stream) =
+                (to.bytes(), acl::MEMCPY_DEVICE_TO_DEVICE, self.queue.stream().as_raw());
+            // SAFETY: `new` was promised both, and each is one run of `bytes`.
+            return unsafe {
+                self.npu.acl().aclrtMemcpyAsync(to.ptr.cast(), bytes, from.ptr.cast(), bytes, kind, stream)
+            }
+            .checked();
+        }
+        run_aclnn!(self, aclnnInplaceCopyGetWorkspaceSize, aclnnInplaceCopy, [from, to], |[from, to]| (
+            to, from
+        ))
+    }
+
+    pub fn fill(&mut self, to: View, value: f32) -> Result<()> {
+        let value = self.npu.libraries.aclnn.scalar(value).checked()?;
+        run_aclnn!(self, aclnnInplaceFillScalarGetWorkspaceSize, aclnnInplaceFillScalar, [to], |[to]| (
+            to,
+            value.raw()
+        ))
+    }
+
+    /// Zeroes each element whose column exceeds its row by more than `diagonal`.
+    pub fn keep_lower(&mut self, matrices: View, diagonal: usize) -> Result<()> {
+        run_aclnn!(self, aclnnInplaceTrilGetWorkspaceSize, aclnnInplaceTril, [matrices], |[x]| (
+            x,
+            diagonal as i64
+        ))
+    }
+
+    /// Zeroes each element whose column exceeds its row by less than `diagonal`.
+    pub fn keep_upper(&mut self, matrices: View, diagonal: usize) -> Result<()> {
+        run_aclnn!(self, aclnnInplaceTriuGetWorkspaceSize, aclnnInplaceTriu, [matrices], |[x]| (
+            x,
+            diagonal as i64
+        ))
+    }
+
+    pub fn sigmoid(&mut self, x: View, out: View) -> Result<()> {
+        run_aclnn!(self, aclnnSigmoidGetWorkspaceSize, aclnnSigmoid, [x, out], |[x, out]| (x, out))
+    }
+
+    pub fn leaky_relu(&mut self, x: View, slope: f32, out: View) -> Result<()> {
+        let slope = self.npu.libraries.aclnn.scalar(slope).checked()?;
+        run_aclnn!(self, aclnnLeakyReluGetWorkspaceSize, aclnnLeakyRelu, [x, out], |[x, out]| (
+            x,
+            slope.raw(),
+            out
+        ))
+    }
+
+    pub fn multiply_elements(&mut self, x: View, y: View, out: View) -> Result<()> {
+        run_aclnn!(self, aclnnMulGetWorkspaceSize, aclnnMul, [x, y, out], |[x, y, out]| (x, y, out))
+    }
+
+    /// The product of f32 matrices, in full precision.
+    pub fn multiply_f32(&mut self, a: View, b: View, out: View) -> Result<()> {
+        run_aclnn!(self, aclnnMatmulGetWorkspaceSize, aclnnMatmul, [a, b, out], |[a, b, out]| (
+            a,
+            b,
+            out,
+            aclnn::KEEP_DTYPE
+        ))
+    }
+
+    fn aclnn<const N: usize>(
+        &mut self,
+        views: [View; N],
+        run: Run,
+        plan: impl FnOnce(&Aclnn, [Operand; N], &mut u64, &mut Executor) -> atb_sys::Result<()>,
+    ) -> Result<()> {
+        if self.rehearsal {
+            let largest = views.iter().map(View::elements).max().unwrap_or(0) * DType::F32.size();
+            return free_scratch(self.queue, self.used, N * largest + ACLNN_MARGIN).map(drop);
+        }
+        let aclnn = &self.npu.libraries.aclnn;
+        let (mut descriptors, mut handles) = ([const { None }; N], [ptr::null_mut(); N]);
+        for (index, view) in views.iter().enumerate() {
+            handles[index] = descriptors[index].insert(view.for_aclnn(aclnn)?).raw();
+        }
+        let (mut bytes, mut executor) = (0, ptr::null_mut());
+        plan(aclnn, handles, &mut bytes, &mut executor).checked()?;
+        let workspace = free_scratch(self.queue, self.used, bytes as usize)?;
+        // SAFETY: as in `atb`; the executor is new, and used once.
+        unsafe { run(aclnn, workspace.cast(), bytes, executor, self.queue.stream().as_raw()) }.checked()
+    }
+}
+
+/// `bytes` of the lane's scratch after the first `used`. If that makes it grow, the queue keeps the
+/// old memory until the call has ended, so what was handed out before stays valid.
+fn free_scratch(queue: &mut Queue<Npu>, used: usize, bytes: usize) -> Result<*mut u8> {
+    if bytes == 0 {
+        Ok(ptr::null_mut())
+    } else {
+        Ok(queue.scratch(used.saturating_add(bytes))?.wrapping_add(used))
+    }
+}

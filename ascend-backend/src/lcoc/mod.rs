@@ -1,0 +1,195 @@
+//! ATB's fused kernels: which problems they take, and how a call reaches them.
+
+mod forming;
+mod hello;
+mod registry;
+
+use std::fmt;
+
+use atb_sys::{Api, CommMode, LinearParallelParam, ParallelType, Param, TwoDimTpInfo};
+use coc_core::{Activation, Matrix, Op, Problem, Reduction, Result, WeightLayout};
+
+pub use forming::join;
+
+use crate::kernels;
+use crate::launcher::{Launcher, Operations};
+use crate::libraries::Checked;
+use crate::view::{View, placeholder};
+
+/// Setup's statuses for a shape that no tiling fits, and for one past the kernel's limits.
+const SHAPE_REFUSALS: [i32; 2] = [4, 17];
+/// The kernels pad rows to this many elements, and count elements in 32 bits.
+const ROW_ALIGNMENT: usize = 256;
+
+/// A group that lcoc has formed.
+pub struct Group {
+    seat: registry::Seat,
+    has_two_dim: bool,
+    /// Whether all its ranks have their process's counter of all-reduces; see `registry`.
+    has_counters: bool,
+}
+
+impl Group {
+    /// Lets a later domain of the same ranks use it. A group that is only dropped is never used again.
+    pub fn release(self) {
+        registry::release(self.seat);
+    }
+}
+
+impl registry::Seat {
+    fn param(&self, parallel_type: ParallelType) -> LinearParallelParam {
+        let mut param =
+            LinearParallelParam::lcoc(parallel_type, self.rank as i32, self.size as i32, &self.domain);
+        param.comm_mode = if self.threads { CommMode::MULTI_THREAD } else { CommMode::MULTI_PROCESS };
+        param
+    }
+}
+
+pub struct Plan {
+    problem: Problem,
+    /// Always `Param::LinearParallel`.
+    param: Param,
+}
+
+impl Plan {
+    /// The plan, unless lcoc cannot or must not run `problem`. All ranks decide alike.
+    pub fn new(group: &Group, problem: &Problem) -> Option<Self> {
+        let parallel_type = match problem.op() {
+            Op::MatmulAllReduce if group.has_counters => ParallelType::LINEAR_ALL_REDUCE,
+            Op::MatmulReduceScatter => ParallelType::LINEAR_REDUCE_SCATTER,
+            Op::AllGatherMatmul | Op::AllGatherMatmulV2 => ParallelType::ALL_GATHER_LINEAR,
+            // Its kernel adds a bias out of bounds.
+            Op::AllGatherMatmulReduceScatter if group.has_two_dim && !problem.has_bias() => {
+                ParallelType::ALL_GATHER_LINEAR_REDUCE_SCATTER
+            }
+            _ => return None,
+        };
+        let (op, (m, k, n), place) = (problem.op(), problem.extents(), problem.place());
+        let has_equal_blocks =
+            problem.grid().is_some() || op == Op::MatmulAllReduce || m.is_multiple_of(place.size);
+        // lcoc sums, and adds the bias, in 16 bits.
+        let rounds_once = !op.sums() && !problem.has_bias() && problem.activation() == Activation::None;
+        let [padded_k, padded_n] = [k, n].map(|extent| extent.next_multiple_of(ROW_ALIGNMENT));
+        let largest = (m.saturating_mul(padded_k.max(padded_n))).max(padded_k.saturating_mul(padded_n));
+        let suits = !problem.uneven()
+            && ![m, k, n].contains(&0)
+            && has_equal_blocks
+            && (rounds_once || place.reduction == Reduction::Fast)
+            && i32::try_from(largest).is_ok();
+        suits.then(|| {
+            let mut param = group.seat.param(parallel_type);
+            param.trans_weight = problem.layout() == WeightLayout::Nk;
+            param.has_residual = problem.has_bias();
+            param.keep_intermediate = op == Op::AllGatherMatmulV2;
+            param.two_dim_tp_info = problem.grid().map(|grid| TwoDimTpInfo {
+                ag_dim: grid.ag_dim() as u16,
+                rs_dim: grid.rs_dim() as u16,
+                inner_dim_is_ag: grid.inner_dim_is_ag(),
+            });
+            Self { problem: *problem, param: Param::LinearParallel(param) }
+        })
+    }
+
+    /// Asks ATB whether it takes this shape. The answer rests on the shape, the chip and the library,
+    /// which the ranks of a group share, and asking contacts no peer once the group is formed.
+    ///
+    /// # Safety
+    ///
+    /// The device must be current.
+    pub unsafe fn is_accepted(&self, operations: &mut Operations) -> Result<bool> {
+        let (inputs, outputs) = self.counts();
+        let tensors = |matrices: &[Matrix]| -> Result<Vec<_>> {
+            matrices.iter().map(|&matrix| View::from(matrix).for_atb()).collect()
+        };
+        let operands = self.placeholders(true);
+        let (inputs, outputs) = (tensors(&operands[..inputs])?, tensors(&operands[3..3 + outputs])?);
+        // SAFETY: the caller's promise.
+        let error = match unsafe { operations.setup(&self.param, &inputs, &outputs) } {
+            Ok(_) => return Ok(true),
+            Err(error) => error,
+        };
+        let is_refusal = matches!(error, atb_sys::Error::Refused(_))
+            || error.code(Api::Atb).is_some_and(|code| SHAPE_REFUSALS.contains(&code));
+        if !is_refusal {
+            return Err(error).checked();
+        }
+        tracing::debug!("taking the composed plan for {:?}: {error}", self.problem);
+        Ok(false)
+    }
+
+    /// Operands that have only their shapes, in the order that `run` takes.
+    pub fn placeholders(&self, packed: bool) -> [Matrix; 5] {
+        let (problem, (m, k, n)) = (&self.problem, self.problem.extents());
+        let weight = if problem.layout() == WeightLayout::Nk { (n, k) } else { (k, n) };
+        let shapes = [problem.input_shape(), weight, (1, n), problem.output_shape(), (m, k)];
+        std::array::from_fn(|index| placeholder(index, problem.dtype(), shapes[index], packed))
+    }
+
+    /// The number of inputs and of outputs.
+    fn counts(&self) -> (usize, usize) {
+        (
+            2 + usize::from(self.problem.has_bias()),
+            1 + usize::from(self.problem.op() == Op::AllGatherMatmulV2),
+        )
+    }
+
+    /// Queues the call. Operands with gaps between their rows pass through dense copies.
+    pub fn run(&self, launcher: &mut Launcher, operands: [Matrix; 5]) -> Result<()> {
+        let ([input, weight, bias, output, gathered], dtype) =
+            (operands.map(View::from), self.problem.dtype());
+        let (input_count, output_count) = self.counts();
+        let inputs = [launcher.dense(input, dtype)?, launcher.dense(weight, dtype)?, bias];
+        let product = launcher.dense_place(output, dtype)?;
+        let stack = if output_count == 2 { launcher.dense_place(gathered, dtype)? } else { gathered };
+        launcher.atb(&self.param, &inputs[..input_count], &[product, stack][..output_count])?;
+        launcher.copy(stack, gathered)?;
+        kernels::activate(launcher, product, self.problem.activation(), output)
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "fused: lcoc")?;
+        if let Param::LinearParallel(param) = &self.param {
+            write!(f, " type {} in domain {}", param.parallel_type.0, param.comm_domain)?;
+        }
+        match self.problem.activation() {
+            Activation::None => Ok(()),
+            activation => write!(f, ", then {activation}"),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coc_core::{DType, Device, Linear, Place, TensorView};
+
+    use super::*;
+
+    /// Whether an all-reduce of this shape on two ranks is left to lcoc, for each layout.
+    fn takes(m: usize, k: usize, n: usize) -> [bool; 2] {
+        let place = Place { rank: 0, size: 2, device: Device::Ascend(0), reduction: Reduction::Fast };
+        let seat =
+            registry::Seat { domain: "1".into(), nonce: 0, rank: 0, size: 2, device: 0, threads: false };
+        let group = Group { seat, has_two_dim: true, has_counters: true };
+        [(WeightLayout::Kn, (k, n)), (WeightLayout::Nk, (n, k))].map(|(layout, shape)| {
+            // SAFETY: only its shape is used.
+            let weight = unsafe {
+                TensorView::from_matrix(placeholder(0, DType::F16, shape, true), place.device, None)
+            };
+            let problem =
+                Problem::of_linear(place, Op::MatmulAllReduce, &Linear::new(weight, layout), m, None);
+            Plan::new(&group, &problem.unwrap()).is_some()
+        })
+    }
+
+    #[test]
+    fn shapes_that_overflow_32_bits_are_composed_whatever_the_layout() {
+        assert_eq!(takes(493_447, 4097, 256), [true; 2]);
+        for (m, k, n) in
+            [(493_448, 4097, 256), (1_000_000, 4097, 256), (1, 21_505, 99_840), (65_536, 256, 32_768)]
+        {
+            assert_eq!(takes(m, k, n), [false; 2], "{m} x {k} x {n}");
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! The Ascend backend: ATB's fused lcoc kernels where they apply, and otherwise schedules composed of
+//! ATB's Linear, HCCL's collectives and element-wise operators.
+//!
+//! This crate is an internal of `coc-ops`. Only what `coc-ops` re-exports is stable.
+
+mod aborts;
+mod collectives;
+mod context;
+mod kernels;
+mod launcher;
+mod lcoc;
+mod libraries;
+mod npu;
+mod rank;
+mod streams;
+mod view;
+
+use std::sync::Arc;
+
+use coc_core::queue::{self, Runtime};
+use coc_core::{Backend, BackendInfo, Link, Result, Settings};
+
+use libraries::{Checked, Libraries};
+use npu::Npu;
+use rank::Rank;
+
+/// The devices and libraries of this host.
+pub fn info() -> Result<BackendInfo> {
+    let libraries = Libraries::load()?;
+    let Libraries { acl, aclnn, atb, hccl } = &libraries;
+    let mut info = BackendInfo::default();
+    info.devices = vec![acl.soc_name(); libraries.device_count()?];
+    info.libraries = vec![
+        format!("ATB {} (cxx_abi_{}) at {}", atb.version().checked()?, atb.cxx_abi(), atb.path().display()),
+        format!("ACL {} at {}", acl.version().checked()?, acl.path().display()),
+        format!("HCCL at {}", hccl.path().display()),
+        format!("aclnn at {}", aclnn.path().display()),
+    ];
+    info.stand_in = acl.exports("coc_stand_in_count");
+    Ok(info)
+}
+
+/// Whether this rank can use its device. It never communicates.
+pub fn probe(settings: &Settings) -> Result<()> {
+    Npu::open(settings).map(drop)
+}
+
+/// Collective: opens this rank's device and joins the communicators. If the link stays open after an
+/// `Unavailable` error, all ranks have that error.
+pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>> {
+    let npu = Arc::new(Npu::open(settings).inspect_err(|error| link.close(error))?);
+    npu.with_current(|| {
+        let rank = Rank::join(&npu, &link, settings.reduction, settings.lcoc_domain)?;
+        queue::open(npu.clone(), rank, link)
+    })
+}

@@ -1,0 +1,185 @@
+//! One device's memory, streams and events.
+
+use std::sync::Arc;
+use std::{ptr, thread};
+
+use atb_sys::acl::{self, Acl};
+use coc_core::queue::{self, Event, Runtime};
+use coc_core::{Device, Direction, Error, Lane, Link, Result, Settings, Stream};
+
+use crate::context::AclContext;
+use crate::libraries::{Checked, Libraries};
+use crate::streams::Streams;
+
+/// The Atlas A2 and A3 models, after `Ascend910`.
+const A2_AND_A3: [&str; 13] =
+    ["B1", "B2", "B2C", "B3", "B4", "B4-1", "_9391", "_9392", "_9381", "_9382", "_9372", "_9361", "_9362"];
+
+pub struct Npu {
+    pub libraries: Libraries,
+    pub ordinal: usize,
+    pub context: AclContext,
+    pub visible_devices: usize,
+    pub chip: String,
+    /// Only these chips have lcoc, and a Linear that adds into f32.
+    pub is_a2_or_a3: bool,
+    pub streams: Streams,
+}
+
+impl Npu {
+    pub fn open(settings: &Settings) -> Result<Self> {
+        let libraries = Libraries::load()?;
+        let count = libraries.device_count()?;
+        // A launcher may show each rank only its own device.
+        let ordinal = settings.device.unwrap_or(if count == 1 { 0 } else { settings.local_rank });
+        if ordinal >= count {
+            return Err(Error::unavailable(format!(
+                "there is no device {ordinal}: {count} are visible, and each rank needs its own"
+            )));
+        }
+        let acl = &libraries.acl;
+        let (context, chip) = AclContext::adopt(acl, ordinal)
+            .and_then(|context| context.run(acl, || Ok((context, acl.soc_name()))))
+            .map_err(|error| Error::unavailable(error.to_string()))?;
+        let is_a2_or_a3 = chip.strip_prefix("Ascend910").is_some_and(|model| A2_AND_A3.contains(&model));
+        let streams = Streams::of(ordinal);
+        Ok(Self { libraries, ordinal, context, visible_devices: count, chip, is_a2_or_a3, streams })
+    }
+
+    pub fn is_a3(&self) -> bool {
+        self.is_a2_or_a3 && self.chip.starts_with("Ascend910_93")
+    }
+
+    pub fn acl(&self) -> &Acl {
+        &self.libraries.acl
+    }
+
+    /// Starts a vendor's call that waits for peers and cannot be interrupted.
+    pub fn start<T: Send + 'static>(
+        self: &Arc<Self>,
+        call: impl FnOnce(&Self) -> Result<T> + Send + 'static,
+    ) -> Result<Started<T>> {
+        let npu = self.clone();
+        thread::Builder::new()
+            .name("coc-ascend-join".into())
+            .spawn(move || npu.with_current(|| call(&npu)))
+            .map(Started)
+            .map_err(|error| Error::setup(format!("cannot start a thread: {error}")))
+    }
+}
+
+/// A call on a thread of its own.
+pub struct Started<T>(thread::JoinHandle<Result<T>>);
+
+impl<T> Started<T> {
+    pub fn has_ended(&self) -> bool {
+        self.0.is_finished()
+    }
+
+    /// If the call outlasts the link's timeout, or the domain fails, its thread is left behind with all that it holds.
+    pub fn wait(self, link: &dyn Link) -> Result<T> {
+        queue::poll(link, || Ok(self.has_ended()))?;
+        self.0.join().map_err(|_| Error::backend("its thread panicked"))?
+    }
+}
+
+// In each `unsafe` block below, pointers are to locals or are what the trait's callers vouch for.
+#[expect(clippy::undocumented_unsafe_blocks, reason = "one reason holds for all, and is stated above")]
+impl Runtime for Npu {
+    fn device(&self) -> Device {
+        Device::Ascend(self.ordinal)
+    }
+
+    fn with_current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.context.run(self.acl(), work)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<*mut u8> {
+        let mut memory = ptr::null_mut();
+        unsafe { self.acl().aclrtMalloc(&mut memory, bytes, acl::MALLOC_HUGE_FIRST) }.checked()?;
+        Ok(memory.cast())
+    }
+
+    unsafe fn free(&self, pointer: *mut u8) -> Result<()> {
+        unsafe { self.acl().aclrtFree(pointer.cast()) }.checked()
+    }
+
+    unsafe fn zero(&self, pointer: *mut u8, bytes: usize, stream: Stream) -> Result<()> {
+        unsafe { self.acl().aclrtMemsetAsync(pointer.cast(), bytes, 0, bytes, stream.as_raw()) }.checked()
+    }
+
+    unsafe fn copy(
+        &self,
+        from: *const u8,
+        to: *mut u8,
+        bytes: usize,
+        way: Direction,
+        _: Stream,
+    ) -> Result<()> {
+        let kind = match way {
+            Direction::Upload => acl::MEMCPY_HOST_TO_DEVICE,
+            Direction::Download => acl::MEMCPY_DEVICE_TO_HOST,
+        };
+        unsafe { self.acl().aclrtMemcpy(to.cast(), bytes, from.cast(), bytes, kind) }.checked()
+    }
+
+    fn create_stream(&self, _: Lane) -> Result<Stream> {
+        let mut stream = ptr::null_mut();
+        unsafe { self.acl().aclrtCreateStream(&mut stream) }.checked()?;
+        // By default a stream goes on after a kernel has faulted, and its events would report success.
+        if let Err(error) = unsafe { self.acl().aclrtSetStreamFailureMode(stream, acl::STOP_ON_FAILURE) } {
+            tracing::warn!("a fault of a kernel may go unnoticed: {error}");
+        }
+        self.streams.add(Stream::from_raw(stream));
+        Ok(Stream::from_raw(stream))
+    }
+
+    unsafe fn destroy_stream(&self, stream: Stream) -> Result<()> {
+        self.streams.remove(stream);
+        unsafe { self.acl().aclrtDestroyStream(stream.as_raw()) }.checked()
+    }
+
+    unsafe fn check_stream(&self, stream: Stream) -> Result<()> {
+        if stream.as_raw().is_null() {
+            return Err(Error::invalid("ATB cannot run on the default (null) stream: create one"));
+        }
+        self.streams.add(stream);
+        Ok(())
+    }
+
+    unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {
+        if stream.as_raw().is_null() {
+            return Ok(false);
+        }
+        let (mut status, mut model) = (0, ptr::null_mut());
+        match unsafe { self.acl().aclmdlRICaptureGetInfo(stream.as_raw(), &mut status, &mut model) } {
+            Ok(()) if status != 0 => Err(Error::unsupported("graph capture is not supported on Ascend")),
+            // A release without the function cannot capture.
+            Err(atb_sys::Error::Load { .. }) => Ok(false),
+            outcome => outcome.checked().map(|()| false),
+        }
+    }
+
+    fn create_event(&self) -> Result<Event> {
+        let mut event = ptr::null_mut();
+        unsafe { self.acl().aclrtCreateEventExWithFlag(&mut event, acl::EVENT_SYNC) }.checked()?;
+        Ok(Event(event))
+    }
+
+    unsafe fn destroy_event(&self, event: Event) -> Result<()> {
+        self.streams.forget(event);
+        unsafe { self.acl().aclrtDestroyEvent(event.0) }.checked()
+    }
+
+    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        unsafe { self.record_in_ledger(event, stream) }
+    }
+
+    unsafe fn wait(&self, event: Event, stream: Stream) -> Result<()> {
+        unsafe { self.wait_in_ledger(event, stream) }
+    }
+
+    unsafe fn is_complete(&self, event: Event) -> Result<bool> {
+        unsafe { self.has_ended(event) }
+    }
+}

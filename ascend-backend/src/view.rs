@@ -1,0 +1,101 @@
+//! A stack of strided matrices in device memory.
+
+use std::ptr::NonNull;
+
+use atb_sys::aclnn::{Aclnn, Descriptor};
+use atb_sys::{DataType, Tensor, hccl};
+use coc_core::{DType, Error, Matrix, Result};
+
+use crate::libraries::Checked;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct View {
+    pub ptr: *mut u8,
+    pub dtype: DType,
+    /// Matrices, rows and columns; none is 0.
+    pub dims: [usize; 3],
+    /// In elements.
+    strides: [usize; 3],
+}
+
+impl From<Matrix> for View {
+    fn from(matrix: Matrix) -> Self {
+        Self::stack(matrix, 1, 0)
+    }
+}
+
+impl View {
+    /// `count` matrices like `first`, `stride` elements apart.
+    pub fn stack(first: Matrix, count: usize, stride: usize) -> Self {
+        let view = Self::dense(first.ptr, first.dtype, [count, first.rows, first.cols]);
+        let pick = |axis: usize, stride| if view.dims[axis] == 1 { view.strides[axis] } else { stride };
+        Self { strides: [pick(0, stride), pick(1, first.pitch), 1], ..view }
+    }
+
+    pub fn dense(ptr: *mut u8, dtype: DType, dims: [usize; 3]) -> Self {
+        Self { ptr, dtype, dims, strides: [dims[1] * dims[2], dims[2], 1] }
+    }
+
+    /// Whether it has no gaps, as ATB demands.
+    pub fn is_dense(&self) -> bool {
+        let dense = Self::dense(self.ptr, self.dtype, self.dims);
+        (0..3).all(|axis| self.dims[axis] == 1 || self.strides[axis] == dense.strides[axis])
+    }
+
+    pub fn elements(&self) -> usize {
+        self.dims.iter().product()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.elements() * self.dtype.size()
+    }
+
+    pub fn transposed_if(mut self, transpose: bool) -> Self {
+        if transpose {
+            self.dims.swap(1, 2);
+            self.strides.swap(1, 2);
+        }
+        self
+    }
+
+    /// A dense view as one matrix with `cols` columns.
+    pub fn with_cols(self, cols: usize) -> Self {
+        debug_assert!(self.is_dense() && self.elements().is_multiple_of(cols));
+        Self::dense(self.ptr, self.dtype, [1, self.elements() / cols, cols])
+    }
+
+    /// A dense view as ATB takes it: a single matrix has two dimensions.
+    pub fn for_atb(&self) -> Result<Tensor> {
+        debug_assert!(self.is_dense());
+        Tensor::new(self.ptr.cast(), self.data_type()?, &self.dims[usize::from(self.dims[0] == 1)..])
+            .checked()
+    }
+
+    pub fn for_aclnn(&self, aclnn: &Aclnn) -> Result<Descriptor> {
+        let data =
+            NonNull::new(self.ptr.cast()).ok_or_else(|| Error::invalid("an operand's address is null"))?;
+        let signed = |values: [usize; 3]| values.map(|value| value as i64);
+        aclnn.tensor(data, self.data_type()?, signed(self.dims), signed(self.strides)).checked()
+    }
+
+    fn data_type(&self) -> Result<DataType> {
+        vendor_types(self.dtype).map(|(acl, _)| acl)
+    }
+}
+
+/// ACL's and HCCL's numbers for a dtype.
+pub fn vendor_types(dtype: DType) -> Result<(DataType, i32)> {
+    match dtype {
+        DType::F16 => Ok((DataType::FLOAT16, hccl::FP16)),
+        DType::BF16 => Ok((DataType::BF16, hccl::BFP16)),
+        DType::F32 => Ok((DataType::FLOAT, hccl::FP32)),
+        other => Err(Error::unsupported(format!("the Ascend backend has no {other}"))),
+    }
+}
+
+/// An operand for operations that are set up but not run: it has a shape, and an address, by `index`,
+/// that is never used.
+pub fn placeholder(index: usize, dtype: DType, (rows, cols): (usize, usize), packed: bool) -> Matrix {
+    let ptr = std::ptr::without_provenance_mut((index + 1) << 12);
+    Matrix { ptr, dtype, rows, cols, pitch: cols + usize::from(!packed) }
+}

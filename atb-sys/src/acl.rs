@@ -1,0 +1,151 @@
+//! The ACL runtime: devices, memory, streams and events.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::path::Path;
+use std::ptr::{self, NonNull};
+
+use crate::library::{Library, functions};
+use crate::{Api, Error, Result};
+
+/// An `aclrtContext`.
+pub type Context = *mut c_void;
+/// An `aclrtStream`.
+pub type Stream = *mut c_void;
+/// An `aclrtEvent`.
+pub type Event = *mut c_void;
+
+/// The allocation policy that prefers huge pages.
+pub const MALLOC_HUGE_FIRST: i32 = 0;
+/// The kind of a copy to the device.
+pub const MEMCPY_HOST_TO_DEVICE: i32 = 1;
+/// The kind of a copy from the device.
+pub const MEMCPY_DEVICE_TO_HOST: i32 = 2;
+/// The kind of a copy within the device.
+pub const MEMCPY_DEVICE_TO_DEVICE: i32 = 3;
+/// The failure mode in which a stream runs nothing after a task that failed.
+pub const STOP_ON_FAILURE: u64 = 1;
+/// The flag of an event that other streams can wait for.
+pub const EVENT_SYNC: u32 = 1;
+/// The status of an event that its stream has reached.
+pub const EVENT_COMPLETE: i32 = 1;
+
+const ALREADY_INITIALISED: i32 = 100_002;
+
+pub(crate) type GetText = unsafe extern "C" fn() -> *const c_char;
+
+/// `libascendcl.so`.
+pub struct Acl {
+    library: Library,
+    functions: Functions,
+    soc_name: GetText,
+    pub(crate) recent_error: GetText,
+}
+
+functions!(Acl {
+    fn aclInit(config: *const c_char);
+    fn aclrtGetVersion(major: *mut i32, minor: *mut i32, patch: *mut i32);
+    fn aclrtGetDeviceCount(count: *mut u32);
+    fn aclrtSetDevice(device: i32);
+    fn aclrtGetDevice(device: *mut i32);
+    fn aclrtGetCurrentContext(context: *mut Context);
+    fn aclrtSetCurrentContext(context: Context);
+    fn aclrtMalloc(memory: *mut *mut c_void, bytes: usize, policy: i32);
+    fn aclrtFree(memory: *mut c_void);
+    fn aclrtMemcpy(to: *mut c_void, capacity: usize, from: *const c_void, bytes: usize, kind: i32);
+    fn aclrtMemcpyAsync(to: *mut c_void, capacity: usize, from: *const c_void, bytes: usize, kind: i32, stream: Stream);
+    fn aclrtMemsetAsync(to: *mut c_void, capacity: usize, value: i32, bytes: usize, stream: Stream);
+    fn aclrtSetStreamFailureMode(stream: Stream, mode: u64);
+    fn aclrtCreateStream(stream: *mut Stream);
+    fn aclrtDestroyStream(stream: Stream);
+    fn aclrtSynchronizeStreamWithTimeout(stream: Stream, milliseconds: i32);
+    fn aclrtStreamWaitEvent(stream: Stream, event: Event);
+    fn aclrtCreateEventExWithFlag(event: *mut Event, flag: u32);
+    fn aclrtDestroyEvent(event: Event);
+    fn aclrtRecordEvent(event: Event, stream: Stream);
+    fn aclrtQueryEventStatus(event: Event, status: *mut i32);
+    optional fn aclrtStreamAbort(stream: Stream);
+    optional fn aclmdlRICaptureGetInfo(stream: Stream, status: *mut i32, model: *mut *mut c_void);
+});
+
+impl Acl {
+    /// Opens `$ASCEND_HOME_PATH/lib64/libascendcl.so` and initialises it, unless someone else has.
+    /// It is never finalised, since others in the process may use it.
+    pub fn load() -> Result<Self> {
+        let library = Library::under("ASCEND_HOME_PATH", "lib64/libascendcl.so")?;
+        let functions = Functions::load(&library)?;
+        // SAFETY: both take nothing and return a C string.
+        let (soc_name, recent_error) =
+            unsafe { (library.symbol("aclrtGetSocName")?, library.symbol("aclGetRecentErrMsg")?) };
+        let acl = Self { library, functions, soc_name, recent_error };
+        // SAFETY: a null configuration is allowed.
+        match unsafe { acl.aclInit(ptr::null()) } {
+            Err(error) if error.code(Api::Acl) != Some(ALREADY_INITIALISED) => Err(error),
+            _ => Ok(acl),
+        }
+    }
+
+    /// The file that was opened.
+    pub fn path(&self) -> &Path {
+        &self.library.path
+    }
+
+    /// Whether the library, or one that it needs, exports `symbol`.
+    pub fn exports(&self, symbol: &str) -> bool {
+        // SAFETY: any symbol can be read as an untyped address.
+        unsafe { self.library.symbol::<*mut c_void>(symbol) }.is_ok()
+    }
+
+    /// The version of ACL's interface.
+    pub fn version(&self) -> Result<String> {
+        let (mut major, mut minor, mut patch) = (0, 0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { self.aclrtGetVersion(&mut major, &mut minor, &mut patch)? };
+        Ok(format!("{major}.{minor}.{patch}"))
+    }
+
+    /// The number of devices that this process sees.
+    pub fn device_count(&self) -> Result<u32> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { self.aclrtGetDeviceCount(&mut count)? };
+        Ok(count)
+    }
+
+    /// Makes `device` current on this thread, if it is not yet.
+    pub fn use_device(&self, device: i32) -> Result<()> {
+        let mut current = -1;
+        // SAFETY: the pointer is to a local, and a bad device number is only an error.
+        unsafe {
+            if self.aclrtGetDevice(&mut current).is_err() || current != device {
+                self.aclrtSetDevice(device)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The chip's name, such as `Ascend910B3`; empty if the runtime does not know it.
+    pub fn soc_name(&self) -> String {
+        read_text(self.soc_name)
+    }
+
+    fn check(&self, call: &'static str, code: i32) -> Result<()> {
+        check(Api::Acl, call, code, self.recent_error)
+    }
+}
+
+/// Turns a status into a result. The runtime keeps one message a thread for all of CANN's libraries.
+pub(crate) fn check(api: Api, call: &'static str, code: i32, recent_error: GetText) -> Result<()> {
+    match code {
+        0 => Ok(()),
+        _ => Err(Error::Status { api, call, code, detail: read_text(recent_error) }),
+    }
+}
+
+fn read_text(get: GetText) -> String {
+    // SAFETY: the result is null, or a C string that lasts until this thread's next ACL call.
+    unsafe {
+        NonNull::new(get().cast_mut())
+            .map(|text| CStr::from_ptr(text.as_ptr()).to_string_lossy().trim().into())
+    }
+    .unwrap_or_default()
+}

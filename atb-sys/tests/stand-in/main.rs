@@ -1,0 +1,8 @@
+//! The real shim against the stand-in libraries that `scripts/simulate ascend` provides.
+
+mod guards;
+mod harness;
+mod loading;
+mod operations;
+mod raw;
+mod statuses;
