@@ -1,0 +1,173 @@
+//! The choices that are made when a context joins its domain.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use coc_core::limits::{MAX_THREADS, MAX_TIMEOUT};
+use coc_core::{Link, Settings};
+
+use crate::context::Mode;
+use crate::domain::Placement;
+use crate::mock::MockRank;
+use crate::tuning::{Machine, Tuned};
+use crate::{Backend, Context, Domain, Error, Reduction, Result};
+
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Makes a [`Context`]. Start with [`Context::builder`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ContextBuilder {
+    backend: Backend,
+    device: Option<usize>,
+    threads: Option<usize>,
+    reduction: Reduction,
+    timeout: Duration,
+    checked: bool,
+    /// Whether ranks may differ in their weights' layout, as views that a front door takes do.
+    pub(crate) any_layout: bool,
+    cache_dir: Option<PathBuf>,
+    lcoc_domain: Option<u16>,
+}
+
+/// A rank that has met its peers, and has no backend yet.
+pub(crate) struct Met {
+    pub link: Arc<dyn Link>,
+    placement: Placement,
+    mock: Option<MockRank>,
+}
+
+impl Default for ContextBuilder {
+    fn default() -> Self {
+        Self {
+            backend: Backend::Auto,
+            device: None,
+            threads: None,
+            reduction: Reduction::Fast,
+            timeout: DEFAULT_TIMEOUT,
+            checked: false,
+            any_layout: false,
+            cache_dir: None,
+            lcoc_domain: None,
+        }
+    }
+}
+
+impl ContextBuilder {
+    /// The backend; [`Backend::Auto`] by default. All ranks must ask for the same.
+    pub fn backend(self, backend: Backend) -> Self {
+        Self { backend, ..self }
+    }
+
+    /// The ordinal of this rank's GPU or NPU. By default it follows the rank's number on its host.
+    pub fn device(self, ordinal: usize) -> Self {
+        Self { device: Some(ordinal), ..self }
+    }
+
+    /// The CPU backend's threads for this rank. By default the host's ranks share its cores evenly.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// How partials are added; [`Reduction::Fast`] by default. All ranks must ask for the same.
+    pub fn reduction(self, reduction: Reduction) -> Self {
+        Self { reduction, ..self }
+    }
+
+    /// How long any wait for other ranks or for the device may last: 60 s by default, 30 days at most.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Compares each call across ranks before it is queued on a device, at the cost of a wait on the
+    /// host. It is on if any rank asks for it, and always on the CPU.
+    pub fn checked(self, checked: bool) -> Self {
+        Self { checked, ..self }
+    }
+
+    /// The id of the Ascend backend's lcoc group, which also picks its loopback port. By default rank 0
+    /// finds a free one. All ranks must give the same, and other backends ignore it.
+    pub fn lcoc_domain(self, id: u16) -> Self {
+        Self { lcoc_domain: Some(id), ..self }
+    }
+
+    /// The folder of the tuning cache. By default it is `COC_CACHE_DIR`, or else `coc-ops` in the user's
+    /// cache folder. Rank 0's cache is read when the ranks join, and serves them all.
+    pub fn cache_dir(self, folder: impl Into<PathBuf>) -> Self {
+        Self { cache_dir: Some(folder.into()), ..self }
+    }
+
+    /// Meets the other ranks and opens the backend. It returns once all have joined.
+    pub fn join(self, domain: Domain) -> Result<Context> {
+        let rank = domain.rank();
+        let joined = self.check().and_then(|()| self.open(&self.meet(domain)?));
+        joined.map_err(|error| error.context(format_args!("rank {rank} could not join")))
+    }
+
+    /// A context for the work that `rank` does alone, with its share of the host's cores.
+    pub(crate) fn join_alone(&self, rank: usize, size: usize) -> Result<Context> {
+        let met = self.meet(Domain::threads(1)?.remove(0))?;
+        let placement = Placement { local_rank: rank, local_size: size.max(met.placement.local_size) };
+        Ok(self.open(&Met { placement, ..met })?.standing_for(rank))
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.timeout.is_zero() || self.timeout > MAX_TIMEOUT {
+            return Err(Error::invalid(format!(
+                "the timeout must be above 0 and at most 30 days, not {:?}",
+                self.timeout
+            )));
+        }
+        if let Some(threads) = self.threads.filter(|threads| !(1..=MAX_THREADS).contains(threads)) {
+            return Err(Error::invalid(format!("a rank can have 1 to {MAX_THREADS} threads, not {threads}")));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn meet(&self, mut domain: Domain) -> Result<Met> {
+        let mock = domain.mock.take();
+        let (link, placement) = domain.connect(self.timeout)?;
+        Ok(Met { link, placement, mock })
+    }
+
+    pub(crate) fn open(&self, Met { link, placement, mock }: &Met) -> Result<Context> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let settings = Settings {
+            device: self.device,
+            local_rank: placement.local_rank,
+            threads: self.threads.unwrap_or((cores / placement.local_size).clamp(1, MAX_THREADS)),
+            reduction: self.reduction,
+            lcoc_domain: self.lcoc_domain,
+        };
+        let joined = self.agree(link).and_then(|checked| {
+            let opened = self.backend.open(link, &settings)?;
+            let machine =
+                Machine { backend: opened.kind, device: opened.backend.device(), threads: settings.threads };
+            let mode = Mode {
+                tuned: Tuned::load(&**link, machine, self.cache_dir.clone(), self.any_layout)?,
+                kind: opened.kind,
+                reduction: self.reduction,
+                checked,
+                passed_over: opened.passed_over,
+            };
+            Ok(Context::new(link.clone(), opened.backend, mode, mock.clone()))
+        });
+        joined.inspect_err(|error| link.close(error))
+    }
+
+    /// Checks the choices that all ranks must share, and returns whether any wants calls checked.
+    fn agree(&self, link: &Arc<dyn Link>) -> Result<bool> {
+        let wishes = format!("backend {} with {} reduction", self.backend, self.reduction);
+        let all = link.all_gather(&[&[u8::from(self.checked)], wishes.as_bytes()].concat())?;
+        let wishes_of = |rank: usize| String::from_utf8_lossy(all[rank].get(1..).unwrap_or_default());
+        if let Some(rank) = (1..all.len()).find(|&rank| wishes_of(rank) != wishes_of(0)) {
+            return Err(Error::setup(format!(
+                "rank 0 asks for {}, but rank {rank} for {}",
+                wishes_of(0),
+                wishes_of(rank)
+            )));
+        }
+        Ok(all.iter().any(|wishes| wishes.first() == Some(&1)))
+    }
+}

@@ -1,0 +1,88 @@
+//! Gathers and scatters around the engine's own kernel, such as a quantised matmul.
+
+use std::ops::Range;
+use std::sync::atomic::Ordering;
+
+use coc_core::{Call, Kernel, Lane, Matrix, Owner, Primitives};
+
+use super::Context;
+use crate::{DType, Error, Op, Result, Stream, TensorView, TensorViewMut};
+
+/// Where the engine's kernel must queue its work while the context calls it.
+pub struct Queue<'a> {
+    device: &'a mut dyn Primitives,
+}
+
+impl Queue<'_> {
+    /// The stream to launch on. On the CPU it is `None`, and the kernel must have ended on return.
+    pub fn stream(&self) -> Option<Stream> {
+        self.device.stream()
+    }
+
+    /// Queues a kernel of the library's own, and keeps `owners` until it has ended.
+    ///
+    /// # Safety
+    ///
+    /// The operands must keep the kernel's rules and be valid on this device until it has ended.
+    pub(crate) unsafe fn launch(&mut self, kernel: &Kernel, owners: &[Option<&Owner>]) -> Result<()> {
+        owners.iter().flatten().for_each(|owner| self.device.retain(owner));
+        // SAFETY: the caller vouches for the operands.
+        kernel.without_empty_extents(|kernel| unsafe { self.device.launch(Lane::Main, kernel) })
+    }
+}
+
+impl Context {
+    /// Gathers all ranks' blocks of `rows` rows, and hands them to `kernel` as they arrive, while
+    /// others still travel. `input` is this rank's block.
+    ///
+    /// `kernel` gets a range of the `rows`, and a view of them that lasts for the work it queues. Each
+    /// row comes once, in no fixed order; small gathers come in one piece, and one of no rows in
+    /// none. An error from `kernel` closes the domain, and is returned as a `Backend` error.
+    pub fn all_gather_with<'a>(
+        &self,
+        input: impl Into<TensorView<'a>>,
+        rows: usize,
+        mut kernel: impl FnMut(Range<usize>, TensorView<'_>, &mut Queue<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let call = Call { input: Some(input.into()), rows: Some(rows), ..Call::new(Op::AllGatherWith) };
+        let mut visitor = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
+            // SAFETY: the schedule keeps these rows unchanged until the work queued here has ended.
+            let view = unsafe { TensorView::from_matrix(matrix, self.device(), Some(&self.shared.lent)) };
+            self.in_kernel(|| kernel(rows, view, &mut Queue { device }))
+        };
+        self.run(&call, Some(&mut visitor))
+    }
+
+    /// Asks `kernel` for this rank's partial of `rows` rows, a piece at a time while earlier pieces
+    /// travel, and leaves this rank's block of the sum in `output`.
+    ///
+    /// `kernel` gets a range of the `rows`, and must fill the view, whose dtype is `partial`: f32 or the
+    /// output's. Each row is asked for once, in no fixed order. An error from `kernel` closes the domain,
+    /// and is returned as a `Backend` error.
+    pub fn reduce_scatter_with<'a>(
+        &self,
+        rows: usize,
+        partial: DType,
+        output: impl Into<TensorViewMut<'a>>,
+        mut kernel: impl FnMut(Range<usize>, TensorViewMut<'_>, &mut Queue<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let output = Some(output.into().into_view());
+        let call =
+            Call { output, rows: Some(rows), partial: Some(partial), ..Call::new(Op::ReduceScatterWith) };
+        let mut visitor = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
+            // SAFETY: the schedule gives these rows to the work queued here alone, and the workspace is
+            // never uninitialised.
+            let view = unsafe { TensorViewMut::from_matrix(matrix, self.device(), Some(&self.shared.lent)) };
+            self.in_kernel(|| kernel(rows, view, &mut Queue { device }))
+        };
+        self.run(&call, Some(&mut visitor))
+    }
+
+    /// The kernel's error changes kind, since its own might promise that the domain stays usable.
+    fn in_kernel(&self, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.shared.in_kernel.store(true, Ordering::Relaxed);
+        let result = kernel();
+        self.shared.in_kernel.store(false, Ordering::Relaxed);
+        result.map_err(|error| Error::backend(format!("the kernel failed: {error}")).blame(self.rank()))
+    }
+}

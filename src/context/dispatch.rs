@@ -1,0 +1,343 @@
+//! The path of a call: check the arguments, find the plan, take a turn with the peers, enqueue.
+
+use std::collections::hash_map::Entry;
+use std::fmt;
+use std::hash::{DefaultHasher, Hasher};
+use std::sync::atomic::Ordering;
+use std::sync::{MutexGuard, TryLockError};
+use std::time::Duration;
+
+use coc_core::queue::poll_for;
+use coc_core::{Call, Choice, Plan, Problem, Signature, Strategy, Verdict, Visitor};
+use rustc_hash::FxHashMap;
+
+use super::{Context, Planning, Shared};
+use crate::mock::Fault;
+use crate::{Device, Error, ErrorKind, Op, Result};
+
+/// Enough for eight linears at every M up to 8192. A full cache starts again.
+const MOST_PLANS: usize = 1 << 16;
+
+/// What a call has to itself.
+pub(super) struct State {
+    plans: FxHashMap<(Problem, Planning), Box<dyn Plan>>,
+    signatures: Vec<Signature>,
+}
+
+impl State {
+    pub fn new(size: usize) -> Self {
+        Self { plans: FxHashMap::default(), signatures: vec![Signature::default(); size] }
+    }
+}
+
+/// The right to make a call. A panic while it is held closes the domain.
+pub(super) struct Held<'a> {
+    shared: &'a Shared,
+    state: MutexGuard<'a, State>,
+    was_panicking: bool,
+}
+
+impl Drop for Held<'_> {
+    fn drop(&mut self) {
+        self.shared.holder.store(0, Ordering::Relaxed);
+        self.shared.in_kernel.store(false, Ordering::Relaxed);
+        if !self.was_panicking && std::thread::panicking() {
+            self.shared.fail(Error::panicked(self.shared.place.rank));
+        }
+    }
+}
+
+/// A number that no other living thread has.
+fn this_thread() -> usize {
+    thread_local!(static MARK: u8 = const { 0 });
+    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+}
+
+impl Context {
+    pub(super) fn hold(&self) -> Result<Held<'_>> {
+        let (shared, thread) = (&*self.shared, this_thread());
+        if shared.holder.load(Ordering::Relaxed) == thread {
+            return Err(Error::invalid(
+                "a kernel cannot call the context that is calling it; use its `Queue`",
+            ));
+        }
+        let state = shared.try_state().map_or_else(|| shared.wait_for_state(), Ok)?;
+        shared.holder.store(thread, Ordering::Relaxed);
+        Ok(Held { shared, state, was_panicking: std::thread::panicking() })
+    }
+
+    /// Runs `body` alone on an open domain, and names the op and the rank in its error.
+    fn enter<T>(&self, call: &Call, body: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
+        let shared = &*self.shared;
+        let result = self.hold().and_then(|mut held| {
+            let run = |fault: Option<Fault>| {
+                shared.check_open()?;
+                let rank = shared.place.rank;
+                let injected = match fault {
+                    None => return body(&mut held.state),
+                    Some(Fault::Drop) => {
+                        Error::new(ErrorKind::PeerFailed, format!("rank {rank} died (injected)"))
+                    }
+                    Some(_) => Error::backend("the device failed (injected)"),
+                };
+                Err(shared.fail(injected.blame(rank)))
+            };
+            match &shared.mock {
+                Some(mock) if !matches!(self.planning, Planning::Trial(_)) => mock.observe(call, run),
+                _ => run(None),
+            }
+        });
+        result.map_err(|error| self.locate(call.op, error))
+    }
+
+    fn choice(&self, problem: &Problem) -> Option<Choice> {
+        match self.planning {
+            Planning::Best => self.shared.mode.tuned.get(problem, &*self.shared.link),
+            Planning::Unfused => Some(Strategy::Unfused.into()),
+            Planning::Trial(choice) => choice,
+        }
+    }
+
+    pub(super) fn signature(&self, problem: &Problem) -> Signature {
+        let signature = Signature::of_problem(problem).unfused(self.planning == Planning::Unfused);
+        if self.shared.mode.tuned.any_layout { signature.without_layout() } else { signature }
+    }
+
+    /// Runs `change`, after which the cached plans of `op` may no longer be the best.
+    pub(super) fn forget_plans(&self, op: Op, change: impl FnOnce()) -> Result<()> {
+        let mut held = self.hold()?;
+        change();
+        held.state.plans.retain(|(problem, _), _| problem.op() != op);
+        Ok(())
+    }
+
+    fn compares_calls(&self) -> bool {
+        let Shared { mode, place, .. } = &*self.shared;
+        mode.checked || place.device == Device::Cpu || place.size == 1
+    }
+
+    /// Runs an op on tensors.
+    pub(super) fn run<'a>(&self, call: &Call<'a>, visitor: Option<&'a mut Visitor<'a>>) -> Result<()> {
+        let shared = &*self.shared;
+        self.enter(call, |State { plans, signatures }| {
+            let mut signature = Signature::of_op(call.op);
+            let mut planned = Problem::new(shared.place, call).and_then(|problem| {
+                signature = self.signature(&problem);
+                if plans.len() >= MOST_PLANS {
+                    plans.clear();
+                }
+                let plan = match plans.entry((problem, self.planning)) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(unknown) => {
+                        let plan = shared.backend.plan(&problem, self.choice(&problem))?;
+                        tracing::debug!("rank {} plans {signature}: {plan}", shared.place.rank);
+                        unknown.insert(plan)
+                    }
+                };
+                Ok((&**plan, problem.flops()))
+            });
+            if call.op != Op::PureMatmul {
+                let signatures = self.compares_calls().then_some(&mut signatures[..]);
+                planned = shared.take_turn(call.op, signature, planned, signatures);
+            }
+            let (plan, flops) = planned?;
+            let mut operands = call.operands();
+            operands.visitor = visitor;
+            // SAFETY: the operands come from the call that gave this plan's problem. Views and
+            // `on_stream` promise that memory and stream last until the work has ended.
+            unsafe { plan.enqueue(&mut operands, self.stream) }.map_err(|error| shared.fail(error))?;
+            if !matches!(self.planning, Planning::Trial(_)) {
+                shared.flops.add(call.op, flops);
+            }
+            Ok(())
+        })
+    }
+
+    /// Runs a collective that waits on the host anyway, and so is always compared across ranks.
+    pub(crate) fn on_host<T>(
+        &self,
+        call: &Call,
+        signature: Result<Signature>,
+        body: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        let shared = &*self.shared;
+        self.enter(call, |state| {
+            let own = signature.clone().unwrap_or(Signature::of_op(call.op));
+            shared.take_turn(call.op, own, signature, Some(&mut state.signatures))?;
+            body().map_err(|error| shared.fail(error))
+        })
+    }
+
+    /// Starts a layer's call, which this rank accepted or refused as `own` says. Where calls are
+    /// compared, the ranks also compare a `description` of what no op's operands show.
+    pub(crate) fn agree<T>(&self, layer: &str, description: impl fmt::Display, own: Result<T>) -> Result<T> {
+        let (shared, op) = (&*self.shared, Op::Layer);
+        let own = shared.check_open().and(own).map_err(|error| self.locate(layer, error));
+        if self.size() == 1 || (own.is_ok() && !self.compares_calls()) {
+            return own;
+        }
+        let verdict = own.as_ref().map(drop).map_err(Error::clone);
+        let agreed = self.enter(&Call::new(op), |State { signatures, .. }| {
+            let compared = self.compares_calls().then_some(&mut signatures[..]);
+            shared.take_turn(op, Signature::of_op(op), verdict, compared)?;
+            shared.compare_descriptions(layer, description, signatures).map_err(|error| shared.fail(error))
+        });
+        own.and_then(|own| agreed.map(|()| own))
+    }
+
+    /// Prepares the backend for `problem` and every smaller M.
+    pub(super) fn reserve_for(&self, op: Op, problem: Result<Problem>) -> Result<()> {
+        let backend = &self.shared.backend;
+        let signature = problem.clone().and_then(|problem| {
+            // Planning for no rows costs nothing, and tells whether the backend supports the rest.
+            backend.plan(&problem.with_rows(0), None)?;
+            Ok(self.signature(&problem).reserving())
+        });
+        let reserve = || problem.and_then(|problem| backend.reserve(&problem, self.choice(&problem)));
+        let call = Call { preparing: true, ..Call::new(op) };
+        if op == Op::PureMatmul {
+            return self.enter(&call, |_| signature.and_then(|_| reserve()));
+        }
+        self.on_host(&call, signature, reserve)
+    }
+
+    /// Takes this rank's turn in a call of `op` that the caller found it cannot make, and returns
+    /// `reason` with the op and the rank named.
+    ///
+    /// Call it where a wrapper rejects arguments before they reach the context. The peers then get an
+    /// error at once, and their call cannot pair with this rank's next one.
+    pub fn refuse(&self, op: Op, reason: Error) -> Error {
+        self.sit_out(op, Error::invalid(reason.to_string()), reason)
+    }
+
+    /// As `refuse`, for a layer. What it finds unsupported, all ranks do, so the domain stays usable.
+    pub(crate) fn decline(&self, op: Op, reason: Error) -> Error {
+        match reason.kind() {
+            ErrorKind::Unsupported => self.sit_out(op, reason.clone(), reason),
+            _ => self.refuse(op, reason),
+        }
+    }
+
+    /// Takes the turn as a call would that failed with `verdict`.
+    fn sit_out(&self, op: Op, verdict: Error, reason: Error) -> Error {
+        let on_host = matches!(op, Op::Barrier | Op::AllGatherBytes | Op::Split);
+        let refused = self.enter(&Call::new(op), |state| {
+            let signatures = (on_host || self.compares_calls()).then_some(&mut state.signatures[..]);
+            let refusal = Err(verdict);
+            if op == Op::PureMatmul {
+                refusal
+            } else {
+                self.shared.take_turn(op, Signature::of_op(op), refusal, signatures)
+            }
+        });
+        match refused {
+            Err(error) if error.kind() != ErrorKind::InvalidArgument => error,
+            Ok(()) | Err(_) => self.locate(op, reason),
+        }
+    }
+}
+
+/// Hashes text without keeping it.
+struct Digest(DefaultHasher);
+
+impl fmt::Write for Digest {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        self.0.write(text.as_bytes());
+        Ok(())
+    }
+}
+
+impl Shared {
+    fn try_state(&self) -> Option<MutexGuard<'_, State>> {
+        match self.state.try_lock() {
+            Ok(state) => Some(state),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    /// Another thread's call ends by itself, unless it runs a kernel that is waiting for this thread.
+    #[cold]
+    fn wait_for_state(&self) -> Result<MutexGuard<'_, State>> {
+        let (mut state, mut kernel_since) = (None, Duration::ZERO);
+        poll_for(Duration::MAX, |waited| {
+            if !self.in_kernel.load(Ordering::Relaxed) {
+                kernel_since = waited;
+            } else if waited - kernel_since > self.link.timeout() {
+                let message = "another thread's kernel has held the context for longer than the timeout; \
+                               a kernel must not wait for a thread that calls its context";
+                return Err(self.fail(Error::new(ErrorKind::Timeout, message).blame(self.place.rank)));
+            }
+            state = self.try_state();
+            Ok(state.is_some())
+        })?;
+        state.ok_or_else(|| self.link.overdue())
+    }
+
+    /// The text travels only if the digests differ.
+    fn compare_descriptions(&self, layer: &str, own: impl fmt::Display, all: &mut [Signature]) -> Result<()> {
+        let mut digest = Digest(DefaultHasher::new());
+        let _ = fmt::write(&mut digest, format_args!("{layer} {own}"));
+        let digest = digest.0.finish();
+        self.link.share_signature(Signature([digest as u32, (digest >> 32) as u32, 0, 0, 0, 0]), all)?;
+        if all.iter().all(|other| *other == all[0]) {
+            return Ok(());
+        }
+        let texts = self.link.all_gather(format!("{layer} {own}").as_bytes())?;
+        let Some(rank) = texts.iter().position(|text| *text != texts[0]) else { return Ok(()) };
+        let [first, other] = [0, rank].map(|rank| String::from_utf8_lossy(&texts[rank]));
+        let message =
+            format!("the ranks made different calls: rank 0 called {first}, but rank {rank} called {other}");
+        Err(Error::new(ErrorKind::Mismatch, message))
+    }
+
+    /// Counts the call, whatever `own` is, so that it cannot pair with the peers' next one. With room
+    /// for `signatures`, it also compares the ranks' calls. Returns `own` if all can go ahead.
+    fn take_turn<T>(
+        &self,
+        op: Op,
+        signature: Signature,
+        own: Result<T>,
+        signatures: Option<&mut [Signature]>,
+    ) -> Result<T> {
+        self.link.enter(op);
+        let verdict = match &own {
+            Ok(_) => Verdict::Accepted,
+            Err(error) if error.kind() == ErrorKind::Unsupported => Verdict::Unsupported,
+            Err(_) => Verdict::Refused,
+        };
+        let Some(all) = signatures else {
+            if let (Verdict::Refused, Err(reason)) = (verdict, &own) {
+                self.fail(refusal(self.place.rank, op, reason));
+            }
+            return own;
+        };
+        self.link.share_signature(signature.with_verdict(verdict), all).map_err(|error| self.fail(error))?;
+        let first_with = |verdict| all.iter().position(|call| call.verdict() == verdict);
+        let (refuser, unable) = (first_with(Verdict::Refused), first_with(Verdict::Unsupported));
+        if refuser.is_none() {
+            Signature::compare(all).map_err(|error| self.fail(error))?;
+        }
+        let Some(rank) = refuser.or(unable) else { return own };
+        if all.iter().all(|call| call.verdict() == Verdict::Refused) {
+            return own;
+        }
+        let reason = own.as_ref().err().map(|reason| match verdict {
+            Verdict::Refused => refusal(self.place.rank, op, reason).to_string(),
+            _ => format!("on rank {}: {reason}", self.place.rank),
+        });
+        let reasons =
+            self.link.all_gather(reason.unwrap_or_default().as_bytes()).map_err(|error| self.fail(error))?;
+        let reason = String::from_utf8_lossy(&reasons[rank]);
+        if refuser.is_none() {
+            return own.and(Err(Error::unsupported(reason)));
+        }
+        // Whether a rank would retry or go on is unknown, so no later call may be paired.
+        let cause = self.fail(Error::new(ErrorKind::PeerFailed, reason).blame(rank));
+        if verdict == Verdict::Refused { own } else { Err(cause) }
+    }
+}
+
+fn refusal(rank: usize, op: Op, reason: &Error) -> Error {
+    Error::new(ErrorKind::PeerFailed, format!("rank {rank} refused its {op}: {reason}")).blame(rank)
+}

@@ -1,0 +1,273 @@
+//! A rank's handle on its domain and device.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `ops` | the operations |
+//! | `custom` | the operations that call the engine's own kernel |
+//! | `memory` | tensors and copies |
+//! | `tune` | timing the candidate plans |
+//! | `layer_support` | scratch memory and other needs of the layers |
+//! | `dispatch` | the path that every call takes: check, plan, take a turn, enqueue |
+
+mod custom;
+mod dispatch;
+mod layer_support;
+mod memory;
+mod ops;
+mod tune;
+
+use std::fmt;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Mutex};
+
+use coc_core::{Call, Choice, Lent, Link, Owner, Place, Signature};
+
+use crate::flops::FlopCounter;
+use crate::mock::MockRank;
+use crate::tuning::Tuned;
+use crate::{Backend, ContextBuilder, Device, Error, ErrorKind, Flops, Op, Reduction, Result, Stream};
+pub use custom::Queue;
+use dispatch::State;
+use layer_support::LayerState;
+pub(crate) use layer_support::{Extents, Pieces, Scratch};
+
+/// One rank's handle on a domain, and on the device that it computes on.
+///
+/// All ranks must make the same collective calls in the same order. Calls take `&self` and run one
+/// at a time; clones share everything. The rank leaves the domain when the last clone is dropped.
+///
+/// On the CPU a call has ended when it returns. On a device `Ok` means that it is queued, and its
+/// outputs count once [`synchronize`](Self::synchronize) or [`status`](Self::status) succeeds.
+///
+/// No wait is endless. A dead or late peer is an error on every rank, and the domain is then closed:
+/// further calls fail at once.
+#[derive(Clone)]
+pub struct Context {
+    shared: Arc<Shared>,
+    stream: Option<Stream>,
+    planning: Planning,
+    /// The rank that errors name. It is another than `rank()` where one rank of a domain works alone.
+    named_rank: usize,
+}
+
+/// How a handle's calls come by their plans.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Planning {
+    /// The tuned plan, or else the cost model's.
+    Best,
+    Unfused,
+    /// One that the tuner is trying; `None` is the cost model's.
+    Trial(Option<Choice>),
+}
+
+/// What the ranks agreed on when they joined.
+#[derive(Clone)]
+pub(crate) struct Mode {
+    pub kind: Backend,
+    pub reduction: Reduction,
+    pub checked: bool,
+    pub passed_over: Vec<(Backend, String)>,
+    pub tuned: Tuned,
+}
+
+/// Fields drop in order: plans, then the backend, which drains, and only then does the rank leave.
+struct Shared {
+    state: Mutex<State>,
+    layers: LayerState,
+    backend: Box<dyn coc_core::Backend>,
+    link: Arc<dyn Link>,
+    place: Place,
+    mode: Mode,
+    flops: Arc<FlopCounter>,
+    /// The thread that holds `state`, so that a call from within a call fails instead of hanging.
+    holder: AtomicUsize,
+    /// Whether that thread is running the caller's kernel, which no deadline bounds.
+    in_kernel: AtomicBool,
+    lent: Owner,
+    mock: Option<MockRank>,
+}
+
+impl Context {
+    /// The default choices, to change and then [`join`](ContextBuilder::join) with.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
+    }
+
+    pub(crate) fn new(
+        link: Arc<dyn Link>,
+        backend: Box<dyn coc_core::Backend>,
+        mode: Mode,
+        mock: Option<MockRank>,
+    ) -> Self {
+        let place = Place {
+            rank: link.rank(),
+            size: link.size(),
+            device: backend.device(),
+            reduction: mode.reduction,
+        };
+        let state = Mutex::new(State::new(place.size));
+        let shared = Shared {
+            state,
+            layers: LayerState::default(),
+            backend,
+            link,
+            place,
+            mode,
+            flops: Arc::default(),
+            holder: 0.into(),
+            in_kernel: false.into(),
+            lent: Arc::new(Lent),
+            mock,
+        };
+        Self { shared: Arc::new(shared), stream: None, planning: Planning::Best, named_rank: place.rank }
+    }
+
+    pub(crate) fn standing_for(self, named_rank: usize) -> Self {
+        Self { named_rank, ..self }
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.shared.place.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.shared.place.size
+    }
+
+    /// The backend that the ranks agreed on; never [`Backend::Auto`].
+    pub fn backend(&self) -> Backend {
+        self.shared.mode.kind
+    }
+
+    /// The backends that [`Backend::Auto`] passed over, each with the reason.
+    pub fn passed_over(&self) -> &[(Backend, String)] {
+        &self.shared.mode.passed_over
+    }
+
+    /// Where operands must live.
+    pub fn device(&self) -> Device {
+        self.shared.place.device
+    }
+
+    /// How partials are added across ranks.
+    pub fn reduction(&self) -> Reduction {
+        self.shared.place.reduction
+    }
+
+    /// The FLOPs of this rank's successful calls since the last reset.
+    pub fn flops(&self) -> Flops {
+        self.shared.flops.read()
+    }
+
+    /// Sets the counter to zero, and returns what it held.
+    pub fn reset_flops(&self) -> Flops {
+        self.shared.flops.take()
+    }
+
+    /// A handle on this same context that queues its calls on the engine's `stream`. Making one
+    /// allocates nothing. The CPU backend ignores the stream.
+    ///
+    /// When a call's stream differs from the last call's, it first waits, on the device, for that one.
+    ///
+    /// # Safety
+    ///
+    /// `stream` must belong to this context's device, and stay valid while the handle or a clone of it
+    /// is used and until the work queued through them has ended. While it is being captured into a
+    /// graph, the operands must outlive the graph's replays, and so must the context; all ranks must
+    /// capture and replay alike, and no replay may run beside another call on this context.
+    #[must_use]
+    pub unsafe fn on_stream(&self, stream: Stream) -> Self {
+        Self { stream: Some(stream), ..self.clone() }
+    }
+
+    /// A handle on this same context whose calls run one whole matmul and one whole collective in
+    /// turn: the baseline that fusion is measured against. Its workspace grows with M.
+    #[must_use]
+    pub fn unfused(&self) -> Self {
+        Self { planning: Planning::Unfused, ..self.clone() }
+    }
+
+    /// Collective: the ranks that give the same `color` form a new domain, ordered by `key` and then
+    /// by rank. Its context has this one's backend, device and stream, and a FLOP counter of its own.
+    pub fn split(&self, color: usize, key: usize) -> Result<Self> {
+        let Shared { link, backend, mode, mock, .. } = &*self.shared;
+        self.on_host(&Call::new(Op::Split), Ok(Signature::of_op(Op::Split)), || {
+            // In this byte order they sort as the numbers do.
+            let own = [(color as u64).to_be_bytes(), (key as u64).to_be_bytes()].concat();
+            let all = link.all_gather(&own)?;
+            let mut members: Vec<_> =
+                (0..self.size()).filter(|&rank| all[rank].get(..8) == own.get(..8)).collect();
+            members.sort_by_key(|&rank| &all[rank]);
+            let link = match link.split(&members) {
+                // All ranks learn this together, so the domain stays usable.
+                Err(error) if error.kind() == ErrorKind::Unsupported => {
+                    return Ok(Err(self.locate(Op::Split, error)));
+                }
+                link => link?,
+            };
+            let backend = backend.split(link.clone()).inspect_err(|error| link.close(error))?;
+            Ok(Ok(Self {
+                stream: self.stream,
+                planning: self.planning,
+                ..Self::new(link, backend, mode.clone(), mock.clone())
+            }))
+        })?
+    }
+
+    /// Waits until all queued work has ended, at most for the timeout. Fails if the domain is closed.
+    pub fn synchronize(&self) -> Result<()> {
+        let _held = self.hold()?;
+        self.shared.drain().map_err(|error| self.locate("synchronize", error))
+    }
+
+    /// Fails if the domain is closed, a peer has died or the device reports a fault. It does not wait,
+    /// and works from any thread, also while a call is running.
+    pub fn status(&self) -> Result<()> {
+        let status = self.shared.check_open().and_then(|()| self.shared.backend.status());
+        status.map_err(|error| self.locate("status", self.shared.fail(error)))
+    }
+
+    /// Closes the domain on all ranks, and frees whatever waits on it. It works from any thread, also
+    /// while a call is running. The other ranks' errors quote `reason`.
+    pub fn abort(&self, reason: &str) {
+        self.shared.fail(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")).blame(self.rank()));
+    }
+
+    pub(crate) fn locate(&self, what: impl fmt::Display, error: Error) -> Error {
+        error.context(format_args!("{what} on rank {}", self.named_rank))
+    }
+}
+
+impl Shared {
+    fn check_open(&self) -> Result<()> {
+        self.link.known_failure().map_or(Ok(()), |cause| Err(cause.context("the domain is closed")))
+    }
+
+    /// Closes the domain, since peers may be waiting for this rank.
+    fn fail(&self, cause: Error) -> Error {
+        self.link.close(&cause);
+        self.backend.abort();
+        cause
+    }
+
+    fn drain(&self) -> Result<()> {
+        self.check_open()?;
+        self.backend.synchronize().map_err(|error| self.fail(error))
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.fail(Error::panicked(self.place.rank));
+        }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Context(rank {} of {} on {})", self.rank(), self.size(), self.device())
+    }
+}

@@ -1,0 +1,171 @@
+use std::collections::HashMap;
+use std::sync::{Arc, Barrier, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use super::launcher::{Environment, Launch, Route};
+use crate::{Backend, Context, Domain, ErrorKind, Result};
+
+fn join(domain: Result<Domain>, timeout: Duration) -> Result<Context> {
+    Context::builder().backend(Backend::Cpu).threads(1).timeout(timeout).join(domain?)
+}
+
+#[test]
+fn ranks_of_one_host_use_the_callers_all_gather_once() {
+    const SIZE: usize = 3;
+    let board = Arc::new((Mutex::new(vec![Vec::new(); SIZE]), Barrier::new(SIZE)));
+    let run_rank = |rank: usize| {
+        let mut board = Some(board.clone());
+        let domain = Domain::from_all_gather(rank, SIZE, move |own| {
+            let (parts, barrier) = &*board.take().ok_or("called twice")?;
+            parts.lock().unwrap()[rank] = own.to_vec();
+            barrier.wait();
+            Ok(parts.lock().unwrap().clone())
+        });
+        let ctx = join(domain, Duration::from_secs(60)).unwrap();
+        let part = ctx.split(rank % 2, 0).unwrap();
+        assert_eq!(part.all_gather_bytes(&[rank as u8]).unwrap().concat(), [&[0, 2][..], &[1]][rank % 2]);
+    };
+    thread::scope(|scope| (0..SIZE).for_each(|rank| drop(scope.spawn(move || run_rank(rank)))));
+}
+
+#[test]
+fn an_all_gather_that_never_returns_times_out() {
+    let (_release, stuck) = mpsc::channel::<Vec<Vec<u8>>>();
+    let domain = Domain::from_all_gather(0, 2, move |_| Ok(stuck.recv()?));
+    let error = join(domain, Duration::from_millis(50)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Setup);
+    assert!(error.to_string().contains("timed out"), "{error}");
+}
+
+#[test]
+fn an_all_gather_that_misbehaves_is_named_as_the_cause() {
+    let cases = [
+        (Domain::from_all_gather(0, 2, |_| Err("no route".into())), "all-gather failed: no route"),
+        (Domain::from_all_gather(0, 2, |_| panic!("on purpose")), "all-gather panicked"),
+        (Domain::from_all_gather(0, 2, |own| Ok(vec![own.to_vec()])), "returned 1 parts for 2 ranks"),
+        (Domain::from_all_gather(0, 2, |own| Ok(vec![vec![], own.to_vec()])), "rank 0's own bytes"),
+        (
+            Domain::from_all_gather(0, 2, |own| Ok(vec![own.to_vec(); 2])),
+            "place 1 of the all-gather claims rank 0",
+        ),
+        (
+            Domain::from_all_gather(0, 2, |own| Ok(vec![own.to_vec(), vec![255]])),
+            "rank 1 sent something else",
+        ),
+    ];
+    for (domain, cause) in cases {
+        let error = join(domain, Duration::from_secs(60)).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Setup);
+        assert!(error.to_string().contains(cause), "{error}");
+    }
+}
+
+fn with_variables<T>(variables: &str, read: impl FnOnce(Environment) -> T) -> T {
+    let pairs: HashMap<_, _> = variables.split_whitespace().flat_map(|pair| pair.split_once('=')).collect();
+    read(Environment(&|name| pairs.get(name).map(ToString::to_string)))
+}
+
+fn launch(variables: &str) -> Result<Option<Launch>> {
+    with_variables(variables, |environment| environment.launch())
+}
+
+#[test]
+fn all_values_come_from_the_innermost_launcher() {
+    let slurm = "SLURM_PROCID=4 SLURM_NTASKS=5 SLURM_LOCALID=4 SLURM_STEP_ID=0";
+    let mpich = format!("PMI_RANK=2 PMI_SIZE=4 MPI_LOCALRANKID=2 {slurm}");
+    let open_mpi =
+        format!("OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=3 OMPI_COMM_WORLD_LOCAL_RANK=1 {mpich}");
+    let torchrun = format!("RANK=0 WORLD_SIZE=2 {open_mpi}");
+    let expected = [
+        (slurm, 4, 5, Some(4)),
+        (&mpich, 2, 4, Some(2)),
+        (&open_mpi, 1, 3, Some(1)),
+        (&torchrun, 0, 2, None),
+    ];
+    for (variables, rank, size, local_rank) in expected {
+        let launched = Launch { rank, size, local_rank, local_size: None, route: Route::Host };
+        assert_eq!(launch(variables).unwrap(), Some(launched));
+    }
+}
+
+#[test]
+fn slurm_lists_the_tasks_of_each_node() {
+    let step = "SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=11 SLURM_STEP_ID=3 SLURM_TASKS_PER_NODE=8(x4) COC_RENDEZVOUS_DIR=/x";
+    for (list, node, tasks) in [
+        ("3(x3),2", 2, Some(3)),
+        ("3(x3),2", 3, Some(2)),
+        ("2,9", 1, Some(9)),
+        ("2", 1, None),
+        ("?", 0, None),
+    ] {
+        let variables =
+            format!("{step} SLURM_STEP_TASKS_PER_NODE={list} SLURM_NODEID={node} PMI_RANK=0 PMI_SIZE=11");
+        assert_eq!(launch(&variables).unwrap().unwrap().local_size, tasks);
+    }
+}
+
+#[test]
+fn a_batch_script_and_an_interactive_shell_are_not_launched() {
+    for variables in ["ENVIRONMENT=BATCH", "SLURM_STEP_ID=4294967290", "SLURM_STEP_ID=-6", "SLURM_PROCID="] {
+        assert_eq!(launch(&format!("SLURM_PROCID=0 SLURM_NTASKS=8 {variables}")).unwrap(), None);
+    }
+}
+
+#[test]
+fn several_hosts_meet_in_the_folder_or_else_by_mpi() {
+    let mpirun = "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2";
+    let route = |variables: &str| launch(variables).map(|launch| launch.unwrap().route);
+    assert_eq!(route(&format!("{mpirun} COC_RENDEZVOUS_DIR=/x")).unwrap(), Route::Folder("/x".into()));
+    let srun = "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2)";
+    for variables in [mpirun, &format!("{srun} PMIX_RANK=0")] {
+        assert_eq!(route(variables).ok(), cfg!(feature = "mpi").then_some(Route::Mpi { forced: false }));
+    }
+    assert!(route(srun).unwrap_err().to_string().contains("only 2 of the 4 ranks are on this host"));
+}
+
+#[test]
+fn a_job_on_one_host_keeps_out_of_the_folder() {
+    let launched = launch("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 COC_RENDEZVOUS_DIR=/x").unwrap();
+    assert_eq!(launched.unwrap().route, Route::Host);
+}
+
+#[test]
+fn a_group_takes_the_launchers_local_rank_unless_its_ranks_are_one_tasks_children() {
+    let variables = "RANK=3 WORLD_SIZE=4 LOCAL_RANK=3 LOCAL_WORLD_SIZE=4";
+    let local_rank = |ranks| with_variables(variables, |environment| environment.local_rank_among(ranks));
+    assert_eq!([2, 8].map(local_rank), [Some(3), None]);
+}
+
+#[test]
+fn bad_variables_are_named() {
+    for (variables, fault) in [
+        ("RANK=0", "RANK is set, but WORLD_SIZE is not"),
+        ("RANK=-1 WORLD_SIZE=2", "RANK must be a whole number, not \"-1\""),
+        ("RANK=0 WORLD_SIZE=2 COC_FORCE_MPI=1", "COC_FORCE_MPI is set, but"),
+        ("PMI_RANK=0 PMI_SIZE=2 MPI_LOCALNRANKS=1 COC_RENDEZVOUS_DIR=/x", "set COC_JOB_ID"),
+    ] {
+        let error = launch(variables).unwrap_err();
+        assert!(error.to_string().contains(fault), "{error}");
+    }
+}
+
+#[test]
+fn the_users_job_id_comes_before_the_launchers() {
+    let job_id = |variables: &str| with_variables(variables, |environment| environment.job_id());
+    assert_eq!(job_id("RANK=0 MASTER_PORT=29500 SLURM_PROCID=0 SLURM_JOB_ID=7"), "29500");
+    assert_eq!(job_id("RANK=0 MASTER_PORT=29500 COC_JOB_ID=mine"), "mine");
+}
+
+#[test]
+fn limits_are_refused_before_anything_is_contacted() {
+    let refusals = [
+        (Domain::on_host("", 0, 1025), "1 to 1024 ranks"),
+        (Domain::in_folder("/x", "", 0, 0), "1 to 1024 ranks"),
+        (Domain::on_host("", 2, 2), "no rank 2"),
+        (Domain::on_host(&"x".repeat(257), 0, 1), "256 bytes"),
+    ];
+    for (domain, fault) in refusals {
+        assert!(domain.unwrap_err().to_string().contains(fault));
+    }
+}

@@ -1,0 +1,220 @@
+//! Attention whose ranks each own some of the heads.
+
+mod backward;
+mod on_mesh;
+
+use std::ops::Range;
+
+use super::batched::{Packed, Tile, checked_scale, rows_of_each};
+use super::check::{Expect, check_disjoint, parameters, shape};
+use super::kernels::Kernels;
+use super::{Heads, Mesh};
+use crate::context::Extents;
+use crate::{Context, DType, Error, Linear, Op, Result, TensorView, TensorViewMut};
+
+/// Queries are taken in tiles whose f32 scores have about this size, so that memory grows with S, not S^2.
+const TILE_BYTES: usize = 16 << 20;
+/// A tile of fewer queries would spend its time reading the keys.
+const FEWEST_TILE_QUERIES: usize = 64;
+
+/// Head-parallel self-attention: the QKV projection, attention on this rank's heads, and the output
+/// projection through [`Context::matmul_all_reduce`]. It only borrows its weights, and allocates nothing.
+///
+/// Input and output are `[batch, S, hidden]`, and the same on all ranks.
+#[derive(Clone, Debug)]
+pub struct Attention<'a> {
+    ctx: Context,
+    whole: Heads,
+    own: Heads,
+    qkv: [Option<Linear<'a>>; 3],
+    given_linears: usize,
+    output: Linear<'a>,
+    scale: f32,
+    causal: bool,
+    /// The mesh and its axis for the heads, if the weights were sharded tensors.
+    mesh: Option<(Mesh, usize)>,
+}
+
+/// Closes the domain if the engine's kernel panics, since this rank then misses its turn.
+struct AbortOnUnwind<'a>(&'a Context);
+
+impl Drop for AbortOnUnwind<'_> {
+    fn drop(&mut self) {
+        self.0.abort("the attention kernel panicked");
+    }
+}
+
+impl<'a> Attention<'a> {
+    /// A layer with all these `heads`, of which this rank owns `heads.shard(ctx.size(), ctx.rank())`.
+    ///
+    /// `qkv` is one linear that gives the share's packed Q, K and V, or three that give one each. `output`
+    /// takes the share's query features, and has the whole bias. The calls check them.
+    pub fn new(ctx: &Context, heads: Heads, qkv: &[Linear<'a>], output: &Linear<'a>) -> Self {
+        let uneven = !heads.query().len().is_multiple_of(ctx.size());
+        Self {
+            ctx: ctx.clone(),
+            whole: heads,
+            own: heads.shard(ctx.size(), ctx.rank()),
+            qkv: [0, 1, 2].map(|index| qkv.get(index).copied()),
+            given_linears: qkv.len(),
+            output: output.uneven(uneven),
+            scale: (heads.dim() as f64).sqrt().recip() as f32,
+            causal: false,
+            mesh: None,
+        }
+    }
+
+    /// Multiplies the scores, in f32. It is `1 / sqrt(dim)` by default.
+    #[must_use]
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Lets each position see only itself and those before it. It is off by default.
+    #[must_use]
+    pub fn causal(self, causal: bool) -> Self {
+        Self { causal, ..self }
+    }
+
+    /// This rank's share of the heads.
+    pub fn heads(&self) -> Heads {
+        self.own
+    }
+
+    /// Collective: attention within each of the `batch` sequences of `input`.
+    pub fn forward<'t>(
+        &self,
+        input: impl Into<TensorView<'t>>,
+        batch: usize,
+        output: impl Into<TensorViewMut<'t>>,
+    ) -> Result<()> {
+        let input = input.into();
+        let prepare = || Ok((rows_of_each("the input", input, batch)?, checked_scale(Some(self.scale))?));
+        let Self { whole, scale, causal, .. } = self;
+        let description =
+            format_args!("of {batch} sequences with {whole:?}, scale {scale} and causal {causal}");
+        let (length, _) = self.ctx.agree("attention", description, prepare())?;
+        self.forward_with(input, output.into(), |qkv, context| {
+            self.attend(&Packed { heads: self.own, qkv: qkv.view(), length }, context)
+        })
+    }
+
+    /// Collective: the two projections around the engine's own attention `kernel`.
+    ///
+    /// `kernel` gets this rank's packed QKV `[M, heads.packed_features()]`, which it may change, and must
+    /// fill the context `[M, heads.query_features()]`. It may call the context. On a device, make the layer
+    /// on a handle from [`Context::on_stream`], and queue the kernel on that stream. An error from `kernel`
+    /// is a refusal of the call.
+    pub fn forward_with<'t>(
+        &self,
+        input: impl Into<TensorView<'t>>,
+        output: impl Into<TensorViewMut<'t>>,
+        kernel: impl FnOnce(TensorViewMut<'_>, TensorViewMut<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (ctx, input, output) = (&self.ctx, input.into(), output.into());
+        let between = [self.own.packed_features(), self.own.query_features().len()];
+        let between = between.map(|cols| (input.dtype(), input.rows(), cols));
+        let prepare = || {
+            let expect = Expect::like(ctx, input);
+            self.check_qkv(expect, input)?;
+            self.check_output(expect)?;
+            expect.operand("the output", output.view(), [input.rows(), self.output.n()])?;
+            let linears = self.projections().map(|(linear, _)| linear).chain([&self.output]);
+            for (linear, _) in self.projections() {
+                ctx.check_products(input.dtype(), linear.parts().3)?;
+            }
+            check_disjoint([output.view()].into_iter(), linears.flat_map(parameters).chain([input]))?;
+            ctx.scratch(between)
+        };
+        let mut scratch = prepare().map_err(|error| self.decline(error))?;
+        let mut pieces = scratch.pieces();
+        let attend = || {
+            let (mut qkv, mut context) = (pieces.take(between[0])?, pieces.take(between[1])?);
+            for (linear, columns) in self.projections() {
+                ctx.pure_matmul(input, linear, qkv.reborrow().slice_cols(columns)?)?;
+            }
+            let guard = AbortOnUnwind(ctx);
+            let attended = kernel(qkv, context.reborrow());
+            std::mem::forget(guard);
+            attended.map(|()| context)
+        };
+        let context = attend().map_err(|error| self.refuse(error))?;
+        ctx.matmul_all_reduce(&context, &self.output, output)
+    }
+
+    /// For what the checks find. If that is `Unsupported`, all ranks find it.
+    fn decline(&self, reason: Error) -> Error {
+        self.ctx.decline(Op::MatmulAllReduce, reason.context("attention"))
+    }
+
+    /// For a later failure, which may be this rank's alone whatever its kind.
+    fn refuse(&self, reason: Error) -> Error {
+        self.ctx.refuse(Op::MatmulAllReduce, reason.context("attention"))
+    }
+
+    /// The linears of the QKV projection, each with its columns of packed QKV.
+    fn projections(&self) -> impl Iterator<Item = (&Linear<'a>, Range<usize>)> + Clone {
+        self.qkv.iter().flatten().scan(0, |start, linear| {
+            *start += linear.n();
+            Some((linear, *start - linear.n()..*start))
+        })
+    }
+
+    fn check_qkv(&self, expect: Expect, input: TensorView) -> Result<()> {
+        let (query, kv) = (self.own.query_features().len(), self.own.kv_features().len());
+        let expected: &[_] = match self.given_linears {
+            1 => &[("QKV", self.own.packed_features())],
+            3 => &[("Q", query), ("K", kv), ("V", kv)],
+            count => return Err(Error::invalid(format!("the QKV projection is 1 linear or 3, not {count}"))),
+        };
+        expect.operand("the input", input, shape(input))?;
+        for ((linear, _), &(name, features)) in self.projections().zip(expected) {
+            expect.linear(&self.ctx, format_args!("the {name} projection"), linear, input.cols())?;
+            if linear.n() != features {
+                return Err(Error::invalid(format!(
+                    "the {name} projection gives {} features, but this rank's query heads {:?} and KV heads {:?} \
+                     need {features}",
+                    linear.n(),
+                    self.own.query(),
+                    self.own.kv()
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    fn check_output(&self, expect: Expect) -> Result<()> {
+        expect.linear(&self.ctx, "the output projection", &self.output, self.own.query_features().len())
+    }
+
+    /// The built-in kernel. Under a causal mask, a tile leaves out the keys after its last query.
+    fn attend(&self, packed: &Packed, mut context: TensorViewMut) -> Result<()> {
+        let (ctx, heads, length) = (&self.ctx, self.own.query().len(), packed.length);
+        let most_queries = (TILE_BYTES / (4 * heads * length).max(1)).max(FEWEST_TILE_QUERIES);
+        let tensors = |queries: usize, keys: usize| -> [Extents; 2] {
+            [DType::F32, packed.qkv.dtype()].map(|dtype| (dtype, heads * queries, keys))
+        };
+        // Its size must not fall as the length grows, or a warm call could allocate.
+        let elements = (heads * length)
+            .saturating_mul(length)
+            .min((TILE_BYTES / 4).max(heads * length * FEWEST_TILE_QUERIES));
+        let mut scratch = ctx.scratch([DType::F32, packed.qkv.dtype()].map(|dtype| (dtype, 1, elements)))?;
+        for rows in packed.sequences() {
+            for first in rows.clone().step_by(most_queries) {
+                let queries = first..rows.end.min(first + most_queries);
+                let tile =
+                    Tile { keys: rows.start..if self.causal { queries.end } else { rows.end }, queries };
+                let mut pieces = scratch.pieces();
+                let [scores, weights] =
+                    tensors(tile.queries.len(), tile.keys.len()).map(|tensor| pieces.take(tensor));
+                let (mut scores, mut weights) = (scores?, weights?);
+                packed.scores(ctx, &tile, self.scale, scores.reborrow())?;
+                let mask = self.causal.then_some(tile.queries.len());
+                Kernels::On(ctx).softmax(scores.view(), mask, weights.reborrow())?;
+                packed.context(ctx, &tile, weights.view(), context.reborrow())?;
+            }
+        }
+        (0..2).for_each(|_| packed.count_one_product(ctx));
+        Ok(())
+    }
+}

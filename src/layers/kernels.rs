@@ -1,0 +1,240 @@
+//! The device's local kernels behind checks, so that the layers hold no `unsafe` of their own.
+
+use coc_core::{Batch, Epilogue, Kernel, Matmul, Matrix, Owner, Softmax, Sum};
+
+use crate::{
+    Activation, Context, DType, Device, Error, Linear, Queue, Result, TensorView, TensorViewMut, WeightLayout,
+};
+
+/// Where kernels are queued: on a context, or inside one of its collectives.
+pub(super) enum Kernels<'a, 'q> {
+    On(&'a Context),
+    Within(&'a mut Queue<'q>, Device),
+}
+
+/// `epilogue(scale * a b)`.
+#[derive(Clone, Copy)]
+pub(super) struct Product<'a> {
+    pub a: TensorView<'a>,
+    pub a_transposed: bool,
+    pub b: TensorView<'a>,
+    pub b_transposed: bool,
+    pub scale: f32,
+    pub accumulate: bool,
+    pub epilogue: Epilogue<TensorView<'a>>,
+}
+
+/// `count` equal windows on a matrix, each `step` rows and columns on from the one before.
+#[derive(Clone, Copy)]
+pub(super) struct Windows {
+    pub start: [usize; 2],
+    pub extents: [usize; 2],
+    pub step: [usize; 2],
+}
+
+impl<'a> Product<'a> {
+    pub fn new(a: TensorView<'a>, b: TensorView<'a>) -> Self {
+        let epilogue = Epilogue::NONE;
+        Self { a, a_transposed: false, b, b_transposed: false, scale: 1.0, accumulate: false, epilogue }
+    }
+
+    /// `linear` applied to `input`.
+    pub fn of_linear(input: TensorView<'a>, linear: &Linear<'a>) -> Self {
+        let (weight, layout, bias, activation) = linear.parts();
+        let epilogue = Epilogue { bias, activation };
+        Self { b_transposed: layout == WeightLayout::Nk, epilogue, ..Self::new(input, weight) }
+    }
+
+    /// The gradient of `linear`'s weight, in its layout.
+    pub fn of_weight_gradient(input: TensorView<'a>, grad_output: TensorView<'a>, linear: &Linear) -> Self {
+        let (a, b) =
+            if linear.parts().1 == WeightLayout::Nk { (grad_output, input) } else { (input, grad_output) };
+        Self { a_transposed: true, ..Self::new(a, b) }
+    }
+}
+
+impl Windows {
+    /// Windows of `extents`, one under the other from row `first_row`.
+    pub fn stacked(first_row: usize, extents: [usize; 2]) -> Self {
+        Self { start: [first_row, 0], extents, step: [extents[0], 0] }
+    }
+
+    fn whole(view: TensorView) -> Self {
+        Self { start: [0, 0], extents: [view.rows(), view.cols()], step: [0, 0] }
+    }
+
+    /// The first of `count` windows on `view`, and the elements from one to the next.
+    fn on(self, view: TensorView, count: usize) -> Result<(Matrix, usize)> {
+        let end = |axis: usize| {
+            let last = self.step[axis].saturating_mul(count - 1).saturating_add(self.start[axis]);
+            last.saturating_add(self.extents[axis])
+        };
+        let all = view.slice_rows(self.start[0]..end(0))?.slice_cols(self.start[1]..end(1))?;
+        let first = all.slice_rows(0..self.extents[0])?.slice_cols(0..self.extents[1])?;
+        let stride = if count > 1 { self.step[0] * view.pitch() + self.step[1] } else { 0 };
+        Ok((first.matrix(), stride))
+    }
+
+    fn are_disjoint(self, count: usize) -> bool {
+        count == 1 || (0..2).any(|axis| self.step[axis] >= self.extents[axis])
+    }
+}
+
+/// The layers check their arguments first, so this error is a fault of theirs.
+fn ensure(holds: bool, rule: &str) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::backend(format!("a layer broke a kernel's rule: {rule}"))) }
+}
+
+fn same_shape(a: TensorView, b: TensorView) -> bool {
+    (a.rows(), a.cols()) == (b.rows(), b.cols())
+}
+
+fn lower(epilogue: Epilogue<TensorView>, cols: usize) -> Result<Epilogue> {
+    ensure(epilogue.bias.is_none_or(|bias| (bias.rows(), bias.cols()) == (1, cols)), "the bias's shape")?;
+    Ok(Epilogue { bias: epilogue.bias.map(|bias| bias.matrix()), activation: epilogue.activation })
+}
+
+impl Kernels<'_, '_> {
+    pub fn multiply(&mut self, product: Product, out: TensorViewMut) -> Result<()> {
+        let windows = [product.a, product.b, out.view()].map(Windows::whole);
+        self.multiply_windows(product, out, 1, windows)
+    }
+
+    /// `count` products, of windows on `a` and `b` into windows on `out`.
+    pub fn multiply_windows(
+        &mut self,
+        product: Product,
+        out: TensorViewMut,
+        count: usize,
+        [on_a, on_b, on_out]: [Windows; 3],
+    ) -> Result<()> {
+        if count == 0 {
+            return Ok(());
+        }
+        let Product { a_transposed, b_transposed, scale, accumulate, epilogue, .. } = product;
+        let ((a, a_stride), (b, b_stride)) = (on_a.on(product.a, count)?, on_b.on(product.b, count)?);
+        let (first, out_stride) = on_out.on(out.view(), count)?;
+        let used = |stored: Matrix, transposed| match transposed {
+            true => (stored.cols, stored.rows),
+            false => (stored.rows, stored.cols),
+        };
+        let ((m, k), (inner, n)) = (used(a, a_transposed), used(b, b_transposed));
+        ensure(k == inner && (first.rows, first.cols) == (m, n), "a product's shapes")?;
+        ensure(a.dtype == b.dtype && [a.dtype, DType::F32].contains(&first.dtype), "a product's dtypes")?;
+        ensure(!accumulate || (first.dtype == DType::F32 && epilogue.is_none()), "accumulation is in f32")?;
+        ensure(on_out.are_disjoint(count), "a batch's outputs overlap")?;
+        let kernel = Kernel::Matmul(Matmul {
+            a_transposed,
+            scale,
+            accumulate,
+            epilogue: lower(epilogue, n)?,
+            batch: Batch { count, a_stride, b_stride, out_stride },
+            ..Matmul::new(a, b, b_transposed, first)
+        });
+        // SAFETY: the rules of a product were checked above, and every window lies within its view.
+        unsafe { self.launch(&kernel, [Some(product.a), Some(product.b), epilogue.bias], out) }
+    }
+
+    /// `out = epilogue(from)`, in `out`'s dtype.
+    pub fn convert(
+        &mut self,
+        from: TensorView,
+        epilogue: Epilogue<TensorView>,
+        out: TensorViewMut,
+    ) -> Result<()> {
+        ensure(same_shape(from, out.view()), "a conversion's shapes")?;
+        let (source, target) = (from.matrix(), out.view().matrix());
+        let kernel = match epilogue.is_none() && source.dtype == target.dtype {
+            true => Kernel::Copy { from: source, to: target },
+            false => Kernel::Sum(Sum::convert(source, lower(epilogue, from.cols())?, target)),
+        };
+        // SAFETY: the operands are whole views of one shape, and a copy's have one dtype.
+        unsafe { self.launch(&kernel, [Some(from), epilogue.bias, None], out) }
+    }
+
+    pub fn copy(&mut self, from: TensorView, out: TensorViewMut) -> Result<()> {
+        self.convert(from, Epilogue::NONE, out)
+    }
+
+    pub fn zero(&mut self, out: TensorViewMut) -> Result<()> {
+        self.fill(Activation::None, out)
+    }
+
+    /// Sets every element to `activation` of 0.
+    pub fn fill(&mut self, activation: Activation, out: TensorViewMut) -> Result<()> {
+        let kernel = Kernel::Sum(Sum::fill(Epilogue { bias: None, activation }, out.view().matrix()));
+        // SAFETY: it reads nothing, and writes one whole view.
+        unsafe { self.launch(&kernel, [None; 3], out) }
+    }
+
+    /// The softmax of each row of the f32 `scores`, masked as [`Softmax::causal_queries`] says.
+    pub fn softmax(
+        &mut self,
+        scores: TensorView,
+        causal_queries: Option<usize>,
+        out: TensorViewMut,
+    ) -> Result<()> {
+        let fits = |queries: usize| queries <= scores.cols() && scores.rows().is_multiple_of(queries);
+        ensure(scores.dtype() == DType::F32 && same_shape(scores, out.view()), "a softmax's operands")?;
+        ensure(causal_queries.is_none_or(fits), "a causal mask's extents")?;
+        let kernel =
+            Kernel::Softmax(Softmax { scores: scores.matrix(), out: out.view().matrix(), causal_queries });
+        // SAFETY: the rules of a softmax were checked above, and the operands are whole views.
+        unsafe { self.launch(&kernel, [Some(scores), None, None], out) }
+    }
+
+    /// # Safety
+    ///
+    /// `kernel` must keep its rules on shapes and dtypes, read only within `read` and `written`, and
+    /// write only within `written`.
+    unsafe fn launch(
+        &mut self,
+        kernel: &Kernel,
+        read: [Option<TensorView>; 3],
+        written: TensorViewMut,
+    ) -> Result<()> {
+        let written = written.into_view();
+        let device = match self {
+            Self::On(ctx) => ctx.device(),
+            Self::Within(_, device) => *device,
+        };
+        let views = [read[0], read[1], read[2], Some(written)];
+        ensure(views.iter().flatten().all(|view| view.device() == device), "an operand's device")?;
+        let overlaps = |view: &TensorView| view.matrix().overlaps(&written.matrix());
+        ensure(!read.iter().flatten().any(overlaps), "the output overlaps an input")?;
+        let owners: [Option<&Owner>; 4] = views.map(|view| view.and_then(|view| view.owner()));
+        // SAFETY: views are valid on their device until the work queued with them has ended, and the
+        // caller vouches for the rest.
+        unsafe {
+            match self {
+                Self::On(ctx) => ctx.launch(kernel, &owners),
+                Self::Within(queue, _) => queue.launch(kernel, &owners),
+            }
+        }
+    }
+}
+
+/// The elements of the packed `view` as `[rows, cols]`.
+pub(super) fn reshaped(view: TensorView<'_>, rows: usize, cols: usize) -> Result<TensorView<'_>> {
+    if (view.rows(), view.cols()) == (rows, cols) {
+        return Ok(view);
+    }
+    let matrix = view.matrix();
+    TensorView::extents_of(&[rows, cols])?;
+    ensure(matrix.is_packed() && rows * cols == matrix.rows * matrix.cols, "a reshape's extents")?;
+    // SAFETY: both cover the same run of elements.
+    Ok(unsafe {
+        TensorView::from_matrix(
+            Matrix::packed(matrix.ptr, matrix.dtype, rows, cols),
+            view.device(),
+            view.owner(),
+        )
+    })
+}
+
+/// As [`reshaped`], for writing.
+pub(super) fn reshaped_mut(view: TensorViewMut<'_>, rows: usize, cols: usize) -> Result<TensorViewMut<'_>> {
+    let view = reshaped(view.into_view(), rows, cols)?;
+    // SAFETY: these are the elements that were borrowed exclusively.
+    Ok(unsafe { TensorViewMut::from_matrix(view.matrix(), view.device(), view.owner()) })
+}

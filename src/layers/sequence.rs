@@ -1,0 +1,304 @@
+//! The two linears that enclose a tensor-parallel block whose ranks each hold a part of the sequence.
+
+use std::ops::Range;
+
+use coc_core::Epilogue;
+
+use super::check::{Expect, check_disjoint, parameters, shape};
+use super::gradients::{Gradients, Rows, Turn, transposed};
+use super::kernels::{Kernels, Product, reshaped, reshaped_mut};
+use crate::context::Scratch;
+use crate::{Context, DType, Error, Linear, Op, Result, TensorView, TensorViewMut, row_block};
+
+/// Sequence-parallel linears on a context. It only borrows: making one for each call costs nothing.
+///
+/// Activations are `[sequence, batch.., features]`, flattened into M rows, and the ranks divide the
+/// sequence as [`row_block`] does. **The sequence must be the first dimension.** Weight shards may
+/// differ in size between ranks. For the unfused form, pass a handle from [`Context::unfused`].
+#[derive(Clone, Copy, Debug)]
+pub struct SequenceParallel<'c> {
+    ctx: &'c Context,
+    batch: usize,
+    uneven: bool,
+}
+
+impl<'c> SequenceParallel<'c> {
+    /// For activations with one row at each position of the sequence.
+    pub fn new(ctx: &'c Context) -> Self {
+        Self { ctx, batch: 1, uneven: true }
+    }
+
+    /// The rows at each position: the product of the dimensions between the sequence and the features.
+    ///
+    /// It matters only where the ranks do not divide the sequence evenly. Then each rank has whole
+    /// positions, and its block must have no gaps between rows.
+    #[must_use]
+    pub fn batch(self, rows: usize) -> Self {
+        Self { batch: rows, ..self }
+    }
+
+    /// Promises that the weight shards have one size on all ranks, which a vendor's fused kernel may need.
+    #[must_use]
+    pub fn equal_shards(self, equal: bool) -> Self {
+        Self { uneven: !equal, ..self }
+    }
+
+    /// Gathers the ranks' `input` once, and applies each of `linears` to it: `outputs[i]` is `[M, N_i]`.
+    pub fn leading<'a>(
+        &self,
+        input: impl Into<TensorView<'a>>,
+        linears: &[Linear],
+        outputs: &mut [TensorViewMut],
+    ) -> Result<()> {
+        let (ctx, input) = (self.ctx, input.into());
+        let rows = outputs.first().map_or(0, |output| output.view().rows());
+        let check = || {
+            let expect = Expect::like(ctx, input);
+            check_counts(linears.len(), "outputs", outputs.len())?;
+            self.check_block(expect, "the input", input, rows, input.cols())?;
+            for (index, (linear, output)) in linears.iter().zip(&*outputs).enumerate() {
+                expect.linear(ctx, format_args!("linear {index}"), linear, input.cols())?;
+                expect.operand(format_args!("output {index}"), output.view(), [rows, linear.n()])?;
+            }
+            let read = linears.iter().flat_map(parameters).chain([input]);
+            check_disjoint(outputs.iter().map(TensorViewMut::view), read)
+        };
+        let plain = linears.len() == 1 && self.rows_per_unit(rows) == 1;
+        let op = if plain { Op::AllGatherMatmul } else { Op::AllGatherWith };
+        check().map_err(|error| ctx.decline(op, error))?;
+        if plain {
+            return ctx.all_gather_matmul(input, &linears[0].uneven(self.uneven), &mut outputs[0]);
+        }
+        self.gather(input, rows, |kernels, range, piece, _| {
+            linears.iter().zip(&mut *outputs).try_for_each(|(linear, output)| {
+                kernels
+                    .multiply(Product::of_linear(piece, linear), output.reborrow().slice_rows(range.clone())?)
+            })
+        })?;
+        self.count(Op::AllGatherMatmul, rows, linears);
+        Ok(())
+    }
+
+    /// From the gradients of [`leading`](Self::leading)'s outputs, those of its `input` and of each
+    /// linear's parameters. It gathers the input again, so only this rank's block need be kept.
+    pub fn leading_backward<'a>(
+        &self,
+        input: impl Into<TensorView<'a>>,
+        linears: &[Linear],
+        grad_outputs: &[TensorView],
+        grad_input: impl Into<TensorViewMut<'a>>,
+        gradients: &mut [Gradients],
+    ) -> Result<()> {
+        let (ctx, input, grad_input) = (self.ctx, input.into(), grad_input.into());
+        let rows = grad_outputs.first().map_or(0, TensorView::rows);
+        let prepare = || {
+            let expect = Expect::like(ctx, input);
+            check_counts(linears.len(), "output gradients", grad_outputs.len())?;
+            check_counts(linears.len(), "parameter gradients", gradients.len())?;
+            self.check_block(expect, "the input", input, rows, input.cols())?;
+            self.check_block(expect, "the input gradient", grad_input.view(), rows, input.cols())?;
+            for (index, linear) in linears.iter().enumerate() {
+                expect.linear(ctx, format_args!("linear {index}"), linear, input.cols())?;
+                expect.operand(
+                    format_args!("output gradient {index}"),
+                    grad_outputs[index],
+                    [rows, linear.n()],
+                )?;
+                gradients[index].check(expect, format_args!("linear {index}"), linear)?;
+            }
+            let read = linears.iter().flat_map(parameters).chain(grad_outputs.iter().copied()).chain([input]);
+            check_disjoint(gradients.iter().flat_map(Gradients::views).chain([grad_input.view()]), read)?;
+            ctx.scratch(gradients.iter().flat_map(|gradients| gradients.scratch(input.dtype(), rows, true)))
+        };
+        let plain = linears.len() == 1 && self.rows_per_unit(rows) == 1;
+        let op = if plain { Op::MatmulReduceScatter } else { Op::ReduceScatterWith };
+        let mut scratch = prepare().map_err(|error| ctx.decline(op, error))?;
+        if plain {
+            ctx.matmul_reduce_scatter(
+                grad_outputs[0],
+                &transposed(&linears[0]).uneven(self.uneven),
+                grad_input,
+            )?;
+        } else {
+            self.scatter(rows, grad_input, |kernels, range, mut partial| {
+                linears.iter().zip(grad_outputs).enumerate().try_for_each(|(index, (linear, grad))| {
+                    let product = Product::of_linear(grad.slice_rows(range.clone())?, &transposed(linear));
+                    kernels.multiply(Product { accumulate: index > 0, ..product }, partial.reborrow())
+                })
+            })?;
+            self.count(Op::MatmulReduceScatter, rows, linears);
+        }
+        self.gather(input, rows, |kernels, range, piece, turn| {
+            let mut sums = scratch.pieces();
+            for ((linear, grad), gradients) in linears.iter().zip(grad_outputs).zip(&mut *gradients) {
+                let rows = Rows { input: piece, grad_output: grad.slice_rows(range.clone())? };
+                gradients.add(kernels, &mut sums, rows, linear, turn)?;
+            }
+            Ok(())
+        })?;
+        self.count(Op::AllGatherMatmul, rows, linears);
+        Ok(())
+    }
+
+    /// `output` = this rank's block of the sum over all ranks of `input [M, K] x weight`. The bias and
+    /// the activation follow the sum.
+    pub fn trailing<'a>(
+        &self,
+        input: impl Into<TensorView<'a>>,
+        linear: &Linear<'a>,
+        output: impl Into<TensorViewMut<'a>>,
+    ) -> Result<()> {
+        let (ctx, input, output) = (self.ctx, input.into(), output.into());
+        let (rows, (weight, layout, bias, activation)) = (input.rows(), linear.parts());
+        let plain = self.rows_per_unit(rows) == 1;
+        let sum = (DType::F32, if plain { 0 } else { output.view().rows() }, linear.n());
+        let prepare = || -> Result<Scratch> {
+            let expect = Expect::like(ctx, input);
+            expect.operand("the input", input, shape(input))?;
+            expect.linear(ctx, "the linear", linear, input.cols())?;
+            self.check_block(expect, "the output", output.view(), rows, linear.n())?;
+            check_disjoint([output.view()].into_iter(), parameters(linear).chain([input]))?;
+            ctx.scratch([sum])
+        };
+        if plain {
+            prepare().map_err(|error| ctx.decline(Op::MatmulReduceScatter, error))?;
+            return ctx.matmul_reduce_scatter(input, &linear.uneven(self.uneven), output);
+        }
+        // The scatter below sees only f32 partials, so it cannot compare these.
+        let (dtype, with) = (input.dtype(), if bias.is_some() { "the whole bias" } else { "no bias" });
+        let description = format_args!("in {dtype} with {with} and activation {activation}");
+        let mut scratch = ctx.agree("trailing", description, prepare())?;
+        let (mut sum, bare) = (scratch.pieces().take(sum)?, Linear::new(weight, layout));
+        self.scatter(rows, sum.reborrow(), |kernels, range, partial| {
+            kernels.multiply(Product::of_linear(input.slice_rows(range)?, &bare), partial)
+        })?;
+        Kernels::On(ctx).convert(sum.view(), Epilogue { bias, activation }, output)?;
+        self.count(Op::MatmulReduceScatter, rows, &[bare]);
+        Ok(())
+    }
+
+    /// From this rank's block of the gradient of [`trailing`](Self::trailing)'s output, the gradients of
+    /// its `input` and its parameters. The bias's covers all M rows, so it needs no further sum.
+    pub fn trailing_backward<'a>(
+        &self,
+        input: impl Into<TensorView<'a>>,
+        linear: &Linear<'a>,
+        grad_output: impl Into<TensorView<'a>>,
+        grad_input: impl Into<TensorViewMut<'a>>,
+        mut gradients: Gradients,
+    ) -> Result<()> {
+        let (ctx, input, grad_output) = (self.ctx, input.into(), grad_output.into());
+        let (rows, mut grad_input) = (input.rows(), grad_input.into());
+        let prepare = || {
+            let expect = Expect::like(ctx, input);
+            expect.operand("the input", input, shape(input))?;
+            expect.linear(ctx, "the linear", linear, input.cols())?;
+            self.check_block(expect, "the output gradient", grad_output, rows, linear.n())?;
+            expect.operand("the input gradient", grad_input.view(), shape(input))?;
+            gradients.check(expect, "the linear", linear)?;
+            let read = parameters(linear).chain([input, grad_output]);
+            check_disjoint(gradients.views().chain([grad_input.view()]), read)?;
+            ctx.scratch(gradients.scratch(input.dtype(), rows, true))
+        };
+        let mut scratch = prepare().map_err(|error| ctx.decline(Op::AllGatherWith, error))?;
+        self.gather(grad_output, rows, |kernels, range, piece, turn| {
+            let target = grad_input.reborrow().slice_rows(range.clone())?;
+            kernels.multiply(Product::of_linear(piece, &transposed(linear)), target)?;
+            let rows = Rows { input: input.slice_rows(range)?, grad_output: piece };
+            gradients.add(kernels, &mut scratch.pieces(), rows, linear, turn)
+        })?;
+        self.count(Op::AllGatherMatmul, rows, &[*linear; 2]);
+        Ok(())
+    }
+
+    /// The rows that travel as one: 1 wherever dividing rows gives the same blocks as dividing positions.
+    fn rows_per_unit(&self, rows: usize) -> usize {
+        let even = self.batch == 0 || (rows / self.batch).is_multiple_of(self.ctx.size());
+        if even { 1 } else { self.batch }
+    }
+
+    /// Checks that `view` is this rank's block of `[rows, cols]`.
+    fn check_block(
+        &self,
+        expect: Expect,
+        name: &str,
+        view: TensorView,
+        rows: usize,
+        cols: usize,
+    ) -> Result<()> {
+        let (batch, rank, size) = (self.batch, self.ctx.rank(), self.ctx.size());
+        if !rows.is_multiple_of(batch) {
+            return Err(Error::invalid(format!("a batch of {batch} does not divide the {rows} rows")));
+        }
+        let unit = self.rows_per_unit(rows);
+        let own = row_block(rows / unit, size, rank).len() * unit;
+        if view.rows() != own {
+            return Err(Error::invalid(format!(
+                "{name} has {} rows, but rank {rank} of {size} holds {own} of the {rows} (batch {batch}). The \
+                 ranks divide the first dimension, so the sequence must come first",
+                view.rows()
+            )));
+        }
+        if unit > 1 && !view.matrix().is_packed() {
+            return Err(Error::invalid(format!(
+                "{name} has gaps between its rows, which a batch on an unevenly divided sequence does not \
+                 allow; pass a contiguous copy"
+            )));
+        }
+        TensorView::extents_of(&[rows / unit, cols.saturating_mul(unit)])?;
+        expect.operand(name, view, [own, cols])
+    }
+
+    /// Hands all `rows` to `visit`, in at least one piece.
+    fn gather(
+        &self,
+        block: TensorView,
+        rows: usize,
+        mut visit: impl FnMut(&mut Kernels, Range<usize>, TensorView, Turn) -> Result<()>,
+    ) -> Result<()> {
+        let (unit, cols, mut seen) = (self.rows_per_unit(rows), block.cols(), 0);
+        let units = reshaped(block, block.rows() / unit, cols * unit)?;
+        self.ctx.all_gather_with(units, rows / unit, |range, piece, queue| {
+            let range = range.start * unit..range.end * unit;
+            let turn = Turn { first: seen == 0, last: seen + range.len() == rows, all_rows: rows };
+            seen += range.len();
+            let piece = reshaped(piece, range.len(), cols)?;
+            visit(&mut Kernels::Within(queue, self.ctx.device()), range, piece, turn)
+        })?;
+        if rows > 0 {
+            return Ok(());
+        }
+        // Nothing travelled, but a product over no rows still has a result.
+        visit(&mut Kernels::On(self.ctx), 0..rows, reshaped(block, rows, cols)?, Turn::only(rows))
+    }
+
+    /// Asks `produce` for f32 partials of all `rows`, and leaves this rank's block of their sum.
+    fn scatter(
+        &self,
+        rows: usize,
+        block: TensorViewMut,
+        mut produce: impl FnMut(&mut Kernels, Range<usize>, TensorViewMut) -> Result<()>,
+    ) -> Result<()> {
+        let (unit, [own, cols]) = (self.rows_per_unit(rows), shape(block.view()));
+        let units = reshaped_mut(block, own / unit, cols * unit)?;
+        self.ctx.reduce_scatter_with(rows / unit, DType::F32, units, |range, partial, queue| {
+            let range = range.start * unit..range.end * unit;
+            let partial = reshaped_mut(partial, range.len(), cols)?;
+            produce(&mut Kernels::Within(queue, self.ctx.device()), range, partial)
+        })
+    }
+
+    fn count(&self, op: Op, rows: usize, linears: &[Linear]) {
+        linears.iter().for_each(|linear| self.ctx.count_product(op, [rows, linear.k(), linear.n()]));
+    }
+}
+
+fn check_counts(linears: usize, what: &str, count: usize) -> Result<()> {
+    match linears {
+        0 => Err(Error::invalid("a leading layer needs at least one linear")),
+        _ if linears != count => {
+            Err(Error::invalid(format!("there are {linears} linears, but {count} {what}")))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,181 @@
+//! Domains for your own integration tests: all ranks in one process, with a record of their calls,
+//! and faults on demand. The calls compute real results.
+//!
+//! ```
+//! use coc_ops::mock::{Fault, MockDomains};
+//! use coc_ops::{DType, ErrorKind, Op};
+//!
+//! // Rank 2 vanishes at its second call.
+//! let mock = MockDomains::new(3).inject(2, 1, Fault::Drop);
+//! let results = mock.run(|ctx| {
+//!     let mut hidden = ctx.zeros(DType::BF16, &[4, 8])?;
+//!     ctx.all_reduce_in_place(&mut hidden)?;
+//!     ctx.barrier()
+//! })?;
+//!
+//! let error = results[0].as_ref().unwrap_err();
+//! assert_eq!((error.kind(), error.rank_at_fault()), (ErrorKind::PeerFailed, Some(2)));
+//! let ops: Vec<Op> = mock.calls(0).iter().map(|call| call.op).collect();
+//! assert_eq!(ops, [Op::AllReduce, Op::Barrier]);
+//! # Ok::<(), coc_ops::Error>(())
+//! ```
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use coc_core::Call;
+
+use crate::{Backend, Context, ContextBuilder, DType, Domain, Error, ErrorKind, Op, Result, TensorView};
+
+/// What happens to a rank as it enters a call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// It is this late. Past the timeout, that is an error on every rank.
+    Delay(Duration),
+    /// It drops out of the domain, as if its process had been killed.
+    Drop,
+    /// Its call fails, as if its device had.
+    Fail,
+}
+
+/// A call that a rank made. Shapes are `[rows, columns]`, as stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RecordedCall {
+    /// The operation.
+    pub op: Op,
+    /// Whether the call only reserved or tuned for it.
+    pub preparing: bool,
+    /// The dtype of its input, or else of its output.
+    pub dtype: Option<DType>,
+    /// The input's shape, if the op has one.
+    pub input: Option<[usize; 2]>,
+    /// The weight's shape, if the op has one.
+    pub weight: Option<[usize; 2]>,
+    /// The output's shape, if the op has one.
+    pub output: Option<[usize; 2]>,
+    /// How it failed, if it did.
+    pub error: Option<ErrorKind>,
+}
+
+/// A set of mocked ranks. Their record outlives their contexts, and any failure.
+#[derive(Clone, Debug)]
+pub struct MockDomains {
+    size: usize,
+    builder: ContextBuilder,
+    faults: Vec<(usize, usize, Fault)>,
+    calls: Arc<Mutex<Vec<(usize, RecordedCall)>>>,
+}
+
+impl MockDomains {
+    /// `size` ranks that [`run`](Self::run) on the CPU backend, with one thread each.
+    pub fn new(size: usize) -> Self {
+        let builder = Context::builder().backend(Backend::Cpu).threads(1);
+        Self { size, builder, faults: Vec::new(), calls: Arc::default() }
+    }
+
+    /// Changes how [`run`](Self::run) joins: another backend, say, or a shorter timeout.
+    #[must_use]
+    pub fn configure(self, change: impl FnOnce(ContextBuilder) -> ContextBuilder) -> Self {
+        Self { builder: change(self.builder), ..self }
+    }
+
+    /// Makes `fault` befall `rank` at the call with index `call` in its record, counted from 0.
+    #[must_use]
+    pub fn inject(mut self, rank: usize, call: usize, fault: Fault) -> Self {
+        self.faults.push((rank, call, fault));
+        self
+    }
+
+    /// New domains, by rank, to join on threads of your own. The record starts afresh.
+    pub fn domains(&self) -> Result<Vec<Domain>> {
+        if let Some((rank, ..)) = self.faults.iter().find(|(rank, ..)| *rank >= self.size) {
+            return Err(Error::invalid(format!(
+                "a fault is set for rank {rank}, but there are {} ranks",
+                self.size
+            )));
+        }
+        let mut domains = Domain::threads(self.size)?;
+        self.record().clear();
+        for (rank, domain) in domains.iter_mut().enumerate() {
+            domain.mock = Some(MockRank { rank, entered: Arc::default(), set: Arc::new(self.clone()) });
+        }
+        Ok(domains)
+    }
+
+    /// Runs `rank_main` for each rank, on a thread and with a context of its own, and returns the
+    /// results by rank. A panic is passed on, once all ranks have ended.
+    pub fn run<T: Send>(&self, rank_main: impl Fn(Context) -> T + Sync) -> Result<Vec<T>> {
+        let domains = self.domains()?;
+        let ended: Vec<_> = thread::scope(|scope| {
+            let start = |domain: Domain| {
+                let thread = thread::Builder::new().name(format!("rank {}", domain.rank()));
+                thread.spawn_scoped(scope, || self.builder.clone().join(domain).map(&rank_main))
+            };
+            let threads: Vec<_> = domains.into_iter().map(start).collect();
+            let no_thread =
+                |error| Ok(Err(Error::setup(format!("a rank's thread could not be started: {error}"))));
+            threads.into_iter().map(|thread| thread.map_or_else(no_thread, |thread| thread.join())).collect()
+        });
+        let results: Vec<_> = ended
+            .into_iter()
+            .map(|ended| ended.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect();
+        results.into_iter().collect()
+    }
+
+    /// The calls that `rank` has made, in order, on its context and on those split from it.
+    pub fn calls(&self, rank: usize) -> Vec<RecordedCall> {
+        self.record().iter().filter(|(by, _)| *by == rank).map(|(_, call)| call.clone()).collect()
+    }
+
+    fn record(&self) -> MutexGuard<'_, Vec<(usize, RecordedCall)>> {
+        self.calls.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// A context's tie to its mock.
+#[derive(Clone)]
+pub(crate) struct MockRank {
+    rank: usize,
+    entered: Arc<std::sync::atomic::AtomicUsize>,
+    set: Arc<MockDomains>,
+}
+
+impl MockRank {
+    /// Records `call`, and runs `body` with the fault that is due, after any delay.
+    pub fn observe<T>(&self, call: &Call, body: impl FnOnce(Option<Fault>) -> Result<T>) -> Result<T> {
+        let shape = |view: Option<TensorView>| view.map(|view| [view.rows(), view.cols()]);
+        let recorded = RecordedCall {
+            op: call.op,
+            preparing: call.preparing,
+            dtype: call.input.or(call.output).map(|view| view.dtype()),
+            input: shape(call.input),
+            weight: shape(call.linear.map(|linear| linear.parts().0)),
+            output: shape(call.output),
+            error: None,
+        };
+        let position = {
+            let mut record = self.set.record();
+            record.push((self.rank, recorded));
+            record.len() - 1
+        };
+        let index = self.entered.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        let mut fatal = None;
+        for &(_, _, fault) in
+            self.set.faults.iter().filter(|(rank, call, _)| (*rank, *call) == (self.rank, index))
+        {
+            match fault {
+                Fault::Delay(delay) => thread::sleep(delay),
+                _ => fatal = Some(fault),
+            }
+        }
+        body(fatal).inspect_err(|error| {
+            if let Some((_, recorded)) = self.set.record().get_mut(position) {
+                recorded.error = Some(error.kind());
+            }
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! The tuning cache's file: `{"version": 1, "machines": {machine: {call: plan}}}`.
+//!
+//! Writers merge under a lock and replace the file whole, so readers need no lock.
+
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use serde_json::{Map, Value, json};
+
+/// It is in the file's name too, so that releases with different formats never overwrite each other.
+const VERSION: u64 = 1;
+/// Room for about 100,000 entries.
+const MOST_BYTES: u64 = 16 << 20;
+const MOST_LOCK_WAIT: Duration = Duration::from_secs(5);
+const LOCK_RETRY: Duration = Duration::from_millis(5);
+
+#[derive(Clone)]
+pub(super) struct Cache {
+    folder: PathBuf,
+}
+
+pub(super) fn default_folder() -> Option<PathBuf> {
+    let folder = |name: &str| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+    let user_cache = || folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    folder("COC_CACHE_DIR").or_else(|| Some(user_cache()?.join("coc-ops")))
+}
+
+impl Cache {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder }
+    }
+
+    pub fn file(&self) -> PathBuf {
+        self.folder.join(format!("tuning-v{VERSION}.json"))
+    }
+
+    /// The entries by machine. A missing file has none; so has a damaged one, with a warning.
+    pub fn read(&self) -> Map<String, Value> {
+        self.try_read().unwrap_or_else(|error| {
+            tracing::warn!("ignoring the tuning cache {}: {error}", self.file().display());
+            Map::new()
+        })
+    }
+
+    /// Damage is `InvalidData`.
+    fn try_read(&self) -> io::Result<Map<String, Value>> {
+        let damaged =
+            |reason: String| io::Error::new(io::ErrorKind::InvalidData, format!("it is damaged: {reason}"));
+        let about = match fs::metadata(self.file()) {
+            Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
+                return Ok(Map::new());
+            }
+            about => about?,
+        };
+        if !about.is_file() || about.len() > MOST_BYTES {
+            return Err(io::Error::other(format!("it is not a regular file of at most {MOST_BYTES} bytes")));
+        }
+        let bytes = fs::read(self.file())?;
+        let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
+        let mut whole: Map<String, Value> =
+            serde_json::from_slice(text).map_err(|error| damaged(error.to_string()))?;
+        match (whole.get("version").and_then(Value::as_u64), whole.remove("machines")) {
+            (Some(VERSION), Some(Value::Object(machines))) if machines.values().all(Value::is_object) => {
+                Ok(machines)
+            }
+            _ => Err(damaged(format!("it does not hold version {VERSION} of the format"))),
+        }
+    }
+
+    /// Adds or replaces one entry, and keeps all others. It waits at most `patience` for the lock.
+    pub fn insert(&self, machine: &str, call: &str, plan: Value, patience: Duration) -> io::Result<()> {
+        fs::create_dir_all(&self.folder)?;
+        let _lock = self.lock(patience.min(MOST_LOCK_WAIT))?;
+        // A file that merely cannot be read now may still hold entries, and is left alone.
+        let mut machines = match self.try_read() {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Map::new(),
+            machines => machines?,
+        };
+        machines.entry(machine).or_insert_with(|| json!({}))[call] = plan;
+        let text = format!("{:#}\n", json!({ "version": VERSION, "machines": machines }));
+        if text.len() as u64 > MOST_BYTES {
+            return Err(io::Error::other(format!(
+                "it is full at {MOST_BYTES} bytes; delete it to start again"
+            )));
+        }
+        // The lock makes one name enough, and the next writer replaces what a killed one left.
+        let draft = self.file().with_extension("new");
+        let write = || {
+            let mut file = File::create(&draft)?;
+            file.write_all(text.as_bytes())?;
+            file.sync_all()?;
+            fs::rename(&draft, self.file())
+        };
+        write().inspect_err(|_| drop(fs::remove_file(&draft)))
+    }
+
+    fn lock(&self, patience: Duration) -> io::Result<File> {
+        let lock = File::options().create(true).append(true).open(self.file().with_extension("lock"))?;
+        let deadline = Instant::now() + patience;
+        loop {
+            match lock.try_lock() {
+                Ok(()) => return Ok(lock),
+                Err(TryLockError::WouldBlock) if Instant::now() < deadline => thread::sleep(LOCK_RETRY),
+                Err(TryLockError::WouldBlock) => {
+                    return Err(io::Error::other(format!("another process held its lock for {patience:?}")));
+                }
+                Err(TryLockError::Error(error)) => return Err(error),
+            }
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! The plans that timing has shown to be best, and how all ranks come to hold the same ones.
+
+mod cache;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use coc_core::{Choice, Link, Problem, Strategy};
+use serde_json::{Map, Value, json};
+
+use crate::{Backend, Device, Result};
+use cache::Cache;
+
+/// Up to here each M is tuned on its own: the best plan changes quickly among few rows.
+const EXACT_ROWS: usize = 64;
+/// No backend offers nearly as many, so a larger count in a file is damage.
+const MOST_CHUNKS: u64 = 1 << 16;
+const ANY_LAYOUT: &str = "any layout";
+
+/// What [`Context::tune`](crate::Context::tune) found. Times are the slowest rank's.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Tuning {
+    /// The plan that such calls now take, in words.
+    pub plan: String,
+    /// The seconds of one call on it.
+    pub seconds: f64,
+    /// The seconds of one call on the cost model's plan.
+    pub default_seconds: f64,
+    /// The plans that were timed.
+    pub candidates: usize,
+    /// Those, in words, that were left out because their result was wrong.
+    pub rejected: Vec<String>,
+    /// The cache file, on the rank that saved the choice there. Failing to is a warning, not an error.
+    pub saved_to: Option<PathBuf>,
+}
+
+/// The tuned plans. Those of the communicating ops are the same on all ranks.
+pub(crate) struct Tuned {
+    choices: Mutex<HashMap<String, Choice>>,
+    cache: Option<Cache>,
+    machine: Machine,
+    /// The ranks may store their weights differently, so no choice may depend on this rank's layout.
+    pub any_layout: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Machine {
+    pub backend: Backend,
+    pub device: Device,
+    pub threads: usize,
+}
+
+impl Machine {
+    /// All that a timing depends on but the call: device, libraries and their versions.
+    fn key(self) -> String {
+        let info = self.backend.info().unwrap_or_default();
+        let (ordinal, threads) = match self.device {
+            Device::Cuda(ordinal) | Device::Ascend(ordinal) => (ordinal, None),
+            _ => (0, Some(format!("{} threads", self.threads))),
+        };
+        let own = format!("coc-ops {} for {}", env!("CARGO_PKG_VERSION"), crate::__private::TARGET);
+        let parts =
+            info.devices.get(ordinal).cloned().into_iter().chain(threads).chain([own]).chain(info.libraries);
+        parts.collect::<Vec<_>>().join("; ")
+    }
+}
+
+impl Tuned {
+    /// Collective. Rank 0's cache serves all ranks, so that no call ever has to negotiate its plan.
+    pub fn load(
+        link: &dyn Link,
+        machine: Machine,
+        folder: Option<PathBuf>,
+        any_layout: bool,
+    ) -> Result<Self> {
+        let cache = folder.or_else(cache::default_folder).map(Cache::new);
+        let stored = cache.as_ref().filter(|_| link.rank() == 0).map(Cache::read).unwrap_or_default();
+        let own = (!stored.is_empty()).then(|| stored.get(&machine.key())).flatten();
+        let shared = link.all_gather(own.map(Value::to_string).unwrap_or_default().as_bytes())?;
+        let entries: Map<String, Value> = serde_json::from_slice(&shared[0]).unwrap_or_default();
+        let choices = entries.into_iter().filter_map(|(key, entry)| {
+            let choice = decode(&entry);
+            if choice.is_none() && link.rank() == 0 {
+                tracing::warn!("ignoring the damaged tuning entry {key:?}: {entry}");
+            }
+            Some((key, choice??))
+        });
+        Ok(Self { choices: Mutex::new(choices.collect()), cache, machine, any_layout })
+    }
+
+    fn choices(&self) -> MutexGuard<'_, HashMap<String, Choice>> {
+        self.choices.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// `None` leaves it to the cost model.
+    pub fn get(&self, problem: &Problem, link: &dyn Link) -> Option<Choice> {
+        let choices = self.choices();
+        let layouts: &[&str] =
+            if self.any_layout { &[ANY_LAYOUT, "nk", "kn"] } else { &[problem.layout().name()] };
+        let tuned_for = |layout: &&str| choices.get(&key(problem, layout, link)).copied();
+        (!choices.is_empty()).then(|| layouts.iter().find_map(tuned_for)).flatten()
+    }
+
+    fn key(&self, problem: &Problem, link: &dyn Link) -> String {
+        key(problem, if self.any_layout { ANY_LAYOUT } else { problem.layout().name() }, link)
+    }
+
+    pub fn set(&self, problem: &Problem, link: &dyn Link, choice: Option<Choice>) {
+        match choice {
+            Some(choice) => self.choices().insert(self.key(problem, link), choice),
+            None => self.choices().remove(&self.key(problem, link)),
+        };
+    }
+
+    /// Returns the file, or warns. It gives up well before the peers would take this rank for late.
+    pub fn save(&self, problem: &Problem, link: &dyn Link, choice: Option<Choice>) -> Option<PathBuf> {
+        let Some(cache) = &self.cache else {
+            tracing::warn!("the tuned plan is not saved: there is no cache folder; set COC_CACHE_DIR");
+            return None;
+        };
+        let saved =
+            cache.insert(&self.machine.key(), &self.key(problem, link), encode(choice), link.timeout() / 2);
+        saved
+            .inspect_err(|error| {
+                tracing::warn!("the tuned plan is not saved to {}: {error}", cache.file().display())
+            })
+            .ok()?;
+        Some(cache.file())
+    }
+}
+
+impl Clone for Tuned {
+    /// A split's ranks may tune apart from the others, so it gets a table of its own.
+    fn clone(&self) -> Self {
+        Self { choices: Mutex::new(self.choices().clone()), cache: self.cache.clone(), ..*self }
+    }
+}
+
+/// The calls that share a tuned plan. It holds only what all ranks share.
+fn key(problem: &Problem, layout: &str, link: &dyn Link) -> String {
+    let (m, place) = (problem.extents().0, problem.place());
+    let rows = if m <= EXACT_ROWS { format!("m={m}") } else { format!("m<={}", m.next_power_of_two()) };
+    let extent = |shared: Option<usize>| shared.map_or("uneven".to_owned(), |extent| extent.to_string());
+    let (k, n) = (extent(problem.shared_k()), extent(problem.shared_n()));
+    let grid = problem.grid().map_or(String::new(), |grid| format!(" ({grid})"));
+    let hosts = if link.on_one_host() { "" } else { " on several hosts" };
+    let (op, dtype) = (problem.op(), problem.dtype());
+    format!("{op} {dtype} {layout} {rows} k={k} n={n} {} w={}{grid}{hosts}", place.reduction, place.size)
+}
+
+fn encode(choice: Option<Choice>) -> Value {
+    let Some(Choice { strategy, algorithm }) = choice else { return json!({ "strategy": "default" }) };
+    match strategy {
+        Strategy::Unfused => json!({ "strategy": "unfused", "algorithm": algorithm }),
+        Strategy::Fused => json!({ "strategy": "fused", "algorithm": algorithm }),
+        Strategy::Overlapped { chunks } => {
+            json!({ "strategy": "overlapped", "chunks": chunks, "algorithm": algorithm })
+        }
+    }
+}
+
+/// The inverse of `encode`, or `None` for a damaged entry.
+fn decode(entry: &Value) -> Option<Option<Choice>> {
+    let strategy = match entry["strategy"].as_str()? {
+        "default" => return Some(None),
+        "unfused" => Strategy::Unfused,
+        "fused" => Strategy::Fused,
+        "overlapped" => {
+            let chunks = entry["chunks"].as_u64().filter(|chunks| (1..=MOST_CHUNKS).contains(chunks))?;
+            Strategy::Overlapped { chunks: chunks as usize }
+        }
+        _ => return None,
+    };
+    Some(Some(Choice { strategy, algorithm: entry["algorithm"].as_u64()?.try_into().ok()? }))
+}
+
+/// A choice in words.
+pub(crate) fn describe(choice: Option<Choice>) -> String {
+    let Some(Choice { strategy, algorithm }) = choice else { return "the cost model's".to_owned() };
+    match strategy {
+        Strategy::Unfused => format!("unfused, algorithm {algorithm}"),
+        Strategy::Fused => format!("fused, algorithm {algorithm}"),
+        Strategy::Overlapped { chunks } => format!("overlapped in {chunks} chunks, algorithm {algorithm}"),
+    }
+}
