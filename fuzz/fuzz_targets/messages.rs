@@ -1,0 +1,5 @@
+//! Any bytes as a packet of the handshake, a letter between hosts, or the ranks' introductions.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coc_cpu_backend::fuzzing::read_messages(bytes));

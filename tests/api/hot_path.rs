@@ -1,0 +1,71 @@
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use coc_conformance::call_op;
+use coc_ops::{Backend, Context, DType, Domain, Grid2d, Linear, Op, row_block};
+
+thread_local!(static ALLOCATED: Cell<usize> = const { Cell::new(0) });
+
+/// Counts the bytes that each thread asks for.
+struct Counting;
+
+// SAFETY: it leaves the work to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATED.set(ALLOCATED.get() + layout.size());
+        // SAFETY: the caller's promises hold for it too.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
+        ALLOCATED.set(ALLOCATED.get() + layout.size());
+        // SAFETY: as above.
+        unsafe { System.alloc_zeroed(layout) }
+    }
+
+    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        // SAFETY: as above.
+        unsafe { System.dealloc(ptr, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+/// The bytes that a call of `op` on `m` rows allocates.
+fn allocated_by(ctx: &Context, op: Op, grid: Option<Grid2d>, linear: &Linear, m: usize) -> usize {
+    let zeros = |rows: usize, cols: usize| ctx.zeros(DType::BF16, &[rows, cols]).unwrap();
+    let block = row_block(m, 2, ctx.rank()).len();
+    let input = zeros(if op.gathers_rows() && grid.is_none() { block } else { m }, linear.k());
+    let (mut output, mut gathered) =
+        (zeros(if op.scatters_rows() { block } else { m }, linear.n()), zeros(m, linear.k()));
+    let before = ALLOCATED.get();
+    call_op(ctx, (op, grid), input.view(), linear, output.view_mut(), Some(gathered.view_mut())).unwrap();
+    ALLOCATED.get() - before
+}
+
+#[test]
+fn a_reserved_call_needs_no_workspace_and_a_repeated_one_allocates_nothing() {
+    let rank_main = |domain| {
+        let fused = Context::builder().backend(Backend::Cpu).threads(1).join(domain).unwrap();
+        let weight = fused.zeros(DType::BF16, &[2048, 16]).unwrap();
+        let linear = Linear::nk(&weight);
+        for (ctx, op) in [fused.clone(), fused.unfused()].iter().flat_map(|ctx| Op::FUSED.map(|op| (ctx, op)))
+        {
+            let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| Grid2d::new(1, 2, true));
+            grid.map_or_else(|| ctx.reserve(op, &linear, 1200), |grid| ctx.reserve_2d(grid, &linear, 1200))
+                .unwrap();
+            for m in [2, 1200, 514] {
+                // A plan takes some bytes, but far fewer than the smallest of these workspaces.
+                assert!(allocated_by(ctx, op, grid, &linear, m) < 256 << 10, "{op} on {m} rows");
+                assert_eq!(allocated_by(ctx, op, grid, &linear, m), 0, "{op} on {m} rows");
+            }
+        }
+    };
+    let ranks: Vec<_> = Domain::threads(2)
+        .unwrap()
+        .into_iter()
+        .map(|domain| std::thread::spawn(move || rank_main(domain)))
+        .collect();
+    ranks.into_iter().for_each(|rank| rank.join().unwrap());
+}

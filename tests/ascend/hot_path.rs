@@ -1,0 +1,149 @@
+//! Warm calls, reservations, and the engine's own memory and streams.
+
+use std::ffi::CStr;
+use std::ptr;
+
+use atb_sys::acl::{MALLOC_HUGE_FIRST, MEMCPY_DEVICE_TO_HOST, MEMCPY_HOST_TO_DEVICE};
+use coc_ops::{Activation, DType, Linear, Op, Reduction, TensorView, TensorViewMut, f16};
+
+use crate::case::{COMMUNICATING, Case};
+use crate::harness::{acl, ascend, count, count_here, engine_stream, scene};
+
+const CREATED: [&CStr; 3] = [c"CreateOperation", c"creations", c"allocations"];
+const LIVE: [&CStr; 2] = [c"live handles", c"live allocations"];
+
+#[test]
+fn a_thousand_warm_calls_create_nothing_and_leak_nothing() {
+    for size in [2, 3] {
+        scene("warm", size, &[], |rank| {
+            let ctx = rank.join();
+            let cases = COMMUNICATING.map(|op| Case { bias: op == Op::MatmulAllReduce, ..Case::new(op) });
+            let mut tensors = cases.map(|case| case.tensors(&ctx));
+            let mut round = || {
+                cases.iter().zip(&mut tensors).for_each(|(case, tensors)| case.call(&ctx, tensors).unwrap())
+            };
+            round();
+            let before = (CREATED.map(count_here), LIVE.map(count), count_here(c"host waits"));
+            (0..1000 / cases.len()).for_each(|_| round());
+            assert_eq!((CREATED.map(count_here), LIVE.map(count), count_here(c"host waits")), before);
+            assert_eq!(count(c"lcoc kernels"), if size == 2 { 1005 } else { 0 });
+            cases.iter().zip(&tensors).for_each(|(case, tensors)| case.check(&ctx, tensors));
+            drop((tensors, ctx));
+            assert_eq!(LIVE.map(count), [0, 0]);
+        });
+    }
+}
+
+#[test]
+fn an_engine_that_keeps_making_streams_does_not_pile_up_events() {
+    let case = Case::new(Op::PureMatmul);
+    scene("streams", 1, &[], |rank| {
+        let ctx = rank.join();
+        let (mut tensors, before) = (case.tensors(&ctx), count(c"live handles"));
+        for _ in 0..200 {
+            case.call(&engine_stream(&ctx).1, &mut tensors).unwrap();
+            ctx.synchronize().unwrap();
+        }
+        assert!(count(c"live handles") - before - 200 < 80);
+        case.check(&ctx, &tensors);
+    });
+}
+
+#[test]
+fn after_reserve_no_smaller_call_allocates_or_creates_an_operation() {
+    for (label, reduction, variables) in [
+        ("fast", Reduction::Fast, &[][..]),
+        ("exact", Reduction::Exact, &[]),
+        ("Ascend 950", Reduction::Exact, &[("COC_STAND_IN_SOC", "Ascend950PR_9599")]),
+    ] {
+        scene(label, 4, variables, |rank| {
+            for op in COMMUNICATING.into_iter().chain([Op::PureMatmul]) {
+                let ctx = rank.try_join(&op.to_string(), ascend().reduction(reduction)).unwrap();
+                let two_dim = op == Op::AllGatherMatmulReduceScatter;
+                let most = Case { m: 202, bias: !two_dim, ..Case::new(op) };
+                let tensors = most.tensors(&ctx);
+                let linear = most.linear(&tensors.weight, &tensors.bias);
+                if two_dim {
+                    ctx.reserve_2d(most.grid(4), &linear, most.m)
+                } else {
+                    ctx.reserve(op, &linear, most.m)
+                }
+                .unwrap();
+                for m in [1, 2, 4, 37, 200, 202].into_iter().filter(|m| !two_dim || m % 2 == 0) {
+                    let case = Case { m, ..most };
+                    let mut tensors = case.tensors(&ctx);
+                    let before = [c"allocations", c"CreateOperation"].map(count_here);
+                    case.call(&ctx, &mut tensors).unwrap();
+                    assert_eq!([c"allocations", c"CreateOperation"].map(count_here), before, "{case:?}");
+                    case.check(&ctx, &tensors);
+                }
+            }
+        });
+    }
+}
+
+/// The engine has buffers of [4, 8], and uses three columns of each from an odd offset.
+#[test]
+fn the_engines_pitched_pointers_and_changing_streams_are_accepted() {
+    for size in [2, 3] {
+        scene("engine", size, &[], |rank| {
+            let ctx = rank.join();
+            let (acl, device, bytes) = (acl(&ctx), ctx.device(), 4 * 8 * 2);
+            let buffer = |value: &dyn Fn(usize, usize) -> f32| {
+                let element =
+                    |at: usize| if (1..4).contains(&(at % 8)) { value(at / 8, at % 8 - 1) } else { f32::NAN };
+                let (values, mut memory) =
+                    (Vec::from_iter((0..32).map(element).map(f16::from_f32)), ptr::null_mut());
+                // SAFETY: both buffers hold `bytes`.
+                unsafe {
+                    acl.aclrtMalloc(&mut memory, bytes, MALLOC_HUGE_FIRST).unwrap();
+                    acl.aclrtMemcpy(memory, bytes, values.as_ptr().cast(), bytes, MEMCPY_HOST_TO_DEVICE)
+                        .unwrap();
+                }
+                memory
+            };
+            let input = buffer(&|row, col| row as f32 - col as f32);
+            let identity = buffer(&|row, col| f32::from(row == col));
+            let (middle, output) = (buffer(&|_, _| f32::NAN), buffer(&|_, _| f32::NAN));
+            let (strides, mut values) = (Some(&[8, 1][..]), [f16::ZERO; 32]);
+            let [(_, first), (last_stream, last)] = [(); 2].map(|()| engine_stream(&ctx));
+            // SAFETY: the buffers are never freed, and are read only after the last stream has ended.
+            unsafe {
+                let view = |memory: *mut std::ffi::c_void, rows| {
+                    TensorView::from_raw_parts(
+                        device,
+                        memory.wrapping_byte_add(2),
+                        DType::F16,
+                        &[rows, 3],
+                        strides,
+                    )
+                    .unwrap()
+                };
+                let linear = Linear::kn(view(identity, 3)).activation(Activation::Relu);
+                for (ctx, from, to) in [(first, input, middle), (last, middle, output)] {
+                    let to = TensorViewMut::from_raw_parts(
+                        device,
+                        to.wrapping_byte_add(2),
+                        DType::F16,
+                        &[4, 3],
+                        strides,
+                    );
+                    ctx.matmul_all_reduce(view(from, 4), &linear, to.unwrap()).unwrap();
+                }
+                acl.aclrtSynchronizeStreamWithTimeout(last_stream.as_raw(), 50_000).unwrap();
+                acl.aclrtMemcpy(values.as_mut_ptr().cast(), bytes, output, bytes, MEMCPY_DEVICE_TO_HOST)
+                    .unwrap();
+            }
+            ctx.status().unwrap();
+            assert_eq!(count(c"lcoc kernels"), if size == 2 { 2 } else { 0 });
+            for (at, value) in values.into_iter().enumerate() {
+                match (at / 8, at % 8) {
+                    (row, col @ 1..4) => {
+                        assert_eq!(f32::from(value), (row.saturating_sub(col - 1) * size * size) as f32)
+                    }
+                    _ => assert!(value.is_nan()),
+                }
+            }
+        });
+    }
+}

@@ -1,0 +1,11 @@
+//! The Ascend backend, through the real shim, against the stand-ins of `scripts/simulate ascend`.
+
+mod case;
+mod contexts;
+mod domains;
+mod failures;
+mod harness;
+mod hot_path;
+mod kernels;
+mod plans;
+mod schedules;

@@ -1,0 +1,79 @@
+//! Every plan that a tuner could pick.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use coc_core::{Backend, Call, Choice, Link, Place, Problem, Settings, Strategy};
+use coc_cpu_backend::SharedLink;
+use coc_ops::{Context, Op, Reduction, Stream};
+
+use crate::case::{COMMUNICATING, Case, Tensors};
+use crate::harness::{acl, engine_stream, scene};
+
+/// A bare backend beside the context that holds the tensors.
+fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, Place) {
+    let (rank, size) = (ctx.rank(), ctx.size());
+    let name = ctx.all_gather_bytes(coc_cpu_backend::random_token().as_bytes()).unwrap().remove(0);
+    let link = SharedLink::meet(str::from_utf8(&name).unwrap(), rank, size, Duration::from_secs(60)).unwrap();
+    let settings = Settings { device: None, local_rank: rank, threads: 1, reduction, lcoc_domain: None };
+    let backend = coc_ascend_backend::open(Arc::new(link) as Arc<dyn Link>, &settings).unwrap();
+    (backend, Place { rank, size, device: ctx.device(), reduction })
+}
+
+fn describe<'a>(case: &Case, tensors: &'a Tensors, size: usize) -> Call<'a> {
+    Call {
+        input: Some(tensors.input.view()),
+        linear: Some(case.linear(&tensors.weight, &tensors.bias)),
+        output: Some(tensors.output.view()),
+        gathered: (case.op == Op::AllGatherMatmulV2).then(|| tensors.gathered.view()),
+        grid: (case.op == Op::AllGatherMatmulReduceScatter).then(|| case.grid(size)),
+        ..Call::new(case.op)
+    }
+}
+
+fn enqueue(backend: &dyn Backend, place: Place, call: &Call, choice: Choice, stream: Option<Stream>) {
+    let plan = backend.plan(&Problem::new(place, call).unwrap(), Some(choice)).unwrap();
+    // SAFETY: the plan is that of these operands, which are owned tensors.
+    unsafe { plan.enqueue(&mut call.operands(), stream) }.unwrap();
+}
+
+#[test]
+fn every_choice_is_right() {
+    for (size, reduction) in [(3, Reduction::Exact), (4, Reduction::Fast)] {
+        scene("choices", size, &[], |rank| {
+            let ctx = rank.join();
+            let (backend, place) = open(&ctx, reduction);
+            for case in COMMUNICATING.map(|op| Case { m: 96, bias: true, ..Case::new(op) }) {
+                let choices = backend
+                    .choices(&Problem::new(place, &describe(&case, &case.tensors(&ctx), size)).unwrap());
+                assert!(choices.len() >= 4, "{choices:?}");
+                for choice in choices {
+                    let tensors = case.tensors(&ctx);
+                    enqueue(&*backend, place, &describe(&case, &tensors, size), choice, None);
+                    case.check(&ctx, &tensors);
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn an_engines_stream_that_waits_for_stuck_transfers_is_aborted_with_them() {
+    let case = Case::new(Op::MatmulAllReduce);
+    scene("overlapped", 2, &[], |rank| {
+        let ctx = rank.join();
+        let ((backend, place), tensors) = (open(&ctx, Reduction::Fast), case.tensors(&ctx));
+        let (stream, _) = engine_stream(&ctx);
+        if rank.rank == 0 {
+            let overlapped = Strategy::Overlapped { chunks: 2 }.into();
+            enqueue(&*backend, place, &describe(&case, &tensors, 2), overlapped, Some(stream));
+        }
+        rank.meet("queued");
+        if rank.rank == 1 {
+            rank.die();
+        }
+        // SAFETY: the stream is live.
+        let waited = unsafe { acl(&ctx).aclrtSynchronizeStreamWithTimeout(stream.as_raw(), 50_000) };
+        assert!(waited.unwrap_err().to_string().contains("107023"), "the stream is aborted");
+    });
+}

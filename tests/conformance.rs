@@ -1,0 +1,47 @@
+//! The conformance suite on the CPU backend, with threads as ranks.
+
+use coc_conformance::suite::{Outcome, checks};
+use coc_ops::mock::MockDomains;
+
+fn passes(size: usize, threads: usize, filter: &str) {
+    let ranks = MockDomains::new(size).configure(|builder| builder.threads(threads));
+    let counts = ranks.run(|ctx| {
+        let checks = checks(&ctx);
+        let chosen: Vec<_> = checks.iter().filter(|check| check.name.contains(filter)).collect();
+        for check in &chosen {
+            assert_eq!(check.run(&ctx, 0).unwrap(), Outcome::Passed, "{}", check.name);
+        }
+        chosen.len()
+    });
+    assert!(counts.unwrap()[0] >= 3);
+}
+
+macro_rules! at_sizes {
+    ($($name:ident: $size:literal,)+) => {
+        $(#[test]
+        fn $name() {
+            passes($size, 1, "");
+        })+
+    };
+}
+
+at_sizes! {
+    one_rank: 1,
+    two_ranks: 2,
+    three_ranks: 3,
+    four_ranks: 4,
+    five_ranks: 5,
+    six_ranks: 6,
+    seven_ranks: 7,
+    eight_ranks: 8,
+}
+
+#[test]
+fn sixteen_ranks_in_two_dimensions() {
+    passes(16, 1, "all_gather_matmul_reduce_scatter");
+}
+
+#[test]
+fn two_ranks_of_three_threads() {
+    passes(2, 3, "");
+}

@@ -1,0 +1,239 @@
+//! Reading a case file.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs;
+use std::path::Path;
+use std::str::FromStr;
+
+use coc_ops::__private::available_memory;
+use coc_ops::__private::limits::MAX_RANKS;
+use coc_ops::{DType, Error, Grid2d, Op, Result, WeightLayout, f16};
+use safetensors::tensor::TensorView as Stored;
+use safetensors::{Dtype, SafeTensorError, SafeTensors};
+
+use super::{Case, RankTensors, ensure};
+use crate::{HostTensor, Values};
+
+/// The largest case file.
+pub const MAX_FILE_BYTES: u64 = 64 << 30;
+
+const PARTS: [&str; 5] = ["input", "weight", "bias", "expected", "expected_gathered"];
+
+/// The file's metadata, and what the caller supplies where it has none.
+struct Metadata<'a> {
+    stored: HashMap<String, String>,
+    supplied: &'a [(&'a str, String)],
+}
+
+impl Case {
+    /// Reads and validates a case file. `supplied` gives, by key, metadata that the file may lack.
+    ///
+    /// It also returns the names of the tensors that mean nothing here. Errors name the file.
+    pub fn read(path: &Path, supplied: &[(&str, String)]) -> Result<(Self, Vec<String>)> {
+        let read = || {
+            let unreadable = |error| Error::invalid(format!("it cannot be read: {error}"));
+            let about = fs::metadata(path).map_err(unreadable)?;
+            ensure(about.is_file(), || "it is not a regular file".to_owned())?;
+            // The bytes, and tensors that take up to four times as much.
+            let limit = MAX_FILE_BYTES.min(available_memory().map_or(u64::MAX, |free| free / 5));
+            ensure(about.len() <= limit, || {
+                format!(
+                    "it is too large: {} bytes, where the limit with the available memory is {limit}",
+                    about.len()
+                )
+            })?;
+            Self::parse(&fs::read(path).map_err(unreadable)?, supplied)
+        };
+        read().map_err(|error| error.context(path.display()))
+    }
+
+    /// As `read`, from the file's bytes.
+    pub fn parse(bytes: &[u8], supplied: &[(&str, String)]) -> Result<(Self, Vec<String>)> {
+        let damaged = |error| describe_damage(bytes, &error);
+        let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
+        let metadata = Metadata { stored: header.metadata().clone().unwrap_or_default(), supplied };
+        let file = SafeTensors::deserialize(bytes).map_err(damaged)?;
+
+        let op: Op = metadata.require("op", |text| {
+            let op = Op::from_str(text).ok().filter(|op| op.has_matmul());
+            let known = Op::FUSED.map(Op::name).join(", ");
+            op.ok_or_else(|| Error::invalid(format!("unknown op {text:?}: expected one of {known}")))
+        })?;
+        let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| -> Result<_> {
+            let (ag_dim, rs_dim) = (metadata.require("ag_dim", number)?, metadata.require("rs_dim", number)?);
+            Ok(Grid2d::new(ag_dim, rs_dim, metadata.require("inner_dim_is_ag", boolean)?))
+        });
+        let (ranks, ignored) = read_ranks(&file)?;
+        let case = Self {
+            op,
+            layout: metadata.get("weight_layout", str::parse)?.map_or_else(|| infer_layout(&ranks), Ok)?,
+            activation: metadata.get("activation", str::parse)?.unwrap_or_default(),
+            grid: grid.transpose()?,
+            exact: metadata.get("exact", boolean)?.unwrap_or(false),
+            // Python writes a list with brackets.
+            expected_flops: metadata.get("expected_flops", |text| {
+                text.trim_matches(['[', ']']).split(',').map(number).collect()
+            })?,
+            ranks,
+        };
+        case.validate()?;
+        Ok((case, ignored))
+    }
+}
+
+fn describe_damage(bytes: &[u8], error: &SafeTensorError) -> Error {
+    let starts_well = bytes.get(8) == Some(&b'{');
+    Error::invalid(match error {
+        _ if bytes.is_empty() => "it is empty, not a safetensors file".to_owned(),
+        SafeTensorError::HeaderTooSmall => {
+            "it is cut short, or not a safetensors file: it has no header".to_owned()
+        }
+        SafeTensorError::InvalidHeaderLength if starts_well => {
+            "it is cut short: the safetensors header is truncated".to_owned()
+        }
+        SafeTensorError::MetadataIncompleteBuffer => {
+            "it is cut short or has trailing bytes: its length is not what its safetensors header says"
+                .to_owned()
+        }
+        _ => format!("it is not a valid safetensors file: {error}"),
+    })
+}
+
+impl Metadata<'_> {
+    fn get<T: PartialEq>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+        let stored = self.stored.get(key);
+        let supplied = self.supplied.iter().find(|(name, _)| *name == key).map(|(_, value)| value);
+        let read = |text: Option<&String>| text.map(|text| parse(text.trim())).transpose();
+        let flag = format!("--{}", key.replace('_', "-"));
+        let from_file = read(stored).map_err(|error| error.context(format_args!("metadata {key}")))?;
+        match (from_file, read(supplied).map_err(|error| error.context(&flag))?, stored.zip(supplied)) {
+            (Some(a), Some(b), Some((stored, supplied))) if a != b => {
+                Err(Error::invalid(format!("its metadata {key} is {stored:?}, but {flag} says {supplied:?}")))
+            }
+            (from_file, from_flag, _) => Ok(from_file.or(from_flag)),
+        }
+    }
+
+    fn require<T: PartialEq>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
+        let missing = || {
+            Error::invalid(format!("its metadata has no {key}; add it, or pass --{}", key.replace('_', "-")))
+        };
+        self.get(key, parse)?.ok_or_else(missing)
+    }
+}
+
+fn number<T: FromStr>(text: &str) -> Result<T> {
+    text.trim().parse().map_err(|_| Error::invalid(format!("{text:?} is not a whole number")))
+}
+
+fn boolean(text: &str) -> Result<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "1" => Ok(true),
+        "false" | "0" => Ok(false),
+        _ => Err(Error::invalid(format!("{text:?} is neither true nor false"))),
+    }
+}
+
+/// The rank and the position in `PARTS` that a tensor's name gives.
+fn parse_name(name: &str) -> Option<(usize, usize)> {
+    let (digits, part) = name.strip_prefix("rank")?.split_once('.')?;
+    let rank: usize = digits.parse().ok().filter(|rank: &usize| rank.to_string() == digits)?;
+    Some((rank, PARTS.iter().position(|&known| known == part)?))
+}
+
+fn read_ranks(file: &SafeTensors) -> Result<(Vec<RankTensors>, Vec<String>)> {
+    let (mut known, mut ignored) = (BTreeMap::new(), Vec::new());
+    for (name, tensor) in file.iter() {
+        match parse_name(name) {
+            Some(place) => drop(known.insert(place, (name, tensor))),
+            None => ignored.push(name.to_owned()),
+        }
+    }
+    ignored.sort();
+    let last = known.last_key_value().map_or(0, |((rank, _), _)| *rank);
+    ensure(last < MAX_RANKS, || {
+        format!("it has a rank {last}, but a domain can have at most {MAX_RANKS} ranks")
+    })?;
+    let rank = |rank: usize| {
+        let part = |index: usize| known.get(&(rank, index));
+        let required = |index: usize| {
+            let whole_rank = if known.range((rank, 0)..(rank + 1, 0)).next().is_none() {
+                format!(": it has nothing for rank {rank}")
+            } else {
+                String::new()
+            };
+            part(index).map_or_else(
+                || {
+                    Err(Error::invalid(format!(
+                        "the tensor rank{rank}.{} is missing{whole_rank}",
+                        PARTS[index]
+                    )))
+                },
+                operand,
+            )
+        };
+        Ok(RankTensors {
+            input: required(0)?,
+            weight: required(1)?,
+            bias: part(2).map(operand).transpose()?,
+            expected: part(3).map(expected).transpose()?,
+            expected_gathered: part(4).map(expected).transpose()?,
+        })
+    };
+    Ok(((0..=last).map(rank).collect::<Result<_>>()?, ignored))
+}
+
+fn operand((name, tensor): &(&str, Stored)) -> Result<HostTensor> {
+    let dtype = match tensor.dtype() {
+        Dtype::F16 => DType::F16,
+        Dtype::BF16 => DType::BF16,
+        Dtype::F32 => DType::F32,
+        other => {
+            return Err(Error::invalid(format!("{name} has dtype {other}, but must be F16, BF16 or F32")));
+        }
+    };
+    Ok(HostTensor::from_bytes(dtype, tensor.shape(), tensor.data()))
+}
+
+fn expected(named @ (name, tensor): &(&str, Stored)) -> Result<Values> {
+    let bytes = tensor.data();
+    let values = match tensor.dtype() {
+        Dtype::F64 => bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect(),
+        // It is the upper half of an f16.
+        Dtype::F8_E5M2 => bytes.iter().map(|&byte| f16::from_le_bytes([0, byte]).to_f64()).collect(),
+        Dtype::F8_E4M3 => bytes.iter().map(|&byte| from_e4m3(byte)).collect(),
+        Dtype::F16 | Dtype::BF16 | Dtype::F32 => return Ok(operand(named)?.to_values()),
+        other => {
+            let known = "F64, F32, F16, BF16, F8_E5M2 or F8_E4M3";
+            return Err(Error::invalid(format!("{name} has dtype {other}, but must be {known}")));
+        }
+    };
+    Ok(Values { shape: tensor.shape().to_vec(), values })
+}
+
+/// Its bits fit an f16, whose exponent's bias is larger by 8. It has no infinities.
+fn from_e4m3(byte: u8) -> f64 {
+    let (sign, magnitude) = (u16::from(byte & 0x80), u16::from(byte & 0x7f));
+    if magnitude == 0x7f { f64::NAN } else { 256.0 * f16::from_bits(sign << 8 | magnitude << 7).to_f64() }
+}
+
+/// The one layout that the shapes allow. If none does, validation says what is wrong with `kn`.
+fn infer_layout(ranks: &[RankTensors]) -> Result<WeightLayout> {
+    let fits = |layout| ranks.iter().all(|rank| rank.weight_extents(layout).0 == rank.input.extents().1);
+    match (fits(WeightLayout::Kn), fits(WeightLayout::Nk)) {
+        (true, true) => Err(Error::invalid(
+            "its metadata has no weight_layout, and a square weight fits both kn and nk; add it, or pass --weight-layout",
+        )),
+        (false, true) => Ok(WeightLayout::Nk),
+        _ => Ok(WeightLayout::Kn),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn e4m3_has_its_documented_range() {
+        assert_eq!([0x38, 0xfe, 0x01].map(super::from_e4m3), [1.0, -448.0, 1.0 / 512.0]);
+        assert!(super::from_e4m3(0x7f).is_nan());
+    }
+}

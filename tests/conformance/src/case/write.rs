@@ -1,0 +1,136 @@
+//! Writing case files and results, whole or not at all.
+
+use std::collections::HashMap;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use coc_ops::{DType, Error, ErrorKind, Result};
+use safetensors::Dtype;
+use safetensors::tensor::TensorView as Stored;
+use tempfile::NamedTempFile;
+
+use super::Case;
+use crate::{HostTensor, Values};
+
+/// A tensor as it is stored.
+pub struct NamedTensor {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    bytes: Vec<u8>,
+}
+
+impl NamedTensor {
+    /// From little-endian bytes, which must fill `shape`.
+    pub fn new(name: String, dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Self {
+        let dtype = match dtype {
+            DType::F16 => Dtype::F16,
+            DType::BF16 => Dtype::BF16,
+            _ => Dtype::F32,
+        };
+        Self { name, dtype, shape: shape.to_vec(), bytes }
+    }
+
+    fn of_operand(name: String, tensor: &HostTensor) -> Self {
+        Self::new(name, tensor.dtype(), tensor.shape(), tensor.to_bytes())
+    }
+
+    fn of_values(name: String, Values { shape, values }: &Values) -> Self {
+        let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        Self { name, dtype: Dtype::F64, shape: shape.clone(), bytes }
+    }
+}
+
+/// A safetensors file that is yet to be written.
+pub struct OutputFile {
+    path: PathBuf,
+}
+
+impl OutputFile {
+    /// Checks that a file can be put at `path`, and leaves nothing there.
+    pub fn new(path: &Path) -> Result<Self> {
+        // A link is written through, not replaced.
+        let file = Self { path: path.canonicalize().unwrap_or_else(|_| path.to_owned()) };
+        let checked = match file.path.metadata() {
+            Ok(about) if !about.is_file() => Err(io::Error::other("it is not a regular file")),
+            _ if path.to_string_lossy().ends_with(std::path::is_separator) || path.file_name().is_none() => {
+                Err(io::Error::other("it names no file"))
+            }
+            _ => file.draft().map(drop),
+        };
+        checked.map_err(|error| Error::invalid(file.failure(error).to_string()))?;
+        Ok(file)
+    }
+
+    /// Where it will be.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Writes it beside its place, and then moves it there.
+    pub fn write(&self, tensors: &[NamedTensor], metadata: Option<HashMap<String, String>>) -> Result<()> {
+        let write = || -> io::Result<()> {
+            let stored = tensors
+                .iter()
+                .map(|it| Stored::new(it.dtype, it.shape.clone(), &it.bytes).map(|view| (&it.name, view)));
+            let stored = stored.collect::<Result<Vec<_>, _>>().map_err(io::Error::other)?;
+            let bytes = safetensors::serialize(stored, metadata).map_err(io::Error::other)?;
+            let mut draft = self.draft()?;
+            draft.write_all(&bytes)?;
+            draft.as_file().sync_all()?;
+            draft.persist(&self.path)?;
+            Ok(())
+        };
+        write().map_err(|error| self.failure(error))
+    }
+
+    fn draft(&self) -> io::Result<NamedTempFile> {
+        let mut builder = tempfile::Builder::new();
+        // As for any new file, the umask decides.
+        #[cfg(unix)]
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+        builder.tempfile_in(
+            self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")),
+        )
+    }
+
+    fn failure(&self, error: io::Error) -> Error {
+        Error::new(ErrorKind::Io, format!("{} cannot be written: {error}", self.path.display()))
+    }
+}
+
+impl Case {
+    /// Validates it and writes it to `path`, whole or not at all.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        self.validate()?;
+        let mut metadata = vec![
+            ("op", self.op.to_string()),
+            ("weight_layout", self.layout.to_string()),
+            ("activation", self.activation.to_string()),
+            ("exact", self.exact.to_string()),
+        ];
+        if let Some(flops) = &self.expected_flops {
+            metadata.push(("expected_flops", flops.iter().map(u64::to_string).collect::<Vec<_>>().join(",")));
+        }
+        if let Some(grid) = self.grid {
+            metadata.push(("ag_dim", grid.ag_dim().to_string()));
+            metadata.push(("rs_dim", grid.rs_dim().to_string()));
+            metadata.push(("inner_dim_is_ag", grid.inner_dim_is_ag().to_string()));
+        }
+        let mut tensors = Vec::new();
+        for (rank, own) in self.ranks.iter().enumerate() {
+            let name = |part: &str| format!("rank{rank}.{part}");
+            for (part, tensor) in
+                [("input", Some(&own.input)), ("weight", Some(&own.weight)), ("bias", own.bias.as_ref())]
+            {
+                tensors.extend(tensor.map(|tensor| NamedTensor::of_operand(name(part), tensor)));
+            }
+            for (part, values) in [("expected", &own.expected), ("expected_gathered", &own.expected_gathered)]
+            {
+                tensors.extend(values.as_ref().map(|values| NamedTensor::of_values(name(part), values)));
+            }
+        }
+        let metadata = metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();
+        OutputFile::new(path)?.write(&tensors, Some(metadata))
+    }
+}

@@ -1,0 +1,150 @@
+//! The operations in float64, written from their definitions. It uses no code of the library.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+use std::ops::Range;
+
+use coc_ops::{Activation, Grid2d, Op, WeightLayout};
+
+use crate::case::Case;
+use crate::{HostTensor, Values};
+
+/// The multiplications that are spent on the typical size of a result whose values are given.
+const SCALE_BUDGET: usize = 1 << 26;
+
+/// What one rank must get.
+pub struct Expected {
+    /// Its output.
+    pub output: Values,
+    /// The stacked inputs that it multiplies.
+    pub gathered: Values,
+    /// The typical size of a result, for the tolerance.
+    pub scale: f64,
+}
+
+/// The rows that the member at `index` of `members` owns.
+pub fn block(rows: usize, members: usize, index: usize) -> Range<usize> {
+    let start =
+        |index: usize| (0..index).map(|before| rows / members + usize::from(before < rows % members)).sum();
+    start(index)..start(index + 1)
+}
+
+/// The ranks whose inputs `rank` stacks, and those whose products it adds. Both are in rank order.
+pub fn groups(op: Op, grid: Option<Grid2d>, size: usize, rank: usize) -> (Vec<usize>, Vec<usize>) {
+    let ranks_where =
+        |test: &dyn Fn(usize) -> bool| (0..size).filter(|&other| test(other)).collect::<Vec<_>>();
+    match (op, grid) {
+        (Op::AllGatherMatmulReduceScatter, Some(grid)) => {
+            let run = if grid.inner_dim_is_ag() { grid.ag_dim() } else { grid.rs_dim() };
+            let adjacent = ranks_where(&|other| other / run == rank / run);
+            let apart = ranks_where(&|other| other % run == rank % run);
+            if grid.inner_dim_is_ag() { (adjacent, apart) } else { (apart, adjacent) }
+        }
+        (Op::AllGatherMatmul | Op::AllGatherMatmulV2, _) => ((0..size).collect(), vec![rank]),
+        (Op::MatmulAllReduce | Op::MatmulReduceScatter, _) => (vec![rank], (0..size).collect()),
+        _ => (vec![rank], vec![rank]),
+    }
+}
+
+/// The rows of P that `rank` keeps. `summing` is its second group.
+pub fn kept_rows(op: Op, m: usize, summing: &[usize], rank: usize) -> Range<usize> {
+    match op {
+        Op::MatmulReduceScatter | Op::AllGatherMatmulReduceScatter => {
+            block(m, summing.len(), summing.partition_point(|&other| other < rank))
+        }
+        _ => 0..m,
+    }
+}
+
+/// `activation` by its formula.
+pub fn activate(activation: Activation, x: f64) -> f64 {
+    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
+    match activation {
+        Activation::Relu if x < 0.0 => 0.0,
+        Activation::LeakyRelu if x < 0.0 => 0.01 * x,
+        Activation::Gelu => 0.5 * x * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
+        Activation::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),
+        Activation::QuickGelu => x * sigmoid(1.702 * x),
+        Activation::Sigmoid => sigmoid(x),
+        Activation::Silu => x * sigmoid(x),
+        _ => x,
+    }
+}
+
+/// The root mean square of the finite values; 0 if there are none.
+pub fn rms(values: impl Iterator<Item = f64>) -> f64 {
+    let (sum, count) = values
+        .filter(|value| value.is_finite())
+        .fold((0.0, 0_u64), |(sum, count), value| (sum + value * value, count + 1));
+    (sum / count.max(1) as f64).sqrt()
+}
+
+/// Adds `x weight` to `sums`, where `x` holds whole rows of K values and `sums` as many of N.
+pub fn add_product(sums: &mut [f64], x: &[f64], weight: &HostTensor, layout: WeightLayout) {
+    let (stored_rows, stored_cols) = weight.extents();
+    if weight.count() == 0 {
+        return;
+    }
+    let mut stored = vec![0.0; stored_cols];
+    for index in 0..stored_rows {
+        stored.iter_mut().enumerate().for_each(|(col, value)| *value = weight.at(index * stored_cols + col));
+        if layout == WeightLayout::Nk {
+            for (sums, x) in sums.chunks_mut(stored_rows).zip(x.chunks(stored_cols)) {
+                sums[index] += x.iter().zip(&stored).map(|(x, w)| x * w).sum::<f64>();
+            }
+        } else {
+            for (sums, x) in sums.chunks_mut(stored_cols).zip(x.chunks(stored_rows)) {
+                sums.iter_mut().zip(&stored).for_each(|(sum, w)| *sum += x[index] * w);
+            }
+        }
+    }
+}
+
+impl Case {
+    fn stacked_inputs(&self, rank: usize) -> Vec<f64> {
+        self.groups(rank).0.iter().flat_map(|&member| self.ranks[member].input.to_values().values).collect()
+    }
+
+    /// Every `step`th row of the rank's results before activation and scattering, and their typical size.
+    fn before_activation(&self, rank: usize, step: usize) -> (Vec<f64>, f64) {
+        let ((m, _, n), (_, summing)) = (self.extents(rank), self.groups(rank));
+        let mut sums = vec![0.0; m.div_ceil(step) * n];
+        let (mut inputs, mut total_k) = (Vec::new(), 0);
+        for &member in &summing {
+            let k = self.extents(member).1;
+            let x: Vec<f64> =
+                self.stacked_inputs(member).chunks(k.max(1)).step_by(step).flatten().copied().collect();
+            add_product(&mut sums, &x, &self.ranks[member].weight, self.layout);
+            inputs.extend(x);
+            total_k += k;
+        }
+        if let Some(bias) = &self.ranks[rank].bias {
+            sums.iter_mut().enumerate().for_each(|(index, sum)| *sum += bias.at(index % n));
+        }
+        let weights = summing.iter().map(|&member| &self.ranks[member].weight);
+        let weights = weights.flat_map(|weight| (0..weight.count()).map(|index| weight.at(index)));
+        let scale =
+            rms(sums.iter().copied()).max((total_k as f64).sqrt() * rms(inputs.into_iter()) * rms(weights));
+        (sums, scale)
+    }
+
+    /// What `rank` must get, by the definition of the op.
+    pub fn reference(&self, rank: usize) -> Expected {
+        let ((m, k, n), (sums, scale)) = (self.extents(rank), self.before_activation(rank, 1));
+        let rows = kept_rows(self.op, m, &self.groups(rank).1, rank);
+        let values =
+            sums[rows.start * n..rows.end * n].iter().map(|&sum| activate(self.activation, sum)).collect();
+        Expected {
+            output: Values { shape: vec![rows.len(), n], values },
+            gathered: Values { shape: vec![m, k], values: self.stacked_inputs(rank) },
+            scale,
+        }
+    }
+
+    /// The typical size of the rank's results. For a large case it is taken from evenly spaced rows.
+    pub fn scale(&self, rank: usize) -> f64 {
+        let (m, _, n) = self.extents(rank);
+        let total_k: usize = self.groups(rank).1.iter().map(|&member| self.extents(member).1).sum();
+        let rows = (SCALE_BUDGET / (total_k * n).max(1)).max(4);
+        self.before_activation(rank, m.div_ceil(rows).max(1)).1
+    }
+}

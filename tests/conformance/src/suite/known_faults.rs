@@ -1,0 +1,197 @@
+//! Faults that libraries of this kind are known for, each with the right answer written out.
+
+use coc_ops::{Activation, DType, Grid2d, Linear, Op, Result, WeightLayout};
+
+use super::{Extents, Listed, Trial, random_case};
+use crate::case::{Case, RankTensors};
+use crate::{HostTensor, Staged, Tolerance, run_case};
+
+pub(super) const CHECKS: &[Listed] = &[
+    ("bias is added once", bias_is_added_once),
+    ("a square weight follows its layout", square_weight),
+    ("the activation follows the sum", activation_follows_the_sum),
+    ("no rows are stale when M changes", changing_sizes),
+    ("the gathered output is the caller's", gathered_output_is_kept),
+    ("row pitch is honoured", row_pitch),
+    ("empty ranks take part", empty_ranks),
+    ("an overwritten weight is read again", overwritten_weight),
+];
+
+pub(super) const EXACT_SUMS: &[Listed] = &[
+    ("partials are not rounded", partials_are_not_rounded),
+    ("partials are added in rank order", rank_order),
+];
+
+/// The three ops that add across all ranks.
+fn sums_over_all(size: usize) -> [(Op, Option<Grid2d>); 3] {
+    let grid = Some(Grid2d::new(1, size, true));
+    [(Op::MatmulAllReduce, None), (Op::MatmulReduceScatter, None), (Op::AllGatherMatmulReduceScatter, grid)]
+}
+
+impl Trial<'_> {
+    fn case_of(&self, op: Op, rank: impl Fn(usize) -> RankTensors) -> Case {
+        Case::new(op, WeightLayout::Nk, (0..self.ctx.size()).map(rank).collect())
+    }
+
+    /// Every row of the output must be `row`, on the default and the unfused plan.
+    fn expect_rows(&mut self, case: &Case, row: &[f64]) -> Result<()> {
+        for ctx in [self.ctx.clone(), self.ctx.unfused()] {
+            let output = run_case(&ctx, case, [0; 4])?.output;
+            let (op, (rows, _)) = (case.op, case.output_extents(ctx.rank()));
+            self.expect_values(
+                format_args!("{op} on {rows} rows"),
+                &output,
+                &row.repeat(rows),
+                Tolerance::NONE,
+            );
+        }
+        Ok(())
+    }
+
+    /// Sums in which rank `r` multiplies `rows` copies of `input(r)` by ones.
+    fn expect_sums<const K: usize>(
+        &mut self,
+        rows: usize,
+        activation: Activation,
+        input: impl Fn(usize) -> [f32; K],
+        expected: f64,
+    ) -> Result<()> {
+        let (dtype, size) = (self.dtype, self.ctx.size());
+        for (op, grid) in sums_over_all(size) {
+            let rows = if grid.is_some() { rows.next_multiple_of(size) } else { rows };
+            let operands = |rank| {
+                let weight = HostTensor::from_rows(dtype, &[[1.0; K]; 3]);
+                RankTensors::new(HostTensor::from_rows(dtype, &vec![input(rank); rows]), weight, None)
+            };
+            self.expect_rows(&Case { grid, activation, ..self.case_of(op, operands) }, &[expected; 3])?;
+        }
+        Ok(())
+    }
+}
+
+fn bias_is_added_once(trial: &mut Trial) -> Result<()> {
+    let (dtype, size) = (trial.dtype, trial.ctx.size());
+    let operands = |_| {
+        let bias = Some(HostTensor::from_rows(dtype, &[[100.0, 200.0, 300.0]]));
+        RankTensors::new(
+            HostTensor::from_fn(dtype, (size, 2), |_, _| 0.0),
+            HostTensor::from_fn(dtype, (3, 2), |_, _| 1.0),
+            bias,
+        )
+    };
+    let square = (Op::AllGatherMatmulReduceScatter, Some(Grid2d::new(2, size / 2, true)));
+    for (op, grid) in sums_over_all(size).into_iter().chain(size.is_multiple_of(2).then_some(square)) {
+        trial.expect_rows(&Case { grid, ..trial.case_of(op, operands) }, &[100.0, 200.0, 300.0])?;
+    }
+    Ok(())
+}
+
+fn square_weight(trial: &mut Trial) -> Result<()> {
+    let dtype = trial.dtype;
+    let weight = HostTensor::from_rows(dtype, &[[1.0, 2.0], [3.0, 4.0]]);
+    let operands = |_| RankTensors::new(HostTensor::from_rows(dtype, &[[1.0, 0.0]]), weight.clone(), None);
+    for op in [Op::PureMatmul, Op::AllGatherMatmul] {
+        trial.expect_rows(&Case { layout: WeightLayout::Kn, ..trial.case_of(op, operands) }, &[1.0, 2.0])?;
+        trial.expect_rows(&trial.case_of(op, operands), &[1.0, 3.0])?;
+    }
+    Ok(())
+}
+
+fn activation_follows_the_sum(trial: &mut Trial) -> Result<()> {
+    let last = trial.ctx.size() - 1;
+    trial.expect_sums(2, Activation::Relu, |rank| [f32::from(rank == 0), -f32::from(rank == last)], 0.0)
+}
+
+fn partials_are_not_rounded(trial: &mut Trial) -> Result<()> {
+    let (big, last) = (if trial.dtype == DType::F16 { 2048.0 } else { 256.0 }, trial.ctx.size() - 1);
+    let input = |rank| [big * f32::from(rank == 0), f32::from(rank == 0), -big * f32::from(rank == last)];
+    trial.expect_sums(1, Activation::None, input, 1.0)
+}
+
+/// From left to right in f32, the first small partial is lost and the second is not.
+fn rank_order(trial: &mut Trial) -> Result<()> {
+    let (big, small) = match trial.dtype {
+        DType::F32 => (1e8, 1.0),
+        _ => (32768.0, 1.0 / 4096.0),
+    };
+    let partials = [big, small, -big, small];
+    let expected = partials.iter().take(trial.ctx.size()).fold(0.0_f32, |sum, partial| sum + partial);
+    for rows in [1, 7, 1100] {
+        let input = |rank: usize| [partials.get(rank).copied().unwrap_or(0.0)];
+        trial.expect_sums(rows, Activation::None, input, f64::from(expected))?;
+    }
+    Ok(())
+}
+
+fn changing_sizes(trial: &mut Trial) -> Result<()> {
+    for m in [2, 1026, 14, 8192, 2] {
+        let extents = Extents { m, k: 8, n: 4, uneven: false };
+        let case =
+            random_case(&mut trial.rng, Op::AllGatherMatmul, trial.dtype, trial.ctx.size(), extents, true);
+        trial.verify(&case)?;
+    }
+    Ok(())
+}
+
+fn gathered_output_is_kept(trial: &mut Trial) -> Result<()> {
+    let (ctx, dtype, size) = (trial.ctx, trial.dtype, trial.ctx.size());
+    let weight = HostTensor::from_rows(dtype, &[[1.0]]).upload(ctx)?;
+    let mut kept = Vec::new();
+    for sign in [1.0, -1.0] {
+        let input = HostTensor::from_rows(dtype, &[[sign * (ctx.rank() % 256) as f32]]).upload(ctx)?;
+        let (mut output, mut gathered) =
+            (Staged::output(ctx, dtype, (size, 1), 0)?, Staged::output(ctx, dtype, (size, 1), 0)?);
+        ctx.all_gather_matmul_v2(&input, &Linear::nk(&weight), output.view_mut()?, gathered.view_mut()?)?;
+        kept.push(gathered);
+    }
+    let expected: Vec<_> = (0..size).map(|rank| (rank % 256) as f64).collect();
+    trial.expect_values("the first call's gathered rows", &kept[0].result(ctx)?, &expected, Tolerance::NONE);
+    Ok(())
+}
+
+/// Columns 2..6 of a buffer of 8, with NaN on both sides.
+fn row_pitch(trial: &mut Trial) -> Result<()> {
+    for op in Op::FUSED {
+        let extents = Extents { m: 4 * trial.ctx.size(), k: 4, n: 4, uneven: false };
+        let case = random_case(&mut trial.rng, op, trial.dtype, trial.ctx.size(), extents, true);
+        trial.verify_on(trial.ctx, &case, [2; 4])?;
+    }
+    Ok(())
+}
+
+fn empty_ranks(trial: &mut Trial) -> Result<()> {
+    for op in Op::FUSED {
+        for (m, k, n, uneven) in [
+            (1, 4, 3, false),
+            (0, 4, 3, false),
+            (3, 0, 3, false),
+            (3, 1, 1, true),
+            (3, 4, 0, false),
+            (5, 4, 3, false),
+        ] {
+            let case = random_case(
+                &mut trial.rng,
+                op,
+                trial.dtype,
+                trial.ctx.size(),
+                Extents { m, k, n, uneven },
+                true,
+            );
+            trial.verify(&case)?;
+        }
+    }
+    Ok(())
+}
+
+fn overwritten_weight(trial: &mut Trial) -> Result<()> {
+    let (ctx, dtype) = (trial.ctx, trial.dtype);
+    let input = HostTensor::from_rows(dtype, &[[f32::from(ctx.rank() == 0), 0.0]]).upload(ctx)?;
+    let mut weight = ctx.zeros(dtype, &[1, 2])?;
+    for value in [3.0, 6.0] {
+        ctx.copy(HostTensor::from_rows(dtype, &[[value, 1.0]]).view()?, &mut weight)?;
+        let mut output = Staged::output(ctx, dtype, (1, 1), 0)?;
+        ctx.matmul_all_reduce(&input, &Linear::nk(&weight), output.view_mut()?)?;
+        trial.expect_values("the output", &output.result(ctx)?, &[f64::from(value)], Tolerance::NONE);
+    }
+    Ok(())
+}

@@ -1,0 +1,76 @@
+//! Seeded cases with different data on every rank.
+
+use coc_ops::{Activation, DType, Grid2d, Op, WeightLayout};
+
+use crate::HostTensor;
+use crate::case::{Case, RankTensors};
+use crate::reference::{block, groups};
+
+/// The size of a case.
+#[derive(Clone, Copy, Debug)]
+pub struct Extents {
+    /// All rows. For the 2D op they are rounded up to suit the grid.
+    pub m: usize,
+    /// The largest K.
+    pub k: usize,
+    /// The largest N.
+    pub n: usize,
+    /// Whether the ranks that may have a smaller K or N do.
+    pub uneven: bool,
+}
+
+/// Any grid of `size` ranks.
+pub(super) fn random_grid(rng: &mut fastrand::Rng, size: usize) -> Grid2d {
+    let divisors: Vec<_> = (1..=size).filter(|&dim| size.is_multiple_of(dim)).collect();
+    let ag_dim = divisors[rng.usize(..divisors.len())];
+    Grid2d::new(ag_dim, size / ag_dim, rng.bool())
+}
+
+/// A valid case with any layout, grid and bias. With `integers`, every partial sum is a whole number
+/// that bf16 holds, so the result must be exact; otherwise the case has any activation.
+pub fn random_case(
+    rng: &mut fastrand::Rng,
+    op: Op,
+    dtype: DType,
+    size: usize,
+    extents: Extents,
+    integers: bool,
+) -> Case {
+    let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| random_grid(rng, size));
+    let unit = |grid: Grid2d| {
+        (1..=size).find(|rows| rows.is_multiple_of(grid.ag_dim()) && rows.is_multiple_of(grid.rs_dim()))
+    };
+    let m = extents.m.next_multiple_of(grid.and_then(unit).unwrap_or(1));
+    let (layout, has_bias) = (WeightLayout::ALL[rng.usize(..2)], rng.bool());
+    let mut widths = |most: usize| -> Vec<usize> {
+        (0..size).map(|_| if extents.uneven { most.saturating_sub(rng.usize(..3)) } else { most }).collect()
+    };
+    let (ks, ns) = (widths(extents.k), widths(extents.n));
+    // With at most 200 factors of 1 in a sum, and the bias, no partial sum can pass 256.
+    let spacing = (extents.k * size).div_ceil(200).max(1);
+    let rank = |rank: usize| {
+        let (gathering, summing) = groups(op, grid, size, rank);
+        let (k, n) = (ks[gathering[0]], ns[summing[0]]);
+        let rows = block(m, gathering.len(), gathering.partition_point(|&other| other < rank)).len();
+        let mut draw = |is_zero: bool| match (integers, is_zero) {
+            (true, true) => 0.0,
+            (true, false) => f32::from(rng.i8(-1..=1)),
+            (false, _) => 2.0 * rng.f32() - 1.0,
+        };
+        let input = HostTensor::from_fn(dtype, (rows, k), |row, col| {
+            draw(!(rank * extents.k + row + col).is_multiple_of(spacing))
+        });
+        let weight =
+            HostTensor::from_fn(dtype, if layout == WeightLayout::Kn { (k, n) } else { (n, k) }, |_, _| {
+                draw(false)
+            });
+        RankTensors::new(
+            input,
+            weight,
+            has_bias.then(|| HostTensor::from_fn(dtype, (1, n), |_, _| 3.0 * draw(false))),
+        )
+    };
+    let ranks = (0..size).map(rank).collect();
+    let activation = Activation::ALL[rng.usize(..if integers { 2 } else { Activation::ALL.len() })];
+    Case { activation, grid, exact: integers, ..Case::new(op, layout, ranks) }
+}

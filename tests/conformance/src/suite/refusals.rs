@@ -1,0 +1,121 @@
+//! Calls that must fail. Those that close a domain run on a copy of it.
+
+use coc_ops::{Context, DType, ErrorKind, Linear, Result, Tensor};
+
+use super::{Listed, Trial};
+use crate::Staged;
+
+pub(super) const CHECKS: &[Listed] = &[
+    ("a call that all refuse writes nothing", refused_by_all),
+    ("different calls are an error on all", different_calls),
+    ("a bias on rank 0 alone is explained", bias_on_one_rank),
+    ("a refused call pairs with no other", refused_by_one),
+    ("an abort reaches all", abort_reaches_all),
+];
+
+impl Trial<'_> {
+    fn expect_error(&mut self, result: Result<()>, kind: ErrorKind, words: &[&str]) {
+        let fits = result.as_ref().is_err_and(|error| {
+            error.kind() == kind && words.iter().all(|word| error.to_string().contains(word))
+        });
+        self.expect(fits, format_args!("expected a {kind} error that says {words:?}, but got {result:?}"));
+    }
+
+    /// A domain of the same ranks, unless this rank is alone and has nobody to disagree with.
+    fn disposable_domain(&self) -> Result<Option<Context>> {
+        (self.ctx.size() > 1).then(|| self.ctx.split(0, 0)).transpose()
+    }
+}
+
+/// An all-reduce of zeros. Tensors come from the lasting context.
+struct Zeros {
+    input: Tensor,
+    weight: Tensor,
+    bias: Option<Tensor>,
+    output: Staged,
+}
+
+impl Zeros {
+    fn new(ctx: &Context, dtype: DType, [m, k]: [usize; 2], bias: Option<usize>) -> Result<Self> {
+        Ok(Self {
+            input: ctx.zeros(dtype, &[m, k])?,
+            weight: ctx.zeros(dtype, &[3, k])?,
+            bias: bias.map(|len| ctx.zeros(dtype, &[len])).transpose()?,
+            output: Staged::output(ctx, dtype, (m, 3), 0)?,
+        })
+    }
+
+    fn call(&mut self, ctx: &Context) -> Result<()> {
+        let linear = Linear::nk(&self.weight);
+        let linear = self.bias.as_ref().map_or(linear, |bias| linear.bias(bias));
+        ctx.matmul_all_reduce(&self.input, &linear, self.output.view_mut()?)
+    }
+}
+
+fn refused_by_all(trial: &mut Trial) -> Result<()> {
+    let (ctx, before) = (trial.ctx, trial.ctx.flops());
+    let mut short_bias = Zeros::new(ctx, trial.dtype, [2, 6], Some(2))?;
+    let rank = format!("rank {}", ctx.rank());
+    trial.expect_error(
+        short_bias.call(ctx),
+        ErrorKind::InvalidArgument,
+        &["matmul_all_reduce", &rank, "bias", "[1, 2]", "[1, 3]"],
+    );
+    trial.expect(short_bias.output.is_untouched(ctx)?, "a refused call wrote its output");
+    trial.expect(ctx.flops() == before, "a refused call counted FLOPs");
+    Zeros::new(ctx, trial.dtype, [2, 6], Some(3))?.call(ctx)
+}
+
+fn different_calls(trial: &mut Trial) -> Result<()> {
+    let (is_odd_one, dtype) = (trial.ctx.rank() == 1, trial.dtype);
+    for (difference, words) in [
+        ("shape", ["[2, 6]", "[3, 4]"]),
+        ("dtype", ["(bf16", "(f16"]),
+        ("op", ["matmul_all_reduce", "barrier"]),
+    ] {
+        let Some(domain) = trial.disposable_domain()? else { return Ok(()) };
+        let differs = |what: &str| is_odd_one && difference == what;
+        let (dtype, shape) = (
+            if differs("dtype") { DType::F16 } else { dtype },
+            if differs("shape") { [3, 4] } else { [2, 6] },
+        );
+        let mut zeros = Zeros::new(trial.ctx, dtype, shape, None)?;
+        let result = if differs("op") { domain.barrier() } else { zeros.call(&domain) };
+        trial.expect_error(result, ErrorKind::Mismatch, &[words[0], words[1], "rank 0", "rank 1"]);
+        trial.expect(zeros.output.is_untouched(trial.ctx)?, "a mismatched call wrote its output");
+    }
+    Ok(())
+}
+
+fn bias_on_one_rank(trial: &mut Trial) -> Result<()> {
+    let Some(domain) = trial.disposable_domain()? else { return Ok(()) };
+    let result = Zeros::new(trial.ctx, trial.dtype, [2, 6], (domain.rank() == 0).then_some(3))?.call(&domain);
+    trial.expect_error(result, ErrorKind::Mismatch, &["give the whole bias to every rank"]);
+    Ok(())
+}
+
+/// Rank 0 passes a short bias, and then makes a valid call of the same shape.
+fn refused_by_one(trial: &mut Trial) -> Result<()> {
+    let Some(domain) = trial.disposable_domain()? else { return Ok(()) };
+    if domain.rank() == 0 {
+        let refused = Zeros::new(trial.ctx, trial.dtype, [2, 6], Some(2))?.call(&domain);
+        trial.expect_error(refused, ErrorKind::InvalidArgument, &["bias"]);
+    }
+    let mut valid = Zeros::new(trial.ctx, trial.dtype, [2, 6], Some(3))?;
+    trial.expect_error(valid.call(&domain), ErrorKind::PeerFailed, &["rank 0 refused", "bias"]);
+    trial.expect(valid.output.is_untouched(trial.ctx)?, "two different calls were added");
+    Ok(())
+}
+
+fn abort_reaches_all(trial: &mut Trial) -> Result<()> {
+    let Some(domain) = trial.disposable_domain()? else { return Ok(()) };
+    // No rank may still be setting the domain up.
+    trial.ctx.barrier()?;
+    if domain.rank() == 0 {
+        domain.abort("out of tokens");
+    }
+    let kind = if domain.rank() == 0 { ErrorKind::Aborted } else { ErrorKind::PeerFailed };
+    trial.expect_error(domain.barrier(), kind, &["rank 0", "out of tokens"]);
+    trial.expect_error(domain.status(), kind, &["out of tokens"]);
+    Ok(())
+}

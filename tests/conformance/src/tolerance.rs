@@ -1,0 +1,83 @@
+//! When an element is right.
+
+use coc_ops::{DType, Reduction};
+
+use crate::HostTensor;
+use crate::host::round_to;
+
+/// An element is right when `|out - ref| <= factor (|ref| + scale)`. NaN and infinities must match.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tolerance {
+    factor: f64,
+    scale: f64,
+}
+
+impl Tolerance {
+    /// Only the value itself will do.
+    pub const NONE: Self = Self { factor: 0.0, scale: 0.0 };
+
+    /// The value, or its nearest in the result's dtype.
+    pub const ROUNDING: Self = Self { factor: f64::MIN_POSITIVE, scale: 0.0 };
+
+    /// What the library promises, for results of the typical size `scale`.
+    pub fn promised(dtype: DType, reduction: Reduction, scale: f64) -> Self {
+        let factor = match (dtype, reduction) {
+            (DType::F16, Reduction::Exact) => 1e-3,
+            (DType::F16, _) => 5e-3,
+            (DType::BF16, Reduction::Exact) => 8e-3,
+            (DType::BF16, _) => 4e-2,
+            _ => 2e-5,
+        };
+        Self { factor, scale }
+    }
+
+    /// Whether `actual`, of type `dtype`, will do for `expected`.
+    pub fn accepts(self, dtype: DType, actual: f64, expected: f64) -> bool {
+        actual == expected
+            || (actual.is_nan() && expected.is_nan())
+            || (expected.is_finite() && (actual - expected).abs() <= self.factor * (expected.abs() + self.scale))
+            // Past either end of the dtype's range, the nearest value is all that can be asked.
+            || (self.factor > 0.0 && actual == round_to(dtype, expected))
+    }
+
+    /// The number of wrong elements, and a description of the first. `expected` gives them by index.
+    pub fn check(self, actual: &HostTensor, expected: impl Fn(usize) -> f64) -> (usize, Option<String>) {
+        let dtype = actual.dtype();
+        let mut wrong =
+            (0..actual.count()).filter(|&index| !self.accepts(dtype, actual.at(index), expected(index)));
+        let Some(first) = wrong.next() else { return (0, None) };
+        let (row, col) = (first / actual.extents().1, first % actual.extents().1);
+        (1 + wrong.count(), Some(format!("[{row}, {col}] is {}, not {}", actual.at(first), expected(first))))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_bound_is_relative_to_the_value_and_the_scale() {
+        let tolerance = Tolerance::promised(DType::F16, Reduction::Exact, 10.0);
+        assert!(tolerance.accepts(DType::F16, 90.09, 90.0));
+        assert!(!tolerance.accepts(DType::F16, 90.11, 90.0));
+        assert!(!Tolerance::NONE.accepts(DType::BF16, 256.0, 257.0));
+    }
+
+    #[test]
+    fn nan_and_infinities_must_match() {
+        let accepts = |actual, expected| {
+            Tolerance::promised(DType::F16, Reduction::Fast, 1.0).accepts(DType::F16, actual, expected)
+        };
+        assert!(
+            accepts(f64::NAN, f64::NAN)
+                && accepts(f64::INFINITY, f64::INFINITY)
+                && accepts(f64::INFINITY, 1e6)
+        );
+        assert!(!accepts(f64::NAN, 1.0) && !accepts(1.0, f64::NAN));
+        assert!(
+            !accepts(1.0, f64::INFINITY)
+                && !accepts(f64::NEG_INFINITY, f64::INFINITY)
+                && !accepts(f64::INFINITY, 1.0)
+        );
+    }
+}

@@ -1,0 +1,244 @@
+//! Ranks that differ, are late or die, and libraries that fail.
+
+use std::ffi::c_void;
+use std::time::{Duration, Instant};
+use std::{process, ptr, thread};
+
+use coc_ops::{DType, Domain, ErrorKind, Linear, Op};
+
+use crate::job::Job;
+use crate::support::{
+    Meeting, alone, assert_error, assert_passed, count, cuda, fail, growth, in_own_process, in_threads,
+    on_engine_stream, process_count, ranks, role, stall, stand_in, this_test, wait_until,
+};
+
+#[test]
+fn different_calls_are_a_mismatch_on_all_ranks_in_checked_mode() {
+    let usual = Job::new(Op::MatmulAllReduce, 2);
+    for (other, words) in [
+        (Job { op: Op::MatmulReduceScatter, ..usual }, ["matmul_all_reduce", "matmul_reduce_scatter"]),
+        (Job { dtype: DType::F32, ..usual }, ["bf16", "f32"]),
+        // As many elements, so that NCCL would not notice.
+        (Job { m: 4, n: 8, ..usual }, ["rank 0", "rank 2"]),
+        (Job { epilogue: false, ..usual }, ["with bias", "no bias"]),
+    ] {
+        ranks(3, cuda().checked(true), |ctx| {
+            let mut operands = if ctx.rank() == 2 { other } else { usual }.on(&ctx);
+            let launched =
+                growth([c"cublasLtMatmul"], || assert_error(operands.run(&ctx), ErrorKind::Mismatch, &words));
+            assert_eq!(launched, [0]);
+        });
+    }
+}
+
+#[test]
+fn a_refused_call_never_pairs_with_the_next() {
+    for checked in [true, false] {
+        let ready = Meeting::new(3);
+        ranks(3, cuda().checked(checked), |ctx| {
+            let mut operands = Job::new(Op::MatmulAllReduce, 2).on(&ctx);
+            ready.wait();
+            if ctx.rank() == 0 {
+                let short = Linear::nk(&operands.weight).bias(operands.bias.view().slice_cols(0..3).unwrap());
+                let refused = ctx.matmul_all_reduce(&operands.input, &short, &mut operands.output);
+                assert_error(refused, ErrorKind::InvalidArgument, &["bias"]);
+                assert!(operands.run(&ctx).is_err());
+            } else {
+                let outcome = operands.run(&ctx).and_then(|()| ctx.synchronize());
+                assert_error(outcome, ErrorKind::PeerFailed, &["rank 0 refused"]);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_killed_rank_is_named_and_frees_an_engine_that_waits_on_its_own_stream() {
+    let Some(role) = role() else {
+        for victim in [0, 2] {
+            let start = |rank| {
+                this_test(&format!("{rank} {victim}"))
+                    .env("COC_JOB_ID", format!("{}-{victim}", process::id()))
+                    .spawn()
+            };
+            for (rank, child) in [0, 1, 2].map(start).into_iter().enumerate() {
+                let output = child.unwrap().wait_with_output().unwrap();
+                if rank == victim { assert_eq!(output.status.code(), None) } else { assert_passed(&output) }
+            }
+        }
+        return;
+    };
+    let (rank, victim) = role.split_once(' ').map(|(a, b)| (a.parse().unwrap(), b.parse().unwrap())).unwrap();
+    let ctx = cuda()
+        .device(rank)
+        .timeout(Duration::from_secs(600))
+        .join(Domain::on_host("kill", rank, 3).unwrap())
+        .unwrap();
+    let job = Job::new(Op::MatmulAllReduce, 5);
+    let mut operands = job.on(&ctx);
+    operands.run(&ctx).unwrap();
+    assert_eq!(operands.results(&ctx).unwrap(), job.expected(3, 1)[rank][0]);
+    on_engine_stream(&ctx, |stream, ctx| {
+        if rank != victim {
+            operands.run(ctx).unwrap();
+        }
+        // The others' work is queued by now, though they may hear of the death before this returns.
+        let _ = ctx.all_gather_bytes(&[]);
+        if rank == victim {
+            // SAFETY: it ends this process, which the test started.
+            unsafe { libc::raise(libc::SIGKILL) };
+        }
+        let start = Instant::now();
+        stream.synchronize().unwrap();
+        assert!(start.elapsed() < Duration::from_secs(60));
+        assert_eq!(ctx.status().unwrap_err().rank_at_fault(), Some(victim));
+        assert_error(operands.run(ctx), ErrorKind::PeerFailed, &[&format!("rank {victim}"), "closed"]);
+    });
+}
+
+#[test]
+fn a_rank_that_leaves_early_is_named() {
+    ranks(3, cuda(), |ctx| {
+        if ctx.rank() != 1 {
+            let outcome = ctx.zeros(DType::F32, &[4]).and_then(|mut sum| ctx.all_reduce_in_place(&mut sum));
+            assert_error(outcome.and_then(|()| ctx.synchronize()), ErrorKind::PeerFailed, &["rank 1"]);
+        }
+    });
+}
+
+#[test]
+fn a_late_rank_is_named_and_what_stuck_work_may_touch_is_never_freed() {
+    let freed = Meeting::new(2);
+    ranks(2, cuda().timeout(Duration::from_secs(4)), |ctx| {
+        let mut operands = Job::new(Op::MatmulAllReduce, 2).on(&ctx);
+        ctx.barrier().unwrap();
+        if ctx.rank() == 0 {
+            // The engine waits on its stream, so only the watchdog can end this.
+            on_engine_stream(&ctx, |stream, ctx| operands.run(ctx).and_then(|()| stream.synchronize()))
+                .unwrap();
+        }
+        freed.wait();
+        assert_error(ctx.synchronize(), ErrorKind::Timeout, &["rank 1 did not enter", "matmul_all_reduce"]);
+        if ctx.rank() == 0 {
+            assert_eq!(growth([c"cuMemFree_v2"], || drop((operands, ctx))), [0]);
+        }
+    });
+}
+
+#[test]
+fn a_burst_that_outlasts_the_timeout_is_left_alone_while_it_makes_progress() {
+    type Pointer = *mut c_void;
+    extern "C" fn slow_work(_: Pointer) {
+        thread::sleep(Duration::from_millis(100));
+    }
+    in_own_process(&[], || {
+        let job = Job::new(Op::MatmulAllReduce, 2);
+        let expected = job.expected(2, 1);
+        ranks(2, cuda().timeout(Duration::from_secs(4)), |ctx| {
+            // SAFETY: `cuda.h` declares them so.
+            let (retain, push, launch) = unsafe {
+                (
+                    stand_in::<extern "C" fn(*mut Pointer, i32) -> i32>("cuDevicePrimaryCtxRetain"),
+                    stand_in::<extern "C" fn(Pointer) -> i32>("cuCtxPushCurrent_v2"),
+                    stand_in::<extern "C" fn(Pointer, extern "C" fn(Pointer), Pointer) -> i32>(
+                        "cuLaunchHostFunc",
+                    ),
+                )
+            };
+            let mut primary = ptr::null_mut();
+            assert_eq!([retain(&mut primary, ctx.rank() as i32), push(primary)], [0; 2]);
+            on_engine_stream(&ctx, |stream, ctx| {
+                let mut operands = job.on(ctx);
+                // More calls than there are milestones.
+                for _ in 0..70 {
+                    assert_eq!(launch(stream.handle().as_raw(), slow_work, ptr::null_mut()), 0);
+                    operands.run(ctx).unwrap();
+                }
+                stream.synchronize().and_then(|()| ctx.status()).unwrap();
+                assert_eq!(operands.results(ctx).unwrap(), expected[ctx.rank()][0]);
+            });
+        });
+    });
+}
+
+#[test]
+fn a_device_that_never_finishes_is_a_timeout() {
+    in_own_process(&[], || {
+        let ctx = alone(cuda().timeout(Duration::from_secs(2))).unwrap();
+        let mut operands = Job::new(Op::PureMatmul, 2).on(&ctx);
+        stall(0, true);
+        operands.run(&ctx).unwrap();
+        assert_error(operands.results(&ctx), ErrorKind::Timeout, &["did not end"]);
+    });
+}
+
+#[test]
+fn abort_from_another_thread_frees_a_waiting_call() {
+    let (queued, freed) = (Meeting::new(2), Meeting::new(2));
+    ranks(2, cuda().timeout(Duration::from_secs(600)), |ctx| {
+        let mut operands = Job::new(Op::MatmulAllReduce, 2).on(&ctx);
+        if ctx.rank() == 0 {
+            operands.run(&ctx).unwrap();
+        }
+        queued.wait();
+        if ctx.rank() == 0 {
+            thread::scope(|scope| {
+                scope.spawn(|| {
+                    thread::sleep(Duration::from_millis(50));
+                    ctx.abort("shutting down");
+                });
+                assert_error(ctx.synchronize(), ErrorKind::Aborted, &["shutting down"]);
+            });
+        }
+        freed.wait();
+        assert!(ctx.status().unwrap_err().to_string().contains("shutting down"));
+    });
+}
+
+#[test]
+fn a_failing_library_call_is_named_and_closes_the_domain_for_all() {
+    for (function, status, words) in [
+        (c"cublasLtMatmul", 13, "cublasLtMatmul failed with status 13 (CUBLAS_STATUS_EXECUTION_FAILED)"),
+        (c"cuLaunchKernel", 700, "cuLaunchKernel failed with status 700 (CUDA_ERROR_ILLEGAL_ADDRESS"),
+        (c"cuEventRecord", 12345, "cuEventRecord failed with status 12345 (unknown"),
+        (c"ncclRecv", 4, "ncclRecv failed with status 4"),
+        // Newer releases give this for a timeout; in ours it is one past the last status.
+        (c"ncclCommGetAsyncError", 8, "NCCL failed with status 8"),
+    ] {
+        let (ready, failed) = (Meeting::new(2), Meeting::new(2));
+        ranks(2, cuda(), |ctx| {
+            let mut operands = Job::new(Op::MatmulReduceScatter, 3).on(&ctx);
+            ready.wait();
+            if ctx.rank() == 1 {
+                fail(function, 0, status);
+                assert_error(operands.run(&ctx), ErrorKind::Backend, &[words]);
+                assert_eq!((count(c"open groups"), ctx.flops().total()), (0, 0));
+            }
+            failed.wait();
+            let error = operands.run(&ctx).and_then(|()| ctx.synchronize()).unwrap_err();
+            assert!(error.to_string().contains(words), "{error}");
+        });
+    }
+}
+
+#[test]
+fn a_fault_of_the_device_is_not_taken_for_work_in_progress() {
+    let ctx = alone(cuda()).unwrap();
+    fail(c"cuEventQuery", 0, 700);
+    assert_error(ctx.status(), ErrorKind::Backend, &["CUDA_ERROR_ILLEGAL_ADDRESS"]);
+    assert_error(ctx.synchronize(), ErrorKind::Backend, &["closed"]);
+}
+
+#[test]
+fn a_rank_that_fails_in_nccls_set_up_strands_nobody() {
+    in_own_process(&[], || {
+        let join = |domain: Domain| {
+            if domain.rank() == 1 {
+                fail(c"ncclCommInitRankConfig", 0, 2);
+            }
+            let error = cuda().timeout(Duration::from_secs(600)).join(domain).unwrap_err();
+            assert!(error.to_string().contains("ncclCommInitRankConfig failed"), "{error}");
+        };
+        in_threads(Domain::threads(3).unwrap(), join);
+        wait_until("all is released", || process_count(c"live handles") == 0);
+    });
+}

@@ -1,0 +1,142 @@
+//! Capture and replay.
+
+use std::time::Duration;
+
+use coc_ops::__private::{EngineStream, Graph};
+use coc_ops::{Context, ErrorKind, Op};
+
+use crate::job::{Job, Operands};
+use crate::support::{
+    Meeting, assert_error, cuda, in_own_process, on_engine_stream, ranks, stalled_at_first,
+};
+
+fn replay(graph: &Graph, stream: &EngineStream) {
+    // SAFETY: the stand-ins check that all it uses is still there.
+    unsafe { graph.launch() }.and_then(|()| stream.synchronize()).unwrap();
+}
+
+#[test]
+fn a_graph_survives_the_growth_of_the_workspace() {
+    let (small, large) = (Job::new(Op::AllGatherMatmul, 1), Job::new(Op::AllGatherMatmul, 4096));
+    let expected = small.expected(2, 2);
+    ranks(2, cuda(), |ctx| {
+        on_engine_stream(&ctx, |stream, ctx| {
+            let mut operands = small.on(ctx);
+            operands.run(ctx).unwrap();
+            let graph = stream.capture(|| operands.run(ctx)).unwrap();
+            large.on(ctx).run(ctx).unwrap();
+            // These take any memory that the growth let go of.
+            let bystanders =
+                [256, 16 << 20].map(|len| ctx.zeros(small.dtype, &[len + 256 * (len >> 24)]).unwrap());
+            operands.fill(ctx, 1);
+            replay(&graph, stream);
+            assert_eq!(operands.results(ctx).unwrap(), expected[ctx.rank()][1]);
+            for bystander in &bystanders {
+                let start = bystander.view().slice_cols(0..256).unwrap();
+                assert_eq!(ctx.to_vec::<coc_ops::bf16>(start).unwrap(), [coc_ops::bf16::ZERO; 256]);
+            }
+        });
+    });
+}
+
+/// Checks a replay that is queued straight after `prepare`, whose work the device is slow to start.
+fn first_replay_follows(prepare: impl Fn(&Context, &mut Operands) + Sync) {
+    in_own_process(&[], || {
+        let job = Job::new(Op::MatmulAllReduce, 2);
+        let expected = job.expected(2, 1);
+        ranks(2, cuda(), |ctx| {
+            on_engine_stream(&ctx, |stream, ctx| {
+                let mut operands = job.on(ctx);
+                operands.reserve(ctx, 2).and_then(|()| ctx.barrier()).unwrap();
+                let _graph = stalled_at_first(ctx.rank(), || {
+                    prepare(ctx, &mut operands);
+                    let graph = stream.capture(|| operands.run(ctx)).unwrap();
+                    // SAFETY: the operands and the context outlive the wait in `results`.
+                    unsafe { graph.launch() }.unwrap();
+                    graph
+                });
+                assert_eq!(operands.results(ctx).unwrap(), expected[ctx.rank()][0]);
+            });
+        });
+    });
+}
+
+#[test]
+fn a_replay_follows_the_warm_up_of_reserve() {
+    // Enough rows for a larger warm-up than the one before.
+    first_replay_follows(|ctx, operands| operands.reserve(ctx, 4096).unwrap());
+}
+
+#[test]
+fn a_replay_follows_the_zeroing_of_a_new_tensor() {
+    first_replay_follows(|ctx, operands| {
+        operands.output = ctx.zeros(operands.output.dtype(), operands.output.shape()).unwrap();
+    });
+}
+
+#[test]
+fn growth_during_capture_is_an_error() {
+    ranks(1, cuda(), |ctx| {
+        on_engine_stream(&ctx, |stream, ctx| {
+            let mut operands = Job::new(Op::PureMatmul, 4096).on(ctx);
+            operands.reserve(ctx, 1).unwrap();
+            let captured = stream.capture(|| operands.run(ctx));
+            assert_error(captured, ErrorKind::InvalidArgument, &["grow the workspace", "call reserve"]);
+        });
+    });
+}
+
+#[test]
+fn two_graphs_replayed_in_turn_each_equal_the_eager_result() {
+    let jobs = [Job::new(Op::MatmulAllReduce, 3), Job::new(Op::AllGatherMatmulReduceScatter, 8)];
+    let expected = jobs.map(|job| job.expected(4, 100));
+    ranks(4, cuda(), |ctx| {
+        on_engine_stream(&ctx, |stream, ctx| {
+            let mut both = jobs.map(|job| job.on(ctx));
+            // Neither has run before: a reservation is enough.
+            both.iter().for_each(|operands| operands.reserve(ctx, 64).unwrap());
+            let graphs = both.each_mut().map(|operands| stream.capture(|| operands.run(ctx)).unwrap());
+            for (round, which) in (0..100).map(|round| (round, round % 2)) {
+                both[which].fill(ctx, round as u64);
+                replay(&graphs[which], stream);
+                assert_eq!(both[which].results(ctx).unwrap(), expected[which][ctx.rank()][round]);
+            }
+        });
+    });
+}
+
+#[test]
+fn a_graph_keeps_the_owned_tensors_that_it_uses() {
+    let job = Job { n: 1 << 12, ..Job::new(Op::PureMatmul, 2) };
+    let expected = job.expected(1, 1);
+    ranks(1, cuda(), |ctx| {
+        on_engine_stream(&ctx, |stream, ctx| {
+            let mut operands = job.on(ctx);
+            operands.reserve(ctx, 2).unwrap();
+            let graph = stream.capture(|| operands.run(ctx)).unwrap();
+            operands.weight = ctx.zeros(job.dtype, &[0]).unwrap();
+            let same_size = ctx.zeros(job.dtype, &[job.n, job.k]).unwrap();
+            ctx.to_vec::<coc_ops::bf16>(&same_size).unwrap();
+            replay(&graph, stream);
+            assert_eq!(operands.results(ctx).unwrap(), expected[0][0]);
+        });
+    });
+}
+
+#[test]
+fn the_watchdog_frees_a_replay_that_a_peer_never_joins() {
+    let freed = Meeting::new(2);
+    ranks(2, cuda().timeout(Duration::from_secs(4)), |ctx| {
+        on_engine_stream(&ctx, |stream, ctx| {
+            let mut operands = Job::new(Op::MatmulAllReduce, 2).on(ctx);
+            operands.reserve(ctx, 2).unwrap();
+            ctx.barrier().unwrap();
+            let graph = stream.capture(|| operands.run(ctx)).unwrap();
+            if ctx.rank() == 0 {
+                replay(&graph, stream);
+            }
+            freed.wait();
+            assert_error(ctx.status(), ErrorKind::Timeout, &["timed out"]);
+        });
+    });
+}

@@ -1,0 +1,179 @@
+//! The four local kernels in all their forms, against the CPU backend's.
+
+use coc_core::{Batch, Epilogue, Kernel, Matmul, Matrix, Softmax, Sum};
+use coc_ops::{Activation, Backend, Context, DType, Reduction, Tensor};
+use fastrand::Rng;
+
+use crate::job::{download, upload};
+use crate::support::{backends, count, in_own_process};
+
+/// Random operands, with the tensors that hold them. The last is the output.
+struct Maker<'a> {
+    ctx: &'a Context,
+    rng: Rng,
+    tensors: Vec<Tensor>,
+    /// Everything is then aligned for wide accesses.
+    aligned: bool,
+}
+
+impl Maker<'_> {
+    fn dtype(&mut self) -> DType {
+        DType::ALL[self.rng.usize(..3)]
+    }
+
+    fn extent(&mut self) -> usize {
+        if self.aligned { 8 * self.rng.usize(1..6) } else { self.rng.usize(1..40) }
+    }
+
+    /// The first of `count` matrices, side by side or one under the other, and the distance between them.
+    fn matrices(&mut self, dtype: DType, rows: usize, cols: usize, count: usize) -> (Matrix, usize) {
+        let mut gap = || self.rng.usize(..3) * if self.aligned { 8 } else { 1 };
+        let (offset, gap, side_by_side) = (gap(), gap(), self.rng.bool());
+        let pitch = gap + if side_by_side { count * cols } else { cols };
+        let len = offset + count * rows * pitch;
+        let mut tensor = self.ctx.zeros(dtype, &[len]).unwrap();
+        let mut values: Vec<_> = (0..len).map(|_| f32::from(self.rng.i8(-8..=8)) / 4.0).collect();
+        if self.rng.usize(..6) == 0 {
+            values[self.rng.usize(..len)] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY][self.rng.usize(..3)];
+        }
+        upload(self.ctx, &values, tensor.view_mut()).unwrap();
+        let first = Matrix { rows, cols, pitch, ..tensor.view().matrix().offset(offset) };
+        self.tensors.push(tensor);
+        (first, if side_by_side { cols } else { rows * pitch })
+    }
+
+    fn epilogue(&mut self, cols: usize) -> Epilogue {
+        let (dtype, activation) = (self.dtype(), self.rng.choice(Activation::ALL).unwrap());
+        let activation = if self.rng.bool() { Activation::None } else { activation.to_owned() };
+        Epilogue { bias: self.rng.bool().then(|| self.matrices(dtype, 1, cols, 1).0), activation }
+    }
+
+    fn matmul(&mut self) -> Matmul {
+        let (m, k, n, dtype) = (self.extent(), self.extent(), self.extent(), self.dtype());
+        let (a_transposed, b_transposed, accumulate) =
+            (self.rng.bool(), self.rng.bool(), self.rng.usize(..4) == 0);
+        let count = if self.rng.bool() { 1 } else { 3 };
+        let (a, a_stride) =
+            if a_transposed { self.matrices(dtype, k, m, count) } else { self.matrices(dtype, m, k, count) };
+        let (b, b_stride) =
+            if b_transposed { self.matrices(dtype, n, k, count) } else { self.matrices(dtype, k, n, count) };
+        let epilogue = if accumulate { Epilogue::NONE } else { self.epilogue(n) };
+        let out_dtype = if accumulate || self.rng.bool() { DType::F32 } else { dtype };
+        let (out, out_stride) = self.matrices(out_dtype, m, n, count);
+        let batch = Batch { count, a_stride, b_stride: b_stride * self.rng.usize(..2), out_stride };
+        let scale = [1.0, 0.125, -2.0][self.rng.usize(..3)];
+        Matmul { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch }
+    }
+
+    fn kernel(&mut self) -> Kernel {
+        let (rows, cols, from, to) = (self.extent(), self.extent(), self.dtype(), self.dtype());
+        match self.rng.usize(..6) {
+            0 => Kernel::Copy {
+                from: self.matrices(to, rows, cols, 1).0,
+                to: self.matrices(to, rows, cols, 1).0,
+            },
+            1 => {
+                let (queries, cols) = (self.rng.usize(1..=cols.min(5)), cols * self.rng.usize(1..4));
+                let scores = self.matrices(DType::F32, 3 * queries, cols, 1).0;
+                let out = self.matrices(to, 3 * queries, cols, 1).0;
+                Kernel::Softmax(Softmax { scores, out, causal_queries: self.rng.bool().then_some(queries) })
+            }
+            2 | 3 => {
+                let (count, epilogue) = (self.rng.usize(..5), self.epilogue(cols));
+                let (first, stride) = self.matrices(from, rows, cols, count.max(1));
+                let out =
+                    if count == 1 && self.rng.bool() { first } else { self.matrices(to, rows, cols, 1).0 };
+                Kernel::Sum(Sum { first, count, stride, epilogue, out })
+            }
+            _ => Kernel::Matmul(self.matmul()),
+        }
+    }
+}
+
+/// Compares the outputs of seeded kernels, and gives how often each of `counters` was hit.
+fn compare_with_cpu<const N: usize>(counters: [&std::ffi::CStr; N]) -> [i64; N] {
+    let outputs = |kind| {
+        let run_all = |_, backend: &dyn coc_core::Backend, ctx: &Context| {
+            let run = |seed: u64| {
+                let mut maker = Maker {
+                    ctx,
+                    rng: Rng::with_seed(seed),
+                    tensors: Vec::new(),
+                    aligned: seed.is_multiple_of(3),
+                };
+                let kernel = maker.kernel();
+                let owners: Vec<_> = maker.tensors.iter().map(|tensor| tensor.view().owner()).collect();
+                // SAFETY: the operands lie in these tensors.
+                unsafe { backend.launch(&kernel, &owners, None) }.unwrap();
+                (kernel, download(ctx, maker.tensors.last().unwrap()).unwrap())
+            };
+            ((0..400).map(run).collect::<Vec<_>>(), counters.map(count))
+        };
+        backends(kind, 1, Reduction::Fast, run_all).remove(0)
+    };
+    let ((on_cuda, counts), (on_cpu, _)) = (outputs(Backend::Cuda), outputs(Backend::Cpu));
+    for ((kernel, got), (_, wanted)) in on_cuda.iter().zip(&on_cpu) {
+        // Sums and products of these values are exact, so only transcendental functions may differ.
+        let activation = match kernel {
+            Kernel::Matmul(Matmul { epilogue, .. }) | Kernel::Sum(Sum { epilogue, .. }) => {
+                epilogue.activation
+            }
+            Kernel::Softmax(_) => Activation::Sigmoid,
+            Kernel::Copy { .. } => Activation::None,
+        };
+        let last_place = match kernel.output().dtype {
+            _ if matches!(activation, Activation::None | Activation::Relu) => 0.0,
+            DType::F32 => 2e-6,
+            DType::F16 => 1e-3,
+            _ => 8e-3,
+        };
+        for (&got, &wanted) in got.iter().zip(wanted) {
+            let close = wanted.is_finite()
+                && (got - wanted).abs() <= last_place * wanted.abs() + last_place.min(1e-6);
+            assert!(
+                got == wanted || close || (got.is_nan() && wanted.is_nan()),
+                "{got} for {wanted} in {kernel:?}"
+            );
+        }
+    }
+    counts
+}
+
+#[test]
+fn random_kernels_give_what_the_cpu_gives() {
+    let counters = [
+        c"coc_matmul",
+        c"coc_sum",
+        c"coc_sum_wide",
+        c"coc_copy",
+        c"coc_copy_wide",
+        c"coc_softmax",
+        c"cublasLtMatmul",
+    ];
+    let [slow_products, others @ ..] = compare_with_cpu(counters);
+    assert!(
+        slow_products == 0 && others.iter().all(|&launches| launches >= 10),
+        "{slow_products} {others:?}"
+    );
+}
+
+#[test]
+fn a_product_that_cublaslt_has_no_algorithm_for_is_still_right() {
+    in_own_process(&[("COC_STAND_IN_NO_ALGORITHMS", "1")], || {
+        let [own, vendors] = compare_with_cpu([c"coc_matmul", c"cublasLtMatmul"]);
+        assert!(own > 100 && vendors == 0);
+    });
+}
+
+#[test]
+fn a_product_too_large_to_stage_at_once_gets_its_activation_in_pieces() {
+    let (m, n) = (600, 1 << 15);
+    let ctx = crate::support::alone(crate::support::cuda()).unwrap();
+    let input = ctx.tensor(&Vec::from_iter((0..m).map(|row| row as f32 - 100.0)), &[m, 1]).unwrap();
+    let (weight, mut output) =
+        (ctx.tensor(&vec![2.0_f32; n], &[n, 1]).unwrap(), ctx.zeros(DType::F32, &[m, n]).unwrap());
+    ctx.pure_matmul(&input, &coc_ops::Linear::nk(&weight).activation(Activation::Relu), &mut output).unwrap();
+    assert_eq!(count(c"cublasLtMatmul"), 2);
+    let last_column = ctx.to_vec::<f32>(output.view().slice_cols(n - 1..n).unwrap()).unwrap();
+    assert_eq!(last_column, Vec::from_iter((0..m).map(|row| (2.0 * row as f32 - 200.0).max(0.0))));
+}

@@ -1,0 +1,15 @@
+//! The CUDA backend against the stand-ins: `scripts/simulate cuda cargo test --features cuda --test cuda`.
+//!
+//! The stand-ins end the process when a rule of CUDA's is broken, so a test that passes broke none.
+
+mod faults;
+mod gpu_check;
+mod graphs;
+mod hot_path;
+mod job;
+mod kernels;
+mod loading;
+mod memory;
+mod per_thread;
+mod schedules;
+mod support;

@@ -1,0 +1,148 @@
+//! Whose memory and streams are used, in what order, and for how long.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use coc_ops::__private::EngineStream;
+use coc_ops::{DType, Device, Domain, ErrorKind, Linear, Op, TensorView, TensorViewMut, bf16};
+
+use crate::job::Job;
+use crate::support::{
+    alone, assert_error, cuda, growth, in_own_process, in_threads, on_engine_stream, process_count, ranks,
+    stall, stalled_at_first, stand_in,
+};
+
+#[test]
+fn tensors_can_be_dropped_while_work_is_queued() {
+    in_own_process(&[], || {
+        let ctx = alone(cuda()).unwrap();
+        let weight = ctx.tensor(&[2.0_f32], &[1, 1]).unwrap();
+        let mut output = ctx.zeros(DType::F32, &[1, 1]).unwrap();
+        // Too large to be kept as a spare.
+        let mut input = ctx.zeros(DType::F32, &[1, 70 << 20]).unwrap();
+        ctx.copy(&weight, input.view_mut().slice_cols(0..1).unwrap()).unwrap();
+        ctx.synchronize().unwrap();
+        stall(0, true);
+        ctx.pure_matmul(input.view().slice_cols(0..1).unwrap(), &Linear::nk(&weight), &mut output).unwrap();
+        assert_eq!(growth([c"cuMemFree_v2"], || drop((input, weight))), [0]);
+        let reused = stalled_at_first(0, || ctx.zeros(DType::F32, &[1]).unwrap());
+        assert_eq!(
+            (ctx.to_vec::<f32>(&output).unwrap(), ctx.to_vec::<f32>(&reused).unwrap()),
+            (vec![4.0], vec![0.0])
+        );
+        assert_eq!(growth([c"cuMemFree_v2"], || ctx.synchronize().unwrap()), [1]);
+    });
+}
+
+#[test]
+fn calls_on_different_streams_and_contexts_are_ordered() {
+    in_own_process(&[], || {
+        let (first, second) = (alone(cuda()).unwrap(), alone(cuda()).unwrap());
+        let weight = first.tensor(&[2.0_f32], &[1, 1]).unwrap();
+        let (mut from, mut to) =
+            (first.tensor(&[1.0_f32], &[1, 1]).unwrap(), second.zeros(DType::F32, &[1, 1]).unwrap());
+        on_engine_stream(&first, |_, one| {
+            on_engine_stream(&first, |_, another| {
+                stall(0, true);
+                for ctx in [&first, one, another, &second, one, &first] {
+                    ctx.pure_matmul(&from, &Linear::nk(&weight), &mut to).unwrap();
+                    (from, to) = (to, from);
+                }
+                stall(0, false);
+                assert_eq!(second.to_vec::<f32>(&from).unwrap(), [64.0]);
+            });
+        });
+    });
+}
+
+#[test]
+fn everything_is_released_at_the_end() {
+    in_own_process(&[], || {
+        let survivors = ranks(4, cuda(), |ctx| {
+            let half = ctx.split(ctx.rank() % 2, 0).unwrap();
+            for (op, ctx) in Op::FUSED.into_iter().flat_map(|op| [(op, &ctx), (op, &half)]) {
+                Job::new(op, 8).on(ctx).run(ctx).unwrap();
+            }
+            ctx.zeros(DType::F16, &[3]).unwrap()
+        });
+        assert!(process_count(c"live allocations") > 0);
+        drop(survivors);
+        assert_eq!([c"live allocations", c"live handles", c"ncclCommAbort"].map(process_count), [0; 3]);
+    });
+}
+
+#[test]
+fn too_large_a_tensor_is_out_of_memory_and_the_context_goes_on() {
+    let ctx = alone(cuda().device(5)).unwrap();
+    assert_error(
+        ctx.zeros(DType::F32, &[1 << 20, 1 << 20]),
+        ErrorKind::OutOfMemory,
+        &["4398046511104 bytes on cuda:5"],
+    );
+    assert_eq!(ctx.to_vec::<f32>(&ctx.zeros(DType::F32, &[2]).unwrap()).unwrap(), [0.0; 2]);
+}
+
+/// Makes a context that is not the primary one current, as an engine may.
+fn create_engine_context(device: i32) -> *mut c_void {
+    let mut context = ptr::null_mut();
+    type Create = extern "C" fn(*mut *mut c_void, *mut c_void, u32, i32) -> i32;
+    // SAFETY: `cuda.h` declares it so.
+    assert_eq!(unsafe { stand_in::<Create>("cuCtxCreate_v4") }(&mut context, ptr::null_mut(), 0, device), 0);
+    context
+}
+
+#[test]
+fn an_engines_own_context_and_pointers_work_past_32_bit_offsets() {
+    let engine_context = create_engine_context(7);
+    let ctx = alone(cuda().device(7)).unwrap();
+    let (pitch, mut address) = ((1 << 31) + 8, ptr::null_mut::<c_void>());
+    // SAFETY: `cuda.h` declares it so.
+    let allocate = unsafe { stand_in::<extern "C" fn(*mut *mut c_void, usize) -> i32>("cuMemAlloc_v2") };
+    assert_eq!(allocate(&mut address, 2 * (pitch + 4)), 0);
+    // SAFETY: both lie in that allocation, which is never freed, and do not overlap.
+    let (mut input, mut output) = unsafe {
+        let view =
+            |at| TensorViewMut::from_raw_parts(Device::Cuda(7), at, DType::BF16, &[2, 2], Some(&[pitch, 1]));
+        (view(address).unwrap(), view(address.wrapping_byte_add(4)).unwrap())
+    };
+    let values = [1.0, 2.0, 3.0, 4.0].map(bf16::from_f32);
+    on_engine_stream(&ctx, |_, ctx| {
+        ctx.copy(TensorView::new(&values, &[2, 2]).unwrap(), input.reborrow()).unwrap();
+        let weight = ctx.tensor(&values, &[2, 2]).unwrap();
+        ctx.matmul_all_reduce(input.view(), &Linear::kn(&weight), output.reborrow()).unwrap();
+        assert_eq!(ctx.to_vec::<bf16>(output.view()).unwrap(), [7.0, 10.0, 15.0, 22.0].map(bf16::from_f32));
+    });
+    let mut current = ptr::null_mut();
+    // SAFETY: `cuda.h` declares it so.
+    let get_current = unsafe { stand_in::<extern "C" fn(*mut *mut c_void) -> i32>("cuCtxGetCurrent") };
+    assert_eq!((get_current(&mut current), current), (0, engine_context));
+}
+
+#[test]
+fn several_ranks_all_refuse_a_context_that_is_not_the_primary_one() {
+    in_threads(Domain::threads(2).unwrap(), |domain| {
+        if domain.rank() == 1 {
+            create_engine_context(1);
+        }
+        assert_error(cuda().join(domain), ErrorKind::Unavailable, &["rank 1", "cuda:1 is not the primary"]);
+    });
+}
+
+#[test]
+fn a_stream_of_another_device_is_refused() {
+    let (ctx, stream) = (alone(cuda().device(1)).unwrap(), EngineStream::new(Device::Cuda(2)).unwrap());
+    let mut operands = Job::new(Op::PureMatmul, 2).on(&ctx);
+    // SAFETY: it breaks the rule on purpose, where the stand-ins would catch a use of the stream.
+    let astray = unsafe { ctx.on_stream(stream.handle()) };
+    assert_error(operands.run(&astray), ErrorKind::InvalidArgument, &["another CUDA context", "cuda:1"]);
+}
+
+#[test]
+fn a_kernels_rows_are_refused_by_another_context() {
+    in_own_process(&[], || {
+        let (first, second) = (alone(cuda()).unwrap(), alone(cuda()).unwrap());
+        let input = first.tensor(&[1.0_f32], &[1, 1]).unwrap();
+        let gathered = first.all_gather_with(&input, 1, |_, rows, _| second.to_vec::<f32>(rows).map(drop));
+        assert_error(gathered, ErrorKind::Backend, &["only be used on that kernel's `Queue`"]);
+    });
+}

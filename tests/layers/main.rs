@@ -1,0 +1,14 @@
+//! The layers against their unsharded forms, on the backend that `COC_TEST_BACKEND` names.
+
+mod array;
+mod attention;
+mod batched;
+mod checkpoint;
+mod fixtures;
+mod heads;
+mod linear;
+mod mesh;
+mod ranks;
+mod sequence;
+mod sharded;
+mod warm;

@@ -1,0 +1,13 @@
+//! Ranks as real processes, which are killed, stopped and misled.
+
+#![cfg(target_os = "linux")]
+
+mod failures;
+mod footprint;
+mod job;
+mod launchers;
+mod meeting;
+mod scratch;
+mod soak;
+mod sockets;
+mod strays;

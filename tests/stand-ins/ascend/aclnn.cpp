@@ -1,0 +1,240 @@
+// The stand-in libopapi and libnnopbase. No public package has their headers, so the declarations
+// here follow Huawei's manual.
+#include <cmath>
+#include <cstring>
+
+#include "runtime.h"
+
+using namespace stand_in;
+using namespace stand_in::ascend;
+
+// A stack of strided matrices.
+struct aclTensor {
+    uintptr_t address;
+    DType dtype;
+    size_t dims[3] = {1, 1, 1}, strides[3] = {0, 0, 1};
+
+    size_t count() const { return dims[0] * dims[1] * dims[2]; }
+    bool dense() const {
+        return (dims[2] == 1 || strides[2] == 1) && (dims[1] == 1 || strides[1] == dims[2]) &&
+               (dims[0] == 1 || strides[0] == dims[1] * dims[2]);
+    }
+
+    Region region() const {
+        size_t size = size_of(dtype), last = 0;
+        for (int axis = 0; axis < 3; axis++) last += (dims[axis] - 1) * strides[axis];
+        bool rows_apart = dims[0] == 1 && strides[2] == 1 && strides[1] > dims[2];
+        return rows_apart ? Region{address, dims[2] * size, dims[1], strides[1] * size}
+                          : Region{address, (last + 1) * size};
+    }
+
+    // Calls `visit(element, row, column)` in row-major order.
+    template <class Visit>
+    void for_each(const char* user, Visit visit) const {
+        char* host = resolve(region(), user);
+        for (size_t matrix = 0; matrix < dims[0]; matrix++)
+            for (size_t row = 0; row < dims[1]; row++)
+                for (size_t col = 0; col < dims[2]; col++)
+                    visit(host + (matrix * strides[0] + row * strides[1] + col * strides[2]) * size_of(dtype), row,
+                          col);
+    }
+
+    Values load(const char* user) const {
+        Values values(dims[0] * dims[1], dims[2]);
+        float* next = values.data.data();
+        for_each(user, [&](char* element, size_t, size_t) { *next++ = decode(dtype, element); });
+        return values;
+    }
+
+    void store(const Values& values, const char* user) const {
+        const float* next = values.data.data();
+        for_each(user, [&](char* element, size_t, size_t) { encode(dtype, *next++, element); });
+    }
+};
+
+struct aclScalar {
+    float value;
+};
+
+struct aclOpExecutor {
+    const char* name;
+    std::vector<aclTensor> inputs;
+    aclTensor output;
+    std::function<void()> compute;
+    uint64_t workspace_bytes;
+};
+
+namespace {
+
+constexpr int kInvalidParameter = 161002;
+
+// Stretches extents of 1. Returns whether the shapes then agree.
+bool broadcast(aclTensor& tensor, const aclTensor& like) {
+    for (int axis = 0; axis < 3; axis++) {
+        if (tensor.dims[axis] == like.dims[axis]) continue;
+        if (tensor.dims[axis] != 1) return false;
+        tensor.dims[axis] = like.dims[axis], tensor.strides[axis] = 0;
+    }
+    return true;
+}
+
+bool same_shape(const aclTensor& a, const aclTensor& b) { return memcmp(a.dims, b.dims, sizeof a.dims) == 0; }
+
+// As in the real library, each operand that is strided or converted passes through the workspace.
+int plan(const char* name, std::vector<aclTensor> inputs, const aclTensor& output, std::function<void()> compute,
+         uint64_t* bytes, aclOpExecutor** executor) {
+    *bytes = output.dense() ? 0 : output.count() * size_of(output.dtype);
+    for (const aclTensor& input : inputs) {
+        if (!input.dense() || input.dtype != output.dtype) *bytes += output.count() * size_of(output.dtype);
+        STAND_IN_REQUIRE(!input.region().overlaps(output.region()), "%s: an input overlaps the output", name);
+    }
+    *executor = new aclOpExecutor{name, std::move(inputs), output, std::move(compute), *bytes};
+    count("live handles");
+    return ACL_SUCCESS;
+}
+
+template <class Function>
+int plan_map(const char* name, aclTensor x, aclTensor out, Function function, uint64_t* bytes,
+             aclOpExecutor** executor) {
+    if (!same_shape(x, out)) return kInvalidParameter;
+    auto compute = [=] {
+        Values values = x.load(name);
+        for (float& value : values.data) value = function(value);
+        out.store(values, name);
+    };
+    return plan(name, {x}, out, compute, bytes, executor);
+}
+
+int plan_triangle(const char* name, aclTensor matrices, int64_t diagonal, bool lower, uint64_t* bytes,
+                  aclOpExecutor** executor) {
+    auto compute = [=] {
+        matrices.for_each(name, [&](char* element, int64_t row, int64_t col) {
+            if (lower ? col - row > diagonal : col - row < diagonal) encode(matrices.dtype, 0, element);
+        });
+    };
+    return plan(name, {}, matrices, compute, bytes, executor);
+}
+
+int execute(const char* name, void* workspace, uint64_t bytes, aclOpExecutor* planned, aclrtStream stream) {
+    std::unique_ptr<aclOpExecutor> executor(planned);
+    count("live handles", -1);
+    if (int injected = enter(name)) return injected;
+    STAND_IN_REQUIRE(strcmp(name, executor->name) == 0, "%s is given an executor of %s", name, executor->name);
+    STAND_IN_REQUIRE(bytes >= executor->workspace_bytes, "%s is given too little workspace", name);
+    Region scratch = Region::flat(workspace, executor->workspace_bytes);
+    Work work{name, {}, {executor->output.region(), scratch}, [=, compute = executor->compute] {
+                  scribble(scratch, name);
+                  compute();
+                  return true;
+              }};
+    for (const aclTensor& input : executor->inputs) work.reads.push_back(input.region());
+    submit(stream, std::move(work));
+    return ACL_SUCCESS;
+}
+
+}  // namespace
+
+// Defines an operator's second call, and begins its first.
+#define OPERATOR(name, ...)                                                                  \
+    int name(void* workspace, uint64_t bytes, aclOpExecutor* executor, aclrtStream stream) { \
+        return execute(#name, workspace, bytes, executor, stream);                           \
+    }                                                                                        \
+    int name##GetWorkspaceSize(__VA_ARGS__, uint64_t* bytes, aclOpExecutor** executor)
+
+extern "C" {
+
+aclTensor* aclCreateTensor(const int64_t* dims, uint64_t rank, aclDataType dtype, const int64_t* strides,
+                           int64_t offset, aclFormat format, const int64_t* storage, uint64_t storage_rank,
+                           void* data) {
+    STAND_IN_REQUIRE(rank >= 1 && rank <= 3 && format == ACL_FORMAT_ND && storage_rank == 1,
+                     "the stand-in's tensors are ND, of 1 to 3 dimensions, in flat storage");
+    auto* tensor = new aclTensor{uintptr_t(data) + offset * size_of(to_dtype(dtype)), to_dtype(dtype)};
+    std::copy_n(dims, rank, tensor->dims + 3 - rank);
+    std::copy_n(strides, rank, tensor->strides + 3 - rank);
+    STAND_IN_REQUIRE(tensor->count() > 0 && tensor->region().span() <= (storage[0] - offset) * size_of(tensor->dtype),
+                     "aclCreateTensor: the view is empty, or exceeds its storage");
+    count("live handles");
+    return tensor;
+}
+
+int aclDestroyTensor(const aclTensor* tensor) {
+    delete tensor;
+    count("live handles", -1);
+    return ACL_SUCCESS;
+}
+
+aclScalar* aclCreateScalar(void* value, aclDataType dtype) {
+    count("live handles");
+    return new aclScalar{decode(to_dtype(dtype), value)};
+}
+
+int aclDestroyScalar(const aclScalar* scalar) {
+    delete scalar;
+    count("live handles", -1);
+    return ACL_SUCCESS;
+}
+
+OPERATOR(aclnnInplaceCopy, aclTensor* target, const aclTensor* source) {
+    const char* name = "aclnnInplaceCopy";
+    aclTensor from = *source, to = *target;
+    if (!broadcast(from, to)) return kInvalidParameter;
+    if (from.dtype != to.dtype) return plan_map(name, from, to, [](float x) { return x; }, bytes, executor);
+    auto copy_bits = [=, size = size_of(to.dtype)] {
+        std::vector<char> bits(to.count() * size);
+        char* next = bits.data();
+        from.for_each(name, [&](char* element, size_t, size_t) { memcpy(next, element, size), next += size; });
+        next = bits.data();
+        to.for_each(name, [&](char* element, size_t, size_t) { memcpy(element, next, size), next += size; });
+    };
+    return plan(name, {from}, to, copy_bits, bytes, executor);
+}
+
+OPERATOR(aclnnInplaceFillScalar, aclTensor* target, const aclScalar* scalar) {
+    const char* name = "aclnnInplaceFillScalar";
+    auto fill = [name, to = *target, value = scalar->value] {
+        to.for_each(name, [&](char* element, size_t, size_t) { encode(to.dtype, value, element); });
+    };
+    return plan(name, {}, *target, fill, bytes, executor);
+}
+
+OPERATOR(aclnnInplaceTril, const aclTensor* matrices, int64_t diagonal) {
+    return plan_triangle("aclnnInplaceTril", *matrices, diagonal, true, bytes, executor);
+}
+
+OPERATOR(aclnnInplaceTriu, aclTensor* matrices, int64_t diagonal) {
+    return plan_triangle("aclnnInplaceTriu", *matrices, diagonal, false, bytes, executor);
+}
+
+OPERATOR(aclnnSigmoid, const aclTensor* x, aclTensor* out) {
+    return plan_map("aclnnSigmoid", *x, *out, [](float x) { return 1 / (1 + std::exp(-x)); }, bytes, executor);
+}
+
+OPERATOR(aclnnLeakyRelu, const aclTensor* x, const aclScalar* scalar, aclTensor* out) {
+    auto leak = [slope = scalar->value](float x) { return x > 0 ? x : slope * x; };
+    return plan_map("aclnnLeakyRelu", *x, *out, leak, bytes, executor);
+}
+
+OPERATOR(aclnnMul, const aclTensor* left, const aclTensor* right, aclTensor* product) {
+    const char* name = "aclnnMul";
+    aclTensor x = *left, y = *right, out = *product;
+    if (!broadcast(x, out) || !broadcast(y, out)) return kInvalidParameter;
+    auto compute = [=] {
+        Values values = x.load(name), factors = y.load(name);
+        for (size_t index = 0; index < values.data.size(); index++) values.data[index] *= factors.data[index];
+        out.store(values, name);
+    };
+    return plan(name, {x, y}, out, compute, bytes, executor);
+}
+
+OPERATOR(aclnnMatmul, const aclTensor* left, const aclTensor* right, aclTensor* product, int8_t math) {
+    const char* name = "aclnnMatmul";
+    aclTensor a = *left, b = *right, out = *product;
+    STAND_IN_REQUIRE(math == 0, "aclnnMatmul may drop precision with cubeMathType %d", math);
+    bool fits = a.dims[2] == b.dims[1] && out.dims[1] == a.dims[1] && out.dims[2] == b.dims[2] &&
+                a.dims[0] == out.dims[0] && b.dims[0] == out.dims[0];
+    if (!fits || a.dtype != b.dtype || a.dtype != out.dtype) return kInvalidParameter;
+    auto compute = [=] { out.store(multiply_stacks(a.load(name), b.load(name), out.dims[0], false), name); };
+    return plan(name, {a, b}, out, compute, bytes, executor);
+}
+
+}  // extern "C"

@@ -1,0 +1,78 @@
+// Streams, events and graphs.
+//
+// Each device has a thread that runs queued work late, in a seeded order that only streams and events
+// constrain. Apart from that order, two accesses to the same bytes, one of them a write, are a violation
+// unless a stream, an event or a wait of the host puts one before the other.
+#pragma once
+
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "memory.h"
+
+namespace stand_in {
+
+struct Work {
+    const char* name;  // a literal
+    std::vector<Region> reads, writes;
+    // Runs on the device's thread until it returns true, and must not block. A graph runs a copy.
+    std::function<bool()> step;
+    // Something besides memory, such as a communicator, that unordered work must not share.
+    const void* exclusive = nullptr;
+};
+
+enum class Status {
+    Ok,
+    NotReady,
+    // These three invalidate the capture.
+    IllegalDuringCapture,
+    CrossesCapture,
+    CaptureNotJoined,
+    CaptureInvalidated,
+};
+
+struct Stream;
+struct Event;
+struct Graph;
+using StreamRef = std::shared_ptr<Stream>;
+using EventRef = std::shared_ptr<Event>;
+using GraphRef = std::shared_ptr<Graph>;
+
+constexpr std::chrono::milliseconds kForever = std::chrono::hours(24);
+
+// Work that is queued still runs after the last reference is dropped.
+StreamRef create_stream(int device);
+EventRef create_event();
+int device_of(const StreamRef& stream);
+
+// Checks the work's regions now; `step` resolves them again when it runs.
+Status enqueue(const StreamRef& stream, Work work);
+Status record(const StreamRef& stream, const EventRef& event);
+// Waits for the event's latest record, as of now. An event that was never recorded is complete.
+Status wait(const StreamRef& stream, const EventRef& event);
+
+// With a limit of 0 these are queries. Each counts as one of the "host waits".
+Status synchronize(const StreamRef& stream, std::chrono::milliseconds limit = kForever);
+Status synchronize(const EventRef& event, std::chrono::milliseconds limit = kForever);
+Status synchronize_device(int device, std::chrono::milliseconds limit = kForever);
+
+// When the event's latest record ran, or the clock's epoch if it has not.
+std::chrono::steady_clock::time_point completion_time(const EventRef& event);
+
+// A violation if work that the host has not waited for conflicts with this access by the host.
+void check_host_access(const Region& region, bool write, const char* user);
+// The same for something that work names as its `exclusive`.
+void check_host_exclusive(const void* resource, const char* user);
+
+// A stream that waits for a captured event joins the capture, and must be joined back before its end.
+Status begin_capture(const StreamRef& stream);
+Status end_capture(const StreamRef& stream, GraphRef& graph);
+// A number that identifies the stream's capture, or 0.
+uint64_t capture_id(const StreamRef& stream);
+// Invalidates the captures that this thread began. Returns whether there was one.
+bool invalidate_captures_of_thread();
+Status launch(const GraphRef& graph, const StreamRef& stream);
+
+}  // namespace stand_in

@@ -1,0 +1,407 @@
+// The CUDA driver: the functions that the backend calls, and those that tests call as an engine would.
+//
+// COC_STAND_IN_DEVICES (16), COC_STAND_IN_ARCHITECTURE (90) and COC_STAND_IN_DRIVER_VERSION (13000) set what it claims.
+#include "driver.h"
+
+#include <cstring>
+#include <utility>
+
+using namespace stand_in;
+using namespace stand_in::cuda;
+
+struct CUctx_st {
+    int device;
+    StreamRef default_stream;
+    int references;
+};
+
+struct CUstream_st {
+    CUcontext context;
+    StreamRef queue;
+};
+
+struct CUmod_st {
+    CUcontext context;
+};
+
+namespace {
+
+std::mutex mutex;
+bool initialised = false;
+CUcontext primaries[kDeviceCount];
+
+// Plain arrays, since destructors of threads still call the driver.
+thread_local CUcontext context_stack[32];
+thread_local int context_depth = 0;
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
+struct Function {
+    CUmodule module;
+    Kernel kernel;
+};
+
+Handles<CUstream, CUstream_st> streams("stream");
+Handles<CUevent, Event> events("event");
+Handles<CUmodule, CUmod_st> modules("module");
+Handles<CUgraph, Graph> graphs("graph");
+Handles<CUgraphExec, Graph> executables("executable graph");
+
+int architecture() { return setting("COC_STAND_IN_ARCHITECTURE", 90); }
+
+CUcontext current_context(const char* user) {
+    STAND_IN_REQUIRE(context_depth > 0, "%s was called with no current context", user);
+    CUcontext context = context_stack[context_depth - 1];
+    std::lock_guard lock(mutex);
+    STAND_IN_REQUIRE(context->references > 0, "%s was called in a context that was released", user);
+    return context;
+}
+
+StreamRef stream_of_thread(CUcontext context) {
+    thread_local auto* by_context = new std::map<CUcontext, StreamRef>;
+    StreamRef& queue = (*by_context)[context];
+    return queue ? queue : queue = create_stream(context->device);
+}
+
+CUstream_st find_stream(CUstream stream, const char* user) {
+    if (stream == CU_STREAM_PER_THREAD) return {current_context(user), stream_of_thread(current_context(user))};
+    if (stream != nullptr && stream != CU_STREAM_LEGACY) return *streams[stream];
+    CUcontext context = current_context(user);
+    return {context, context->default_stream};
+}
+
+CUresult result_of(Status status) {
+    switch (status) {
+        case Status::Ok: return CUDA_SUCCESS;
+        case Status::NotReady: return CUDA_ERROR_NOT_READY;
+        case Status::IllegalDuringCapture: return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+        case Status::CrossesCapture: return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+        case Status::CaptureNotJoined: return CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
+        default: return CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
+    }
+}
+
+// For the calls that CUDA forbids to a thread that is capturing.
+#define FORBID_DURING_CAPTURE()                                                            \
+    current_context(__func__);                                                             \
+    if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED && invalidate_captures_of_thread()) \
+    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+
+void free_unused(uintptr_t address, bool pinned, const char* user) {
+    Allocation allocation = find_allocation(address);
+    STAND_IN_REQUIRE(allocation.pinned == pinned, "%s was given the other kind of memory", user);
+    count("host waits");
+    check_host_access({address, allocation.bytes}, true, user);
+    release(reinterpret_cast<void*>(address));
+}
+
+}  // namespace
+
+int stand_in::cuda::current_device(const char* user) { return current_context(user)->device; }
+
+bool stand_in::cuda::in_primary_context(const char* user) {
+    CUcontext context = current_context(user);
+    std::lock_guard lock(mutex);
+    return context == primaries[context->device];
+}
+
+StreamRef stand_in::cuda::stream_of(CUstream stream, const char* user) {
+    CUstream_st found = find_stream(stream, user);
+    STAND_IN_REQUIRE(found.context == current_context(user), "%s was given a stream of another context", user);
+    return found.queue;
+}
+
+CUresult cuInit(unsigned flags) {
+    ENTER(CUresult);
+    std::lock_guard lock(mutex);
+    initialised = true;
+    return flags == 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuDriverGetVersion(int* version) {
+    *version = setting("COC_STAND_IN_DRIVER_VERSION", CUDA_VERSION);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGetErrorName(CUresult error, const char** name) {
+#define NAME(code)  \
+    {               \
+        code, #code \
+    }
+    static const std::map<int, const char*> names = {
+        NAME(CUDA_ERROR_INVALID_VALUE),  NAME(CUDA_ERROR_OUT_OF_MEMORY),   NAME(CUDA_ERROR_NO_DEVICE),
+        NAME(CUDA_ERROR_INVALID_DEVICE), NAME(CUDA_ERROR_ILLEGAL_ADDRESS), NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED),
+    };
+    auto found = names.find(error);
+    *name = found == names.end() ? nullptr : found->second;
+    return *name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuGetErrorString(CUresult error, const char** text) { return cuGetErrorName(error, text); }
+
+CUresult cuDeviceGetCount(int* devices) {
+    std::lock_guard lock(mutex);
+    *devices = setting("COC_STAND_IN_DEVICES", kDeviceCount);
+    return initialised ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
+
+CUresult cuDeviceGet(CUdevice* device, int ordinal) {
+    *device = ordinal;
+    return ordinal >= 0 && ordinal < kDeviceCount ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+}
+
+CUresult cuDeviceGetName(char* name, int length, CUdevice) {
+    snprintf(name, length, "Stand-in GPU");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
+    *uuid = {{char(device)}};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+    switch (attribute) {
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = architecture() / 10; break;
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = architecture() % 10; break;
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
+        default: violation("device attribute %d is not modelled", attribute);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+    ENTER(CUresult);
+    if (device < 0 || device >= kDeviceCount) return CUDA_ERROR_INVALID_DEVICE;
+    std::lock_guard lock(mutex);
+    if (!primaries[device]) primaries[device] = new CUctx_st{device, create_stream(device), 0};
+    (*context = primaries[device])->references++;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+    std::lock_guard lock(mutex);
+    STAND_IN_REQUIRE(primaries[device] && primaries[device]->references-- > 0, "a context was released twice");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice device) {
+    return cuCtxPushCurrent(*context = new CUctx_st{device, create_stream(device), 1});
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    STAND_IN_REQUIRE(context && context_depth < 32, "a null context was pushed, or contexts are never popped");
+    context_stack[context_depth++] = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPopCurrent(CUcontext* context) {
+    STAND_IN_REQUIRE(context_depth > 0, "there is no context to pop");
+    context_depth--;
+    if (context) *context = context_stack[context_depth];
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* context) {
+    *context = context_depth > 0 ? context_stack[context_depth - 1] : nullptr;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice* device) {
+    if (context_depth == 0) return CUDA_ERROR_INVALID_CONTEXT;
+    *device = current_device(__func__);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
+    current_context(__func__);
+    *least = 0, *greatest = -5;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+    std::swap(*mode, capture_mode);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* pointer, size_t bytes) {
+    ENTER(CUresult);
+    FORBID_DURING_CAPTURE();
+    if (bytes == 0) return CUDA_ERROR_INVALID_VALUE;
+    *pointer = reinterpret_cast<CUdeviceptr>(allocate(current_device(__func__), bytes));
+    return *pointer ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuMemFree(CUdeviceptr pointer) {
+    ENTER(CUresult);
+    FORBID_DURING_CAPTURE();
+    free_unused(pointer, false, __func__);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void** pointer, size_t bytes, unsigned flags) {
+    ENTER(CUresult);
+    FORBID_DURING_CAPTURE();
+    STAND_IN_REQUIRE(flags & CU_MEMHOSTALLOC_DEVICEMAP, "only mapped host memory is modelled");
+    *pointer = allocate_pinned(bytes);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void* pointer) {
+    FORBID_DURING_CAPTURE();
+    free_unused(uintptr_t(pointer), true, __func__);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+    ENTER(CUresult);
+    Region region{to, bytes};
+    auto step = [=] { return memset(resolve(region, "a memset"), value, bytes), true; };
+    return result_of(enqueue(stream_of(stream, __func__), {"a memset", {}, {region}, step}));
+}
+
+// Host memory is taken as pageable: it is staged on the way in, and the call blocks on the way out.
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+    ENTER(CUresult);
+    Region region{to, bytes};
+    auto staged = std::make_shared<std::string>(static_cast<const char*>(from), bytes);
+    auto step = [=] { return staged->copy(resolve(region, "an upload"), bytes), true; };
+    return result_of(enqueue(stream_of(stream, __func__), {"an upload", {}, {region}, step}));
+}
+
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    ENTER(CUresult);
+    Region region{from, bytes};
+    auto step = [=] { return memcpy(to, resolve(region, "a download"), bytes), true; };
+    StreamRef queue = stream_of(stream, __func__);
+    enqueue(queue, {"a download", {region}, {}, step});
+    return result_of(synchronize(queue));
+}
+
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
+    ENTER(CUresult);
+    STAND_IN_REQUIRE(flags == CU_STREAM_NON_BLOCKING, "streams that wait for the default stream are not modelled");
+    CUcontext context = current_context(__func__);
+    *stream = streams.add(std::make_shared<CUstream_st>(CUstream_st{context, create_stream(context->device)}));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+    streams.remove(stream);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
+    *context = find_stream(stream, __func__).context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    Status status = synchronize(stream_of(stream, __func__), std::chrono::minutes(5));
+    STAND_IN_REQUIRE(status != Status::NotReady, "cuStreamSynchronize hangs");
+    return result_of(status);
+}
+
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
+    ENTER(CUresult);
+    STAND_IN_REQUIRE(flags == 0, "external event waits are not modelled");
+    return result_of(wait(stream_of(stream, __func__), events[event]));
+}
+
+// The function runs on the device's thread, so it holds up the device's other streams too.
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
+    auto step = [=] { return function(argument), true; };
+    return result_of(enqueue(stream_of(stream, __func__), {"a host function", {}, {}, step}));
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned) {
+    ENTER(CUresult);
+    current_context(__func__);
+    *event = events.add(create_event());
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+    events.remove(event);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    ENTER(CUresult);
+    return result_of(record(stream_of(stream, __func__), events[event]));
+}
+
+CUresult cuEventQuery(CUevent event) {
+    ENTER(CUresult);
+    FORBID_DURING_CAPTURE();
+    return result_of(synchronize(events[event], std::chrono::milliseconds(0)));
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+    bool capturing = capture_id(find_stream(stream, __func__).queue) != 0;
+    *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+    if (stream == nullptr || stream == CU_STREAM_LEGACY) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    return result_of(begin_capture(stream_of(stream, __func__)));
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    GraphRef captured;
+    Status status = end_capture(stream_of(stream, __func__), captured);
+    *graph = captured ? graphs.add(captured) : nullptr;
+    return result_of(status);
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
+    *executable = executables.add(graphs[graph]);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    return result_of(launch(executables[executable], stream_of(stream, __func__)));
+}
+
+CUresult cuGraphDestroy(CUgraph graph) {
+    graphs.remove(graph);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) {
+    executables.remove(executable);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* image) {
+    ENTER(CUresult);
+    FORBID_DURING_CAPTURE();
+    if (static_cast<const char*>(image) != cubin_for(architecture())) return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    count("creations");
+    *module = modules.add(std::make_shared<CUmod_st>(CUmod_st{current_context(__func__)}));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+    modules.remove(module);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+    Kernel kernel = find_kernel(name);
+    if (!kernel) return CUDA_ERROR_NOT_FOUND;
+    *function = reinterpret_cast<CUfunction>(new Function{module, kernel});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters,
+                        void** extra) {
+    ENTER(CUresult);
+    auto& function = *reinterpret_cast<Function*>(handle);
+    STAND_IN_REQUIRE(modules[function.module]->context == current_context(__func__), "a kernel of another context");
+    if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > 1024) return CUDA_ERROR_INVALID_VALUE;
+    STAND_IN_REQUIRE(grid_y * grid_z * block_y * block_z == 1 && shared_bytes == 0 && !extra,
+                     "only one-dimensional launches without shared memory are modelled");
+    return result_of(enqueue(stream_of(stream, __func__), function.kernel(parameters, blocks, threads)));
+}
