@@ -1,0 +1,214 @@
+//! The command line.
+
+use std::fmt;
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use clap::{Args, Parser, Subcommand};
+use coc_ops::__private::limits::{MAX_EXTENT, MAX_RANKS, MAX_THREADS, MAX_TIMEOUT};
+use coc_ops::{Backend, DType, Op, Reduction, WeightLayout};
+
+/// Tensor-parallel linear layers: a matmul fused with its collective.
+///
+/// Alone, coc starts its ranks as processes; under torchrun, mpirun or srun it is one rank.
+/// Exit status: 0 right; 1 wrong result or run-time failure; 2 bad usage or input; 3 unsupported.
+#[derive(Parser)]
+#[command(name = "coc", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub common: Common,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Check, then time, the fused ops
+    Bench(BenchArgs),
+    /// Run a case file, and compare with its expected values
+    Run(RunArgs),
+    /// Run the conformance suite on this hardware
+    Check(CheckArgs),
+    /// Time each call's candidate plans, and save the fastest in the tuning cache
+    Tune(Sweep),
+    /// Show the backends, their devices and libraries, and why any is unavailable
+    Info,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Common {
+    /// auto, cpu, cuda or ascend
+    #[arg(long, global = true, default_value_t)]
+    pub backend: Backend,
+    /// The number of ranks [default: the launcher's, the case file's, else 2]
+    #[arg(long, global = true, value_parser = count::<MAX_RANKS>)]
+    pub world_size: Option<usize>,
+    /// fast or exact [default: fast; check runs both]
+    #[arg(long, global = true)]
+    pub reduction: Option<Reduction>,
+    /// The CPU backend's threads for each rank [default: the cores, shared evenly]
+    #[arg(long, global = true, value_parser = count::<MAX_THREADS>)]
+    pub threads: Option<usize>,
+    /// The seconds that any wait for other ranks may last
+    #[arg(long, global = true, default_value = "60", value_parser = seconds, value_name = "SECONDS")]
+    pub timeout: Duration,
+    /// Print one JSON object a line
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+/// Which calls to make: one for each op, shape and dtype.
+#[derive(Args)]
+pub struct Sweep {
+    /// One of the six fused ops; repeatable [default: all]
+    #[arg(long, value_parser = fused_op, value_delimiter = ',')]
+    pub op: Vec<Op>,
+    /// A rank's product, with M counting gathered rows; repeatable [default: 8x2048x4096, 512x1024x2048]
+    #[arg(long, value_name = "MxKxN", value_delimiter = ',')]
+    pub shape: Vec<Shape>,
+    /// f16, bf16 or f32; repeatable
+    #[arg(long, default_value = "bf16", value_delimiter = ',')]
+    pub dtype: Vec<DType>,
+    /// kn or nk
+    #[arg(long, default_value = "nk")]
+    pub weight_layout: WeightLayout,
+    /// The ranks that gather in the 2D op [default: the squarest grid]
+    #[arg(long, value_parser = count::<MAX_RANKS>)]
+    pub ag_dim: Option<usize>,
+    /// The ranks that sum and scatter in the 2D op
+    #[arg(long, value_parser = count::<MAX_RANKS>)]
+    pub rs_dim: Option<usize>,
+    /// Whether adjacent ranks gather in the 2D op
+    #[arg(long, default_value = "true", default_missing_value = "true", num_args = 0..=1, action = clap::ArgAction::Set,
+        value_parser = clap::builder::BoolishValueParser::new(), value_name = "BOOL", hide_possible_values = true)]
+    pub inner_dim_is_ag: bool,
+}
+
+#[derive(Args)]
+pub struct BenchArgs {
+    #[command(flatten)]
+    pub sweep: Sweep,
+    /// The timed calls of each row [default: about a second's worth]
+    #[arg(long)]
+    pub iters: Option<NonZero<u64>>,
+}
+
+#[derive(Args)]
+pub struct RunArgs {
+    /// A safetensors file with each rank's tensors
+    pub case: PathBuf,
+    /// Write each rank's results to this safetensors file
+    #[arg(long, value_name = "FILE")]
+    pub output: Option<PathBuf>,
+    #[command(flatten)]
+    pub metadata: Metadata,
+}
+
+/// The case reader parses these, as it does the file's own.
+#[derive(Args)]
+#[command(next_help_heading = "Metadata that the file may lack")]
+pub struct Metadata {
+    /// One of the six fused ops
+    #[arg(long)]
+    op: Option<String>,
+    /// kn or nk
+    #[arg(long)]
+    weight_layout: Option<String>,
+    /// none, relu, leaky_relu, gelu, gelu_tanh, quick_gelu, sigmoid or silu
+    #[arg(long)]
+    activation: Option<String>,
+    /// Allow no tolerance
+    #[arg(long, default_missing_value = "true", num_args = 0..=1, require_equals = true, value_name = "BOOL")]
+    exact: Option<String>,
+    /// Each rank's FLOPs, with commas
+    #[arg(long)]
+    expected_flops: Option<String>,
+    /// The ranks that gather in the 2D op
+    #[arg(long)]
+    ag_dim: Option<String>,
+    /// The ranks that sum and scatter in the 2D op
+    #[arg(long)]
+    rs_dim: Option<String>,
+    /// Whether adjacent ranks gather in the 2D op
+    #[arg(long, default_missing_value = "true", num_args = 0..=1, value_name = "BOOL")]
+    inner_dim_is_ag: Option<String>,
+}
+
+#[derive(Args)]
+pub struct CheckArgs {
+    /// Run only the checks whose names contain this
+    #[arg(long, value_name = "TEXT")]
+    pub filter: Option<String>,
+    /// Another seed gives other shapes and data
+    #[arg(long, default_value_t = 0)]
+    pub seed: u64,
+}
+
+impl Metadata {
+    pub fn pairs(&self) -> Vec<(&'static str, String)> {
+        let all = [
+            ("op", &self.op),
+            ("weight_layout", &self.weight_layout),
+            ("activation", &self.activation),
+            ("exact", &self.exact),
+            ("expected_flops", &self.expected_flops),
+            ("ag_dim", &self.ag_dim),
+            ("rs_dim", &self.rs_dim),
+            ("inner_dim_is_ag", &self.inner_dim_is_ag),
+        ];
+        all.into_iter().filter_map(|(key, value)| Some((key, value.clone()?))).collect()
+    }
+}
+
+/// The extents of a rank's product.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Shape {
+    pub m: usize,
+    pub k: usize,
+    pub n: usize,
+}
+
+impl FromStr for Shape {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let extents: Option<Vec<u128>> =
+            text.split(['x', 'X', '×']).map(|extent| extent.trim().parse().ok()).collect();
+        match extents.as_deref() {
+            Some(&[m, k, n]) if m.max(k).max(n) <= MAX_EXTENT as u128 => {
+                Ok(Self { m: m as usize, k: k as usize, n: n as usize })
+            }
+            Some([_, _, _]) => {
+                Err(format!("it is too large for memory: an extent can be at most {MAX_EXTENT}"))
+            }
+            _ => Err("expected MxKxN, such as 512x2048x4096".to_owned()),
+        }
+    }
+}
+
+impl fmt::Display for Shape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}x{}x{}", self.m, self.k, self.n)
+    }
+}
+
+fn count<const MOST: usize>(text: &str) -> Result<usize, String> {
+    text.parse()
+        .ok()
+        .filter(|count| (1..=MOST).contains(count))
+        .ok_or(format!("expected a whole number from 1 to {MOST}"))
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    let duration = duration.filter(|duration| !duration.is_zero() && *duration <= MAX_TIMEOUT);
+    duration.ok_or(format!("expected seconds above 0 and at most {}", MAX_TIMEOUT.as_secs()))
+}
+
+fn fused_op(text: &str) -> Result<Op, String> {
+    let op = text.replace('-', "_").parse().ok().filter(|op: &Op| op.has_matmul());
+    op.ok_or(format!("expected one of {}", Op::FUSED.map(Op::name).join(", ")))
+}

@@ -1,0 +1,143 @@
+//! `coc bench`.
+
+mod sweep;
+mod timing;
+mod workload;
+
+use anyhow::Result;
+use coc_ops::{Backend, Context, ErrorKind, Op};
+use serde_json::json;
+
+use crate::args::{BenchArgs, Common};
+use crate::ranks::{Ranks, describe_backend, share_count};
+use crate::{Status, report};
+pub use sweep::{Row, Rows};
+use timing::Times;
+pub use workload::Workload;
+
+pub fn main(common: &Common, args: &BenchArgs) -> Result<Status> {
+    let ranks = Ranks::new(common, None)?;
+    let rows = Rows::new(&args.sweep, &ranks)?;
+    ranks.run(|| {
+        let checked = ranks.join("bench", common.reduction, true)?;
+        // Comparing calls makes a device's host wait, which an engine would not pay for.
+        let timed = match checked.backend() {
+            Backend::Cpu => checked.clone(),
+            _ => ranks.join("bench timing", common.reduction, false)?,
+        };
+        describe_backend(&checked);
+        if checked.rank() == 0 && !common.json {
+            print_header(&checked, args)?;
+        }
+        rows.for_each(&checked, |row| {
+            let mut workload = Workload::new(&checked, row)?;
+            let own_wrong = workload.count_wrong(&checked)? + workload.count_wrong(&checked.unfused())?;
+            let wrong: u64 = share_count(&checked, own_wrong)?.iter().sum();
+            let times = timing::measure(&timed, &mut workload, row, args.iters)?;
+            if checked.rank() == 0 {
+                print_row(&checked, common, row, wrong, &times)?;
+            }
+            Ok(wrong == 0)
+        })
+    })
+}
+
+impl Rows {
+    /// Collective: runs `is_right` for each row, and carries on past those that are unsupported.
+    pub fn for_each(&self, ctx: &Context, mut is_right: impl FnMut(&Row) -> Result<bool>) -> Result<Status> {
+        if ctx.rank() == 0 {
+            self.left_out.iter().for_each(report::note);
+        }
+        let (mut any_wrong, mut any_unsupported) = (false, false);
+        for row in &self.rows {
+            match is_right(row) {
+                Ok(right) => any_wrong |= !right,
+                Err(error)
+                    if error
+                        .downcast_ref::<coc_ops::Error>()
+                        .is_some_and(|it| it.kind() == ErrorKind::Unsupported) =>
+                {
+                    any_unsupported = true;
+                    if ctx.rank() == 0 {
+                        report::note(format_args!("{row} is unsupported: {error}"));
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        // A launcher ends all ranks when the first fails, so none may end before rank 0 has reported.
+        ctx.barrier()?;
+        Ok(match (any_wrong, any_unsupported) {
+            (true, _) => Status::Failed,
+            (_, true) => Status::Unsupported,
+            _ => Status::Right,
+        })
+    }
+}
+
+fn table_line(cells: [&str; 12]) -> String {
+    let [op, rest @ ..] = cells;
+    let widths = [5, 6, 6, 6, 10, 9, 7, 10, 8, 10, 6];
+    rest.iter().zip(widths).fold(format!("{op:<32}"), |line, (cell, width)| format!("{line} {cell:>width$}"))
+}
+
+fn print_header(ctx: &Context, args: &BenchArgs) -> Result<()> {
+    let device = ctx.backend().info()?.devices.into_iter().next().unwrap_or_default();
+    let (backend, size, layout, reduction) =
+        (ctx.backend(), ctx.size(), args.sweep.weight_layout, ctx.reduction());
+    report::print(format_args!(
+        "# {size} ranks on {backend} ({device}); {layout} weights, {reduction} reduction"
+    ))?;
+    report::print("# Medians of the slowest rank. Rates are one rank's.")?;
+    report::print(table_line([
+        "# op", "dtype", "M", "K", "N", "time", "rate", "busbw", "unfused", "speed-up", "matmul", "#wrong",
+    ]))?;
+    report::print(
+        table_line(["#", "", "", "", "", "(us)", "(GFLOP/s)", "(GB/s)", "(us)", "", "(us)", ""]).trim_end(),
+    )
+}
+
+/// The bytes that a rank sends in a ring, which is how nccl-tests defines bus bandwidth.
+fn bus_bytes(row: &Row, size: usize) -> f64 {
+    let share = |used: bool, ranks: usize| if used { (ranks - 1) as f64 / ranks as f64 } else { 0.0 };
+    let (gathering, summing) = row.grid.map_or((size, size), |grid| (grid.ag_dim(), grid.rs_dim()));
+    let trips = if row.op == Op::MatmulAllReduce { 2.0 } else { 1.0 };
+    let per_row = row.shape.k as f64 * share(row.op.gathers_rows(), gathering)
+        + row.shape.n as f64 * share(row.op.sums(), summing) * trips;
+    per_row * (row.shape.m * row.dtype.size()) as f64
+}
+
+fn print_row(ctx: &Context, common: &Common, row: &Row, wrong: u64, times: &Times) -> Result<()> {
+    let (shape, Times { fused, unfused, matmul, flops }) = (row.shape, *times);
+    if common.json {
+        return report::print(json!({
+            "op": row.op.name(),
+            "backend": ctx.backend().name(),
+            "world_size": ctx.size(),
+            "dtype": row.dtype.name(),
+            "m": shape.m,
+            "k": shape.k,
+            "n": shape.n,
+            "flops": flops,
+            "wrong": wrong,
+            "seconds": fused,
+            "unfused_seconds": unfused,
+            "gemm_seconds": matmul,
+        }));
+    }
+    let micros = |seconds: f64| format!("{:.1}", seconds * 1e6);
+    report::print(table_line([
+        row.op.name(),
+        row.dtype.name(),
+        &shape.m.to_string(),
+        &shape.k.to_string(),
+        &shape.n.to_string(),
+        &micros(fused),
+        &format!("{:.1}", flops as f64 / fused / 1e9),
+        &format!("{:.2}", bus_bytes(row, ctx.size()) / fused / 1e9),
+        &micros(unfused),
+        &format!("{:.2}", unfused / fused),
+        &micros(matmul),
+        &wrong.to_string(),
+    ]))
+}

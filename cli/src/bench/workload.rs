@@ -1,0 +1,142 @@
+//! Random operands whose results can all be checked in far less time than a float64 matmul takes.
+//!
+//! Each input row is one of a few random patterns, times a signed power of two, both picked by a hash
+//! of the row's number. Its result is then that same multiple of the pattern's result.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use coc_conformance::{HostTensor, Staged, Tolerance, call_op, reference};
+use coc_ops::{Context, Grid2d, Linear, Op, Tensor, WeightLayout};
+
+use super::Row;
+use crate::ranks::share;
+use crate::report;
+
+const PATTERNS: usize = 7;
+
+/// One rank's operands for a row, and what it must get.
+pub struct Workload {
+    op: (Op, Option<Grid2d>),
+    layout: WeightLayout,
+    /// All M rows, of which `own_rows` are this rank's input.
+    whole_input: Tensor,
+    own_rows: Range<usize>,
+    weight: Tensor,
+    /// All M rows, of which the first `kept_rows.len()` are this rank's output.
+    whole_output: Staged,
+    kept_rows: Range<usize>,
+    gathered: Option<Staged>,
+    patterns: HostTensor,
+    /// The patterns' products, added over the ranks of the sum.
+    results: Vec<f64>,
+    scale: f64,
+}
+
+/// The pattern of a row, and its factor.
+fn recipe(row: usize) -> (usize, f64) {
+    let hash = (row + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 33;
+    (hash % PATTERNS, [1.0, -1.0, 2.0, -2.0][hash / PATTERNS % 4])
+}
+
+impl Workload {
+    /// Collective.
+    pub fn new(ctx: &Context, row: &Row) -> Result<Self> {
+        let (rank, dtype, (m, k, n)) = (ctx.rank(), row.dtype, (row.shape.m, row.shape.k, row.shape.n));
+        let (gathering, summing) = reference::groups(row.op, row.grid, ctx.size(), rank);
+        let random = |seed: usize, extents| {
+            let mut rng = fastrand::Rng::with_seed(seed as u64);
+            HostTensor::from_fn(dtype, extents, |_, _| rng.f32() - 0.5)
+        };
+        let patterns = random(2 * gathering[0], (PATTERNS, k));
+        let weight = random(2 * rank + 1, if row.layout == WeightLayout::Kn { (k, n) } else { (n, k) });
+        let input = HostTensor::from_fn(dtype, (m, k), |row, col| {
+            let (pattern, factor) = recipe(row);
+            (factor * patterns.at(pattern * k + col)) as f32
+        });
+
+        let mut own_results = vec![0.0; PATTERNS * n];
+        reference::add_product(&mut own_results, &patterns.to_values().values, &weight, row.layout);
+        let all = share(ctx, &own_results)?;
+        let results: Vec<f64> =
+            (0..PATTERNS * n).map(|index| summing.iter().map(|&member| all[member][index]).sum()).collect();
+        let rms_of = |tensor: &HostTensor| reference::rms((0..tensor.count()).map(|index| tensor.at(index)));
+        let row_rms: Vec<_> =
+            results.chunks(n.max(1)).map(|result| reference::rms(result.iter().copied())).collect();
+        let result_rms = reference::rms(
+            (0..m).map(recipe).filter_map(|(pattern, factor)| Some(factor * row_rms.get(pattern)?)),
+        );
+
+        Ok(Self {
+            op: (row.op, row.grid),
+            layout: row.layout,
+            whole_input: input.upload(ctx)?,
+            own_rows: reference::block(m, gathering.len(), gathering.partition_point(|&other| other < rank)),
+            whole_output: Staged::output(ctx, dtype, (m, n), 0)?,
+            kept_rows: reference::kept_rows(row.op, m, &summing, rank),
+            gathered: (row.op == Op::AllGatherMatmulV2)
+                .then(|| Staged::output(ctx, dtype, (m, k), 0))
+                .transpose()?,
+            scale: result_rms.max(((k * summing.len()) as f64).sqrt() * rms_of(&input) * rms_of(&weight)),
+            weight: weight.upload(ctx)?,
+            patterns,
+            results,
+        })
+    }
+
+    pub fn linear(&self) -> Linear<'_> {
+        Linear::new(&self.weight, self.layout)
+    }
+
+    /// Collective: queues the op.
+    pub fn call(&mut self, ctx: &Context) -> coc_ops::Result<()> {
+        let input = self.whole_input.view().slice_rows(self.own_rows.clone())?;
+        let output = self.whole_output.view_mut()?.slice_rows(0..self.kept_rows.len())?;
+        let gathered = self.gathered.as_mut().map(Staged::view_mut).transpose()?;
+        call_op(ctx, self.op, input, &Linear::new(&self.weight, self.layout), output, gathered)
+    }
+
+    /// Queues the op's matmul alone.
+    pub fn multiply(&mut self, ctx: &Context) -> coc_ops::Result<()> {
+        ctx.pure_matmul(
+            &self.whole_input,
+            &Linear::new(&self.weight, self.layout),
+            self.whole_output.view_mut()?,
+        )
+    }
+
+    /// Collective: runs the op on poisoned outputs, and counts this rank's wrong elements.
+    pub fn count_wrong(&mut self, ctx: &Context) -> Result<u64> {
+        let (dtype, m, k, n) =
+            (self.weight.dtype(), self.whole_input.view().rows(), self.linear().k(), self.linear().n());
+        self.whole_output.poison(ctx)?;
+        self.gathered.iter_mut().try_for_each(|gathered| gathered.poison(ctx))?;
+        self.call(ctx)?;
+        ctx.synchronize()?;
+
+        let output =
+            HostTensor::download(ctx, self.whole_output.view()?.slice_rows(0..self.kept_rows.len())?)?;
+        let element = |first_row: usize, width: usize, index: usize, of: &dyn Fn(usize) -> f64| {
+            let (pattern, factor) = recipe(first_row + index / width);
+            factor * of(pattern * width + index % width)
+        };
+        let tolerance = Tolerance::promised(dtype, ctx.reduction(), self.scale);
+        let mut findings = vec![
+            tolerance.check(&output, |index| element(self.kept_rows.start, n, index, &|at| self.results[at])),
+        ];
+        if let Some(gathered) = &self.gathered {
+            findings.push(
+                Tolerance::NONE
+                    .check(&gathered.result(ctx)?, |index| element(0, k, index, &|at| self.patterns.at(at))),
+            );
+        }
+        for first in findings.iter().filter_map(|(_, first)| first.as_ref()) {
+            report::note(format_args!(
+                "error: rank {}: {} at {m}x{k}x{n} is wrong: {first}",
+                ctx.rank(),
+                self.op.0
+            ));
+        }
+        Ok(findings.iter().map(|(wrong, _)| *wrong as u64).sum())
+    }
+}

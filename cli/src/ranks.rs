@@ -1,0 +1,199 @@
+//! Starting the ranks, and joining as one of them.
+
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context as _, Result};
+use coc_ops::__private::{available_memory, random_token};
+use coc_ops::{Backend, Context, Domain, Reduction};
+
+use crate::args::Common;
+use crate::{Status, bad_input, report};
+
+const STARTED_BY_COC: &str = "COC_STARTED_BY_COC";
+const DEFAULT_SIZE: usize = 2;
+/// After one rank has failed, the others have this long to report it themselves.
+const GRACE: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(5);
+
+/// The ranks of this run, and whether this process is one of them.
+pub struct Ranks<'a> {
+    common: &'a Common,
+    pub size: usize,
+    launched: bool,
+    /// The ranks that share this host's memory.
+    local_size: usize,
+}
+
+impl<'a> Ranks<'a> {
+    /// The size is the launcher's, the flag's or the case file's, all of which must agree.
+    pub fn new(common: &'a Common, case_file: Option<(String, usize)>) -> Result<Self> {
+        // A launcher's only task, as under `srun -n 1`, can start the ranks that it is asked for.
+        let wants_several = common.world_size.or(case_file.as_ref().map(|(_, size)| *size)) > Some(1);
+        let domain = Domain::from_launcher()?.filter(|domain| domain.size() > 1 || !wants_several);
+        let launcher = domain.as_ref().map(|domain| ("the launcher".to_owned(), domain.size()));
+        let launched = launcher.is_some();
+        let flag = common.world_size.map(|size| ("--world-size".to_owned(), size));
+        let mut sources = [launcher, flag, case_file].into_iter().flatten();
+        let (first, size) = sources.next().unwrap_or((String::new(), DEFAULT_SIZE));
+        if let Some((other, other_size)) = sources.find(|(_, other_size)| *other_size != size) {
+            return Err(bad_input(format!("{first} gives {size} ranks, but {other} has {other_size}")));
+        }
+        let local_size = domain.and_then(|domain| domain.ranks_on_host()).unwrap_or(size);
+        Ok(Self { common, size, launched, local_size })
+    }
+
+    /// Refuses `what` at once if this host cannot give each of its ranks `bytes`. Linux would promise
+    /// the memory, and kill a rank when it came to be used.
+    pub fn check_memory(&self, what: impl std::fmt::Display, bytes: u128) -> Result<()> {
+        // The process that started us has asked already, before any rank took its share.
+        let needed = if env::var_os(STARTED_BY_COC).is_some() { 0 } else { bytes * self.local_size as u128 };
+        let gib = |bytes: u128| bytes as f64 / f64::from(1 << 30);
+        match available_memory().map(u128::from) {
+            Some(free) if needed > free => Err(bad_input(format!(
+                "{what} is too large for memory: it needs about {:.1} GiB, but {:.1} GiB are available",
+                gib(needed),
+                gib(free)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Runs `rank_main` if this process is a rank. Otherwise it starts this same command once for each.
+    pub fn run(&self, rank_main: impl FnOnce() -> Result<Status>) -> Result<Status> {
+        if self.launched || self.size == 1 {
+            return rank_main();
+        }
+        drop(rank_main);
+        let job = random_token();
+        let mut children = Children(Vec::new());
+        for rank in 0..self.size {
+            children.0.push(Some(
+                self.start(rank, &job).with_context(|| format!("rank {rank} could not be started"))?,
+            ));
+        }
+        children.wait()
+    }
+
+    fn start(&self, rank: usize, job: &str) -> std::io::Result<Child> {
+        let mut command = Command::new(env::current_exe()?);
+        command
+            .args(env::args_os().skip(1))
+            .stdin(Stdio::null())
+            .env("COC_JOB_ID", job)
+            .env(STARTED_BY_COC, "1");
+        for (names, value) in
+            [(["RANK", "LOCAL_RANK"], rank), (["WORLD_SIZE", "LOCAL_WORLD_SIZE"], self.size)]
+        {
+            command.envs(names.map(|name| (name, value.to_string())));
+        }
+        end_with_this_process(&mut command);
+        command.spawn()
+    }
+
+    /// Joins the domain `name` as this process's rank.
+    pub fn join(&self, name: &str, reduction: Option<Reduction>, checked: bool) -> Result<Context> {
+        let Common { backend, threads, timeout, .. } = *self.common;
+        let builder = Context::builder().backend(backend).timeout(timeout).checked(checked);
+        let builder = builder.reduction(reduction.unwrap_or_default());
+        let builder = threads.map_or(builder.clone(), |threads| builder.threads(threads));
+        Ok(builder.join(Domain::from_env()?.named(name)?)?)
+    }
+}
+
+/// Says, on rank 0, what `auto` passed over, and whether the backend is a stand-in.
+pub fn describe_backend(ctx: &Context) {
+    if ctx.rank() != 0 {
+        return;
+    }
+    for (backend, reason) in ctx.passed_over() {
+        report::note(format_args!("not using {backend}: {reason}"));
+    }
+    if ctx.backend() != Backend::Cpu && ctx.backend().info().is_ok_and(|info| info.stand_in) {
+        report::note(format_args!(
+            "the {} libraries are stand-ins: no hardware is tested, and timings mean nothing",
+            ctx.backend()
+        ));
+    }
+}
+
+/// Has the kernel kill the child when this process ends, however that happens.
+#[cfg(target_os = "linux")]
+fn end_with_this_process(command: &mut Command) {
+    use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
+    use std::os::unix::process::CommandExt;
+
+    let parent = getpid();
+    let in_child = move || {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        if getppid() == Some(parent) { Ok(()) } else { Err(rustix::io::Errno::SRCH.into()) }
+    };
+    // SAFETY: the closure makes two system calls and allocates nothing, as a forked child must.
+    unsafe { command.pre_exec(in_child) };
+}
+
+#[cfg(not(target_os = "linux"))]
+fn end_with_this_process(_: &mut Command) {}
+
+/// The ranks that are still running, by rank. They are killed on drop.
+struct Children(Vec<Option<Child>>);
+
+impl Children {
+    /// The status of the first rank to fail.
+    fn wait(&mut self) -> Result<Status> {
+        let mut failure: Option<(usize, Status, Instant)> = None;
+        while self.0.iter().any(Option::is_some) {
+            thread::sleep(POLL);
+            for (rank, slot) in self.0.iter_mut().enumerate() {
+                let Some(exit) = slot.as_mut().map(Child::try_wait).transpose()?.flatten() else { continue };
+                *slot = None;
+                let status = status_of(rank, exit);
+                // Bad input on one rank shows as a mere failure on the others.
+                if status != Status::Right && (failure.is_none() || status == Status::BadInput) {
+                    failure = Some((rank, status, Instant::now()));
+                }
+            }
+            if let Some((rank, ..)) = failure.filter(|(.., since)| since.elapsed() > GRACE) {
+                report::note(format_args!(
+                    "error: rank {rank} failed; ending the ranks that are still running"
+                ));
+                break;
+            }
+        }
+        Ok(failure.map_or(Status::Right, |(_, status, _)| status))
+    }
+}
+
+fn status_of(rank: usize, exit: ExitStatus) -> Status {
+    let known = [Status::Right, Status::Failed, Status::BadInput, Status::Unsupported];
+    known.into_iter().find(|&status| exit.code() == Some(status as i32)).unwrap_or_else(|| {
+        report::note(format_args!("error: rank {rank} died ({exit})"));
+        Status::Failed
+    })
+}
+
+impl Drop for Children {
+    fn drop(&mut self) {
+        for child in self.0.iter_mut().flatten() {
+            // Either fails only if the child has ended already.
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+    }
+}
+
+/// Collective: every rank's numbers, by rank.
+pub fn share(ctx: &Context, own: &[f64]) -> Result<Vec<Vec<f64>>> {
+    let bytes: Vec<u8> = own.iter().flat_map(|value| value.to_le_bytes()).collect();
+    let decode =
+        |bytes: Vec<u8>| bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect();
+    Ok(ctx.all_gather_bytes(&bytes)?.into_iter().map(decode).collect())
+}
+
+/// Collective: every rank's count, by rank.
+pub fn share_count(ctx: &Context, own: u64) -> Result<Vec<u64>> {
+    let decode =
+        |bytes: Vec<u8>| bytes.try_into().map(u64::from_le_bytes).ok().context("a rank sent no count");
+    ctx.all_gather_bytes(&own.to_le_bytes())?.into_iter().map(decode).collect()
+}

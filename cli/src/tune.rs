@@ -1,0 +1,60 @@
+//! `coc tune`.
+
+use anyhow::{Result, anyhow};
+use serde_json::json;
+
+use crate::args::{Common, Sweep};
+use crate::bench::{Rows, Workload};
+use crate::ranks::{Ranks, describe_backend};
+use crate::{Status, report};
+
+pub fn main(common: &Common, sweep: &Sweep) -> Result<Status> {
+    let ranks = Ranks::new(common, None)?;
+    let rows = Rows::new(sweep, &ranks)?;
+    ranks.run(|| {
+        let ctx = ranks.join("tune", common.reduction, false)?;
+        describe_backend(&ctx);
+        let mut cache = None;
+        let status = rows.for_each(&ctx, |row| {
+            let (workload, shape) = (Workload::new(&ctx, row)?, row.shape);
+            let tuning = match row.grid {
+                Some(grid) => ctx.tune_2d(grid, &workload.linear(), shape.m)?,
+                None => ctx.tune(row.op, &workload.linear(), shape.m)?,
+            };
+            if ctx.rank() != 0 {
+                return Ok(true);
+            }
+            let (seconds, default_seconds) = (tuning.seconds, tuning.default_seconds);
+            if common.json {
+                report::print(json!({
+                    "op": row.op.name(),
+                    "backend": ctx.backend().name(),
+                    "world_size": ctx.size(),
+                    "dtype": row.dtype.name(),
+                    "m": shape.m,
+                    "k": shape.k,
+                    "n": shape.n,
+                    "plan": tuning.plan,
+                    "seconds": seconds,
+                    "default_seconds": default_seconds,
+                    "candidates": tuning.candidates,
+                    "rejected": tuning.rejected,
+                }))?;
+            } else {
+                let (plan, count, micros) = (&tuning.plan, tuning.candidates, seconds * 1e6);
+                let gain = default_seconds / seconds;
+                report::print(format_args!(
+                    "{row}: of {count} plans, {plan}; {micros:.1} us, {gain:.2} times the untuned speed"
+                ))?;
+            }
+            // The library only warns, but saving is all that this command is for.
+            let unsaved =
+                || anyhow!("the tuning cache cannot be written; set COC_CACHE_DIR to a writable folder");
+            cache =
+                Some(tuning.saved_to.ok_or_else(unsaved).inspect_err(|error| ctx.abort(&error.to_string()))?);
+            Ok(tuning.rejected.is_empty())
+        })?;
+        cache.inspect(|file| report::note(format_args!("saved to {}", file.display())));
+        Ok(status)
+    })
+}

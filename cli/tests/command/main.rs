@@ -1,0 +1,108 @@
+//! The `coc` command, run as a user would.
+
+mod bench;
+mod run;
+#[cfg(target_os = "linux")]
+mod signals;
+mod tune;
+
+use std::ffi::OsStr;
+use std::process::{Child, Command, Stdio};
+
+use serde_json::Value;
+
+struct Ended {
+    status: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Ended {
+    #[track_caller]
+    fn expect(self, status: i32, words: &[&str]) -> Self {
+        assert_eq!(self.status, Some(status), "{}{}", self.stdout, self.stderr);
+        for word in words {
+            assert!(self.stderr.contains(word), "no {word:?} in {}", self.stderr);
+        }
+        self
+    }
+
+    fn objects(&self) -> Vec<Value> {
+        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+}
+
+fn start(configure: impl FnOnce(&mut Command) -> &mut Command) -> Child {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_coc"));
+    configure(command.stdout(Stdio::piped()).stderr(Stdio::piped())).spawn().unwrap()
+}
+
+fn coc(args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Ended {
+    finish(start(|command| command.args(args)))
+}
+
+fn finish(child: Child) -> Ended {
+    let output = child.wait_with_output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Ended { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+fn coc_with(words: &str) -> Ended {
+    coc(words.split_whitespace())
+}
+
+#[test]
+fn check_passes_with_processes_as_ranks() {
+    let ended = coc_with("check --backend cpu --world-size 3 --json").expect(0, &[]);
+    let rows = ended.objects();
+    assert!(rows.len() > 60);
+    assert!(rows.iter().all(|row| row["outcome"] == "passed" && row["world_size"] == 3));
+}
+
+#[test]
+fn check_refuses_a_filter_that_matches_nothing() {
+    coc_with("check --backend cpu --filter nothing-like-it").expect(2, &["nothing-like-it"]);
+}
+
+#[test]
+fn info_lists_every_backend_and_says_why_one_is_unavailable() {
+    let rows = coc_with("info --json").expect(0, &[]).objects();
+    assert_eq!(
+        rows.iter().map(|row| row["backend"].as_str().unwrap()).collect::<Vec<_>>(),
+        ["cpu", "cuda", "ascend"]
+    );
+    assert_eq!(rows[0]["available"], true);
+    assert!(rows.iter().all(|row| row["available"] == row["reason"].is_null()));
+}
+
+#[test]
+fn a_backend_asked_for_by_name_never_falls_back() {
+    for backend in [coc_ops::Backend::Cuda, coc_ops::Backend::Ascend] {
+        let ended =
+            coc_with(&format!("bench --json --iters 1 --op pure_matmul --shape 2x2x2 --backend {backend}"));
+        match backend.info() {
+            Ok(_) => assert!(ended.objects().iter().all(|row| row["backend"] == backend.name())),
+            Err(reason) => assert_eq!(ended.expect(1, &[backend.name(), &reason.to_string()]).stdout, ""),
+        }
+    }
+}
+
+#[test]
+fn bad_flags_are_usage_errors() {
+    for (flags, word) in [
+        ("--world-size 0", "1 to 1024"),
+        ("--world-size 5000", "1 to 1024"),
+        ("--threads 0", "1 to 1024"),
+        ("--timeout 0", "above 0"),
+        ("--timeout nan", "above 0"),
+        ("--backend tpu", "auto, cpu, cuda, ascend"),
+        ("--op all_reduce", "matmul_all_reduce"),
+        ("--dtype f64", "f16, bf16, f32"),
+        ("--shape 4x4", "MxKxN"),
+        ("--iters 0", "--iters"),
+        ("--ag-dim 3", "world size 2"),
+        ("--op all_gather_matmul_reduce_scatter --shape 3x4x4", "divide"),
+    ] {
+        coc_with(&format!("bench {flags}")).expect(2, &[word]);
+    }
+}

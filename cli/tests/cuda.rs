@@ -1,0 +1,89 @@
+//! The command on the CUDA stand-ins, with processes as ranks:
+//! `scripts/simulate cuda cargo test -p coc-cli --features cuda --test cuda`.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+/// Runs `coc` with `arguments`, expects success, and gives what it printed and what it noted.
+fn coc(arguments: &[&str]) -> (String, String) {
+    assert!(std::env::var_os("COC_CUDA_LIBRARY_PATH").is_some(), "run this under `scripts/simulate cuda`");
+    let cache = tempfile::tempdir().unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_coc"));
+    let output = command.args(arguments).env("COC_CACHE_DIR", cache.path()).output().unwrap();
+    let [printed, noted] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success(), "{arguments:?}: {}\n{printed}{noted}", output.status);
+    (printed, noted)
+}
+
+fn rows(arguments: &[&str]) -> Vec<Value> {
+    let (printed, _) = coc(&[arguments, &["--json"]].concat());
+    printed.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+fn conforms(size: &str, reduction: &str) {
+    let arguments = ["--backend", "cuda", "--world-size", size, "--reduction", reduction, "--timeout", "300"];
+    let (printed, noted) = coc(&[&["check"], &arguments[..]].concat());
+    assert!(printed.contains("graph replay") && printed.ends_with(" 0 failed, 0 unsupported\n"), "{printed}");
+    assert!(printed.contains("cuda (stand-in libraries)") && noted.contains("no hardware is tested"));
+}
+
+// Both modes at every size take too long here; scripts/full-check runs them.
+macro_rules! conformance {
+    ($($name:ident: $size:literal $reduction:literal,)+) => {
+        $(#[test]
+        fn $name() {
+            conforms($size, $reduction);
+        })+
+    };
+}
+
+conformance! {
+    one_rank_conforms: "1" "fast",
+    two_ranks_conform: "2" "exact",
+    three_ranks_conform: "3" "fast",
+    four_ranks_conform: "4" "exact",
+    eight_ranks_conform: "8" "fast",
+}
+
+#[test]
+fn every_case_file_is_right_with_the_cpu_backends_flops() {
+    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cases")).unwrap();
+    let paths = folder.map(|entry| entry.unwrap().path().into_os_string().into_string().unwrap());
+    let cases: Vec<_> = paths.filter(|path| path.ends_with(".safetensors")).collect();
+    assert!(cases.len() >= 32);
+    for case in &cases {
+        let on_cpu = rows(&["run", case, "--backend", "cpu"]).remove(0);
+        for reduction in ["fast", "exact"] {
+            let row = rows(&["run", case, "--backend", "cuda", "--reduction", reduction]).remove(0);
+            assert!(
+                row["backend"] == "cuda" && row["wrong"] == 0 && row["flops"] == on_cpu["flops"],
+                "{case}: {row}"
+            );
+        }
+    }
+}
+
+#[test]
+fn auto_takes_cuda_and_bench_checks_each_op() {
+    let rows = rows(&["bench", "--shape", "8x32x16", "--iters", "2", "--world-size", "4"]);
+    assert!(
+        rows.len() >= 6 && rows.iter().all(|row| row["backend"] == "cuda" && row["wrong"] == 0),
+        "{rows:?}"
+    );
+}
+
+#[test]
+fn info_says_that_it_sees_stand_ins() {
+    let (printed, _) = coc(&["info", "--backend", "cuda"]);
+    let words = ["stand-in libraries", "device 15: Stand-in GPU", "NCCL 2.28.9", "libcublasLt.so.13"];
+    assert!(words.iter().all(|word| printed.contains(word)), "{printed}");
+}
+
+#[test]
+fn tune_times_chunks_and_cublaslts_algorithms() {
+    let row = rows(&["tune", "--backend", "cuda", "--op", "matmul_reduce_scatter", "--shape", "32x16x16"])
+        .remove(0);
+    // Five arrangements, each with four algorithms.
+    assert!(row["candidates"].as_u64() >= Some(20) && row["rejected"] == Value::Array(Vec::new()), "{row}");
+}
