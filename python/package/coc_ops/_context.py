@@ -1,0 +1,342 @@
+"""A rank's handle on its domain."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
+
+from . import _native, _ranks
+from ._native import collective, matmul
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+class Tensor(Protocol):
+    """A PyTorch tensor, or any other DLPack producer's."""
+
+    def __dlpack_device__(self) -> object: ...
+
+
+Output = TypeVar("Output", bound=Tensor)
+Gathered = TypeVar("Gathered", bound=Tensor)
+Layout = Literal["kn", "nk"]
+Reduction = Literal["fast", "exact"]
+Activation = Literal["none", "relu", "leaky_relu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid", "silu"]
+
+
+@dataclass
+class TP2DConfig:
+    """A grid of `ag_dim` x `rs_dim` ranks.
+
+    With `inner_dim_is_ag`, adjacent ranks gather, and ranks `ag_dim` apart sum and scatter. Without it,
+    adjacent ranks sum and scatter, and ranks `rs_dim` apart gather.
+    """
+
+    ag_dim: int
+    rs_dim: int
+    inner_dim_is_ag: bool
+
+
+def row_block(rows: int, ranks: int, rank: int) -> slice:
+    """The rows that `rank` owns: `rows // ranks` of them, and one more if `rank < rows % ranks`."""
+    if min(rows, ranks, rank) < 0:
+        raise ValueError(f"rows, ranks and rank cannot be negative, but are {rows}, {ranks} and {rank}")
+    return slice(*_native.row_block(rows, ranks, rank))
+
+
+class Context:
+    """One rank's handle on a domain. All ranks must make the same collective calls in the same order.
+
+    In the six ops, `input2` is this rank's weight, `[K, N]` or `[N, K]`; only a square one needs
+    `weight_layout`. The bias is added once, after any sum, and then the activation is applied. With
+    `uneven` on all ranks, K may differ between the ranks of a sum, and N between those of a gather.
+    Autograd does not record the calls.
+    """
+
+    __module__ = "coc_ops"
+    __slots__ = ("__weakref__", "_rank")
+
+    def __init__(self, rank: _native.Rank) -> None:
+        """Use `from_process_group` or `from_env`."""
+        if not isinstance(rank, _native.Rank):
+            raise TypeError("make a Context with Context.from_process_group or Context.from_env")
+        self._rank = rank
+        try:
+            rank.join()
+        except BaseException:
+            rank.close()
+            raise
+
+    @classmethod
+    def from_process_group(
+        cls,
+        group: ProcessGroup | None = None,
+        *,
+        device: object = None,
+        reduction: Reduction = "fast",
+        timeout: float | None = None,
+        threads: int | None = None,
+        checked: bool = False,
+    ) -> Context:
+        """Joins the ranks of a torch.distributed group, by default the world. All of them must call it.
+
+        Without a `device`, the backend follows the tensors of the first collective call. `timeout` bounds
+        every wait, in seconds (default: COC_TIMEOUT, else 60). `threads` is for the CPU backend. `checked`
+        compares each call across ranks on a device too.
+        """
+        return cls(_ranks.new_in_group(group, _ranks.options(device, reduction, timeout, threads, checked)))
+
+    @classmethod
+    def from_env(
+        cls,
+        name: str = "",
+        *,
+        device: object = None,
+        reduction: Reduction = "fast",
+        timeout: float | None = None,
+        threads: int | None = None,
+        checked: bool = False,
+    ) -> Context:
+        """Joins the ranks that torchrun, mpirun or srun started; without a launcher, this process alone.
+
+        Contexts that are being made at the same time need a `name` each. The rest is as for
+        `from_process_group`.
+        """
+        options = _ranks.options(device, reduction, timeout, threads, checked)
+        rank, (_, world_size) = _native.Rank.from_env(name, options), _ranks.world() or (0, 1)
+        if rank.size == 1 < world_size:
+            # As under torch.multiprocessing.spawn. Each rank alone would return its partial as the sum.
+            raise ValueError(
+                f"no launcher names other ranks, but torch.distributed has {world_size}: "
+                "use Context.from_process_group"
+            )
+        return cls(_ranks.until_exit(rank))
+
+    @property
+    def rank(self) -> int:
+        """This rank, within the domain."""
+        return self._rank.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._rank.size
+
+    @property
+    def backend(self) -> str | None:
+        """cpu, cuda or ascend, or None until a call has chosen it."""
+        return self._rank.backend
+
+    def pure_matmul(
+        self,
+        input1: Tensor,
+        input2: Tensor,
+        output: Output,
+        bias: Tensor | None = None,
+        *,
+        weight_layout: Layout | None = None,
+        activation: Activation | None = None,
+        uneven: bool = False,
+    ) -> Output:
+        """`output [M, N]` = `input1 [M, K]` times the weight. The other ranks need not call it."""
+        linear = (input2, bias, weight_layout, activation, uneven, None)
+        matmul(self._rank, "pure_matmul", input1, linear, output, None)
+        return output
+
+    def matmul_all_reduce(
+        self,
+        input1: Tensor,
+        input2: Tensor,
+        output: Output,
+        bias: Tensor | None = None,
+        *,
+        weight_layout: Layout | None = None,
+        activation: Activation | None = None,
+        uneven: bool = False,
+    ) -> Output:
+        """`output [M, N]` = the sum over all ranks of `input1 [M, K]` times the weight."""
+        linear = (input2, bias, weight_layout, activation, uneven, None)
+        matmul(self._rank, "matmul_all_reduce", input1, linear, output, None)
+        return output
+
+    def matmul_reduce_scatter(
+        self,
+        input1: Tensor,
+        input2: Tensor,
+        output: Output,
+        bias: Tensor | None = None,
+        *,
+        weight_layout: Layout | None = None,
+        activation: Activation | None = None,
+        uneven: bool = False,
+    ) -> Output:
+        """`output` = this rank's block of the sum over all ranks of `input1 [M, K]` times the weight."""
+        linear = (input2, bias, weight_layout, activation, uneven, None)
+        matmul(self._rank, "matmul_reduce_scatter", input1, linear, output, None)
+        return output
+
+    def all_gather_matmul(
+        self,
+        input1: Tensor,
+        input2: Tensor,
+        output: Output,
+        bias: Tensor | None = None,
+        *,
+        weight_layout: Layout | None = None,
+        activation: Activation | None = None,
+        uneven: bool = False,
+    ) -> Output:
+        """`output [M, N]` = all ranks' `input1`, stacked in rank order, times the weight."""
+        linear = (input2, bias, weight_layout, activation, uneven, None)
+        matmul(self._rank, "all_gather_matmul", input1, linear, output, None)
+        return output
+
+    def all_gather_matmul_v2(
+        self,
+        input1: Tensor,
+        input2: Tensor,
+        output: Output,
+        comm_output: Gathered,
+        bias: Tensor | None = None,
+        *,
+        weight_layout: Layout | None = None,
+        activation: Activation | None = None,
+        uneven: bool = False,
+    ) -> tuple[Output, Gathered]:
+        """As `all_gather_matmul`, and the stacked inputs go to `comm_output [M, K]`."""
+        linear = (input2, bias, weight_layout, activation, uneven, None)
+        matmul(self._rank, "all_gather_matmul_v2", input1, linear, output, comm_output)
+        return output, comm_output
+
+    def all_gather_matmul_reduce_scatter(
+        self,
+        input1: Tensor,
+        input2: Tensor,
+        output: Output,
+        tp2d_config: TP2DConfig,
+        bias: Tensor | None = None,
+        *,
+        weight_layout: Layout | None = None,
+        activation: Activation | None = None,
+        uneven: bool = False,
+    ) -> Output:
+        """Stacks the gather group's inputs, multiplies, and keeps a block of the scatter group's sum."""
+        linear = (input2, bias, weight_layout, activation, uneven, tp2d_config)
+        matmul(self._rank, "all_gather_matmul_reduce_scatter", input1, linear, output, None)
+        return output
+
+    def all_reduce(self, input: Output, output: Output | None = None) -> Output:
+        """`output`, or without one `input` itself, = the sum of all ranks' `input`."""
+        output = input if output is None else output
+        collective(self._rank, "all_reduce", input, output)
+        return output
+
+    def all_gather(self, input: Tensor, output: Output) -> Output:
+        """`output` = all ranks' `input`, stacked in rank order."""
+        collective(self._rank, "all_gather", input, output)
+        return output
+
+    def all_gather_columns(self, input: Tensor, output: Output) -> Output:
+        """`output` = all ranks' `input`, side by side in rank order."""
+        collective(self._rank, "all_gather_columns", input, output)
+        return output
+
+    def reduce_scatter(self, input: Tensor, output: Output) -> Output:
+        """`output` = this rank's block of the sum of all ranks' `input`."""
+        collective(self._rank, "reduce_scatter", input, output)
+        return output
+
+    def barrier(self) -> None:
+        """Returns once all ranks have called it and the work that they queued before has ended."""
+        self._rank.barrier()
+
+    def reserve(
+        self,
+        op: str,
+        weight: Tensor,
+        most_rows: int,
+        bias: Tensor | None = None,
+        *,
+        weight_layout: Layout,
+        activation: Activation | None = None,
+        uneven: bool = False,
+        tp2d_config: TP2DConfig | None = None,
+    ) -> None:
+        """Collective: prepares one of the six ops for linears like this one.
+
+        Any M up to `most_rows` then runs, or is captured in a graph, with no allocation and no handshake.
+        """
+        linear = (weight, bias, weight_layout, activation, uneven, tp2d_config)
+        _native.reserve(self._rank, op, linear, most_rows)
+
+    def reserve_collective(self, op: str, like: Tensor, most_rows: int) -> None:
+        """The same for a plain collective on whole tensors with the device, dtype and width of `like`."""
+        _native.reserve_collective(self._rank, op, like, most_rows)
+
+    def tune(
+        self,
+        op: str,
+        weight: Tensor,
+        rows: int,
+        bias: Tensor | None = None,
+        *,
+        weight_layout: Layout,
+        activation: Activation | None = None,
+        uneven: bool = False,
+        tp2d_config: TP2DConfig | None = None,
+    ) -> str:
+        """Collective: times the plans for `op` on M = `rows`, keeps and caches the fastest, and names it."""
+        linear = (weight, bias, weight_layout, activation, uneven, tp2d_config)
+        return _native.tune(self._rank, op, linear, rows)
+
+    def save_case(
+        self,
+        path: str | os.PathLike[str],
+        op: str,
+        input1: Tensor,
+        input2: Tensor,
+        bias: Tensor | None = None,
+        *,
+        expected: Tensor | None = None,
+        weight_layout: Layout | None = None,
+        activation: Activation | None = None,
+        tp2d_config: TP2DConfig | None = None,
+    ) -> None:
+        """Collective: rank 0 writes all ranks' arguments for `op` to a case file, which `coc run` replays."""
+        linear = (input2, bias, weight_layout, activation, False, tp2d_config)
+        _native.save_case(self._rank, path, op, input1, linear, expected)
+
+    def flops(self, op: str | None = None) -> int:
+        """The FLOPs of this rank's successful calls since the last reset: of one op, or of all."""
+        return self._rank.flops(op, False)
+
+    def reset_flops(self) -> int:
+        """Sets the counter to zero, and returns the total that it held."""
+        return self._rank.flops(None, True)
+
+    def synchronize(self) -> None:
+        """Waits until all queued work has ended. On a device, outputs count once this or `status` passes."""
+        self._rank.synchronize()
+
+    def status(self) -> None:
+        """Raises if the domain has failed. It does not wait, and works from any thread."""
+        self._rank.status()
+
+    def abort(self, reason: str) -> None:
+        """Closes the domain on all ranks, and frees whatever waits on it. It works from any thread."""
+        self._rank.abort(reason)
+
+    def close(self) -> None:
+        """Leaves the domain once queued work has ended. Dropping the context, or exiting, does the same."""
+        self._rank.close()
+
+    def __enter__(self) -> Context:  # noqa: PYI034 (Self needs Python 3.11)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<coc_ops.Context: rank {self.rank} of {self.size}>"

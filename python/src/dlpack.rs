@@ -1,0 +1,153 @@
+//! Any other producer's tensors, through DLPack.
+
+use std::ffi::c_void;
+
+use coc_ops::{DType, Device, Stream};
+use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict};
+
+use crate::strided::Strided;
+
+const CPU: i32 = 1;
+const CUDA: i32 = 2;
+const CUDA_HOST: i32 = 3;
+const CUDA_MANAGED: i32 = 13;
+
+const FLOAT: u8 = 2;
+const BFLOAT: u8 = 4;
+
+const READ_ONLY: u64 = 1;
+const IS_COPIED: u64 = 2;
+
+/// `DLTensor`, with which the unversioned `DLManagedTensor` starts.
+#[repr(C)]
+struct Tensor {
+    data: *mut c_void,
+    device: [i32; 2],
+    ndim: i32,
+    dtype: Element,
+    shape: *const i64,
+    strides: *const i64,
+    byte_offset: u64,
+}
+
+#[repr(C)]
+struct Element {
+    code: u8,
+    bits: u8,
+    lanes: u16,
+}
+
+/// `DLManagedTensorVersioned`. Only its version is the same in every major version.
+#[repr(C)]
+struct Versioned {
+    version: [u32; 2],
+    manager: *mut c_void,
+    deleter: *mut c_void,
+    flags: u64,
+    tensor: Tensor,
+}
+
+pub struct Exported<'py> {
+    /// It is never marked as used, so dropping it releases the tensor.
+    pub capsule: Bound<'py, PyAny>,
+    pub elements: Strided,
+    pub is_writable: bool,
+}
+
+pub fn device_of(object: &Bound<'_, PyAny>) -> PyResult<Device> {
+    let Some(ask) = object.getattr_opt(intern!(object.py(), "__dlpack_device__"))? else {
+        let kind = object.get_type().name()?;
+        return Err(PyTypeError::new_err(format!(
+            "expected a PyTorch tensor or a DLPack producer, not {kind}"
+        )));
+    };
+    let (kind, ordinal) = ask.call0()?.extract()?;
+    device([kind, ordinal])
+}
+
+fn device([kind, ordinal]: [i32; 2]) -> PyResult<Device> {
+    match (kind, usize::try_from(ordinal)) {
+        (CPU | CUDA_HOST, _) => Ok(Device::Cpu),
+        (CUDA | CUDA_MANAGED, Ok(ordinal)) => Ok(Device::Cuda(ordinal)),
+        _ => Err(PyValueError::new_err(format!(
+            "it is on DLPack device ({kind}, {ordinal}), but must be on the CPU or a CUDA device. DLPack \
+             cannot order work on an NPU, so pass torch_npu's tensors there"
+        ))),
+    }
+}
+
+/// Asks the producer for its tensor, ready for work on `stream`.
+pub fn export<'py>(object: &Bound<'py, PyAny>, stream: Option<Stream>) -> PyResult<Exported<'py>> {
+    let py = object.py();
+    let (method, max_version, options) =
+        (intern!(py, "__dlpack__"), intern!(py, "max_version"), PyDict::new(py));
+    if let Some(stream) = stream {
+        options.set_item(intern!(py, "stream"), stream.as_raw().addr())?;
+    }
+    options.set_item(max_version, (1, 0))?;
+    let capsule = match object.call_method(method, (), Some(&options)) {
+        // A producer from before DLPack 1.0.
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
+            options.del_item(max_version).and_then(|()| object.call_method(method, (), Some(&options)))
+        }
+        result => result,
+    };
+    let capsule = capsule.map_err(|error| match error.is_instance_of::<PyBufferError>(py) {
+        true => PyValueError::new_err(format!("its producer cannot export it: {}", error.value(py))),
+        false => error,
+    })?;
+    let (tensor, flags) = open(capsule.cast()?)?;
+    Ok(Exported { elements: describe(tensor)?, is_writable: flags & (READ_ONLY | IS_COPIED) == 0, capsule })
+}
+
+fn open<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<(&'a Tensor, u64)> {
+    if capsule.is_valid_checked(Some(c"dltensor")) {
+        // SAFETY: a capsule of this name holds a `DLManagedTensor` for as long as it lives.
+        return Ok((unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast().as_ref() }, 0));
+    }
+    let pointer = capsule.pointer_checked(Some(c"dltensor_versioned"))?;
+    // SAFETY: a capsule of this name holds a struct that starts with its version.
+    let [major, minor] = unsafe { pointer.cast::<[u32; 2]>().read() };
+    if major != 1 {
+        return Err(PyValueError::new_err(format!(
+            "it comes as DLPack {major}.{minor}, but only 1.x is known"
+        )));
+    }
+    // SAFETY: this is the layout of that version, and it lasts as long as the capsule.
+    let versioned: &Versioned = unsafe { pointer.cast().as_ref() };
+    Ok((&versioned.tensor, versioned.flags))
+}
+
+fn describe(tensor: &Tensor) -> PyResult<Strided> {
+    let dtype = match tensor.dtype {
+        Element { code: FLOAT, bits: 16, lanes: 1 } => DType::F16,
+        Element { code: BFLOAT, bits: 16, lanes: 1 } => DType::BF16,
+        Element { code: FLOAT, bits: 32, lanes: 1 } => DType::F32,
+        Element { code, bits, lanes } => {
+            let kinds = ["int", "uint", "float", "handle", "bfloat", "complex", "bool"];
+            let kind = kinds.get(usize::from(code)).unwrap_or(&"another type of width ");
+            let lanes = if lanes == 1 { String::new() } else { format!("x{lanes}") };
+            let message = format!("it is {kind}{bits}{lanes}, but must be float16, bfloat16 or float32");
+            return Err(PyTypeError::new_err(message));
+        }
+    };
+    let numbers = |list: *const i64| match usize::try_from(tensor.ndim) {
+        // SAFETY: the producer gives `ndim` numbers at each of its two lists that is not null.
+        Ok(len) if !list.is_null() => unsafe { std::slice::from_raw_parts(list, len) },
+        _ => &[],
+    };
+    let shape = numbers(tensor.shape).iter().map(|&extent| usize::try_from(extent));
+    let shape: Vec<_> =
+        shape.collect::<Result<_, _>>().map_err(|_| PyValueError::new_err("it has a negative extent"))?;
+    let mut strides: Vec<_> = numbers(tensor.strides).iter().map(|&stride| stride as isize).collect();
+    if strides.is_empty() {
+        let packed =
+            |axis| shape[axis + 1..].iter().fold(1, |all: isize, &it| all.saturating_mul(it as isize));
+        strides = (0..shape.len()).map(|axis: usize| packed(axis)).collect();
+    }
+    let address = tensor.data.expose_provenance().wrapping_add(tensor.byte_offset as usize);
+    Ok(Strided { device: device(tensor.device)?, address, dtype, shape, strides })
+}

@@ -1,0 +1,225 @@
+//! A rank's life: meeting the others, its status, and leaving.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use coc_ops::__private::Deferred;
+use coc_ops::{Context, ContextBuilder, Device, Domain, Error, ErrorKind, Op};
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use crate::call::about;
+use crate::wait::{exception, try_wait, wait};
+
+/// How many forks lie between the process that imported the package and this one.
+static FORKS: AtomicUsize = AtomicUsize::new(0);
+
+#[pyfunction]
+pub fn note_fork() {
+    FORKS.fetch_add(1, Ordering::Relaxed);
+}
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The choices that are made when a rank joins.
+#[pyclass(frozen, module = "coc_ops._native")]
+pub struct Options {
+    builder: ContextBuilder,
+    timeout: Duration,
+    device: Option<Device>,
+}
+
+#[pymethods]
+impl Options {
+    #[new]
+    fn new(
+        device: Option<&str>,
+        reduction: &str,
+        timeout: f64,
+        threads: Option<Bound<'_, PyAny>>,
+        checked: bool,
+    ) -> PyResult<Self> {
+        let timeout = Duration::try_from_secs_f64(timeout)
+            .map_err(|_| PyValueError::new_err(format!("the timeout must be some seconds, not {timeout}")))?;
+        let reduction = reduction.parse().map_err(exception)?;
+        let mut builder = Context::builder().reduction(reduction).timeout(timeout).checked(checked);
+        if let Some(threads) = threads {
+            builder = builder.threads(count("threads", &threads)?);
+        }
+        Ok(Self { builder, timeout, device: device.map(parse_device).transpose()? })
+    }
+}
+
+/// An argument that cannot be negative.
+pub fn count(name: &str, value: &Bound<'_, PyAny>) -> PyResult<usize> {
+    value.extract().map_err(|error| about(value.py(), &format!("{name} = {value:?}"), error))
+}
+
+fn parse_device(text: &str) -> PyResult<Device> {
+    match text.split_once(':').map_or((text, None), |(kind, ordinal)| (kind, ordinal.parse().ok())) {
+        ("cpu", _) => Ok(Device::Cpu),
+        ("cuda", Some(ordinal)) => Ok(Device::Cuda(ordinal)),
+        ("npu", Some(ordinal)) => Ok(Device::Ascend(ordinal)),
+        _ => Err(PyValueError::new_err(format!("the device must be cpu, cuda:N or npu:N, not {text:?}"))),
+    }
+}
+
+/// A `coc_ops._ranks._Board`, until the rank leaves. Its lock is held while the library's thread is in
+/// the interpreter, which must not end under it.
+type Board = Arc<Mutex<Option<Py<PyAny>>>>;
+
+#[pyclass(frozen, weakref, module = "coc_ops._native")]
+pub struct Rank {
+    #[pyo3(get)]
+    rank: usize,
+    #[pyo3(get)]
+    size: usize,
+    device: Option<Device>,
+    deferred: Mutex<Option<Arc<Deferred>>>,
+    board: Board,
+    forks: usize,
+}
+
+impl Rank {
+    pub fn new(domain: coc_ops::Result<Domain>, options: &Options, board: Board) -> PyResult<Self> {
+        let deferred = domain.and_then(|domain| Deferred::new(options.builder.clone(), domain));
+        let deferred = deferred.map_err(exception)?;
+        Ok(Self {
+            rank: deferred.rank(),
+            size: deferred.size(),
+            device: options.device,
+            deferred: Mutex::new(Some(Arc::new(deferred))),
+            board,
+            forks: FORKS.load(Ordering::Relaxed),
+        })
+    }
+
+    fn is_inherited(&self) -> bool {
+        self.forks != FORKS.load(Ordering::Relaxed)
+    }
+
+    pub fn deferred(&self) -> PyResult<Arc<Deferred>> {
+        let deferred = match self.is_inherited() {
+            true => Err("belongs to the process that this one was forked from"),
+            false => lock(&self.deferred).clone().ok_or("has been closed"),
+        };
+        deferred.map_err(|state| exception(Error::new(ErrorKind::Aborted, format!("the context {state}"))))
+    }
+}
+
+#[pymethods]
+impl Rank {
+    #[staticmethod]
+    fn from_env(name: &str, options: &Options) -> PyResult<Self> {
+        Self::new(Domain::from_env().and_then(|domain| domain.named(name)), options, Board::default())
+    }
+
+    #[staticmethod]
+    fn on_host(
+        name: &str,
+        rank: &Bound<'_, PyAny>,
+        size: &Bound<'_, PyAny>,
+        process: Option<(usize, usize)>,
+        options: &Options,
+    ) -> PyResult<Self> {
+        let domain = Domain::among_namesakes(name, count("rank", rank)?, count("size", size)?, process);
+        Self::new(domain, options, Board::default())
+    }
+
+    #[staticmethod]
+    fn on_board(board: Py<PyAny>, rank: usize, size: usize, options: &Options) -> PyResult<Self> {
+        let board = Arc::new(Mutex::new(Some(board)));
+        let (shared, timeout) = (board.clone(), options.timeout);
+        let domain = Domain::from_all_gather(rank, size, move |own| Ok(all_gather(&shared, own, timeout)?));
+        Self::new(domain, options, board)
+    }
+
+    /// Meets the other ranks now, and opens the backend if a device was named.
+    fn join(&self, py: Python<'_>) -> PyResult<()> {
+        let deferred = self.deferred()?;
+        wait(py, || self.device.map_or_else(|| deferred.meet(), |device| deferred.open(device).map(drop)))
+    }
+
+    #[getter]
+    fn backend(&self) -> PyResult<Option<&'static str>> {
+        Ok(self.deferred()?.contexts().next().map(|context| context.backend().name()))
+    }
+
+    fn flops(&self, op: Option<&str>, reset: bool) -> PyResult<u64> {
+        let op: Option<Op> = op.map(str::parse).transpose().map_err(exception)?;
+        let of = |context: &Context| {
+            let flops = if reset { context.reset_flops() } else { context.flops() };
+            op.map_or(flops.total(), |op| flops.of(op))
+        };
+        Ok(self.deferred()?.contexts().map(of).fold(0, u64::wrapping_add))
+    }
+
+    fn barrier(&self, py: Python<'_>) -> PyResult<()> {
+        let deferred = self.deferred()?;
+        wait(py, || deferred.barrier())
+    }
+
+    fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
+        let deferred = self.deferred()?;
+        wait(py, || deferred.synchronize())
+    }
+
+    fn status(&self, py: Python<'_>) -> PyResult<()> {
+        let deferred = self.deferred()?;
+        py.detach(|| deferred.status()).map_err(exception)
+    }
+
+    fn abort(&self, py: Python<'_>, reason: &str) {
+        if let Ok(deferred) = self.deferred() {
+            py.detach(|| deferred.abort(reason));
+        }
+    }
+
+    /// Leaves the domain, once this rank's queued work has ended.
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        if self.is_inherited() {
+            return Ok(());
+        }
+        // A call that is still running leaves when it ends.
+        let last = lock(&self.deferred).take().and_then(Arc::into_inner);
+        let left = last.map_or(Ok(()), |deferred| try_wait(py, || drop(deferred)));
+        drop(py.detach(|| lock(&self.board).take()));
+        left
+    }
+}
+
+impl Drop for Rank {
+    fn drop(&mut self) {
+        if self.is_inherited() {
+            // Leaving would take the parent out of its domain.
+            std::mem::forget(lock(&self.deferred).take());
+        } else {
+            Python::try_attach(|py| self.close(py).unwrap_or_else(|error| error.write_unraisable(py, None)));
+        }
+    }
+}
+
+/// Posts `own` and waits for the other ranks' posts. It runs on a thread of the library's.
+fn all_gather(board: &Board, own: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>, String> {
+    let started = Instant::now();
+    with_board(board, |board| board.call_method1("post", (PyBytes::new(board.py(), own),)).map(drop))?;
+    // Just ahead of the link's own deadline, since only the board can name the missing ranks.
+    while started.elapsed() < timeout.mul_f64(0.98) {
+        if let Some(posts) = with_board(board, |board| board.call_method0("collect")?.extract())? {
+            return Ok(posts);
+        }
+        std::thread::sleep((started.elapsed() / 8).min(Duration::from_millis(20)));
+    }
+    let missing: String = with_board(board, |board| board.call_method0("missing")?.extract())?;
+    Err(format!("timed out: {missing} did not answer within {timeout:?}"))
+}
+
+fn with_board<T>(board: &Board, visit: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T, String> {
+    let visit =
+        |board: &Py<PyAny>| Python::try_attach(|py| visit(board.bind(py)).map_err(|error| error.to_string()));
+    lock(board).as_ref().and_then(visit).ok_or("the context has been closed")?
+}

@@ -1,0 +1,212 @@
+"""Producers of f16 tensors on the stand-ins' devices: a DLPack one, and the little of PyTorch that is used.
+
+The stand-ins run queued work late, and end the process if unordered work touches the same memory.
+"""
+
+import contextlib
+import ctypes
+import os
+import sys
+import types
+from ctypes import byref, c_int, c_size_t, c_void_p
+
+import numpy as np
+
+
+class Vendor:
+    def __init__(self, path):
+        self.library = ctypes.CDLL(path)
+
+    def call(self, name, *arguments):
+        assert getattr(self.library, name)(*arguments) == 0, name
+
+    def make(self, name, *arguments):
+        handle = c_void_p()
+        self.call(name, byref(handle), *arguments)
+        return handle
+
+
+def host(array):
+    return c_void_p(array.ctypes.data)
+
+
+class Cuda(Vendor):
+    kind = "cuda"
+
+    def __init__(self, ordinal):
+        super().__init__(os.environ["COC_CUDA_LIBRARY_PATH"] + "/libcuda.so.1")
+        self.ordinal = ordinal
+        self.call("cuInit", 0)
+        self.call("cuCtxPushCurrent_v2", self.make("cuDevicePrimaryCtxRetain", ordinal))
+        self.switch_stream()
+
+    def switch_stream(self):
+        self.stream = self.make("cuStreamCreateWithPriority", 1, 0)
+
+    def allocate(self, size):
+        return self.make("cuMemAlloc_v2", c_size_t(size))
+
+    def submit(self, task):
+        task()
+
+    def upload(self, memory, array):
+        self.call("cuMemcpyHtoDAsync_v2", memory, host(array), c_size_t(array.nbytes), self.stream)
+
+    def download(self, memory, array):
+        self.call("cuMemcpyDtoHAsync_v2", host(array), memory, c_size_t(array.nbytes), self.stream)
+
+    def flush(self):
+        pass
+
+
+class Npu(Vendor):
+    """As in torch_npu, an operator only reaches the stream once the task queue is emptied."""
+
+    kind = "npu"
+
+    def __init__(self, ordinal):
+        super().__init__("libascendcl.so")
+        self.ordinal, self.tasks = ordinal, []
+        self.call("aclInit", None)
+        self.call("aclrtSetDevice", ordinal)
+        self.switch_stream()
+
+    def switch_stream(self):
+        self.flush()
+        self.stream = self.make("aclrtCreateStream")
+
+    def allocate(self, size):
+        return self.make("aclrtMalloc", c_size_t(size), 0)
+
+    def submit(self, task):
+        self.tasks.append(task)
+
+    def copy(self, target, source, size, direction):
+        self.call("aclrtSynchronizeStreamWithTimeout", self.stream, 60_000)
+        self.call("aclrtMemcpy", target, c_size_t(size), source, c_size_t(size), direction)
+
+    def upload(self, memory, array):
+        self.copy(memory, host(array), array.nbytes, 1)
+
+    def download(self, memory, array):
+        self.copy(host(array), memory, array.nbytes, 2)
+
+    def flush(self):
+        while self.tasks:
+            self.tasks.pop(0)()
+
+    @property
+    def npu_stream(self):
+        self.flush()
+        return self.stream.value
+
+
+class Buffer:
+    """Device memory with the layout of `array`, which must have no gaps."""
+
+    def __init__(self, vendor, array):
+        self.vendor, self.mirror = vendor, array.astype("f2", order="K")
+        self.memory = vendor.allocate(self.mirror.nbytes)
+        self.shape, self.strides = array.shape, tuple(stride // 2 for stride in self.mirror.strides)
+        self.write(lambda: array)
+
+    def write(self, values):
+        memory, vendor, staged = self.memory, self.vendor, np.empty_like(self.mirror)
+        vendor.submit(lambda: (np.copyto(staged, values()), vendor.upload(memory, staged)))
+
+    def fetch(self):
+        self.vendor.download(self.memory, self.mirror)
+        return self.mirror.copy()
+
+    def numpy(self):
+        self.vendor.flush()
+        return self.fetch()
+
+
+class Managed(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device", c_int * 2),
+        ("ndim", c_int),
+        ("dtype", ctypes.c_uint8 * 4),
+        ("shape", c_void_p),
+        ("strides", c_void_p),
+        ("byte_offset", ctypes.c_uint64),
+        ("manager", c_void_p),
+        ("deleter", c_void_p),
+    )
+
+
+class Producer(Buffer):
+    """A CUDA array of another library, which works on a stream of its own."""
+
+    def __dlpack_device__(self):
+        return 2, self.vendor.ordinal
+
+    def __dlpack__(self, stream=None):
+        event = self.vendor.make("cuEventCreate", 2)
+        self.vendor.call("cuEventRecord", event, self.vendor.stream)
+        self.vendor.call("cuStreamWaitEvent", c_void_p(stream), event, 0)
+        self.lists = [np.array(numbers, "i8") for numbers in (self.shape, self.strides)]
+        device, float16 = self.__dlpack_device__(), (2, 16, 1, 0)
+        self.managed = Managed(self.memory, device, len(self.shape), float16, *map(host, self.lists))
+        new_capsule = ctypes.pythonapi.PyCapsule_New
+        new_capsule.restype = ctypes.py_object
+        return new_capsule(byref(self.managed), b"dltensor", None)
+
+    def free(self):
+        self.vendor.call("cuMemFree_v2", self.memory)
+
+
+def install_torch(vendor):
+    """Stands in for `torch` and `torch_npu`, and returns the class of their tensors."""
+
+    class Tensor(Buffer):
+        dtype, is_cpu, npu_format, version = "float16", False, 2, 0
+        device = types.SimpleNamespace(type=vendor.kind, index=vendor.ordinal)
+
+        def __init__(self, array):
+            super().__init__(vendor, array)
+
+        def __del__(self):
+            # A caching allocator reuses the memory at once, for work on the current stream.
+            if not sys.is_finalizing():
+                self.write(lambda: np.nan)
+
+        def data_ptr(self):
+            return self.memory.value
+
+        def stride(self):
+            return self.strides
+
+        def is_neg(self):
+            return False
+
+        is_inference = is_neg
+
+        def detach(self):
+            return self
+
+        def copy_(self, source):
+            self.write(source.fetch)
+            self.version += 1
+            return self
+
+    def increment_version(tensor):
+        tensor.version += 1
+
+    names = types.SimpleNamespace
+    sys.modules["torch"] = names(
+        Tensor=Tensor,
+        float16=Tensor.dtype,
+        bfloat16=object(),
+        float32=object(),
+        empty=lambda shape, dtype, device: Tensor(np.full(shape, np.nan)),
+        inference_mode=contextlib.nullcontext,
+        autograd=names(graph=names(increment_version=increment_version)),
+        cuda=names(is_initialized=lambda: True),
+        _C=names(_cuda_getCurrentRawStream=lambda _: vendor.stream.value),
+        npu=names(current_stream=lambda _: vendor),
+    )
+    sys.modules["torch_npu"] = names(get_npu_format=lambda tensor: tensor.npu_format)
+    return Tensor

@@ -1,0 +1,50 @@
+"""Runs a test's function as the ranks of a job, each in a process of its own."""
+
+import contextlib
+import inspect
+import os
+import select
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+PATIENCE = 120
+
+
+@contextlib.contextmanager
+def started(function, size, *arguments, only=None, **variables):
+    """Starts `function(rank, *arguments)` for each rank, or for those in `only`."""
+    module = Path(inspect.getfile(function))
+    job = {"WORLD_SIZE": str(size), "COC_JOB_ID": uuid.uuid4().hex, "PYTHONPATH": str(module.parent)}
+    processes = []
+    try:
+        for rank in range(size) if only is None else only:
+            code = f"import {module.stem}; {module.stem}.{function.__name__}({rank}, *{arguments!r})"
+            environment = {**os.environ, **job, "RANK": str(rank), **variables}
+            pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+            processes.append(
+                subprocess.Popen([sys.executable, "-uc", code], env=environment, text=True, **pipes)
+            )
+        yield processes
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def await_line(process):
+    assert select.select([process.stdout], [], [], PATIENCE)[0], "the rank says nothing"
+    assert process.stdout.readline(), process.stderr.read()
+
+
+def finish(*processes):
+    """Checks that all of them succeed, with nothing on stderr."""
+    errors = [process.communicate(timeout=PATIENCE)[1] for process in processes]
+    assert not any(errors), "\n".join(errors)
+    assert [process.returncode for process in processes] == [0] * len(processes)
+
+
+def run(function, size, *arguments, **variables):
+    with started(function, size, *arguments, **variables) as processes:
+        finish(*processes)

@@ -1,0 +1,136 @@
+"""The device paths, with fake producers on the stand-ins. Run it under `scripts/simulate` for both vendors."""
+
+import ctypes
+
+import coc_ops
+import fakes
+import numpy as np
+import pytest
+import ranks
+from test_processes import FOREVER, ctrl_c_is_heard, interrupted  # noqa: F401 (a fixture)
+
+VENDORS = {"cuda": fakes.Cuda, "npu": fakes.Npu}
+
+
+def integers(seed, *shape):
+    return np.random.default_rng(seed).integers(-3, 4, shape).astype("f2")
+
+
+def poisoned(*shape):
+    return np.full(shape, np.nan)
+
+
+def operands(rank):
+    return integers(rank, 4, 16), integers(10 + rank, 16, 32)
+
+
+SUM = sum(x @ w for x, w in map(operands, range(2)))
+
+
+def torch_tensors(rank, kind):
+    # The device is not the rank's number.
+    vendor = VENDORS[kind](3 - rank)
+    tensor, ctx = fakes.install_torch(vendor), coc_ops.Context.from_env()
+    for order in "CFC":
+        vendor.switch_stream()
+        x, w, output = (tensor(np.asarray(it, order=order)) for it in (*operands(rank), poisoned(4, 32)))
+        ctx.matmul_all_reduce(x, w, output)
+        del x, w
+        assert (output.numpy() == SUM).all()
+        assert output.version == 1
+        del output
+    ctx.synchronize()
+    assert ctx.backend == {"cuda": "cuda", "npu": "ascend"}[kind]
+    with pytest.raises(ValueError, match="input2: it is on cpu, but input1 is on"):
+        ctx.pure_matmul(tensor(poisoned(4, 16)), operands(0)[1], tensor(poisoned(4, 32)))
+    with pytest.raises(ValueError, match="is on cpu, but the context is on"):
+        ctx.pure_matmul(*operands(0), SUM.copy())
+
+
+@pytest.mark.parametrize("kind", VENDORS)
+def test_calls_are_ordered_with_torchs_work_on_its_current_stream(kind):
+    ranks.run(torch_tensors, 2, kind)
+
+
+def stalled_device(rank):
+    vendor = fakes.Cuda(rank)
+    tensor, ctx = fakes.install_torch(vendor), coc_ops.Context.from_env(timeout=FOREVER)
+    x, w, output = map(tensor, (*operands(rank), poisoned(4, 32)))
+    ctx.reserve("matmul_all_reduce", w, 4, weight_layout="kn")
+    ctx.barrier()
+    stall = ctypes.CDLL(vendor.library._name).coc_stand_in_stall
+    stall(rank, 1)
+    ctx.matmul_all_reduce(x, w, output)
+    if rank == 0:
+        interrupted(ctx.synchronize)
+    else:
+        with pytest.raises(coc_ops.Error, match="interrupted"):
+            ctx.synchronize()
+    stall(rank, 0)
+
+
+def test_a_call_does_not_wait_for_the_device_and_ctrl_c_ends_a_synchronize():
+    ranks.run(stalled_device, 2)
+
+
+def fractal_weight(rank):
+    tensor = fakes.install_torch(fakes.Npu(rank))
+    x, w, output = map(tensor, (*operands(rank), poisoned(4, 32)))
+    w.npu_format = 29 if rank == 1 else 2
+    with pytest.raises(
+        ValueError if rank == 1 else coc_ops.Error, match="input2: its NPU format is FRACTAL_NZ"
+    ):
+        coc_ops.lcal.matmul_all_reduce(x, w, None, output, rank, 2, "0")
+    with pytest.raises(coc_ops.Error, match="FRACTAL_NZ"):
+        coc_ops.synchronize()
+
+
+def test_a_fractal_nz_weight_is_refused():
+    ranks.run(fractal_weight, 2)
+
+
+def dlpack_tensors(rank):
+    vendor, ctx = fakes.Cuda(rank), coc_ops.Context.from_env()
+    for order in "CF":
+        arrays = (np.asarray(it, order=order) for it in (*operands(rank), poisoned(4, 32)))
+        x, w, output = (fakes.Producer(vendor, array) for array in arrays)
+        ctx.matmul_all_reduce(x, w, output)
+        x.free()
+        w.free()
+        assert (output.numpy() == SUM).all()
+
+
+def test_another_producers_tensors_are_free_once_the_call_returns():
+    ranks.run(dlpack_tensors, 2)
+
+
+def different_backends(rank):
+    tensor = fakes.Producer(fakes.Cuda(0), SUM) if rank == 0 else SUM.copy()
+    with pytest.raises(coc_ops.MismatchError, match="rank 0 has tensors for the cuda backend, but rank 1"):
+        coc_ops.Context.from_env().all_reduce(tensor)
+
+
+def test_ranks_with_different_kinds_of_device_are_told():
+    ranks.run(different_backends, 2)
+
+
+def exit_with_queued_work(rank):
+    tensor = fakes.install_torch(fakes.Cuda(rank))
+    exit_with_queued_work.kept = kept = tensor(SUM)
+    exit_with_queued_work.ctx = ctx = coc_ops.Context.from_env()
+    ctx.all_reduce(kept)
+    ctx.barrier()
+    if rank == 1:
+        input()
+    ctx.all_reduce(kept)
+    print("queued")
+    if rank == 1:
+        ctx.synchronize()
+        assert (kept.numpy() == 4 * SUM).all()
+
+
+def test_an_exit_waits_for_this_ranks_share_of_queued_work():
+    with ranks.started(exit_with_queued_work, 2) as (early, late):
+        ranks.await_line(early)
+        print(file=late.stdin, flush=True)
+        ranks.finish(late, early)
