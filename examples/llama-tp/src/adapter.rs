@@ -1,0 +1,230 @@
+//! coc-ops on candle's tensors, without copies. This file needs only those two crates, so an engine can
+//! lift it out as it is.
+
+use std::array;
+
+use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Storage, Tensor, WithDType, bail};
+use coc_ops::{Activation, Context, Element, ErrorKind, Op, TensorView, TensorViewMut, bf16, f16};
+
+/// This rank's shard of a linear layer.
+pub struct Linear {
+    /// `[N, K]`, as checkpoints store it.
+    pub weight: Tensor,
+    pub bias: Option<Tensor>,
+    pub activation: Activation,
+}
+
+/// A rank's context, and the candle device whose memory and stream it uses.
+pub struct Rank {
+    ctx: Context,
+    device: Device,
+}
+
+impl Rank {
+    /// Opens the context's device in candle. All operands must be made on [`device`](Self::device).
+    pub fn new(ctx: Context) -> Result<Self> {
+        match ctx.device() {
+            coc_ops::Device::Cpu => Ok(Self { ctx, device: Device::Cpu }),
+            #[cfg(feature = "cuda")]
+            coc_ops::Device::Cuda(ordinal) => {
+                let device = Device::new_cuda_with_stream(ordinal)?;
+                // Clones of the context may outlive this value, so the stream is never destroyed.
+                let stream = std::mem::ManuallyDrop::new(device.as_cuda_device()?.cuda_stream()).cu_stream();
+                // SAFETY: the stream is on the context's device, and lasts as long as the process.
+                let ctx = unsafe { ctx.on_stream(coc_ops::Stream::from_raw(stream.cast())) };
+                Ok(Self { ctx, device })
+            }
+            other => bail!("this build of candle has no storage on {other}"),
+        }
+    }
+
+    pub fn context(&self) -> &Context {
+        &self.ctx
+    }
+
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// `input [.., K]` times a weight that is sharded by output features.
+    pub fn matmul(&self, input: &Tensor, linear: &Linear) -> Result<Tensor> {
+        self.linear(Op::PureMatmul, input, linear, |x, linear, out| self.ctx.pure_matmul(x, linear, out))
+    }
+
+    /// `input [.., K]` times a weight that is sharded by input features, summed over the ranks.
+    pub fn matmul_all_reduce(&self, input: &Tensor, linear: &Linear) -> Result<Tensor> {
+        self.linear(Op::MatmulAllReduce, input, linear, |x, linear, out| {
+            self.ctx.matmul_all_reduce(x, linear, out)
+        })
+    }
+
+    /// The sum of all ranks' `input`.
+    pub fn all_reduce(&self, input: &Tensor) -> Result<Tensor> {
+        let cols = input.dims().last().copied().unwrap_or(0);
+        self.call(Op::AllReduce, [input], cols, |[x], out| self.ctx.all_reduce(x, out))
+    }
+
+    /// All ranks' `input` side by side, `cols` wide in all.
+    pub fn all_gather_columns(&self, input: &Tensor, cols: usize) -> Result<Tensor> {
+        self.call(Op::AllGatherColumns, [input], cols, |[x], out| self.ctx.all_gather_columns(x, out))
+    }
+
+    /// Prepares `op` on `linear` for any input of up to `most_rows`.
+    pub fn reserve(&self, op: Op, linear: &Linear, most_rows: usize) -> Result<()> {
+        self.with_views(op, linear.operands(), |views| {
+            self.ctx.reserve(op, &linear.borrowed(views), most_rows)
+        })
+    }
+
+    /// A new tensor, all of which `fill` must write.
+    pub fn create(
+        &self,
+        dtype: coc_ops::DType,
+        dims: &[usize],
+        fill: impl FnOnce(TensorViewMut) -> coc_ops::Result<()>,
+    ) -> coc_ops::Result<Tensor> {
+        match dtype {
+            coc_ops::DType::F16 => self.create_as::<f16>(dims, fill),
+            coc_ops::DType::BF16 => self.create_as::<bf16>(dims, fill),
+            coc_ops::DType::F32 => self.create_as::<f32>(dims, fill),
+            other => Err(invalid(format!("candle has no {other} tensors"))),
+        }
+    }
+
+    fn linear(
+        &self,
+        op: Op,
+        input: &Tensor,
+        linear: &Linear,
+        run: impl for<'a> FnOnce(TensorView<'a>, &coc_ops::Linear<'a>, TensorViewMut<'a>) -> coc_ops::Result<()>,
+    ) -> Result<Tensor> {
+        let [weight, bias] = linear.operands();
+        let cols = weight.dims().first().copied().unwrap_or(0);
+        self.call(op, [input, weight, bias], cols, |[x, weight, bias], out| {
+            run(x, &linear.borrowed([weight, bias]), out)
+        })
+    }
+
+    /// Lets `run` fill a new tensor that is like the first input, but `cols` wide.
+    fn call<const N: usize>(
+        &self,
+        op: Op,
+        inputs: [&Tensor; N],
+        cols: usize,
+        run: impl for<'a> FnOnce([TensorView<'a>; N], TensorViewMut<'a>) -> coc_ops::Result<()>,
+    ) -> Result<Tensor> {
+        let mut dims = inputs[0].dims().to_vec();
+        dims.pop();
+        dims.push(cols);
+        self.with_views(op, inputs, |views| {
+            let mut called = false;
+            let output = self.create(views[0].dtype(), &dims, |out| {
+                called = true;
+                run(views, out)
+            });
+            output.map_err(|error| if called { error } else { self.ctx.refuse(op, error) })
+        })
+    }
+
+    fn create_as<T: Float>(
+        &self,
+        dims: &[usize],
+        fill: impl FnOnce(TensorViewMut) -> coc_ops::Result<()>,
+    ) -> coc_ops::Result<Tensor> {
+        let len = dims.iter().product();
+        #[cfg(feature = "cuda")]
+        if let Device::Cuda(device) = &self.device {
+            use candle_core::cuda::{CudaStorage, cudarc::driver::DevicePtrMut};
+            let (stream, place, dtype) = (device.cuda_stream(), self.ctx.device(), <T as Element>::DTYPE);
+            // SAFETY: these are plain numbers, which `fill` overwrites before anything reads them.
+            let mut data = unsafe { device.alloc::<T>(len) }.map_err(out_of_memory)?;
+            let (address, written) = data.device_ptr_mut(&stream);
+            // SAFETY: `data` has this layout and no other user, and is freed in the stream's order.
+            fill(unsafe { TensorViewMut::from_raw_parts(place, address as _, dtype, dims, None) }?)?;
+            drop(written);
+            let storage = Storage::Cuda(CudaStorage::wrap_cuda_slice(data, device.clone()));
+            return Ok(Tensor::from_storage(storage, dims, candle_core::op::BackpropOp::none(), false));
+        }
+        let mut data = Vec::new();
+        data.try_reserve_exact(len).map_err(out_of_memory)?;
+        data.resize(len, T::default());
+        fill(TensorViewMut::new(&mut data, dims)?)?;
+        Tensor::from_vec(data, dims, &Device::Cpu).map_err(invalid)
+    }
+
+    /// Borrows the tensors' storage for `run`. If it cannot, the peers are told, or they would wait.
+    fn with_views<T, const N: usize>(
+        &self,
+        op: Op,
+        tensors: [&Tensor; N],
+        run: impl FnOnce([TensorView; N]) -> coc_ops::Result<T>,
+    ) -> Result<T> {
+        let held = tensors.map(Tensor::storage_and_layout);
+        let views = held.iter().zip(tensors).map(|((storage, layout), tensor)| match tensor.dtype() {
+            _ if !tensor.device().same_device(&self.device) => {
+                Err(invalid("a tensor is not on this rank's candle device"))
+            }
+            DType::F16 => self.view::<f16>(storage, layout),
+            DType::BF16 => self.view::<bf16>(storage, layout),
+            DType::F32 => self.view::<f32>(storage, layout),
+            other => Err(invalid(format!("tensors must be f16, bf16 or f32, not {}", other.as_str()))),
+        });
+        let views = views.collect::<coc_ops::Result<Vec<_>>>().map_err(|error| self.ctx.refuse(op, error));
+        views.and_then(|views| run(array::from_fn(|index| views[index]))).map_err(Error::wrap)
+    }
+
+    fn view<'a, T: Float>(&self, storage: &'a Storage, layout: &Layout) -> coc_ops::Result<TensorView<'a>> {
+        let (start, dims, strides) = (layout.start_offset(), layout.dims(), layout.stride());
+        match storage {
+            Storage::Cpu(storage) => {
+                let data = CpuStorage::as_slice::<T>(storage).map_err(invalid)?;
+                TensorView::strided(data.get(start..).unwrap_or_default(), dims, strides)
+            }
+            #[cfg(feature = "cuda")]
+            Storage::Cuda(storage) => {
+                use candle_core::cuda::cudarc::driver::DevicePtr;
+                let (stream, dtype) = (storage.device.cuda_stream(), <T as Element>::DTYPE);
+                let (base, _read) = storage.as_cuda_slice::<T>().map_err(invalid)?.device_ptr(&stream);
+                let address = base as usize + start * dtype.size();
+                // SAFETY: candle keeps a layout within its storage. It writes and frees that storage
+                // only on the context's stream, and so after the work that is queued with this view.
+                unsafe {
+                    TensorView::from_raw_parts(self.ctx.device(), address as _, dtype, dims, Some(strides))
+                }
+            }
+            _ => Err(invalid("a tensor's storage is not supported")),
+        }
+    }
+}
+
+impl Linear {
+    /// The weight and the bias. The weight stands in for a missing bias, and `borrowed` ignores it there.
+    fn operands(&self) -> [&Tensor; 2] {
+        [&self.weight, self.bias.as_ref().unwrap_or(&self.weight)]
+    }
+
+    fn borrowed<'a>(&self, [weight, bias]: [TensorView<'a>; 2]) -> coc_ops::Linear<'a> {
+        let linear = coc_ops::Linear::nk(weight).activation(self.activation).uneven(true);
+        if self.bias.is_some() { linear.bias(bias) } else { linear }
+    }
+}
+
+/// An element type that both libraries know.
+#[cfg(not(feature = "cuda"))]
+trait Float: Element + WithDType {}
+#[cfg(feature = "cuda")]
+trait Float:
+    Element + WithDType + candle_core::cuda::CudaDType + candle_core::cuda::cudarc::driver::DeviceRepr
+{
+}
+impl Float for f16 {}
+impl Float for bf16 {}
+impl Float for f32 {}
+
+fn invalid(reason: impl ToString) -> coc_ops::Error {
+    coc_ops::Error::new(ErrorKind::InvalidArgument, reason.to_string())
+}
+
+fn out_of_memory(reason: impl ToString) -> coc_ops::Error {
+    coc_ops::Error::new(ErrorKind::OutOfMemory, reason.to_string())
+}

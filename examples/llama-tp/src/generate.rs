@@ -1,0 +1,189 @@
+//! One rank's greedy decoding. Rank 0 also reads the prompt and prints the results.
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::Instant;
+
+use anyhow::{Context as _, Error, Result, ensure};
+use coc_ops::Context;
+use serde::Serialize;
+use tokenizers::Tokenizer;
+
+use crate::config::Config;
+use crate::llama::Llama;
+use crate::{Args, Files};
+
+/// What `--json` prints.
+#[derive(Serialize)]
+struct Report<'a> {
+    model: &'a str,
+    backend: String,
+    world_size: usize,
+    dtype: String,
+    prompt_tokens: usize,
+    token_ids: &'a [u32],
+    text: &'a str,
+    stop: &'a str,
+    prefill_seconds: f64,
+    /// Of the tokens after the first, which comes from the prompt's pass.
+    tokens_per_second: Option<f64>,
+    flops: u64,
+}
+
+pub fn run(ctx: &Context, args: &Args, files: &Files) -> Result<()> {
+    let config = &files.config;
+    let tokenizer = (ctx.rank() == 0).then(|| read_tokenizer(&files.tokenizer)).transpose()?;
+    let prompt = tokenizer.as_ref().map(|tokenizer| encode(tokenizer, &args.prompt, config)).transpose()?;
+    let mut llama = Llama::load(ctx, config, &files.weights, args.dtype)?;
+    let prompt: Vec<u32> = from_all(ctx, &prompt.unwrap_or_default())?.swap_remove(0);
+
+    // Decoding from the prompt on keeps the space that some tokenizers drop at the start of a text.
+    let mut pieces = tokenizer.as_ref().map(|tokenizer| Pieces::after(tokenizer, &prompt)).transpose()?;
+    let streams = ctx.rank() == 0 && !args.json;
+    let stream = |piece: &str| if streams { print(piece) } else { Ok(()) };
+    stream(&args.prompt)?;
+
+    let most = args.max_tokens.min(config.context - prompt.len());
+    let mut stop = if most < args.max_tokens { "context_full" } else { "max_tokens" };
+    let (mut tokens, mut text) = (Vec::new(), String::new());
+    let (started, mut first_token) = (Instant::now(), None);
+    while tokens.len() < most {
+        let input = tokens.last().map_or(&prompt[..], std::slice::from_ref);
+        // All ranks hold the same logits, so they choose the same token without a word.
+        let token = likeliest(&llama.next_logits(input)?)?;
+        first_token.get_or_insert_with(Instant::now);
+        tokens.push(token);
+        if let Some(piece) = pieces.as_mut().map(|pieces| pieces.push(token)).transpose()? {
+            stream(&piece)?;
+            text += &piece;
+        }
+        if config.end_tokens.contains(&token) {
+            stop = "end_token";
+            break;
+        }
+    }
+    let first_token = first_token.unwrap_or(started);
+    let tokens_per_second =
+        (tokens.len() > 1).then(|| (tokens.len() - 1) as f64 / first_token.elapsed().as_secs_f64());
+    let flops = from_all(ctx, &ctx.flops().total())?.into_iter().sum();
+
+    let Some(pieces) = pieces else { return Ok(()) };
+    let rest = pieces.rest()?;
+    stream(&format!("{rest}\n"))?;
+    let report = Report {
+        model: &args.model,
+        backend: ctx.backend().to_string(),
+        world_size: ctx.size(),
+        dtype: args.dtype.to_string(),
+        prompt_tokens: prompt.len(),
+        token_ids: &tokens,
+        text: &(text + &rest),
+        stop,
+        prefill_seconds: (first_token - started).as_secs_f64(),
+        tokens_per_second,
+        flops,
+    };
+    if args.json {
+        return print(&(serde_json::to_string(&report)? + "\n"));
+    }
+    report.summarise();
+    Ok(())
+}
+
+impl Report<'_> {
+    fn summarise(&self) {
+        let Self { world_size, backend, dtype, prompt_tokens, prefill_seconds, stop, .. } = self;
+        let rate = self.tokens_per_second.map_or(String::new(), |rate| format!(" at {rate:.1} tokens/s"));
+        eprintln!(
+            "{world_size} x {backend}, {dtype}: {prompt_tokens} prompt tokens in {prefill_seconds:.3} s, \
+             {} new tokens{rate}, {:.2} GFLOP in linear layers; stopped by {stop}",
+            self.token_ids.len(),
+            self.flops as f64 / 1e9
+        );
+    }
+}
+
+/// Turns tokens into text as soon as they make whole characters.
+struct Pieces<'a> {
+    tokenizer: &'a Tokenizer,
+    /// The tokens of the last piece, which the next one may depend on, and then those still pending.
+    tokens: Vec<u32>,
+    pending: usize,
+    /// The text of the tokens before the pending ones.
+    known: String,
+}
+
+impl<'a> Pieces<'a> {
+    fn after(tokenizer: &'a Tokenizer, prompt: &[u32]) -> Result<Self> {
+        Ok(Self { tokenizer, tokens: prompt.to_vec(), pending: 0, known: decode(tokenizer, prompt)? })
+    }
+
+    fn push(&mut self, token: u32) -> Result<String> {
+        self.tokens.push(token);
+        self.pending += 1;
+        let piece = self.rest()?;
+        if piece.is_empty() || piece.ends_with(char::REPLACEMENT_CHARACTER) {
+            return Ok(String::new());
+        }
+        *self = Self::after(self.tokenizer, &self.tokens[self.tokens.len() - self.pending..])?;
+        Ok(piece)
+    }
+
+    /// The text of the pending tokens, whole or not.
+    fn rest(&self) -> Result<String> {
+        match decode(self.tokenizer, &self.tokens)?.strip_prefix(&self.known) {
+            Some(rest) => Ok(rest.to_owned()),
+            // A broken byte sequence can spoil the text of the bytes before it.
+            None => decode(self.tokenizer, &self.tokens[self.tokens.len() - self.pending..]),
+        }
+    }
+}
+
+fn decode(tokenizer: &Tokenizer, tokens: &[u32]) -> Result<String> {
+    tokenizer.decode(tokens, true).map_err(Error::from_boxed)
+}
+
+fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
+    let tokenizer = Tokenizer::from_file(path).map_err(Error::from_boxed);
+    let mut tokenizer = tokenizer.with_context(|| format!("cannot read {}", path.display()))?;
+    // Some files keep these from training, and they would change the prompt.
+    tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
+    Ok(tokenizer)
+}
+
+fn encode(tokenizer: &Tokenizer, prompt: &str, config: &Config) -> Result<Vec<u32>> {
+    let tokens = tokenizer.encode(prompt, true).map_err(Error::from_boxed)?.get_ids().to_vec();
+    let (count, Config { context, vocab, .. }) = (tokens.len(), config);
+    ensure!(count > 0, "the prompt has no tokens");
+    ensure!(count < *context, "the prompt's {count} tokens leave no room in the model's {context} positions");
+    if let Some(token) = tokens.iter().find(|&&token| token as usize >= *vocab) {
+        anyhow::bail!("the tokenizer gives token {token}, but the model has only {vocab}");
+    }
+    Ok(tokens)
+}
+
+/// The first of the largest logits, as in PyTorch.
+fn likeliest(logits: &[f32]) -> Result<u32> {
+    let (mut best, mut largest) = (0, f32::NEG_INFINITY);
+    for (token, &logit) in (0..).zip(logits) {
+        ensure!(
+            logit.is_finite(),
+            "a logit is {logit}: the weights are damaged, or overflow in this --dtype"
+        );
+        if logit > largest {
+            (best, largest) = (token, logit);
+        }
+    }
+    Ok(best)
+}
+
+/// Every rank's `value`, in rank order.
+fn from_all<T: Serialize + serde::de::DeserializeOwned>(ctx: &Context, value: &T) -> Result<Vec<T>> {
+    let all = ctx.all_gather_bytes(&serde_json::to_vec(value)?)?;
+    all.iter().map(|bytes| Ok(serde_json::from_slice(bytes)?)).collect()
+}
+
+fn print(text: &str) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).context("cannot write to stdout")
+}

@@ -1,0 +1,117 @@
+//! Tensor-parallel text generation for Llama-family checkpoints: candle computes norms, rotary embedding
+//! and attention, and coc-ops every linear layer.
+
+mod adapter;
+mod attention;
+mod config;
+mod generate;
+mod launch;
+mod llama;
+mod rope;
+mod shards;
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use clap::Parser;
+use clap::builder::RangedU64ValueParser;
+use coc_ops::{Backend, Context, DType, Domain};
+use model_hub::Model;
+
+use config::Config;
+
+/// It puts weights on huge pages, which stream faster, and makes candle's many small allocations cheaper.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+/// Long, because ranks may read their shards at very different speeds. A dead rank shows at once anyway.
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Generates text greedily from a Llama-family checkpoint that is sharded over several ranks.
+///
+/// Alone, it starts its ranks as processes. Under torchrun, mpirun or srun it is one rank.
+#[derive(Parser)]
+struct Args {
+    /// A name on the Hugging Face Hub, or a folder
+    #[arg(long, default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    model: String,
+    /// The number of ranks [default: the launcher's, else 2]
+    #[arg(long, value_parser = RangedU64ValueParser::<usize>::new().range(1..))]
+    world_size: Option<usize>,
+    /// auto, cpu or cuda
+    #[arg(long, default_value_t = Backend::Auto)]
+    backend: Backend,
+    /// The type of the weights and of the linear layers' operands: f16, bf16 or f32
+    #[arg(long, default_value_t = DType::BF16)]
+    dtype: DType,
+    /// The text to continue, used as given: no chat template is applied
+    #[arg(long, default_value = "The three laws of motion are", allow_hyphen_values = true)]
+    prompt: String,
+    /// The most new tokens; an end token stops sooner
+    #[arg(long, default_value_t = 64)]
+    max_tokens: usize,
+    /// Print one line of JSON instead of streaming the text
+    #[arg(long)]
+    json: bool,
+}
+
+/// A model's files, all on this host.
+struct Files {
+    config: Config,
+    tokenizer: PathBuf,
+    weights: PathBuf,
+}
+
+impl Files {
+    /// Refuses what cannot run on `size` ranks before it downloads any weights.
+    fn fetch(name: &str, size: usize) -> Result<Self> {
+        let model = Model::find(name)?;
+        let (config, generation) =
+            (model.file("config.json")?, model.optional_file("generation_config.json")?);
+        let config = Config::read(&config, generation.as_deref())?;
+        let heads = config.heads;
+        ensure!(size <= heads, "{name} has {heads} attention heads, too few for {size} ranks");
+        Ok(Self { config, tokenizer: model.file("tokenizer.json")?, weights: model.weights()? })
+    }
+}
+
+fn main() -> ExitCode {
+    // The cores belong to coc-ops: at one token a step, candle's work is too small to share out.
+    for name in ["RAYON_NUM_THREADS", "CANDLE_NUM_THREADS"] {
+        // SAFETY: no other thread exists yet.
+        unsafe { std::env::set_var(name, "1") };
+    }
+    let Err(error) = run(&Args::parse()) else { return ExitCode::SUCCESS };
+    // One write, so that the ranks' lines do not mix.
+    let _ = io::stderr().write_all(format!("llama-tp: {error:#}\n").as_bytes());
+    ExitCode::FAILURE
+}
+
+fn run(args: &Args) -> Result<()> {
+    let backend = match args.backend {
+        Backend::Cpu => Backend::Cpu,
+        Backend::Auto if !cfg!(feature = "cuda") => Backend::Cpu,
+        asked @ (Backend::Auto | Backend::Cuda) if cfg!(feature = "cuda") => asked,
+        Backend::Cuda => bail!("the cuda backend needs a build with --features cuda"),
+        other => bail!("candle has no tensors for the {other} backend"),
+    };
+    let Some(domain) = Domain::from_launcher()? else {
+        let size = args.world_size.unwrap_or(2);
+        Files::fetch(&args.model, size)?;
+        return launch::run_ranks(size);
+    };
+    let (rank, size) = (domain.rank(), domain.size());
+    let asked = args.world_size.unwrap_or(size);
+    ensure!(asked == size, "--world-size is {asked}, but the launcher started {size} ranks");
+
+    // A rank that lacks the files still joins, to tell the others.
+    let files = Files::fetch(&args.model, size);
+    let ctx = Context::builder().backend(backend).timeout(TIMEOUT).join(domain)?;
+    // On a pool's own thread candle's parallel loops run in place; elsewhere each wakes another thread.
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build()?;
+    let result = pool.install(|| generate::run(&ctx, args, &files?));
+    result.inspect_err(|error| ctx.abort(&format!("{error:#}"))).with_context(|| format!("rank {rank}"))
+}
