@@ -4,7 +4,7 @@ use std::sync::atomic::{Ordering, compiler_fence};
 
 use coc_core::{DType, Element, Matrix};
 
-use super::{Method, PAD, Product, STREAMING_FETCH_DISTANCE, streams};
+use super::{Method, PAD, Product, stream_fetch_distance};
 use crate::compute::block::{Block, address, pieces};
 use crate::compute::isa::Isa;
 use crate::compute::scratch::Scratch;
@@ -41,7 +41,7 @@ unsafe fn multiply(isa: Isa, product: &Product, scratch: &mut Scratch) {
     let (a, sums, sums_pitch) = (scratch.a(), scratch.sums(), cols + SPARE_COLS);
     // SAFETY: the assertions above show that scratch holds the block's rows of `a` and its sums.
     unsafe {
-        for (k, depth) in pieces(product.depth, if rows <= 16 { a_pitch(rows) - PAD } else { DEPTH / 2 }) {
+        for (k, depth) in pieces(product.depth, if rows <= 32 { a_pitch(rows) - PAD } else { DEPTH / 2 }) {
             product.widen_a(isa, k, depth, a, a_pitch(rows));
             isa.run(&mut Dots { a, rows, b: product.b(k, depth, 0, cols), sums, sums_pitch, first: k == 0 });
         }
@@ -120,9 +120,9 @@ impl Dots {
         let (groups, apart) = (b.rows.div_ceil(COLS), self.rows <= ROWS && COLS <= 4);
         let (group_step, col_step) = if apart { (1, groups) } else { (COLS, 1) };
         let groups_ahead = FETCH_DISTANCE.div_ceil(COLS * b.row_bytes());
-        let fetch_start = match apart && streams(&b) {
-            true => STREAMING_FETCH_DISTANCE,
-            false => b.pitch.wrapping_mul(groups_ahead * group_step * size_of::<T>()),
+        let fetch_start = match stream_fetch_distance::<S>(&b) {
+            Some(distance) if apart => distance,
+            _ => b.pitch.wrapping_mul(groups_ahead * group_step * size_of::<T>()),
         };
 
         for col in (0..groups).map(|group| group * group_step) {

@@ -15,6 +15,7 @@ use super::combine::Combine;
 use super::isa::Isa;
 use super::pool::Pool;
 use super::scratch::Scratch;
+use super::simd::Simd;
 
 /// The multiplications that a thread must get before waking it pays.
 const PRODUCTS_PER_THREAD: usize = 1 << 20;
@@ -22,13 +23,18 @@ const PRODUCTS_PER_THREAD: usize = 1 << 20;
 const ROWS_PER_READ: usize = 8;
 /// Added to the pitch of scratch rows, so that they fall into different cache sets.
 const PAD: usize = 16;
-/// How far ahead an unbroken stream of the weight is requested. Further is slower.
-const STREAMING_FETCH_DISTANCE: usize = 512;
 
-/// Whether reading `weight` row after row meets no gaps, or too few to matter.
+/// How many bytes ahead to request `weight` when it is read row after row, unless gaps break that stream.
 #[inline(always)]
-fn streams(weight: &Matrix) -> bool {
-    weight.pitch == weight.cols || weight.row_bytes() >= 8 * STREAMING_FETCH_DISTANCE
+fn stream_fetch_distance<S: Simd>(weight: &Matrix) -> Option<usize> {
+    const NEAR: usize = 512;
+    const FAR: usize = 4096;
+    let (packed, long_rows) = (weight.pitch == weight.cols, weight.row_bytes() >= FAR);
+    // Only here did further measure faster: with AVX-512, on long rows of 16 bits.
+    if S::LANES == 16 && weight.dtype.size() == 2 && packed && long_rows {
+        return Some(FAR);
+    }
+    (packed || long_rows).then_some(NEAR)
 }
 
 /// A way to compute one block of the output.

@@ -2,7 +2,7 @@
 
 use coc_core::{Element, Matrix};
 
-use super::{Method, PAD, Product, STREAMING_FETCH_DISTANCE, streams};
+use super::{Method, PAD, Product, stream_fetch_distance};
 use crate::compute::block::{Block, pieces};
 use crate::compute::copy;
 use crate::compute::isa::Isa;
@@ -112,9 +112,9 @@ impl Strips {
         // Where memory sets the pace, a strip takes its rows from far apart, as separate streams.
         let (strips, apart) = (b.rows.div_ceil(strip_depth), ROWS <= 2);
         let (strip_step, row_step) = if apart { (1, strips) } else { (strip_depth, 1) };
-        let fetch_start = match apart && streams(&b) {
-            true => STREAMING_FETCH_DISTANCE,
-            false => b.pitch.wrapping_mul(strip_step * size_of::<T>()).wrapping_add(FETCH_SKEW),
+        let fetch_start = match stream_fetch_distance::<S>(&b) {
+            Some(distance) if apart => distance,
+            _ => b.pitch.wrapping_mul(strip_step * size_of::<T>()).wrapping_add(FETCH_SKEW),
         };
         for index in 0..strips {
             let k = index * strip_step;
@@ -135,7 +135,7 @@ impl Strips {
                         let mut totals = [[[S::zero(); 2]; PAIRS]; ROWS];
                         let tile =
                             Tile { a, weights: strip.wrapping_add(col), row_step, pitch: b.pitch, ahead };
-                        // With constants, the loop unrolls and loses its branches.
+                        // With constants, the loop loses its branches.
                         match (depth == strip_depth, fetch) {
                             (true, 0) => tile.add_to(&mut totals, strip_depth, 0),
                             (true, LINE) => tile.add_to(&mut totals, strip_depth, LINE),
