@@ -104,6 +104,15 @@ impl Isa {
         with_simd!(self, S => S::MANY_REGISTERS)
     }
 
+    /// Whether this is AVX-512 on a processor of Intel's.
+    pub fn is_intel_avx512(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        if self.0 == Set::Avx512 {
+            return simd::avx512::is_intel();
+        }
+        false
+    }
+
     /// # Safety
     /// The routine's addresses are valid as its fields say.
     #[inline]

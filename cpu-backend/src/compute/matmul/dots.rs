@@ -32,7 +32,12 @@ const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + SPARE_COLS) <= Scratc
 
 /// Each result costs a sum across lanes, which a short K does not repay.
 pub fn suits(isa: Isa, m: usize, k: usize) -> bool {
-    let most_rows = if isa.has_many_registers() { METHOD.max_rows } else { 40 };
+    // Where tiles overtake dots, which they do early on Intel's AVX-512 (measured on Skylake).
+    let most_rows = match (isa.is_intel_avx512(), isa.has_many_registers()) {
+        (true, _) => 20,
+        (false, true) => METHOD.max_rows,
+        (false, false) => 40,
+    };
     m <= 4 || (m <= most_rows && m * isa.lanes() <= 4 * k)
 }
 

@@ -2,6 +2,7 @@
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
+use std::sync::LazyLock;
 
 use coc_core::DType;
 
@@ -16,6 +17,17 @@ pub fn is_available() -> bool {
         && is_x86_feature_detected!("avx512bw")
         && is_x86_feature_detected!("avx512dq")
         && is_x86_feature_detected!("avx512vl")
+}
+
+pub fn is_intel() -> bool {
+    // Asked once, because in a virtual machine each CPUID takes microseconds.
+    static INTEL: LazyLock<bool> = LazyLock::new(|| {
+        #[allow(unused_unsafe, reason = "older compilers need it")]
+        // SAFETY: every x86-64 processor has CPUID.
+        let maker = unsafe { __cpuid(0) };
+        [maker.ebx, maker.edx, maker.ecx].map(u32::to_le_bytes).as_flattened() == b"GenuineIntel"
+    });
+    *INTEL
 }
 
 #[inline(always)]
