@@ -9,7 +9,10 @@ GOALS = {"1x2048x4096": (1.0, 2.5), "1x384x768": (1.4, 2.0), "8x2048x4096": (2.4
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.3g} µs"
+    # Rounded first, or 999.6 µs would print with an exponent.
+    rounded = float(f"{seconds:.3g}")
+    scale, unit = (1.0, "s") if rounded >= 1 else (1e3, "ms") if rounded >= 1e-3 else (1e6, "µs")
+    return f"{rounded * scale:.3g} {unit}"
 
 
 def judged(text: str, met: bool) -> str:
