@@ -113,6 +113,12 @@ impl Isa {
         false
     }
 
+    /// Whether this is AVX-512 with its bf16 dot product, on a maker's processor where that measured faster.
+    #[cfg(target_arch = "x86_64")]
+    pub fn has_fast_bf16_dot(self) -> bool {
+        self.0 == Set::Avx512 && is_x86_feature_detected!("avx512bf16") && !simd::avx512::is_intel()
+    }
+
     /// # Safety
     /// The routine's addresses are valid as its fields say.
     #[inline]

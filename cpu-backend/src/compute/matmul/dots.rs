@@ -47,7 +47,7 @@ unsafe fn multiply(isa: Isa, product: &Product, scratch: &mut Scratch) {
     // SAFETY: the assertions above show that scratch holds the block's rows of `a` and its sums.
     unsafe {
         for (k, depth) in pieces(product.depth, if rows <= 32 { a_pitch(rows) - PAD } else { DEPTH / 2 }) {
-            product.widen_a(isa, k, depth, a, a_pitch(rows));
+            product.a_packing(k, depth, a, a_pitch(rows)).widen(isa);
             isa.run(&mut Dots { a, rows, b: product.b(k, depth, 0, cols), sums, sums_pitch, first: k == 0 });
         }
         isa.run(&mut product.finish(sums, sums_pitch));

@@ -5,6 +5,9 @@
 
 mod dots;
 mod pack;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
+mod register_tile;
 mod strips;
 mod tiles;
 
@@ -60,6 +63,8 @@ struct Product<'a> {
 pub unsafe fn run(isa: Isa, pool: &mut Pool, matmul: &Matmul) {
     let (m, k, n) = matmul.extents();
     let method = match matmul.b_transposed {
+        #[cfg(target_arch = "x86_64")]
+        _ if pairs::suits(isa, matmul) => &pairs::METHOD,
         true if dots::suits(isa, m, k) => &dots::METHOD,
         false if m <= strips::WIDE_METHOD.max_rows => &strips::WIDE_METHOD,
         false if strips::suits(isa, m) => &strips::METHOD,
@@ -108,16 +113,11 @@ impl Product<'_> {
         block.transposed_if(self.matmul.b_transposed).of(self.matmul.b)
     }
 
-    /// Widens `self.a(k, depth)` to rows of f32.
-    unsafe fn widen_a(&self, isa: Isa, k: usize, depth: usize, to: *mut f32, pitch: usize) {
-        let from = self.a(k, depth);
-        // SAFETY: the caller has room for the block's rows.
-        unsafe {
-            match self.matmul.a_transposed {
-                true => isa.run(&mut pack::Transpose { from, to, pitch }),
-                false => isa.run(&mut pack::Widen { from, to, pitch }),
-            }
-        }
+    /// The copy of `self.a(k, depth)` to rows of scratch.
+    #[inline]
+    fn a_packing(&self, k: usize, depth: usize, to: *mut f32, pitch: usize) -> pack::Packing {
+        let transpose = self.matmul.a_transposed;
+        pack::Packing { from: self.a(k, depth), k_along_rows: !transpose, transpose, to, pitch }
     }
 
     /// The step that turns the block's finished sums into its output.

@@ -1,9 +1,36 @@
-//! Copies of operand blocks into scratch, as f32.
+//! Copies of operand blocks into scratch.
 
 use coc_core::{DType, Element, Matrix};
 
 use crate::compute::block::{address, pieces};
+use crate::compute::isa::Isa;
 use crate::compute::simd::{MAX_LANES, Routine, Simd};
+
+/// A copy of `from` to rows of scratch, which have room for whole vectors.
+pub struct Packing {
+    pub from: Matrix,
+    /// Whether K runs along each row of `from`, and not down its columns.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only pairs read it"))]
+    pub k_along_rows: bool,
+    pub transpose: bool,
+    pub to: *mut f32,
+    pub pitch: usize,
+}
+
+impl Packing {
+    /// Copies as f32.
+    #[inline]
+    pub unsafe fn widen(self, isa: Isa) {
+        let Self { from, to, pitch, .. } = self;
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self.transpose {
+                true => isa.run(&mut Transpose { from, to, pitch }),
+                false => isa.run(&mut Widen { from, to, pitch }),
+            }
+        }
+    }
+}
 
 /// Copies rows. `to` has room for whole vectors, whose spare lanes become 0.
 pub struct Widen {

@@ -39,7 +39,7 @@ unsafe fn multiply(isa: Isa, product: &Product, scratch: &mut Scratch) {
     // SAFETY: the assertions above show that scratch holds the block's rows of `a` and its sums.
     unsafe {
         for (k, depth) in pieces(product.depth, DEPTH) {
-            product.widen_a(isa, k, depth, a, A_PITCH);
+            product.a_packing(k, depth, a, A_PITCH).widen(isa);
             let (b, first, last) = (product.b(k, depth, 0, whole), k == 0, k + depth == product.depth);
             let mut strips = Strips { a, rows, b, sums, sums_pitch, first, last };
             if whole > 0 {

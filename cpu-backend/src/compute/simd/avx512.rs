@@ -1,4 +1,4 @@
-//! AVX-512. Its bf16 instructions are left alone, since they flush subnormals to zero.
+//! AVX-512. Its conversions to bf16 are left alone, since they flush subnormals to zero.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
@@ -9,7 +9,7 @@ use coc_core::DType;
 use super::{Routine, Simd};
 
 #[derive(Clone, Copy)]
-pub struct Avx512(__m512);
+pub struct Avx512(pub __m512);
 
 pub fn is_available() -> bool {
     super::avx2::is_available()

@@ -161,6 +161,8 @@ fn products_that_span_several_blocks_match_f64() {
         (2, 16_500, 9),
         (3, 2100, 14),
         (7, 4096, 33),
+        (15, 2100, 13),
+        (16, 2100, 13),
         (20, 2100, 13),
         (21, 2100, 13),
         (32, 2100, 13),
@@ -223,6 +225,68 @@ fn subnormals_are_kept() {
         signs.iter_mut().for_each(|value| *value = value.signum());
         for compute in &mut computes {
             assert_same(&case.compute(compute, &mut rng), &case.reference(), &case.name(compute));
+        }
+    }
+}
+
+/// Spans several slabs and passes over an odd K, in each layout of both operands.
+fn bf16_tiles() -> impl Iterator<Item = Shape> {
+    let shapes = variants(&[(67, 1101, 103)]).filter(|shape| shape.dtype == DType::BF16);
+    shapes.flat_map(|shape| [false, true].map(|a_transposed| Shape { a_transposed, ..shape }))
+}
+
+#[test]
+fn a_lone_subnormal_factor_product_or_sum_is_kept() {
+    let (mut computes, mut rng) = (computes(1), Rng::with_seed(7));
+    // The factors of two products. With `cancelling`, they leave the lowest bit of the first.
+    let cancelling = |a: i32, b: i32| {
+        let (a, b) = (2f32.powi(a), 2f32.powi(b));
+        [(a * (1.0 + 1.0 / 128.0), b * (1.0 + 1.0 / 128.0)), (-a * (1.0 + 1.0 / 64.0), b)]
+    };
+    let (subnormal, small) = (-bf16::from_bits(1).to_f32(), 2f32.powi(-100));
+    let terms = [
+        [(subnormal, 1024.0), (0.0, 0.0)],
+        [(0.0, 0.0), (1024.0, subnormal)],
+        [(small, 2f32.powi(-40)), (0.0, 0.0)],
+        cancelling(-56, -56),
+        cancelling(-57, -56),
+        cancelling(-56, -57),
+    ];
+    for (shape, terms) in bf16_tiles().flat_map(|shape| terms.map(|terms| (shape, terms))) {
+        let (m, k, n) = shape.extents;
+        let mut case = Case { a: vec![0.0; m * k], b: vec![0.0; k * n], ..Case::new(&mut rng, shape) };
+        let (row, step, col) = (rng.usize(..m), rng.usize(..k - 1), rng.usize(..n));
+        let (row, step, col) = pick(&mut rng, &[(row, step, col), (m - 1, k - 2, n - 1)]);
+        let mut expected = vec![0.0; m * n];
+        for (i, (a, b)) in terms.into_iter().enumerate() {
+            (case.a[shape.a_index(row, step + i)], case.b[shape.b_index(step + i, col)]) = (a, b);
+            expected[row * n + col] += f64::from(a) * f64::from(b);
+        }
+        for compute in &mut computes {
+            assert_same(&case.compute(compute, &mut rng), &expected, &case.name(compute));
+        }
+    }
+}
+
+#[test]
+fn a_subnormal_changes_no_bit_of_other_rows() {
+    let (mut computes, mut rng) = (computes(1), Rng::with_seed(8));
+    // Like sizes round at every step, unlike ones test sticky bits, and the largest overflow.
+    for (shape, exponents) in
+        bf16_tiles().flat_map(|shape| [0..1, -20..20, 59..65].map(|range| (shape, range)))
+    {
+        let (_, k, n) = shape.extents;
+        let mut plain = Case::new(&mut rng, shape);
+        for value in plain.a.iter_mut().chain(&mut plain.b) {
+            *value *= 2f32.powi(rng.i32(exponents.clone()));
+        }
+        let mut marked = plain.clone();
+        for step in 0..k {
+            marked.a[shape.a_index(0, step)] = bf16::from_bits(1).to_f32();
+        }
+        for compute in &mut computes {
+            let (got, expected) = (marked.compute(compute, &mut rng), plain.compute(compute, &mut rng));
+            assert_same(&got[n..], &expected[n..], &plain.name(compute));
         }
     }
 }
