@@ -64,7 +64,7 @@ pub unsafe fn run(isa: Isa, pool: &mut Pool, matmul: &Matmul) {
     let (m, k, n) = matmul.extents();
     let method = match matmul.b_transposed {
         #[cfg(target_arch = "x86_64")]
-        _ if pairs::suits(isa, matmul) => &pairs::METHOD,
+        _ if pairs::suits(isa, m, matmul.b.dtype) => &pairs::METHOD,
         true if dots::suits(isa, m, k) => &dots::METHOD,
         false if m <= strips::WIDE_METHOD.max_rows => &strips::WIDE_METHOD,
         false if strips::suits(isa, m) => &strips::METHOD,

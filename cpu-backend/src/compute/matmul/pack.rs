@@ -33,10 +33,10 @@ impl Packing {
 }
 
 /// Copies rows. `to` has room for whole vectors, whose spare lanes become 0.
-pub struct Widen {
-    pub from: Matrix,
-    pub to: *mut f32,
-    pub pitch: usize,
+struct Widen {
+    from: Matrix,
+    to: *mut f32,
+    pitch: usize,
 }
 
 impl Routine for Widen {
@@ -61,10 +61,10 @@ impl Routine for Widen {
 }
 
 /// Copies columns to rows. `to` has room for whole vectors, whose spare lanes repeat the last one.
-pub struct Transpose {
-    pub from: Matrix,
-    pub to: *mut f32,
-    pub pitch: usize,
+struct Transpose {
+    from: Matrix,
+    to: *mut f32,
+    pitch: usize,
 }
 
 impl Routine for Transpose {

@@ -7,7 +7,7 @@
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use coc_core::{DType, Matmul, Matrix};
+use coc_core::{DType, Matrix};
 
 use super::Method;
 use super::pack::Packing;
@@ -27,9 +27,8 @@ const LANES: usize = Avx512::LANES;
 /// such values is a multiple of 2^-126, the smallest normal f32.
 const SMALLEST_SAFE: u16 = (127 - 56) << 7;
 
-pub fn suits(isa: Isa, matmul: &Matmul) -> bool {
-    let (rows, ..) = matmul.extents();
-    rows >= FEWEST_ROWS && matmul.b.dtype == DType::BF16 && isa.has_fast_bf16_dot()
+pub fn suits(isa: Isa, m: usize, dtype: DType) -> bool {
+    m >= FEWEST_ROWS && dtype == DType::BF16 && isa.has_fast_bf16_dot()
 }
 
 /// Two bf16 in each lane. An odd K ends with a zero.

@@ -123,6 +123,7 @@ unsafe fn pack_slab<F: Format>(
     let (pitch, mut needs_care) = (TILE_VECTORS * isa.lanes(), false);
     let (depth, slab_cols) = if transposed { (source.cols, source.rows) } else { (source.rows, source.cols) };
     // Without a transpose, a few rows at a time, so that each is read from left to right.
+    // Their number is even, so that no lane is split.
     for (row, rows) in pieces(depth, if transposed { depth } else { 8 }) {
         for (panel, (col, cols)) in pieces(slab_cols, pitch).enumerate() {
             let from = Block { row, rows, col, cols }.transposed_if(transposed).of(source);
