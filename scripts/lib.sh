@@ -35,6 +35,9 @@ use_debian() {
 # PyTorch and transformers: the reference for results, and a peer for timings.
 use_torch() {
     use_python --no-compile torch==2.11.0 transformers numpy safetensors "$@"
+    # Only what is imported gets compiled, and must be kept: compiling it takes each process many seconds.
+    unset PYTHONDONTWRITEBYTECODE
+    export PYTHONPYCACHEPREFIX=$COC_TOOLS_DIR/bytecode
 }
 
 # Makes cargo build for 64-bit Arm, and run what it builds under qemu. Needs Debian and micromamba.

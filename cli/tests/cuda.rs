@@ -28,7 +28,7 @@ fn conforms(size: &str, reduction: &str) {
     assert!(printed.contains("cuda (stand-in libraries)") && noted.contains("no hardware is tested"));
 }
 
-// Both modes at every size take too long here; scripts/full-check runs them.
+// More ranks, and both modes at every size, take too long here; scripts/full-check runs them.
 macro_rules! conformance {
     ($($name:ident: $size:literal $reduction:literal,)+) => {
         $(#[test]
@@ -43,7 +43,6 @@ conformance! {
     two_ranks_conform: "2" "exact",
     three_ranks_conform: "3" "fast",
     four_ranks_conform: "4" "exact",
-    eight_ranks_conform: "8" "fast",
 }
 
 #[test]
