@@ -125,7 +125,22 @@ fn removing_the_folder_closes_the_domain() {
         if link.all_gather(&[]).is_ok() && link.rank() == 0 {
             fs::remove_file(session.join("verdict")).unwrap();
         }
-        assert!(await_failure(link).to_string().contains("the domain's files were removed"));
+        let error = await_failure(link);
+        assert!(error.to_string().contains("the domain's files were removed"), "{error}");
+    });
+}
+
+#[test]
+fn a_write_into_a_removed_folder_names_the_removal() {
+    in_folder(1, LONG, |link, folder| {
+        // The courier is asleep by now, so that its write comes before its next listing.
+        thread::sleep(Duration::from_millis(30));
+        let session = fs::read_dir(folder).unwrap().next().unwrap().unwrap().path();
+        // It fails only where the courier has seen the removal and finished it.
+        let _ = fs::remove_dir_all(session);
+        let _ = link.all_gather(&[]);
+        let error = await_failure(link);
+        assert!(error.to_string().contains("the domain's files were removed"), "{error}");
     });
 }
 

@@ -8,7 +8,7 @@
 //! | `died.RANK` | nothing; the rank before it in a ring saw its lock go |
 
 use std::collections::BTreeSet;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
@@ -45,6 +45,16 @@ impl Courier {
 
     /// Runs until the channel is dropped.
     pub fn serve(&mut self, letters: &Receiver<Letter>) -> io::Result<()> {
+        // No file goes while it is needed, but a removal from outside can meet any read or write.
+        self.carry(letters).map_err(|error| match error.kind() {
+            ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle => {
+                io::Error::other("the domain's files were removed")
+            }
+            _ => error,
+        })
+    }
+
+    fn carry(&mut self, letters: &Receiver<Letter>) -> io::Result<()> {
         let mut last_watch: Option<Instant> = None;
         loop {
             if last_watch.is_none_or(|last| last.elapsed() >= IDLE_POLL) {
@@ -126,7 +136,7 @@ impl Courier {
             ends.extend(names.difference(&self.ends).filter(|name| name.starts_with("closed.")).cloned());
         }
         if !names.contains(VERDICT) {
-            return Err(io::Error::other("the domain's files were removed"));
+            return Err(ErrorKind::NotFound.into());
         }
         // A channel that is being dropped no longer listens.
         let deliver = |rank, letter: Result<Letter>| drop(self.deliver.send(letter.map(|it| (rank, it))));
