@@ -73,7 +73,9 @@ fn mpi_can_be_forced_on_one_host() {
         Ok(())
     });
     let private_network = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c"];
-    let mpirun = "ip link set lo up && mpirun --allow-run-as-root --oversubscribe --bind-to none -n 3 \"$@\"";
+    // Open MPI names its shared memory by host and process id, which are the same in every such namespace.
+    let mpirun = "mount -t tmpfs none /dev/shm && ip link set lo up && \
+                  mpirun --allow-run-as-root --oversubscribe --bind-to none -n 3 \"$@\"";
     let mut command = job.under(&[&private_network[..], &[mpirun, "sh"]].concat());
     let mut launcher = Process::start(command.env("COC_FORCE_MPI", "1").env("TMPDIR", job.folder()));
     assert_eq!(hear_sorted(&launcher, 3), ["ok"; 3]);
