@@ -13,7 +13,7 @@ use crate::mock::MockRank;
 use crate::tuning::{Machine, Tuned};
 use crate::{Backend, Context, Domain, Error, Reduction, Result};
 
-pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Makes a [`Context`]. Start with [`Context::builder`].
 #[derive(Clone, Debug)]
@@ -29,6 +29,8 @@ pub struct ContextBuilder {
     pub(crate) any_layout: bool,
     cache_dir: Option<PathBuf>,
     lcoc_domain: Option<u16>,
+    adopt_context: bool,
+    pub(crate) exit_on_lost_work: bool,
 }
 
 /// A rank that has met its peers, and has no backend yet.
@@ -50,6 +52,8 @@ impl Default for ContextBuilder {
             any_layout: false,
             cache_dir: None,
             lcoc_domain: None,
+            adopt_context: false,
+            exit_on_lost_work: true,
         }
     }
 }
@@ -75,7 +79,8 @@ impl ContextBuilder {
         Self { reduction, ..self }
     }
 
-    /// How long any wait for other ranks or for the device may last: 60 s by default, 30 days at most.
+    /// How long a wait for other ranks or for the device may see no progress: 10 minutes by default,
+    /// 30 days at most. Time in which this process is stopped does not count.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
@@ -84,6 +89,24 @@ impl ContextBuilder {
     /// host. It is on if any rank asks for it, and always on the CPU.
     pub fn checked(self, checked: bool) -> Self {
         Self { checked, ..self }
+    }
+
+    /// Whether the process ends, with the cause and status 1, when work on a device was lost and no call
+    /// has returned that error within 10 s or by the process's exit. It is on by default.
+    ///
+    /// Turn it off only in an engine that asks [`Context::status`] before it uses any output.
+    pub fn exit_on_lost_work(self, exit_on_lost_work: bool) -> Self {
+        Self { exit_on_lost_work, ..self }
+    }
+
+    /// Works in the CUDA or ACL context that is current on the joining thread, if that is one of this
+    /// rank's device. By default a rank works in its device's primary context, as PyTorch does.
+    ///
+    /// # Safety
+    ///
+    /// That context must outlive the [`Context`], all that are split from it, and their tensors.
+    pub unsafe fn adopt_current_context(self) -> Self {
+        Self { adopt_context: true, ..self }
     }
 
     /// The id of the Ascend backend's lcoc group, which also picks its loopback port. By default rank 0
@@ -108,7 +131,7 @@ impl ContextBuilder {
     /// A context for the work that `rank` does alone, with its share of the host's cores.
     pub(crate) fn join_alone(&self, rank: usize, size: usize) -> Result<Context> {
         let met = self.meet(Domain::threads(1)?.remove(0))?;
-        let placement = Placement { local_rank: rank, local_size: size.max(met.placement.local_size) };
+        let placement = met.placement.standing_for(rank, size);
         Ok(self.open(&Met { placement, ..met })?.standing_for(rank))
     }
 
@@ -132,13 +155,13 @@ impl ContextBuilder {
     }
 
     pub(crate) fn open(&self, Met { link, placement, mock }: &Met) -> Result<Context> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let settings = Settings {
             device: self.device,
             local_rank: placement.local_rank,
-            threads: self.threads.unwrap_or((cores / placement.local_size).clamp(1, MAX_THREADS)),
+            threads: self.threads.unwrap_or(placement.cores().min(MAX_THREADS)),
             reduction: self.reduction,
             lcoc_domain: self.lcoc_domain,
+            adopt_context: self.adopt_context,
         };
         let joined = self.agree(link).and_then(|checked| {
             let opened = self.backend.open(link, &settings)?;

@@ -114,6 +114,11 @@ impl Deferred {
         self.check_open()
     }
 
+    /// Leaves the domain once the queued work has ended. Fails if work was lost, and no call has said so.
+    pub fn close(self) -> Result<()> {
+        self.contexts().map(Context::finish).fold(Ok(()), Result::and)
+    }
+
     /// As [`Context::status`].
     pub fn status(&self) -> Result<()> {
         self.contexts().try_for_each(Context::status)?;

@@ -20,6 +20,9 @@ pub struct Settings {
     pub reduction: Reduction,
     /// The Ascend backend's lcoc domain id, if the caller gave one.
     pub lcoc_domain: Option<u16>,
+    /// Whether to work in the vendor's context that is current on this thread. The caller has promised
+    /// that it outlives the backend and its memory.
+    pub adopt_context: bool,
 }
 
 /// What a backend found on this host.

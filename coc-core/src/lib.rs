@@ -25,6 +25,7 @@ mod problem;
 pub mod queue;
 pub mod schedule;
 mod signature;
+mod stopwatch;
 mod view;
 
 pub use activation::Activation;
@@ -44,4 +45,5 @@ pub use op::{Op, Reduction};
 pub use primitives::{Collective, Lane, Message, Primitives};
 pub use problem::{Call, Packed, Place, Problem};
 pub use signature::{Signature, Verdict};
+pub use stopwatch::Stopwatch;
 pub use view::{TensorView, TensorViewMut};

@@ -222,6 +222,11 @@ impl Context {
         self.shared.drain().map_err(|error| self.locate("synchronize", error))
     }
 
+    /// Waits for the queued work before the rank leaves.
+    pub(crate) fn finish(&self) -> Result<()> {
+        if self.shared.link.known_failure().is_some() { Ok(()) } else { self.synchronize() }
+    }
+
     /// Fails if the domain is closed, a peer has died or the device reports a fault. It does not wait,
     /// and works from any thread, also while a call is running.
     pub fn status(&self) -> Result<()> {

@@ -38,6 +38,18 @@ pub(crate) struct Placement {
     pub local_size: usize,
 }
 
+impl Placement {
+    /// For a domain of one that does the local work of `rank` of `size`.
+    pub fn standing_for(&self, rank: usize, size: usize) -> Self {
+        Self { local_rank: rank, local_size: size.max(self.local_size) }
+    }
+
+    /// This rank's share of the host's cores, at least 1.
+    pub fn cores(&self) -> usize {
+        (std::thread::available_parallelism().map_or(1, usize::from) / self.local_size).max(1)
+    }
+}
+
 enum Way {
     Threads(SharedLink),
     Host {

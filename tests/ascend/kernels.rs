@@ -150,6 +150,7 @@ fn they_round_once_in_exact_mode_on_both_kinds_of_chip() {
                 threads: 1,
                 reduction: Reduction::Exact,
                 lcoc_domain: None,
+                adopt_context: false,
             };
             let (backend, mut rng) = (coc_ascend_backend::open(link, &settings).unwrap(), Rng::with_seed(1));
             (0..1500).for_each(|_| compare(&*backend, &mut rng));

@@ -15,7 +15,14 @@ fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, Place) {
     let (rank, size) = (ctx.rank(), ctx.size());
     let name = ctx.all_gather_bytes(coc_cpu_backend::random_token().as_bytes()).unwrap().remove(0);
     let link = SharedLink::meet(str::from_utf8(&name).unwrap(), rank, size, Duration::from_secs(60)).unwrap();
-    let settings = Settings { device: None, local_rank: rank, threads: 1, reduction, lcoc_domain: None };
+    let settings = Settings {
+        device: None,
+        local_rank: rank,
+        threads: 1,
+        reduction,
+        lcoc_domain: None,
+        adopt_context: false,
+    };
     let backend = coc_ascend_backend::open(Arc::new(link) as Arc<dyn Link>, &settings).unwrap();
     (backend, Place { rank, size, device: ctx.device(), reduction })
 }

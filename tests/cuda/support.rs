@@ -138,7 +138,14 @@ pub fn backends<T: Send>(
 ) -> Vec<T> {
     let run = |link: SharedLink| {
         let rank = link.rank();
-        let settings = Settings { device: None, local_rank: rank, threads: 1, reduction, lcoc_domain: None };
+        let settings = Settings {
+            device: None,
+            local_rank: rank,
+            threads: 1,
+            reduction,
+            lcoc_domain: None,
+            adopt_context: false,
+        };
         let open = if kind == Backend::Cuda { coc_cuda_backend::open } else { coc_cpu_backend::open };
         let backend = open(Arc::new(link), &settings).unwrap();
         let builder = Context::builder().backend(kind).threads(1);

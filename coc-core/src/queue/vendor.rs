@@ -2,12 +2,14 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, Weak};
 
 use super::Queue;
 use crate::schedule::{Buffers, Profile, Schedule};
-use crate::{Collective, Device, Direction, Group, Kernel, Lane, Link, Operands, Problem, Result, Stream};
+use crate::{
+    Collective, Device, Direction, Error, Group, Kernel, Lane, Link, Operands, Problem, Result, Stream,
+};
 
 /// A vendor's event handle.
 #[derive(Clone, Copy, Debug)]
@@ -56,6 +58,11 @@ pub trait Runtime: Send + Sync + 'static {
     }
     /// Whether an engine's stream is being captured into a graph.
     unsafe fn is_capturing(&self, stream: Stream) -> Result<bool>;
+    /// A handle that is alive for as long as the graph that `stream` is being captured into can run: until
+    /// it and its copies are destroyed, and their launches have ended. One capture gives one handle.
+    unsafe fn graph_lifetime(&self, _stream: Stream) -> Result<Weak<()>> {
+        Err(Error::unsupported("this backend cannot be captured in a graph"))
+    }
 
     /// An event that can be recorded again and again, and waited for by many streams.
     fn create_event(&self) -> Result<Event>;
