@@ -1,6 +1,7 @@
 //! A stream and graphs of its own, as an engine has. With these, checks play the engine's part.
 
 use std::ptr;
+use std::sync::Weak;
 
 use coc_core::queue::Runtime;
 use coc_core::{Device, Error, Lane, Result, Stream};
@@ -49,6 +50,12 @@ impl EngineStream {
         // SAFETY: the stream is live.
         self.gpu
             .with_current(|| unsafe { call!(self.gpu.driver, cuStreamSynchronize(raw_stream(self.stream))) })
+    }
+
+    /// During a capture: a handle that is alive for as long as the graph can run.
+    pub fn graph_lifetime(&self) -> Result<Weak<()>> {
+        // SAFETY: the stream is live.
+        self.gpu.with_current(|| unsafe { self.gpu.graph_lifetime(self.stream) })
     }
 
     /// Captures what `work` queues on this stream, in CUDA's strictest mode.

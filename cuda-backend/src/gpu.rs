@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, c_int};
 use std::ptr;
+use std::sync::Weak;
 
 use coc_core::queue::{Event, Runtime};
 use coc_core::{Device, Direction, Error, Lane, Result, Stream};
@@ -15,6 +16,7 @@ use cudarc::driver::sys::{
 };
 
 use crate::api::{Driver, call};
+use crate::graphs::GraphLifetimes;
 
 /// What can be known of a GPU without making a context on it.
 pub(crate) struct Card {
@@ -70,6 +72,7 @@ pub(crate) struct Gpu {
     pub(crate) card: Card,
     context: CUcontext,
     pub(crate) is_primary: bool,
+    graphs: GraphLifetimes,
 }
 
 // SAFETY: a context may be current on any number of threads.
@@ -88,7 +91,7 @@ impl Gpu {
             call!(driver, cuDevicePrimaryCtxRetain(&mut primary, card.handle))?;
         }
         let context = if current_device == card.handle { current } else { primary };
-        Ok(Self { driver, card, context, is_primary: context == primary })
+        Ok(Self { driver, card, context, is_primary: context == primary, graphs: GraphLifetimes::default() })
     }
 }
 
@@ -219,6 +222,11 @@ impl Runtime for Gpu {
         // SAFETY: the trait's condition; the enum is 32 bits wide.
         unsafe { call!(self.driver, cuStreamIsCapturing(raw_stream(stream), (&raw mut status).cast()))? };
         Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32)
+    }
+
+    unsafe fn graph_lifetime(&self, stream: Stream) -> Result<Weak<()>> {
+        // SAFETY: the trait's condition.
+        unsafe { self.graphs.of_capture(&self.driver, raw_stream(stream)) }
     }
 
     fn create_event(&self) -> Result<Event> {

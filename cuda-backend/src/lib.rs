@@ -7,6 +7,7 @@ mod api;
 mod communicators;
 mod engine;
 mod gpu;
+mod graphs;
 mod join;
 mod kernels;
 mod products;

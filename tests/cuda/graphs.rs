@@ -1,13 +1,16 @@
 //! Capture and replay.
 
+use std::sync::Weak;
+use std::thread;
 use std::time::Duration;
 
 use coc_ops::__private::{EngineStream, Graph};
-use coc_ops::{Context, ErrorKind, Op};
+use coc_ops::{Context, Device, ErrorKind, Op};
 
 use crate::job::{Job, Operands};
 use crate::support::{
-    Meeting, assert_error, cuda, in_own_process, on_engine_stream, ranks, stalled_at_first,
+    Meeting, assert_error, cuda, in_own_process, on_engine_stream, process_count, ranks, stall,
+    stalled_at_first, wait_until,
 };
 
 fn replay(graph: &Graph, stream: &EngineStream) {
@@ -137,6 +140,77 @@ fn the_watchdog_frees_a_replay_that_a_peer_never_joins() {
             }
             freed.wait();
             assert_error(ctx.status(), ErrorKind::Timeout, &["timed out"]);
+        });
+    });
+}
+
+#[test]
+fn a_replay_after_an_abort_ends_at_once_and_only_the_context_reports_it() {
+    in_own_process(&[], || {
+        let captured = Meeting::new(2);
+        ranks(2, cuda().exit_on_lost_work(false), |ctx| {
+            on_engine_stream(&ctx, |stream, ctx| {
+                let values = [1.0_f32, 2.0];
+                let mut sum = ctx.tensor(&values, &[1, 2]).unwrap();
+                ctx.reserve_collective(Op::AllReduce, sum.dtype(), 1, 2).unwrap();
+                let graph = stream.capture(|| ctx.all_reduce_in_place(&mut sum)).unwrap();
+                captured.wait();
+                ctx.abort("shutting down");
+                // The peer never replays, so only the abort can end this.
+                if ctx.rank() == 0 {
+                    replay(&graph, stream);
+                    replay(&graph, stream);
+                }
+                assert!(ctx.status().unwrap_err().to_string().contains("shutting down"));
+            });
+        });
+    });
+}
+
+#[test]
+fn a_graphs_lifetime_ends_when_it_is_destroyed_and_its_last_replay_has_ended() {
+    in_own_process(&[], || {
+        let stream = EngineStream::new(Device::Cuda(0)).unwrap();
+        assert_error(stream.graph_lifetime(), ErrorKind::InvalidArgument, &["capture"]);
+        let capture = || {
+            let mut lifetime = Weak::new();
+            let ask_twice = || {
+                lifetime = stream.graph_lifetime()?;
+                assert!(lifetime.ptr_eq(&stream.graph_lifetime()?));
+                Ok(())
+            };
+            (stream.capture(ask_twice).unwrap(), lifetime)
+        };
+        let ((replayed, in_flight), (idle, unused)) = (capture(), capture());
+        stall(0, true);
+        // SAFETY: the graph uses no memory.
+        unsafe { replayed.launch() }.unwrap();
+        drop((replayed, idle));
+        wait_until("the idle graph is gone", || unused.strong_count() == 0);
+        thread::sleep(Duration::from_millis(50));
+        assert_eq!(in_flight.strong_count(), 1);
+        stall(0, false);
+        wait_until("the replayed graph is gone", || in_flight.strong_count() == 0);
+    });
+}
+
+#[test]
+fn the_watchdog_does_not_invalidate_a_capture_of_another_thread() {
+    in_own_process(&[], || {
+        let job = Job::new(Op::MatmulAllReduce, 2);
+        let expected = job.expected(2, 1);
+        ranks(2, cuda(), |ctx| {
+            on_engine_stream(&ctx, |stream, ctx| {
+                let mut operands = job.on(ctx);
+                operands.reserve(ctx, 2).and_then(|()| ctx.barrier()).unwrap();
+                let slowly = || {
+                    let before = process_count(c"cuEventQuery");
+                    wait_until("the watchdogs have looked", || process_count(c"cuEventQuery") > before + 8);
+                    operands.run(ctx)
+                };
+                replay(&stream.capture(slowly).unwrap(), stream);
+                assert_eq!(operands.results(ctx).unwrap(), expected[ctx.rank()][0]);
+            });
         });
     });
 }

@@ -93,6 +93,11 @@ fn create_engine_context(device: i32) -> *mut c_void {
 
 #[test]
 fn an_engines_own_context_and_pointers_work_past_32_bit_offsets() {
+    // Its own allocation would invalidate the captures of other tests.
+    in_own_process(&[], work_in_an_engines_context);
+}
+
+fn work_in_an_engines_context() {
     let engine_context = create_engine_context(7);
     let ctx = alone(cuda().device(7)).unwrap();
     let (pitch, mut address) = ((1 << 31) + 8, ptr::null_mut::<c_void>());

@@ -59,7 +59,8 @@ pub trait Runtime: Send + Sync + 'static {
     /// Whether an engine's stream is being captured into a graph.
     unsafe fn is_capturing(&self, stream: Stream) -> Result<bool>;
     /// A handle that is alive for as long as the graph that `stream` is being captured into can run: until
-    /// it and its copies are destroyed, and their launches have ended. One capture gives one handle.
+    /// it and its copies are destroyed, and their launches have ended. It dies a moment after
+    /// that, on a thread of the vendor's. One capture gives one handle.
     unsafe fn graph_lifetime(&self, _stream: Stream) -> Result<Weak<()>> {
         Err(Error::unsupported("this backend cannot be captured in a graph"))
     }

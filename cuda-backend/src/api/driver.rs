@@ -6,7 +6,7 @@ use std::ptr;
 use coc_core::{Error, ErrorKind, Result};
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUgraph, CUgraphExec,
-    CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus, CUuuid,
+    CUhostFn, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus, CUuserObject, CUuuid,
 };
 
 use super::{Library, text_of};
@@ -49,6 +49,9 @@ function_table! {
         fn cuGraphLaunch(CUgraphExec, CUstream);
         fn cuGraphDestroy(CUgraph);
         fn cuGraphExecDestroy(CUgraphExec);
+        fn cuUserObjectCreate(*mut CUuserObject, *mut c_void, CUhostFn, c_uint, c_uint);
+        fn cuUserObjectRelease(CUuserObject, c_uint);
+        fn cuGraphRetainUserObject(CUgraph, CUuserObject, c_uint, c_uint);
         fn cuEventCreate(*mut CUevent, c_uint);
         fn cuEventDestroy_v2(CUevent);
         fn cuEventRecord(CUevent, CUstream);
@@ -60,6 +63,9 @@ function_table! {
             CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream, *mut *mut c_void,
             *mut *mut c_void
         );
+    }
+    unchecked {
+        fn cuStreamGetCaptureInfo_v2(CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const c_void, *mut usize);
     }
 }
 

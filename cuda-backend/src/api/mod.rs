@@ -7,13 +7,17 @@
 use std::ffi::{CStr, c_char};
 
 /// Declares a table. Each function returns an `int` unless it says otherwise, and `as MODULE` has the
-/// compiler compare its parameters with those of cudarc's function in that module.
+/// compiler compare its parameters with those of cudarc's function in that module. The functions under
+/// `unchecked` are those that cudarc declares for only some releases of CUDA.
 macro_rules! function_table {
     (
         $(#[$attribute:meta])*
         $table:ident as $bindings:path { $(fn $name:ident($($parameter:ty),*) $(-> $output:ty)?;)* }
+        $(unchecked { $($unchecked:tt)* })?
     ) => {
-        function_table! { $(#[$attribute])* $table { $(fn $name($($parameter),*) $(-> $output)?;)* } }
+        function_table! {
+            $(#[$attribute])* $table { $(fn $name($($parameter),*) $(-> $output)?;)* $($($unchecked)*)? }
+        }
         const _: fn() = || {
             use $bindings as bindings;
             $(let _: unsafe fn($($parameter),*) -> _ = bindings::$name;)*

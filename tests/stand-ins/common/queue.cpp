@@ -49,6 +49,7 @@ struct Graph {
     };
     uint64_t id;
     std::thread::id thread;
+    CaptureMode mode;
     enum { Capturing, Invalidated, Ended } state = Capturing;
     std::vector<StreamRef> lanes;  // the origin first
     std::vector<Node> nodes;
@@ -346,12 +347,12 @@ void check_host_exclusive(const void* resource, const char* user) {
     check_order(uintptr_t(resource), {Region::flat(resource, 1), true, user, nullptr, 0});
 }
 
-Status begin_capture(const StreamRef& stream) {
+Status begin_capture(const StreamRef& stream, CaptureMode mode) {
     static uint64_t last_id = 0;
     Lock lock(mutex);
     if (stream->capture) return Status::IllegalDuringCapture;
     stream->capture =
-        std::make_shared<Graph>(Graph{++last_id, std::this_thread::get_id(), Graph::Capturing, {stream}, {}});
+        std::make_shared<Graph>(Graph{++last_id, std::this_thread::get_id(), mode, Graph::Capturing, {stream}, {}});
     captures.push_back(stream->capture);
     return Status::Ok;
 }
@@ -373,11 +374,15 @@ uint64_t capture_id(const StreamRef& stream) {
     return stream->capture ? stream->capture->id : 0;
 }
 
-bool invalidate_captures_of_thread() {
+bool invalidate_captures_that_forbid(CaptureMode mode) {
+    if (mode == CaptureMode::Relaxed) return false;
     Lock lock(mutex);
     bool any = false;
     for (const GraphRef& capture : captures) {
-        if (capture->thread != std::this_thread::get_id()) continue;
+        bool forbids = capture->thread == std::this_thread::get_id()
+                           ? capture->mode != CaptureMode::Relaxed
+                           : capture->mode == CaptureMode::Global && mode == CaptureMode::Global;
+        if (!forbids) continue;
         capture->state = Graph::Invalidated;
         any = true;
     }

@@ -66,13 +66,17 @@ void check_host_access(const Region& region, bool write, const char* user);
 // The same for something that work names as its `exclusive`.
 void check_host_exclusive(const void* resource, const char* user);
 
+// How strict a capture, or a thread, is about calls that are unsafe beside a capture.
+enum class CaptureMode { Global, ThreadLocal, Relaxed };
+
 // A stream that waits for a captured event joins the capture, and must be joined back before its end.
-Status begin_capture(const StreamRef& stream);
+Status begin_capture(const StreamRef& stream, CaptureMode mode = CaptureMode::Global);
 Status end_capture(const StreamRef& stream, GraphRef& graph);
 // A number that identifies the stream's capture, or 0.
 uint64_t capture_id(const StreamRef& stream);
-// Invalidates the captures that this thread began. Returns whether there was one.
-bool invalidate_captures_of_thread();
+// Invalidates the captures that forbid an unsafe call to this thread, which is in `mode`: its own, and in the global
+// mode the global ones of all threads. Returns whether there was one.
+bool invalidate_captures_that_forbid(CaptureMode mode);
 Status launch(const GraphRef& graph, const StreamRef& stream);
 
 }  // namespace stand_in

@@ -4,6 +4,7 @@
 #include "driver.h"
 
 #include <cstring>
+#include <thread>
 #include <utility>
 
 using namespace stand_in;
@@ -22,6 +23,21 @@ struct CUstream_st {
 
 struct CUmod_st {
     CUcontext context;
+};
+
+struct CUuserObject_st {
+    void* pointer;
+    CUhostFn destroy;
+
+    // CUDA runs it later, on a thread of its own.
+    ~CUuserObject_st() { std::thread(destroy, pointer).detach(); }
+};
+
+struct CUgraph_st {
+    // Null until the capture has ended.
+    GraphRef work;
+    // Shared with the graph's executables and their launches.
+    std::vector<std::shared_ptr<void>> retained;
 };
 
 namespace {
@@ -43,8 +59,15 @@ struct Function {
 Handles<CUstream, CUstream_st> streams("stream");
 Handles<CUevent, Event> events("event");
 Handles<CUmodule, CUmod_st> modules("module");
-Handles<CUgraph, Graph> graphs("graph");
-Handles<CUgraphExec, Graph> executables("executable graph");
+Handles<CUgraph, CUgraph_st> graphs("graph");
+Handles<CUgraphExec, CUgraph_st> executables("executable graph");
+Handles<CUuserObject, CUuserObject_st> user_objects("user object");
+auto& graphs_in_capture = *new std::map<uint64_t, CUgraph>;
+
+CUgraph graph_in_capture(uint64_t id) {
+    std::lock_guard lock(mutex);
+    return id ? graphs_in_capture.at(id) : nullptr;
+}
 
 int architecture() { return setting("COC_STAND_IN_ARCHITECTURE", 90); }
 
@@ -80,11 +103,16 @@ CUresult result_of(Status status) {
     }
 }
 
-// For the calls that CUDA forbids to a thread that is capturing.
-#define FORBID_DURING_CAPTURE()                                                            \
-    current_context(__func__);                                                             \
-    if (capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED && invalidate_captures_of_thread()) \
-    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+CaptureMode mode_of(CUstreamCaptureMode mode) {
+    return mode == CU_STREAM_CAPTURE_MODE_GLOBAL         ? CaptureMode::Global
+           : mode == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL ? CaptureMode::ThreadLocal
+                                                         : CaptureMode::Relaxed;
+}
+
+// For the calls that CUDA deems unsafe beside a capture.
+#define FORBID_DURING_CAPTURE() \
+    current_context(__func__);  \
+    if (invalidate_captures_that_forbid(mode_of(capture_mode))) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
 
 void free_unused(uintptr_t address, bool pinned, const char* user) {
     Allocation allocation = find_allocation(address);
@@ -108,6 +136,12 @@ StreamRef stand_in::cuda::stream_of(CUstream stream, const char* user) {
     CUstream_st found = find_stream(stream, user);
     STAND_IN_REQUIRE(found.context == current_context(user), "%s was given a stream of another context", user);
     return found.queue;
+}
+
+bool stand_in::cuda::retain_in_graph(const StreamRef& stream, std::shared_ptr<void> object) {
+    CUgraph graph = graph_in_capture(capture_id(stream));
+    if (graph) graphs[graph]->retained.push_back(std::move(object));
+    return graph;
 }
 
 CUresult cuInit(unsigned flags) {
@@ -342,25 +376,70 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
-    if (stream == nullptr || stream == CU_STREAM_LEGACY) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-    return result_of(begin_capture(stream_of(stream, __func__)));
+// Every driver since CUDA 11.3 has this form. The header of CUDA 13 declares it only for the driver's own build.
+extern "C" CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                              CUgraph* graph, const CUgraphNode** dependencies, size_t* count) {
+    STAND_IN_REQUIRE(!dependencies && !count, "a graph's nodes are not modelled");
+    *id = capture_id(find_stream(stream, __func__).queue);
+    *graph = graph_in_capture(*id);
+    return cuStreamIsCapturing(stream, status);
 }
 
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
-    GraphRef captured;
-    Status status = end_capture(stream_of(stream, __func__), captured);
-    *graph = captured ? graphs.add(captured) : nullptr;
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    if (stream == nullptr || stream == CU_STREAM_LEGACY) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    StreamRef queue = stream_of(stream, __func__);
+    Status status = begin_capture(queue, mode_of(mode));
+    std::lock_guard lock(mutex);
+    if (status == Status::Ok) graphs_in_capture[capture_id(queue)] = graphs.add(std::make_shared<CUgraph_st>());
     return result_of(status);
 }
 
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+    StreamRef queue = stream_of(stream, __func__);
+    uint64_t id = capture_id(queue);
+    GraphRef captured;
+    Status status = end_capture(queue, captured);
+    *graph = nullptr;
+    if (status == Status::IllegalDuringCapture) return result_of(status);
+    CUgraph ended = graph_in_capture(id);
+    graphs[ended]->work = captured;
+    if (captured) *graph = ended;
+    if (!captured) graphs.remove(ended);
+    std::lock_guard lock(mutex);
+    graphs_in_capture.erase(id);
+    return result_of(status);
+}
+
+CUresult cuUserObjectCreate(CUuserObject* object, void* pointer, CUhostFn destroy, unsigned references,
+                            unsigned flags) {
+    ENTER(CUresult);
+    STAND_IN_REQUIRE(references == 1, "only user objects with one reference are modelled");
+    if (flags != CU_USER_OBJECT_NO_DESTRUCTOR_SYNC) return CUDA_ERROR_INVALID_VALUE;
+    *object = user_objects.add(std::shared_ptr<CUuserObject_st>(new CUuserObject_st{pointer, destroy}));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuUserObjectRelease(CUuserObject object, unsigned) { return user_objects.remove(object), CUDA_SUCCESS; }
+
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned, unsigned flags) {
+    ENTER(CUresult);
+    graphs[graph]->retained.push_back(flags & CU_GRAPH_USER_OBJECT_MOVE ? user_objects.remove(object)
+                                                                        : user_objects[object]);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuGraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
-    *executable = executables.add(graphs[graph]);
+    *executable = executables.add(std::make_shared<CUgraph_st>(*graphs[graph]));
     return CUDA_SUCCESS;
 }
 
 CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
-    return result_of(launch(executables[executable], stream_of(stream, __func__)));
+    auto graph = executables[executable];
+    StreamRef queue = stream_of(stream, __func__);
+    Status status = launch(graph->work, queue);
+    // A launch holds what the graph retains until it has ended.
+    if (status == Status::Ok) status = enqueue(queue, {"the end of a graph", {}, {}, [graph] { return true; }});
+    return result_of(status);
 }
 
 CUresult cuGraphDestroy(CUgraph graph) {

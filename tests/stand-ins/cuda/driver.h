@@ -58,6 +58,9 @@ bool in_primary_context(const char* user);
 // A stream of this thread's context.
 StreamRef stream_of(CUstream stream, const char* user);
 
+// If the stream is being captured: keeps `object` for as long as the graph can run, and returns true.
+bool retain_in_graph(const StreamRef& stream, std::shared_ptr<void> object);
+
 // What NVRTC's stand-in gives for machine code, and the driver's accepts.
 inline std::string cubin_for(int architecture) { return "stand-in cubin for sm_" + std::to_string(architecture); }
 

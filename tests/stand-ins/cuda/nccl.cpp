@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 #include <set>
+#include <thread>
 #include <utility>
 
 #include "common/arithmetic.h"
@@ -21,6 +22,8 @@ struct ncclComm {
     // The call in progress. Polling runs it until it gives a result.
     std::function<ncclResult_t()> pending;
     int splits = 0;
+    // Each graph that uses the communicator holds a share.
+    std::shared_ptr<int> graphs = std::make_shared<int>();
     // Held inside each call, to catch a second thread.
     std::mutex entered;
 };
@@ -87,6 +90,7 @@ ncclResult_t submit(Entered& comm, cudaStream_t stream, Work work, std::function
     };
     // NCCL launches from a new thread, which has a per-thread stream of its own.
     StreamRef queue = stream == CU_STREAM_PER_THREAD ? create_stream(comm->device) : stream_of(stream, work.name);
+    retain_in_graph(queue, comm.comm->graphs);
     comm->pending = [work, queue, polls = 0]() mutable {
         if (++polls < 2) return ncclInProgress;
         return enqueue(queue, work) == Status::Ok ? ncclSuccess : ncclUnhandledCudaError;
@@ -230,7 +234,10 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
 
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
     ENTER(ncclResult_t);
-    Entered(handle, __func__, false)->group->abort();
+    Entered comm(handle, __func__, false);
+    comm->group->abort();
+    // Until its graphs die they can be replayed: their kernels quit at once, and nothing reports it.
+    while (comm->graphs.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(2));
     return communicators.remove(handle), ncclSuccess;
 }
 
