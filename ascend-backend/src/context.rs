@@ -16,10 +16,16 @@ unsafe impl Send for AclContext {}
 unsafe impl Sync for AclContext {}
 
 impl AclContext {
-    /// This thread's context if it is one of `device`, and otherwise the device's default one.
-    pub fn adopt(acl: &Acl, device: usize) -> Result<Self> {
+    /// The device's default context. With `adopt`, this thread's own instead, if that is one of `device`.
+    pub fn choose(acl: &Acl, device: usize, adopt: bool) -> Result<Self> {
         let previous = Self::current(acl).ok();
-        let own = acl.use_device(device as i32).checked().and_then(|()| Self::current(acl));
+        let set = match adopt {
+            true => acl.use_device(device as i32),
+            // SAFETY: a bad device number is only an error. The call also takes a reference to the default
+            // context, which is never given back.
+            false => unsafe { acl.aclrtSetDevice(device as i32) },
+        };
+        let own = set.checked().and_then(|()| Self::current(acl));
         previous.map_or(Ok(()), |previous| previous.make_current(acl)).and(own)
     }
 
@@ -42,7 +48,8 @@ impl AclContext {
     }
 
     fn make_current(self, acl: &Acl) -> Result<()> {
-        // SAFETY: ACL gave out the handle, and only the engine's own foreign calls could have destroyed it.
+        // SAFETY: the context is a default one, the one that this thread just had, or one whose adopter
+        // promised to keep it.
         unsafe { acl.aclrtSetCurrentContext(self.0) }.checked()
     }
 }

@@ -80,7 +80,7 @@ fn multiply(launcher: &mut Launcher, matmul: &Matmul, reduction: Reduction) -> R
     }
     let mut wide = Wide::of(launcher, product)?;
     if scale != 1.0 {
-        wide.apply(&Param::Muls(scale))?;
+        wide.scale(scale)?;
     }
     if accumulate && !in_place {
         wide.add(out)?;
@@ -165,6 +165,10 @@ impl<'l, 'a, 'q> Wide<'l, 'a, 'q> {
         self.step(self.value, |launcher, x, out| launcher.atb(param, &[x], &[out]))
     }
 
+    fn scale(&mut self, factor: f32) -> Result<()> {
+        self.step(self.value, |launcher, x, out| launcher.scale(x, factor, out))
+    }
+
     /// Adds a term of the value's shape.
     fn add(&mut self, term: View) -> Result<()> {
         let dense = if term.is_dense() && term.dtype == DType::F32 { term } else { self.spare(self.value)? };
@@ -178,12 +182,13 @@ impl<'l, 'a, 'q> Wide<'l, 'a, 'q> {
         self.step(term, |launcher, x, out| launcher.atb(&Param::Add, &[rows(x), rows(term)], &[rows(out)]))
     }
 
-    /// ATB has the sigmoid, its relatives and the product of two tensors in 16 bits only, and no leaky ReLU.
+    /// ATB has the sigmoid, its relatives and the product of two tensors in 16 bits only. It has no leaky ReLU,
+    /// and no ReLU on Ascend 950.
     fn activate(&mut self, activation: Activation) -> Result<()> {
         let x = self.value;
         match activation {
             Activation::None => Ok(()),
-            Activation::Relu => self.apply(&Param::Relu),
+            Activation::Relu => self.step(x, |launcher, x, out| launcher.relu(x, out)),
             Activation::Gelu => self.apply(&Param::Gelu),
             Activation::GeluTanh => self.apply(&Param::GeluTanh),
             Activation::LeakyRelu => {
@@ -192,7 +197,7 @@ impl<'l, 'a, 'q> Wide<'l, 'a, 'q> {
             Activation::Sigmoid => self.step(x, |launcher, x, out| launcher.sigmoid(x, out)),
             Activation::Silu | Activation::QuickGelu => {
                 if activation == Activation::QuickGelu {
-                    self.apply(&Param::Muls(QUICK_GELU_FACTOR))?;
+                    self.scale(QUICK_GELU_FACTOR)?;
                 }
                 self.step(x, |launcher, gate, out| launcher.sigmoid(gate, out))?;
                 self.step(x, |launcher, gate, out| launcher.multiply_elements(x, gate, out))

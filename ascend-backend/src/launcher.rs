@@ -12,8 +12,6 @@ use crate::libraries::Checked;
 use crate::npu::Npu;
 use crate::view::View;
 
-/// Only scale factors make the number of distinct operations unbounded.
-const MOST_OPERATIONS: usize = 128;
 const SCRATCH_ALIGNMENT: usize = 512;
 /// What `aclrtMemcpyAsync` demands of both addresses.
 const COPY_ALIGNMENT: usize = 64;
@@ -21,6 +19,8 @@ const COPY_ALIGNMENT: usize = 64;
 const ACLNN_MARGIN: usize = 32 << 20;
 
 /// An ATB context with its operations, the most recently used last.
+///
+/// Most operations serve one thread only, so each living thread has its own. The parameters are few.
 pub struct Operations {
     cache: Vec<Operation>,
     context: Context,
@@ -42,13 +42,14 @@ impl Operations {
         inputs: &[Tensor],
         outputs: &[Tensor],
     ) -> atb_sys::Result<Ready<'_>> {
-        let operation = match self.cache.iter().rposition(|operation| operation.param() == param) {
+        let suits = |operation: &Operation| operation.is_usable_here() && operation.param() == param;
+        let operation = match self.cache.iter().rposition(suits) {
             Some(index) => self.cache.remove(index),
-            None => Operation::new(&self.context, param)?,
+            None => {
+                self.cache.retain(|operation| !operation.has_outlived_its_thread());
+                Operation::new(&self.context, param)?
+            }
         };
-        if self.cache.len() == MOST_OPERATIONS {
-            self.cache.remove(0);
-        }
         let last = self.cache.len();
         self.cache.push(operation);
         // SAFETY: the caller's promise; no parameter here holds a communicator.
@@ -83,7 +84,8 @@ impl<'a, 'q> Launcher<'a, 'q> {
     /// # Safety
     ///
     /// The device must be current. Unless this is a rehearsal, every view that it is given must be
-    /// memory of the device until the call's work has ended.
+    /// memory of the device until the call's work has ended, and no peer may meet an lcoc operation that it
+    /// runs with a different one.
     pub unsafe fn new(
         npu: &'a Npu,
         operations: &'a mut Operations,
@@ -124,7 +126,9 @@ impl<'a, 'q> Launcher<'a, 'q> {
         // SAFETY: `new` was promised the device.
         let ready = unsafe { self.operations.setup(param, inputs, outputs) }.checked()?;
         let workspace = free_scratch(self.queue, self.used, ready.workspace_bytes() as usize)?;
-        // SAFETY: `new` was promised the tensors; the queue keeps scratch, and orders its uses.
+        // SAFETY: `new` was promised the tensors; the queue keeps scratch, and orders its uses. lcoc also needs
+        // equal calls on all ranks. The core compares each call's signature before it is queued, so two ranks
+        // that differ never both get here, and equal signatures give equal plans.
         if self.rehearsal { Ok(()) } else { unsafe { ready.execute(workspace.cast()) }.checked() }
     }
 
@@ -174,6 +178,16 @@ impl<'a, 'q> Launcher<'a, 'q> {
 
     pub fn sigmoid(&mut self, x: View, out: View) -> Result<()> {
         run_aclnn!(self, aclnnSigmoidGetWorkspaceSize, aclnnSigmoid, [x, out], |[x, out]| (x, out))
+    }
+
+    pub fn relu(&mut self, x: View, out: View) -> Result<()> {
+        run_aclnn!(self, aclnnReluGetWorkspaceSize, aclnnRelu, [x, out], |[x, out]| (x, out))
+    }
+
+    /// ATB's own would take a cached factor that lies within 1e-6 of this one.
+    pub fn scale(&mut self, x: View, factor: f32, out: View) -> Result<()> {
+        let factor = self.npu.libraries.aclnn.scalar(factor).checked()?;
+        run_aclnn!(self, aclnnMulsGetWorkspaceSize, aclnnMuls, [x, out], |[x, out]| (x, factor.raw(), out))
     }
 
     pub fn leaky_relu(&mut self, x: View, slope: f32, out: View) -> Result<()> {

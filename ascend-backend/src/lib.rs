@@ -5,7 +5,9 @@
 
 mod aborts;
 mod collectives;
+mod connect;
 mod context;
+mod gate;
 mod kernels;
 mod launcher;
 mod lcoc;

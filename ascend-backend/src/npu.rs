@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::{ptr, thread};
 
+use atb_sys::Api;
 use atb_sys::acl::{self, Acl};
 use coc_core::queue::{self, Event, Runtime};
 use coc_core::{Device, Direction, Error, Lane, Link, Result, Settings, Stream};
@@ -15,8 +16,11 @@ use crate::streams::Streams;
 const A2_AND_A3: [&str; 13] =
     ["B1", "B2", "B2C", "B3", "B4", "B4-1", "_9391", "_9392", "_9381", "_9382", "_9372", "_9361", "_9362"];
 
+/// ACL's status for a stream that is not of the current context.
+const FOREIGN_STREAM: i32 = 107_003;
+
 pub struct Npu {
-    pub libraries: Libraries,
+    pub libraries: Arc<Libraries>,
     pub ordinal: usize,
     pub context: AclContext,
     pub visible_devices: usize,
@@ -28,7 +32,7 @@ pub struct Npu {
 
 impl Npu {
     pub fn open(settings: &Settings) -> Result<Self> {
-        let libraries = Libraries::load()?;
+        let libraries = Arc::new(Libraries::load()?);
         let count = libraries.device_count()?;
         // A launcher may show each rank only its own device.
         let ordinal = settings.device.unwrap_or(if count == 1 { 0 } else { settings.local_rank });
@@ -38,7 +42,7 @@ impl Npu {
             )));
         }
         let acl = &libraries.acl;
-        let (context, chip) = AclContext::adopt(acl, ordinal)
+        let (context, chip) = AclContext::choose(acl, ordinal, settings.adopt_context)
             .and_then(|context| context.run(acl, || Ok((context, acl.soc_name()))))
             .map_err(|error| Error::unavailable(error.to_string()))?;
         let is_a2_or_a3 = chip.strip_prefix("Ascend910").is_some_and(|model| A2_AND_A3.contains(&model));
@@ -127,8 +131,10 @@ impl Runtime for Npu {
         let mut stream = ptr::null_mut();
         unsafe { self.acl().aclrtCreateStream(&mut stream) }.checked()?;
         // By default a stream goes on after a kernel has faulted, and its events would report success.
+        // ACL extends the mode to the whole context, but offers no other way to see a fault without waiting.
         if let Err(error) = unsafe { self.acl().aclrtSetStreamFailureMode(stream, acl::STOP_ON_FAILURE) } {
-            tracing::warn!("a fault of a kernel may go unnoticed: {error}");
+            unsafe { self.acl().aclrtDestroyStream(stream) }.checked()?;
+            return Err(Error::backend(format!("a kernel's fault would go unnoticed: {error}")));
         }
         self.streams.add(Stream::from_raw(stream));
         Ok(Stream::from_raw(stream))
@@ -140,22 +146,23 @@ impl Runtime for Npu {
     }
 
     unsafe fn check_stream(&self, stream: Stream) -> Result<()> {
-        if stream.as_raw().is_null() {
-            return Err(Error::invalid("ATB cannot run on the default (null) stream: create one"));
-        }
         self.streams.add(stream);
         Ok(())
     }
 
     unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {
         if stream.as_raw().is_null() {
-            return Ok(false);
+            return Err(Error::invalid("ATB cannot run on the default (null) stream: create one"));
         }
         let (mut status, mut model) = (0, ptr::null_mut());
         match unsafe { self.acl().aclmdlRICaptureGetInfo(stream.as_raw(), &mut status, &mut model) } {
             Ok(()) if status != 0 => Err(Error::unsupported("graph capture is not supported on Ascend")),
             // A release without the function cannot capture.
             Err(atb_sys::Error::Load { .. }) => Ok(false),
+            Err(error) if error.code(Api::Acl) == Some(FOREIGN_STREAM) => Err(Error::invalid(
+                "the stream belongs to another device or ACL context: a rank works in its device's default \
+                 context, unless it joined with `adopt_current_context`",
+            )),
             outcome => outcome.checked().map(|()| false),
         }
     }

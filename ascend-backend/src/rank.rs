@@ -33,12 +33,12 @@ impl Rank {
         reduction: Reduction,
         lcoc_domain: Option<u16>,
     ) -> Result<Self> {
-        let (lcoc, operations) = lcoc::join(npu, &**link, lcoc_domain, reduction, Operations::new(npu)?)?;
+        let (lcoc, operations) = lcoc::join(npu, &**link, lcoc_domain, Operations::new(npu)?)?;
         Ok(Self {
             npu: npu.clone(),
             reduction,
             operations: [Some(operations), None, None].map(Mutex::new),
-            communicator: (link.size() > 1).then(|| Communicator::join(npu, &**link)).transpose()?,
+            communicator: (link.size() > 1).then(|| Communicator::join(npu, link)).transpose()?,
             lcoc,
             pending: Pending::new(npu.clone()),
         })
@@ -143,8 +143,9 @@ impl Vendor for Rank {
     unsafe fn communicate(&self, collective: &Collective, buffers: &Buffers, stream: Stream) -> Result<()> {
         let communicator =
             self.communicator.as_ref().ok_or_else(|| Error::backend("one rank has no collectives"))?;
+        let permit = communicator.wait_for_permit()?;
         // SAFETY: the caller's promise.
-        unsafe { self.pending.watch(stream, || communicator.queue(collective, buffers, stream)) }
+        unsafe { self.pending.watch(stream, || communicator.queue(permit, collective, buffers, stream)) }
     }
 
     fn connect(&self, _: Group) -> Result<()> {

@@ -1,15 +1,18 @@
 //! Which streams of a device wait for which, so that they can be aborted together.
 //!
-//! An abort drops a stream's event records with the rest of its work. They never fire, so each stream that
-//! waits for one must be aborted too, and none may begin to wait for one.
+//! An abort drops a stream's event records with the rest of its work. The device never fires them, so each
+//! stream that waits for one must be aborted too, and none may begin to wait for one. ACL shows them to the host
+//! as complete, so only the ledger knows that the work was lost.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
+use std::thread;
+use std::time::Duration;
 
 use atb_sys::acl;
 use coc_core::queue::{Event, Runtime, lock};
-use coc_core::{Error, ErrorKind, Result, Stream};
+use coc_core::{Error, ErrorKind, Result, Stopwatch, Stream};
 
 use crate::context::AclContext;
 use crate::libraries::Checked;
@@ -17,6 +20,9 @@ use crate::npu::Npu;
 
 /// With more waits than this, those that have been passed are forgotten: an engine may keep making streams.
 const MOST_WAITS: usize = 64;
+
+/// An abort takes milliseconds, unless an engine's wait for the whole device is stuck on a stream that we do not know.
+const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// By device. Contexts share streams and tensors, so this is the process's.
 static LEDGERS: Mutex<BTreeMap<usize, Arc<Mutex<Ledger>>>> = Mutex::new(BTreeMap::new());
@@ -46,7 +52,7 @@ enum Fate {
     Queued,
     /// Aborted, with all the work before it.
     Dropped,
-    /// Aborted, but work before it goes on in a stream that was spared.
+    /// Aborted, but work before it goes on in a stream that was spared, or whose abort failed.
     Orphaned,
 }
 
@@ -185,11 +191,9 @@ impl Ledger {
         // First, so that whoever sees the work end also sees that it was lost.
         doomed.iter().for_each(|&(stream, _)| self.tell_users(stream));
         let mut fate = if is_orphaned { Fate::Orphaned } else { Fate::Dropped };
-        // Those that wait go first, so that none can run on with what its source never wrote.
-        for &(stream, context) in doomed.iter().rev() {
-            // SAFETY: a stream is valid until its work has ended, which this one's has not.
-            match context.run(npu.acl(), || unsafe { npu.acl().aclrtStreamAbort(stream.as_raw()) }.checked())
-            {
+        // SAFETY: the caller's promise, and a stream that waits for one of those has work too.
+        for (&(stream, _), outcome) in doomed.iter().zip(unsafe { abort_at_once(npu, &doomed) }) {
+            match outcome {
                 Ok(()) => self.aborted.push(stream),
                 Err(error) => {
                     tracing::warn!("work that waits for peers stays on its stream: {error}");
@@ -201,6 +205,39 @@ impl Ledger {
             self.records.entry(event).and_modify(|record| record.fate = fate);
         }
     }
+}
+
+/// Aborts each stream on a thread of its own, and returns the outcomes in order.
+///
+/// An abort flags its stream, and then needs a lock that an engine's wait for the whole device holds. That wait
+/// may be stuck on any of the streams, so all must be flagged before the first abort can end.
+///
+/// # Safety
+///
+/// Each stream must be of its context, and have work that has not ended.
+unsafe fn abort_at_once(npu: &Npu, streams: &[(Stream, AclContext)]) -> Vec<Result<()>> {
+    let start = |&(stream, context): &(Stream, AclContext)| {
+        let libraries = npu.libraries.clone();
+        let abort = move || {
+            let acl = &libraries.acl;
+            // SAFETY: a stream is valid until its work has ended, and only this abort ends it.
+            context.run(acl, || unsafe { acl.aclrtStreamAbort(stream.as_raw()) }.checked())
+        };
+        thread::Builder::new().name("coc-ascend-abort".into()).spawn(abort)
+    };
+    let (threads, mut stopwatch) = (Vec::from_iter(streams.iter().map(start)), Stopwatch::start());
+    while threads.iter().flatten().any(|thread| !thread.is_finished()) && stopwatch.elapsed() < ABORT_TIMEOUT
+    {
+        thread::sleep(Duration::from_millis(1));
+    }
+    let outcomes = threads.into_iter().map(|thread| match thread {
+        Ok(thread) if thread.is_finished() => {
+            thread.join().map_err(|_| Error::backend("its abort panicked"))?
+        }
+        Ok(_) => Err(Error::backend(format!("its abort has not ended after {ABORT_TIMEOUT:?}"))),
+        Err(error) => Err(Error::backend(format!("cannot start a thread: {error}"))),
+    });
+    outcomes.collect()
 }
 
 impl Npu {
@@ -281,17 +318,20 @@ impl Npu {
     }
 
     /// Whether the work before the event's record has ended or was dropped, so that its memory can go.
+    /// If it was dropped, `Streams::check` already fails.
     ///
     /// # Safety
     ///
     /// As for `Runtime::is_complete`.
     pub unsafe fn has_ended(&self, event: Event) -> Result<bool> {
+        // ACL is asked first, so that the ledger knows of any abort that made the event complete.
+        // SAFETY: the caller's promise.
+        let reached = unsafe { self.query(event) };
         let fate = lock(&self.streams.ledger).records.get(&key(event)).map(|record| record.fate);
         match fate {
             Some(Fate::Dropped) => Ok(true),
             Some(Fate::Orphaned) => Ok(false),
-            // SAFETY: the caller's promise.
-            Some(Fate::Queued) | None => unsafe { self.query(event) },
+            Some(Fate::Queued) | None => reached,
         }
     }
 

@@ -185,10 +185,9 @@ Status create_linear(void* entry, bool transpose_a, bool transpose_b, bool has_b
     });
 }
 
-Status create_elewise(void* entry, int32_t type, float factor, coc_atb_operation** operation) {
+Status create_elewise(void* entry, int32_t type, coc_atb_operation** operation) {
     return create<atb::infer::ElewiseParam>(entry, operation, [&](auto& to) {
         set_enum(to.elewiseType, type);
-        to.mulsParam.varAttr = factor;
         return atb::NO_ERROR;
     });
 }

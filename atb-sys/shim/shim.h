@@ -89,7 +89,7 @@ typedef struct coc_atb_shim {
     int32_t (*create_linear_parallel)(void* entry, const coc_atb_linear_parallel* param, coc_atb_operation** operation);
     int32_t (*create_linear)(void* entry, bool transpose_a, bool transpose_b, bool has_bias, bool en_accum,
                              coc_atb_operation** operation);
-    int32_t (*create_elewise)(void* entry, int32_t type, float factor, coc_atb_operation** operation);
+    int32_t (*create_elewise)(void* entry, int32_t type, coc_atb_operation** operation);
     int32_t (*create_activation)(void* entry, int32_t type, int32_t gelu_mode, coc_atb_operation** operation);
     int32_t (*create_softmax)(void* entry, int64_t axis, coc_atb_operation** operation);
     int32_t (*destroy_operation)(void* entry, coc_atb_operation* operation);

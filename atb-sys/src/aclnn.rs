@@ -51,6 +51,10 @@ functions!(Aclnn {
     fn aclnnInplaceTriu(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
     fn aclnnSigmoidGetWorkspaceSize(x: Operand, out: Operand, bytes: *mut u64, executor: *mut Executor);
     fn aclnnSigmoid(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
+    fn aclnnReluGetWorkspaceSize(x: Operand, out: Operand, bytes: *mut u64, executor: *mut Executor);
+    fn aclnnRelu(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
+    fn aclnnMulsGetWorkspaceSize(x: Operand, factor: Operand, out: Operand, bytes: *mut u64, executor: *mut Executor);
+    fn aclnnMuls(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
     fn aclnnLeakyReluGetWorkspaceSize(x: Operand, slope: Operand, out: Operand, bytes: *mut u64, executor: *mut Executor);
     fn aclnnLeakyRelu(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
     fn aclnnMulGetWorkspaceSize(x: Operand, y: Operand, out: Operand, bytes: *mut u64, executor: *mut Executor);

@@ -107,8 +107,7 @@ impl Api {
 
 const ATB_STATUSES: [&str; 30] = [
     "no error",
-    "invalid parameter: for LinearParallel also a rank count that is no power of two or exceeds the \
-     visible devices, headers newer than the library, or no libopapi.so under ASCEND_HOME_PATH",
+    "invalid parameter",
     "invalid graph",
     "internal error",
     "run-time failure: from Setup, no tiling fits this shape",

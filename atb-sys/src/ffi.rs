@@ -110,7 +110,6 @@ pub struct coc_atb_shim {
         unsafe extern "C" fn(
             entry: *mut ::core::ffi::c_void,
             type_: i32,
-            factor: f32,
             operation: *mut *mut coc_atb_operation,
         ) -> i32,
     >,

@@ -1,14 +1,15 @@
 //! An operation's life: create, set up, execute.
 
 use std::ffi::c_void;
+use std::marker::PhantomData;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use crate::atb::{ContextHandle, shim};
 use crate::traps;
 use crate::{Context, Error, Param, Result, Tensor, ffi};
 
-const ELEWISE_MULS: i32 = 2;
+const INVALID_PARAMETER: i32 = 1;
 const ELEWISE_ADD: i32 = 8;
 const ACTIVATION_RELU: i32 = 1;
 const ACTIVATION_GELU: i32 = 2;
@@ -18,23 +19,40 @@ const NONE_MODE: i32 = 1;
 /// No operation that [`Param`] can describe has more outputs.
 const MAX_OUTPUTS: usize = 2;
 
-/// An `atb::Operation`. One serves any shapes, so create it once.
+thread_local! {
+    /// Stands for this thread. A weak handle to it is equal to no other thread's, and dies with the thread.
+    static THREAD: Arc<()> = Arc::new(());
+}
+
+/// An `atb::Operation`. One serves any shapes, so create it once for each thread that uses it.
+///
+/// The first setup leaves it with a pointer into a tiling cache of that thread, so a setup on any other is
+/// refused. Only LinearParallel with backend `lcoc` may move. Any thread may drop an operation.
 pub struct Operation {
     context: Arc<ContextHandle>,
     raw: *mut ffi::coc_atb_operation,
     param: Param,
     input_count: usize,
     output_count: usize,
+    /// The thread whose tiling cache it uses.
+    thread: Option<Weak<()>>,
 }
 
-// SAFETY: ATB lets any one thread use an operation.
+// SAFETY: only Setup and Execute reach the first thread's cache, and `setup` and `Ready` keep both on that thread.
 unsafe impl Send for Operation {}
 
 /// An operation that is set up for certain tensors. It runs on those and no others.
+///
+/// It stays on its thread:
+///
+/// ```compile_fail
+/// fn send(ready: atb_sys::Ready<'_>) -> impl Send { ready }
+/// ```
 pub struct Ready<'a> {
     operation: &'a mut Operation,
     _context: &'a mut Context,
     workspace_bytes: u64,
+    _not_send: PhantomData<*const ()>,
 }
 
 impl Operation {
@@ -55,15 +73,16 @@ impl Operation {
         match param {
             Param::LinearParallel(param) => create!(create_linear_parallel(&param.raw())),
             Param::Linear(p) => create!(create_linear(p.transpose_a, p.transpose_b, p.has_bias, p.en_accum)),
-            Param::Add => create!(create_elewise(ELEWISE_ADD, 0.0)),
-            Param::Muls(factor) => create!(create_elewise(ELEWISE_MULS, *factor)),
+            Param::Add => create!(create_elewise(ELEWISE_ADD)),
             Param::Relu => create!(create_activation(ACTIVATION_RELU, TANH_MODE)),
             Param::Gelu => create!(create_activation(ACTIVATION_GELU, NONE_MODE)),
             Param::GeluTanh => create!(create_activation(ACTIVATION_GELU, TANH_MODE)),
             Param::Softmax(axis) => create!(create_softmax(*axis)),
-        }?;
+        }
+        .map_err(|error| explain_refusal(param, error))?;
+        let (context, thread) = (context.0.clone(), None);
         let mut operation =
-            Self { context: context.0.clone(), raw, param: param.clone(), input_count: 0, output_count: 0 };
+            Self { context, raw, param: param.clone(), input_count: 0, output_count: 0, thread };
         let (mut inputs, mut outputs) = (0, 0);
         // SAFETY: the operation is live.
         unsafe { shim!(atb, "Operation::GetInputNum", count_tensors(raw, &mut inputs, &mut outputs))? };
@@ -77,6 +96,31 @@ impl Operation {
     /// What it was created from.
     pub fn param(&self) -> &Param {
         &self.param
+    }
+
+    /// Whether this thread may set it up.
+    pub fn is_usable_here(&self) -> bool {
+        let is_this = |thread: &Weak<()>| THREAD.try_with(Arc::as_ptr) == Ok(thread.as_ptr());
+        self.thread.as_ref().is_none_or(is_this)
+    }
+
+    /// Whether the one thread that may set it up has ended.
+    pub fn has_outlived_its_thread(&self) -> bool {
+        self.thread.as_ref().is_some_and(|thread| thread.strong_count() == 0)
+    }
+
+    fn bind_to_thread(&mut self) -> Result<()> {
+        let is_lcoc = matches!(&self.param, Param::LinearParallel(param) if param.backend == "lcoc");
+        if self.thread.is_none() && !is_lcoc {
+            let ending = |_| Error::Refused("ATB cannot be used while its thread is ending".into());
+            self.thread = Some(THREAD.try_with(Arc::downgrade).map_err(ending)?);
+        }
+        if !self.is_usable_here() {
+            return Err(Error::Refused(
+                "the operation was first set up on another thread: create one here".into(),
+            ));
+        }
+        Ok(())
     }
 
     /// The number of inputs that it takes.
@@ -124,6 +168,7 @@ impl Operation {
         if !Arc::ptr_eq(&self.context, &context.0) {
             return Err(Error::Refused("the operation was created in another context".into()));
         }
+        self.bind_to_thread()?;
         // Setup checks less than InferShape, and takes some outputs' sizes on trust.
         let expected = &self.infer(inputs)?[..self.output_count];
         let alike = |(a, b): (&Tensor, &Tensor)| a.dtype() == b.dtype() && a.dims() == b.dims();
@@ -150,8 +195,31 @@ impl Operation {
                 )
             )?;
         }
-        Ok(Ready { operation: self, _context: context, workspace_bytes })
+        Ok(Ready { operation: self, _context: context, workspace_bytes, _not_send: PhantomData })
     }
+}
+
+/// Adds what "invalid parameter" can mean for this kind of operation.
+fn explain_refusal(param: &Param, mut error: Error) -> Error {
+    if let Error::Status { code: INVALID_PARAMETER, detail, .. } = &mut error {
+        let causes = match param {
+            Param::LinearParallel(_) => {
+                "the rank count may be no power of two or exceed the visible devices, the headers may be newer \
+                 than the library, or libopapi.so may be missing under ASCEND_HOME_PATH"
+            }
+            Param::Linear(_) => {
+                "this chip may lack that form of Linear, or the headers may be newer than the library"
+            }
+            Param::Add => {
+                "ATB's element-wise operations need a dozen aclnn operators in libopapi.so, so CANN's kernels \
+                 package must be installed in full"
+            }
+            Param::Relu => "ATB has no ReLU on Ascend 950",
+            Param::Gelu | Param::GeluTanh | Param::Softmax(_) => "the headers may be newer than the library",
+        };
+        *detail = causes.into();
+    }
+    error
 }
 
 impl Ready<'_> {

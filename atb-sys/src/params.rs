@@ -14,9 +14,7 @@ pub enum Param {
     Linear(LinearParam),
     /// `ELEWISE_ADD`: the sum of two tensors, broadcast against each other.
     Add,
-    /// `ELEWISE_MULS`: a tensor times this number.
-    Muls(f32),
-    /// `ACTIVATION_RELU`, for f32 and bf16.
+    /// `ACTIVATION_RELU`, for f32 and bf16. Ascend 950 lacks it.
     Relu,
     /// `ACTIVATION_GELU`, by erf.
     Gelu,

@@ -6,6 +6,8 @@ use crate::{DataType, Error, LinearParallelParam, ParallelType, QuantType, Resul
 const ROW_ALIGNMENT: i64 = 256;
 /// What the 2D kernel's buffer holds: padded columns times the larger side of the grid.
 const TWO_DIM_COLUMNS: i64 = 204_800;
+/// `FRACTAL_NZ` pads a matrix to a multiple of this many rows.
+const NZ_ROWS: i64 = 16;
 /// The most MiB of a domain's buffer that its size in bytes can express.
 const MAX_BUFFER_MIB: u64 = 2043;
 
@@ -13,9 +15,13 @@ fn refuse_if(trapped: bool, why: &str) -> Result<()> {
     if trapped { Err(Error::Refused(format!("LinearParallel: {why}"))) } else { Ok(()) }
 }
 
+fn is_moe(param: &LinearParallelParam) -> bool {
+    param.parallel_type.0 >= ParallelType::ALLTOALLVC_ALL_GATHER_GMM.0
+}
+
 pub(crate) fn check_param(param: &LinearParallelParam) -> Result<()> {
     let two_dim = param.parallel_type == ParallelType::ALL_GATHER_LINEAR_REDUCE_SCATTER;
-    let moe = param.parallel_type.0 >= ParallelType::ALLTOALLVC_ALL_GATHER_GMM.0;
+    let moe = is_moe(param);
     let quantised = param.quant_type != QuantType::UNQUANT;
     let buffer_mib = param.comm_domain.split_once(':').and_then(|(_, mib)| mib.parse::<u64>().ok());
     refuse_if(
@@ -25,6 +31,11 @@ pub(crate) fn check_param(param: &LinearParallelParam) -> Result<()> {
     )?;
     refuse_if(two_dim && param.has_residual, "the 2D kernel adds its bias out of bounds")?;
     refuse_if(moe && param.has_residual, "the MoE kernels take no bias")?;
+    refuse_if(moe && param.moe_info.is_some_and(|moe| moe.tp_size > 1), "the MoE kernels ignore tp_size")?;
+    refuse_if(
+        moe && quantised && param.out_data_type == DataType::BF16,
+        "the MoE kernels dequantise to f16 only",
+    )?;
     refuse_if(two_dim && quantised, "the 2D kernel ignores quantisation")?;
     refuse_if(
         param.keep_intermediate && quantised,
@@ -52,15 +63,27 @@ pub(crate) fn check_tensors(
         let narrow = matches!(x.dtype(), DataType::FLOAT16 | DataType::BF16);
         refuse_if(!(uniform && narrow), "unquantised tensors must all be f16 or all be bf16")?;
     }
-    if param.quant_type == QuantType::PER_TOKEN && param.moe_info.is_none() {
-        let factors = rest.last().map(|scale| scale.dims().iter().product());
+    if param.quant_type == QuantType::PER_TOKEN {
+        // The MoE types have no offset before their scales, and two more inputs after them.
+        let (by_channel, by_token) =
+            if is_moe(param) { (rest.first(), rest.get(1)) } else { (rest.get(1), rest.last()) };
+        let factors = by_token.map(|scale| scale.dims().iter().product());
         refuse_if(factors != Some(m), "the per-token scale must have one factor for each row")?;
+        refuse_if(
+            out.dtype() == DataType::BF16 && by_channel.is_some_and(|scale| scale.dtype() != DataType::FLOAT),
+            "with per-token scales and bf16 output, the weight's scale is read as f32",
+        )?;
     }
     refuse_if(
         param.parallel_type == ParallelType::LINEAR_REDUCE_SCATTER && leading == [1],
         "a reduce-scatter of one row would divide its columns",
     )?;
     let (weight_rows, weight_columns) = if param.trans_weight { (n, k) } else { (k, n) };
+    let experts = param.moe_info.map_or(1, |moe| moe.local_expert_nums.into());
+    refuse_if(
+        is_moe(param) && !is_stack(weight, [experts, weight_rows, weight_columns]),
+        "the weight must hold one matrix, with the k of x, for each local expert",
+    )?;
     refuse_if(
         padding_overflows(m, k) || padding_overflows(weight_rows, weight_columns),
         "the padded copy of an operand has 2^31 elements or more, for which the workspace size overflows",
@@ -70,6 +93,19 @@ pub(crate) fn check_tensors(
         padded(k.max(n)) * i64::from(side) > TWO_DIM_COLUMNS,
         "k or n times the larger side of the grid exceeds 204800, which is all that the 2D buffer holds",
     )
+}
+
+/// Whether the tensor is `count` matrices of these extents, plain or in the tiles of `FRACTAL_NZ`.
+fn is_stack(tensor: &Tensor, [count, rows, columns]: [i64; 3]) -> bool {
+    let covers = |tiled: i64, extent: i64, tile: i64| (extent..extent + tile).contains(&tiled);
+    match *tensor.dims() {
+        [r, c] => [1, r, c] == [count, rows, columns],
+        [e, r, c] => [e, r, c] == [count, rows, columns],
+        [e, tiles, r, width] => {
+            e == count && covers(r, rows, NZ_ROWS) && covers(tiles * width, columns, width)
+        }
+        _ => false,
+    }
 }
 
 fn padded(columns: i64) -> i64 {

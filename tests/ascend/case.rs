@@ -66,6 +66,11 @@ impl Case {
         }
     }
 
+    /// A shape that lcoc runs on 2 and 4 ranks, where an all-reduce needs a long K.
+    pub fn fusable(op: Op) -> Self {
+        if op == Op::MatmulAllReduce { Self { m: 4, k: 8193, n: 3, ..Self::new(op) } } else { Self::new(op) }
+    }
+
     /// Two ranks sum if the size is even; the rest gather.
     pub fn grid(&self, size: usize) -> Grid2d {
         let rs_dim = 2 - size % 2;

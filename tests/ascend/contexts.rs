@@ -7,7 +7,7 @@ use atb_sys::acl;
 use coc_ops::{ErrorKind, Op};
 
 use crate::case::Case;
-use crate::harness::{ACL, assert_fails, count, engine_stream, scene, stand_in_function};
+use crate::harness::{ACL, ascend, assert_fails, count, engine_stream, scene, stand_in_function};
 
 /// The new context is this thread's current one.
 fn create_context(device: usize) -> acl::Context {
@@ -28,11 +28,29 @@ fn current_context() -> acl::Context {
 }
 
 #[test]
-fn a_rank_works_in_the_context_that_it_joined_in_on_any_thread() {
-    let case = Case::new(Op::MatmulAllReduce);
+fn a_rank_works_in_the_default_context_whichever_is_current_when_it_joins() {
+    let case = Case::new(Op::PureMatmul);
+    scene("default", 1, &[], |rank| {
+        let own = create_context(0);
+        let ctx = rank.join();
+        assert_eq!(current_context(), own);
+        // SAFETY: as acl_rt.h declares it.
+        let destroy =
+            unsafe { stand_in_function::<extern "C" fn(acl::Context) -> c_int>("aclrtDestroyContext") };
+        assert_eq!(destroy(own), 0);
+        assert!(!case.runs_fused(&ctx));
+        // torch_npu makes its streams so: after `aclrtSetDevice`.
+        assert!(!case.runs_fused(&engine_stream(&ctx).1));
+    });
+}
+
+#[test]
+fn a_rank_works_in_the_context_that_it_adopted_on_any_thread() {
+    let case = Case::new(Op::MatmulReduceScatter);
     scene("explicit", 2, &[], |rank| {
         create_context(rank.rank);
-        let ctx = rank.join();
+        // SAFETY: that context is never destroyed.
+        let ctx = rank.try_join("main", unsafe { ascend().adopt_current_context() }).unwrap();
         let (stream, on_stream) = engine_stream(&ctx);
         thread::scope(|scope| scope.spawn(|| assert!(case.runs_fused(&on_stream))).join().unwrap());
         for device in [rank.rank, 5] {
@@ -57,12 +75,13 @@ fn a_context_of_another_device_is_kept_and_a_stream_of_another_context_is_refuse
     let case = Case::new(Op::PureMatmul);
     scene("other", 1, &[], |rank| {
         let other = create_context(5);
-        let ctx = rank.join();
+        // SAFETY: that context is never destroyed.
+        let ctx = rank.try_join("main", unsafe { ascend().adopt_current_context() }).unwrap();
         assert!(!case.runs_fused(&ctx));
         assert_eq!(current_context(), other);
         create_context(0);
         let (_, on_stream) = engine_stream(&ctx);
         let outcome = case.call(&on_stream, &mut case.tensors(&ctx));
-        assert_fails(outcome, ErrorKind::Backend, "the stream belongs to another device or context");
+        assert_fails(outcome, ErrorKind::InvalidArgument, "adopt_current_context");
     });
 }

@@ -1,13 +1,14 @@
 //! Finding the libraries and devices, and naming and forming lcoc's groups.
 
 use std::net::TcpListener;
-use std::thread;
 use std::time::Duration;
+use std::{ptr, thread};
 
-use coc_ops::{Backend, Context, Domain, ErrorKind, Op, Reduction};
+use atb_sys::{Atb, DataType, LinearParallelParam, Operation, ParallelType, Param};
+use coc_ops::{Backend, Context, Domain, ErrorKind, Op};
 
 use crate::case::{COMMUNICATING, Case};
-use crate::harness::{Rank, ascend, assert_fails, count, scene};
+use crate::harness::{Rank, acl, ascend, assert_fails, count, engine_stream, scene};
 
 fn domain_of(rank: &Rank, ctx: &Context) -> String {
     assert!(Case::new(Op::MatmulReduceScatter).runs_fused(ctx));
@@ -57,7 +58,7 @@ fn ranks_of_either_abi_work_together() {
         assert!(info.stand_in && info.devices == ["Ascend910B3"; 16]);
         assert!(info.libraries[0].contains(&format!("(cxx_abi_{})", rank.rank)), "{info:?}");
         let ctx = rank.try_join("auto", Context::builder()).unwrap();
-        assert!(COMMUNICATING.iter().all(|&op| Case::new(op).runs_fused(&ctx)));
+        assert!(COMMUNICATING.iter().all(|&op| Case::fusable(op).runs_fused(&ctx)));
     });
 }
 
@@ -88,32 +89,43 @@ fn a_name_is_used_again_only_by_the_same_ranks() {
     });
 }
 
-#[test]
-fn only_one_group_of_a_process_all_reduces_under_each_rank_number() {
-    let [all_reduce, scatter] = [Op::MatmulAllReduce, Op::MatmulReduceScatter].map(Case::new);
-    scene("parts", 4, &[], |rank| {
-        let world = rank.join();
-        assert!(all_reduce.runs_fused(&world));
-        // Ranks 0 and 2: the first keeps its number, so its counter is ahead of its peer's.
-        let apart = world.split(rank.rank % 2, 0).unwrap();
-        assert_eq!(all_reduce.runs_fused(&apart), rank.rank % 2 == 1);
-        assert!(scatter.runs_fused(&apart));
-        // Rank 2 is number 1 again. It has not used that counter, so that is still free.
-        let mixed = world.split(rank.rank / 2, 3 - rank.rank).unwrap();
-        assert_eq!(all_reduce.runs_fused(&mixed), rank.rank / 2 == 1);
-        assert!(all_reduce.runs_fused(&world));
-
-        world.barrier().unwrap();
-        world.abort("a test");
-        drop(world);
-        assert!(!all_reduce.runs_fused(&rank.try_join("after a failure", ascend()).unwrap()));
+/// Runs a small all-reduce of ranks 0 and 1 in lcoc, as an engine would by itself.
+fn engines_all_reduce(ctx: &Context, id: u16) {
+    let (tensors, (stream, _)) =
+        (Case { k: 256, ..Case::new(Op::MatmulAllReduce) }.tensors(ctx), engine_stream(ctx));
+    ctx.synchronize().unwrap();
+    let [input, weight, output] = [&tensors.input, &tensors.weight, &tensors.output].map(|tensor| {
+        let view = tensor.view();
+        atb_sys::Tensor::new(view.as_ptr().cast_mut().cast(), DataType::FLOAT16, &[view.rows(), view.cols()])
+            .unwrap()
     });
-    scene("the same ranks", 2, &[], |rank| {
-        let exact = rank.try_join("exact", ascend().reduction(Reduction::Exact)).unwrap();
-        let (first, second) = (rank.join(), rank.try_join("second", ascend()).unwrap());
-        assert!(all_reduce.runs_fused(&first) && !all_reduce.runs_fused(&second));
-        drop((exact, second, first));
-        assert!(all_reduce.runs_fused(&rank.try_join("again", ascend()).unwrap()));
+    let param =
+        LinearParallelParam::lcoc(ParallelType::LINEAR_ALL_REDUCE, ctx.rank() as i32, 2, &id.to_string());
+    let mut context = atb_sys::Context::new(&Atb::load().unwrap()).unwrap();
+    let mut operation = Operation::new(&context, &Param::LinearParallel(param)).unwrap();
+    // SAFETY: the device is current, these shapes need no workspace, and the work ends before anything is dropped.
+    unsafe {
+        context.set_stream(stream.as_raw()).unwrap();
+        operation.setup(&mut context, &[input, weight], &[output]).unwrap().execute(ptr::null_mut()).unwrap();
+        acl(ctx).aclrtSynchronizeStreamWithTimeout(stream.as_raw(), 50_000).unwrap();
+    }
+}
+
+#[test]
+fn all_reduces_work_in_every_domain_and_beside_the_engines_own() {
+    let [small, large] = [Case::new, Case::fusable].map(|case| case(Op::MatmulAllReduce));
+    scene("engine", 4, &[], |rank| {
+        let (id, _) = id_with_held_port(rank);
+        let world = rank.join();
+        // In each part, one rank has a number that it has in the world too.
+        let part = world.split(rank.rank % 2, 0).unwrap();
+        for ctx in [&world, &part] {
+            if rank.rank < 2 {
+                engines_all_reduce(&world, id);
+            }
+            assert!(!small.runs_fused(ctx) && large.runs_fused(ctx));
+        }
+        assert_eq!(count(c"lcoc small all-reduces"), if rank.rank < 2 { 2 } else { 0 });
     });
 }
 
@@ -151,7 +163,7 @@ fn threads_use_the_thread_mode_unless_it_must_be_deterministic() {
                     scope.spawn(|| {
                         let ctx = ascend().join(domain).unwrap();
                         assert!(
-                            COMMUNICATING.iter().all(|&op| Case::new(op).runs_fused(&ctx) == (fused > 0))
+                            COMMUNICATING.iter().all(|&op| Case::fusable(op).runs_fused(&ctx) == (fused > 0))
                         );
                     });
                 }
@@ -183,6 +195,25 @@ fn a_first_setup_that_is_refused_is_explained_on_all_ranks() {
         rank.meet("given up");
     });
     scene("on all ranks", 2, &[("COC_STAND_IN_LCOC_FAILS", "1")], |rank| {
-        assert!(!Case::new(Op::MatmulAllReduce).runs_fused(&rank.join()));
+        assert!(!Case::new(Op::MatmulReduceScatter).runs_fused(&rank.join()));
+    });
+}
+
+#[test]
+fn hccl_connects_while_joining_and_under_its_timeout() {
+    scene("connected", 3, &[], |rank| {
+        let ctx = rank.join();
+        let connections = count(c"hccl connections");
+        for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
+            // Uneven blocks take HCCL's sends and receives.
+            assert!([48, 47].iter().all(|&m| !Case { m, ..Case::new(op) }.runs_fused(&ctx)));
+        }
+        assert_eq!(count(c"hccl connections"), connections);
+    });
+    scene("absent", 2, &[("COC_STAND_IN_HCCL_ABSENT@1", "1")], |rank| {
+        rank.meet("started");
+        let outcome = rank.try_join("main", ascend().timeout(Duration::from_secs(4)));
+        assert_fails(outcome, ErrorKind::Timeout, "connecting HCCL's communicator");
+        rank.meet("given up");
     });
 }

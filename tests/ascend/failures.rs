@@ -7,7 +7,9 @@ use std::time::Duration;
 use coc_ops::{Context, ErrorKind, Linear, Op, Result, Stream};
 
 use crate::case::Case;
-use crate::harness::{acl, ascend, assert_fails, count, engine_stream, fail_next, scene, stand_in_function};
+use crate::harness::{
+    ascend, assert_fails, assert_is_freed, count, engine_stream, fail_next, scene, stand_in_function,
+};
 
 /// With 4 ranks lcoc runs the calls; with 3, HCCL.
 const SIZES: [usize; 2] = [4, 3];
@@ -30,19 +32,20 @@ fn checked_mode_names_both_sides_of_a_mismatch() {
                 let ctx = rank.try_join(name, ascend().checked(rank.rank == 0)).unwrap();
                 let case = if rank.rank == 1 { odd } else { usual };
                 let mut tensors = case.tensors(&ctx);
+                let launches = count(c"launches");
                 let error = case.call(&ctx, &mut tensors).unwrap_err();
+                assert_eq!(count(c"launches"), launches);
                 let message = error.to_string();
                 assert!(message.contains("rank 0 called") && message.contains("rank 1 called"), "{message}");
                 assert_eq!(error.kind(), ErrorKind::Mismatch);
             }
-            assert_eq!(count(c"lcoc kernels") + count(c"HcclAllReduce") + count(c"HcclBatchSendRecv"), 0);
         });
     }
 }
 
 #[test]
 fn a_dead_rank_is_named_and_frees_an_engine_that_waits_on_its_own_stream() {
-    let case = Case::new(Op::MatmulAllReduce);
+    let case = Case::fusable(Op::MatmulAllReduce);
     for (size, victim) in [(4, 0), (4, 2), (3, 0), (3, 2)] {
         scene(&format!("rank {victim} dies"), size, &[], |rank| {
             let ctx = rank.join();
@@ -56,9 +59,7 @@ fn a_dead_rank_is_named_and_frees_an_engine_that_waits_on_its_own_stream() {
             if rank.rank == victim {
                 rank.die();
             }
-            // SAFETY: the stream is live.
-            let waited = unsafe { acl(&ctx).aclrtSynchronizeStreamWithTimeout(stream.as_raw(), 50_000) };
-            assert!(waited.unwrap_err().to_string().contains("107023"), "the stream is aborted");
+            assert_is_freed(&ctx, stream);
             for outcome in [ctx.status(), ctx.synchronize(), case.call(&ctx, &mut tensors)] {
                 assert_fails(outcome, ErrorKind::PeerFailed, &format!("rank {victim}"));
             }
@@ -87,7 +88,7 @@ fn a_late_rank_is_named_and_what_stuck_work_may_touch_is_leaked() {
 
 #[test]
 fn a_refused_call_never_pairs_with_the_next() {
-    let case = Case { bias: true, ..Case::new(Op::MatmulAllReduce) };
+    let case = Case { bias: true, ..Case::fusable(Op::MatmulAllReduce) };
     for (size, checked) in [(4, true), (4, false), (3, true), (3, false)] {
         scene(&format!("checked: {checked}"), size, &[], |rank| {
             let ctx = rank.try_join("main", ascend().checked(checked)).unwrap();
@@ -108,7 +109,7 @@ fn a_refused_call_never_pairs_with_the_next() {
 
 #[test]
 fn a_vendor_call_that_fails_is_explained_on_all_ranks() {
-    let case = Case { bias: true, ..Case::new(Op::MatmulAllReduce) };
+    let case = Case { bias: true, ..Case::fusable(Op::MatmulAllReduce) };
     for (size, function, status, words) in [
         (4, c"CreateOperation", 1, "CreateOperation returned 1 (invalid parameter"),
         (4, c"Setup", 26, "Setup returned 26 (out of device memory)"),
@@ -130,107 +131,17 @@ fn a_vendor_call_that_fails_is_explained_on_all_ranks() {
 }
 
 #[test]
-fn a_context_whose_stream_another_aborts_does_not_report_success() {
-    let case = Case::new(Op::MatmulAllReduce);
-    scene("shared stream", 2, &[], |rank| {
-        let (failing, other) = (rank.join(), rank.try_join("other", ascend()).unwrap());
-        let (mut stuck, mut local) = (case.tensors(&failing), Case::new(Op::PureMatmul).tensors(&other));
-        rank.meet("ready");
-        if rank.rank == 0 {
-            let (stream, on_stream) = engine_stream(&failing);
-            case.call(&on_stream, &mut stuck).unwrap();
-            // SAFETY: the stream is of the same device, and lives for good.
-            Case::new(Op::PureMatmul).call(&unsafe { other.on_stream(stream) }, &mut local).unwrap();
-            failing.abort("a test");
-            assert_fails(
-                other.synchronize(),
-                ErrorKind::Aborted,
-                "a stream that this context uses was aborted",
-            );
-        }
-        rank.meet("done");
+fn a_kernels_fault_is_an_error_or_else_joining_fails() {
+    let case = Case::new(Op::PureMatmul);
+    scene("fault", 1, &[], |rank| {
+        fail_next(c"aclrtSetStreamFailureMode", 207_000);
+        assert_fails(rank.try_join("blind", ascend()), ErrorKind::Backend, "would go unnoticed");
+        let ctx = rank.join();
+        let mut tensors = case.tensors(&ctx);
+        fail_next(c"kernel fault", 507_015);
+        let outcome = case.call(&ctx, &mut tensors).and_then(|()| ctx.synchronize());
+        assert_fails(outcome, ErrorKind::Backend, "a core faulted");
     });
-}
-
-#[test]
-fn every_stream_that_waits_for_stuck_work_is_aborted_and_no_other() {
-    let (case, local) = (Case::new(Op::MatmulAllReduce), Case::new(Op::PureMatmul));
-    for size in SIZES {
-        scene("chain", size, &[], |rank| {
-            let failing = rank.join();
-            let [reader, late, apart] =
-                ["reader", "late", "apart"].map(|name| rank.try_join(name, ascend()).unwrap());
-            let [mut stuck, mut shared, mut left] = [case, local, local].map(|case| case.tensors(&failing));
-            let mut own = local.tensors(&apart);
-            failing.synchronize().unwrap();
-            rank.meet("ready");
-            if rank.rank == 0 {
-                let [first, second, third, fourth, fifth] =
-                    [&failing, &failing, &reader, &late, &apart].map(engine_stream);
-                // From now on these two have no earlier work to wait for.
-                for ctx in [&third.1, &first.1] {
-                    local.call(ctx, &mut shared).and_then(|()| ctx.synchronize()).unwrap();
-                }
-                case.call(&first.1, &mut stuck).unwrap();
-                // The second stream waits for the first, and another context's for the second.
-                local.call(&second.1, &mut left).unwrap();
-                local.call(&second.1, &mut shared).unwrap();
-                local.call(&third.1, &mut shared).unwrap();
-                local.call(&fifth.1, &mut own).unwrap();
-                failing.abort("a test");
-                // SAFETY: the streams live for good.
-                let wait = |(stream, _): &(Stream, Context)| unsafe {
-                    acl(&failing).aclrtSynchronizeStreamWithTimeout(stream.as_raw(), 20_000)
-                };
-                for stream in [&first, &second, &third] {
-                    assert!(
-                        wait(stream).unwrap_err().to_string().contains("107023"),
-                        "the stream is aborted"
-                    );
-                }
-                assert_fails(reader.synchronize(), ErrorKind::Aborted, "was aborted");
-
-                // This one comes to a tensor of the dropped work only afterwards.
-                let outcome = local.call(&fourth.1, &mut left).and_then(|()| late.synchronize());
-                assert_fails(outcome, ErrorKind::Aborted, "was aborted");
-                wait(&fourth).unwrap();
-
-                wait(&fifth).unwrap();
-                local.check(&apart, &own);
-                assert_eq!(count(c"aclrtStreamAbort"), 3);
-            }
-            rank.meet("done");
-        });
-    }
-}
-
-#[test]
-fn memory_is_freed_after_an_abort_unless_a_spared_stream_may_still_use_it() {
-    let (case, local) = (Case::new(Op::MatmulAllReduce), Case::new(Op::PureMatmul));
-    for is_busy in [false, true] {
-        scene(&format!("busy: {is_busy}"), 2, &[], |rank| {
-            let ctx = rank.join();
-            let (mut tensors, mut earlier) = (case.tensors(&ctx), local.tensors(&ctx));
-            ctx.synchronize().unwrap();
-            rank.meet("ready");
-            if rank.rank == 0 {
-                // SAFETY: as probe.h declares it.
-                let stall = unsafe { stand_in_function::<extern "C" fn(c_int, c_int)>("coc_stand_in_stall") };
-                if is_busy {
-                    let (_, spared) = engine_stream(&ctx);
-                    local.call(&spared, &mut earlier).and_then(|()| ctx.synchronize()).unwrap();
-                    stall(0, 1);
-                    local.call(&spared, &mut earlier).unwrap();
-                }
-                case.call(&ctx, &mut tensors).unwrap();
-                ctx.abort("a test");
-                stall(0, 0);
-                drop((tensors, earlier, ctx));
-                assert_eq!((count(c"aclrtStreamAbort"), count(c"live allocations") > 0), (1, is_busy));
-            }
-            rank.meet("done");
-        });
-    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 use std::{env, fs, ptr, thread};
 
+use atb_sys::Api;
 use atb_sys::acl::Acl;
 use coc_ops::{Backend, Context, ContextBuilder, Device, Domain, Result, Stream};
 
@@ -13,6 +14,9 @@ const SCENE: &str = "COC_TEST_SCENE";
 const RANK: &str = "COC_TEST_RANK";
 const FOLDER: &str = "COC_TEST_FOLDER";
 const DONE: &str = "this rank is done";
+
+/// ACL's status for a wait that an abort ends.
+pub const STREAM_ABORTED: c_int = 107_023;
 
 /// One rank of a scene.
 pub struct Rank {
@@ -156,6 +160,15 @@ pub fn engine_stream(ctx: &Context) -> (Stream, Context) {
     unsafe {
         acl(ctx).aclrtCreateStream(&mut stream).unwrap();
         (Stream::from_raw(stream), ctx.on_stream(Stream::from_raw(stream)))
+    }
+}
+
+/// Waits for a stream whose work is being aborted. ACL reports the abort only to a wait that overlaps it.
+#[track_caller]
+pub fn assert_is_freed(ctx: &Context, stream: Stream) {
+    // SAFETY: the tests' streams live for good.
+    if let Err(error) = unsafe { acl(ctx).aclrtSynchronizeStreamWithTimeout(stream.as_raw(), 50_000) } {
+        assert_eq!(error.code(Api::Acl), Some(STREAM_ABORTED), "{error}");
     }
 }
 

@@ -1,5 +1,7 @@
 //! Warm calls, reservations, and the engine's own memory and streams.
 
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::ffi::CStr;
 use std::ptr;
 
@@ -11,6 +13,48 @@ use crate::harness::{acl, ascend, count, count_here, engine_stream, scene};
 
 const CREATED: [&CStr; 3] = [c"CreateOperation", c"creations", c"allocations"];
 const LIVE: [&CStr; 2] = [c"live handles", c"live allocations"];
+
+thread_local!(static HEAP_ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+
+struct Counting;
+
+// SAFETY: it only counts, and leaves the rest to the system's allocator.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        HEAP_ALLOCATIONS.set(HEAP_ALLOCATIONS.get() + 1);
+        // SAFETY: the caller keeps the same rules.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: the block came from `alloc`.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn a_warm_call_takes_nothing_from_the_heap() {
+    scene("heap", 2, &[], |rank| {
+        let ctx = rank.join();
+        // Uneven blocks take HCCL's sends and receives.
+        let uneven = [Op::MatmulReduceScatter, Op::AllGatherMatmul].map(|op| Case {
+            m: 47,
+            bias: true,
+            ..Case::new(op)
+        });
+        for case in COMMUNICATING.map(Case::new).into_iter().chain(uneven) {
+            let mut tensors = case.tensors(&ctx);
+            // These also fill the watchdog's tables.
+            (0..64).for_each(|_| case.call(&ctx, &mut tensors).unwrap());
+            let before = HEAP_ALLOCATIONS.get();
+            case.call(&ctx, &mut tensors).unwrap();
+            assert_eq!(HEAP_ALLOCATIONS.get(), before, "{case:?}");
+        }
+    });
+}
 
 #[test]
 fn a_thousand_warm_calls_create_nothing_and_leak_nothing() {
@@ -26,7 +70,7 @@ fn a_thousand_warm_calls_create_nothing_and_leak_nothing() {
             let before = (CREATED.map(count_here), LIVE.map(count), count_here(c"host waits"));
             (0..1000 / cases.len()).for_each(|_| round());
             assert_eq!((CREATED.map(count_here), LIVE.map(count), count_here(c"host waits")), before);
-            assert_eq!(count(c"lcoc kernels"), if size == 2 { 1005 } else { 0 });
+            assert_eq!(count(c"lcoc kernels"), if size == 2 { 804 } else { 0 });
             cases.iter().zip(&tensors).for_each(|(case, tensors)| case.check(&ctx, tensors));
             drop((tensors, ctx));
             assert_eq!(LIVE.map(count), [0, 0]);
@@ -135,7 +179,6 @@ fn the_engines_pitched_pointers_and_changing_streams_are_accepted() {
                     .unwrap();
             }
             ctx.status().unwrap();
-            assert_eq!(count(c"lcoc kernels"), if size == 2 { 2 } else { 0 });
             for (at, value) in values.into_iter().enumerate() {
                 match (at / 8, at % 8) {
                     (row, col @ 1..4) => {
@@ -146,4 +189,28 @@ fn the_engines_pitched_pointers_and_changing_streams_are_accepted() {
             }
         });
     }
+}
+
+#[test]
+fn pitched_operands_reach_lcoc() {
+    let case = Case::new(Op::AllGatherMatmulV2);
+    scene("pitched", 2, &[], |rank| {
+        let ctx = rank.join();
+        let (mut tensors, mut wide) =
+            (case.tensors(&ctx), Case { k: case.k + 3, n: case.n + 2, ..case }.tensors(&ctx));
+        let (input, weight) =
+            (wide.input.view().slice_cols(0..case.k).unwrap(), wide.weight.view().slice_cols(0..case.k));
+        let linear = Linear::nk(weight.unwrap().slice_rows(0..case.n).unwrap());
+        let output = wide.output.view_mut().slice_cols(1..case.n + 1).unwrap();
+        ctx.all_gather_matmul_v2(input, &linear, output, &mut tensors.gathered).unwrap();
+        assert_eq!(count(c"lcoc kernels"), 1);
+        let rows = ctx.to_vec::<f16>(&wide.output).unwrap();
+        let mut packed = Vec::new();
+        for row in rows.chunks(case.n + 2) {
+            assert!(row[0].is_nan() && row[case.n + 1].is_nan());
+            packed.extend(&row[1..=case.n]);
+        }
+        tensors.output = ctx.tensor::<f16>(&packed, &[case.m, case.n]).unwrap();
+        case.check(&ctx, &tensors);
+    });
 }

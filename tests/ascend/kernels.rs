@@ -138,22 +138,48 @@ fn compare(backend: &dyn Backend, rng: &mut Rng) {
     }
 }
 
+fn open() -> Box<dyn Backend> {
+    let link = Arc::new(SharedLink::for_threads(1, std::time::Duration::from_secs(60)).unwrap().remove(0));
+    let settings = Settings {
+        device: None,
+        local_rank: 0,
+        threads: 1,
+        reduction: Reduction::Exact,
+        lcoc_domain: None,
+        adopt_context: false,
+    };
+    coc_ascend_backend::open(link, &settings).unwrap()
+}
+
 #[test]
 fn they_round_once_in_exact_mode_on_both_kinds_of_chip() {
     for chip in ["Ascend910_9391", "Ascend950PR_9599"] {
         scene(chip, 1, &[("COC_STAND_IN_SOC", chip)], |_| {
-            let link =
-                Arc::new(SharedLink::for_threads(1, std::time::Duration::from_secs(60)).unwrap().remove(0));
-            let settings = Settings {
-                device: None,
-                local_rank: 0,
-                threads: 1,
-                reduction: Reduction::Exact,
-                lcoc_domain: None,
-                adopt_context: false,
-            };
-            let (backend, mut rng) = (coc_ascend_backend::open(link, &settings).unwrap(), Rng::with_seed(1));
+            let (backend, mut rng) = (open(), Rng::with_seed(1));
             (0..1500).for_each(|_| compare(&*backend, &mut rng));
         });
     }
+}
+
+#[test]
+fn scales_that_differ_by_less_than_a_millionth_are_told_apart() {
+    scene("scales", 1, &[], |_| {
+        let (backend, mut one, mut product) = (open(), f16::ONE, 0.0_f32);
+        let memory = backend.allocate(512).unwrap();
+        let element = |ptr, dtype| Matrix::packed(ptr, dtype, 1, 1);
+        let (a, out) =
+            (element(memory.ptr(), DType::F16), element(memory.ptr().wrapping_add(256), DType::F32));
+        let (given, taken) =
+            (element((&raw mut one).cast(), DType::F16), element((&raw mut product).cast(), DType::F32));
+        for scale in [1e-7, 5e-7] {
+            // SAFETY: each matrix is one element of its dtype, and the download waits for the kernel.
+            unsafe {
+                backend.transfer(given, a, Direction::Upload, Some(&memory), None).unwrap();
+                let matmul = Matmul { scale, ..Matmul::new(a, a, false, out) };
+                backend.launch(&Kernel::Matmul(matmul), &[Some(&memory)], None).unwrap();
+                backend.transfer(out, taken, Direction::Download, Some(&memory), None).unwrap();
+                assert_eq!(taken.ptr.cast::<f32>().read(), scale);
+            }
+        }
+    });
 }

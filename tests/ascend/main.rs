@@ -1,5 +1,6 @@
 //! The Ascend backend, through the real shim, against the stand-ins of `scripts/simulate ascend`.
 
+mod aborts;
 mod case;
 mod contexts;
 mod domains;
@@ -9,3 +10,4 @@ mod hot_path;
 mod kernels;
 mod plans;
 mod schedules;
+mod threads;

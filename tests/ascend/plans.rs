@@ -53,18 +53,20 @@ fn ordinary_shapes_reach_lcoc_with_these_parameters() {
                     .all(|other| other == domain.as_bytes())
             );
             assert!(domain.parse::<u16>().unwrap() > 0);
-            for op in COMMUNICATING {
+            // An all-reduce that lcoc runs on 8 ranks is too large for the stand-ins.
+            for op in COMMUNICATING.into_iter().filter(|&op| op != Op::MatmulAllReduce || size < 8) {
                 for (layout, flag) in [WeightLayout::Kn, WeightLayout::Nk]
                     .into_iter()
                     .flat_map(|layout| [(layout, false), (layout, true)])
                 {
                     let two_dim = op == Op::AllGatherMatmulReduceScatter;
                     let case =
-                        Case { layout, bias: flag && !two_dim, inner_dim_is_ag: flag, ..Case::new(op) };
+                        Case { layout, bias: flag && !two_dim, inner_dim_is_ag: flag, ..Case::fusable(op) };
                     let made_by_joining = op == Op::MatmulAllReduce && layout == WeightLayout::Nk && !flag;
                     assert_eq!(check_what_reaches_atb(rank, &ctx, case, domain), !made_by_joining);
                     // The same bytes in another shape, which a stale Setup would get wrong.
-                    assert!(!check_what_reaches_atb(rank, &ctx, Case { m: 16, k: 60, n: 3, ..case }, domain));
+                    let (m, k, n) = if op == Op::MatmulAllReduce { (2, 16_386, 3) } else { (16, 60, 3) };
+                    assert!(!check_what_reaches_atb(rank, &ctx, Case { m, k, n, ..case }, domain));
                 }
             }
             // lcoc's own would wait for the peers.
@@ -80,7 +82,7 @@ fn ranks_that_store_the_weight_differently_share_a_kernel() {
     scene("layouts", 2, &[], |rank| {
         let ctx = rank.try_join("main", ascend().checked(false)).unwrap();
         let layout = [WeightLayout::Kn, WeightLayout::Nk][rank.rank];
-        assert!(COMMUNICATING.iter().all(|&op| Case { layout, ..Case::new(op) }.runs_fused(&ctx)));
+        assert!(COMMUNICATING.iter().all(|&op| Case { layout, ..Case::fusable(op) }.runs_fused(&ctx)));
     });
 }
 
@@ -111,7 +113,7 @@ fn a_domain_that_lcoc_cannot_serve_is_composed_on_all_ranks() {
 
 #[test]
 fn a_call_that_lcoc_cannot_serve_is_composed_on_all_ranks() {
-    let [all_reduce, scatter, gather, gather_v2, two_dim] = COMMUNICATING.map(Case::new);
+    let [all_reduce, scatter, gather, gather_v2, two_dim] = COMMUNICATING.map(Case::fusable);
     scene("shapes", 8, &[], |rank| {
         let ctx = rank.join();
         // Each case that is composed, after its nearest one that is not.
@@ -119,28 +121,34 @@ fn a_call_that_lcoc_cannot_serve_is_composed_on_all_ranks() {
             (Case { m: 8, ..scatter }, Case { m: 1, ..scatter }),
             (scatter, Case { m: 47, ..scatter }),
             (gather_v2, Case { m: 47, ..gather_v2 }),
-            (Case { m: 1, ..all_reduce }, Case { m: 0, ..all_reduce }),
-            (Case { k: 1, bias: true, ..all_reduce }, Case { k: 0, bias: true, ..all_reduce }),
+            (Case { m: 8, ..gather }, Case { m: 0, ..gather }),
+            (Case { k: 1, bias: true, ..scatter }, Case { k: 0, bias: true, ..scatter }),
             (Case { n: 1, ..gather_v2 }, Case { n: 0, ..gather_v2 }),
-            (all_reduce, Case { uneven: true, ..all_reduce }),
+            (scatter, Case { uneven: true, ..scatter }),
             (two_dim, Case { bias: true, ..two_dim }),
-            (Case { m: 1, k: 100_000, n: 1, ..all_reduce }, Case { m: 1, k: 100_001, n: 1, ..all_reduce }),
+            (Case { m: 8, k: 100_000, n: 1, ..scatter }, Case { m: 8, k: 100_001, n: 1, ..scatter }),
             (Case { m: 8, k: 50_944, n: 1, ..gather }, Case { m: 8, k: 51_200, n: 1, ..gather }),
             (Case { m: 4, k: 32_768, n: 1, ..two_dim }, Case { m: 4, k: 32_769, n: 1, ..two_dim }),
         ] {
             assert!(fused.runs_fused(&ctx), "{fused:?}");
             assert!(!composed.runs_fused(&ctx), "{composed:?}");
         }
-        assert!(!all_reduce.runs_fused(&ctx.unfused()));
+        assert!(!scatter.runs_fused(&ctx.unfused()));
+        assert!(!all_reduce.runs_fused(&ctx));
+    });
+    scene("small all-reduce", 2, &[], |rank| {
+        let ctx = rank.join();
+        assert!(all_reduce.runs_fused(&ctx) && !Case { k: 8192, ..all_reduce }.runs_fused(&ctx));
+        assert!(!Case { m: 0, ..all_reduce }.runs_fused(&ctx));
     });
     scene("Atlas A2", 16, &[], |rank| {
         let ctx = rank.join();
-        assert!(!all_reduce.runs_fused(&ctx) && !two_dim.runs_fused(&ctx));
+        assert!(!scatter.runs_fused(&ctx) && !two_dim.runs_fused(&ctx));
         assert_eq!(count(c"lcoc groups"), 0);
     });
     scene("Atlas A3", 16, &[("COC_STAND_IN_SOC", "Ascend910_9391")], |rank| {
         let ctx = rank.join();
-        assert!(all_reduce.runs_fused(&ctx) && scatter.runs_fused(&ctx));
+        assert!(gather.runs_fused(&ctx) && scatter.runs_fused(&ctx));
         for inner_dim_is_ag in [false, true] {
             // ATB accepts the wider one, though its buffer is too small.
             let wide = |k| Case { m: 8, k, n: 1, inner_dim_is_ag, ..two_dim };

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use coc_core::{Backend, Call, Choice, Link, Place, Problem, Settings, Strategy};
 use coc_cpu_backend::SharedLink;
-use coc_ops::{Context, Op, Reduction, Stream};
+use coc_ops::{Context, ErrorKind, Op, Reduction, Stream};
 
 use crate::case::{COMMUNICATING, Case, Tensors};
-use crate::harness::{acl, engine_stream, scene};
+use crate::harness::{assert_fails, assert_is_freed, count, engine_stream, scene};
 
 /// A bare backend beside the context that holds the tensors.
 fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, Place) {
@@ -60,6 +60,12 @@ fn every_choice_is_right() {
                     case.check(&ctx, &tensors);
                 }
             }
+            // A tuning cache may still ask for the fused plan.
+            let small = Case::new(Op::MatmulAllReduce);
+            let tensors = small.tensors(&ctx);
+            enqueue(&*backend, place, &describe(&small, &tensors, size), Strategy::Fused.into(), None);
+            small.check(&ctx, &tensors);
+            assert_eq!(count(c"lcoc small all-reduces"), 0);
         });
     }
 }
@@ -79,8 +85,7 @@ fn an_engines_stream_that_waits_for_stuck_transfers_is_aborted_with_them() {
         if rank.rank == 1 {
             rank.die();
         }
-        // SAFETY: the stream is live.
-        let waited = unsafe { acl(&ctx).aclrtSynchronizeStreamWithTimeout(stream.as_raw(), 50_000) };
-        assert!(waited.unwrap_err().to_string().contains("107023"), "the stream is aborted");
+        assert_is_freed(&ctx, stream);
+        assert_fails(backend.status(), ErrorKind::PeerFailed, "rank 1");
     });
 }

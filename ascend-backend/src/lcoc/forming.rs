@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, process};
 
 use atb_sys::{ParallelType, Param};
-use coc_core::{DType, Error, Link, Reduction, Result, queue};
+use coc_core::{DType, Error, Link, Result, queue};
 
 use super::Group;
 use super::hello::{Hello, Verdict, judge};
@@ -35,14 +35,10 @@ pub fn join(
     npu: &Arc<Npu>,
     link: &dyn Link,
     wanted: Option<u16>,
-    reduction: Reduction,
     operations: Operations,
 ) -> Result<(Option<Group>, Operations)> {
     let (rank, size) = (link.rank(), link.size());
     let mut idle = Borrowed::take(rank, size, npu.ordinal);
-    // An exact all-reduce is composed, so such a domain leaves the counters to another.
-    let wants_counters = reduction == Reduction::Fast;
-    idle.0.sort_by_cached_key(|seat| registry::has_counter(seat) != wants_counters);
     let own = greet(npu, size, wanted, &idle)?;
     let all = link
         .all_gather(&own.to_bytes())?
@@ -62,13 +58,10 @@ pub fn join(
             return Ok((None, operations));
         }
     };
-    let group = |seat| -> Result<_> {
-        let has_counters = wants_counters && take_counters(link, &seat)?;
-        Ok(Some(Group { seat, has_two_dim: npu.libraries.atb.has_two_dim(), has_counters }))
-    };
+    let group = |seat| Some(Group { seat, has_two_dim: npu.libraries.atb.has_two_dim() });
     let common = all[0].idle.iter().find(|&nonce| all.iter().all(|hello| hello.idle.contains(nonce)));
     if let Some(index) = idle.0.iter().position(|seat| Some(&seat.nonce.to_string()) == common) {
-        return Ok((group(idle.0.swap_remove(index))?, operations));
+        return Ok((group(idle.0.swap_remove(index)), operations));
     }
     drop(idle);
 
@@ -81,20 +74,7 @@ pub fn join(
         tracing::warn!("not using lcoc: {refusal}");
         return Ok((None, operations));
     }
-    Ok((group(seat)?, operations))
-}
-
-/// Collective: whether the group may run lcoc's all-reduce.
-fn take_counters(link: &dyn Link, seat: &Seat) -> Result<bool> {
-    registry::take_counter(seat, |is_free| {
-        let taken = link.all_gather(&[u8::from(is_free)])?.iter().position(|is_free| is_free[..] != [1]);
-        if let Some(rank) = taken {
-            tracing::info!(
-                "not using lcoc's all-reduce: the process of rank {rank} has that rank in another group"
-            );
-        }
-        Ok(taken.is_none())
-    })
+    Ok((group(seat), operations))
 }
 
 fn wants_determinism() -> bool {

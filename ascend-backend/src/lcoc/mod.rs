@@ -25,8 +25,6 @@ const ROW_ALIGNMENT: usize = 256;
 pub struct Group {
     seat: registry::Seat,
     has_two_dim: bool,
-    /// Whether all its ranks have their process's counter of all-reduces; see `registry`.
-    has_counters: bool,
 }
 
 impl Group {
@@ -45,6 +43,19 @@ impl registry::Seat {
     }
 }
 
+/// Whether lcoc may run an all-reduce in its serial mode, on any chip and with or without `LCCL_DETERMINISTIC`.
+///
+/// That mode numbers its calls, and a kernel waits until its peers show the same number. The counter belongs to
+/// the process and the rank number, not to the group, so any other group's calls could make it hang.
+fn is_small_all_reduce(ranks: usize, (m, k, n): (usize, usize, usize)) -> bool {
+    let outputs = m.saturating_mul(n);
+    // The bounds are those of lcoc's tilings: the ones for 2 and 4 ranks, and the default one.
+    match ranks {
+        ..=4 => outputs <= 786_432 && k <= 8192,
+        _ => outputs <= 1 << 22 || outputs.saturating_mul(k) as u64 <= 1 << 33,
+    }
+}
+
 pub struct Plan {
     problem: Problem,
     /// Always `Param::LinearParallel`.
@@ -54,8 +65,11 @@ pub struct Plan {
 impl Plan {
     /// The plan, unless lcoc cannot or must not run `problem`. All ranks decide alike.
     pub fn new(group: &Group, problem: &Problem) -> Option<Self> {
-        let parallel_type = match problem.op() {
-            Op::MatmulAllReduce if group.has_counters => ParallelType::LINEAR_ALL_REDUCE,
+        let (op, (m, k, n), place) = (problem.op(), problem.extents(), problem.place());
+        let parallel_type = match op {
+            Op::MatmulAllReduce if !is_small_all_reduce(place.size, (m, k, n)) => {
+                ParallelType::LINEAR_ALL_REDUCE
+            }
             Op::MatmulReduceScatter => ParallelType::LINEAR_REDUCE_SCATTER,
             Op::AllGatherMatmul | Op::AllGatherMatmulV2 => ParallelType::ALL_GATHER_LINEAR,
             // Its kernel adds a bias out of bounds.
@@ -64,7 +78,6 @@ impl Plan {
             }
             _ => return None,
         };
-        let (op, (m, k, n), place) = (problem.op(), problem.extents(), problem.place());
         let has_equal_blocks =
             problem.grid().is_some() || op == Op::MatmulAllReduce || m.is_multiple_of(place.size);
         // lcoc sums, and adds the bias, in 16 bits.
@@ -166,12 +179,11 @@ mod tests {
 
     use super::*;
 
-    /// Whether an all-reduce of this shape on two ranks is left to lcoc, for each layout.
-    fn takes(m: usize, k: usize, n: usize) -> [bool; 2] {
-        let place = Place { rank: 0, size: 2, device: Device::Ascend(0), reduction: Reduction::Fast };
-        let seat =
-            registry::Seat { domain: "1".into(), nonce: 0, rank: 0, size: 2, device: 0, threads: false };
-        let group = Group { seat, has_two_dim: true, has_counters: true };
+    /// Whether an all-reduce of this shape is left to lcoc, for each layout.
+    fn takes(size: usize, m: usize, k: usize, n: usize) -> [bool; 2] {
+        let place = Place { rank: 0, size, device: Device::Ascend(0), reduction: Reduction::Fast };
+        let seat = registry::Seat { domain: "1".into(), nonce: 0, rank: 0, size, device: 0, threads: false };
+        let group = Group { seat, has_two_dim: true };
         [(WeightLayout::Kn, (k, n)), (WeightLayout::Nk, (n, k))].map(|(layout, shape)| {
             // SAFETY: only its shape is used.
             let weight = unsafe {
@@ -184,12 +196,29 @@ mod tests {
     }
 
     #[test]
+    fn small_all_reduces_are_composed_up_to_lcocs_own_bounds() {
+        for (sizes, small, larger) in [
+            ([2, 4], (96, 8192, 8192), [(97, 8192, 8192), (1, 8193, 1)]),
+            ([8, 16], (512, 28_672, 8192), [(513, 28_672, 8192), (512, 28_672, 8193)]),
+            ([8, 16], (1024, 1024, 8192), [(1025, 1024, 8192), (1024, 1025, 8192)]),
+        ] {
+            for size in sizes {
+                assert_eq!(takes(size, small.0, small.1, small.2), [false; 2], "{small:?} on {size}");
+                assert!(
+                    larger.iter().all(|&(m, k, n)| takes(size, m, k, n) == [true; 2]),
+                    "{larger:?} on {size}"
+                );
+            }
+        }
+    }
+
+    #[test]
     fn shapes_that_overflow_32_bits_are_composed_whatever_the_layout() {
-        assert_eq!(takes(493_447, 4097, 256), [true; 2]);
+        assert_eq!(takes(2, 493_447, 4097, 256), [true; 2]);
         for (m, k, n) in
             [(493_448, 4097, 256), (1_000_000, 4097, 256), (1, 21_505, 99_840), (65_536, 256, 32_768)]
         {
-            assert_eq!(takes(m, k, n), [false; 2], "{m} x {k} x {n}");
+            assert_eq!(takes(2, m, k, n), [false; 2], "{m} x {k} x {n}");
         }
     }
 }

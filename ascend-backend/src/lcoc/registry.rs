@@ -3,9 +3,6 @@
 //! ATB keeps each group, and 204 MiB of device memory, for good. It finds one again by rank and name
 //! alone, and would run a new domain of that name with the old one's size and peers. So a name is
 //! formed once, and used again only by the very same ranks.
-//!
-//! lcoc also numbers its small all-reduces, and a kernel waits until its peers show the same number. The
-//! counter belongs to the process and the rank number, not to the group, so only one group may ever use it.
 
 use std::sync::Mutex;
 
@@ -28,12 +25,9 @@ struct Registry {
     /// Each name that was handed to ATB, with its group's nonce.
     names: Vec<(String, u64)>,
     idle: Vec<Seat>,
-    /// Each rank number whose counter is taken, with the nonce of the group that has it.
-    counters: Vec<(usize, u64)>,
 }
 
-static REGISTRY: Mutex<Registry> =
-    Mutex::new(Registry { names: Vec::new(), idle: Vec::new(), counters: Vec::new() });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry { names: Vec::new(), idle: Vec::new() });
 
 pub fn names() -> Vec<String> {
     lock(&REGISTRY).names.iter().map(|(name, _)| name.clone()).collect()
@@ -55,27 +49,6 @@ pub fn in_use(domain: &str) -> Error {
         "lcoc domain {domain} belongs to another group, which is open, has failed or had other ranks. \
          ATB never forgets a group: give another id, or none"
     ))
-}
-
-pub fn has_counter(seat: &Seat) -> bool {
-    lock(&REGISTRY).counters.contains(&(seat.rank, seat.nonce))
-}
-
-/// Gives the seat the counter of its rank number, if that is free and `all_agree` says that its peers got theirs.
-pub fn take_counter(seat: &Seat, all_agree: impl FnOnce(bool) -> Result<bool>) -> Result<bool> {
-    let own = (seat.rank, seat.nonce);
-    // Taken before the peers are told, since another thread may be joining too.
-    let holder = {
-        let counters = &mut lock(&REGISTRY).counters;
-        let holder = counters.iter().copied().find(|&(rank, _)| rank == seat.rank);
-        counters.extend(holder.is_none().then_some(own));
-        holder
-    };
-    let agreed = all_agree(holder.is_none_or(|holder| holder == own));
-    if holder.is_none() && !matches!(agreed, Ok(true)) {
-        lock(&REGISTRY).counters.retain(|&counter| counter != own);
-    }
-    agreed
 }
 
 pub fn release(seat: Seat) {

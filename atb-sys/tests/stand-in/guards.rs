@@ -1,10 +1,10 @@
 //! The uses for which ATB reports success and does the wrong thing.
 
-use std::env;
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
+use std::{env, thread};
 
 use atb_sys::{
-    Api, Context, DataType, Error, LinearParallelParam, LinearParam, Operation, ParallelType, Param,
+    Api, Context, DataType, Error, LinearParallelParam, LinearParam, MoeInfo, Operation, ParallelType, Param,
     QuantType, Tensor, TwoDimTpInfo,
 };
 
@@ -63,6 +63,23 @@ fn the_safe_layer_refuses_each_trap() {
         let scales = [shaped(DataType::INT64, &[32]), shaped(DataType::FLOAT, &[15])];
         let inputs = [int8(&[16, 8]), int8(&[32, 8]), Tensor::ABSENT, scales[0], scales[1]];
         refuses(per_token, &inputs, &[out], "one factor for each row");
+        let per_token_bf16 = param(Type::LINEAR_ALL_REDUCE, |param| {
+            (param.quant_type, param.out_data_type) = (QuantType::PER_TOKEN, DataType::BF16);
+        });
+        let inputs = [inputs[0], inputs[1], inputs[2], scales[0], shaped(DataType::FLOAT, &[16])];
+        refuses(per_token_bf16, &inputs, &[shaped(DataType::BF16, &[16, 32])], "read as f32");
+        for moe in [Type::ALLTOALLVC_ALL_GATHER_GMM, Type::GMM_REDUCE_SCATTER_ALLTOALLVC] {
+            let [counts, rows] = [&[16, 16][..], &[16]].map(|dims| shaped(DataType::INT32, dims));
+            for weight in [[1, 32, 7], [2, 32, 8]] {
+                refuses(plain(moe), &[x, half(&weight), counts, rows], &[out], "for each local expert");
+            }
+            let divided = Some(MoeInfo { local_expert_nums: 1, ep_size: 8, tp_size: 2 });
+            refuses(param(moe, |param| param.moe_info = divided), &[], &[], "ignore tp_size");
+            let quantised = param(moe, |param| {
+                (param.quant_type, param.out_data_type) = (QuantType::PER_CHANNEL, DataType::BF16);
+            });
+            refuses(quantised, &[], &[], "dequantise to f16 only");
+        }
         refuses(
             param(Type::ALL_GATHER_LINEAR, |param| param.backend = "hccl".into()),
             &[],
@@ -87,18 +104,75 @@ fn the_safe_layer_refuses_each_trap() {
 }
 
 #[test]
-fn statuses_and_exceptions_become_errors() {
-    let mut device = Device::open(0);
+fn a_moe_weight_that_fits_is_accepted() {
+    host_only(&[], || {
+        let mut device = Device::open(0);
+        let [counts, rows] = [&[16, 16][..], &[24]].map(|dims| shaped(DataType::INT32, dims));
+        for (trans_weight, weight) in [(true, [1, 32, 8]), (false, [1, 8, 32])] {
+            let moe =
+                param(ParallelType::ALLTOALLVC_ALL_GATHER_GMM, |param| param.trans_weight = trans_weight);
+            let mut operation = Operation::new(&device.context, &moe).unwrap();
+            let inputs = [half(&[16, 8]), half(&weight), counts, rows];
+            // SAFETY: the device is current.
+            unsafe { operation.setup(&mut device.context, &inputs, &[half(&[24, 32])]) }.unwrap();
+        }
+    });
+}
+
+#[test]
+fn an_operation_is_set_up_only_on_the_thread_of_its_first_setup() {
+    host_only(&[], || {
+        let Device { acl, mut context, .. } = Device::open(0);
+        let local = Param::Linear(LinearParam { transpose_b: true, ..LinearParam::default() });
+        for (param, moves) in [(local, false), (param(ParallelType::PURE_LINEAR, |_| ()), true)] {
+            let mut operation = Operation::new(&context, &param).unwrap();
+            let mut set_up = |operation: &mut Operation| {
+                acl.use_device(0).unwrap();
+                let (inputs, outputs) = ([half(&[2, 3]), half(&[4, 3])], [half(&[2, 4])]);
+                // SAFETY: the device is current.
+                unsafe { operation.setup(&mut context, &inputs, &outputs) }.map(drop)
+            };
+            thread::scope(|scope| scope.spawn(|| set_up(&mut operation)).join().unwrap()).unwrap();
+            match set_up(&mut operation) {
+                Ok(()) => assert!(moves),
+                Err(error) => assert!(!moves && error.to_string().contains("another thread"), "{error}"),
+            }
+        }
+    });
+}
+
+#[test]
+fn an_invalid_parameter_is_explained_for_the_operation_at_hand() {
+    host_only(&[("COC_STAND_IN_SOC", "Ascend950PR_9599".as_ref())], || {
+        let device = Device::open(0);
+        let refusal = |param| Operation::new(&device.context, &param).err().unwrap().to_string();
+        let relu = refusal(Param::Relu);
+        assert!(relu.contains("Ascend 950") && !relu.contains("rank"), "{relu}");
+        assert!(
+            refusal(param(ParallelType::PURE_LINEAR, |param| param.rank_size = 3)).contains("power of two")
+        );
+        fail_next(&device, c"CreateOperation", 1);
+        assert!(refusal(Param::Add).contains("kernels package"));
+    });
+}
+
+fn fail_next(device: &Device, function: &CStr, status: c_int) {
     // SAFETY: the stand-in declares the function so.
     let fail = unsafe {
         let library = libloading::Library::new(device.acl.path()).unwrap();
         *library.get::<extern "C" fn(*const c_char, c_int, c_int)>("coc_stand_in_fail").unwrap()
     };
+    fail(function.as_ptr(), 0, status);
+}
+
+#[test]
+fn statuses_and_exceptions_become_errors() {
+    let mut device = Device::open(0);
     let (inputs, outputs) = ([half(&[2, 3]), half(&[3, 4])], [half(&[2, 4])]);
     for function in [c"CreateOperation", c"InferShape", c"Setup", c"Execute"] {
         // The stand-in throws for a negative status.
         for status in [-1, 26] {
-            fail(function.as_ptr(), 0, status);
+            fail_next(&device, function, status);
             let created = Operation::new(&device.context, &Param::Linear(LinearParam::default()));
             // SAFETY: one of the calls fails, so nothing is queued.
             let error = created.and_then(|mut operation| unsafe {

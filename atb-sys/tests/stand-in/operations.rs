@@ -131,9 +131,9 @@ fn every_field_arrives_or_is_refused_by_name() {
         let mut grid = LinearParallelParam::lcoc(ParallelType::ALL_GATHER_LINEAR_REDUCE_SCATTER, 0, 8, "");
         grid.two_dim_tp_info = Some(TwoDimTpInfo { ag_dim: 4, rs_dim: 2, inner_dim_is_ag: false });
         let mut experts = LinearParallelParam::lcoc(ParallelType::ALLTOALLVC_ALL_GATHER_GMM, 0, 8, "");
-        experts.moe_info = Some(MoeInfo { local_expert_nums: 3, ep_size: 4, tp_size: 2 });
+        experts.moe_info = Some(MoeInfo { local_expert_nums: 3, ep_size: 8, tp_size: 1 });
         for (param, present, field, values) in
-            [(grid, two_dim, "twoDimTPInfo", "4,2,0"), (experts, moe, "moeInfo", "3,4,2")]
+            [(grid, two_dim, "twoDimTPInfo", "4,2,0"), (experts, moe, "moeInfo", "3,8,1")]
         {
             match create(&param) {
                 Ok(line) => assert!(present && line.contains(&format!("{field}={values} ")), "{line}"),

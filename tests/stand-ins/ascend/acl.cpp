@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "runtime.h"
@@ -20,7 +21,15 @@ constexpr aclError kStreamAborted = 107023, kSynchronizeTimeout = 507046;
 constexpr uintptr_t kCopyAlignment = 64;
 
 struct NpuContext {
-    int device;
+    int device = 0;
+    // A device-wide wait holds it throughout, and an abort needs it.
+    std::mutex stream_lock;
+    std::atomic<bool> stops_on_failure{false}, destroyed{false};
+    std::atomic<aclError> fault{ACL_SUCCESS};
+};
+
+struct Aborts {
+    std::atomic<int> begun{0}, over{0};
 };
 
 struct NpuStream {
@@ -28,13 +37,14 @@ struct NpuStream {
     NpuContext* context;
     // Shared with the work that was queued since the last abort.
     std::shared_ptr<std::atomic<bool>> dropped = std::make_shared<std::atomic<bool>>(false);
-    bool abort_unreported = false;
+    std::shared_ptr<Aborts> aborts = std::make_shared<Aborts>();
 };
 
 struct NpuEvent {
     EventRef order;
-    // Of the latest record. It stays false if an abort drops that.
+    // Of the latest record. If an abort drops that, streams never see it fire, but the host reads it as complete.
     std::shared_ptr<std::atomic<bool>> fired = std::make_shared<std::atomic<bool>>(true);
+    std::shared_ptr<std::atomic<bool>> dropped = std::make_shared<std::atomic<bool>>(false);
 };
 
 std::mutex mutex;
@@ -79,6 +89,7 @@ aclError refuse(aclError status, const char* why) {
 aclError begin(const char* function, bool needs_device) {
     if (int injected = enter(function)) return refuse(injected, "a fault that the test injected");
     if (!initialised) return refuse(ACL_ERROR_UNINITIALIZE, "aclInit was not called");
+    STAND_IN_REQUIRE(!needs_device || !context || !context->destroyed, "%s is called in a destroyed context", function);
     return needs_device && device < 0 ? refuse(ACL_ERROR_RT_CONTEXT_NULL, "no device is set") : ACL_SUCCESS;
 }
 
@@ -95,6 +106,22 @@ void await_aborted_work() {
         lock.lock();
         draining.erase(std::remove(draining.begin(), draining.end(), end), draining.end());
     }
+}
+
+// Only a wait that overlaps an abort learns of it.
+aclError await_stream(const NpuStream& stream, std::chrono::steady_clock::time_point deadline) {
+    int over = stream.aborts->over;
+    do {
+        Status status = synchronize(stream.queue, std::chrono::milliseconds(2));
+        if (stream.aborts->begun != over) return kStreamAborted;
+        if (status == Status::Ok) return stream.context->fault;
+        if (status != Status::NotReady) return ACL_ERROR_RT_PARAM_INVALID;
+    } while (std::chrono::steady_clock::now() < deadline);
+    return kSynchronizeTimeout;
+}
+
+std::chrono::steady_clock::time_point deadline_after(int32_t milliseconds) {
+    return std::chrono::steady_clock::now() + (milliseconds < 0 ? kForever : std::chrono::milliseconds(milliseconds));
 }
 
 char* host_view(const void* pointer, size_t bytes, bool on_device, bool write) {
@@ -137,6 +164,7 @@ bool is_a2_or_a3() {
 void submit(aclrtStream handle, Work work) {
     await_aborted_work();
     NpuStream stream = stream_of(handle, work.name);
+    if (int fault = enter("kernel fault")) work.step = [fault, owner = context] { return owner->fault = fault, true; };
     work.step = [dropped = stream.dropped, step = std::move(work.step)] { return *dropped || step(); };
     enqueue(stream.queue, std::move(work));
 }
@@ -195,7 +223,15 @@ aclError aclrtSetDevice(int32_t wanted) {
 
 aclError aclrtCreateContext(aclrtContext* created, int32_t wanted) {
     if (aclError status = aclrtSetDevice(wanted)) return status;
-    *created = context = new NpuContext{wanted};
+    *created = context = new NpuContext;
+    context->device = wanted;
+    return ACL_SUCCESS;
+}
+
+aclError aclrtDestroyContext(aclrtContext destroyed) {
+    BEGIN(false);
+    static_cast<NpuContext*>(destroyed)->destroyed = true;
+    if (context == destroyed) context = nullptr, device = -1;
     return ACL_SUCCESS;
 }
 
@@ -271,7 +307,9 @@ aclError aclrtMemsetAsync(void* to, size_t capacity, int32_t value, size_t bytes
 aclError aclrtSetStreamFailureMode(aclrtStream stream, uint64_t mode) {
     BEGIN(true);
     stream_of(stream, __func__);
-    return mode <= ACL_STOP_ON_FAILURE ? ACL_SUCCESS : refuse(ACL_ERROR_RT_PARAM_INVALID, "no such mode");
+    if (mode > ACL_STOP_ON_FAILURE) return refuse(ACL_ERROR_RT_PARAM_INVALID, "no such mode");
+    if (mode == ACL_STOP_ON_FAILURE) context->stops_on_failure = true;
+    return ACL_SUCCESS;
 }
 
 aclError aclrtCreateStream(aclrtStream* stream) {
@@ -294,22 +332,37 @@ aclError aclrtDestroyStream(aclrtStream stream) {
 aclError aclrtSynchronizeStreamWithTimeout(aclrtStream stream, int32_t milliseconds) {
     BEGIN(true);
     if (milliseconds == 0 || milliseconds < -1) return refuse(ACL_ERROR_RT_PARAM_INVALID, "bad timeout");
-    auto limit = milliseconds < 0 ? kForever : std::chrono::milliseconds(milliseconds);
-    if (synchronize(stream_of(stream, __func__).queue, limit) != Status::Ok) return kSynchronizeTimeout;
-    std::lock_guard lock(mutex);
-    return std::exchange(streams.at(stream).abort_unreported, false) ? kStreamAborted : ACL_SUCCESS;
+    return await_stream(stream_of(stream, __func__), deadline_after(milliseconds));
 }
 
+// Waits for each stream of the context in turn, the oldest first.
+extern "C" aclError aclrtSynchronizeDeviceWithTimeout(int32_t milliseconds) {
+    BEGIN(true);
+    std::lock_guard held(context->stream_lock);
+    count("device waits");
+    std::unique_lock lock(mutex);
+    auto all = streams;
+    lock.unlock();
+    auto deadline = deadline_after(milliseconds);
+    for (auto& [handle, stream] : all)
+        if (aclError status = stream.context == context ? await_stream(stream, deadline) : ACL_SUCCESS) return status;
+    return ACL_SUCCESS;
+}
+
+// It flags its own stream, which ends the waits for it, and then needs the lock. Afterwards no trace of it is left.
 extern "C" aclError aclrtStreamAbort(aclrtStream stream) {
     BEGIN(true);
+    NpuStream flagged = stream_of(stream, __func__);
+    flagged.aborts->begun++;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    std::lock_guard held(context->stream_lock);
     EventRef end = create_event();
-    record(stream_of(stream, __func__).queue, end);
     std::lock_guard lock(mutex);
+    STAND_IN_REQUIRE(streams.count(stream), "a stream is destroyed while it is being aborted");
+    record(flagged.queue, end);
     draining.push_back(end);
-    NpuStream& aborted = streams.at(stream);
-    *aborted.dropped = true;
-    aborted = {aborted.queue, aborted.context};
-    aborted.abort_unreported = true;
+    *std::exchange(streams.at(stream).dropped, std::make_shared<std::atomic<bool>>(false)) = true;
+    flagged.aborts->over++;
     return ACL_SUCCESS;
 }
 
@@ -347,7 +400,8 @@ aclError aclrtDestroyEvent(aclrtEvent event) {
 
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
     BEGIN(true);
-    NpuEvent latest{look_up(events, event, __func__).order, std::make_shared<std::atomic<bool>>(false)};
+    NpuEvent latest{look_up(events, event, __func__).order, std::make_shared<std::atomic<bool>>(false),
+                    stream_of(stream, __func__).dropped};
     submit(stream, {__func__, {}, {}, [fired = latest.fired] { return *fired = true; }});
     record(stream_of(stream, __func__).queue, latest.order);
     std::lock_guard lock(mutex);
@@ -366,7 +420,9 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
 aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
     BEGIN(true);
     NpuEvent latest = look_up(events, event, __func__);
-    bool reached = synchronize(latest.order, std::chrono::milliseconds(0)) == Status::Ok && *latest.fired;
+    bool reached = synchronize(latest.order, std::chrono::milliseconds(0)) == Status::Ok || *latest.dropped;
+    // In the other mode, an event behind a kernel that has faulted is simply complete.
+    if (context->stops_on_failure && context->fault) return refuse(context->fault, "a kernel has faulted");
     *status = reached ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;
     return ACL_SUCCESS;
 }

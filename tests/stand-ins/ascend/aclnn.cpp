@@ -209,6 +209,14 @@ OPERATOR(aclnnSigmoid, const aclTensor* x, aclTensor* out) {
     return plan_map("aclnnSigmoid", *x, *out, [](float x) { return 1 / (1 + std::exp(-x)); }, bytes, executor);
 }
 
+OPERATOR(aclnnRelu, const aclTensor* x, const aclTensor* out) {
+    return plan_map("aclnnRelu", *x, *out, [](float x) { return x < 0 ? 0 : x; }, bytes, executor);
+}
+
+OPERATOR(aclnnMuls, const aclTensor* x, const aclScalar* scalar, aclTensor* out) {
+    return plan_map("aclnnMuls", *x, *out, [factor = scalar->value](float x) { return x * factor; }, bytes, executor);
+}
+
 OPERATOR(aclnnLeakyRelu, const aclTensor* x, const aclScalar* scalar, aclTensor* out) {
     auto leak = [slope = scalar->value](float x) { return x > 0 ? x : slope * x; };
     return plan_map("aclnnLeakyRelu", *x, *out, leak, bytes, executor);

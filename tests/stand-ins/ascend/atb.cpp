@@ -3,6 +3,7 @@
 
 #include <atb/utils.h>
 
+#include <atomic>
 #include <mutex>
 
 namespace stand_in::ascend {
@@ -102,6 +103,15 @@ atb::Status Operation::check_inputs(const Descs& inputs) const {
     return atb::NO_ERROR;
 }
 
+void Operation::check_thread(const char* user) {
+    // The system's own ids are used again.
+    static std::atomic<uint64_t> threads;
+    thread_local const uint64_t own = ++threads;
+    if (thread_ == 0) thread_ = own;
+    STAND_IN_REQUIRE(thread_ == own || !is_bound_to_thread(), "%s of %s uses the tiling cache of another thread", user,
+                     name_);
+}
+
 atb::Status Operation::InferShape(const Descs& inputs, Descs& outputs) const {
     if (atb::Status status = enter_atb("InferShape")) return status;
     if (atb::Status status = check_inputs(inputs)) return status;
@@ -113,6 +123,7 @@ atb::Status Operation::Setup(const atb::VariantPack& pack, uint64_t& workspace_b
     ready_ = false;
     if (atb::Status status = enter_atb("Setup")) return status;
     auto lock = use(context, "Setup");
+    check_thread("Setup");
     Descs inputs = descs_of(pack.inTensors), expected;
     if (atb::Status status = check_inputs(inputs)) return status;
     if (pack.outTensors.size() != outputs_) return atb::ERROR_INVALID_IN_TENSOR_NUM;
@@ -133,6 +144,7 @@ atb::Status Operation::Execute(const atb::VariantPack& pack, uint8_t* workspace,
                                atb::Context* context) {
     if (atb::Status status = enter_atb("Execute")) return status;
     auto lock = use(context, "Execute");
+    check_thread("Execute");
     aclrtStream stream = context->GetExecuteStream();
     if (!ready_ || !stream || workspace_bytes < workspace_bytes_) return atb::ERROR_INVALID_PARAM;
     if (pack.inTensors.size() != inputs_ || pack.outTensors.size() != outputs_) return atb::ERROR_INVALID_IN_TENSOR_NUM;

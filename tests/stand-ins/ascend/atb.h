@@ -36,6 +36,8 @@ protected:
     // With `for_setup`, it leaves out the checks that the real Setup lacks.
     virtual atb::Status infer(const Descs& inputs, Descs& outputs, bool for_setup) const = 0;
     virtual atb::Status prepare(const Descs& inputs, uint64_t& workspace_bytes) = 0;
+    // All but lcoc's keep a pointer into a tiling cache of the thread that first set them up.
+    virtual bool is_bound_to_thread() const { return true; }
     // What Execute still refuses.
     virtual atb::Status check_launch(const atb::VariantPack&) const { return atb::NO_ERROR; }
     virtual void launch(const atb::VariantPack& pack, Region workspace, aclrtStream stream) = 0;
@@ -44,8 +46,10 @@ protected:
 
 private:
     atb::Status check_inputs(const Descs& inputs) const;
+    void check_thread(const char* user);
 
     const uint32_t inputs_, outputs_;
+    uint64_t thread_ = 0;
     atb::Context* context_ = nullptr;
     bool ready_ = false;
     Descs set_up_for_;

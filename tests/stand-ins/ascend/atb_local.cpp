@@ -1,5 +1,6 @@
 // The stand-in libatb's operations that need no peers. Each takes only the dtypes that ATB lists for it.
 #include <cmath>
+#include <cstring>
 
 #include "atb.h"
 
@@ -173,17 +174,17 @@ Status CreateOperation(const infer::LinearParam& param, Operation** operation) {
 template <>
 Status CreateOperation(const infer::ElewiseParam& param, Operation** operation) {
     if (Status status = npu::enter_atb("CreateOperation")) return status;
-    auto scale = npu::map([factor = param.mulsParam.varAttr](float x) { return x * factor; });
-    switch (param.elewiseType) {
-        case infer::ElewiseParam::ELEWISE_ADD: *operation = new npu::Add; return NO_ERROR;
-        case infer::ElewiseParam::ELEWISE_MULS: *operation = new npu::Local("ELEWISE_MULS", 1, scale); return NO_ERROR;
-        default: stand_in::violation("the stand-in lacks Elewise type %d", param.elewiseType);
-    }
+    STAND_IN_REQUIRE(param.elewiseType == infer::ElewiseParam::ELEWISE_ADD, "the stand-in lacks Elewise type %d",
+                     param.elewiseType);
+    *operation = new npu::Add;
+    return NO_ERROR;
 }
 
 template <>
 Status CreateOperation(const infer::ActivationParam& param, Operation** operation) {
     if (Status status = npu::enter_atb("CreateOperation")) return status;
+    if (param.activationType == infer::ACTIVATION_RELU && strncmp(aclrtGetSocName(), "Ascend950", 9) == 0)
+        return ERROR_INVALID_PARAM;
     auto gelu = npu::map(param.geluMode == infer::ActivationParam::TANH_MODE ? npu::gelu_tanh : npu::gelu);
     switch (param.activationType) {
         case infer::ACTIVATION_RELU: *operation = new npu::Relu; return NO_ERROR;

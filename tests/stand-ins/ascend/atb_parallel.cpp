@@ -83,11 +83,21 @@ public:
 
 private:
     bool quantised() const { return param_.quantType != Param::QUANT_TYPE_UNQUANT; }
-    int64_t n_of(const atb::TensorDesc& weight) const { return weight.shape.dims[!param_.transWeight]; }
+    bool is_bound_to_thread() const override { return param_.backend != "lcoc"; }
+    int64_t n_of(const atb::TensorDesc& weight) const {
+        return weight.shape.dims[weight.shape.dimNum - 1 - param_.transWeight];
+    }
 
     atb::Status infer(const Descs& inputs, Descs& outputs, bool for_setup) const override {
-        STAND_IN_REQUIRE(param_.backend == "lcoc" && type_ <= kTwoDim, "the stand-in has lcoc's types 0 to 4 only");
+        STAND_IN_REQUIRE(param_.backend == "lcoc", "the stand-in has backend lcoc only");
         const atb::TensorDesc &x = inputs[0], &weight = inputs[1];
+        if (type_ >= kMoeGather) {
+            // Nothing compares the weight with x or with the number of experts.
+            atb::TensorDesc& out = outputs[0] = x;
+            out.shape.dims[0] = inputs[inputs.size() - 1].shape.dims[0], out.shape.dims[1] = n_of(weight);
+            if (param_.outDataType != ACL_DT_UNDEFINED) out.dtype = param_.outDataType;
+            return atb::NO_ERROR;
+        }
         bool has_table = !quantised() && !param_.hasResidual && getenv("ATB_HOME_PATH");
         if (has_table && ((x.dtype != ACL_FLOAT16 && x.dtype != ACL_BF16) || weight.dtype != x.dtype))
             return atb::ERROR_INVALID_TENSOR_INI_MATCH;
@@ -143,7 +153,7 @@ private:
     void launch(const atb::VariantPack& pack, Region workspace, aclrtStream stream) override {
         auto &in = pack.inTensors, &out = pack.outTensors;
         log([&] { return "execute " + describe(param_) + " in" + describe(in) + " out" + describe(out); });
-        STAND_IN_REQUIRE(!quantised(), "the stand-in has no quantised kernels");
+        STAND_IN_REQUIRE(!quantised() && type_ <= kTwoDim, "the stand-in has no quantised or MoE kernels");
         for (auto* tensors : {&in, &out})
             for (auto& tensor : *tensors)
                 STAND_IN_REQUIRE(tensor.desc.dtype == in[0].desc.dtype && tensor.desc.dtype != ACL_FLOAT,

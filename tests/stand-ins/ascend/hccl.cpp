@@ -1,6 +1,7 @@
 // The stand-in libhccl.
 #include <hccl/hccl.h>
 
+#include <atomic>
 #include <optional>
 
 #include "ranks.h"
@@ -13,6 +14,26 @@ namespace {
 struct Communicator {
     std::shared_ptr<Group> group;
     int device;
+    // For the host's handshakes, and the functions and peers that have had theirs.
+    std::shared_ptr<Group> sockets;
+    std::set<std::pair<std::string, int>> connected;
+};
+
+constexpr auto kConnectTimeout = std::chrono::seconds(120);
+
+// On one device, communicators must be formed one at a time, and collectives be issued so, whatever their communicator.
+std::atomic<bool> forming[kDeviceCount], issuing[kDeviceCount];
+
+class Alone {
+public:
+    Alone(std::atomic<bool>* flags, const char* user) : flag_(flags[current_device(user)]) {
+        STAND_IN_REQUIRE(!flag_.exchange(true), "%s: two threads are in HCCL at once on one device", user);
+        if (getenv("COC_STAND_IN_HCCL_SLOW")) usleep(2000);
+    }
+    ~Alone() { flag_ = false; }
+
+private:
+    std::atomic<bool>& flag_;
 };
 
 std::shared_ptr<Group> group_of(HcclComm comm, const char* user) {
@@ -33,9 +54,27 @@ struct Message {
     Region region;
 };
 
+// The first transfer of each function with a peer waits on the host until that peer has come too.
+bool connect(const char* name, Communicator& communicator, const std::vector<Message>& sends,
+             const std::vector<Message>& receives) {
+    Transfer handshake(communicator.sockets, name);
+    for (auto* messages : {&sends, &receives})
+        for (auto& [peer, region] : *messages)
+            if (communicator.connected.emplace(name, peer).second) {
+                handshake.send(peer, Bytes(1)), handshake.receive(peer, 1);
+                count("hccl connections");
+            }
+    for (auto start = std::chrono::steady_clock::now(); !handshake.step(); usleep(200))
+        if (std::chrono::steady_clock::now() - start > kConnectTimeout) return false;
+    return true;
+}
+
 // Queues a set of transfers. With `sum`, all that is received is added into one buffer.
-HcclResult communicate(const char* name, const std::shared_ptr<Group>& group, aclrtStream stream, DType dtype,
-                       std::vector<Message> sends, std::vector<Message> receives, bool sum) {
+HcclResult communicate(const char* name, HcclComm comm, aclrtStream stream, DType dtype, std::vector<Message> sends,
+                       std::vector<Message> receives, bool sum) {
+    Alone alone(issuing, name);
+    auto group = group_of(comm, name);
+    if (!connect(name, *static_cast<Communicator*>(comm), sends, receives)) return HCCL_E_TIMEOUT;
     Work work{name, {}, {}, {}, group.get()};
     for (auto& message : sends) work.reads.push_back(message.region);
     for (auto& message : receives) work.writes.push_back(message.region);
@@ -65,6 +104,7 @@ HcclResult communicate(const char* name, const std::shared_ptr<Group>& group, ac
 HcclResult collective(const char* name, void* from, void* to, uint64_t count, HcclDataType type, bool scatter, bool sum,
                       HcclComm comm, aclrtStream stream) {
     if (int injected = enter(name)) return HcclResult(injected);
+    while (getenv("COC_STAND_IN_HCCL_ABSENT")) pause();
     if (!from || !to || !stream) return HCCL_E_PTR;
     STAND_IN_REQUIRE(count > 0, "%s of no elements is not documented", name);
     auto group = group_of(comm, name);
@@ -78,7 +118,7 @@ HcclResult collective(const char* name, void* from, void* to, uint64_t count, Hc
     Region output = Region::flat(to, sum ? bytes : group->size * bytes);
     bool in_place = sends[group->rank].region == receives[group->rank].region;
     STAND_IN_REQUIRE(in_place || !input.overlaps(output), "%s: the buffers overlap", name);
-    return communicate(name, group, stream, float_type(type), sends, receives, sum);
+    return communicate(name, comm, stream, float_type(type), sends, receives, sum);
 }
 
 }  // namespace
@@ -96,9 +136,12 @@ HcclResult HcclCommInitRootInfo(uint32_t ranks, const HcclRootInfo* info, uint32
     if (int injected = enter(__func__)) return HcclResult(injected);
     std::string name = info->internal + HCCL_ROOT_INFO_BYTES - 64;
     if (rank >= ranks || name.empty()) return HCCL_E_PARA;
-    auto group = std::make_shared<Group>(name, rank, ranks);
+    Alone alone(forming, __func__);
+    auto group = std::make_shared<Group>(name, rank, ranks),
+         sockets = std::make_shared<Group>(name + "-host", rank, ranks);
     meet(group, __func__);
-    *comm = new Communicator{group, current_device(__func__)};
+    while (!sockets->try_join()) usleep(200);
+    *comm = new Communicator{group, current_device(__func__), sockets, {}};
     count("creations");
     count("live handles");
     return HCCL_SUCCESS;
@@ -146,5 +189,5 @@ HcclResult HcclBatchSendRecv(HcclSendRecvItem* items, uint32_t count, HcclComm c
         (item->sendRecvType == HCCL_SEND ? sends : receives).push_back({int(item->remoteRank), region});
     }
     // Items may differ in dtype, so only their sizes are compared.
-    return communicate(__func__, group, stream, DType::F16, sends, receives, false);
+    return communicate(__func__, comm, stream, DType::F16, sends, receives, false);
 }

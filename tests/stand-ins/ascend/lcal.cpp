@@ -26,9 +26,19 @@ std::mutex mutex;
 auto& groups = *new std::map<std::pair<int, std::string>, LcocGroup>;
 auto& small_all_reduces = *new std::map<int, size_t>;
 
+// Whether lcoc's tiling runs an all-reduce in its serial mode.
+bool is_small(const LcocCall& call) {
+    size_t elements = call.out.rows * call.out.cols, k = call.x.cols;
+    std::string order = getenv("LCCL_DETERMINISTIC") ? getenv("LCCL_DETERMINISTIC") : "";
+    if (call.size <= 4 || order == "1" || order == "true") return elements <= 786'432 && k <= 8192;
+    if (strncmp(aclrtGetSocName(), "Ascend910_93", 12) == 0) return false;
+    return elements <= 4 << 20 || (elements * k <= size_t{1} << 33 && elements < (kLeastBufferMib << 20) / 4);
+}
+
 // The ranks of a small all-reduce wait for each other's tag, which the process counts by rank and not by group.
 size_t next_tag(int rank, const LcocCall& call) {
-    if (call.type != 0 || call.out.rows * call.out.cols > 786'432 || call.x.cols > 8192) return 0;
+    if (call.type != 0 || !is_small(call)) return 0;
+    count("lcoc small all-reduces");
     std::lock_guard lock(mutex);
     return ++small_all_reduces[rank];
 }
@@ -90,9 +100,9 @@ private:
     std::string signature() const {
         std::string text = kName;
         for (size_t field : {size_t(call_.type), size_t(call_.x.dtype), call_.x.rows, call_.x.cols, call_.out.cols,
-                             size_t(call_.bias.has_value()), size_t(call_.gathered.has_value()), tag_})
+                             size_t(call_.bias.has_value()), size_t(call_.gathered.has_value())})
             text += " " + std::to_string(field);
-        return text;
+        return tag_ ? text + ", small all-reduce " + std::to_string(tag_) + " of its process" : text;
     }
 
     void start_gather() {
