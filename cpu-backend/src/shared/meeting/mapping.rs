@@ -23,6 +23,14 @@ unsafe impl Sync for Mapping {}
 
 /// A file with no name, which goes with its last user and takes no room in /dev/shm.
 pub fn create_file(bytes: usize) -> io::Result<OwnedFd> {
+    // The limit on a file's size holds for this one too, and passing it raises a signal that ends the process.
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    if let Some(limit) = limit.filter(|&limit| limit < bytes as u64) {
+        let (needed, limit) = (bytes.div_ceil(1024), limit / 1024);
+        return Err(io::Error::other(format!(
+            "it takes {needed} KiB, but the limit on a file's size (ulimit -f) is {limit} KiB"
+        )));
+    }
     let file = rustix::fs::memfd_create("coc-ops", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     rustix::fs::fchmod(&file, rustix::fs::Mode::RUSR | rustix::fs::Mode::WUSR)?;
     rustix::fs::ftruncate(&file, bytes as u64)?;
