@@ -97,8 +97,9 @@ __device__ float activate(u64 activation, float x) {
     switch (activation) {
         case RELU: return x < 0.0f ? 0.0f : x;
         case LEAKY_RELU: return x < 0.0f ? 0.01f * x : x;
-        case GELU: return 0.5f * x * (1.0f + erff(x * 0.70710678f));
-        case GELU_TANH: return 0.5f * x * (1.0f + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+        // 1 + erf and 1 + tanh would cancel where x is negative.
+        case GELU: return 0.5f * x * erfcf(-x * 0.70710678f);
+        case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
         case QUICK_GELU: return x * sigmoid(1.702f * x);
         case SIGMOID: return sigmoid(x);
         case SILU: return x * sigmoid(x);
