@@ -15,7 +15,8 @@ use coc_ops::{Activation, Backend, Context, DType, Domain, Linear, row_block};
 
 /// "The quick brown fox jumps over the lazy dog and runs away." No world size divides its 13 tokens.
 const TOKENS: [usize; 13] = [464, 2068, 7586, 21831, 18045, 625, 262, 16931, 3290, 290, 4539, 1497, 13];
-/// The library's promise for f32, relative to an element's size plus the root mean square of all.
+/// The library's promise for f32, relative to an element's size plus the root mean square of all
+/// before their bias.
 const TOLERANCE: f64 = 2e-5;
 
 /// Checks a GPT-2 block's MLP, sharded over 2, 3 and 4 ranks, against the unsharded result.
@@ -121,9 +122,10 @@ fn embed(ctx: &Context, [words, places, gain, shift]: [StoredTensor; 4]) -> Resu
 }
 
 /// The largest error as a share of the tolerance. A NaN makes it NaN.
-fn worst_error(actual: &[f32], expected: &[f64]) -> Result<f64> {
+fn worst_error(actual: &[f32], expected: &[f64], bias: &[f64]) -> Result<f64> {
     ensure!(actual.len() == expected.len(), "got {} elements, not {}", actual.len(), expected.len());
-    let rms = (expected.iter().map(|x| x * x).sum::<f64>() / expected.len() as f64).sqrt();
+    let squares = expected.iter().zip(bias.iter().cycle()).map(|(x, bias)| (x - bias).powi(2));
+    let rms = (squares.sum::<f64>() / expected.len() as f64).sqrt();
     let error = |(&a, e): (&f32, &f64)| ((f64::from(a) - e) / (TOLERANCE * (e.abs() + rms))).abs();
     actual.iter().zip(expected).map(error).max_by(f64::total_cmp).context("the output is empty")
 }
@@ -159,12 +161,13 @@ fn main() -> Result<()> {
     let input = embed(&alone, front)?;
     let unsharded = widen(&unsharded(&alone, &mlp, &input)?);
     let float64 = in_float64(&alone, &mlp, &input)?;
+    let bias = read(&alone, &mlp.down_bias)?;
 
     println!("block {block} of {model}: {} tokens, {hidden} -> {inner} -> {hidden} features", TOKENS.len());
     println!("the largest error, as a share of the tolerance:\nranks  from unsharded  from float64");
     for size in 2..=4 {
         let output = on_ranks(size, &mlp, &input)?;
-        let errors = [worst_error(&output, &unsharded)?, worst_error(&output, &float64)?];
+        let errors = [worst_error(&output, &unsharded, &bias)?, worst_error(&output, &float64, &bias)?];
         println!("{size:5} {:15.3} {:13.3}", errors[0], errors[1]);
         ensure!(errors.iter().all(|&error| error <= 1.0), "the result on {size} ranks is wrong");
     }

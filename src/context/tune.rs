@@ -123,6 +123,16 @@ impl<'a> Trial<'a> {
             .collect()
     }
 
+    /// The typical size of a result before its bias. A masked column would otherwise hide any error.
+    fn scale_of_sums(&mut self) -> Result<f32> {
+        let linear = self.linear;
+        let (weight, layout, ..) = linear.parts();
+        self.linear = Linear::new(weight, layout).uneven(self.problem.uneven());
+        let sums = self.result(Some(Strategy::Unfused.into()));
+        self.linear = linear;
+        Ok(rms(&sums?[0]))
+    }
+
     /// The largest of each value over the ranks that tune together.
     fn worst(&self, mut own: Vec<f64>) -> Result<Vec<f64>> {
         if self.problem.op() == Op::PureMatmul {
@@ -146,6 +156,7 @@ impl<'a> Trial<'a> {
     /// Every rank ends with the same figures, and so with the same winner.
     fn contest(&mut self, choices: &[Choice]) -> Result<(Option<Choice>, Tuning)> {
         let baseline = self.result(Some(Strategy::Unfused.into()))?;
+        let scale = self.scale_of_sums()?;
         let entrants: Vec<_> = [None].into_iter().chain(choices.iter().copied().map(Some)).collect();
         let mut wrong = Vec::new();
         for &choice in &entrants {
@@ -153,7 +164,7 @@ impl<'a> Trial<'a> {
                 .result(choice)?
                 .iter()
                 .zip(&baseline)
-                .all(|(got, due)| agrees(self.problem.dtype(), got, due));
+                .all(|(got, due)| agrees(self.problem.dtype(), got, due, scale));
             wrong.push(f64::from(!right));
         }
         let (mut candidates, mut rejected) = (Vec::new(), Vec::new());
@@ -189,16 +200,21 @@ impl<'a> Trial<'a> {
     }
 }
 
+/// The root mean square, with what is not finite counted as 0.
+fn rms(values: &[f32]) -> f32 {
+    let squares = values.iter().filter(|value| value.is_finite()).map(|&value| f64::from(value).powi(2));
+    (squares.sum::<f64>() / values.len().max(1) as f64).sqrt() as f32
+}
+
 /// Whether two results can both lie within the promised tolerance of one true value.
-fn agrees(dtype: DType, got: &[f32], due: &[f32]) -> bool {
+fn agrees(dtype: DType, got: &[f32], due: &[f32], scale_of_sums: f32) -> bool {
     let tolerance = 2.0
         * match dtype {
             DType::F16 => 5e-3,
             DType::BF16 => 4e-2,
             _ => 2e-5,
         };
-    let squares = due.iter().filter(|due| due.is_finite()).map(|&due| f64::from(due).powi(2));
-    let scale = (squares.sum::<f64>() / due.len().max(1) as f64).sqrt() as f32;
+    let scale = rms(due).min(scale_of_sums);
     got.iter().zip(due).all(|(&got, &due)| {
         got == due
             || (got.is_nan() && due.is_nan())
@@ -233,9 +249,10 @@ mod tests {
     #[test]
     fn a_plan_that_leaves_poison_or_a_wrong_element_does_not_agree() {
         let due = [1.0, -1.0, f32::INFINITY];
-        assert!(agrees(DType::BF16, &[1.01, -1.0, f32::INFINITY], &due));
-        assert!(!agrees(DType::F32, &[1.01, -1.0, f32::INFINITY], &due));
-        assert!(!agrees(DType::BF16, &[f32::NAN, -1.0, f32::INFINITY], &due));
-        assert!(!agrees(DType::BF16, &[1.0, -1.0, 7.0], &due));
+        assert!(agrees(DType::BF16, &[1.01, -1.0, f32::INFINITY], &due, 1.0));
+        assert!(!agrees(DType::F32, &[1.01, -1.0, f32::INFINITY], &due, 1.0));
+        assert!(!agrees(DType::BF16, &[f32::NAN, -1.0, f32::INFINITY], &due, 1.0));
+        assert!(!agrees(DType::BF16, &[1.0, -1.0, 7.0], &due, 1.0));
+        assert!(!agrees(DType::F32, &[2.0, -1e9], &[1.0, -1e9], 1.0));
     }
 }
