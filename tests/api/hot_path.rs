@@ -44,28 +44,29 @@ fn allocated_by(ctx: &Context, op: Op, grid: Option<Grid2d>, linear: &Linear, m:
     ALLOCATED.get() - before
 }
 
+/// A context's workspace only grows, so each case needs a context in which nothing else was reserved.
+fn reserve_and_call(domain: Domain, op: Op, unfused: bool) {
+    let ctx = Context::builder().backend(Backend::Cpu).threads(1).join(domain).unwrap();
+    let ctx = if unfused { ctx.unfused() } else { ctx };
+    // Rows are long on the side that travels, so that every workspace is large.
+    let weight = ctx.zeros(DType::BF16, if op.sums() { &[2048, 16] } else { &[16, 2048] }).unwrap();
+    let linear = Linear::nk(&weight);
+    let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| Grid2d::new(1, 2, true));
+    grid.map_or_else(|| ctx.reserve(op, &linear, 1200), |grid| ctx.reserve_2d(grid, &linear, 1200)).unwrap();
+    for m in [2, 1200, 514] {
+        // A plan takes some bytes, but far fewer than the smallest of these workspaces.
+        assert!(allocated_by(&ctx, op, grid, &linear, m) < 256 << 10, "{op} on {m} rows");
+        assert_eq!(allocated_by(&ctx, op, grid, &linear, m), 0, "{op} on {m} rows");
+    }
+}
+
 #[test]
 fn a_reserved_call_needs_no_workspace_and_a_repeated_one_allocates_nothing() {
-    let rank_main = |domain| {
-        let fused = Context::builder().backend(Backend::Cpu).threads(1).join(domain).unwrap();
-        let weight = fused.zeros(DType::BF16, &[2048, 16]).unwrap();
-        let linear = Linear::nk(&weight);
-        for (ctx, op) in [fused.clone(), fused.unfused()].iter().flat_map(|ctx| Op::FUSED.map(|op| (ctx, op)))
-        {
-            let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| Grid2d::new(1, 2, true));
-            grid.map_or_else(|| ctx.reserve(op, &linear, 1200), |grid| ctx.reserve_2d(grid, &linear, 1200))
-                .unwrap();
-            for m in [2, 1200, 514] {
-                // A plan takes some bytes, but far fewer than the smallest of these workspaces.
-                assert!(allocated_by(ctx, op, grid, &linear, m) < 256 << 10, "{op} on {m} rows");
-                assert_eq!(allocated_by(ctx, op, grid, &linear, m), 0, "{op} on {m} rows");
+    for (op, unfused) in Op::FUSED.into_iter().flat_map(|op| [(op, false), (op, true)]) {
+        std::thread::scope(|scope| {
+            for domain in Domain::threads(2).unwrap() {
+                scope.spawn(move || reserve_and_call(domain, op, unfused));
             }
-        }
-    };
-    let ranks: Vec<_> = Domain::threads(2)
-        .unwrap()
-        .into_iter()
-        .map(|domain| std::thread::spawn(move || rank_main(domain)))
-        .collect();
-    ranks.into_iter().for_each(|rank| rank.join().unwrap());
+        });
+    }
 }
