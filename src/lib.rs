@@ -60,6 +60,7 @@ struct Manual;
 /// For the command and the other front doors of this workspace; not part of the stable interface.
 #[doc(hidden)]
 pub mod __private {
+    pub use crate::context::check_support;
     pub use crate::deferred::Deferred;
     pub use coc_core::{interrupt, limits};
     pub use coc_cpu_backend::{available_memory, random_token};

@@ -1,17 +1,21 @@
 //! The conformance suite on the CPU backend, with threads as ranks.
 
-use coc_conformance::suite::{Outcome, checks};
+use coc_conformance::suite::{Outcome, Suite};
+use coc_ops::Context;
 use coc_ops::mock::MockDomains;
 
 fn passes(size: usize, threads: usize, filter: &str) {
     let ranks = MockDomains::new(size).configure(|builder| builder.threads(threads));
     let counts = ranks.run(|ctx| {
-        let checks = checks(&ctx);
-        let chosen: Vec<_> = checks.iter().filter(|check| check.name.contains(filter)).collect();
-        for check in &chosen {
-            assert_eq!(check.run(&ctx, 0).unwrap(), Outcome::Passed, "{}", check.name);
+        let (suite, mut passed) = (Suite::new(ctx, Context::builder()), 0);
+        for check in suite.checks().iter().filter(|check| check.name.contains(filter)) {
+            match suite.run(check, 0).unwrap() {
+                Outcome::Passed => passed += 1,
+                Outcome::Skipped(_) if size == 1 => {}
+                outcome => panic!("{}: {outcome:?}", check.name),
+            }
         }
-        chosen.len()
+        passed
     });
     assert!(counts.unwrap()[0] >= 3);
 }

@@ -1,14 +1,18 @@
 //! The command line.
 
-use std::fmt;
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
+use std::{env, fmt};
 
 use clap::{Args, Parser, Subcommand};
 use coc_ops::__private::limits::{MAX_EXTENT, MAX_RANKS, MAX_THREADS, MAX_TIMEOUT};
 use coc_ops::{Backend, DType, Op, Reduction, WeightLayout};
+
+use crate::bad_input;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Tensor-parallel linear layers: a matmul fused with its collective.
 ///
@@ -52,9 +56,9 @@ pub struct Common {
     /// The CPU backend's threads for each rank [default: the cores, shared evenly]
     #[arg(long, global = true, value_parser = count::<MAX_THREADS>)]
     pub threads: Option<usize>,
-    /// The seconds that any wait for other ranks may last
-    #[arg(long, global = true, default_value = "60", value_parser = seconds, value_name = "SECONDS")]
-    pub timeout: Duration,
+    /// The seconds that a wait may see no progress [default: COC_TIMEOUT, else 60]
+    #[arg(long, global = true, value_parser = seconds, value_name = "SECONDS")]
+    timeout: Option<Duration>,
     /// Print one JSON object a line
     #[arg(long, global = true)]
     pub json: bool,
@@ -145,6 +149,18 @@ pub struct CheckArgs {
     /// Another seed gives other shapes and data
     #[arg(long, default_value_t = 0)]
     pub seed: u64,
+}
+
+impl Common {
+    /// The flag's timeout, else that of `COC_TIMEOUT`, else the default.
+    pub fn timeout(&self) -> anyhow::Result<Duration> {
+        match (self.timeout, env::var_os("COC_TIMEOUT").filter(|text| !text.is_empty())) {
+            (Some(timeout), _) => Ok(timeout),
+            (None, Some(text)) => seconds(text.to_string_lossy().trim())
+                .map_err(|reason| bad_input(format!("COC_TIMEOUT is {text:?}: {reason}"))),
+            (None, None) => Ok(DEFAULT_TIMEOUT),
+        }
+    }
 }
 
 impl Metadata {

@@ -26,10 +26,14 @@ enum Status {
 }
 
 fn main() -> ExitCode {
+    #[cfg(unix)]
+    set_signal_actions();
     let cli = Cli::parse();
     let level =
         std::env::var("COC_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(tracing::Level::WARN);
-    tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).without_time().init();
+    let logger = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).without_time();
+    // It would report a failed write on the same stderr, and panic when that failed too.
+    logger.log_internal_errors(false).init();
 
     let status = match &cli.command {
         Command::Bench(args) => bench::main(&cli.common, args),
@@ -47,6 +51,17 @@ fn main() -> ExitCode {
         }
     });
     ExitCode::from(status as u8)
+}
+
+/// With SIGCHLD left ignored by a parent, the ranks' exit statuses would be lost. With SIGXFSZ ignored, a
+/// write past `ulimit -f` is an error that we can name.
+#[cfg(unix)]
+fn set_signal_actions() {
+    // SAFETY: neither call installs a handler.
+    unsafe {
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+    }
 }
 
 /// An error in what the user gave.

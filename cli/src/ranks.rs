@@ -1,12 +1,13 @@
 //! Starting the ranks, and joining as one of them.
 
 use std::process::{Child, Command, ExitStatus, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Context as _, Result};
+use coc_core::Stopwatch;
 use coc_ops::__private::{available_memory, random_token};
-use coc_ops::{Backend, Context, Domain, Reduction};
+use coc_ops::{Backend, Context, ContextBuilder, Domain, Reduction};
 
 use crate::args::Common;
 use crate::{Status, bad_input, report};
@@ -21,6 +22,7 @@ const POLL: Duration = Duration::from_millis(5);
 pub struct Ranks<'a> {
     common: &'a Common,
     pub size: usize,
+    timeout: Duration,
     launched: bool,
     /// The ranks that share this host's memory.
     local_size: usize,
@@ -41,7 +43,7 @@ impl<'a> Ranks<'a> {
             return Err(bad_input(format!("{first} gives {size} ranks, but {other} has {other_size}")));
         }
         let local_size = domain.and_then(|domain| domain.ranks_on_host()).unwrap_or(size);
-        Ok(Self { common, size, launched, local_size })
+        Ok(Self { common, size, timeout: common.timeout()?, launched, local_size })
     }
 
     /// Refuses `what` at once if this host cannot give each of its ranks `bytes`. Linux would promise
@@ -92,12 +94,15 @@ impl<'a> Ranks<'a> {
         command.spawn()
     }
 
+    /// What the flags ask of a context.
+    pub fn builder(&self) -> ContextBuilder {
+        let builder = Context::builder().backend(self.common.backend).timeout(self.timeout);
+        self.common.threads.map_or(builder.clone(), |threads| builder.threads(threads))
+    }
+
     /// Joins the domain `name` as this process's rank.
     pub fn join(&self, name: &str, reduction: Option<Reduction>, checked: bool) -> Result<Context> {
-        let Common { backend, threads, timeout, .. } = *self.common;
-        let builder = Context::builder().backend(backend).timeout(timeout).checked(checked);
-        let builder = builder.reduction(reduction.unwrap_or_default());
-        let builder = threads.map_or(builder.clone(), |threads| builder.threads(threads));
+        let builder = self.builder().reduction(reduction.unwrap_or_default()).checked(checked);
         Ok(builder.join(Domain::from_env()?.named(name)?)?)
     }
 }
@@ -142,7 +147,7 @@ struct Children(Vec<Option<Child>>);
 impl Children {
     /// The status of the first rank to fail.
     fn wait(&mut self) -> Result<Status> {
-        let mut failure: Option<(usize, Status, Instant)> = None;
+        let mut failure: Option<(usize, Status, Stopwatch)> = None;
         while self.0.iter().any(Option::is_some) {
             thread::sleep(POLL);
             for (rank, slot) in self.0.iter_mut().enumerate() {
@@ -151,10 +156,12 @@ impl Children {
                 let status = status_of(rank, exit);
                 // Bad input on one rank shows as a mere failure on the others.
                 if status != Status::Right && (failure.is_none() || status == Status::BadInput) {
-                    failure = Some((rank, status, Instant::now()));
+                    failure = Some((rank, status, Stopwatch::start()));
                 }
             }
-            if let Some((rank, ..)) = failure.filter(|(.., since)| since.elapsed() > GRACE) {
+            if let Some((rank, _, since)) = &mut failure
+                && since.elapsed() > GRACE
+            {
                 report::note(format_args!(
                     "error: rank {rank} failed; ending the ranks that are still running"
                 ));

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use coc_conformance::case::{Case, NamedTensor, OutputFile};
-use coc_conformance::{Outputs, Tolerance, run_case};
+use coc_conformance::{HostTensor, Outputs, Tolerance, run_case};
 use coc_ops::{Context, Op};
 use serde_json::json;
 
@@ -29,7 +29,7 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
             report::note(format_args!("warning: {name}: ignoring the tensors {}", ignored.join(", ")));
         }
         let got = run_case(&ctx, &case, [0; 4])?;
-        let wrong: u64 = share_count(&ctx, count_wrong(&ctx, &case, &got))?.iter().sum();
+        let wrong: u64 = share_count(&ctx, count_wrong(&ctx, &case, &got)?)?.iter().sum();
         let flops = share_count(&ctx, got.flops)?;
         let results = output.as_ref().map(|_| gather_results(&ctx, &case, &got)).transpose()?;
         let unexpected_flops = case.expected_flops.as_ref().filter(|&expected| *expected != flops);
@@ -64,17 +64,31 @@ fn bytes_for_a_rank(case: &Case, writes_results: bool) -> u128 {
         shared += size * (tensors.input.count() + tensors.weight.count()) as u128;
         shared += expected.map(|expected| 8 * expected.values.len() as u128).sum::<u128>();
         shared += if writes_results { 2 * size * results } else { 0 };
-        own = own.max(size * (k * n + 3 * results) + 16 * m * k);
+        own = own.max(size * (k * n + 3 * results) + 16 * m * k + 8 * m * n);
     }
     2 * shared + own
 }
 
-fn count_wrong(ctx: &Context, case: &Case, got: &Outputs) -> u64 {
+/// Collective. The tolerance's scale takes a matmul in float64, so it is worked out only if a verdict rests on it.
+fn output_tolerance(ctx: &Context, case: &Case, output: &HostTensor) -> Result<Tolerance> {
+    if case.exact {
+        return Ok(Tolerance::NONE);
+    }
+    let at = |scale: f64| Tolerance::promised(case.dtype(), ctx.reduction(), scale);
+    let (least, most) = case.scale_bounds(ctx.rank()).into_inner();
+    let is_open = case.ranks[ctx.rank()].expected.as_ref().is_some_and(|expected| {
+        let wrong = |scale| at(scale).check(output, |index| expected.values[index]).0;
+        wrong(least) != wrong(most)
+    });
+    // All ranks work it out, so that none times out while it waits for another.
+    let any_open = share_count(ctx, is_open.into())?.contains(&1);
+    Ok(at(if any_open { case.scale(ctx.rank()) } else { least }))
+}
+
+/// Collective.
+fn count_wrong(ctx: &Context, case: &Case, got: &Outputs) -> Result<u64> {
     let (rank, own) = (ctx.rank(), &case.ranks[ctx.rank()]);
-    let tolerance = match &own.expected {
-        Some(_) if !case.exact => Tolerance::promised(case.dtype(), ctx.reduction(), case.scale(rank)),
-        _ => Tolerance::NONE,
-    };
+    let tolerance = output_tolerance(ctx, case, &got.output)?;
     // Gathered rows are copies, but the expected ones may have been stored before rounding.
     let rounding = if case.exact { Tolerance::NONE } else { Tolerance::ROUNDING };
     let results = [
@@ -92,7 +106,7 @@ fn count_wrong(ctx: &Context, case: &Case, got: &Outputs) -> u64 {
             total += wrong as u64;
         }
     }
-    total
+    Ok(total)
 }
 
 /// Collective. Each result has the shape of its expected values, or else two dimensions.

@@ -24,7 +24,9 @@ fn rows(arguments: &[&str]) -> Vec<Value> {
 fn conforms(size: &str, reduction: &str) {
     let arguments = ["--backend", "cuda", "--world-size", size, "--reduction", reduction, "--timeout", "300"];
     let (printed, noted) = coc(&[&["check"], &arguments[..]].concat());
-    assert!(printed.contains("graph replay") && printed.ends_with(" 0 failed, 0 unsupported\n"), "{printed}");
+    let skipped = if size == "1" { 10 } else { 0 };
+    assert!(printed.ends_with(&format!(" 0 failed, 0 unsupported, {skipped} skipped\n")), "{printed}");
+    assert!(["graph replay", "stream switch", "stuck work"].iter().all(|name| printed.contains(name)));
     assert!(printed.contains("cuda (stand-in libraries)") && noted.contains("no hardware is tested"));
 }
 
@@ -43,6 +45,17 @@ conformance! {
     two_ranks_conform: "2" "exact",
     three_ranks_conform: "3" "fast",
     four_ranks_conform: "4" "exact",
+}
+
+#[test]
+fn the_check_of_overlapped_plans_gets_them_on_four_ranks() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_coc"));
+    let words = "check --backend cuda --world-size 4 --reduction fast --filter".split(' ');
+    let output = command.args(words).arg("aligned shapes bf16").env("COC_LOG", "debug").output().unwrap();
+    let noted = String::from_utf8_lossy(&output.stderr);
+    let plans: Vec<_> = noted.lines().filter(|line| line.contains("rank 0 plans")).collect();
+    assert!(output.status.success() && plans.len() == 10, "{noted}");
+    assert!(plans.iter().all(|plan| plan.contains("Overlapped")), "{plans:#?}");
 }
 
 #[test]

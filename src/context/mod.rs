@@ -7,8 +7,10 @@
 //! | `memory` | tensors and copies |
 //! | `tune` | timing the candidate plans |
 //! | `layer_support` | scratch memory and other needs of the layers |
+//! | `check_support` | the needs of the conformance suite |
 //! | `dispatch` | the path that every call takes: check, plan, take a turn, enqueue |
 
+pub mod check_support;
 mod custom;
 mod dispatch;
 mod layer_support;

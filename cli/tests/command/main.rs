@@ -4,6 +4,8 @@ mod bench;
 mod run;
 #[cfg(target_os = "linux")]
 mod signals;
+#[cfg(target_os = "linux")]
+mod surroundings;
 mod tune;
 
 use std::ffi::OsStr;
@@ -57,6 +59,17 @@ fn check_passes_with_processes_as_ranks() {
     let rows = ended.objects();
     assert!(rows.len() > 60);
     assert!(rows.iter().all(|row| row["outcome"] == "passed" && row["world_size"] == 3));
+}
+
+#[test]
+fn a_check_that_needs_peers_is_skipped_on_one_rank_and_is_no_pass() {
+    let rows = coc_with("check --backend cpu --world-size 1 --json --filter abort").expect(3, &[]).objects();
+    assert_eq!(rows.len(), 3);
+    assert!(
+        rows.iter().all(|row| row["outcome"] == "skipped" && row["detail"] == "it needs two ranks or more")
+    );
+    let printed = coc_with("check --backend cpu --world-size 1 --filter refuse").expect(0, &[]).stdout;
+    assert!(printed.ends_with("1 passed, 0 failed, 0 unsupported, 1 skipped\n"), "{printed}");
 }
 
 #[test]

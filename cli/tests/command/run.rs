@@ -214,3 +214,45 @@ fn paths_that_cannot_work_are_refused_before_anything_runs() {
     coc(["run", "--exact", case]).expect(0, &[]);
     coc(["run", case, "--output", case]).expect(2, &["overwrite"]);
 }
+
+/// A case of one rank, whose input is `[4, 64]` and whose weight is `[6, 64]` and all ones.
+fn product_of_ones(input: impl Fn(usize) -> f32, bias: [f32; 6], expected: impl Fn(usize) -> f32) -> Vec<u8> {
+    let tensor = |name: &str, shape: [usize; 2], element: &dyn Fn(usize) -> f32| {
+        let bytes = (0..shape[0] * shape[1]).flat_map(|index| element(index).to_le_bytes()).collect();
+        (format!("rank0.{name}"), (Dtype::F32, shape.to_vec(), bytes))
+    };
+    let tensors = [
+        tensor("input", [4, 64], &input),
+        tensor("weight", [6, 64], &|_| 1.0),
+        tensor("bias", [1, 6], &|col| bias[col]),
+        tensor("expected", [4, 6], &expected),
+    ];
+    let draft = Draft { metadata: HashMap::new(), tensors: tensors.into() };
+    draft.set("op", "pure_matmul").set("weight_layout", "nk").bytes()
+}
+
+#[test]
+fn a_masking_bias_hides_no_error_in_the_other_columns() {
+    for mask in [-1e9, f32::MIN] {
+        let bias = [0.0, 0.0, 0.0, 0.0, 0.0, mask];
+        let case = |error: f32| product_of_ones(|_| 1.0, bias, |index| 64.0 + error + bias[index % 6]);
+        run(&case(0.0), "").0.expect(0, &[]);
+        assert_eq!(run(&case(1.0), "").0.expect(1, &[]).objects()[0]["wrong"], 20);
+    }
+}
+
+/// Only the first row is not 0, and the sums' rms is 32. With every second input negated they cancel, and
+/// the operands' figure of 4 counts.
+#[test]
+fn the_tolerance_has_the_scale_of_the_sums_themselves() {
+    for (sign, error, wrong) in [(1.0, 31.0, 0), (1.0, 33.0, 1), (-1.0, 3.0, 0), (-1.0, 5.0, 1)] {
+        let input = |index: usize| f32::from(index < 64) * [1.0, sign][index % 2];
+        let expected = |index: usize| match index {
+            ..6 => 32.0 * (1.0 + sign),
+            23 => 2e-5 * error,
+            _ => 0.0,
+        };
+        let (ended, _) = run(&product_of_ones(input, [0.0; 6], expected), "");
+        assert_eq!(ended.expect(wrong, &[]).objects()[0]["wrong"], wrong);
+    }
+}

@@ -1,15 +1,12 @@
 //! The operations in float64, written from their definitions. It uses no code of the library.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use coc_ops::{Activation, Grid2d, Op, WeightLayout};
 
 use crate::case::Case;
 use crate::{HostTensor, Values};
-
-/// The multiplications that are spent on the typical size of a result whose values are given.
-const SCALE_BUDGET: usize = 1 << 26;
 
 /// What one rank must get.
 pub struct Expected {
@@ -17,7 +14,7 @@ pub struct Expected {
     pub output: Values,
     /// The stacked inputs that it multiplies.
     pub gathered: Values,
-    /// The typical size of a result, for the tolerance.
+    /// The typical size of a sum before its bias, for the tolerance.
     pub scale: f64,
 }
 
@@ -55,14 +52,14 @@ pub fn kept_rows(op: Op, m: usize, summing: &[usize], rank: usize) -> Range<usiz
     }
 }
 
-/// `activation` by its formula.
+/// `activation` by its formula, in a form that does not cancel where `x` is negative.
 pub fn activate(activation: Activation, x: f64) -> f64 {
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
     match activation {
         Activation::Relu if x < 0.0 => 0.0,
         Activation::LeakyRelu if x < 0.0 => 0.01 * x,
-        Activation::Gelu => 0.5 * x * (1.0 + libm::erf(x * FRAC_1_SQRT_2)),
-        Activation::GeluTanh => 0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh()),
+        Activation::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
+        Activation::GeluTanh => x * sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)),
         Activation::QuickGelu => x * sigmoid(1.702 * x),
         Activation::Sigmoid => sigmoid(x),
         Activation::Silu => x * sigmoid(x),
@@ -104,47 +101,51 @@ impl Case {
         self.groups(rank).0.iter().flat_map(|&member| self.ranks[member].input.to_values().values).collect()
     }
 
-    /// Every `step`th row of the rank's results before activation and scattering, and their typical size.
-    fn before_activation(&self, rank: usize, step: usize) -> (Vec<f64>, f64) {
-        let ((m, _, n), (_, summing)) = (self.extents(rank), self.groups(rank));
-        let mut sums = vec![0.0; m.div_ceil(step) * n];
-        let (mut inputs, mut total_k) = (Vec::new(), 0);
-        for &member in &summing {
-            let k = self.extents(member).1;
-            let x: Vec<f64> =
-                self.stacked_inputs(member).chunks(k.max(1)).step_by(step).flatten().copied().collect();
-            add_product(&mut sums, &x, &self.ranks[member].weight, self.layout);
-            inputs.extend(x);
-            total_k += k;
+    /// The rank's sums before bias, activation and scattering.
+    fn sums(&self, rank: usize) -> Vec<f64> {
+        let (m, _, n) = self.extents(rank);
+        let mut sums = vec![0.0; m * n];
+        for member in self.groups(rank).1 {
+            add_product(&mut sums, &self.stacked_inputs(member), &self.ranks[member].weight, self.layout);
         }
-        if let Some(bias) = &self.ranks[rank].bias {
-            sums.iter_mut().enumerate().for_each(|(index, sum)| *sum += bias.at(index % n));
-        }
-        let weights = summing.iter().map(|&member| &self.ranks[member].weight);
-        let weights = weights.flat_map(|weight| (0..weight.count()).map(|index| weight.at(index)));
-        let scale =
-            rms(sums.iter().copied()).max((total_k as f64).sqrt() * rms(inputs.into_iter()) * rms(weights));
-        (sums, scale)
+        sums
     }
 
     /// What `rank` must get, by the definition of the op.
     pub fn reference(&self, rank: usize) -> Expected {
-        let ((m, k, n), (sums, scale)) = (self.extents(rank), self.before_activation(rank, 1));
+        let ((m, k, n), sums) = (self.extents(rank), self.sums(rank));
         let rows = kept_rows(self.op, m, &self.groups(rank).1, rank);
-        let values =
-            sums[rows.start * n..rows.end * n].iter().map(|&sum| activate(self.activation, sum)).collect();
+        let bias = |index: usize| self.ranks[rank].bias.as_ref().map_or(0.0, |bias| bias.at(index % n));
+        let values = (rows.start * n..rows.end * n)
+            .map(|index| activate(self.activation, sums[index] + bias(index)))
+            .collect();
         Expected {
             output: Values { shape: vec![rows.len(), n], values },
             gathered: Values { shape: vec![m, k], values: self.stacked_inputs(rank) },
-            scale,
+            scale: rms(sums.into_iter()).max(*self.scale_bounds(rank).start()),
         }
     }
 
-    /// The typical size of the rank's results. For a large case it is taken from evenly spaced rows.
+    /// The typical size of the rank's sums. The bias has no part in it, or a masked column would hide
+    /// any error in the others.
     pub fn scale(&self, rank: usize) -> f64 {
-        let (m, _, n) = self.extents(rank);
-        let total_k: usize = self.groups(rank).1.iter().map(|&member| self.extents(member).1).sum();
-        let rows = (SCALE_BUDGET / (total_k * n).max(1)).max(4);
-        self.before_activation(rank, m.div_ceil(rows).max(1)).1
+        rms(self.sums(rank).into_iter()).max(*self.scale_bounds(rank).start())
     }
+
+    /// Bounds on [`scale`](Self::scale) that take no matmul.
+    pub fn scale_bounds(&self, rank: usize) -> RangeInclusive<f64> {
+        let summing = self.groups(rank).1;
+        let total_k = summing.iter().map(|&member| self.extents(member).1).sum::<usize>() as f64;
+        let inputs = summing.iter().flat_map(|&member| self.groups(member).0);
+        let inputs = inputs.flat_map(|member| elements(&self.ranks[member].input));
+        let weights = summing.iter().flat_map(|&member| elements(&self.ranks[member].weight));
+        let all_finite = inputs.clone().chain(weights.clone()).all(f64::is_finite);
+        let unit = rms(inputs) * rms(weights);
+        // The upper bound is the Cauchy-Schwarz inequality.
+        total_k.sqrt() * unit..=if all_finite { total_k * unit } else { f64::INFINITY }
+    }
+}
+
+fn elements(tensor: &HostTensor) -> impl Iterator<Item = f64> + Clone {
+    (0..tensor.count()).map(|index| tensor.at(index))
 }

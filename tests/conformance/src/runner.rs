@@ -113,27 +113,62 @@ pub fn call_op<'a>(
     }
 }
 
+/// This rank's part of a case, on the device.
+pub(crate) struct StagedCase<'a> {
+    case: &'a Case,
+    input: Staged,
+    weight: Staged,
+    bias: Option<Tensor>,
+    output: Staged,
+    gathered: Option<Staged>,
+    flops: u64,
+}
+
+impl<'a> StagedCase<'a> {
+    /// The input, weight, output and gathered output get `margins` foreign columns on either side.
+    pub fn new(ctx: &Context, case: &'a Case, margins: [usize; 4]) -> Result<Self> {
+        let (own, (m, k, _)) = (&case.ranks[ctx.rank()], case.extents(ctx.rank()));
+        let second = case.op == Op::AllGatherMatmulV2;
+        Ok(Self {
+            case,
+            input: Staged::input(ctx, &own.input, margins[0])?,
+            weight: Staged::input(ctx, &own.weight, margins[1])?,
+            bias: own.bias.as_ref().map(|bias| bias.upload(ctx)).transpose()?,
+            output: Staged::output(ctx, case.dtype(), case.output_extents(ctx.rank()), margins[2])?,
+            gathered: second.then(|| Staged::output(ctx, case.dtype(), (m, k), margins[3])).transpose()?,
+            flops: 0,
+        })
+    }
+
+    /// Collective: queues the call.
+    pub fn call(&mut self, ctx: &Context) -> Result<()> {
+        let case = self.case;
+        let linear = Linear::new(self.weight.view()?, case.layout)
+            .activation(case.activation)
+            .uneven(case.is_uneven());
+        let linear = self.bias.as_ref().map_or(linear, |bias| linear.bias(bias));
+        let before = ctx.flops().of(case.op);
+        let gathered = self.gathered.as_mut().map(Staged::view_mut).transpose()?;
+        call_op(ctx, (case.op, case.grid), self.input.view()?, &linear, self.output.view_mut()?, gathered)?;
+        self.flops = ctx.flops().of(case.op) - before;
+        Ok(())
+    }
+
+    /// Waits for the call's results.
+    pub fn outputs(&self, ctx: &Context) -> Result<Outputs> {
+        ctx.synchronize()?;
+        Ok(Outputs {
+            output: self.output.result(ctx)?,
+            gathered: self.gathered.as_ref().map(|gathered| gathered.result(ctx)).transpose()?,
+            flops: self.flops,
+        })
+    }
+}
+
 /// Collective: runs this rank's part of `case`. The input, weight, output and gathered output get
 /// `margins` foreign columns on either side.
 pub fn run_case(ctx: &Context, case: &Case, margins: [usize; 4]) -> Result<Outputs> {
-    let (own, (m, k, _)) = (&case.ranks[ctx.rank()], case.extents(ctx.rank()));
-    let input = Staged::input(ctx, &own.input, margins[0])?;
-    let weight = Staged::input(ctx, &own.weight, margins[1])?;
-    let bias = own.bias.as_ref().map(|bias| bias.upload(ctx)).transpose()?;
-    let mut output = Staged::output(ctx, case.dtype(), case.output_extents(ctx.rank()), margins[2])?;
-    let second = case.op == Op::AllGatherMatmulV2;
-    let mut gathered = second.then(|| Staged::output(ctx, case.dtype(), (m, k), margins[3])).transpose()?;
-
-    let linear =
-        Linear::new(weight.view()?, case.layout).activation(case.activation).uneven(case.is_uneven());
-    let linear = bias.as_ref().map_or(linear, |bias| linear.bias(bias));
-    let before = ctx.flops().of(case.op);
-    let gathered_view = gathered.as_mut().map(Staged::view_mut).transpose()?;
-    call_op(ctx, (case.op, case.grid), input.view()?, &linear, output.view_mut()?, gathered_view)?;
-    ctx.synchronize()?;
-    Ok(Outputs {
-        output: output.result(ctx)?,
-        gathered: gathered.map(|gathered| gathered.result(ctx)).transpose()?,
-        flops: ctx.flops().of(case.op) - before,
-    })
+    let mut staged = StagedCase::new(ctx, case, margins)?;
+    staged.call(ctx)?;
+    staged.outputs(ctx)
 }

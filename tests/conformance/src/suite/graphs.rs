@@ -1,41 +1,44 @@
 //! Calls that are captured in a CUDA graph on a stream of the engine's, and replayed with new inputs.
 
-use coc_ops::__private::EngineStream;
-use coc_ops::{Linear, Op, Result};
+use coc_ops::__private::{EngineStream, check_support};
+use coc_ops::{Context, Linear, Op, Result};
 
 use super::{Extents, Listed, Trial, random_case};
 use crate::{HostTensor, Staged, Tolerance, call_op};
 
 pub(super) const CHECKS: &[Listed] = &[
     ("graph replay at decode sizes", decode_sizes),
-    ("graph replay of an overlapped call", overlapped),
     ("graph replay from the per-thread stream", per_thread),
 ];
+pub(super) const OVERLAPPED: &[Listed] = &[("graph replay of an overlapped call", overlapped)];
 
 const DECODE: Extents = Extents { m: 8, k: 64, n: 48, uneven: false };
 
 fn decode_sizes(trial: &mut Trial) -> Result<()> {
     let stream = EngineStream::new(trial.ctx.device())?;
-    Op::FUSED.into_iter().try_for_each(|op| replay(trial, &stream, op, DECODE))
+    Op::FUSED.into_iter().try_for_each(|op| replay(trial, trial.ctx, &stream, op, DECODE))
 }
 
 /// On a thread of NCCL's, this handle would name another stream.
 fn per_thread(trial: &mut Trial) -> Result<()> {
     let stream = EngineStream::per_thread(trial.ctx.device())?;
-    replay(trial, &stream, Op::MatmulAllReduce, DECODE)
+    replay(trial, trial.ctx, &stream, Op::MatmulAllReduce, DECODE)
 }
 
 fn overlapped(trial: &mut Trial) -> Result<()> {
     let stream = EngineStream::new(trial.ctx.device())?;
-    // About the least that the cost model cuts in two.
-    replay(trial, &stream, Op::MatmulAllReduce, Extents { m: 512, k: 3, n: 4104, uneven: true })
+    let (ctx, extents) =
+        (check_support::overlapped(trial.ctx, 2), Extents { m: 16 * trial.ctx.size(), ..DECODE });
+    [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul]
+        .into_iter()
+        .try_for_each(|op| replay(trial, &ctx, &stream, op, extents))
 }
 
-fn replay(trial: &mut Trial, stream: &EngineStream, op: Op, extents: Extents) -> Result<()> {
+fn replay(trial: &mut Trial, ctx: &Context, stream: &EngineStream, op: Op, extents: Extents) -> Result<()> {
     let (dtype, rank) = (trial.dtype, trial.ctx.rank());
     let mut case = random_case(&mut trial.rng, op, dtype, trial.ctx.size(), extents, true);
     // SAFETY: the stream is on this device, and outlives the handle and all work; each replay is waited for.
-    let ctx = &unsafe { trial.ctx.on_stream(stream.handle()) };
+    let ctx = &unsafe { ctx.on_stream(stream.handle()) };
 
     let (own, (m, k, _)) = (&case.ranks[rank], case.extents(rank));
     let (mut input, weight) = (own.input.upload(ctx)?, own.weight.upload(ctx)?);

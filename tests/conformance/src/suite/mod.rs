@@ -1,19 +1,27 @@
 //! The conformance suite. Every rank runs it on its own context, of any backend and any size.
 
+mod aborts;
+mod catalog;
 mod collectives;
+mod domains;
+mod engine;
 mod fused;
 #[cfg(feature = "cuda")]
 mod graphs;
+mod kernels;
 mod known_faults;
 mod random;
 mod refusals;
 
 use std::fmt::Display;
+use std::thread::ScopedJoinHandle;
 
-use coc_ops::{Backend, Context, DType, ErrorKind, Op, Reduction, Result};
+use coc_ops::{Backend, Context, DType, ErrorKind, Reduction, Result};
 
 use crate::case::Case;
-use crate::{HostTensor, Tolerance, run_case};
+use crate::{HostTensor, Outputs, Tolerance, run_case};
+use catalog::Needs;
+pub use domains::Suite;
 pub use random::{Extents, random_case};
 
 /// How a check ended. It is the same on all ranks.
@@ -23,8 +31,10 @@ pub enum Outcome {
     Passed,
     /// What was wrong, on the first rank that saw something.
     Failed(String),
-    /// Why the backend cannot compute it.
+    /// Why the backend cannot compute it, where its manual says so.
     Unsupported(String),
+    /// Why it would test nothing here.
+    Skipped(String),
 }
 
 /// One named check.
@@ -32,6 +42,7 @@ pub struct Check {
     /// What it checks, and in which dtype.
     pub name: String,
     dtype: DType,
+    needs: Needs,
     body: Body,
 }
 
@@ -40,6 +51,7 @@ type Listed = (&'static str, fn(&mut Trial) -> Result<()>);
 
 /// One rank's run of a check. What is wrong is noted and not returned, so that ranks stay in step.
 struct Trial<'a> {
+    suite: &'a Suite,
     ctx: &'a Context,
     dtype: DType,
     /// The same sequence on all ranks.
@@ -47,49 +59,45 @@ struct Trial<'a> {
     fault: Option<String>,
 }
 
-/// The checks that apply to `ctx`. It must compare calls across ranks: on a device, in checked mode.
-pub fn checks(ctx: &Context) -> Vec<Check> {
-    let mut checks = Vec::new();
-    for &dtype in DType::ALL {
-        let mut add =
-            |name: &str, body: Body| checks.push(Check { name: format!("{name} {dtype}"), dtype, body });
-        for op in Op::FUSED {
-            add(op.name(), Box::new(move |trial| fused::random_calls(trial, op)));
-        }
-        let exact_only = if is_exact(ctx) { known_faults::EXACT_SUMS } else { &[] };
-        // These move much data or close domains, and no dtype takes another path through them.
-        let once = if dtype == DType::BF16 { [fused::LARGE, refusals::CHECKS].concat() } else { Vec::new() };
-        for (name, body) in
-            [fused::CHECKS, collectives::CHECKS, known_faults::CHECKS, exact_only, &once].concat()
-        {
-            add(name, Box::new(body));
-        }
-        #[cfg(feature = "cuda")]
-        if ctx.backend() == Backend::Cuda && dtype == DType::BF16 {
-            graphs::CHECKS.iter().for_each(|&(name, body)| add(name, Box::new(body)));
-        }
-    }
-    checks
-}
-
 fn is_exact(ctx: &Context) -> bool {
     ctx.reduction() == Reduction::Exact || ctx.backend() == Backend::Cpu
 }
 
-impl Check {
+/// A thread's result. Its panic goes on in this thread.
+fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+impl Suite {
     /// Collective. An error means that the domain is closed, and that no further check can run.
-    pub fn run(&self, ctx: &Context, seed: u64) -> Result<Outcome> {
-        let seed = self
+    pub fn run(&self, check: &Check, seed: u64) -> Result<Outcome> {
+        if check.needs.peers && self.ctx.size() == 1 {
+            return Ok(Outcome::Skipped("it needs two ranks or more".to_owned()));
+        }
+        self.attempt(check, seed).inspect_err(|error| self.ctx.abort(&error.to_string()))
+    }
+
+    fn attempt(&self, check: &Check, seed: u64) -> Result<Outcome> {
+        let ctx = if check.needs.default_mode { self.default_mode()? } else { &self.ctx };
+        let seed = check
             .name
             .bytes()
             .fold(seed ^ ctx.size() as u64, |seed, byte| seed.wrapping_mul(31) ^ u64::from(byte));
-        let mut trial = Trial { ctx, dtype: self.dtype, rng: fastrand::Rng::with_seed(seed), fault: None };
-        let unsupported = match (self.body)(&mut trial) {
+        let rng = fastrand::Rng::with_seed(seed);
+        let mut trial = Trial { suite: self, ctx, dtype: check.dtype, rng, fault: None };
+        let unsupported = match (check.body)(&mut trial) {
             Ok(()) => None,
-            Err(error) if error.kind() == ErrorKind::Unsupported => Some(error.to_string()),
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                let backend = ctx.backend();
+                trial.expect(
+                    check.may_be_unsupported(backend),
+                    format_args!("the {backend} backend should support this, but: {error}"),
+                );
+                Some(error.to_string())
+            }
             Err(error) => {
                 ctx.abort(&error.to_string());
-                return Err(error.context(&self.name));
+                return Err(error);
             }
         };
         let faults = ctx.all_gather_bytes(trial.fault.unwrap_or_default().as_bytes())?;
@@ -127,11 +135,11 @@ impl Trial<'_> {
         );
     }
 
-    /// In exact mode, all ranks of an all-reduce must have the same bits.
-    fn expect_same_on_all_ranks(&mut self, actual: &HostTensor) -> Result<()> {
-        let all = self.ctx.all_gather_bytes(&actual.to_bytes())?;
-        self.expect(!is_exact(self.ctx) || all[0] == all[self.ctx.rank()], "the bits differ from rank 0's");
-        Ok(())
+    fn expect_error(&mut self, result: Result<()>, kind: ErrorKind, words: &[&str]) {
+        let fits = result.as_ref().is_err_and(|error| {
+            error.kind() == kind && words.iter().all(|word| error.to_string().contains(word))
+        });
+        self.expect(fits, format_args!("expected a {kind} error that says {words:?}, but got {result:?}"));
     }
 
     fn tolerance(&self, scale: f64) -> Tolerance {
@@ -142,16 +150,13 @@ impl Trial<'_> {
         )
     }
 
-    /// Runs `case` on `ctx` and compares results and FLOPs with the reference. Returns the output.
-    fn verify_on(&mut self, ctx: &Context, case: &Case, margins: [usize; 4]) -> Result<HostTensor> {
-        let got = run_case(ctx, case, margins)?;
+    /// Compares what `case` gave on `ctx` with the reference. `how` says how it was run.
+    fn expect_outputs(&mut self, ctx: &Context, case: &Case, how: impl Display, got: &Outputs) {
         let ((m, k, n), expected) = (case.extents(ctx.rank()), case.reference(ctx.rank()));
         let (op, layout, activation, bias) =
             (case.op, case.layout, case.activation, case.ranks[0].bias.is_some());
-        let what = format!(
-            "{op} {m}x{k}x{n} {layout}, {activation}, bias {bias}, margins {margins:?}, grid {:?}",
-            case.grid
-        );
+        let what =
+            format!("{op} {m}x{k}x{n} {layout}, {activation}, bias {bias}, grid {:?}, {how}", case.grid);
         let tolerance = if case.exact { Tolerance::NONE } else { self.tolerance(expected.scale) };
         self.expect_values(&what, &got.output, &expected.output.values, tolerance);
         if let Some(gathered) = &got.gathered {
@@ -162,9 +167,15 @@ impl Trial<'_> {
                 Tolerance::NONE,
             );
         }
+    }
+
+    /// Runs `case` on `ctx` and compares results and FLOPs with the reference. Returns the output.
+    fn verify_on(&mut self, ctx: &Context, case: &Case, margins: [usize; 4]) -> Result<HostTensor> {
+        let (got, (m, k, n)) = (run_case(ctx, case, margins)?, case.extents(ctx.rank()));
+        self.expect_outputs(ctx, case, format_args!("margins {margins:?}"), &got);
         self.expect(
             got.flops == (2 * m * k * n) as u64,
-            format_args!("{what}: {} FLOPs were counted", got.flops),
+            format_args!("{} {m}x{k}x{n}: {} FLOPs were counted", case.op, got.flops),
         );
         Ok(got.output)
     }
@@ -177,5 +188,24 @@ impl Trial<'_> {
     fn margins(&mut self) -> [usize; 4] {
         let mut own = fastrand::Rng::with_seed(self.rng.u64(..) ^ self.ctx.rank() as u64);
         std::array::from_fn(|_| [0, 0, 1, 4][own.usize(..4)])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use coc_ops::Error;
+    use coc_ops::mock::MockDomains;
+
+    use super::*;
+
+    #[test]
+    fn what_a_backend_should_support_fails_if_it_is_unsupported() {
+        let outcomes = MockDomains::new(2).run(|ctx| {
+            let suite = Suite::new(ctx, Context::builder());
+            let body: Body = Box::new(|_| Err(Error::unsupported("no such kernel")));
+            suite.run(&Check { body, ..suite.checks().remove(0) }, 0).unwrap()
+        });
+        let fault = "rank 0: the cpu backend should support this, but: no such kernel";
+        assert_eq!(outcomes.unwrap(), vec![Outcome::Failed(fault.to_owned()); 2]);
     }
 }

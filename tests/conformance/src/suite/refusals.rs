@@ -5,27 +5,13 @@ use coc_ops::{Context, DType, ErrorKind, Linear, Result, Tensor};
 use super::{Listed, Trial};
 use crate::Staged;
 
-pub(super) const CHECKS: &[Listed] = &[
-    ("a call that all refuse writes nothing", refused_by_all),
+pub(super) const BY_ALL: &[Listed] = &[("a call that all refuse writes nothing", refused_by_all)];
+pub(super) const BY_SOME: &[Listed] = &[
     ("different calls are an error on all", different_calls),
     ("a bias on rank 0 alone is explained", bias_on_one_rank),
     ("a refused call pairs with no other", refused_by_one),
     ("an abort reaches all", abort_reaches_all),
 ];
-
-impl Trial<'_> {
-    fn expect_error(&mut self, result: Result<()>, kind: ErrorKind, words: &[&str]) {
-        let fits = result.as_ref().is_err_and(|error| {
-            error.kind() == kind && words.iter().all(|word| error.to_string().contains(word))
-        });
-        self.expect(fits, format_args!("expected a {kind} error that says {words:?}, but got {result:?}"));
-    }
-
-    /// A domain of the same ranks, unless this rank is alone and has nobody to disagree with.
-    fn disposable_domain(&self) -> Result<Option<Context>> {
-        (self.ctx.size() > 1).then(|| self.ctx.split(0, 0)).transpose()
-    }
-}
 
 /// An all-reduce of zeros. Tensors come from the lasting context.
 struct Zeros {
@@ -73,7 +59,7 @@ fn different_calls(trial: &mut Trial) -> Result<()> {
         ("dtype", ["(bf16", "(f16"]),
         ("op", ["matmul_all_reduce", "barrier"]),
     ] {
-        let Some(domain) = trial.disposable_domain()? else { return Ok(()) };
+        let domain = trial.ctx.split(0, 0)?;
         let differs = |what: &str| is_odd_one && difference == what;
         let (dtype, shape) = (
             if differs("dtype") { DType::F16 } else { dtype },
@@ -88,7 +74,7 @@ fn different_calls(trial: &mut Trial) -> Result<()> {
 }
 
 fn bias_on_one_rank(trial: &mut Trial) -> Result<()> {
-    let Some(domain) = trial.disposable_domain()? else { return Ok(()) };
+    let domain = trial.ctx.split(0, 0)?;
     let result = Zeros::new(trial.ctx, trial.dtype, [2, 6], (domain.rank() == 0).then_some(3))?.call(&domain);
     trial.expect_error(result, ErrorKind::Mismatch, &["give the whole bias to every rank"]);
     Ok(())
@@ -96,7 +82,7 @@ fn bias_on_one_rank(trial: &mut Trial) -> Result<()> {
 
 /// Rank 0 passes a short bias, and then makes a valid call of the same shape.
 fn refused_by_one(trial: &mut Trial) -> Result<()> {
-    let Some(domain) = trial.disposable_domain()? else { return Ok(()) };
+    let domain = trial.ctx.split(0, 0)?;
     if domain.rank() == 0 {
         let refused = Zeros::new(trial.ctx, trial.dtype, [2, 6], Some(2))?.call(&domain);
         trial.expect_error(refused, ErrorKind::InvalidArgument, &["bias"]);
@@ -108,7 +94,7 @@ fn refused_by_one(trial: &mut Trial) -> Result<()> {
 }
 
 fn abort_reaches_all(trial: &mut Trial) -> Result<()> {
-    let Some(domain) = trial.disposable_domain()? else { return Ok(()) };
+    let domain = trial.ctx.split(0, 0)?;
     // No rank may still be setting the domain up.
     trial.ctx.barrier()?;
     if domain.rank() == 0 {

@@ -1,0 +1,86 @@
+//! Aborting work that is stuck, since its domain's last rank never makes the call.
+
+use std::time::Duration;
+use std::{mem, thread};
+
+use coc_core::queue::poll_for;
+use coc_ops::{Backend, Context, Error, ErrorKind, Result};
+
+use super::{Listed, Trial, joined};
+use crate::{HostTensor, Tolerance};
+
+pub(super) const CHECKS: &[Listed] = &[
+    ("an abort frees the rank's own stuck work", |trial| abort_stuck_work(trial, 0)),
+    ("an abort frees its peers' stuck work", |trial| abort_stuck_work(trial, trial.ctx.size() - 1)),
+];
+
+const REASON: &str = "a drill";
+/// Work that is still waiting after this long has reached its collective.
+const SETTLING: Duration = Duration::from_millis(200);
+/// News between hosts may take a while, but far less than this.
+const NEWS_LIMIT: Duration = Duration::from_secs(60);
+
+fn abort_stuck_work(trial: &mut Trial, aborter: usize) -> Result<()> {
+    let (ctx, dtype) = (trial.ctx, trial.dtype);
+    let is_stuck = ctx.rank() < ctx.size() - 1;
+    // An abort may take all of a stream's work with it, so the stream is this check's own.
+    let engine = (ctx.backend() != Backend::Cpu).then(|| trial.suite.new_stream()).transpose()?;
+    let domain = trial.suite.join()?;
+    // SAFETY: the stream is of this device, and `engine` is dropped after the domain or never.
+    let domain = engine.as_ref().map_or(domain.clone(), |engine| unsafe { domain.on_stream(engine.stream) });
+    let mut sum = domain.zeros(dtype, &[8, 64])?;
+    // The first collective may connect on the host, where it would wait for the missing rank.
+    domain.all_reduce_in_place(&mut sum)?;
+    domain.barrier()?;
+
+    // On a device the call returns at once, and the engine then waits for work of its own behind it.
+    let mut behind = None;
+    if let Some(engine) = engine.as_ref().filter(|_| is_stuck) {
+        let [from, to] = behind.insert([engine.owner.zeros(dtype, &[8])?, engine.owner.zeros(dtype, &[8])?]);
+        engine.owner.copy(&*from, &mut *to).and_then(|()| engine.owner.synchronize())?;
+        domain.all_reduce_in_place(&mut sum)?;
+        engine.owner.copy(&*from, to)?;
+    }
+    let wait = || match &engine {
+        Some(engine) => engine.owner.synchronize(),
+        None => domain.all_reduce_in_place(&mut sum),
+    };
+    let (ended_early, waited) = thread::scope(|scope| {
+        let waiter = is_stuck.then(|| scope.spawn(wait));
+        thread::sleep(SETTLING);
+        let ended_early = waiter.as_ref().is_some_and(|waiter| waiter.is_finished());
+        // If the ranks cannot meet, no other abort would free the waiter.
+        if ctx.all_gather_bytes(&[]).is_err() || ctx.rank() == aborter {
+            domain.abort(REASON);
+        }
+        (ended_early, waiter.map(joined))
+    });
+    trial.expect(!ended_early, "the work ended without its last rank");
+
+    let kind = if ctx.rank() == aborter { ErrorKind::Aborted } else { ErrorKind::PeerFailed };
+    let words = [REASON, &format!("rank {aborter}")];
+    poll_for(NEWS_LIMIT, |_| Ok(domain.status().is_err()))?;
+    trial.expect_error(domain.synchronize(), kind, &words);
+    match (waited, ctx.backend()) {
+        (None, _) => {}
+        (Some(waited), Backend::Cpu) => trial.expect_error(waited, kind, &words),
+        (Some(Err(error)), _) if error.kind() == ErrorKind::Timeout => {
+            // Releasing any of these would wait for the device.
+            mem::forget((sum, behind, domain, engine));
+            return Err(Error::backend(format!("the stream is still stuck after the abort: {error}")));
+        }
+        // Ascend can abort only a whole stream, so there the engine's work is lost too, and says so.
+        (Some(Err(error)), Backend::Ascend) if error.kind() == ErrorKind::Aborted => {}
+        (Some(waited), _) => trial.expect(waited.is_ok(), format_args!("the engine's work gave {waited:?}")),
+    }
+    expect_working(trial, ctx)
+}
+
+/// The device must still serve other domains.
+fn expect_working(trial: &mut Trial, ctx: &Context) -> Result<()> {
+    let mut sum = HostTensor::from_rows(trial.dtype, &[[f32::from(ctx.rank() == 1)]]).upload(ctx)?;
+    ctx.all_reduce_in_place(&mut sum)?;
+    let actual = HostTensor::download(ctx, sum.view())?;
+    trial.expect_values("a sum after the abort", &actual, &[1.0], Tolerance::NONE);
+    Ok(())
+}

@@ -1,0 +1,122 @@
+//! A context as an engine uses it: from several threads, on several streams, and with many calls in flight.
+
+use std::thread;
+use std::time::Duration;
+
+use coc_ops::{Activation, Context, Linear, Op, Result};
+
+use super::{Extents, Listed, Trial, joined, random_case};
+use crate::case::Case;
+use crate::runner::StagedCase;
+use crate::{HostTensor, Outputs, Tolerance, run_case};
+
+pub(super) const CHECKS: &[Listed] = &[
+    ("a context outlives the threads that use it", threads_in_turn),
+    ("two threads call at once", threads_at_once),
+    ("one shape with two live biases", two_biases),
+];
+pub(super) const STREAMS: &[Listed] = &[("calls stay in order across a stream switch", stream_switch)];
+
+impl Trial<'_> {
+    /// Cases that share K, N and the layout but not M, so that a backend's cached operators serve them all.
+    fn cases_by_rows(&mut self, op: Op, rows_of_a_rank: &[usize]) -> Vec<Case> {
+        let (seed, size) = (self.rng.u64(..), self.ctx.size());
+        let case = |&rows: &usize| {
+            let extents = Extents { m: rows * size, k: 80, n: 96, uneven: false };
+            let mut case =
+                random_case(&mut fastrand::Rng::with_seed(seed), op, self.dtype, size, extents, false);
+            case.activation = Activation::Gelu;
+            case
+        };
+        rows_of_a_rank.iter().map(case).collect()
+    }
+}
+
+/// A vendor's library may keep an operator's state in the storage of the thread that first used it.
+fn threads_in_turn(trial: &mut Trial) -> Result<()> {
+    let ctx = trial.ctx;
+    for op in [Op::PureMatmul, Op::MatmulAllReduce, Op::AllGatherMatmul] {
+        let cases = trial.cases_by_rows(op, &[8, 3, 16]);
+        for case in &cases[..2] {
+            let got = thread::scope(|scope| joined(scope.spawn(|| run_case(ctx, case, [0; 4]))))?;
+            trial.expect_outputs(ctx, case, "on a new thread", &got);
+        }
+        trial.verify(&cases[2])?;
+    }
+    Ok(())
+}
+
+/// All ranks must order their collectives alike, so the second thread makes local calls.
+fn threads_at_once(trial: &mut Trial) -> Result<()> {
+    let ctx = trial.ctx;
+    let cases =
+        [Op::MatmulReduceScatter, Op::PureMatmul].map(|op| trial.cases_by_rows(op, &[4, 1, 8, 2, 4, 5]));
+    let run = |cases: &[Case]| cases.iter().map(|case| run_case(ctx, case, [0; 4])).collect();
+    let outputs: [Result<Vec<Outputs>>; 2] =
+        thread::scope(|scope| cases.each_ref().map(|cases| scope.spawn(|| run(cases))).map(joined));
+    for (cases, outputs) in cases.iter().zip(outputs) {
+        for (case, got) in cases.iter().zip(&outputs?) {
+            trial.expect_outputs(ctx, case, "beside another thread", got);
+        }
+    }
+    Ok(())
+}
+
+/// Layers of one shape share a plan, which must not keep the first one's bias.
+fn two_biases(trial: &mut Trial) -> Result<()> {
+    let (ctx, dtype, size) = (trial.ctx, trial.dtype, trial.ctx.size());
+    for op in Op::FUSED {
+        let extents = Extents { m: 8 * size, k: 64, n: 48, uneven: false };
+        let case = random_case(&mut trial.rng, op, dtype, size, extents, true);
+        let cases = [8.0, 24.0].map(|base| {
+            let bias = HostTensor::from_fn(dtype, (1, extents.n), |_, col| base + (col % 7) as f32);
+            let mut case = Case { activation: Activation::None, ..case.clone() };
+            case.ranks.iter_mut().for_each(|rank| rank.bias = Some(bias.clone()));
+            case
+        });
+        let mut staged = [StagedCase::new(ctx, &cases[0], [0; 4])?, StagedCase::new(ctx, &cases[1], [0; 4])?];
+        // Nothing waits between the calls, so both biases are in use at once.
+        staged.iter_mut().try_for_each(|staged| staged.call(ctx))?;
+        for (case, staged) in cases.iter().zip(&staged) {
+            trial.expect_outputs(ctx, case, "beside another bias", &staged.outputs(ctx)?);
+        }
+    }
+    Ok(())
+}
+
+/// A chain of calls, each on another stream than the call whose output it reads.
+fn stream_switch(trial: &mut Trial) -> Result<()> {
+    const WIDTH: usize = 64;
+    const CALLS: usize = 12;
+    let (ctx, dtype, rows) = (trial.ctx, trial.dtype, 128);
+    let engine = trial.suite.engine_stream()?;
+    // SAFETY: the stream is of this device, and the suite keeps it until this context has gone.
+    let handles: [Context; 2] = [ctx.clone(), unsafe { ctx.on_stream(engine.stream) }];
+
+    // Each call moves the columns one to the left. In a sum, only rank 0 has a weight.
+    let shift = |factor: f32| {
+        HostTensor::from_fn(dtype, (WIDTH, WIDTH), |row, col| factor * f32::from(col == (row + 1) % WIDTH))
+    };
+    let (local, summed) = (shift(1.0).upload(ctx)?, shift(f32::from(ctx.rank() == 0)).upload(ctx)?);
+    let element = |row: usize, col: usize| ((row + col % WIDTH) % 97) as f32;
+    let mut input = HostTensor::from_fn(dtype, (rows, WIDTH), element).upload(ctx)?;
+    let mut output = ctx.zeros(dtype, &[rows, WIDTH])?;
+    ctx.reserve(Op::MatmulAllReduce, &Linear::nk(&summed), rows)?;
+    // The other ranks' first sum waits for this rank, so a call that is not held back would overtake it.
+    if ctx.rank() == 0 {
+        thread::sleep(Duration::from_millis(50));
+    }
+    for call in 0..CALLS {
+        match call % 3 {
+            0 => handles[call % 2].matmul_all_reduce(&input, &Linear::nk(&summed), &mut output)?,
+            _ => handles[call % 2].pure_matmul(&input, &Linear::nk(&local), &mut output)?,
+        }
+        std::mem::swap(&mut input, &mut output);
+    }
+    ctx.synchronize()?;
+    let expected =
+        HostTensor::from_fn(dtype, (rows, WIDTH), |row, col| element(row, col + CALLS)).to_values();
+    let actual = HostTensor::download(ctx, input.view())?;
+    trial.expect_values("the last output", &actual, &expected.values, Tolerance::NONE);
+    Ok(())
+}
