@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -59,6 +60,28 @@ VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "qwen2-yarn": ("qwen2", {"rope_parameters": STRETCHED | {"rope_type": "yarn"}}),
     "mistral-window": ("mistral", {"sliding_window": 20, "num_key_value_heads": 1}),
+    "mistral-layer-types": ("mistral", {"sliding_window": 20, "head_dim": 16}),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}),
+    "yarn-mscale": (
+        "llama",
+        {"rope_parameters": STRETCHED | {"rope_type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5}},
+    ),
+    "top-level-rope": (
+        "llama",
+        {"rope_parameters": STRETCHED | {"rope_type": "yarn", "mscale_all_dim": 2.0}},
+    ),
+    "only-head-stored": ("llama", {"tie_word_embeddings": True}),
+    "repetition-penalty": ("llama", {"tie_word_embeddings": True}),
+}
+# What some variants' saved files are changed to, since transformers would not write them so.
+EDITS: dict[str, tuple[str, dict[str, Any]]] = {
+    "mistral-layer-types": ("config.json", {"layer_types": ["full_attention", "sliding_attention"]}),
+    "qwen2-window": ("config.json", {"layer_types": None}),
+    "top-level-rope": (
+        "config.json",
+        {"original_max_position_embeddings": 256, "rope_scaling": {}, "attention_factor": 3.0},
+    ),
+    "repetition-penalty": ("generation_config.json", {"repetition_penalty": 1.5}),
 }
 
 
@@ -142,7 +165,15 @@ def variant_agrees(binary: str, folder: Path, family: str, changes: dict[str, An
     model = auto.from_config(transformers.AutoConfig.for_model(family, **(TINY_SHAPE | changes)))
     for name, weight in model.named_parameters():
         torch.nn.init.normal_(weight, mean=float("norm" in name), std=0.2)
-    model.save_pretrained(folder, max_shard_size="200KB")
+    if folder.name == "only-head-stored":
+        model.config.save_pretrained(folder)
+        weights = {name: weight for name, weight in model.state_dict().items() if "embed_tokens" not in name}
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    else:
+        model.save_pretrained(folder, max_shard_size="200KB")
+    if folder.name in EDITS:
+        file, edits = EDITS[folder.name]
+        (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | edits))
     tiny_tokenizer().save_pretrained(folder)
     # Long enough for the prompt to take two passes.
     prompt = " ".join(str(int(token)) for token in torch.randint(TINY_VOCAB, (270,)))

@@ -1,5 +1,7 @@
 //! Causal grouped-query attention over this rank's heads, with its KV cache. All of it is candle's.
 
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -18,25 +20,42 @@ const CACHE_STEP: usize = 512;
 pub struct Positions {
     cos: Tensor,
     sin: Tensor,
-    /// The cached positions that any of them attends to.
+    /// By the layers' window.
+    masks: BTreeMap<usize, Mask>,
+}
+
+struct Mask {
+    /// The cached positions that any position of the pass attends to.
     seen: Range<usize>,
     /// `[positions, seen]`, to add to the scores. A single position needs none.
-    mask: Option<Tensor>,
+    bias: Option<Tensor>,
 }
 
 impl Positions {
     pub fn new(config: &Config, positions: Range<usize>, dtype: DType, device: &Device) -> Result<Self> {
         let [cos, sin] = config.rope.tables(positions.clone(), dtype, device)?;
-        let window_of = |position: usize| (position + 1).saturating_sub(config.window)..position + 1;
+        let mut masks = BTreeMap::new();
+        for &window in &config.windows {
+            if let Entry::Vacant(entry) = masks.entry(window) {
+                entry.insert(Mask::new(window, positions.clone(), dtype, device)?);
+            }
+        }
+        Ok(Self { cos, sin, masks })
+    }
+}
+
+impl Mask {
+    fn new(window: usize, positions: Range<usize>, dtype: DType, device: &Device) -> Result<Self> {
+        let window_of = |position: usize| (position + 1).saturating_sub(window)..position + 1;
         let seen = window_of(positions.start).start..positions.end;
-        let mask = (positions.len() > 1).then(|| {
+        let bias = (positions.len() > 1).then(|| {
             let row = |window: Range<usize>| {
                 seen.clone().map(move |key| if window.contains(&key) { 0.0 } else { f32::NEG_INFINITY })
             };
             let values = positions.clone().map(window_of).flat_map(row).collect();
             Tensor::from_vec(values, (positions.len(), seen.len()), device)?.to_dtype(dtype)
         });
-        Ok(Self { cos, sin, mask: mask.transpose()?, seen })
+        Ok(Self { bias: bias.transpose()?, seen })
     }
 }
 
@@ -49,16 +68,17 @@ struct Run {
 
 pub struct Attention {
     head_dim: usize,
+    window: usize,
     runs: Vec<Run>,
     cache: KvCache,
 }
 
 impl Attention {
-    pub fn new(heads: Heads) -> Self {
+    pub fn new(heads: Heads, window: usize) -> Self {
         let kv_of_query: Vec<_> = (0..heads.query().len()).map(|query| heads.kv_of(query)).collect();
         let served: Vec<_> = kv_of_query.chunk_by(usize::eq).map(<[_]>::len).collect();
         let runs = served.chunk_by(usize::eq).map(|run| Run { kv_heads: run.len(), queries_each: run[0] });
-        Self { head_dim: heads.dim(), runs: runs.collect(), cache: KvCache::new(1, CACHE_STEP) }
+        Self { head_dim: heads.dim(), window, runs: runs.collect(), cache: KvCache::new(1, CACHE_STEP) }
     }
 
     /// All tensors are `[positions, heads * head_dim]`.
@@ -68,7 +88,8 @@ impl Attention {
         let heads_first = |x: Tensor| x.reshape((rows, (), dim))?.transpose(0, 1)?.contiguous();
         let q = heads_first((rotate(q)? / (dim as f64).sqrt())?)?;
         let (k, v) = self.cache.append(&heads_first(rotate(k)?)?, &heads_first(v)?)?;
-        let (k, v) = (k.narrow(1, at.seen.start, at.seen.len())?, v.narrow(1, at.seen.start, at.seen.len())?);
+        let Mask { seen, bias } = &at.masks[&self.window];
+        let (k, v) = (k.narrow(1, seen.start, seen.len())?, v.narrow(1, seen.start, seen.len())?);
 
         let (mut next_query, mut next_kv, mut outputs) = (0, 0, Vec::new());
         for &Run { kv_heads, queries_each } in &self.runs {
@@ -76,8 +97,8 @@ impl Attention {
             let heads = kv_heads * queries_each;
             let q = q.narrow(0, next_query, heads)?.reshape((kv_heads, (), dim))?;
             let mut scores = q.matmul(&k.narrow(0, next_kv, kv_heads)?.t()?)?;
-            if let Some(mask) = &at.mask {
-                scores = scores.reshape((heads, rows, ()))?.broadcast_add(mask)?.reshape(scores.shape())?;
+            if let Some(bias) = bias {
+                scores = scores.reshape((heads, rows, ()))?.broadcast_add(bias)?.reshape(scores.shape())?;
             }
             let output = softmax_last_dim(&scores)?.matmul(&v.narrow(0, next_kv, kv_heads)?)?;
             outputs.push(output.reshape((heads, rows, dim))?);

@@ -8,7 +8,9 @@ use coc_ops::Activation;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::decoding::Decoding;
 use crate::rope::Rope;
+use crate::windows;
 
 /// Far above any real model, and low enough that products of two sizes cannot overflow.
 const LARGEST_SIZE: usize = 1 << 24;
@@ -27,12 +29,14 @@ pub struct Config {
     pub output_bias: bool,
     pub mlp_bias: bool,
     pub tied_head: bool,
-    /// How many positions a token attends to, its own included.
-    pub window: usize,
+    /// For each layer, how many positions a token attends to, its own included.
+    pub windows: Vec<usize>,
+    /// A setting that is not supported, and the positions up to which it changes nothing.
+    pub cache_limit: Option<(&'static str, usize)>,
     pub rope: Rope,
     /// The most positions that the model is made for.
     pub context: usize,
-    pub end_tokens: Vec<u32>,
+    pub decoding: Decoding,
 }
 
 /// The fields as transformers names them.
@@ -51,32 +55,42 @@ struct Stored {
     attention_bias: Option<bool>,
     mlp_bias: Option<bool>,
     tie_word_embeddings: Option<bool>,
-    use_sliding_window: Option<bool>,
 }
 
 impl Config {
-    /// Reads `config.json`, and the end tokens of `generation_config.json` if there is one.
+    /// Reads `config.json`, and `generation_config.json` if there is one.
     pub fn read(config: &Path, generation: Option<&Path>) -> Result<Self> {
-        let mut parsed = with_json(config, Self::parse)?;
-        // As in transformers, this file replaces the other's end tokens, even with none.
-        if let Some(generation) = generation {
-            parsed.end_tokens = with_json(generation, end_tokens)?;
-        }
-        Ok(parsed)
+        // As in transformers, the second file replaces all of the first one's settings for decoding.
+        let decoding = with_json(generation.unwrap_or(config), Decoding::parse)?;
+        with_json(config, |json| Self::parse(json, decoding))
     }
 
-    fn parse(json: &Value) -> Result<Self> {
+    fn parse(json: &Value, decoding: Decoding) -> Result<Self> {
         let family = json["model_type"].as_str().context("it has no model_type")?;
         ensure!(
-            ["llama", "mistral", "qwen2"].contains(&family),
-            "the model type {family} is not supported, only llama, mistral and qwen2"
+            ["llama", "mistral", "ministral", "qwen2"].contains(&family),
+            "the model type {family} is not supported, only llama, mistral, ministral and qwen2"
         );
         ensure!(json["quantization_config"].is_null(), "quantised checkpoints are not supported");
+        ensure!(json.get("is_causal").is_none_or(|causal| causal == true), "is_causal must be true");
+        for name in ["per_layer_config", "kv_sharing_modes"] {
+            let value = &json[name];
+            let is_off = value.is_null() || value.as_object().is_some_and(|it| it.is_empty());
+            ensure!(is_off, "{name} is not supported");
+        }
         let stored = Stored::deserialize(json)?;
-        ensure!(stored.use_sliding_window != Some(true), "use_sliding_window is not supported");
+        let layers = size("num_hidden_layers", stored.num_hidden_layers)?;
+        // transformers' defaults for this model type. A null count of KV heads means one for each head.
+        let (default_kv_heads, default_positions) = match family {
+            "llama" => (None, 2048),
+            "qwen2" => (Some(32), 32_768),
+            _ => (Some(8), 131_072),
+        };
+        let kv_heads =
+            json.get("num_key_value_heads").map_or(default_kv_heads, |_| stored.num_key_value_heads);
 
         let heads = size("num_attention_heads", stored.num_attention_heads)?;
-        let kv_heads = size("num_key_value_heads", stored.num_key_value_heads.unwrap_or(heads))?;
+        let kv_heads = size("num_key_value_heads", kv_heads.unwrap_or(heads))?;
         ensure!(heads % kv_heads == 0, "{heads} heads do not divide among {kv_heads} key-value heads");
         let head_dim = size("head_dim", stored.head_dim.unwrap_or(stored.hidden_size / heads))?;
         ensure!(head_dim % 2 == 0, "rotary embedding needs an even head_dim, not {head_dim}");
@@ -87,21 +101,14 @@ impl Config {
             "relu" => Activation::Relu,
             other => bail!("the activation {other} is not supported, only silu, gelu and relu"),
         };
-        let window = match (family, json.get("sliding_window")) {
-            ("mistral", None) => 4096,
-            ("mistral", Some(window)) if !window.is_null() => {
-                size("sliding_window", usize::deserialize(window).context("sliding_window")?)?
-            }
-            _ => usize::MAX,
-        };
-        let positions = stored.max_position_embeddings.unwrap_or(2048);
+        let positions = stored.max_position_embeddings.unwrap_or(default_positions);
         let (rope, context) = Rope::parse(json, head_dim, size("max_position_embeddings", positions)?)?;
         let attention_bias = family == "llama" && stored.attention_bias == Some(true);
         Ok(Self {
             vocab: size("vocab_size", stored.vocab_size)?,
             hidden: size("hidden_size", stored.hidden_size)?,
             intermediate: size("intermediate_size", stored.intermediate_size)?,
-            layers: size("num_hidden_layers", stored.num_hidden_layers)?,
+            layers,
             heads,
             kv_heads,
             head_dim,
@@ -111,10 +118,11 @@ impl Config {
             output_bias: attention_bias,
             mlp_bias: family == "llama" && stored.mlp_bias == Some(true),
             tied_head: stored.tie_word_embeddings == Some(true),
-            window,
+            windows: windows::of_layers(json, family, layers)?,
+            cache_limit: windows::cache_limit(json, family)?,
             rope,
             context,
-            end_tokens: end_tokens(json)?,
+            decoding,
         })
     }
 }
@@ -127,13 +135,4 @@ fn with_json<T>(path: &Path, parse: impl FnOnce(&Value) -> Result<T>) -> Result<
 fn size(name: &str, value: usize) -> Result<usize> {
     ensure!((1..=LARGEST_SIZE).contains(&value), "{name} must be 1 to {LARGEST_SIZE}, not {value}");
     Ok(value)
-}
-
-fn end_tokens(json: &Value) -> Result<Vec<u32>> {
-    match &json["eos_token_id"] {
-        Value::Null => Ok(Vec::new()),
-        several @ Value::Array(_) => Vec::deserialize(several),
-        one => u32::deserialize(one).map(|token| vec![token]),
-    }
-    .context("eos_token_id must be a token or a list of tokens")
 }

@@ -41,23 +41,31 @@ pub fn run(ctx: &Context, args: &Args, files: &Files) -> Result<()> {
     let mut pieces = tokenizer.as_ref().map(|tokenizer| Pieces::after(tokenizer, &prompt)).transpose()?;
     let streams = ctx.rank() == 0 && !args.json;
     let stream = |piece: &str| if streams { print(piece) } else { Ok(()) };
+    let most = args.max_tokens.min(config.context - prompt.len());
+    if let Some((name, limit)) = config.cache_limit {
+        ensure!(
+            prompt.len() + most <= limit,
+            "{name} is not supported in this model past its {limit} positions"
+        );
+    }
     stream(&args.prompt)?;
 
-    let most = args.max_tokens.min(config.context - prompt.len());
+    let mut seen = vec![false; config.vocab];
     let mut stop = if most < args.max_tokens { "context_full" } else { "max_tokens" };
     let (mut tokens, mut text) = (Vec::new(), String::new());
     let (started, mut first_token) = (Instant::now(), None);
     while tokens.len() < most {
         let input = tokens.last().map_or(&prompt[..], std::slice::from_ref);
+        input.iter().for_each(|&token| seen[token as usize] = true);
         // All ranks hold the same logits, so they choose the same token without a word.
-        let token = likeliest(&llama.next_logits(input)?)?;
+        let token = config.decoding.choose(&llama.next_logits(input)?, &seen)?;
         first_token.get_or_insert_with(Instant::now);
         tokens.push(token);
         if let Some(piece) = pieces.as_mut().map(|pieces| pieces.push(token)).transpose()? {
             stream(&piece)?;
             text += &piece;
         }
-        if config.end_tokens.contains(&token) {
+        if config.decoding.end_tokens.contains(&token) {
             stop = "end_token";
             break;
         }
@@ -94,7 +102,9 @@ impl Report<'_> {
     fn summarise(&self) {
         let Self { world_size, backend, dtype, prompt_tokens, prefill_seconds, stop, .. } = self;
         let rate = self.tokens_per_second.map_or(String::new(), |rate| format!(" at {rate:.1} tokens/s"));
-        eprintln!(
+        // The text is out, so a stderr that cannot be written is no failure.
+        let _ = writeln!(
+            io::stderr(),
             "{world_size} x {backend}, {dtype}: {prompt_tokens} prompt tokens in {prefill_seconds:.3} s, \
              {} new tokens{rate}, {:.2} GFLOP in linear layers; stopped by {stop}",
             self.token_ids.len(),
@@ -160,21 +170,6 @@ fn encode(tokenizer: &Tokenizer, prompt: &str, config: &Config) -> Result<Vec<u3
         anyhow::bail!("the tokenizer gives token {token}, but the model has only {vocab}");
     }
     Ok(tokens)
-}
-
-/// The first of the largest logits, as in PyTorch.
-fn likeliest(logits: &[f32]) -> Result<u32> {
-    let (mut best, mut largest) = (0, f32::NEG_INFINITY);
-    for (token, &logit) in (0..).zip(logits) {
-        ensure!(
-            logit.is_finite(),
-            "a logit is {logit}: the weights are damaged, or overflow in this --dtype"
-        );
-        if logit > largest {
-            (best, largest) = (token, logit);
-        }
-    }
-    Ok(best)
 }
 
 /// Every rank's `value`, in rank order.

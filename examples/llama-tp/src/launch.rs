@@ -2,14 +2,14 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{self, Child, Command};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 use std::{env, io, thread};
 
 use anyhow::{Context, Result, anyhow};
 
 const POLL: Duration = Duration::from_millis(50);
-/// Time for the other ranks to say what they saw, once one has failed.
-const GRACE: Duration = Duration::from_secs(2);
+/// Time for the other ranks to say what they saw, once one has failed. A paused job counts no polls.
+const GRACE_POLLS: usize = 40;
 
 /// The ranks still running. Dropping it kills them.
 struct Ranks(Vec<(usize, Child)>);
@@ -30,15 +30,15 @@ pub fn run_ranks(size: usize) -> Result<()> {
     for rank in 0..size {
         ranks.0.push((rank, start(&job, rank, size).with_context(|| format!("cannot start rank {rank}"))?));
     }
-    let (mut failures, mut deadline) = (Vec::new(), None);
-    while !ranks.0.is_empty() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
+    let (mut failures, mut polls_since_failure) = (Vec::new(), 0);
+    while !ranks.0.is_empty() && polls_since_failure < GRACE_POLLS {
         thread::sleep(POLL);
+        polls_since_failure += usize::from(!failures.is_empty());
         for index in (0..ranks.0.len()).rev() {
             let Some(status) = ranks.0[index].1.try_wait()? else { continue };
             let (rank, _) = ranks.0.remove(index);
             if !status.success() {
                 failures.push((rank, status));
-                deadline.get_or_insert(Instant::now() + GRACE);
             }
         }
     }

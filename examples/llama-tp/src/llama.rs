@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use candle_core::{DType, Tensor};
 use candle_nn::ops::rms_norm;
 use coc_ops::layers::Heads;
-use coc_ops::{Activation, Context, Op, row_block};
+use coc_ops::{Context, Op, row_block};
 
 use crate::adapter::{Linear, Rank};
 use crate::attention::{Attention, Positions};
@@ -55,12 +55,15 @@ impl<'a> Llama<'a> {
         let (queries, keys) = (all.query_features().len(), all.kv_features().len());
 
         let by_token = |name| shards.by_outputs(name, [vocab, hidden], tokens.clone(), false);
-        let embedding = by_token("model.embed_tokens")?.weight;
-        // As in transformers, a stored head counts even if the configuration calls it tied.
-        let head = match config.tied_head && !shards.has("lm_head.weight") {
-            true => Linear { weight: embedding.clone(), bias: None, activation: Activation::None },
-            false => by_token("lm_head")?,
-        };
+        // As in transformers, a tied pair may be stored under either name, and if both are stored both count.
+        let (embedding, head) =
+            match ["model.embed_tokens.weight", "lm_head.weight"].map(|name| shards.has(name)) {
+                [has_embedding, has_head] if config.tied_head && has_embedding != has_head => {
+                    let head = by_token(if has_head { "lm_head" } else { "model.embed_tokens" })?;
+                    (head.weight.clone(), head)
+                }
+                _ => (by_token("model.embed_tokens")?.weight, by_token("lm_head")?),
+            };
         // On the CPU candle emulates 16-bit arithmetic one element at a time, and has no bf16 matmul.
         let working_dtype = if rank.device().is_cpu() { DType::F32 } else { embedding.dtype() };
         let norm = |name: &str| anyhow::Ok(shards.whole(name, hidden)?.to_dtype(working_dtype)?);
@@ -80,7 +83,7 @@ impl<'a> Llama<'a> {
                     projection("self_attn.k_proj", keys, own.kv_features())?,
                     projection("self_attn.v_proj", keys, own.kv_features())?,
                 ],
-                attention: Attention::new(own),
+                attention: Attention::new(own, config.windows[index]),
                 output: narrowing("self_attn.o_proj", queries, own.query_features(), config.output_bias)?,
                 mlp_norm: norm(&name("post_attention_layernorm.weight"))?,
                 gate: Linear { activation: config.activation, ..widening("mlp.gate_proj")? },

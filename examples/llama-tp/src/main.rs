@@ -4,11 +4,13 @@
 mod adapter;
 mod attention;
 mod config;
+mod decoding;
 mod generate;
 mod launch;
 mod llama;
 mod rope;
 mod shards;
+mod windows;
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -83,6 +85,13 @@ fn main() -> ExitCode {
     for name in ["RAYON_NUM_THREADS", "CANDLE_NUM_THREADS"] {
         // SAFETY: no other thread exists yet.
         unsafe { std::env::set_var(name, "1") };
+    }
+    // With SIGCHLD left ignored by a parent, the ranks' exit statuses would be lost. With SIGXFSZ ignored, a
+    // write past `ulimit -f` is an error that we can name.
+    // SAFETY: neither call installs a handler.
+    unsafe {
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
     }
     let Err(error) = run(&Args::parse()) else { return ExitCode::SUCCESS };
     // One write, so that the ranks' lines do not mix.

@@ -17,20 +17,32 @@ impl Rope {
     /// Reads a `config.json` of transformers 4 or 5. Also returns `positions` as the scaling extends it.
     pub fn parse(config: &Value, head_dim: usize, positions: usize) -> Result<(Self, usize)> {
         let scaling = &config["rope_scaling"];
-        let own = if scaling.is_null() { &config["rope_parameters"] } else { scaling };
-        let optional = |name: &str| match [&own[name], &config[name]].into_iter().find(|v| !v.is_null()) {
-            None => Ok(None),
-            Some(value) => (value.as_f64().filter(|&number| number > 0.0).map(Some))
-                .with_context(|| format!("{name} must be a number above 0, not {value}")),
+        let is_unset = scaling.is_null() || scaling.as_object().is_some_and(|scaling| scaling.is_empty());
+        let own = if is_unset { &config["rope_parameters"] } else { scaling };
+        ensure!(own.is_null() || own.is_object(), "rope_scaling or rope_parameters cannot be {own}");
+        if let Some((name, _)) = own.as_object().into_iter().flatten().find(|(_, value)| value.is_object()) {
+            bail!("rope_parameters for each type of layer, such as {name}, are not supported");
+        }
+        let first_of = |places: &[&Value], name: &str| {
+            let given = places.iter().map(|place| &place[name]).find(|value| !value.is_null());
+            let number = |value: &Value| {
+                let number = value.as_f64().filter(|&number| number > 0.0);
+                number.with_context(|| format!("{name} must be a number above 0, not {value}"))
+            };
+            given.map(number).transpose()
         };
+        let optional = |name: &str| first_of(&[own], name);
+        let nonzero = |name: &str| if own[name].as_f64() == Some(0.0) { Ok(None) } else { optional(name) };
         let required = |name| optional(name)?.with_context(|| format!("its rope scaling has no {name}"));
         ensure!(
-            optional("partial_rotary_factor")?.unwrap_or(1.0) == 1.0,
-            "partial rotation is not supported"
+            first_of(&[own, config], "partial_rotary_factor")?.unwrap_or(1.0) == 1.0,
+            "partial rotation (partial_rotary_factor) is not supported"
         );
 
-        let theta = optional("rope_theta")?.unwrap_or(10_000.0);
-        let trained = optional("original_max_position_embeddings")?.unwrap_or(positions as f64);
+        // Of the settings that may also stand at the top level, only this last one wins there.
+        let theta = first_of(&[own, config], "rope_theta")?.unwrap_or(10_000.0);
+        let trained =
+            first_of(&[config, own], "original_max_position_embeddings")?.unwrap_or(positions as f64);
         let plain: Vec<f64> =
             (0..head_dim / 2).map(|pair| theta.powf(-2.0 * pair as f64 / head_dim as f64)).collect();
         // Each scaling slows some of the pairs by `factor`; `slowed` says how fully, from 0 to 1.
@@ -59,17 +71,21 @@ impl Rope {
                 Ok((scaled(required("factor")?, &slowed, 1.0), positions))
             }
             "yarn" => {
-                ensure!(own["mscale_all_dim"].is_null(), "yarn with mscale_all_dim is not supported");
                 let factor = optional("factor")?.unwrap_or(positions as f64 / trained);
                 let pair_with = |turns: f64| head_dim as f64 / 2.0 * (trained / (turns * TAU)).log(theta);
-                let mut first = pair_with(optional("beta_fast")?.unwrap_or(32.0));
-                let mut last = pair_with(optional("beta_slow")?.unwrap_or(1.0));
-                if own["truncate"] != false {
+                let mut first = pair_with(nonzero("beta_fast")?.unwrap_or(32.0));
+                let mut last = pair_with(nonzero("beta_slow")?.unwrap_or(1.0));
+                if own.get("truncate").is_none_or(|truncate| truncate == true) {
                     (first, last) = (first.floor(), last.ceil());
                 }
                 let (first, last) = (first.max(0.0), last.min(head_dim as f64 - 1.0));
                 let span = if first == last { 0.001 } else { last - first };
-                let amplitude = optional("attention_factor")?.unwrap_or(1.0 + 0.1 * factor.max(1.0).ln());
+                let gain = |mscale: f64| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
+                let usual = match nonzero("mscale")?.zip(nonzero("mscale_all_dim")?) {
+                    Some((mscale, all_dim)) => gain(mscale) / gain(all_dim),
+                    None => gain(1.0),
+                };
+                let amplitude = optional("attention_factor")?.unwrap_or(usual);
                 Ok((scaled(factor, &|pair| (pair as f64 - first) / span, amplitude), stretched(factor)))
             }
             other => {

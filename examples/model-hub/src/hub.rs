@@ -2,7 +2,7 @@
 //! `snapshots/COMMIT/FILE` links to `blobs/ETAG`.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -85,7 +85,8 @@ impl Hub {
         lock.lock()?;
         let blob = root.join("blobs").join(etag);
         if !blob.is_file() {
-            eprintln!("downloading {file} of {model}");
+            // A stderr that cannot be written must not stop the download.
+            let _ = writeln!(io::stderr(), "downloading {file} of {model}");
             let response = self.request(Method::GET, &url, MOST_REDIRECTS)?;
             check_status(&response, &url)?;
             write_whole(&blob, response.into_body().into_reader())?;

@@ -1,8 +1,9 @@
 use std::fs;
 use std::io::Read;
+use std::os::unix::process::CommandExt;
 use std::process::Child;
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 use serde_json::json;
 
 use crate::checkpoint::{Checkpoint, PROMPT, error_of, weights};
@@ -20,6 +21,16 @@ fn what_it_cannot_run_is_refused_with_the_cause() {
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope is not supported"),
         (json!({"rope_scaling": {"rope_type": "llama3"}}), "no low_freq_factor"),
         (json!({"partial_rotary_factor": 0.5}), "partial rotation"),
+        (json!({"rope_parameters": {"full_attention": {"rope_theta": 5}}}), "for each type of layer"),
+        (json!({"layer_types": ["full_attention"]}), "layer_types has 1 entries"),
+        (json!({"layer_types": ["full_attention", "linear_attention"]}), "linear_attention in layer_types"),
+        (json!({"layer_types": ["full_attention", "sliding_attention"]}), "no sliding_window in use"),
+        (json!({"sliding_window": 8}), "sliding_window is not supported in this model past its 8"),
+        (json!({"is_causal": false}), "is_causal"),
+        (json!({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}), "per_layer_config"),
+        (json!({"num_beams": 4}), "num_beams is 4"),
+        (json!({"forced_eos_token_id": 0}), "forced_eos_token_id is 0"),
+        (json!({"repetition_penalty": 0}), "repetition_penalty must be"),
         (json!({"hidden_act": "relu2"}), "relu2 is not supported"),
         (json!({"num_attention_heads": 0}), "num_attention_heads must be 1 to"),
         (json!({"num_key_value_heads": 4}), "do not divide"),
@@ -62,6 +73,29 @@ fn a_launched_rank_that_lacks_the_model_tells_its_peer() {
         assert_says(&error, "rank 1");
         assert_says(&error, "has no config.json");
     }
+}
+
+#[test]
+fn it_runs_or_names_the_cause_whatever_it_inherits() {
+    let checkpoint = Checkpoint::new(json!({}));
+    let full_disk = || fs::File::options().write(true).open("/dev/full").unwrap();
+    let ignore_children = || {
+        // SAFETY: this installs no handler.
+        unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+        Ok(())
+    };
+    // SAFETY: the closure makes one system call.
+    let output =
+        unsafe { checkpoint.command(&[]).pre_exec(ignore_children).stderr(full_disk()).output() }.unwrap();
+    assert!(output.status.success() && output.stdout.len() > PROMPT.len() + 12, "{output:?}");
+
+    assert_says(&error_of(checkpoint.command(&[]).stdout(full_disk()).output().unwrap()), "No space left");
+
+    let limit_files =
+        || Ok(setrlimit(Resource::Fsize, Rlimit { current: Some(10 << 20), maximum: Some(10 << 20) })?);
+    // SAFETY: the closure makes one system call.
+    let output = unsafe { checkpoint.command(&[]).pre_exec(limit_files).output() }.unwrap();
+    assert_says(&error_of(output), "ulimit -f");
 }
 
 /// Three ranks that have begun to decode and would go on for hours.
