@@ -1,52 +1,141 @@
-//! The verdicts of `scripts/gpu-check`, on timings that a fake `coc` makes up.
+//! The verdicts of `scripts/gpu-check`, on results that fake programs make up.
 
-use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
+use std::{env, fs};
 
-use serde_json::json;
+use serde_json::{Value, json};
 
-/// It is `sh` that gets to play `coc`, so each subcommand is a script in the working folder.
-const SUBCOMMANDS: [(&str, &str); 3] = [
-    ("info", r#"echo '{"available": true, "stand_in": false, "devices": ["a", "b"], "libraries": []}'"#),
-    ("check", r#"echo '{"check": "graph replay", "outcome": "passed"}'"#),
-    ("bench", r#"[ "$2" != all_gather_matmul ] || cat rows"#),
-];
+const PASSED: &str = r#"echo '{"check": "a", "outcome": "passed"}'"#;
+const FAILED: &str = r#"echo '{"check": "a", "outcome": "failed", "detail": "off by one"}'; exit 1"#;
 
-/// The report, given each shape's microseconds for the matmul, unfused and fused.
-fn report(shapes: &[[f64; 3]]) -> String {
+/// A run's exit status and report. It is `sh` that plays `coc`, so each subcommand is a script in the
+/// working folder, as is each task of the PyTorch worker. `changes` replace some of them.
+fn run(changes: &[(&str, &str)], flags: &[&str]) -> (Option<i32>, String) {
     let folder = tempfile::tempdir().unwrap();
+    let usual = [
+        ("info", r#"echo '{"available": true, "stand_in": false, "devices": ["a", "b"], "libraries": []}'"#),
+        ("check", PASSED),
+        ("bench", &bench(&[[500.0, 1000.0, 700.0]])),
+        ("python", r#"exec sh "$2""#),
+        ("checks", PASSED),
+        ("speed", &speed(&[1.0])),
+        ("compute-sanitizer", PASSED),
+    ];
+    for (name, text) in usual.iter().chain(changes) {
+        let path = folder.path().join(name);
+        fs::write(&path, format!("#!/bin/sh\n{text}\n")).unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    let path = format!("{}:{}", folder.path().display(), env::var("PATH").unwrap());
+    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/gpu-check"));
+    command.args(["--coc", "sh", "--python", "./python", "--report", "my report.md"]).args(flags);
+    let output = command.env("PATH", path).current_dir(&folder).output().unwrap();
+    assert!(!String::from_utf8_lossy(&output.stderr).contains("Traceback"), "{output:?}");
+    (output.status.code(), fs::read_to_string(folder.path().join("my report.md")).unwrap_or_default())
+}
+
+#[track_caller]
+fn expect(changes: &[(&str, &str)], flags: &[&str], status: i32, words: &[&str]) {
+    let (actual, report) = run(changes, flags);
+    assert!(actual == Some(status) && words.iter().all(|word| report.contains(word)), "{actual:?}\n{report}");
+}
+
+/// A script that prints `rows`, each with a shape.
+fn printing(rows: impl Iterator<Item = Value>) -> String {
+    let line = |own: Value| {
+        let mut row = json!({"op": "op", "m": 1, "k": 2, "n": 3, "wrong": 0});
+        row.as_object_mut().unwrap().extend(own.as_object().unwrap().clone());
+        format!("echo '{row}'\n")
+    };
+    rows.map(line).collect()
+}
+
+/// `shapes` are the microseconds of the matmul, the unfused plan and the fused one.
+fn bench(shapes: &[[f64; 3]]) -> String {
     let row = |times: &[f64; 3]| {
         let [matmul, unfused, fused] = times.map(|micros| micros / 1e6);
-        let row = json!({
-            "op": "op", "m": 1, "k": 2, "n": 3,
-            "gemm_seconds": matmul, "unfused_seconds": unfused, "seconds": fused,
-        });
-        format!("{row}\n")
+        json!({"gemm_seconds": matmul, "unfused_seconds": unfused, "seconds": fused})
     };
-    let rows: String = shapes.iter().map(row).collect();
-    for (name, text) in SUBCOMMANDS.into_iter().chain([("rows", &*rows)]) {
-        fs::write(folder.path().join(name), text).unwrap();
-    }
-    let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/gpu-check"));
-    let output = command.args(["--coc", "sh"]).current_dir(&folder).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stderr).ends_with("gpu-check.md\n"), "{output:?}");
-    fs::read_to_string(folder.path().join("gpu-check.md")).unwrap()
+    format!("[ \"$2\" = all_gather_matmul ] || exit 0\n{}", printing(shapes.iter().map(row)))
+}
+
+/// `ratios` are our times over PyTorch's.
+fn speed(ratios: &[f64]) -> String {
+    printing(ratios.iter().map(|ratio| json!({"seconds": ratio, "pytorch_seconds": 1.0})))
 }
 
 #[test]
 fn only_shapes_that_perfect_overlap_could_bring_to_the_target_are_judged() {
     let (mostly_matmul, mostly_collective) = ([900.0, 1000.0, 950.0], [200.0, 1000.0, 850.0]);
-    let (fast, slow) = ([500.0, 1000.0, 700.0], [500.0, 1000.0, 800.0]);
-    for (shapes, verdict) in [
-        (&[mostly_matmul, mostly_collective, fast][..], "passed | 1 of 1 shapes"),
-        (&[mostly_matmul, fast, slow], "MISSED | 1 of 2 shapes"),
-        (&[mostly_matmul, mostly_collective], "not judged | perfect overlap could not reach 1.3 on 2 of"),
+    let (fast, slow) = ([500.0, 1000.0, 700.0], [500.0, 1000.0, 900.0]);
+    for (shapes, status, verdict) in [
+        (&[mostly_matmul, mostly_collective, fast][..], 0, "passed | 1.43 times as fast"),
+        (&[mostly_matmul, fast, slow], 3, "MISSED | 1.26 times as fast"),
+        (
+            &[mostly_matmul, mostly_collective],
+            0,
+            "not judged | perfect overlap could not reach 1.3 on 2 of 2",
+        ),
     ] {
-        let report = report(shapes);
-        assert!(report.contains(&format!("| fused beside unfused, W=2 | {verdict}")), "{report}");
-        assert!(
-            report.contains("| op | 1 | 2 | 3 | 900.0 | 1000.0 | 950.0 | 1.053 | 1.111 | no |"),
-            "{report}"
-        );
+        let row = "| op | 1 | 2 | 3 | 900.0 | 1000.0 | 950.0 | 1.053 | 1.111 | no |";
+        expect(&[("bench", &bench(shapes))], &[], status, &[&format!("unfused, W=2 | {verdict}"), row]);
     }
+}
+
+#[test]
+fn speed_is_judged_by_the_geometric_mean_and_apart_from_correctness() {
+    expect(
+        &[("speed", &speed(&[1.25, 0.8]))],
+        &[],
+        0,
+        &["Correctness: passed. Speed: passed.", "1.000 times"],
+    );
+    expect(
+        &[("speed", &speed(&[1.21, 1.0]))],
+        &[],
+        3,
+        &["Correctness: passed. Speed: MISSED.", "1.100 times"],
+    );
+    for step in ["check", "checks"] {
+        expect(&[(step, FAILED)], &[], 1, &["Correctness: FAILED. Speed: passed.", "a: off by one"]);
+    }
+    let wrong = printing([json!({"seconds": 1, "pytorch_seconds": 1, "wrong": 7})].into_iter());
+    expect(&[("speed", &wrong)], &[], 1, &["Correctness: FAILED.", "7 wrong"]);
+}
+
+#[test]
+fn a_step_in_which_nothing_passed_fails() {
+    let skipped = r#"echo '{"check": "a", "outcome": "skipped", "detail": "it rains"}'"#;
+    expect(&[("checks", skipped)], &[], 1, &["W=1 | FAILED | 0 passed, 0 failed, 1 skipped"]);
+    let no_package = "echo No module named coc_ops >&2; exit 1";
+    expect(&[("checks", no_package)], &[], 1, &["Correctness: FAILED.", "No module named coc_ops"]);
+}
+
+#[test]
+fn a_sanitizer_that_refuses_the_device_is_skipped_but_its_findings_fail() {
+    let refusal = "echo '========= Error: Device not supported.'; exit 1";
+    expect(
+        &[("compute-sanitizer", refusal)],
+        &[],
+        0,
+        &["compute-sanitizer | skipped", "Device not supported"],
+    );
+    let finding = format!("{PASSED}; echo '========= Invalid __global__ read of size 4 bytes'; exit 1");
+    expect(&[("compute-sanitizer", &finding)], &[], 1, &["compute-sanitizer | FAILED", "Invalid __global__"]);
+}
+
+#[test]
+fn a_step_that_hangs_is_ended_and_the_later_ones_still_run() {
+    let hangs_alone = format!("{PASSED}; [ \"$WORLD_SIZE\" != 1 ] || exec sleep 600");
+    let words = ["Correctness: incomplete.", "package, W=1 | incomplete | 1 passed", "package, W=2 | passed"];
+    expect(&[("checks", &hangs_alone)], &["--seconds", "30"], 1, &words);
+}
+
+#[test]
+fn a_run_that_is_killed_leaves_its_report_so_far() {
+    let words = ["Correctness: incomplete.", "conformance, W=1 | passed", "Not finished: pure_matmul beside"];
+    let (status, report) = run(&[("speed", "kill -KILL $PPID")], &[]);
+    assert!(status.is_none() && words.iter().all(|word| report.contains(word)), "{report}");
+    assert_eq!(run(&[], &["--report", "no/such/folder"]).0, Some(2));
 }
