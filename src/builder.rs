@@ -7,7 +7,7 @@ use std::time::Duration;
 use coc_core::limits::{MAX_THREADS, MAX_TIMEOUT};
 use coc_core::{Link, Settings};
 
-use crate::context::Mode;
+use crate::context::{Accounts, Mode};
 use crate::domain::Placement;
 use crate::mock::MockRank;
 use crate::tuning::{Machine, Tuned};
@@ -30,7 +30,7 @@ pub struct ContextBuilder {
     cache_dir: Option<PathBuf>,
     lcoc_domain: Option<u16>,
     adopt_context: bool,
-    pub(crate) exit_on_lost_work: bool,
+    exit_on_lost_work: bool,
 }
 
 /// A rank that has met its peers, and has no backend yet.
@@ -85,8 +85,9 @@ impl ContextBuilder {
         Self { timeout, ..self }
     }
 
-    /// Compares each call across ranks before it is queued on a device, at the cost of a wait on the
-    /// host. It is on if any rank asks for it, and always on the CPU.
+    /// Makes each call on a device wait on the host until it has been compared with the other ranks', so
+    /// that the call which differs is the one that fails. Without it calls are compared too, and a
+    /// difference fails `synchronize` at the latest. It is on if any rank asks for it, and always on the CPU.
     pub fn checked(self, checked: bool) -> Self {
         Self { checked, ..self }
     }
@@ -172,9 +173,10 @@ impl ContextBuilder {
                 kind: opened.kind,
                 reduction: self.reduction,
                 checked,
+                exit_on_lost_work: self.exit_on_lost_work,
                 passed_over: opened.passed_over,
             };
-            Ok(Context::new(link.clone(), opened.backend, mode, mock.clone()))
+            Ok(Context::new(link.clone(), opened.backend, mode, mock.clone(), Accounts::default()))
         });
         joined.inspect_err(|error| link.close(error))
     }

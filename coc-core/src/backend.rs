@@ -4,8 +4,9 @@ use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
-use crate::{Device, Kernel, Link, Matrix, Primitives, Problem, Reduction, Result, Stream};
+use crate::{Device, Error, Kernel, Link, Matrix, Primitives, Problem, Reduction, Result, Stream};
 
 /// What the caller chose for this rank.
 #[derive(Clone, Debug)]
@@ -169,11 +170,22 @@ pub trait Backend: Send + Sync {
     /// M up to its own, with any pitch, under the cost model, any of `choices`, or `choice`.
     fn reserve(&self, problem: &Problem, choice: Option<Choice>) -> Result<()>;
 
-    /// Waits for all queued work, at most for the link's timeout.
+    /// Notes that the peers wait for the work queued so far, so that its progress extends their deadlines.
+    fn mark_awaited(&self) {}
+
+    /// Waits for all queued work, until nothing has progressed for the link's timeout.
     fn synchronize(&self) -> Result<()>;
 
-    /// Looks for a fault of the device or a communicator, without waiting.
+    /// Looks for a fault of the device or a communicator, without waiting for any work.
     fn status(&self) -> Result<()>;
+
+    /// Why queued or replayed work was lost, if some was.
+    fn lost_work(&self) -> Option<Error> {
+        None
+    }
+
+    /// From now on lost work ends the process, unless the caller sets `reported` in time.
+    fn exit_on_lost_work(&self, _reported: Arc<AtomicBool>) {}
 
     /// Frees work that waits for peers. The link is closed already.
     fn abort(&self);

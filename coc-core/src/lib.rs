@@ -45,5 +45,5 @@ pub use op::{Op, Reduction};
 pub use primitives::{Collective, Lane, Message, Primitives};
 pub use problem::{Call, Packed, Place, Problem};
 pub use signature::{Signature, Verdict};
-pub use stopwatch::Stopwatch;
+pub use stopwatch::{Deadline, Stopwatch};
 pub use view::{TensorView, TensorViewMut};

@@ -9,8 +9,8 @@ use crate::{Error, ErrorKind, Op, Result, Signature};
 /// Carries set-up data, call signatures and news of failure; never tensors.
 ///
 /// The collective methods are called by one thread at a time, in the same order on all ranks. Each
-/// gives up after the timeout, and a failure of one closes the link. `failure`, `known_failure`,
-/// `overdue` and `close` may be called from any thread at any time, and do not block.
+/// gives up after the timeout, and a failure of one closes the link. The methods from `is_confirmed`
+/// on may be called from any thread at any time, and do not block.
 ///
 /// Dropping the link leaves the domain. That is a failure only for ranks that make a further call.
 pub trait Link: Any + Send + Sync {
@@ -20,7 +20,7 @@ pub trait Link: Any + Send + Sync {
     /// The number of ranks.
     fn size(&self) -> usize;
 
-    /// How long any wait may last.
+    /// How long any wait may see no progress.
     fn timeout(&self) -> Duration;
 
     /// Whether all ranks share this host and its network namespace.
@@ -46,6 +46,36 @@ pub trait Link: Any + Send + Sync {
     /// Notes that this rank starts its next collective call, so that late ranks can be named. It
     /// neither waits nor allocates.
     fn enter(&self, op: Op);
+
+    /// Whether `post_signature` reaches the peers. If not, calls can only be compared by `share_signature`.
+    fn carries_posts(&self) -> bool {
+        true
+    }
+
+    /// Collective: has this rank's call compared with the peers', without waiting for them. A difference
+    /// closes the link, now or when it comes to light. On one host, two ranks whose calls differ never both
+    /// get `Ok`.
+    fn post_signature(&self, own: Signature) -> Result<()>;
+
+    /// Whether every peer is known to have posted all of this rank's calls, with no difference.
+    fn is_confirmed(&self) -> bool;
+
+    /// Asks the peers for their news, where news takes time to travel. Returns a number for `is_answered`.
+    fn ask(&self) -> u64 {
+        0
+    }
+
+    /// Whether the link knows all that the peers had posted, and any closure, when `question` was asked.
+    /// Answers are read by `failure`.
+    fn is_answered(&self, _question: u64) -> bool {
+        true
+    }
+
+    /// Tells the peers that this rank's device has ended work which they are waiting for.
+    fn note_progress(&self);
+
+    /// A number that changes when a peer calls `note_progress`.
+    fn peers_progress(&self) -> u64;
 
     /// Why the domain is closed, if that is already known. It costs a memory read.
     fn known_failure(&self) -> Option<Error>;

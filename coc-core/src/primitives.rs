@@ -1,7 +1,7 @@
 //! What a device offers to the schedules.
 
 use crate::schedule::{Buffers, Region};
-use crate::{Group, Kernel, Owner, Result, Stream};
+use crate::{Group, Kernel, Matrix, Owner, Result, Stream};
 
 /// A queue whose steps run in order. Only events order the steps of different lanes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -91,7 +91,8 @@ pub trait Primitives {
     fn wait(&mut self, lane: Lane, event: usize) -> Result<()>;
 
     /// Keeps `owner` until this call's work has ended: a visitor's kernels use further tensors.
-    fn retain(&mut self, owner: &Owner);
+    /// `output` is what the kernel writes, there or elsewhere.
+    fn retain(&mut self, owner: &Owner, output: Matrix);
 
     /// The main lane's stream; `None` on the CPU.
     fn stream(&self) -> Option<Stream>;

@@ -26,6 +26,7 @@ const DTYPE: usize = 2;
 const PARTIAL: usize = 3;
 const ACTIVATION: usize = 4;
 const FLAGS: usize = 5;
+const WAITS: usize = 6;
 
 const GRID: usize = 2;
 const M: usize = 3;
@@ -68,6 +69,18 @@ impl Signature {
         signature.0[GRID..]
             .copy_from_slice(&[grid.ag_dim() << 16 | grid.rs_dim(), m, k, n].map(|word| word as u32));
         signature
+    }
+
+    /// A layer's call, with a digest of what no op's operands show.
+    pub fn of_layer(digest: u64) -> Self {
+        let mut signature = Self::of_op(Op::Layer);
+        signature.0[M..=K].copy_from_slice(&[digest as u32, (digest >> 32) as u32]);
+        signature
+    }
+
+    /// Marks a post as that of a call which goes on to wait for the peers' signatures.
+    pub fn waiting(self) -> Self {
+        self.with_byte(WAITS, 1)
     }
 
     /// Marks the call as made on the unfused plan.
@@ -116,54 +129,74 @@ impl Signature {
         Some(Self(words.map(u32::from_le_bytes)))
     }
 
-    /// Checks that the calls of all ranks fit together. Every rank gets the same answer.
+    /// Checks that the calls of all ranks fit together, whatever their verdicts. Every rank gets the same answer.
     pub fn compare(all: &[Self]) -> Result<()> {
-        for (rank, call) in all.iter().enumerate().skip(1) {
-            if let Some((other, reason)) = call.difference(rank, all) {
-                let message = format!(
-                    "the ranks made different calls: rank {other} called {}, but rank {rank} called {call}{reason}",
-                    all[other]
-                );
-                return Err(Error::new(ErrorKind::Mismatch, message));
-            }
-        }
-        Ok(())
+        let call = |rank: usize| (rank, all[rank].with_verdict(Verdict::Accepted));
+        (1..all.len()).try_for_each(|rank| {
+            let groups = all[rank].groups(rank, all.len());
+            let firsts = groups.into_iter().flat_map(|(gather, sum)| [gather, sum]);
+            [0].into_iter()
+                .chain(firsts)
+                .try_for_each(|first| Self::compare_two(call(first), call(rank), all.len()))
+        })
     }
 
-    /// A rank whose call does not fit this one, and a hint.
-    fn difference(&self, rank: usize, all: &[Self]) -> Option<(usize, &'static str)> {
-        let common = |call: &Self| {
-            (call.with_verdict(Verdict::Accepted).0[..K].try_into() as Result<[u32; K], _>).ok()
-        };
-        let first = &all[0];
-        if common(self) != common(first) {
-            let hint = if common(&self.with_flag(BIAS, first.flag(BIAS))) == common(first) {
-                ". Each rank adds its own bias once, after the sum, so give the whole bias to every rank, \
-                 not to rank 0 alone"
-            } else {
-                ""
-            };
-            return Some((0, hint));
+    /// Checks that the posts of two of `size` ranks fit together. Both ranks get the same answer.
+    pub fn compare_posts(one: (usize, Self), other: (usize, Self), size: usize) -> Result<()> {
+        // Ranks that wait compare their calls afterwards, and can then also explain a refusal.
+        if one.1.byte(WAITS) != 0 && other.1.byte(WAITS) != 0 {
+            return Ok(());
         }
-        // Ranks that gather share K, and ranks that sum share N.
-        let (k_from, n_from) = match (self.flag(UNEVEN), self.op(), self.grid()) {
-            (true, _, Some(grid)) if grid.check(all.len()).is_ok() => {
-                let (gather, scatter) = grid.groups(rank);
-                (gather.first, scatter.first)
+        if one.0 < other.0 {
+            Self::compare_two(one, other, size)
+        } else {
+            Self::compare_two(other, one, size)
+        }
+    }
+
+    fn compare_two((low, first): (usize, Self), (high, second): (usize, Self), size: usize) -> Result<()> {
+        if first == second {
+            return Ok(());
+        }
+        let common = |call: Self| call.0.first_chunk::<K>().copied();
+        let hint = if first.op() == Some(Op::Layer) && second.op() == first.op() {
+            " with other arguments. Checked mode names them"
+        } else if common(first) == common(second) {
+            // Ranks that gather together share K, and ranks that sum together share N.
+            let may_differ = |word| match (first.op(), first.groups(low, size), first.groups(high, size)) {
+                (_, Some(lows), Some(highs)) => {
+                    if word == K {
+                        lows.0 != highs.0
+                    } else {
+                        lows.1 != highs.1
+                    }
+                }
+                (Some(op), ..) => op.has_matmul() && if word == K { op.sums() } else { op.gathers_rows() },
+                _ => false,
+            };
+            match [K, N].into_iter().all(|word| first.0[word] == second.0[word] || may_differ(word)) {
+                true if first.flag(UNEVEN) => return Ok(()),
+                true => ". If the shards are meant to differ, mark the linear as uneven on every rank",
+                false => "",
             }
-            (true, Some(op), None) if op.sums() => (rank, 0),
-            (true, Some(op), None) if op.gathers_rows() => (0, rank),
-            _ => (0, 0),
+        } else if common(second.with_flag(BIAS, first.flag(BIAS))) == common(first) {
+            ". Each rank adds its own bias once, after the sum, so give the whole bias to every rank, \
+             not to rank 0 alone"
+        } else if first.verdict() != second.verdict() {
+            ". The backend supports only one of the two"
+        } else {
+            ""
         };
-        let may_differ = |word| {
-            self.op()
-                .is_some_and(|op| op.has_matmul() && if word == K { op.sums() } else { op.gathers_rows() })
-        };
-        let (word, other) = [(K, k_from), (N, n_from)]
-            .into_iter()
-            .find(|&(word, other)| self.0[word] != all[other].0[word])?;
-        let hint = ". If the shards are meant to differ, mark the linear as uneven on every rank";
-        Some((other, if may_differ(word) && !self.flag(UNEVEN) { hint } else { "" }))
+        let message = format!(
+            "the ranks made different calls: rank {low} called {first}, but rank {high} called {second}{hint}"
+        );
+        Err(Error::new(ErrorKind::Mismatch, message))
+    }
+
+    /// For the 2D op: the first ranks of the groups in which `rank` gathers and sums.
+    fn groups(&self, rank: usize, size: usize) -> Option<(usize, usize)> {
+        let (gather, scatter) = self.grid().filter(|grid| grid.check(size).is_ok())?.groups(rank);
+        Some((gather.first, scatter.first))
     }
 
     fn op(&self) -> Option<Op> {

@@ -34,6 +34,27 @@ impl Stopwatch {
     }
 }
 
+/// A limit on the time in which nothing progressed and the waiter was running.
+#[derive(Clone, Copy, Debug)]
+pub struct Deadline {
+    limit: Duration,
+    /// The progress that was last seen, and the time since.
+    stall: Option<(u64, Stopwatch)>,
+}
+
+impl Deadline {
+    /// The time counts from the first check.
+    pub fn new(limit: Duration) -> Self {
+        Self { limit, stall: None }
+    }
+
+    /// Whether `progress`, a number that changes as work ends, has stayed the same for the limit.
+    pub fn has_passed(&mut self, progress: u64) -> bool {
+        self.stall.take_if(|(seen, _)| *seen != progress);
+        self.stall.get_or_insert_with(|| (progress, Stopwatch::start())).1.elapsed() >= self.limit
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -44,5 +65,15 @@ mod tests {
         let start = stopwatch.last_read;
         let read = |millis| stopwatch.elapsed_at(start + Duration::from_millis(millis)).as_millis();
         assert_eq!([20, 90, 60_090, 60_110].map(read), [20, 90, 190, 210]);
+    }
+
+    #[test]
+    fn a_deadline_starts_again_on_progress() {
+        let mut deadline = Deadline::new(Stopwatch::LONGEST_GAP);
+        let check = |progress| {
+            std::thread::sleep(Stopwatch::LONGEST_GAP);
+            deadline.has_passed(progress)
+        };
+        assert_eq!([7, 8, 8].map(check), [false, false, true]);
     }
 }

@@ -1,7 +1,7 @@
 //! The CPU as a device for the shared schedules.
 
 use coc_core::schedule::Buffers;
-use coc_core::{Collective, Error, Kernel, Lane, Message, Owner, Primitives, Result, Stream};
+use coc_core::{Collective, Error, Kernel, Lane, Matrix, Message, Owner, Primitives, Result, Stream};
 
 use crate::Compute;
 
@@ -72,7 +72,7 @@ impl Primitives for Host<'_> {
         if self.marker.is_some_and(|marker| event >= marker) { self.settle() } else { Ok(()) }
     }
 
-    fn retain(&mut self, _: &Owner) {}
+    fn retain(&mut self, _: &Owner, _: Matrix) {}
 
     fn stream(&self) -> Option<Stream> {
         None

@@ -1,19 +1,23 @@
 //! Checks the shared-memory protocol under every interleaving and reordering that loom models.
 //!
-//! The code under test is `src/shared/rounds.rs` itself, compiled over loom's atomics. Each `Flaw`
-//! weakens it in one place, and must make the check fail.
+//! The code under test is `rounds.rs` and `signatures.rs` of `src/shared`, compiled over loom's atomics.
+//! Each `Flaw` weakens it in one place, and must make the check fail.
 
 #[path = "../src/shared/rounds.rs"]
 mod rounds;
+#[path = "../src/shared/signatures.rs"]
+mod signatures;
 
 use std::cell::Cell;
 use std::convert::Infallible;
 use std::rc::Rc;
 
+use coc_core::Signature;
 use loom::cell::UnsafeCell;
 use loom::sync::{Condvar, Mutex};
 
 use rounds::{Flag, Rounds, Step};
+use signatures::{Counts, Entry, Ring};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flaw {
@@ -69,6 +73,9 @@ struct Segment {
     flags: Vec<Flag>,
     /// By stage and rank.
     slots: Vec<Vec<UnsafeCell<u32>>>,
+    rings: Vec<(Counts, [Entry; 2])>,
+    /// The comparisons of posts that ranks have made.
+    compared: Cell<usize>,
     futex: (Mutex<()>, Condvar),
 }
 
@@ -141,6 +148,28 @@ impl Rank<'_> {
         let Ok(round) = self.trade([own; _]);
         assert!(self.segment.flags.iter().all(|flag| flag.read_note(round) == [own; _]), "a stale note");
     }
+
+    /// As two ranks' calls on a device do.
+    fn post_calls(&mut self, calls: u32) {
+        let [own, peer] = [self.rank, 1 - self.rank].map(|rank| {
+            let (counts, entries) = &self.segment.rings[rank];
+            Ring { counts, entries }
+        });
+        for call in 1..=calls {
+            while own.is_a_lap_ahead_of(&peer) {
+                loom::thread::yield_now();
+            }
+            let Ok(()) = own.post(Signature([call; _]), [(0, peer)].into_iter(), |_, theirs| {
+                assert_eq!(theirs.0, [call; _], "a stale post");
+                self.segment.compared.update(|count| count + 1);
+                Ok::<(), Infallible>(())
+            });
+        }
+        while !own.is_confirmed_by(&peer) {
+            loom::thread::yield_now();
+        }
+        assert!(self.segment.compared.get() >= calls as usize, "a call that nobody compared");
+    }
 }
 
 fn check(flaw: Flaw, size: usize, preemptions: usize, sleeps: bool, program: fn(&mut Rank)) {
@@ -151,7 +180,8 @@ fn check(flaw: Flaw, size: usize, preemptions: usize, sleeps: bool, program: fn(
     model.check(move || {
         let slots = (0..rounds::STAGES).map(|_| (0..size).map(|_| UnsafeCell::new(0)).collect()).collect();
         let flags = (0..size).map(|_| Flag::default()).collect();
-        let segment = Rc::new(Segment { flags, slots, futex: Default::default() });
+        let rings = (0..size).map(|_| Default::default()).collect();
+        let segment = Rc::new(Segment { flags, slots, rings, compared: 0.into(), futex: Default::default() });
         let run = move |rank| program(&mut Rank { segment: &segment, rank, round: 0, sleeps });
         let spawn = |rank| {
             let run = run.clone();
@@ -192,6 +222,17 @@ fn notes_are_neither_stale_nor_overwritten() {
         rank.pass_tiles(1);
         rank.compare_calls();
     });
+}
+
+#[test]
+fn every_post_is_compared_and_none_is_stale_or_overwritten() {
+    check(Flaw::None, 2, 2, false, |rank| rank.post_calls(3));
+}
+
+#[test]
+#[should_panic = "a call that nobody compared"]
+fn posting_needs_the_fence() {
+    check(Flaw::NoFences, 2, 2, false, |rank| rank.post_calls(1));
 }
 
 #[test]

@@ -25,7 +25,7 @@ impl Queue<'_> {
     ///
     /// The operands must keep the kernel's rules and be valid on this device until it has ended.
     pub(crate) unsafe fn launch(&mut self, kernel: &Kernel, owners: &[Option<&Owner>]) -> Result<()> {
-        owners.iter().flatten().for_each(|owner| self.device.retain(owner));
+        owners.iter().flatten().for_each(|owner| self.device.retain(owner, kernel.output()));
         // SAFETY: the caller vouches for the operands.
         kernel.without_empty_extents(|kernel| unsafe { self.device.launch(Lane::Main, kernel) })
     }
@@ -70,8 +70,8 @@ impl Context {
         let call =
             Call { output, rows: Some(rows), partial: Some(partial), ..Call::new(Op::ReduceScatterWith) };
         let mut visitor = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
-            // SAFETY: the schedule gives these rows to the work queued here alone, and the workspace is
-            // never uninitialised.
+            // SAFETY: the schedule gives these rows to the work queued here alone. Host workspace is zeroed
+            // when it is made, and safe code cannot read a device's.
             let view = unsafe { TensorViewMut::from_matrix(matrix, self.device(), Some(&self.shared.lent)) };
             self.in_kernel(|| kernel(rows, view, &mut Queue { device }))
         };

@@ -2,18 +2,18 @@
 
 use std::collections::hash_map::Entry;
 use std::fmt;
-use std::hash::{DefaultHasher, Hasher};
 use std::sync::atomic::Ordering;
 use std::sync::{MutexGuard, TryLockError};
 use std::time::Duration;
 
 use coc_core::queue::poll_for;
-use coc_core::{Call, Choice, Plan, Problem, Signature, Strategy, Verdict, Visitor};
+use coc_core::{Call, Choice, Plan, Problem, Signature, Strategy, Visitor};
 use rustc_hash::FxHashMap;
 
+use super::turns::{Comparison, digest};
 use super::{Context, Planning, Shared};
 use crate::mock::Fault;
-use crate::{Device, Error, ErrorKind, Op, Result};
+use crate::{Error, ErrorKind, Op, Result};
 
 /// Enough for eight linears at every M up to 8192. A full cache starts again.
 const MOST_PLANS: usize = 1 << 16;
@@ -42,7 +42,7 @@ impl Drop for Held<'_> {
         self.shared.holder.store(0, Ordering::Relaxed);
         self.shared.in_kernel.store(false, Ordering::Relaxed);
         if !self.was_panicking && std::thread::panicking() {
-            self.shared.fail(Error::panicked(self.shared.place.rank));
+            self.shared.fail_by_panic();
         }
     }
 }
@@ -111,11 +111,6 @@ impl Context {
         Ok(())
     }
 
-    fn compares_calls(&self) -> bool {
-        let Shared { mode, place, .. } = &*self.shared;
-        mode.checked || place.device == Device::Cpu || place.size == 1
-    }
-
     /// Runs an op on tensors.
     pub(super) fn run<'a>(&self, call: &Call<'a>, visitor: Option<&'a mut Visitor<'a>>) -> Result<()> {
         let shared = &*self.shared;
@@ -137,8 +132,7 @@ impl Context {
                 Ok((&**plan, problem.flops()))
             });
             if call.op != Op::PureMatmul {
-                let signatures = self.compares_calls().then_some(&mut signatures[..]);
-                planned = shared.take_turn(call.op, signature, planned, signatures);
+                planned = shared.take_turn(call.op, signature, planned, shared.comparison(signatures));
             }
             let (plan, flops) = planned?;
             let mut operands = call.operands();
@@ -147,13 +141,13 @@ impl Context {
             // `on_stream` promise that memory and stream last until the work has ended.
             unsafe { plan.enqueue(&mut operands, self.stream) }.map_err(|error| shared.fail(error))?;
             if !matches!(self.planning, Planning::Trial(_)) {
-                shared.flops.add(call.op, flops);
+                shared.accounts.flops.add(call.op, flops);
             }
             Ok(())
         })
     }
 
-    /// Runs a collective that waits on the host anyway, and so is always compared across ranks.
+    /// Runs a collective that waits on the host anyway, and so is compared before it starts.
     pub(crate) fn on_host<T>(
         &self,
         call: &Call,
@@ -163,24 +157,29 @@ impl Context {
         let shared = &*self.shared;
         self.enter(call, |state| {
             let own = signature.clone().unwrap_or(Signature::of_op(call.op));
-            shared.take_turn(call.op, own, signature, Some(&mut state.signatures))?;
+            shared.take_turn(call.op, own, signature, Comparison::Wait(&mut state.signatures))?;
             body().map_err(|error| shared.fail(error))
         })
     }
 
-    /// Starts a layer's call, which this rank accepted or refused as `own` says. Where calls are
-    /// compared, the ranks also compare a `description` of what no op's operands show.
+    /// Starts a layer's call, which this rank accepted or refused as `own` says. The ranks also
+    /// compare a `description` of what no op's operands show.
     pub(crate) fn agree<T>(&self, layer: &str, description: impl fmt::Display, own: Result<T>) -> Result<T> {
         let (shared, op) = (&*self.shared, Op::Layer);
         let own = shared.check_open().and(own).map_err(|error| self.locate(layer, error));
-        if self.size() == 1 || (own.is_ok() && !self.compares_calls()) {
+        if self.size() == 1 {
             return own;
         }
         let verdict = own.as_ref().map(drop).map_err(Error::clone);
         let agreed = self.enter(&Call::new(op), |State { signatures, .. }| {
-            let compared = self.compares_calls().then_some(&mut signatures[..]);
-            shared.take_turn(op, Signature::of_op(op), verdict, compared)?;
-            shared.compare_descriptions(layer, description, signatures).map_err(|error| shared.fail(error))
+            let description = format_args!("{layer} {description}");
+            if shared.waits_to_compare() {
+                shared.take_turn(op, Signature::of_op(op), verdict, Comparison::Wait(signatures))?;
+                return shared
+                    .compare_descriptions(description, signatures)
+                    .map_err(|error| shared.fail(error));
+            }
+            shared.take_turn(op, Signature::of_layer(digest(description)), verdict, Comparison::Post)
         });
         own.and_then(|own| agreed.map(|()| own))
     }
@@ -222,28 +221,19 @@ impl Context {
     fn sit_out(&self, op: Op, verdict: Error, reason: Error) -> Error {
         let on_host = matches!(op, Op::Barrier | Op::AllGatherBytes | Op::Split);
         let refused = self.enter(&Call::new(op), |state| {
-            let signatures = (on_host || self.compares_calls()).then_some(&mut state.signatures[..]);
+            let all = &mut state.signatures;
+            let comparison = if on_host { Comparison::Wait(all) } else { self.shared.comparison(all) };
             let refusal = Err(verdict);
             if op == Op::PureMatmul {
                 refusal
             } else {
-                self.shared.take_turn(op, Signature::of_op(op), refusal, signatures)
+                self.shared.take_turn(op, Signature::of_op(op), refusal, comparison)
             }
         });
         match refused {
             Err(error) if error.kind() != ErrorKind::InvalidArgument => error,
             Ok(()) | Err(_) => self.locate(op, reason),
         }
-    }
-}
-
-/// Hashes text without keeping it.
-struct Digest(DefaultHasher);
-
-impl fmt::Write for Digest {
-    fn write_str(&mut self, text: &str) -> fmt::Result {
-        self.0.write(text.as_bytes());
-        Ok(())
     }
 }
 
@@ -273,71 +263,4 @@ impl Shared {
         })?;
         state.ok_or_else(|| self.link.overdue())
     }
-
-    /// The text travels only if the digests differ.
-    fn compare_descriptions(&self, layer: &str, own: impl fmt::Display, all: &mut [Signature]) -> Result<()> {
-        let mut digest = Digest(DefaultHasher::new());
-        let _ = fmt::write(&mut digest, format_args!("{layer} {own}"));
-        let digest = digest.0.finish();
-        self.link.share_signature(Signature([digest as u32, (digest >> 32) as u32, 0, 0, 0, 0]), all)?;
-        if all.iter().all(|other| *other == all[0]) {
-            return Ok(());
-        }
-        let texts = self.link.all_gather(format!("{layer} {own}").as_bytes())?;
-        let Some(rank) = texts.iter().position(|text| *text != texts[0]) else { return Ok(()) };
-        let [first, other] = [0, rank].map(|rank| String::from_utf8_lossy(&texts[rank]));
-        let message =
-            format!("the ranks made different calls: rank 0 called {first}, but rank {rank} called {other}");
-        Err(Error::new(ErrorKind::Mismatch, message))
-    }
-
-    /// Counts the call, whatever `own` is, so that it cannot pair with the peers' next one. With room
-    /// for `signatures`, it also compares the ranks' calls. Returns `own` if all can go ahead.
-    fn take_turn<T>(
-        &self,
-        op: Op,
-        signature: Signature,
-        own: Result<T>,
-        signatures: Option<&mut [Signature]>,
-    ) -> Result<T> {
-        self.link.enter(op);
-        let verdict = match &own {
-            Ok(_) => Verdict::Accepted,
-            Err(error) if error.kind() == ErrorKind::Unsupported => Verdict::Unsupported,
-            Err(_) => Verdict::Refused,
-        };
-        let Some(all) = signatures else {
-            if let (Verdict::Refused, Err(reason)) = (verdict, &own) {
-                self.fail(refusal(self.place.rank, op, reason));
-            }
-            return own;
-        };
-        self.link.share_signature(signature.with_verdict(verdict), all).map_err(|error| self.fail(error))?;
-        let first_with = |verdict| all.iter().position(|call| call.verdict() == verdict);
-        let (refuser, unable) = (first_with(Verdict::Refused), first_with(Verdict::Unsupported));
-        if refuser.is_none() {
-            Signature::compare(all).map_err(|error| self.fail(error))?;
-        }
-        let Some(rank) = refuser.or(unable) else { return own };
-        if all.iter().all(|call| call.verdict() == Verdict::Refused) {
-            return own;
-        }
-        let reason = own.as_ref().err().map(|reason| match verdict {
-            Verdict::Refused => refusal(self.place.rank, op, reason).to_string(),
-            _ => format!("on rank {}: {reason}", self.place.rank),
-        });
-        let reasons =
-            self.link.all_gather(reason.unwrap_or_default().as_bytes()).map_err(|error| self.fail(error))?;
-        let reason = String::from_utf8_lossy(&reasons[rank]);
-        if refuser.is_none() {
-            return own.and(Err(Error::unsupported(reason)));
-        }
-        // Whether a rank would retry or go on is unknown, so no later call may be paired.
-        let cause = self.fail(Error::new(ErrorKind::PeerFailed, reason).blame(rank));
-        if verdict == Verdict::Refused { own } else { Err(cause) }
-    }
-}
-
-fn refusal(rank: usize, op: Op, reason: &Error) -> Error {
-    Error::new(ErrorKind::PeerFailed, format!("rank {rank} refused its {op}: {reason}")).blame(rank)
 }

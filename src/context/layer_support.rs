@@ -81,13 +81,9 @@ impl Context {
         Ok(())
     }
 
-    /// As `split`, but the part's FLOPs count in this context.
+    /// As `split`, but the part's FLOPs and errors count as this context's.
     pub(crate) fn split_for_layers(&self, color: usize, key: usize) -> Result<Self> {
-        let mut part = self.split(color, key)?;
-        if let Some(shared) = Arc::get_mut(&mut part.shared) {
-            shared.flops = self.shared.flops.clone();
-        }
-        Ok(part)
+        self.split_with(color, key, self.shared.accounts.clone())
     }
 
     /// A handle on this context with the stream and the fusion of `other`, of which it is a part.
@@ -108,7 +104,7 @@ impl Context {
     /// Counts a product of `[m, k, n]` that a layer made with local kernels.
     pub(crate) fn count_product(&self, op: Op, extents: [usize; 3]) {
         let flops = extents.iter().fold(2_u64, |flops, &extent| flops.saturating_mul(extent as u64));
-        self.shared.flops.add(op, flops);
+        self.shared.accounts.flops.add(op, flops);
     }
 }
 

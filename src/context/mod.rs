@@ -9,6 +9,7 @@
 //! | `layer_support` | scratch memory and other needs of the layers |
 //! | `check_support` | the needs of the conformance suite |
 //! | `dispatch` | the path that every call takes: check, plan, take a turn, enqueue |
+//! | `turns` | comparing a call with the peers' calls |
 
 pub mod check_support;
 mod custom;
@@ -17,9 +18,10 @@ mod layer_support;
 mod memory;
 mod ops;
 mod tune;
+mod turns;
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
 use coc_core::{Call, Choice, Lent, Link, Owner, Place, Signature};
@@ -42,7 +44,8 @@ pub(crate) use layer_support::{Extents, Pieces, Scratch};
 /// outputs count once [`synchronize`](Self::synchronize) or [`status`](Self::status) succeeds.
 ///
 /// No wait is endless. A dead or late peer is an error on every rank, and the domain is then closed:
-/// further calls fail at once.
+/// further calls fail at once. If that loses work on a device, and no call returns the error within 10 s,
+/// [the process ends](ContextBuilder::exit_on_lost_work).
 #[derive(Clone)]
 pub struct Context {
     shared: Arc<Shared>,
@@ -68,8 +71,17 @@ pub(crate) struct Mode {
     pub kind: Backend,
     pub reduction: Reduction,
     pub checked: bool,
+    pub exit_on_lost_work: bool,
     pub passed_over: Vec<(Backend, String)>,
     pub tuned: Tuned,
+}
+
+/// What a context has in common with the parts that layers split from it, which its user never sees.
+#[derive(Clone, Default)]
+pub(crate) struct Accounts {
+    flops: Arc<FlopCounter>,
+    /// Whether a call has told the program that the domain is closed.
+    reported: Arc<AtomicBool>,
 }
 
 /// Fields drop in order: plans, then the backend, which drains, and only then does the rank leave.
@@ -80,7 +92,7 @@ struct Shared {
     link: Arc<dyn Link>,
     place: Place,
     mode: Mode,
-    flops: Arc<FlopCounter>,
+    accounts: Accounts,
     /// The thread that holds `state`, so that a call from within a call fails instead of hanging.
     holder: AtomicUsize,
     /// Whether that thread is running the caller's kernel, which no deadline bounds.
@@ -100,7 +112,11 @@ impl Context {
         backend: Box<dyn coc_core::Backend>,
         mode: Mode,
         mock: Option<MockRank>,
+        accounts: Accounts,
     ) -> Self {
+        if mode.exit_on_lost_work {
+            backend.exit_on_lost_work(accounts.reported.clone());
+        }
         let place = Place {
             rank: link.rank(),
             size: link.size(),
@@ -115,7 +131,7 @@ impl Context {
             link,
             place,
             mode,
-            flops: Arc::default(),
+            accounts,
             holder: 0.into(),
             in_kernel: false.into(),
             lent: Arc::new(Lent),
@@ -160,12 +176,12 @@ impl Context {
 
     /// The FLOPs of this rank's successful calls since the last reset.
     pub fn flops(&self) -> Flops {
-        self.shared.flops.read()
+        self.shared.accounts.flops.read()
     }
 
     /// Sets the counter to zero, and returns what it held.
     pub fn reset_flops(&self) -> Flops {
-        self.shared.flops.take()
+        self.shared.accounts.flops.take()
     }
 
     /// A handle on this same context that queues its calls on the engine's `stream`. Making one
@@ -194,6 +210,10 @@ impl Context {
     /// Collective: the ranks that give the same `color` form a new domain, ordered by `key` and then
     /// by rank. Its context has this one's backend, device and stream, and a FLOP counter of its own.
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {
+        self.split_with(color, key, Accounts::default())
+    }
+
+    fn split_with(&self, color: usize, key: usize, accounts: Accounts) -> Result<Self> {
         let Shared { link, backend, mode, mock, .. } = &*self.shared;
         self.on_host(&Call::new(Op::Split), Ok(Signature::of_op(Op::Split)), || {
             // In this byte order they sort as the numbers do.
@@ -213,24 +233,34 @@ impl Context {
             Ok(Ok(Self {
                 stream: self.stream,
                 planning: self.planning,
-                ..Self::new(link, backend, mode.clone(), mock.clone())
+                ..Self::new(link, backend, mode.clone(), mock.clone(), accounts)
             }))
         })?
     }
 
-    /// Waits until all queued work has ended, at most for the timeout. Fails if the domain is closed.
+    /// Waits until all queued work has ended. Fails if the domain is closed, if the ranks' calls differed, or
+    /// if nothing progresses for the timeout.
     pub fn synchronize(&self) -> Result<()> {
         let _held = self.hold()?;
         self.shared.drain().map_err(|error| self.locate("synchronize", error))
     }
 
-    /// Waits for the queued work before the rank leaves.
+    /// Waits for the queued work before the rank leaves. Fails if work was lost, and no call has said so.
     pub(crate) fn finish(&self) -> Result<()> {
-        if self.shared.link.known_failure().is_some() { Ok(()) } else { self.synchronize() }
+        let _held = self.hold()?;
+        // A domain that fails after this rank's work has ended well is no concern of this rank's.
+        let _ = self.shared.drain();
+        let is_reported = self.shared.accounts.reported.load(Ordering::Relaxed);
+        self.shared
+            .backend
+            .lost_work()
+            .filter(|_| !is_reported)
+            .map_or(Ok(()), |cause| Err(self.locate("close", cause)))
     }
 
-    /// Fails if the domain is closed, a peer has died or the device reports a fault. It does not wait,
-    /// and works from any thread, also while a call is running.
+    /// Fails if the domain is closed, a peer has died or the device reports a fault. It waits for no
+    /// work, and can be called from any thread, also while a call is running. With devices on several hosts,
+    /// it waits for each peer's latest news.
     pub fn status(&self) -> Result<()> {
         let status = self.shared.check_open().and_then(|()| self.shared.backend.status());
         status.map_err(|error| self.locate("status", self.shared.fail(error)))
@@ -238,11 +268,24 @@ impl Context {
 
     /// Closes the domain on all ranks, and frees whatever waits on it. It works from any thread, also
     /// while a call is running. The other ranks' errors quote `reason`.
+    ///
+    /// Work that is still queued on a device is lost, so call [`status`](Self::status) afterwards: see
+    /// [`ContextBuilder::exit_on_lost_work`].
     pub fn abort(&self, reason: &str) {
+        if self.device() != Device::Cpu && self.shared.link.on_one_host() {
+            // It notes the work that has ended, which would otherwise count as lost.
+            let _ = self.shared.backend.status();
+        }
         self.shared.fail(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")).blame(self.rank()));
     }
 
+    /// Names the call and the rank in an error that is about to be returned to the program.
     pub(crate) fn locate(&self, what: impl fmt::Display, error: Error) -> Error {
+        // A refusal says that nothing was written, and not that earlier work is gone.
+        let is_refusal = matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported);
+        if self.shared.link.known_failure().is_some_and(|cause| !is_refusal || cause.kind() == error.kind()) {
+            self.shared.accounts.reported.store(true, Ordering::Relaxed);
+        }
         error.context(format_args!("{what} on rank {}", self.named_rank))
     }
 }
@@ -259,6 +302,12 @@ impl Shared {
         cause
     }
 
+    /// A program that panics does not take its outputs for good, so the process need not end as well.
+    fn fail_by_panic(&self) {
+        self.accounts.reported.store(true, Ordering::Relaxed);
+        self.fail(Error::panicked(self.place.rank));
+    }
+
     fn drain(&self) -> Result<()> {
         self.check_open()?;
         self.backend.synchronize().map_err(|error| self.fail(error))
@@ -268,7 +317,7 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.fail(Error::panicked(self.place.rank));
+            self.fail_by_panic();
         }
     }
 }

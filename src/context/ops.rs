@@ -145,6 +145,7 @@ impl Context {
 
     /// Returns once all ranks have called it and the work that they queued before has ended.
     pub fn barrier(&self) -> Result<()> {
+        self.shared.backend.mark_awaited();
         // On a fault the domain is closed, which the turn then reports.
         let _ = self.hold().and_then(|_held| self.shared.drain());
         self.on_host(&Call::new(Op::Barrier), Ok(Signature::of_op(Op::Barrier)), || Ok(()))

@@ -1,35 +1,15 @@
-//! Ranks that differ, are late or die, and libraries that fail.
+//! Ranks that refuse a call, are late or die, and libraries that fail.
 
-use std::ffi::c_void;
 use std::time::{Duration, Instant};
-use std::{process, ptr, thread};
+use std::{process, thread};
 
-use coc_ops::{DType, Domain, ErrorKind, Linear, Op};
+use coc_ops::{Backend, DType, Domain, ErrorKind, Linear, Op};
 
 use crate::job::Job;
 use crate::support::{
     Meeting, alone, assert_error, assert_passed, count, cuda, fail, growth, in_own_process, in_threads,
-    on_engine_stream, process_count, ranks, role, stall, stand_in, this_test, wait_until,
+    on_engine_stream, process_count, ranks, role, stall, this_test, wait_until,
 };
-
-#[test]
-fn different_calls_are_a_mismatch_on_all_ranks_in_checked_mode() {
-    let usual = Job::new(Op::MatmulAllReduce, 2);
-    for (other, words) in [
-        (Job { op: Op::MatmulReduceScatter, ..usual }, ["matmul_all_reduce", "matmul_reduce_scatter"]),
-        (Job { dtype: DType::F32, ..usual }, ["bf16", "f32"]),
-        // As many elements, so that NCCL would not notice.
-        (Job { m: 4, n: 8, ..usual }, ["rank 0", "rank 2"]),
-        (Job { epilogue: false, ..usual }, ["with bias", "no bias"]),
-    ] {
-        ranks(3, cuda().checked(true), |ctx| {
-            let mut operands = if ctx.rank() == 2 { other } else { usual }.on(&ctx);
-            let launched =
-                growth([c"cublasLtMatmul"], || assert_error(operands.run(&ctx), ErrorKind::Mismatch, &words));
-            assert_eq!(launched, [0]);
-        });
-    }
-}
 
 #[test]
 fn a_refused_call_never_pairs_with_the_next() {
@@ -73,6 +53,7 @@ fn a_killed_rank_is_named_and_frees_an_engine_that_waits_on_its_own_stream() {
         .timeout(Duration::from_secs(600))
         .join(Domain::on_host("kill", rank, 3).unwrap())
         .unwrap();
+    let side_channel = cuda().backend(Backend::Cpu).join(Domain::on_host("side", rank, 3).unwrap()).unwrap();
     let job = Job::new(Op::MatmulAllReduce, 5);
     let mut operands = job.on(&ctx);
     operands.run(&ctx).unwrap();
@@ -82,7 +63,7 @@ fn a_killed_rank_is_named_and_frees_an_engine_that_waits_on_its_own_stream() {
             operands.run(ctx).unwrap();
         }
         // The others' work is queued by now, though they may hear of the death before this returns.
-        let _ = ctx.all_gather_bytes(&[]);
+        let _ = side_channel.barrier();
         if rank == victim {
             // SAFETY: it ends this process, which the test started.
             unsafe { libc::raise(libc::SIGKILL) };
@@ -121,42 +102,6 @@ fn a_late_rank_is_named_and_what_stuck_work_may_touch_is_never_freed() {
         if ctx.rank() == 0 {
             assert_eq!(growth([c"cuMemFree_v2"], || drop((operands, ctx))), [0]);
         }
-    });
-}
-
-#[test]
-fn a_burst_that_outlasts_the_timeout_is_left_alone_while_it_makes_progress() {
-    type Pointer = *mut c_void;
-    extern "C" fn slow_work(_: Pointer) {
-        thread::sleep(Duration::from_millis(100));
-    }
-    in_own_process(&[], || {
-        let job = Job::new(Op::MatmulAllReduce, 2);
-        let expected = job.expected(2, 1);
-        ranks(2, cuda().timeout(Duration::from_secs(4)), |ctx| {
-            // SAFETY: `cuda.h` declares them so.
-            let (retain, push, launch) = unsafe {
-                (
-                    stand_in::<extern "C" fn(*mut Pointer, i32) -> i32>("cuDevicePrimaryCtxRetain"),
-                    stand_in::<extern "C" fn(Pointer) -> i32>("cuCtxPushCurrent_v2"),
-                    stand_in::<extern "C" fn(Pointer, extern "C" fn(Pointer), Pointer) -> i32>(
-                        "cuLaunchHostFunc",
-                    ),
-                )
-            };
-            let mut primary = ptr::null_mut();
-            assert_eq!([retain(&mut primary, ctx.rank() as i32), push(primary)], [0; 2]);
-            on_engine_stream(&ctx, |stream, ctx| {
-                let mut operands = job.on(ctx);
-                // More calls than there are milestones.
-                for _ in 0..70 {
-                    assert_eq!(launch(stream.handle().as_raw(), slow_work, ptr::null_mut()), 0);
-                    operands.run(ctx).unwrap();
-                }
-                stream.synchronize().and_then(|()| ctx.status()).unwrap();
-                assert_eq!(operands.results(ctx).unwrap(), expected[ctx.rank()][0]);
-            });
-        });
     });
 }
 

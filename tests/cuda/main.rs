@@ -2,13 +2,17 @@
 //!
 //! The stand-ins end the process when a rule of CUDA's is broken, so a test that passes broke none.
 
+mod backlogs;
+mod comparison;
 mod faults;
 mod gpu_check;
 mod graphs;
+mod hosts;
 mod hot_path;
 mod job;
 mod kernels;
 mod loading;
+mod lost_work;
 mod memory;
 mod per_thread;
 mod schedules;

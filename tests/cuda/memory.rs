@@ -1,7 +1,7 @@
 //! Whose memory and streams are used, in what order, and for how long.
 
 use std::ffi::c_void;
-use std::ptr;
+use std::{ptr, thread};
 
 use coc_ops::__private::EngineStream;
 use coc_ops::{DType, Device, Domain, ErrorKind, Linear, Op, TensorView, TensorViewMut, bf16};
@@ -9,7 +9,7 @@ use coc_ops::{DType, Device, Domain, ErrorKind, Linear, Op, TensorView, TensorVi
 use crate::job::Job;
 use crate::support::{
     alone, assert_error, cuda, growth, in_own_process, in_threads, on_engine_stream, process_count, ranks,
-    stall, stalled_at_first, stand_in,
+    stall, stalled_at_first, stand_in, wait_until,
 };
 
 #[test]
@@ -51,6 +51,56 @@ fn calls_on_different_streams_and_contexts_are_ordered() {
                 stall(0, false);
                 assert_eq!(second.to_vec::<f32>(&from).unwrap(), [64.0]);
             });
+        });
+    });
+}
+
+#[test]
+fn a_tensor_that_two_threads_read_at_once_is_written_only_after_both() {
+    ranks(2, cuda(), |ctx| {
+        let other = alone(cuda().device(ctx.rank())).unwrap();
+        let mut shared = ctx.tensor(&[2.0_f32], &[1, 1]).unwrap();
+        let mut square = other.zeros(DType::F32, &[1, 1]).unwrap();
+        // The other thread's whole call falls inside the gather, which has queued its read but not yet its end.
+        let read_meanwhile = |_, _: TensorView, _: &mut coc_ops::Queue| {
+            let read = || other.pure_matmul(&shared, &Linear::nk(&shared), &mut square);
+            thread::scope(|scope| scope.spawn(read).join().unwrap())
+        };
+        ctx.all_gather_with(&shared, 2, read_meanwhile).unwrap();
+        // The stand-in ends the process unless this write is ordered after both reads.
+        other.copy(&square, &mut shared).unwrap();
+        assert_eq!(other.to_vec::<f32>(&shared).unwrap(), [4.0]);
+        ctx.synchronize().unwrap();
+    });
+}
+
+#[test]
+fn contexts_that_only_read_a_tensor_do_not_wait_for_each_other() {
+    let contexts = [(); 2].map(|()| alone(cuda()).unwrap());
+    let weight = contexts[0].tensor(&[2.0_f32], &[1, 1]).unwrap();
+    let mut outputs = contexts.each_ref().map(|ctx| ctx.zeros(DType::F32, &[1, 1]).unwrap());
+    let mut read_in_turn = || {
+        for (ctx, output) in contexts.iter().zip(&mut outputs) {
+            ctx.pure_matmul(&weight, &Linear::nk(&weight), output).unwrap();
+        }
+    };
+    read_in_turn();
+    assert_eq!(growth([c"event waits"], read_in_turn), [0]);
+}
+
+#[test]
+fn a_graphs_tensors_are_released_once_it_is_destroyed() {
+    in_own_process(&[], || {
+        on_engine_stream(&alone(cuda()).unwrap(), |stream, ctx| {
+            let mut output = ctx.zeros(DType::F32, &[1, 1]).unwrap();
+            // Too large to be kept as a spare.
+            let input = ctx.zeros(DType::F32, &[1, 70 << 20]).unwrap();
+            let graph = stream.capture(|| ctx.copy(input.view().slice_cols(0..1)?, &mut output)).unwrap();
+            drop(input);
+            let frees = || growth([c"cuMemFree_v2"], || ctx.synchronize().unwrap());
+            assert_eq!(frees(), [0]);
+            drop(graph);
+            wait_until("the input is freed", || frees() == [1]);
         });
     });
 }

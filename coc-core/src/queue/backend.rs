@@ -3,18 +3,21 @@
 use std::any::Any;
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
 
 use super::call::{Lanes, Resources};
+use super::exit_guard::{ExitGuard, LostWork};
 use super::handles::{Timeline, clean_up};
+use super::health::{Health, Watch};
 use super::memory::{DRAIN_LIMIT, Pool};
-use super::watchdog::{IDLE, Progress, RUNNING, Watchdog};
+use super::watchdog::Watchdog;
+use super::work::{ENDED, STARTED};
 use super::{Pace, Queue, Runtime, Vendor, lock, poll_for};
 use crate::schedule::Schedule;
 use crate::{
     Backend, Choice, Device, Direction, Error, ErrorKind, Group, Kernel, Lane, Lent, Link, Matrix, Op,
-    Operands, Owner, Plan, Problem, Result, Strategy, Stream, interrupt,
+    Operands, Owner, Plan, Problem, Result, Strategy, Stream,
 };
 
 /// Makes the backend of a vendor whose world communicator is ready.
@@ -24,18 +27,19 @@ pub fn open<V: Vendor>(runtime: Arc<V::Runtime>, vendor: V, link: Arc<dyn Link>)
 
 struct QueueBackend<V: Vendor> {
     rank: Arc<Rank<V>>,
-    _watchdog: Option<Watchdog>,
+    _watchdog: Watchdog,
 }
 
 /// What the backend, its plans and its watchdog share.
-struct Rank<V: Vendor> {
+pub(super) struct Rank<V: Vendor> {
     /// Leaked if work is stuck, since releasing it would wait for the device.
     device: ManuallyDrop<DeviceState<V>>,
     /// The grids' groups that have a communicator.
     groups: Mutex<Vec<Group>>,
-    timeline: Arc<Timeline<V::Runtime>>,
-    pool: Arc<Pool<V::Runtime>>,
-    link: Arc<dyn Link>,
+    pub timeline: Arc<Timeline<V::Runtime>>,
+    pub pool: Arc<Pool<V::Runtime>>,
+    pub link: Arc<dyn Link>,
+    pub health: Health,
 }
 
 struct DeviceState<V: Vendor> {
@@ -45,24 +49,23 @@ struct DeviceState<V: Vendor> {
 
 impl<V: Vendor> QueueBackend<V> {
     fn start(pool: Arc<Pool<V::Runtime>>, vendor: V, link: Arc<dyn Link>) -> Result<Box<dyn Backend>> {
-        let has_peers = link.size() > 1;
-        let timeline = Timeline::new(&pool.runtime, pool.stream.raw, has_peers)?;
+        let timeline = Timeline::new(&pool.runtime, pool.stream.raw, true)?;
         let resources = Mutex::new(Resources::new(&pool, &timeline)?);
         let device = ManuallyDrop::new(DeviceState { vendor, resources });
-        let rank = Arc::new(Rank { device, groups: Mutex::default(), timeline, pool, link });
-        let (watched, mut progress) = (rank.clone(), Progress::default());
-        let watch = move || watched.current(|| watched.watch(&mut progress)).is_ok();
-        let _watchdog = has_peers.then(|| Watchdog::start(watch)).transpose()?;
+        let (groups, health) = Default::default();
+        let rank = Arc::new(Rank { device, groups, timeline, pool, link, health });
+        let (watched, mut watch) = (rank.clone(), Watch::new(&*rank.link));
+        let _watchdog = Watchdog::start(move || watched.watch(&mut watch))?;
         Ok(Box::new(Self { rank, _watchdog }))
     }
 }
 
 impl<V: Vendor> Rank<V> {
-    fn vendor(&self) -> &V {
+    pub(super) fn vendor(&self) -> &V {
         &self.device.vendor
     }
 
-    fn current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
         self.pool.runtime.with_current(work)
     }
 
@@ -70,60 +73,12 @@ impl<V: Vendor> Rank<V> {
         self.current(|| self.vendor().plan_fused(problem))
     }
 
-    /// Closes the domain and then frees its work, so that whoever sees the work end also sees why.
-    fn fail(&self, error: Error) -> Error {
-        // A vendor's report of a lost connection says less than the link's, which names the rank.
-        let cause = self.link.failure().unwrap_or(error);
-        if cause.kind() == ErrorKind::Timeout {
-            self.timeline.mark_stuck();
-        }
-        self.link.close(&cause);
-        self.vendor().abort();
-        cause
-    }
-
-    fn check_domain(&self) -> Result<()> {
-        self.link.failure().map_or_else(|| self.vendor().health(), Err)
-    }
-
-    fn watch(&self, progress: &mut Progress) -> Result<()> {
-        let mut look = || {
-            self.check_domain()?;
-            let advanced = self.timeline.has_advanced()?;
-            let stalled = progress.stalled_for(advanced, self.vendor().replay_word(), Instant::now());
-            if stalled < self.link.timeout() { Ok(()) } else { Err(self.link.overdue()) }
-        };
-        look().map_err(|error| self.fail(error))
-    }
-
-    fn wait_for_timeline(&self) -> Result<()> {
-        self.wait_at(Pace::THRIFTY)
-    }
-
-    fn wait_at(&self, pace: Pace) -> Result<()> {
-        let ended =
-            || if self.timeline.has_ended()? { Ok(true) } else { self.vendor().health().map(|()| false) };
-        // Aborted work ends too, here or on a peer, and its results are worthless.
-        pace.poll(&*self.link, ended).and_then(|()| self.check_domain()).map_err(|error| self.fail(error))
-    }
-
     /// Whether work must end before a call that takes no stream returns: no event holds back a graph's replay.
     fn has_graphs(&self) -> bool {
         self.vendor().replay_word().is_some()
     }
 
-    /// A closed domain can still give memory, unless its work is stuck.
-    fn wait_for_zeroing(&self) -> Result<()> {
-        let ended = |_| match self.link.known_failure() {
-            Some(cause) if self.timeline.is_stuck() => Err(cause),
-            _ => interrupt::check().and_then(|()| self.pool.zeroing.has_ended()),
-        };
-        poll_for(self.link.timeout(), ended)
-            .and_then(|ended| if ended { Ok(()) } else { Err(self.link.overdue()) })
-            .map_err(|error| self.fail(error))
-    }
-
-    /// Runs `work` as one call on `stream`.
+    /// Runs `work` as one call on `stream`, which uses the tensors of `owners` and writes `outputs`.
     ///
     /// # Safety
     ///
@@ -131,6 +86,7 @@ impl<V: Vendor> Rank<V> {
     unsafe fn call(
         &self,
         owners: &[Option<&Owner>],
+        outputs: &[Matrix],
         stream: Option<Stream>,
         work: impl FnOnce(&mut Queue<V::Runtime>) -> Result<()>,
     ) -> Result<()> {
@@ -143,7 +99,7 @@ impl<V: Vendor> Rank<V> {
             let mut resources = lock(&self.device.resources);
             // SAFETY: the caller's promise.
             let mut queue = unsafe { Queue::begin(&mut resources, stream)? };
-            owners.iter().flatten().try_for_each(|owner| queue.use_tensor(owner))?;
+            owners.iter().flatten().try_for_each(|owner| queue.use_tensor(owner, outputs))?;
             work(&mut queue)?;
             queue.finish()
         })
@@ -174,6 +130,7 @@ impl<V: Vendor> Drop for Rank<V> {
             self.timeline.mark_stuck();
             return tracing::warn!("leaking what stuck work on {} may touch", self.pool.runtime.device());
         }
+        self.timeline.retire();
         // SAFETY: it is not used again.
         let device = unsafe { ManuallyDrop::take(&mut self.device) };
         clean_up(&*self.pool.runtime, || {
@@ -189,6 +146,7 @@ impl<V: Vendor> Drop for QueueBackend<V> {
         if let Err(error) = self.synchronize() {
             tracing::debug!("leaving a domain that has failed: {error}");
         }
+        self.rank.guard_lost_work();
     }
 }
 
@@ -199,6 +157,7 @@ impl<V: Vendor> Backend for QueueBackend<V> {
 
     fn allocate(&self, bytes: usize) -> Result<Owner> {
         self.rank.current(|| {
+            lock(&self.rank.device.resources).release_dead_graphs();
             let block = self.rank.pool.allocate_zeroed(bytes)?;
             // No event of ours holds back a graph's replay, or an engine's own kernel.
             self.rank.wait_for_zeroing()?;
@@ -236,7 +195,7 @@ impl<V: Vendor> Backend for QueueBackend<V> {
             })
         };
         // SAFETY: the caller's promise.
-        unsafe { self.rank.call(&[owner], stream, copy) }
+        unsafe { self.rank.call(&[owner], &[to], stream, copy) }
     }
 
     unsafe fn launch(
@@ -246,7 +205,10 @@ impl<V: Vendor> Backend for QueueBackend<V> {
         stream: Option<Stream>,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.rank.call(owners, stream, |queue| self.rank.vendor().launch(kernel, queue)) }
+        unsafe {
+            self.rank
+                .call(owners, &[kernel.output()], stream, |queue| self.rank.vendor().launch(kernel, queue))
+        }
     }
 
     fn plan(&self, problem: &Problem, choice: Option<Choice>) -> Result<Box<dyn Plan>> {
@@ -292,22 +254,34 @@ impl<V: Vendor> Backend for QueueBackend<V> {
                 .try_for_each(|lane| vendor.reserve(problem, &schedules, queue.on(lane)))
         };
         // SAFETY: the stream is the backend's own.
-        unsafe { self.rank.call(&[], None, prepare)? };
+        unsafe { self.rank.call(&[], &[], None, prepare)? };
         if self.rank.has_graphs() { self.rank.current(|| self.rank.wait_for_timeline()) } else { Ok(()) }
+    }
+
+    fn mark_awaited(&self) {
+        self.rank.mark_awaited();
     }
 
     fn synchronize(&self) -> Result<()> {
         self.rank.current(|| self.rank.wait_at(Pace::PROMPT))?;
-        lock(&self.rank.device.resources).foreign.clear();
+        let mut resources = lock(&self.rank.device.resources);
+        resources.foreign.clear();
+        resources.release_dead_graphs();
         self.rank.pool.trim_to_limit();
         Ok(())
     }
 
     fn status(&self) -> Result<()> {
-        let rank = &self.rank;
-        rank.current(|| {
-            rank.timeline.has_ended().and_then(|_| rank.check_domain()).map_err(|error| rank.fail(error))
-        })
+        self.rank.current(|| self.rank.status())
+    }
+
+    fn lost_work(&self) -> Option<Error> {
+        self.rank.lost_work()
+    }
+
+    fn exit_on_lost_work(&self, reported: Arc<AtomicBool>) {
+        let backend = Arc::downgrade(&self.rank);
+        self.rank.health.exit_guard.get_or_init(|| ExitGuard::new(backend, reported));
     }
 
     fn abort(&self) {
@@ -363,21 +337,27 @@ impl<V: Vendor> QueuePlan<V> {
 
 impl<V: Vendor> Plan for QueuePlan<V> {
     unsafe fn enqueue(&self, operands: &mut Operands, stream: Option<Stream>) -> Result<()> {
-        let owners = operands.owners;
+        let (owners, outputs) = (operands.owners, [operands.output, operands.gathered]);
         let needs_peers = self.problem.op() != Op::PureMatmul && self.problem.place().size > 1;
+        let mut is_captured = false;
         let run = |queue: &mut Queue<V::Runtime>| {
-            let (stream, watched) = (queue.stream(), needs_peers && queue.is_capturing());
+            is_captured = queue.is_capturing();
+            let (stream, watched) = (queue.stream(), needs_peers && is_captured);
             let signal = |value| match watched {
                 // SAFETY: the caller's promise.
                 true => unsafe { self.rank.vendor().signal(value, stream) },
                 false => Ok(()),
             };
-            signal(RUNNING)?;
+            signal(STARTED)?;
             // SAFETY: the caller's promise.
-            unsafe { self.run(operands, queue) }.and(signal(IDLE))
+            unsafe { self.run(operands, queue) }.and(signal(ENDED))
         };
         // SAFETY: the caller's promise.
-        unsafe { self.rank.call(&owners, stream, run) }
+        unsafe { self.rank.call(&owners, &outputs, stream, run)? };
+        if needs_peers && !is_captured {
+            self.rank.health.work.add();
+        }
+        Ok(())
     }
 }
 

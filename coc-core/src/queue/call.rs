@@ -2,21 +2,20 @@
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
 use super::handles::{OwnedEvent, OwnedStream, Timeline};
-use super::memory::{Block, Pool};
+use super::memory::{Access, Block, Pool};
 use super::{Runtime, Vendor};
 use crate::schedule::Buffers;
-use crate::{Allocation, Collective, Error, Kernel, Lane, Owner, Primitives, Result, Stream};
+use crate::{Allocation, Collective, Error, Kernel, Lane, Matrix, Owner, Primitives, Result, Stream};
 
 /// What the calls of one backend use in turn.
 pub(super) struct Resources<R: Runtime> {
     /// Each lane's scratch, then the workspace.
     areas: [Option<Arc<Block<R>>>; WORKSPACE + 1],
-    /// What a graph may use, by address. A graph's end is never seen, so these stay for good.
-    captured: HashMap<usize, Owner>,
+    graphs: Vec<Graph>,
     /// Held until the call's end is on the timeline.
     held_for_call: Vec<Owner>,
     /// Owners of another make, held until the next synchronisation.
@@ -32,13 +31,20 @@ pub(super) struct Resources<R: Runtime> {
     pool: Arc<Pool<R>>,
 }
 
+/// What a captured graph uses.
+struct Graph {
+    lifetime: Weak<()>,
+    /// By address.
+    memory: HashMap<usize, Owner>,
+}
+
 const WORKSPACE: usize = Lane::ALL.len();
 
 impl<R: Runtime> Resources<R> {
     pub fn new(pool: &Arc<Pool<R>>, timeline: &Arc<Timeline<R>>) -> Result<Self> {
         Ok(Self {
             areas: Default::default(),
-            captured: HashMap::new(),
+            graphs: Vec::new(),
             held_for_call: Vec::new(),
             foreign: HashMap::new(),
             events: Vec::new(),
@@ -50,6 +56,18 @@ impl<R: Runtime> Resources<R> {
             pool: pool.clone(),
         })
     }
+
+    /// Lets go of the memory of graphs that can no longer run. Freeing it may wait for the device.
+    pub fn release_dead_graphs(&mut self) {
+        self.graphs.retain(|graph| graph.lifetime.strong_count() > 0);
+    }
+
+    fn graph_index(&mut self, lifetime: Weak<()>) -> usize {
+        self.graphs.iter().rposition(|graph| graph.lifetime.ptr_eq(&lifetime)).unwrap_or_else(|| {
+            self.graphs.push(Graph { lifetime, memory: HashMap::new() });
+            self.graphs.len() - 1
+        })
+    }
 }
 
 /// One lane of a call in progress.
@@ -57,7 +75,8 @@ pub struct Queue<'a, R: Runtime> {
     resources: &'a mut Resources<R>,
     main: Stream,
     lane: Lane,
-    capturing: bool,
+    /// The index of the graph that the call is being captured into.
+    graph: Option<usize>,
     pub(super) algorithm: u32,
     pub(super) overlapped: bool,
     /// The call has not reached its end: lanes may be unjoined.
@@ -83,17 +102,11 @@ impl<'a, R: Runtime> Queue<'a, R> {
             resources.timeline.hold_back(main)?;
             resources.last_stream = current;
         }
+        // SAFETY: the caller vouches for the stream, which is being captured.
+        let lifetime = capturing.then(|| unsafe { runtime.graph_lifetime(main) }).transpose()?;
+        let graph = lifetime.map(|lifetime| resources.graph_index(lifetime));
         let (lane, forked) = (Lane::Main, Default::default());
-        Ok(Self {
-            resources,
-            main,
-            lane,
-            capturing,
-            algorithm: 0,
-            overlapped: false,
-            unfinished: true,
-            forked,
-        })
+        Ok(Self { resources, main, lane, graph, algorithm: 0, overlapped: false, unfinished: true, forked })
     }
 
     /// Ends a call whose lanes are joined.
@@ -105,7 +118,7 @@ impl<'a, R: Runtime> Queue<'a, R> {
 
     /// Puts what has been queued on the main lane so far on the timeline.
     pub(super) fn mark_end(&self) -> Result<()> {
-        if self.capturing { Ok(()) } else { self.resources.timeline.extend(self.main) }
+        if self.is_capturing() { Ok(()) } else { self.resources.timeline.extend(self.main) }
     }
 
     /// The lane.
@@ -124,7 +137,7 @@ impl<'a, R: Runtime> Queue<'a, R> {
 
     /// Whether the call is being captured into a graph.
     pub fn is_capturing(&self) -> bool {
-        self.capturing
+        self.graph.is_some()
     }
 
     /// The plan's matmul algorithm.
@@ -149,7 +162,7 @@ impl<'a, R: Runtime> Queue<'a, R> {
 
     /// An error if the call is being captured, for something that a graph cannot do.
     pub fn refuse_during_capture(&self, what: impl std::fmt::Display) -> Result<()> {
-        if !self.capturing {
+        if !self.is_capturing() {
             return Ok(());
         }
         Err(Error::invalid(format!("cannot {what} during graph capture: call reserve before capturing")))
@@ -159,14 +172,15 @@ impl<'a, R: Runtime> Queue<'a, R> {
         let present = self.resources.areas[index].as_ref().map_or(0, |block| block.bytes);
         if bytes > present {
             self.refuse_during_capture(format_args!("grow the workspace from {present} to {bytes} bytes"))?;
+            self.resources.release_dead_graphs();
             let grown = self.resources.pool.allocate(bytes.max(present + present / 2))?;
-            grown.pass_to(&self.resources.timeline, self.stream())?;
+            grown.pass_to(&self.resources.timeline, Access::Write, self.stream())?;
             let outgrown = self.resources.areas[index].replace(grown);
             self.resources.held_for_call.extend(outgrown.map(|block| block as Owner));
         }
         let Some(block) = &self.resources.areas[index] else { return Ok(std::ptr::null_mut()) };
-        if self.capturing {
-            self.resources.captured.entry(block.ptr().addr()).or_insert_with(|| block.clone());
+        if let Some(graph) = self.graph {
+            self.resources.graphs[graph].memory.entry(block.ptr().addr()).or_insert_with(|| block.clone());
         }
         Ok(block.ptr())
     }
@@ -181,13 +195,16 @@ impl<'a, R: Runtime> Queue<'a, R> {
         (events.len()..count).try_for_each(|_| OwnedEvent::new(&pool.runtime).map(|event| events.push(event)))
     }
 
-    /// Orders this call after the tensor's last user, and keeps the memory until this call has ended.
-    pub(super) fn use_tensor(&mut self, owner: &Owner) -> Result<()> {
+    /// Orders this call, which writes `outputs`, after the tensor's other users. The memory is kept until
+    /// this call has ended.
+    pub(super) fn use_tensor(&mut self, owner: &Owner, outputs: &[Matrix]) -> Result<()> {
         let allocation: &dyn Any = &**owner;
-        let holders = match allocation.downcast_ref::<Block<R>>() {
-            _ if self.capturing => &mut self.resources.captured,
-            Some(block) => return block.pass_to(&self.resources.timeline, self.main),
-            None => &mut self.resources.foreign,
+        let holders = match (self.graph, allocation.downcast_ref::<Block<R>>()) {
+            (Some(graph), _) => &mut self.resources.graphs[graph].memory,
+            (None, Some(block)) => {
+                return block.pass_to(&self.resources.timeline, block.access(outputs), self.main);
+            }
+            (None, None) => &mut self.resources.foreign,
         };
         holders.entry(Arc::as_ptr(owner).addr()).or_insert_with(|| owner.clone());
         Ok(())
@@ -218,7 +235,7 @@ impl<'a, R: Runtime> Queue<'a, R> {
 
 impl<R: Runtime> Drop for Queue<'_, R> {
     fn drop(&mut self) {
-        if self.unfinished && self.join_lanes().is_err() && !self.capturing {
+        if self.unfinished && self.join_lanes().is_err() && !self.is_capturing() {
             self.mark_stuck();
         }
         self.resources.held_for_call.clear();
@@ -264,9 +281,9 @@ impl<V: Vendor> Primitives for Lanes<'_, '_, V> {
         self.queue.resources.events[event].hold_back(stream)
     }
 
-    fn retain(&mut self, owner: &Owner) {
+    fn retain(&mut self, owner: &Owner, output: Matrix) {
         self.queue.resources.held_for_call.push(owner.clone());
-        if let Err(error) = self.queue.use_tensor(owner) {
+        if let Err(error) = self.queue.use_tensor(owner, &[output]) {
             self.deferred = Err(error);
         }
     }

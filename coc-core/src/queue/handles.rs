@@ -75,6 +75,7 @@ pub(super) struct Timeline<R: Runtime> {
     milestones: Mutex<Milestones>,
     /// Some work may not be covered by `end`, or may still be written to by peers.
     stuck: AtomicBool,
+    retired: AtomicBool,
 }
 
 impl<R: Runtime> Timeline<R> {
@@ -86,6 +87,7 @@ impl<R: Runtime> Timeline<R> {
             earlier: (0..events).map(|_| OwnedEvent::new(runtime)).collect::<Result<_>>()?,
             milestones: Mutex::new(Milestones::new(events)),
             stuck: false.into(),
+            retired: false.into(),
         };
         timeline.extend(stream).map(|()| Arc::new(timeline))
     }
@@ -109,10 +111,29 @@ impl<R: Runtime> Timeline<R> {
         self.end.is_complete()
     }
 
-    /// Whether work has ended since this was last asked, or none is left. Only the watchdog asks.
-    pub fn has_advanced(&self) -> Result<bool> {
+    /// The calls that have been put on it.
+    pub fn calls(&self) -> usize {
+        lock(&self.milestones).calls()
+    }
+
+    /// How many of them are known to have ended.
+    pub fn ended_calls(&self) -> Result<usize> {
         let is_passed = |milestone: Milestone| self.earlier[milestone.event].is_complete();
         lock(&self.milestones).advance(is_passed, || self.has_ended())
+    }
+
+    /// Whether a call has not been seen to end. It asks no vendor library.
+    pub fn has_backlog(&self) -> bool {
+        lock(&self.milestones).has_backlog()
+    }
+
+    /// Notes that its backend is gone, and that all its work has ended.
+    pub fn retire(&self) {
+        self.retired.store(true, Ordering::Release);
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.retired.load(Ordering::Acquire)
     }
 
     /// From now on, all memory that its work has used is leaked.

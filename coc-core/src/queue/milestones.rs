@@ -44,26 +44,34 @@ impl Milestones {
         self.ahead.push_back(milestone);
     }
 
-    /// Takes away the milestones that have been passed, and says whether there was one or no work is left.
+    /// The calls so far.
+    pub fn calls(&self) -> usize {
+        self.calls
+    }
+
+    /// Whether a call has not been seen to end.
+    pub fn has_backlog(&self) -> bool {
+        self.passed < self.calls
+    }
+
+    /// Takes away the milestones that have been passed, and returns the calls that are known to have ended.
     pub fn advance(
         &mut self,
         is_passed: impl Fn(Milestone) -> Result<bool>,
         has_ended: impl FnOnce() -> Result<bool>,
-    ) -> Result<bool> {
-        let before = self.passed;
+    ) -> Result<usize> {
         while let Some(&oldest) = self.ahead.front()
             && is_passed(oldest)?
         {
             self.ahead.pop_front();
             self.unused.push(oldest.event);
-            self.passed = oldest.call;
+            self.passed = self.passed.max(oldest.call);
         }
         if self.ahead.is_empty() && has_ended()? {
             // Or the calls after the last milestone would count towards the next backlog.
             self.passed = self.calls;
-            return Ok(true);
         }
-        Ok(self.passed > before)
+        Ok(self.passed)
     }
 
     fn call_before(&self, index: usize) -> usize {
@@ -96,15 +104,14 @@ mod tests {
                 }
             }
             assert!(records < 400, "{records} records for {burst} calls");
-            let mut unseen = 0;
             for left in (0..burst).rev() {
                 ended += 1;
-                let advanced =
+                let passed =
                     milestones.advance(|milestone| Ok(milestone.call <= ended), || Ok(left == 0)).unwrap();
-                unseen = if advanced { 0 } else { unseen + 1 };
+                let unseen = ended - passed;
                 assert!(unseen <= burst / 16, "{unseen} of {burst} calls ended unseen");
             }
-            assert!(!milestones.advance(|_| Ok(true), || Ok(false)).unwrap());
+            assert_eq!(milestones.advance(|_| Ok(true), || Ok(false)).unwrap(), milestones.calls());
         }
     }
 }

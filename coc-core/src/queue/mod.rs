@@ -8,21 +8,24 @@
 
 mod backend;
 mod call;
+mod exit_guard;
 mod handles;
+mod health;
 mod memory;
 mod milestones;
 mod vendor;
 mod watchdog;
+mod work;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use backend::open;
 pub use call::Queue;
 pub use vendor::{Event, Runtime, Vendor};
 
-use crate::{Link, Result};
+use crate::{Deadline, Link, Result, Stopwatch};
 
 /// How a wait trades the processor for noticing the end soon.
 #[derive(Clone, Copy)]
@@ -42,23 +45,31 @@ impl Pace {
         (waited >= self.busy).then(|| (waited / self.divisor).min(Duration::from_millis(2)))
     }
 
-    fn poll(self, link: &dyn Link, mut is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-        let done = self.poll_for(link.timeout(), |waited| {
+    fn poll(
+        self,
+        link: &dyn Link,
+        progress: impl Fn() -> u64,
+        mut is_done: impl FnMut() -> Result<bool>,
+    ) -> Result<()> {
+        let mut deadline = Deadline::new(link.timeout());
+        let look = |waited| {
             if is_done()? {
                 return Ok(true);
             }
-            if waited < self.busy {
+            // Between hosts, looking for failure is also what reads the peers' answers.
+            if waited < self.busy && link.on_one_host() {
                 return link.known_failure().map_or(Ok(false), Err);
             }
-            link.failure().map_or_else(|| crate::interrupt::check().map(|()| false), Err)
-        })?;
-        if done { Ok(()) } else { Err(link.overdue()) }
+            link.failure().map_or_else(crate::interrupt::check, Err)?;
+            if deadline.has_passed(progress()) { Err(link.overdue()) } else { Ok(false) }
+        };
+        self.poll_for(Duration::MAX, look).map(drop)
     }
 
     fn poll_for(self, limit: Duration, mut is_done: impl FnMut(Duration) -> Result<bool>) -> Result<bool> {
-        let start = Instant::now();
+        let mut stopwatch = Stopwatch::start();
         loop {
-            let waited = start.elapsed();
+            let waited = stopwatch.elapsed();
             if is_done(waited)? {
                 return Ok(true);
             } else if waited >= limit {
@@ -69,9 +80,9 @@ impl Pace {
     }
 }
 
-/// Asks `is_done` until it says so, the domain fails, or the link's timeout has passed.
+/// Asks `is_done` until it says so, the domain fails, or no peer has progressed for the link's timeout.
 pub fn poll(link: &dyn Link, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-    Pace::THRIFTY.poll(link, is_done)
+    Pace::THRIFTY.poll(link, || link.peers_progress(), is_done)
 }
 
 /// Whether `is_done`, which is told the time so far, said so within `limit`.

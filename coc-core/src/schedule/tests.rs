@@ -164,7 +164,7 @@ impl Primitives for Recorder {
         Ok(())
     }
 
-    fn retain(&mut self, _: &Owner) {}
+    fn retain(&mut self, _: &Owner, _: Matrix) {}
 
     fn stream(&self) -> Option<Stream> {
         None

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use coc_core::{Error, ErrorKind, Result};
 
+use super::reports::Report;
 use super::{RemoteLink, Ticket};
 use crate::shared::Lookout;
 
@@ -12,8 +13,8 @@ use crate::shared::Lookout;
 pub enum Letter {
     /// Its bytes for the next all-gather. These arrive in order.
     Round(Vec<u8>),
-    /// It has entered this many calls. Only a rank that stays in one for a while says so.
-    Entered(u64),
+    /// How far it has come. One that a later report has replaced need not arrive.
+    Report(Report),
     /// It has left in good order, after this many calls and rounds.
     Left { calls: u64, rounds: u64 },
     /// It has closed the domain.
@@ -57,7 +58,7 @@ impl Letter {
     pub fn encode(&self) -> Vec<u8> {
         match self {
             Self::Round(bytes) => [&[0][..], bytes].concat(),
-            Self::Entered(calls) => [&[1][..], &calls.to_le_bytes()].concat(),
+            Self::Report(report) => [&[1][..], &report.encode()].concat(),
             Self::Left { calls, rounds } => [&[2][..], &calls.to_le_bytes(), &rounds.to_le_bytes()].concat(),
             Self::Closed(cause) => {
                 let at_fault = cause.rank_at_fault().map_or(0, |rank| rank as u32 + 1);
@@ -70,7 +71,7 @@ impl Letter {
         let number = |bytes: &[u8]| bytes.try_into().ok().map(u64::from_le_bytes);
         Some(match bytes {
             [0, bytes @ ..] => Self::Round(bytes.to_vec()),
-            [1, calls @ ..] => Self::Entered(number(calls)?),
+            [1, report @ ..] => Self::Report(Report::decode(report)?),
             [2, rest @ ..] => {
                 let (calls, rounds) = rest.split_at_checked(8)?;
                 Self::Left { calls: number(calls)?, rounds: number(rounds)? }

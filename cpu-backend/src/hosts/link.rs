@@ -6,10 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use coc_core::{Error, ErrorKind, Link, Op, Result, interrupt};
+use coc_core::{Deadline, Error, ErrorKind, Link, Op, Result, Signature, interrupt};
 
 use super::channel::{Channel, Letter};
 use super::introduction::{Roster, introduction, this_host};
+use super::reports::Reports;
 use super::{Joined, Ticket};
 use crate::blame::{self, CallName};
 use crate::yielder::Yielder;
@@ -19,8 +20,8 @@ use crate::{SharedLink, random_token};
 const BUSY_WAIT: Duration = Duration::from_millis(2);
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
 const LONGEST_NAP: Duration = Duration::from_millis(2);
-/// A rank that stays in one call for this long tells its peers, so that a timeout can name the others.
-const STALL: Duration = Duration::from_millis(250);
+/// How long a rank keeps news that nobody has asked for.
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
 
 pub struct RemoteLink<C: Channel> {
     rank: usize,
@@ -41,17 +42,21 @@ struct Post<C> {
     /// By rank.
     peers: Vec<Peer>,
     rounds_sent: u64,
-    calls_told: u64,
-    /// The call that this rank was last seen in, and since when.
-    seen_in: (u64, Instant),
+    reports: Reports,
 }
 
 #[derive(Clone, Default)]
 struct Peer {
     unread: VecDeque<Vec<u8>>,
-    calls: u64,
-    /// Once it has left, the rounds that it had sent.
-    left_after: Option<u64>,
+    /// Once it has left, the calls that it had entered and the rounds that it had sent.
+    left_after: Option<(u64, u64)>,
+}
+
+impl<C> Post<C> {
+    /// The calls that `rank` is known to have entered.
+    fn calls_of(&self, rank: usize) -> u64 {
+        self.peers[rank].left_after.map_or(self.reports.of(rank).calls, |(calls, _)| calls)
+    }
 }
 
 impl<C: Channel> RemoteLink<C> {
@@ -70,8 +75,7 @@ impl<C: Channel> RemoteLink<C> {
                 channel,
                 peers,
                 rounds_sent: 0,
-                calls_told: 0,
-                seen_in: (0, Instant::now()),
+                reports: Reports::new(rank, size, REPORT_INTERVAL.min(timeout / 4)),
             }),
         }
     }
@@ -109,8 +113,12 @@ impl<C: Channel> RemoteLink<C> {
         // A peer may hear of this rank's leaving before it hears from the rank that closed the domain.
         let cause = self.known_failure();
         let (calls, post) = (self.call().number, &mut *self.post());
-        for letter in
-            cause.map(Letter::Closed).into_iter().chain([Letter::Left { calls, rounds: post.rounds_sent }])
+        let report = post.reports.has_unsent_signatures().then(|| Letter::Report(post.reports.make(calls)));
+        for letter in cause
+            .map(Letter::Closed)
+            .or(report)
+            .into_iter()
+            .chain([Letter::Left { calls, rounds: post.rounds_sent }])
         {
             let _ = post.channel.send(letter);
         }
@@ -146,26 +154,30 @@ impl<C: Channel> RemoteLink<C> {
             let peer = &mut post.peers[rank];
             match letter {
                 Letter::Round(bytes) => peer.unread.push_back(bytes),
-                Letter::Entered(calls) => peer.calls = peer.calls.max(calls),
-                Letter::Left { calls, rounds } => (peer.calls, peer.left_after) = (calls, Some(rounds)),
+                Letter::Report(report) => post.reports.receive(rank, report),
+                Letter::Left { calls, rounds } => peer.left_after = Some((calls, rounds)),
                 Letter::Closed(cause) => drop(self.cause.set(cause.as_seen_by_peers_of(rank))),
             }
         }
-        if post.seen_in.0 != call.number {
-            post.seen_in = (call.number, Instant::now());
-        } else if post.calls_told != call.number && post.seen_in.1.elapsed() >= STALL.min(self.timeout / 4) {
-            post.calls_told = call.number;
-            post.channel.send(Letter::Entered(call.number))?;
+        // The cause is set under the lock, or another thread could see the answer and miss the difference.
+        if let Err(cause) = post.reports.compare()
+            && self.cause.set(cause.clone()).is_ok()
+        {
+            post.channel.send(Letter::Closed(cause))?;
+        }
+        // A rank that has closed the domain answers no question, since the answer could overtake that news.
+        if self.cause.get().is_none() && post.reports.is_due(call.number) {
+            post.channel.send(Letter::Report(post.reports.make(call.number)))?;
         }
         let owes = |peer: &Peer| {
-            peer.left_after.is_some_and(|rounds| rounds < post.rounds_sent || peer.calls < call.number)
+            peer.left_after.is_some_and(|(calls, rounds)| rounds < post.rounds_sent || calls < call.number)
         };
         post.peers.iter().position(owes).map_or(Ok(()), |rank| Err(blame::left(rank, call)))
     }
 
     /// Waits until `missing`, which lists the ranks that are still awaited, is empty.
     pub fn wait(&self, mut missing: impl FnMut() -> Result<Vec<usize>>) -> Result<()> {
-        let started = Instant::now();
+        let (started, mut deadline) = (Instant::now(), Deadline::new(self.timeout));
         loop {
             let (failure, waited) = (self.failure(), started.elapsed());
             // What failed may have come after the awaited messages, which then still count.
@@ -173,7 +185,9 @@ impl<C: Channel> RemoteLink<C> {
             match failure {
                 _ if missing.is_empty() => return Ok(()),
                 Some(cause) => return Err(cause),
-                None if waited >= self.timeout => return Err(self.fail(self.timeout_error(missing))),
+                None if deadline.has_passed(self.peers_progress()) => {
+                    return Err(self.fail(self.timeout_error(missing)));
+                }
                 None if waited < BUSY_WAIT && self.yielder.try_yield(started + waited) => {}
                 None => {
                     interrupt::check().map_err(|cause| self.fail(cause))?;
@@ -193,7 +207,7 @@ impl<C: Channel> RemoteLink<C> {
             return Error::new(ErrorKind::Timeout, message);
         }
         let post = self.post();
-        let is_absent = |rank: &usize| post.peers[*rank].calls < call.number;
+        let is_absent = |rank: &usize| post.calls_of(*rank) < call.number;
         if late.is_empty() {
             late = self.others().filter(is_absent).collect();
         }
@@ -274,6 +288,41 @@ impl<C: Channel> Link for RemoteLink<C> {
     fn enter(&self, op: Op) {
         self.op.store(op as u32, Ordering::Relaxed);
         self.calls.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn carries_posts(&self) -> bool {
+        !C::ONLY_ROUNDS
+    }
+
+    fn post_signature(&self, own: Signature) -> Result<()> {
+        self.post().reports.post(own);
+        Ok(())
+    }
+
+    fn is_confirmed(&self) -> bool {
+        self.post().reports.is_confirmed()
+    }
+
+    fn ask(&self) -> u64 {
+        let question = self.post().reports.ask();
+        // This sends the question. A failure is kept for the caller's next look.
+        self.failure();
+        question
+    }
+
+    fn is_answered(&self, question: u64) -> bool {
+        let post = self.post();
+        let has_answered =
+            |rank: usize| post.reports.has_answered(rank, question) || post.peers[rank].left_after.is_some();
+        C::ONLY_ROUNDS || self.others().all(has_answered)
+    }
+
+    fn note_progress(&self) {
+        self.post().reports.progress += 1;
+    }
+
+    fn peers_progress(&self) -> u64 {
+        self.post().reports.peers_progress()
     }
 
     fn known_failure(&self) -> Option<Error> {

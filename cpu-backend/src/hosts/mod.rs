@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `channel` | what a carrier of control messages must do |
 //! | `link` | the link over any channel: rounds, deadlines, failure, splits |
+//! | `reports` | what ranks tell each other between rounds |
 //! | `callback` | the caller's all-gather as a channel |
 //! | `folder` | a shared folder as a channel |
 //! | `introduction` | what the ranks first tell each other |
@@ -15,6 +16,7 @@ mod channel;
 mod folder;
 mod introduction;
 mod link;
+mod reports;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 

@@ -4,12 +4,13 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use coc_core::{Error, ErrorKind, Link, Op};
+use coc_core::{Error, ErrorKind, Link, Op, Signature};
 
 use super::callback::CallbackChannel;
 use super::channel::Letter;
 use super::folder::FolderChannel;
 use super::introduction::{Roster, introduction};
+use super::reports::Report;
 use super::{RemoteLink, Ticket};
 
 const LONG: Duration = Duration::from_secs(300);
@@ -185,8 +186,11 @@ fn ranks_that_do_not_belong_together_are_refused() {
 #[test]
 fn letters_survive_encoding_and_cut_ones_are_refused() {
     let closed = Letter::Closed(Error::new(ErrorKind::Timeout, "late").blame(7));
+    let signatures = vec![Signature::of_op(Op::Barrier)];
+    let report =
+        Report { calls: 1, progress: 2, asked: 3, answered: vec![4, 5], compared: 6, first: 7, signatures };
     for letter in
-        [Letter::Round(vec![1, 2]), Letter::Entered(9), Letter::Left { calls: 1, rounds: 2 }, closed]
+        [Letter::Round(vec![1, 2]), Letter::Report(report), Letter::Left { calls: 1, rounds: 2 }, closed]
     {
         assert_eq!(format!("{:?}", Letter::decode(&letter.encode()).unwrap()), format!("{letter:?}"));
     }

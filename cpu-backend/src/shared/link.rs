@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use coc_core::{Error, ErrorKind, Link, Op, Result, Signature, interrupt};
+use coc_core::{Deadline, Error, ErrorKind, Link, Op, Result, Signature, interrupt, queue};
 
 use super::Lookout;
 use super::rounds::{Flag, Note, Rounds};
 use super::segment::{Home, Room, Seat, Segment, slot_bytes};
+use super::signatures::Ring;
 use crate::blame::{self, CallName};
 use crate::yielder::Yielder;
 
@@ -146,6 +147,10 @@ impl SharedLink {
         self.segment.seats().iter().enumerate().filter(|&(rank, _)| rank != self.rank)
     }
 
+    fn peers_rings(&self) -> impl Iterator<Item = (usize, Ring<'_>)> {
+        self.peers().map(|(rank, _)| (rank, self.segment.ring(rank)))
+    }
+
     fn call(&self) -> CallName {
         let Seat { calls, op, .. } = self.seat();
         CallName { number: calls.load(Ordering::Relaxed), op: op.load(Ordering::Relaxed) }
@@ -179,7 +184,7 @@ impl SharedLink {
     }
 
     #[cold]
-    fn wait_for(&self, peer: &Seat, round: u32, started: Instant) -> Result<()> {
+    fn wait_for(&self, peer: &Seat, round: u32, started: Instant, deadline: &mut Deadline) -> Result<()> {
         let is_late = |seat: &Seat| !seat.flag.has_reached(round);
         let mut slept = false;
         while is_late(peer) {
@@ -189,8 +194,8 @@ impl SharedLink {
             } else if !(waited < YIELD && self.yielder.try_yield(started + waited)) {
                 // Looking for dead peers takes system calls, which a short sleep is spared.
                 let failure = if slept { self.find_failure(is_late) } else { self.known_failure() };
-                let failure =
-                    failure.or_else(|| (waited >= self.timeout).then(|| self.timeout_error(is_late)));
+                let is_overdue = slept && deadline.has_passed(self.peers_progress());
+                let failure = failure.or_else(|| is_overdue.then(|| self.timeout_error(is_late)));
                 let failure = failure.or_else(|| interrupt::check().err());
                 // What failed may have come after this round, which then still counts.
                 if let Some(cause) = failure.filter(|_| is_late(peer)) {
@@ -245,9 +250,9 @@ impl Rounds for Session<'_> {
     }
 
     fn wait(&self, round: u32) -> Result<()> {
-        let mut started = None;
+        let (mut started, mut deadline) = (None, Deadline::new(self.link.timeout));
         for (_, peer) in self.link.peers().filter(|(_, peer)| !peer.flag.has_reached(round)) {
-            self.link.wait_for(peer, round, *started.get_or_insert_with(Instant::now))?;
+            self.link.wait_for(peer, round, *started.get_or_insert_with(Instant::now), &mut deadline)?;
         }
         Ok(())
     }
@@ -323,6 +328,28 @@ impl Link for SharedLink {
         let Seat { calls, op: last_op, .. } = self.seat();
         last_op.store(op as u32, Ordering::Relaxed);
         calls.store(calls.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+    }
+
+    fn post_signature(&self, own: Signature) -> Result<()> {
+        let ring = self.segment.ring(self.rank);
+        let has_room = || self.peers_rings().all(|(_, peer)| !ring.is_a_lap_ahead_of(&peer));
+        if !has_room() {
+            queue::poll(self, || Ok(has_room())).map_err(|error| self.fail(error))?;
+        }
+        let compare = |rank, theirs| Signature::compare_posts((self.rank, own), (rank, theirs), self.size());
+        ring.post(own, self.peers_rings(), compare).map_err(|error| self.fail(error))
+    }
+
+    fn is_confirmed(&self) -> bool {
+        self.peers_rings().all(|(_, peer)| self.segment.ring(self.rank).is_confirmed_by(&peer))
+    }
+
+    fn note_progress(&self) {
+        self.seat().progress.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn peers_progress(&self) -> u64 {
+        self.peers().fold(0, |sum, (_, seat)| sum.wrapping_add(seat.progress.load(Ordering::Relaxed)))
     }
 
     fn known_failure(&self) -> Option<Error> {

@@ -3,6 +3,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `rounds` | the lock-step protocol that orders all accesses |
+//! | `signatures` | the protocol that compares calls without waiting |
 //! | `segment` | the memory and its layout |
 //! | `link` | waiting, failure and the control messages |
 //! | `exchange` | sends and receives of any size, through the bounded stages |
@@ -14,6 +15,7 @@ mod link;
 mod meeting;
 mod rounds;
 mod segment;
+mod signatures;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic;

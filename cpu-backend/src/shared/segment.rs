@@ -1,4 +1,4 @@
-//! The memory that the ranks of a domain share: a header, a seat for each rank, and the stages.
+//! The memory that the ranks of a domain share: a header, a seat and a ring for each rank, and the stages.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
@@ -10,6 +10,7 @@ use coc_core::{Allocation, Error, ErrorKind, Result};
 #[cfg(target_os = "linux")]
 use super::meeting::Mapping;
 use super::rounds::{Flag, STAGES, stage_of};
+use super::signatures::{Counts, Entry, Ring};
 use crate::memory::HostMemory;
 
 const PAGE: usize = 4096;
@@ -32,6 +33,9 @@ pub struct Seat {
     pub op: AtomicU32,
     /// Not zero once it has left in good order.
     pub left: AtomicU32,
+    /// It grows when its device ends work that peers wait for.
+    pub progress: AtomicU64,
+    posts: Counts,
     cause_kind: AtomicU32,
     /// One more than the rank at fault.
     cause_rank: AtomicU32,
@@ -64,8 +68,17 @@ pub fn slot_bytes(size: usize) -> usize {
     (4 << 20).min((64 << 20) / size.next_power_of_two())
 }
 
+/// How many calls a rank can be ahead of another: 16384 up to 16 ranks, which no device's queue holds.
+fn ring_entries(size: usize) -> usize {
+    slot_bytes(size) / 256
+}
+
+fn ring_offset(size: usize, rank: usize) -> usize {
+    size_of::<Header>() + size * size_of::<Seat>() + rank * ring_entries(size) * size_of::<Entry>()
+}
+
 fn stages_offset(size: usize) -> usize {
-    (size_of::<Header>() + size * size_of::<Seat>()).next_multiple_of(PAGE)
+    ring_offset(size, size).next_multiple_of(PAGE)
 }
 
 /// The length of the segment for `size` ranks.
@@ -107,6 +120,13 @@ impl Segment {
     pub fn seats(&self) -> &[Seat] {
         // SAFETY: the seats follow the header, aligned; they hold only atomics.
         unsafe { std::slice::from_raw_parts(self.base().add(size_of::<Header>()).cast(), self.size) }
+    }
+
+    pub fn ring(&self, rank: usize) -> Ring<'_> {
+        let counts = &self.seats()[rank].posts;
+        let first = self.base().wrapping_add(ring_offset(self.size, rank)).cast();
+        // SAFETY: `rank` has a seat, so its ring lies between the seats and the stages; it holds only atomics.
+        Ring { counts, entries: unsafe { std::slice::from_raw_parts(first, ring_entries(self.size)) } }
     }
 
     /// The first of the `size` adjacent slots that `round` uses.

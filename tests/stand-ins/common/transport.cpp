@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <random>
 #include <utility>
@@ -178,8 +179,15 @@ void Transfer::push(Message& message) {
 void Transfer::pull(Message& message) {
     Group::Slot& slot = group_->slot(message.peer, group_->rank);
     if (!slot.full) return;
-    STAND_IN_REQUIRE(signature_ == slot.signature && slot.message_bytes == message.bytes.size(),
-                     "mismatched calls: rank %d expects %zu bytes of \"%s\", but rank %d sends %zu of \"%s\"",
+    bool matches = signature_ == slot.signature && slot.message_bytes == message.bytes.size();
+    if (!matches && getenv("COC_STAND_IN_CORRUPT_MISMATCHES")) {
+        // The vendors' libraries notice nothing: such a call ends with whatever was in their buffers.
+        std::fill(message.bytes.begin(), message.bytes.end(), 0x3f);
+        message.done = true;
+        slot.full = false;
+        return;
+    }
+    STAND_IN_REQUIRE(matches, "mismatched calls: rank %d expects %zu bytes of \"%s\", but rank %d sends %zu of \"%s\"",
                      group_->rank, message.bytes.size(), signature_.c_str(), message.peer, slot.message_bytes,
                      slot.signature);
     size_t piece = std::min(sizeof slot.data, message.bytes.size() - message.moved);

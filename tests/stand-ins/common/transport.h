@@ -51,6 +51,7 @@ private:
 class Transfer {
 public:
     // Receiving a message of another signature or size is a violation: the ranks are in different calls.
+    // With COC_STAND_IN_CORRUPT_MISMATCHES set it gives wrong bytes instead, as the vendors' libraries can.
     Transfer(std::shared_ptr<Group> group, std::string signature);
     // Every rank's `bytes` to every rank, this one included; message r is from rank r.
     static Transfer all_gather(std::shared_ptr<Group> group, std::string signature, const Bytes& bytes);

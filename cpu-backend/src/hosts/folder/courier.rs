@@ -3,7 +3,7 @@
 //! | File | Holds |
 //! |---|---|
 //! | `round.RANK.N` | a rank's bytes for all-gather N; the last two are kept |
-//! | `entered.RANK.CALLS` | nothing |
+//! | `report.RANK.N` | a rank's Nth report; only the last is kept |
 //! | `closed.RANK`, `left.RANK` | that letter |
 //! | `died.RANK` | nothing; the rank before it in a ring saw its lock go |
 
@@ -29,8 +29,10 @@ pub struct Courier {
     rounds: Vec<u64>,
     /// The files about a rank's end that were delivered.
     ends: BTreeSet<String>,
-    /// By rank: the calls that it is known to have entered.
-    entered: Vec<u64>,
+    /// By rank: the number of the last report read, or for this rank written.
+    reports: Vec<u64>,
+    /// This rank's last question, and when it went out.
+    asked: Option<(u64, Instant)>,
     /// A peer whose lock has shown here, so that its absence means something.
     watched: Option<usize>,
     last_write: Instant,
@@ -40,7 +42,17 @@ pub struct Courier {
 impl Courier {
     pub fn new(seated: Seated, rank: usize, deliver: Sender<Result<(usize, Letter)>>) -> Self {
         let (zeros, ends, last_write) = (vec![0; seated.seats.len()], BTreeSet::new(), Instant::now());
-        Self { seated, rank, rounds: zeros.clone(), ends, entered: zeros, watched: None, last_write, deliver }
+        Self {
+            seated,
+            rank,
+            rounds: zeros.clone(),
+            ends,
+            reports: zeros,
+            asked: None,
+            watched: None,
+            last_write,
+            deliver,
+        }
     }
 
     /// Runs until the channel is dropped.
@@ -66,7 +78,9 @@ impl Courier {
                 self.write(&format!("alive.{}", self.rank), &[])?;
             }
             let awaits_round = self.rounds.iter().any(|&read| read < self.rounds[self.rank]);
-            let nap = if awaits_round { self.last_write.elapsed() / 8 } else { IDLE_POLL };
+            let waiting_since =
+                if awaits_round { Some(self.last_write) } else { self.asked.map(|asked| asked.1) };
+            let nap = waiting_since.map_or(IDLE_POLL, |since| since.elapsed() / 8);
             match letters.recv_timeout(nap.clamp(FASTEST_POLL, IDLE_POLL)) {
                 Ok(letter) => self.post(&letter)?,
                 Err(RecvTimeoutError::Timeout) => {}
@@ -100,10 +114,15 @@ impl Courier {
                 self.seated.session.remove(&format!("round.{rank}.{}", round.wrapping_sub(2)));
                 self.write(&format!("round.{rank}.{round}"), bytes)
             }
-            Letter::Entered(calls) => {
-                let before = std::mem::replace(&mut self.entered[rank], *calls);
-                self.seated.session.remove(&format!("entered.{rank}.{before}"));
-                self.write(&format!("entered.{rank}.{calls}"), &[])
+            Letter::Report(report) => {
+                if report.asked > self.asked.map_or(0, |asked| asked.0) {
+                    self.asked = Some((report.asked, Instant::now()));
+                }
+                self.reports[rank] += 1;
+                let number = self.reports[rank];
+                self.write(&format!("report.{rank}.{number}"), &letter.encode())?;
+                self.seated.session.remove(&format!("report.{rank}.{}", number - 1));
+                Ok(())
             }
             Letter::Closed(_) => self.write(&format!("closed.{rank}"), &letter.encode()),
             Letter::Left { .. } => self.write(&format!("left.{rank}"), &letter.encode()),
@@ -148,12 +167,23 @@ impl Courier {
                 self.rounds[rank] += 1;
             }
         }
-        for (rank, calls) in names.iter().filter_map(|name| name.strip_prefix("entered.")?.split_once('.')) {
-            if let (Some(rank), Ok(calls)) = (peer(rank), calls.parse())
-                && calls > self.entered[rank]
+        for name in &names {
+            if let Some((rank, number)) = name.strip_prefix("report.").and_then(|rest| rest.split_once('.'))
+                && let (Some(rank), Ok(number)) = (peer(rank), number.parse())
+                && number > self.reports[rank]
             {
-                self.entered[rank] = calls;
-                deliver(rank, Ok(Letter::Entered(calls)));
+                match session.read(name) {
+                    // A later report has replaced it.
+                    Err(error)
+                        if matches!(
+                            error.kind(),
+                            ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle
+                        ) => {}
+                    bytes => {
+                        deliver(rank, Letter::from_rank(rank, &bytes?));
+                        self.reports[rank] = number;
+                    }
+                }
             }
         }
         for name in &ends {

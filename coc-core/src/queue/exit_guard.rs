@@ -1,0 +1,102 @@
+//! Ends the process when device work was lost and the program has not been told.
+//!
+//! An engine that only waits on its own stream, or only replays graphs, makes no call that could return the
+//! error. Aborted work looks finished to it, so it would go on with outputs that were never written.
+
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
+use std::time::Duration;
+use std::{mem, process, thread};
+
+use super::lock;
+use crate::{Error, Stopwatch};
+
+/// How long the program has to make a call that returns the error.
+const GRACE: Duration = Duration::from_secs(10);
+
+static GUARDS: Mutex<Vec<Weak<ExitGuard>>> = Mutex::new(Vec::new());
+/// The last process to add a guard. A forked child that adds none leaves the list and its lock alone.
+static GUARDED_PROCESS: AtomicU32 = AtomicU32::new(0);
+
+/// A backend, as the process's exit sees it.
+pub(super) trait LostWork: Send + Sync {
+    /// Why work was lost, if some was. It calls no vendor library, since those may have shut down.
+    fn lost_work(&self) -> Option<Error>;
+}
+
+pub(super) struct ExitGuard {
+    backend: Weak<dyn LostWork>,
+    /// Set once a call has returned the error to the program.
+    reported: Arc<AtomicBool>,
+    cause: OnceLock<Error>,
+    process: u32,
+}
+
+impl ExitGuard {
+    pub fn new(backend: Weak<dyn LostWork>, reported: Arc<AtomicBool>) -> Arc<Self> {
+        static HOOK: Once = Once::new();
+        // SAFETY: the function takes nothing, does not unwind, and uses only statics.
+        HOOK.call_once(|| _ = unsafe { libc::atexit(check_at_exit) });
+        let guard = Arc::new(Self { backend, reported, cause: OnceLock::new(), process: process::id() });
+        let mut guards = lock(&GUARDS);
+        guards.retain(|guard| guard.strong_count() > 0);
+        guards.push(Arc::downgrade(&guard));
+        GUARDED_PROCESS.store(guard.process, Ordering::Relaxed);
+        guard
+    }
+
+    /// Starts the countdown, unless it runs already. It goes on after the backend is dropped.
+    pub fn arm(self: &Arc<Self>, cause: Error) {
+        if self.is_reported() || self.cause.set(cause.clone()).is_err() {
+            return;
+        }
+        let guard = self.clone();
+        let count_down = move || {
+            let mut stopwatch = Stopwatch::start();
+            while !guard.is_reported() {
+                if stopwatch.elapsed() >= GRACE {
+                    end_process(&cause, format_args!("within {GRACE:?}"));
+                }
+                thread::sleep(Stopwatch::LONGEST_GAP / 2);
+            }
+        };
+        if thread::Builder::new().name("coc-lost-work".into()).spawn(count_down).is_err() {
+            // The exit must still find it.
+            mem::forget(self.clone());
+        }
+    }
+
+    fn is_reported(&self) -> bool {
+        self.reported.load(Ordering::Relaxed)
+    }
+}
+
+extern "C" fn check_at_exit() {
+    if GUARDED_PROCESS.load(Ordering::Relaxed) != process::id() {
+        return;
+    }
+    for guard in lock(&GUARDS).iter().filter_map(Weak::upgrade) {
+        if guard.process != process::id() || guard.is_reported() {
+            continue;
+        }
+        // Dropping the last share would call the vendor's libraries.
+        let backend = guard.backend.upgrade().map(mem::ManuallyDrop::new);
+        if let Some(cause) = guard.cause.get().cloned().or_else(|| backend?.lost_work()) {
+            // SAFETY: a null stream means all of C's streams, which this exit was about to flush.
+            unsafe { libc::fflush(std::ptr::null_mut()) };
+            end_process(&cause, format_args!("before the exit"));
+        }
+    }
+}
+
+fn end_process(cause: &Error, when: std::fmt::Arguments) -> ! {
+    // This does not go through the log, which may have no subscriber.
+    let message = format!(
+        "coc-ops: {cause}\ncoc-ops: ending the process, since no call returned this error {when}. \
+         Call `status` or `synchronize` before you use outputs.\n"
+    );
+    let _ = io::stderr().write_all(message.as_bytes());
+    // SAFETY: it has no precondition. Exit handlers are skipped, since they may wait for the device.
+    unsafe { libc::_exit(1) }
+}
