@@ -12,8 +12,8 @@ use crate::support::{assert_error, cuda, in_own_process, on_engine_stream, ranks
 const TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Runs `then` once rank 0 has queued 5 s of slow calls of `op`, more than there are milestones. The other
-/// ranks queue fast ones. It gets a tensor that holds 1.
-fn behind_a_backlog(size: usize, op: Op, then: impl Fn(&Context, &mut Tensor) + Sync) {
+/// ranks queue fast ones. It gets the context, one that is split from it, and a tensor that holds 1.
+fn behind_a_backlog(size: usize, op: Op, then: impl Fn(&Context, &Context, &mut Tensor) + Sync) {
     type Pointer = *mut c_void;
     extern "C" fn slow_work(_: Pointer) {
         thread::sleep(Duration::from_millis(70));
@@ -40,13 +40,15 @@ fn behind_a_backlog(size: usize, op: Op, then: impl Fn(&Context, &mut Tensor) + 
                     .reserve(ctx, 2)
                     .and_then(|()| ctx.reserve_collective(Op::AllReduce, one.dtype(), 1, 1))
                     .unwrap();
+                let related = ctx.split(0, 0).unwrap();
+                related.reserve_collective(Op::AllReduce, one.dtype(), 1, 1).unwrap();
                 for _ in 0..72 {
                     if ctx.rank() == 0 {
                         assert_eq!(launch(stream.handle().as_raw(), slow_work, ptr::null_mut()), 0);
                     }
                     operands.run(ctx).unwrap();
                 }
-                then(ctx, &mut one);
+                then(ctx, &related, &mut one);
                 assert_eq!(operands.results(ctx).unwrap(), expected[ctx.rank()][0]);
             });
         });
@@ -55,24 +57,32 @@ fn behind_a_backlog(size: usize, op: Op, then: impl Fn(&Context, &mut Tensor) + 
 
 #[test]
 fn synchronize_outlasts_the_timeout_while_collectives_end() {
-    behind_a_backlog(2, Op::MatmulAllReduce, |ctx, _| ctx.synchronize().unwrap());
+    behind_a_backlog(2, Op::MatmulAllReduce, |ctx, _, _| ctx.synchronize().unwrap());
 }
 
 #[test]
 fn a_copy_on_one_rank_outlasts_the_timeout_while_calls_end() {
-    behind_a_backlog(1, Op::PureMatmul, |_, _| {});
+    behind_a_backlog(1, Op::PureMatmul, |_, _, _| {});
 }
 
 #[test]
 fn a_barrier_outlasts_the_timeout_while_a_peer_works_towards_it() {
-    behind_a_backlog(2, Op::PureMatmul, |ctx, _| ctx.barrier().unwrap());
+    behind_a_backlog(2, Op::PureMatmul, |ctx, _, _| ctx.barrier().unwrap());
 }
 
 #[test]
 fn a_queued_collective_outlasts_the_timeout_while_a_peer_works_towards_it() {
-    behind_a_backlog(2, Op::PureMatmul, |ctx, sum| {
+    behind_a_backlog(2, Op::PureMatmul, |ctx, _, sum| {
         ctx.all_reduce_in_place(&mut *sum).unwrap();
         assert_eq!(ctx.to_vec::<f32>(&*sum).unwrap(), [2.0]);
+    });
+}
+
+#[test]
+fn a_call_outlasts_the_timeout_behind_the_backlog_of_a_related_context() {
+    behind_a_backlog(2, Op::PureMatmul, |_, related, sum| {
+        related.all_reduce_in_place(&mut *sum).unwrap();
+        assert_eq!(related.to_vec::<f32>(&*sum).unwrap(), [2.0]);
     });
 }
 

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use super::call::{Lanes, Resources};
 use super::exit_guard::{ExitGuard, LostWork};
 use super::handles::{Timeline, clean_up};
-use super::health::{Health, Watch};
+use super::health::Health;
 use super::memory::{DRAIN_LIMIT, Pool};
 use super::watchdog::Watchdog;
 use super::work::{ENDED, STARTED};
@@ -50,12 +50,15 @@ struct DeviceState<V: Vendor> {
 impl<V: Vendor> QueueBackend<V> {
     fn start(pool: Arc<Pool<V::Runtime>>, vendor: V, link: Arc<dyn Link>) -> Result<Box<dyn Backend>> {
         let timeline = Timeline::new(&pool.runtime, pool.stream.raw, true)?;
+        let mut timelines = lock(&pool.timelines);
+        timelines.retain(|timeline| timeline.strong_count() > 0);
+        timelines.push(Arc::downgrade(&timeline));
+        drop(timelines);
         let resources = Mutex::new(Resources::new(&pool, &timeline)?);
         let device = ManuallyDrop::new(DeviceState { vendor, resources });
         let (groups, health) = Default::default();
         let rank = Arc::new(Rank { device, groups, timeline, pool, link, health });
-        let (watched, mut watch) = (rank.clone(), Watch::new(&*rank.link));
-        let _watchdog = Watchdog::start(move || watched.watch(&mut watch))?;
+        let _watchdog = Watchdog::start(rank.clone())?;
         Ok(Box::new(Self { rank, _watchdog }))
     }
 }

@@ -1,5 +1,6 @@
 //! Streams and events that are destroyed on drop.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -111,20 +112,15 @@ impl<R: Runtime> Timeline<R> {
         self.end.is_complete()
     }
 
-    /// The calls that have been put on it.
-    pub fn calls(&self) -> usize {
-        lock(&self.milestones).calls()
+    /// The numbers, from 0, of the calls that have not been seen to end. It asks no vendor library.
+    pub fn backlog(&self) -> Range<usize> {
+        lock(&self.milestones).backlog()
     }
 
-    /// How many of them are known to have ended.
+    /// Asks the device how many calls have ended.
     pub fn ended_calls(&self) -> Result<usize> {
         let is_passed = |milestone: Milestone| self.earlier[milestone.event].is_complete();
         lock(&self.milestones).advance(is_passed, || self.has_ended())
-    }
-
-    /// Whether a call has not been seen to end. It asks no vendor library.
-    pub fn has_backlog(&self) -> bool {
-        lock(&self.milestones).has_backlog()
     }
 
     /// Notes that its backend is gone, and that all its work has ended.

@@ -5,43 +5,22 @@
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use super::backend::Rank;
 use super::exit_guard::{ExitGuard, LostWork};
 use super::work::{Snapshot, Work};
 use super::{Pace, Runtime, Vendor, poll_for};
-use crate::{Deadline, Error, ErrorKind, Link, Result, interrupt};
+use crate::{Deadline, Error, ErrorKind, Result, interrupt};
 
 #[derive(Default)]
 pub(super) struct Health {
     pub work: Work,
     pub exit_guard: OnceLock<Arc<ExitGuard>>,
     /// It changes when the watchdog sees queued or replayed work end.
-    progress: AtomicU64,
-    /// The calls on the timeline that peers are waiting for.
-    awaited_calls: AtomicUsize,
-}
-
-/// What the watchdog remembers from one look to the next.
-pub(super) struct Watch {
-    deadline: Deadline,
-    ended_calls: usize,
-    last: Option<Snapshot>,
-    /// Work that has ended, and the question that the peers were then asked.
-    ended: Option<(Snapshot, u64)>,
-    has_failed: bool,
-}
-
-impl Watch {
-    pub fn new(link: &dyn Link) -> Self {
-        Self {
-            deadline: Deadline::new(link.timeout()),
-            ended_calls: 0,
-            last: None,
-            ended: None,
-            has_failed: false,
-        }
-    }
+    pub progress: AtomicU64,
+    /// The calls on the timeline that peers are waiting for, the collective itself included.
+    pub awaited_calls: AtomicUsize,
 }
 
 impl<V: Vendor> Rank<V> {
@@ -59,7 +38,7 @@ impl<V: Vendor> Rank<V> {
     }
 
     pub(super) fn mark_awaited(&self) {
-        self.health.awaited_calls.store(self.timeline.calls(), Ordering::Relaxed);
+        self.health.awaited_calls.store(self.timeline.backlog().end + 1, Ordering::Relaxed);
     }
 
     pub(super) fn wait_for_timeline(&self) -> Result<()> {
@@ -92,7 +71,7 @@ impl<V: Vendor> Rank<V> {
             _ if deadline.has_passed(self.progress()) => Err(self.link.overdue()),
             _ => interrupt::check().map(|()| false),
         };
-        poll_for(std::time::Duration::MAX, ended).map(drop).map_err(|error| self.fail(error))
+        poll_for(Duration::MAX, ended).map(drop).map_err(|error| self.fail(error))
     }
 
     /// Fails unless the work that has ended so far ended well.
@@ -112,15 +91,6 @@ impl<V: Vendor> Rank<V> {
         look().map_err(|error| self.fail(error))
     }
 
-    /// One look of the watchdog's.
-    pub(super) fn watch(&self, watch: &mut Watch) {
-        if !watch.has_failed {
-            watch.has_failed = self.current(|| self.look(watch).map_err(|error| self.fail(error))).is_err();
-        }
-        // A graph can be replayed long after the failure.
-        self.guard_lost_work();
-    }
-
     pub(super) fn guard_lost_work(&self) {
         if let Some(guard) = self.health.exit_guard.get()
             && let Some(cause) = self.lost_work()
@@ -129,38 +99,8 @@ impl<V: Vendor> Rank<V> {
         }
     }
 
-    fn look(&self, watch: &mut Watch) -> Result<()> {
-        let (work, calls) = (self.snapshot(), self.timeline.calls());
-        let ended_calls = self.timeline.ended_calls().inspect_err(|_| self.count_backlog())?;
-        let progress = ended_calls as u64 + work.replays;
-        let has_progressed = self.health.progress.swap(progress, Ordering::Relaxed) != progress;
-        if has_progressed && watch.ended_calls < self.health.awaited_calls.load(Ordering::Relaxed) {
-            self.link.note_progress();
-        }
-        watch.ended_calls = ended_calls;
-
-        let is_idle = ended_calls >= calls && !work.is_replaying;
-        // Between hosts a question costs messages, which a busy rank is spared.
-        let may_ask = watch.last.replace(work) == Some(work) || self.link.on_one_host();
-        let is_asked_for = watch.ended.is_some_and(|(ended, _)| ended == work);
-        if is_idle && may_ask && !is_asked_for && !self.health.work.is_vouched_for(work) {
-            watch.ended = Some((work, self.link.ask()));
-        }
-        // This comes before the search for dead peers: work that ended before a death is sound.
-        watch.ended.map_or(Ok(()), |(ended, question)| self.vouch_if_sound(ended, question))?;
-        self.check_domain()?;
-
-        // With one rank nothing waits for a peer, so a long stall is the engine's own affair.
-        if is_idle || self.link.size() == 1 {
-            watch.deadline = Deadline::new(self.link.timeout());
-        } else if watch.deadline.has_passed(self.progress()) {
-            return Err(self.link.overdue());
-        }
-        Ok(())
-    }
-
     /// `ended` had ended when `question` was asked.
-    fn vouch_if_sound(&self, ended: Snapshot, question: u64) -> Result<()> {
+    pub(super) fn vouch_if_sound(&self, ended: Snapshot, question: u64) -> Result<()> {
         if self.link.is_answered(question) && self.link.is_confirmed() {
             self.link.known_failure().map_or_else(|| self.vendor().health(), Err)?;
             self.health.work.vouch_for(ended);
@@ -168,11 +108,11 @@ impl<V: Vendor> Rank<V> {
         Ok(())
     }
 
-    fn check_domain(&self) -> Result<()> {
+    pub(super) fn check_domain(&self) -> Result<()> {
         self.link.failure().map_or_else(|| self.vendor().health(), Err)
     }
 
-    fn snapshot(&self) -> Snapshot {
+    pub(super) fn snapshot(&self) -> Snapshot {
         self.health.work.snapshot(self.vendor().replay_word())
     }
 
@@ -181,13 +121,13 @@ impl<V: Vendor> Rank<V> {
     }
 
     /// A faulty or stuck device loses local work too, which no failure of a peer does.
-    fn count_backlog(&self) {
-        if self.timeline.has_backlog() {
+    pub(super) fn count_backlog(&self) {
+        if !self.timeline.backlog().is_empty() {
             self.health.work.add();
         }
     }
 
-    fn progress(&self) -> u64 {
+    pub(super) fn progress(&self) -> u64 {
         self.health.progress.load(Ordering::Relaxed).wrapping_add(self.link.peers_progress())
     }
 

@@ -3,7 +3,7 @@
 //! Freeing waits for the whole device, so a dropped block is kept as a spare. It can be used again at once,
 //! since its next user waits for the earlier ones, and is freed only after their work has ended.
 
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use super::handles::{OwnedStream, Timeline, clean_up};
@@ -23,6 +23,8 @@ pub(super) struct Pool<R: Runtime> {
     pub stream: OwnedStream<R>,
     /// Of the zeroing of new tensors.
     pub zeroing: Arc<Timeline<R>>,
+    /// Of the backends that share it, whose work is often on one stream.
+    pub timelines: Mutex<Vec<Weak<Timeline<R>>>>,
     /// The oldest first.
     spares: Mutex<Vec<Spare<R>>>,
 }
@@ -75,7 +77,7 @@ impl<R: Runtime> Pool<R> {
     pub fn new(runtime: Arc<R>) -> Result<Arc<Self>> {
         let stream = OwnedStream::new(&runtime, Lane::Main)?;
         let zeroing = Timeline::new(&runtime, stream.raw, false)?;
-        Ok(Arc::new(Self { runtime, stream, zeroing, spares: Mutex::default() }))
+        Ok(Arc::new(Self { runtime, stream, zeroing, timelines: Mutex::default(), spares: Mutex::default() }))
     }
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block<R>>> {

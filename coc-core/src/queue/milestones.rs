@@ -4,6 +4,7 @@
 //! than `2 / MILESTONES` of the backlog.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use crate::Result;
 
@@ -44,14 +45,9 @@ impl Milestones {
         self.ahead.push_back(milestone);
     }
 
-    /// The calls so far.
-    pub fn calls(&self) -> usize {
-        self.calls
-    }
-
-    /// Whether a call has not been seen to end.
-    pub fn has_backlog(&self) -> bool {
-        self.passed < self.calls
+    /// The numbers, from 0, of the calls that have not been seen to end.
+    pub fn backlog(&self) -> Range<usize> {
+        self.passed..self.calls
     }
 
     /// Takes away the milestones that have been passed, and returns the calls that are known to have ended.
@@ -111,7 +107,7 @@ mod tests {
                 let unseen = ended - passed;
                 assert!(unseen <= burst / 16, "{unseen} of {burst} calls ended unseen");
             }
-            assert_eq!(milestones.advance(|_| Ok(true), || Ok(false)).unwrap(), milestones.calls());
+            assert_eq!(milestones.advance(|_| Ok(true), || Ok(false)).unwrap(), milestones.backlog().end);
         }
     }
 }
