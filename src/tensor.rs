@@ -62,12 +62,14 @@ impl Tensor {
     pub fn view(&self) -> TensorView<'_> {
         // SAFETY: the matrix covers this tensor's own zeroed memory, which the owner keeps alive.
         unsafe { TensorView::from_matrix(self.matrix, self.device, Some(&self.memory)) }
+            .with_shape(&self.shape)
     }
 
     /// Borrows it for writing.
     pub fn view_mut(&mut self) -> TensorViewMut<'_> {
         // SAFETY: as in `view`, and no other view exists while `self` is borrowed exclusively.
         unsafe { TensorViewMut::from_matrix(self.matrix, self.device, Some(&self.memory)) }
+            .with_shape(&self.shape)
     }
 }
 

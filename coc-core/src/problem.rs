@@ -151,6 +151,10 @@ impl Problem {
         }
         problem.partial = call.partial;
         problem.in_place = call.op == Op::AllReduce && call.input.is_none();
+        if let Some(input) = call.input.filter(|_| call.op.gathers_rows() || call.op.scatters_rows()) {
+            let mut outputs = [&call.output, &call.gathered].into_iter().flatten();
+            outputs.try_for_each(|output| input.check_divided_dimension(output))?;
+        }
         problem.check_operand("input", call.input, problem.input_shape())?;
         problem.check_operand("output", call.output, problem.output_shape())?;
         problem.check_operand("gathered output", call.gathered, (m, problem.k))?;

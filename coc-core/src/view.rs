@@ -11,7 +11,8 @@ use crate::{DType, Device, Element, Error, Matrix, Owner, Result};
 /// A borrowed, read-only tensor on any device.
 ///
 /// Its leading dimensions are flattened into rows. The elements of a row are adjacent, and rows
-/// may be any distance apart. Other strides are refused.
+/// may be any distance apart. Other strides are refused. Ranks divide the first dimension, and a call
+/// whose operands show that it would divide another is refused.
 ///
 /// A rank that cannot make a view for a collective call, and goes on, must tell its peers with
 /// `Context::refuse`.
@@ -20,6 +21,32 @@ pub struct TensorView<'a> {
     matrix: Matrix,
     device: Device,
     owner: Option<&'a Owner>,
+    leading: Leading,
+}
+
+/// The dimensions that were flattened into rows. They show which one a gather or scatter divides.
+#[derive(Clone, Copy, Default)]
+struct Leading {
+    /// The last also holds any further ones.
+    extents: [u32; 4],
+    /// It is 0 where only the rows are known.
+    count: u8,
+}
+
+impl Leading {
+    fn of(shape: &[usize]) -> Self {
+        let dims = shape.split_last().map_or(&[][..], |(_, dims)| dims);
+        let mut extents = [1_u32; 4];
+        for (dim, &extent) in dims.iter().enumerate() {
+            let kept = &mut extents[dim.min(3)];
+            *kept = kept.saturating_mul(extent.try_into().unwrap_or(u32::MAX));
+        }
+        Self { extents, count: dims.len().try_into().unwrap_or(u8::MAX) }
+    }
+
+    fn extents(&self) -> &[u32] {
+        &self.extents[..self.extents.len().min(self.count.into())]
+    }
 }
 
 /// A borrowed tensor that a call may write, with the layout rules of [`TensorView`].
@@ -57,7 +84,7 @@ impl<'a> TensorView<'a> {
         if !matrix.is_empty() && (ptr.is_null() || !ptr.addr().is_multiple_of(dtype.size())) {
             return Err(Error::invalid(format!("the address {ptr:?} is null or not aligned for {dtype}")));
         }
-        Ok(Self { matrix, device, owner: None })
+        Ok(Self { matrix, device, owner: None, leading: Leading::of(shape) })
     }
 
     fn of_host<T: Element>(
@@ -73,7 +100,7 @@ impl<'a> TensorView<'a> {
                 "shape {shape:?}{strides} needs {reach} elements, but the slice has {len}"
             )));
         }
-        Ok(Self { matrix, device: Device::Cpu, owner: None })
+        Ok(Self { matrix, device: Device::Cpu, owner: None, leading: Leading::of(shape) })
     }
 
     /// The elements' type.
@@ -109,7 +136,8 @@ impl<'a> TensorView<'a> {
     /// The given rows, without a copy.
     pub fn slice_rows(self, rows: Range<usize>) -> Result<Self> {
         check_range("rows", &rows, self.rows())?;
-        Ok(Self { matrix: self.matrix.slice_rows(rows), ..self })
+        let leading = if rows.len() == self.rows() { self.leading } else { Leading::default() };
+        Ok(Self { matrix: self.matrix.slice_rows(rows), leading, ..self })
     }
 
     /// The given columns, without a copy.
@@ -206,7 +234,31 @@ impl<'a> TensorView<'a> {
     ///
     /// As for `from_raw_parts`, but `owner`, if given, keeps the memory alive for queued work.
     pub unsafe fn from_matrix(matrix: Matrix, device: Device, owner: Option<&'a Owner>) -> Self {
-        Self { matrix, device, owner }
+        Self { matrix, device, owner, leading: Leading::default() }
+    }
+
+    /// The same view, whose rows and columns were flattened from `shape`.
+    pub fn with_shape(self, shape: &[usize]) -> Self {
+        Self { leading: Leading::of(shape), ..self }
+    }
+
+    /// Fails if this view and `other`, of which one is gathered or scattered into the other, differ in a
+    /// dimension that follows a batch. Their sizes would fit, but their rows be mixed up.
+    pub fn check_divided_dimension(&self, other: &TensorView) -> Result<()> {
+        let (own, others) = (self.leading.extents(), other.leading.extents());
+        let pairs = || own.iter().zip(others);
+        if self.leading.count == other.leading.count
+            && pairs().take_while(|(a, b)| a == b).any(|(&batch, _)| batch > 1)
+            && pairs().filter(|(a, b)| a != b).count() == 1
+            && self.rows() != other.rows()
+        {
+            return Err(Error::invalid(format!(
+                "the operands' leading dimensions are {own:?} and {others:?}, but ranks divide the first \
+                 dimension: the sequence must come before the batch. Pass [sequence, batch, features], or \
+                 [rows, features] to divide the rows as they lie"
+            )));
+        }
+        Ok(())
     }
 
     pub fn matrix(&self) -> Matrix {
@@ -230,7 +282,11 @@ impl<'a> TensorViewMut<'a> {
     ///
     /// As for `from_raw_parts`, but `owner`, if given, keeps the memory alive for queued work.
     pub unsafe fn from_matrix(matrix: Matrix, device: Device, owner: Option<&'a Owner>) -> Self {
-        Self::wrap(TensorView { matrix, device, owner })
+        Self::wrap(TensorView { matrix, device, owner, leading: Leading::default() })
+    }
+
+    pub fn with_shape(self, shape: &[usize]) -> Self {
+        Self::wrap(self.view.with_shape(shape))
     }
 
     pub fn into_view(self) -> TensorView<'a> {

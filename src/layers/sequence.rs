@@ -55,6 +55,7 @@ impl<'c> SequenceParallel<'c> {
         let check = || {
             let expect = Expect::like(ctx, input);
             check_counts(linears.len(), "outputs", outputs.len())?;
+            outputs.iter().try_for_each(|output| input.check_divided_dimension(&output.view()))?;
             self.check_block(expect, "the input", input, rows, input.cols())?;
             for (index, (linear, output)) in linears.iter().zip(&*outputs).enumerate() {
                 expect.linear(ctx, format_args!("linear {index}"), linear, input.cols())?;
@@ -95,6 +96,9 @@ impl<'c> SequenceParallel<'c> {
             let expect = Expect::like(ctx, input);
             check_counts(linears.len(), "output gradients", grad_outputs.len())?;
             check_counts(linears.len(), "parameter gradients", gradients.len())?;
+            for block in [input, grad_input.view()] {
+                grad_outputs.iter().try_for_each(|all| block.check_divided_dimension(all))?;
+            }
             self.check_block(expect, "the input", input, rows, input.cols())?;
             self.check_block(expect, "the input gradient", grad_input.view(), rows, input.cols())?;
             for (index, linear) in linears.iter().enumerate() {
@@ -156,6 +160,7 @@ impl<'c> SequenceParallel<'c> {
             let expect = Expect::like(ctx, input);
             expect.operand("the input", input, shape(input))?;
             expect.linear(ctx, "the linear", linear, input.cols())?;
+            input.check_divided_dimension(&output.view())?;
             self.check_block(expect, "the output", output.view(), rows, linear.n())?;
             check_disjoint([output.view()].into_iter(), parameters(linear).chain([input]))?;
             ctx.scratch([sum])
@@ -193,6 +198,9 @@ impl<'c> SequenceParallel<'c> {
             let expect = Expect::like(ctx, input);
             expect.operand("the input", input, shape(input))?;
             expect.linear(ctx, "the linear", linear, input.cols())?;
+            [input, grad_input.view()]
+                .iter()
+                .try_for_each(|all| all.check_divided_dimension(&grad_output))?;
             self.check_block(expect, "the output gradient", grad_output, rows, linear.n())?;
             expect.operand("the input gradient", grad_input.view(), shape(input))?;
             gradients.check(expect, "the linear", linear)?;

@@ -1,7 +1,8 @@
 use coc_ops::layers::{Gradients, SequenceParallel};
 use coc_ops::mock::MockDomains;
 use coc_ops::{
-    Activation, Backend, Context, DType, ErrorKind, Linear, Op, Queue, Tensor, TensorView, WeightLayout,
+    Activation, Backend, Context, DType, ErrorKind, Grid2d, Linear, Op, Queue, Tensor, TensorView,
+    WeightLayout,
 };
 
 use crate::array::Array;
@@ -252,6 +253,48 @@ fn what_all_ranks_refuse_names_its_cause_and_leaves_the_domain_usable() {
         );
         assert_eq!(ctx.flops().total(), 0);
         layer.leading(&x, &[linear], &mut [y.view_mut()]).unwrap();
+    });
+}
+
+#[test]
+fn a_batch_before_the_divided_sequence_is_refused_by_ops_and_layers() {
+    on_ranks(2, |ctx| {
+        let zeros = |shape: &[usize]| ctx.zeros(DType::F16, shape).unwrap();
+        let (layer, weight) = (SequenceParallel::new(&ctx), zeros(&[4, 4]));
+        let calls = |own: &[usize], all: &[usize]| {
+            let (linear, part, whole) = (Linear::kn(&weight), || zeros(own), || zeros(all));
+            let (mut dw, mut flat) = (zeros(&[4, 4]), zeros(&[whole().view().rows(), 4]));
+            [
+                ctx.all_gather(&part(), &mut whole()),
+                ctx.reduce_scatter(&whole(), &mut part()),
+                ctx.all_gather_matmul(&part(), &linear, &mut whole()),
+                ctx.all_gather_matmul_v2(&part(), &linear, &mut flat, &mut whole()),
+                ctx.matmul_reduce_scatter(&whole(), &linear, &mut part()),
+                ctx.all_gather_matmul_reduce_scatter(&part(), &linear, &mut whole(), Grid2d::new(2, 1, true)),
+                layer.leading(&part(), &[linear; 2], &mut [flat.view_mut(), whole().view_mut()]),
+                layer.trailing(&whole(), &linear, &mut part()),
+                layer.leading_backward(
+                    &part(),
+                    &[linear],
+                    &[whole().view()],
+                    &mut part(),
+                    &mut [Gradients::new(&mut dw)],
+                ),
+                layer.trailing_backward(&whole(), &linear, &part(), &mut whole(), Gradients::new(&mut dw)),
+            ]
+        };
+        let mixed: [[&[usize]; 2]; 3] =
+            [[&[2, 3, 4], &[2, 6, 4]], [&[2, 1, 4], &[2, 2, 4]], [&[1, 3, 1, 2, 4], &[1, 3, 1, 4, 4]]];
+        for result in mixed.into_iter().flat_map(|[own, all]| calls(own, all)) {
+            assert_refused(result, "the sequence must come before the batch");
+        }
+        let clear: [[&[usize]; 2]; 4] = [
+            [&[1, 2, 4], &[2, 2, 4]],
+            [&[1, 3, 4], &[1, 6, 4]],
+            [&[2, 3, 4], &[12, 4]],
+            [&[2, 3, 4], &[2, 2, 3, 4]],
+        ];
+        clear.into_iter().flat_map(|[own, all]| calls(own, all)).for_each(Result::unwrap);
     });
 }
 
