@@ -1,12 +1,12 @@
 //! What the layers need of a context: memory between their steps, parts of the domain, and FLOP counts.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use coc_core::schedule::Schedule;
 use coc_core::{Matrix, Owner, Problem};
 use rustc_hash::FxHashSet;
 
-use super::Context;
+use super::{Context, Shared};
 use crate::{Activation, DType, Device, Error, Linear, Op, Result, TensorView, TensorViewMut};
 
 #[derive(Default)]
@@ -14,6 +14,17 @@ pub(super) struct LayerState {
     /// Blocks that no call is using, with their sizes. Nested calls take one each.
     spares: Mutex<Vec<(Owner, usize)>>,
     supported: Mutex<FxHashSet<(DType, Activation)>>,
+    /// The domains that meshes have split from this one.
+    parts: Mutex<Vec<Weak<Shared>>>,
+}
+
+impl LayerState {
+    fn release(&self) {
+        let spares = std::mem::take(&mut *lock(&self.spares));
+        drop(spares);
+        let parts = Vec::from_iter(lock(&self.parts).iter().filter_map(Weak::upgrade));
+        parts.iter().for_each(|part| part.layers.release());
+    }
 }
 
 /// The dtype, rows and columns of a packed tensor in scratch memory.
@@ -42,6 +53,14 @@ fn bytes_of((dtype, rows, cols): Extents) -> Result<usize> {
 }
 
 impl Context {
+    /// Frees the memory that the [layers](crate::layers) keep between calls, in this context and in the
+    /// meshes made from it. The next call that needs any allocates it again. It is not collective.
+    ///
+    /// What queued work or a captured graph still uses is freed once that has gone.
+    pub fn release_scratch(&self) {
+        self.shared.layers.release();
+    }
+
     /// Room for `tensors`. It allocates only if no earlier call needed as much.
     pub(crate) fn scratch(&self, tensors: impl IntoIterator<Item = Extents>) -> Result<Scratch<'_>> {
         let add = |sum: usize, extents| bytes_of(extents).map(|bytes| sum.saturating_add(bytes));
@@ -83,7 +102,11 @@ impl Context {
 
     /// As `split`, but the part's FLOPs and errors count as this context's.
     pub(crate) fn split_for_layers(&self, color: usize, key: usize) -> Result<Self> {
-        self.split_with(color, key, self.shared.accounts.clone())
+        let part = self.split_with(color, key, self.shared.accounts.clone())?;
+        let mut parts = lock(&self.shared.layers.parts);
+        parts.retain(|part| part.strong_count() > 0);
+        parts.push(Arc::downgrade(&part.shared));
+        Ok(part)
     }
 
     /// A handle on this context with the stream and the fusion of `other`, of which it is a part.

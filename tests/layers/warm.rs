@@ -12,6 +12,7 @@ use crate::ranks::{assert_fails, backend, mock, on_ranks};
 use crate::sharded::{poisoned, spread};
 
 thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
+thread_local!(static FREED_BYTES: Cell<usize> = const { Cell::new(0) });
 
 struct Counting;
 
@@ -24,6 +25,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 
     unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
+        FREED_BYTES.set(FREED_BYTES.get() + layout.size());
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(ptr, layout) }
     }
@@ -81,6 +83,32 @@ fn warm_calls_on_the_cpu_allocate_nothing() {
                 });
             });
         }
+    });
+}
+
+#[test]
+fn released_scratch_is_freed_in_a_mesh_too_and_comes_back_when_needed() {
+    on_ranks(2, |ctx| {
+        // In this order of ranks, the axis has a domain of its own.
+        let mesh = Mesh::with_ranks(&ctx, &[("a", 2)], &[1, 0]).unwrap();
+        let kept = with_every_layer(&mesh, |call| call());
+        let released = with_every_layer(&mesh, |call| {
+            call();
+            ctx.release_scratch();
+            call();
+            ctx.release_scratch();
+        });
+        assert_eq!(kept, released);
+
+        let (axis, zeros) =
+            (mesh.along("a").unwrap(), |shape: &[usize]| ctx.zeros(DType::F16, shape).unwrap());
+        let (own, width) = (2 - axis.rank(), 4096);
+        let (input, weight, mut output) = (zeros(&[3, 2, 1]), zeros(&[1, width]), zeros(&[own, 2, width]));
+        SequenceParallel::new(&axis).batch(2).trailing(&input, &Linear::kn(&weight), &mut output).unwrap();
+        let before = FREED_BYTES.get();
+        ctx.release_scratch();
+        // A device's memory is not the host's heap.
+        assert!(FREED_BYTES.get() - before >= own * 2 * width * 4 || backend() != Backend::Cpu);
     });
 }
 
