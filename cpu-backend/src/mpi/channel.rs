@@ -6,11 +6,11 @@
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use coc_core::{Error, ErrorKind, Result, interrupt, name_ranks};
+use coc_core::{Error, Result, Stopwatch, interrupt, name_ranks};
 
-use super::library::{self, World};
+use super::library::World;
 use super::parcel::{MOST_MESSAGE_BYTES, Parcel, Route};
 use crate::hosts::{Channel, Letter, RemoteLink, Ticket};
 use crate::shared::{Lookout, digest};
@@ -66,7 +66,7 @@ impl Inbox {
 impl MpiChannel {
     /// Collective over all of the launcher's ranks.
     pub fn start(&Ticket { ref name, rank, size, timeout }: &Ticket) -> Result<Self> {
-        let (deadline, world) = (Instant::now() + timeout, World::get(timeout)?);
+        let world = World::get(timeout)?;
         if (world.rank, world.size) != (rank, size) {
             return Err(Error::setup(format!(
                 "the launcher started rank {rank} of {size}, but MPI sees rank {} of {}. The launcher must \
@@ -79,8 +79,7 @@ impl MpiChannel {
         let (tag, name) = (channel.new_address()?, digest(name));
         channel.send_to_all([&tag.to_le_bytes(), name.as_bytes()].concat())?;
         channel.routes[rank].tag = tag;
-        if let Err(error) = channel.await_hellos(&name, deadline, timeout) {
-            library::note_failure();
+        if let Err(error) = channel.await_hellos(&name, timeout) {
             // A late rank would take the hello for that of this rank's next try.
             channel.routes.iter_mut().for_each(|route| route.tag = HELLO_TAG);
             let _ = channel.send_to_all(tag.to_le_bytes().to_vec());
@@ -89,11 +88,12 @@ impl MpiChannel {
         Ok(channel)
     }
 
-    fn await_hellos(&mut self, name: &str, deadline: Instant, timeout: Duration) -> Result<()> {
+    fn await_hellos(&mut self, name: &str, timeout: Duration) -> Result<()> {
+        let mut waited = Stopwatch::start();
         loop {
             let missing = self.claim_hellos(name)?;
             let Some(&first) = missing.first() else { return Ok(()) };
-            if Instant::now() >= deadline {
+            if waited.elapsed() >= timeout {
                 let message = format!("timed out: {} did not join within {timeout:?}", name_ranks(missing));
                 return Err(Error::setup(message).blame(first));
             }
@@ -151,10 +151,6 @@ impl MpiChannel {
 
 impl Channel for MpiChannel {
     fn send(&mut self, letter: Letter) -> Result<()> {
-        // After any other failure the peers still run, and may have long work to finish.
-        if matches!(&letter, Letter::Closed(cause) if cause.kind() == ErrorKind::Timeout) {
-            library::note_failure();
-        }
         self.send_to_all(letter.encode())
     }
 
@@ -200,8 +196,8 @@ impl Channel for MpiChannel {
 
 impl Drop for MpiChannel {
     fn drop(&mut self) {
-        let deadline = Instant::now() + LONGEST_FAREWELL;
-        while self.undelivered().is_ok_and(|peers| !peers.is_empty()) && Instant::now() < deadline {
+        let mut waited = Stopwatch::start();
+        while self.undelivered().is_ok_and(|peers| !peers.is_empty()) && waited.elapsed() < LONGEST_FAREWELL {
             thread::sleep(POLL);
         }
     }

@@ -1,32 +1,29 @@
 //! Starting and ending MPI. Its state is the process's, so this module's is too.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Condvar, Mutex, MutexGuard, Once, OnceLock, PoisonError};
-use std::time::{Duration, Instant};
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
+use std::time::Duration;
 use std::{process, ptr, thread};
 
-use coc_core::{Error, Result};
+use coc_core::{Error, Result, Stopwatch};
 use mpi::environment::{self, Threading};
 use mpi::ffi;
 
 /// After a failure, the ranks get this long to end together and so to print their errors.
 const LONGEST_END_AFTER_FAILURE: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(1);
 
 static WORLD: OnceLock<Result<World>> = OnceLock::new();
 /// Its lock is held for each call into MPI.
-static STAGE: Mutex<Stage> = Mutex::new(Stage::Running);
-static STAGE_CHANGED: Condvar = Condvar::new();
-static ANY_DOMAIN_FAILED: AtomicBool = AtomicBool::new(false);
+static IS_RUNNING: Mutex<bool> = Mutex::new(true);
+static EXIT_BEGUN: OnceLock<()> = OnceLock::new();
+static HAS_ENDED: AtomicBool = AtomicBool::new(false);
+/// The longest of any domain's, in milliseconds.
+static TIMEOUT: AtomicU64 = AtomicU64::new(0);
 /// The process that started MPI; a forked child must not wait for its end.
 static STARTER: AtomicU32 = AtomicU32::new(0);
-
-#[derive(PartialEq)]
-enum Stage {
-    Running,
-    Ending,
-    Ended,
-}
 
 /// A private copy of `MPI_COMM_WORLD`, whose errors are returned.
 pub struct World {
@@ -45,25 +42,26 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-fn stage() -> MutexGuard<'static, Stage> {
-    STAGE.lock().unwrap_or_else(PoisonError::into_inner)
+fn is_running() -> MutexGuard<'static, bool> {
+    IS_RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl World {
     /// Starts MPI, unless the program has. That waits for all ranks, so it has a thread of its own.
     pub fn get(timeout: Duration) -> Result<&'static Self> {
         static START: Once = Once::new();
+        TIMEOUT.fetch_max(timeout.as_millis() as u64, Ordering::Relaxed);
         START.call_once(|| {
             if let Err(error) = crate::hosts::spawn("coc-mpi", run) {
                 let _ = WORLD.set(Err(error));
             }
         });
-        let deadline = Instant::now() + timeout;
-        while Instant::now() < deadline {
+        let mut waited = Stopwatch::start();
+        while waited.elapsed() < timeout {
             coc_core::interrupt::check()?;
             match WORLD.get() {
                 Some(world) => return world.as_ref().map_err(Clone::clone),
-                None => thread::sleep(Duration::from_millis(1)),
+                None => thread::sleep(POLL),
             }
         }
         Err(Error::setup(format!("timed out: MPI did not start within {timeout:?}; it waits for every rank")))
@@ -91,8 +89,8 @@ impl World {
 
     /// Makes one call that does not wait, while MPI is sure to be running.
     pub fn call(&self, name: &str, call: impl FnOnce(ffi::MPI_Comm) -> c_int) -> Result<()> {
-        let stage = stage();
-        if *stage != Stage::Running || environment::is_finalized() {
+        let is_running = is_running();
+        if !*is_running || environment::is_finalized() {
             return Err(Error::backend("MPI has been ended"));
         }
         check(name, call(self.comm))
@@ -110,11 +108,6 @@ fn check(name: &str, status: c_int) -> Result<()> {
     Err(Error::backend(format!("{name} failed with status {status}: {text}")))
 }
 
-/// Notes that peers may never reach the end of MPI.
-pub fn note_failure() {
-    ANY_DOMAIN_FAILED.store(true, Ordering::Relaxed);
-}
-
 /// The thread that starts MPI must be the one to end it, which a launcher expects before the exit.
 fn run() {
     let universe = environment::initialize_with_threading(Threading::Multiple);
@@ -125,37 +118,41 @@ fn run() {
     }
     let _ = WORLD.set(World::new());
     if universe.map(std::mem::forget).is_some() {
-        drop(STAGE_CHANGED.wait_while(stage(), |stage| *stage == Stage::Running));
+        EXIT_BEGUN.wait();
+        super::channel::leave_all_domains();
+        *is_running() = false;
         if !environment::is_finalized() {
             // SAFETY: this thread started MPI, and `call` lets nobody in any more.
             unsafe { ffi::MPI_Finalize() };
         }
-        *stage() = Stage::Ended;
-        STAGE_CHANGED.notify_all();
+        HAS_ENDED.store(true, Ordering::Release);
     }
 }
 
-/// Ending MPI waits for all ranks, as the launcher does anyway. After a timeout or with a failing status that wait is cut
-/// short, whereupon the launcher ends the job.
+/// Ending MPI waits for all ranks. If they do not come, the process exits without, and the launcher then
+/// ends the job. This takes no lock, since the exit may come from within a call into MPI.
 extern "C" fn end(status: c_int, _: *mut c_void) {
     if STARTER.load(Ordering::Relaxed) != process::id() {
         return;
     }
-    super::channel::leave_all_domains();
-    let mut stage = stage();
-    *stage = Stage::Ending;
-    STAGE_CHANGED.notify_all();
-    let is_ending = |stage: &mut Stage| *stage == Stage::Ending;
-    if status == 0 && !ANY_DOMAIN_FAILED.load(Ordering::Relaxed) {
-        drop(STAGE_CHANGED.wait_while(stage, is_ending));
-    } else if STAGE_CHANGED
-        .wait_timeout_while(stage, LONGEST_END_AFTER_FAILURE, is_ending)
-        .is_ok_and(|it| it.1.timed_out())
-    {
-        // SAFETY: the process is exiting anyway. MPI's own destructors must not run beside its thread.
-        unsafe {
-            libc::fflush(ptr::null_mut());
-            libc::_exit(status);
+    let _ = EXIT_BEGUN.set(());
+    let (timeout, mut waited) = (Duration::from_millis(TIMEOUT.load(Ordering::Relaxed)), Stopwatch::start());
+    let limit = if status == 0 { timeout } else { LONGEST_END_AFTER_FAILURE };
+    while !HAS_ENDED.load(Ordering::Acquire) {
+        if waited.elapsed() >= limit {
+            if status == 0 {
+                let message = format!(
+                    "coc-ops: timed out: the other ranks did not all reach MPI_Finalize within {limit:?} of this \
+                     one's exit\n"
+                );
+                let _ = io::stderr().write_all(message.as_bytes());
+            }
+            // SAFETY: the process is exiting anyway. MPI's own destructors must not run beside its thread.
+            unsafe {
+                libc::fflush(ptr::null_mut());
+                libc::_exit(if status == 0 { 1 } else { status });
+            }
         }
+        thread::sleep(POLL);
     }
 }

@@ -121,6 +121,11 @@ impl Parcel {
         self.transfers.is_empty()
     }
 
+    /// The memory, while no transfer is under way.
+    pub fn idle_bytes(&mut self) -> Option<&mut Vec<u8>> {
+        self.is_complete().then_some(&mut self.bytes)
+    }
+
     /// The memory, or none of it while transfers are under way.
     pub fn into_bytes(mut self) -> Vec<u8> {
         if self.is_complete() { mem::take(&mut self.bytes) } else { Vec::new() }
