@@ -4,12 +4,15 @@
 
 mod backend;
 mod blame;
+#[cfg(target_os = "linux")]
+mod close_on_fork;
 mod composed;
 mod compute;
 mod fused;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod hosts;
+mod lineage;
 mod memory;
 #[cfg(feature = "mpi")]
 mod mpi;
@@ -17,7 +20,10 @@ mod shared;
 mod yielder;
 
 pub use backend::{info, open};
-pub use compute::Compute;
+#[cfg(target_os = "linux")]
+pub use compute::affinity;
+pub use compute::{Compute, in_default_float_mode};
 pub use hosts::{AllGather, Joined, Ticket};
+pub use lineage::{Kin, Process, lineage, name_in_job, this_machine};
 pub use memory::available_memory;
 pub use shared::{SharedLink, random_token};

@@ -1,7 +1,10 @@
 //! What launchers tell a process through its environment.
 
+use std::env;
+use std::ffi::OsString;
 use std::path::PathBuf;
-use std::{env, fs};
+
+use coc_cpu_backend::{Process, lineage};
 
 use crate::{Error, Result};
 
@@ -37,6 +40,8 @@ const MPICH: Family = Family {
     local_size: &["MPI_LOCALNRANKS"],
     job: &["PMI_JOBID", "PMI_KVSNAME"],
 };
+/// `mpiexec -pmi-port`. It sets no size, so the user must.
+const MPICH_BY_PORT: Family = Family { rank: "PMI_ID", ..MPICH };
 const SLURM: Family = Family {
     rank: "SLURM_PROCID",
     size: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"],
@@ -46,15 +51,21 @@ const SLURM: Family = Family {
     job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
 };
 
+const NO_MPI_LAUNCHER: &str = "the ranks were not started by mpirun or srun";
+
 /// Slurm numbers a batch script and an interactive shell as steps from here on.
 const FIRST_SPECIAL_SLURM_STEP: u64 = 0xffff_fff0;
 
 /// A process's variables. An empty one counts as not set.
-pub(super) struct Environment<'a>(pub &'a dyn Fn(&str) -> Option<String>);
+pub(super) struct Environment<'a> {
+    pub variable: &'a dyn Fn(&str) -> Option<OsString>,
+    /// The process and its ancestors.
+    pub lineage: &'a dyn Fn() -> Vec<Process>,
+}
 
 /// This process's own.
 pub(super) const ENVIRONMENT: Environment =
-    Environment(&|name| env::var_os(name).map(|value| value.to_string_lossy().into_owned()));
+    Environment { variable: &|name| env::var_os(name), lineage: &lineage };
 
 #[derive(Debug, PartialEq)]
 pub(super) struct Launch {
@@ -74,8 +85,12 @@ pub(super) enum Route {
 }
 
 impl Environment<'_> {
+    fn value(&self, name: &str) -> Option<OsString> {
+        (self.variable)(name).filter(|value| !value.is_empty())
+    }
+
     fn text(&self, name: &str) -> Option<String> {
-        self.0(name).filter(|value| !value.is_empty())
+        self.value(name).map(|value| value.into_string().unwrap_or_else(|value| format!("{value:?}")))
     }
 
     fn has(&self, name: &str) -> bool {
@@ -90,10 +105,19 @@ impl Environment<'_> {
         value.trim().parse().map(Some).map_err(refuse)
     }
 
+    fn switch(&self, name: &str) -> Result<bool> {
+        let value = self.text(name).unwrap_or_default();
+        match &*value.trim().to_ascii_lowercase() {
+            "1" | "true" | "yes" | "on" => Ok(true),
+            "" | "0" | "false" | "no" | "off" => Ok(false),
+            _ => Err(Error::invalid(format!("{name} must be 1 or 0, not {value:?}"))),
+        }
+    }
+
     /// A batch script and salloc's shell have a task's variables, but are alone.
     fn is_slurm_task(&self) -> bool {
         let is_step = match self.text("SLURM_STEP_ID").or_else(|| self.text("SLURM_STEPID")) {
-            Some(step) => step.parse().is_ok_and(|step: u64| step < FIRST_SPECIAL_SLURM_STEP),
+            Some(step) => step.trim().parse().is_ok_and(|step: u64| step < FIRST_SPECIAL_SLURM_STEP),
             None => self.text("ENVIRONMENT").is_none_or(|kind| kind != "BATCH"),
         };
         self.has(SLURM.rank) && is_step
@@ -106,85 +130,172 @@ impl Environment<'_> {
             && !self.has(MPICH.local_rank)
             && self.text(MPICH.rank) == self.text(SLURM.rank)
             && self.text("PMI_SIZE") == self.text("SLURM_STEP_NUM_TASKS");
-        [&TORCHRUN, &OPEN_MPI, &MPICH, &SLURM].into_iter().find(|&family| match *family {
+        let outer = [&OPEN_MPI, &MPICH, &MPICH_BY_PORT, &SLURM].into_iter().find(|&family| match *family {
             SLURM => self.is_slurm_task(),
             MPICH => self.has(family.rank) && !is_srun,
             _ => self.has(family.rank),
-        })
+        });
+        let is_innermost = self.has(TORCHRUN.rank) && !outer.is_some_and(|outer| self.inherits_rank(outer));
+        if is_innermost { Some(&TORCHRUN) } else { outer }
+    }
+
+    /// Whether `RANK` was set before `outer` started its tasks, as by a container, and not by one of them.
+    /// The rank's value must not decide, since all ranks must come to one answer.
+    fn inherits_rank(&self, outer: &Family) -> bool {
+        let size_of = |family: &Family| self.number(family.size).ok().flatten();
+        let untold = if *outer == MPICH_BY_PORT { usize::MAX } else { 1 };
+        let (world, tasks) = (size_of(&TORCHRUN).unwrap_or(1), size_of(outer).unwrap_or(untold));
+        let had_it = |process: &Process| {
+            [TORCHRUN.rank, TORCHRUN.size[0], TORCHRUN.local_size[0], "TORCHELASTIC_RUN_ID"].iter().all(
+                |name| process.variable(name).filter(|value| !value.is_empty()) == self.text(name).as_deref(),
+            )
+        };
+        let (within, launcher) = self.ancestry(outer);
+        match within.last() {
+            Some(task) if !had_it(task) => false,
+            // A launcher's only task may start ranks, one of which is given the inherited number again.
+            _ if launcher.as_ref().is_some_and(had_it) => tasks > 1 || within.len() == 1,
+            // Launchers also forward variables. Whoever numbers processes sets LOCAL_RANK; who numbers hosts does not.
+            _ => tasks > 1 && (world == 1 || world <= tasks && !self.has(TORCHRUN.local_rank)),
+        }
+    }
+
+    /// The processes from this one up to the task that `family`'s launcher started, and that launcher.
+    fn ancestry(&self, family: &Family) -> (Vec<Process>, Option<Process>) {
+        let (mut within, rank) = ((self.lineage)(), self.text(family.rank));
+        let is_within = |process: &&Process| process.variable(family.rank) == rank.as_deref();
+        // This process may have set the variable itself, or overwritten its list with a title.
+        let depth = 1 + within.iter().skip(1).take_while(is_within).count();
+        let launcher = within.drain(depth.min(within.len())..).next();
+        within.retain(|process| is_within(&process));
+        (within, launcher)
+    }
+
+    /// The process id of the launcher on this host.
+    pub fn launcher(&self) -> Option<u32> {
+        Some(self.ancestry(self.family()?).1?.id)
     }
 
     /// Slurm lists the tasks of all nodes, as in `2(x3),1`.
-    fn slurm_local_size(&self) -> Option<usize> {
-        let list = SLURM.local_size.iter().find_map(|name| self.text(name))?;
-        let mut node = self.number(&["SLURM_NODEID"]).ok()?.unwrap_or(0);
-        for run in list.split(',') {
-            let (tasks, nodes) =
-                run.strip_suffix(')').and_then(|run| run.split_once("(x")).unwrap_or((run, "1"));
-            match node.checked_sub(nodes.parse().ok()?) {
-                Some(later) => node = later,
-                None => return tasks.parse().ok(),
+    fn slurm_local_size(&self) -> Result<Option<usize>> {
+        let Some((name, list)) = SLURM.local_size.iter().find_map(|name| Some((name, self.text(name)?)))
+        else {
+            return Ok(None);
+        };
+        let own = self.number(&["SLURM_NODEID"])?.unwrap_or(0);
+        let find = |mut node: usize| {
+            for run in list.split(',') {
+                let (tasks, nodes) =
+                    run.strip_suffix(')').and_then(|run| run.split_once("(x")).unwrap_or((run, "1"));
+                match node.checked_sub(nodes.parse().ok()?) {
+                    Some(later) => node = later,
+                    None => return tasks.parse().ok(),
+                }
             }
-        }
-        None
+            None
+        };
+        let refuse =
+            || Error::invalid(format!("{name} is {list:?}, which does not give the tasks of node {own}"));
+        find(own).map(Some).ok_or_else(refuse)
     }
 
     pub fn launch(&self) -> Result<Option<Launch>> {
-        let Some(family) = self.family() else { return Ok(None) };
-        let (Some(rank), Some(size)) = (self.number(&[family.rank])?, self.number(family.size)?) else {
-            return Err(Error::invalid(format!(
-                "{} is set, but {} is not",
-                family.rank,
-                family.size.join(" or ")
-            )));
+        let (family, forced) = (self.family(), self.switch("COC_FORCE_MPI")?);
+        let process = self.process()?;
+        if process.is_none_or(|(_, size)| size == 1) {
+            self.check_alone(family)?;
+        }
+        let (family, (rank, size)) = match (family, process) {
+            (Some(family), Some(process)) => (family, process),
+            (Some(&MPICH_BY_PORT), None) => {
+                return Err(Error::invalid(
+                    "PMI_ID is set, but PMI_SIZE is not: with -pmi-port, mpiexec does not tell the number of ranks. \
+                     Leave that option out, or add `-genv PMI_SIZE N`",
+                ));
+            }
+            (Some(family), None) => return Err(half_set(family.rank, &family.size.join(" or "))),
+            (None, _) if forced => {
+                return Err(Error::setup(format!("COC_FORCE_MPI is set, but {NO_MPI_LAUNCHER}")));
+            }
+            (None, _) => return Ok(None),
         };
+        if rank >= size {
+            let name = family.size.iter().find(|name| self.has(name)).unwrap_or(&family.size[0]);
+            return Err(Error::invalid(format!(
+                "{} is {rank} and {name} is {size}, but there is no rank {rank} in a domain of {size}",
+                family.rank
+            )));
+        }
         let local_rank = self.number(&[family.local_rank])?;
-        let local_size = self.local_size(family)?.map(|local_size| local_size.min(size).max(1));
-        let route = self.route(family, size, local_size)?;
+        let local_size = self.local_size(family)?.map(|local_size| local_size.min(size));
+        let route = self.route(family, size, local_size, forced)?;
         Ok(Some(Launch { rank, size, local_rank, local_size, route }))
     }
 
+    /// Before a process runs as one rank: fails if a launcher within `own`, or any without one, has left
+    /// only some of its variables.
+    fn check_alone(&self, own: Option<&Family>) -> Result<()> {
+        // Slurm's other variables describe the allocation, and are set in shells too.
+        let step = Family { size: &SLURM.size[..1], local_rank: SLURM.size[0], local_size: &[], ..SLURM };
+        let families = [&TORCHRUN, &OPEN_MPI, &MPICH, &step].into_iter();
+        for family in
+            families.take_while(|&family| Some(family) != own).filter(|family| !self.has(family.rank))
+        {
+            let mut names = family.size.iter().chain([&family.local_rank]).chain(family.local_size);
+            let is_by_port = *family == MPICH && self.has(MPICH_BY_PORT.rank);
+            if let Some(name) = names.find(|name| self.has(name))
+                && !is_by_port
+                && self.number(family.size)? != Some(1)
+            {
+                return Err(half_set(name, family.rank));
+            }
+        }
+        let mut steps =
+            ["SLURM_STEP_ID", "SLURM_STEPID"].into_iter().filter_map(|name| Some((name, self.text(name)?)));
+        match steps.find(|(_, step)| step.trim().parse::<i64>().is_err()) {
+            Some((name, step)) => Err(Error::invalid(format!("{name} must be a whole number, not {step:?}"))),
+            None => Ok(()),
+        }
+    }
+
     fn local_size(&self, family: &Family) -> Result<Option<usize>> {
-        if *family == SLURM { Ok(self.slurm_local_size()) } else { self.number(family.local_size) }
+        match if *family == SLURM { self.slurm_local_size() } else { self.number(family.local_size) }? {
+            Some(0) => Err(Error::invalid(format!("{} must be at least 1", family.local_size[0]))),
+            local_size => Ok(local_size),
+        }
     }
 
-    /// The job's processes on this host, whichever domains they are in.
-    pub fn processes_on_host(&self) -> usize {
-        self.family().and_then(|family| self.local_size(family).ok()?).unwrap_or(1)
-    }
-
-    /// This process's number on its host, unless the launcher started too few there to be all of `local_ranks`.
-    pub fn local_rank_among(&self, local_ranks: usize) -> Option<usize> {
-        self.number(&[self.family()?.local_rank]).ok()?.filter(|_| self.processes_on_host() >= local_ranks)
+    /// This process's number on its host, and the job's processes there, whichever domains they are in.
+    pub fn place_on_host(&self) -> Result<(Option<usize>, usize)> {
+        let Some(family) = self.family() else { return Ok((None, 1)) };
+        Ok((self.number(&[family.local_rank])?, self.local_size(family)?.unwrap_or(1)))
     }
 
     /// This process's number in its job, and the job's size.
-    pub fn process(&self) -> Option<(usize, usize)> {
-        let family = self.family()?;
-        self.number(&[family.rank]).ok()?.zip(self.number(family.size).ok()?)
+    pub fn process(&self) -> Result<Option<(usize, usize)>> {
+        let Some(family) = self.family() else { return Ok(None) };
+        Ok(self.number(&[family.rank])?.zip(self.number(family.size)?))
     }
 
-    fn route(&self, family: &Family, size: usize, local_size: Option<usize>) -> Result<Route> {
+    fn route(&self, family: &Family, size: usize, local_size: Option<usize>, forced: bool) -> Result<Route> {
         let (is_surely_on_one_host, local_size) = (local_size == Some(size), local_size.unwrap_or(size));
         let no_mpi = match *family {
             _ if !cfg!(feature = "mpi") => Some("this build lacks the feature `mpi`"),
-            TORCHRUN => Some("the ranks were not started by mpirun or srun"),
+            TORCHRUN => Some(NO_MPI_LAUNCHER),
             SLURM if !self.has("PMIX_RANK") && !self.has("PMI_RANK") => {
                 Some("srun was not given `--mpi=pmix`")
             }
             _ => None,
         };
-        let (forced, on_one_host) =
-            (self.text("COC_FORCE_MPI").is_some_and(|it| it != "0"), local_size >= size);
+        let on_one_host = local_size >= size;
         match (self.folder(), no_mpi) {
             (_, Some(reason)) if forced => Err(Error::setup(format!("COC_FORCE_MPI is set, but {reason}"))),
             _ if forced => Ok(Route::Mpi { forced }),
             // Jobs on different hosts may have one id, such as 127.0.0.1:29500, and would mix in a folder.
             _ if is_surely_on_one_host => Ok(Route::Host),
-            (Some(_), _) if !on_one_host && self.job_id().is_empty() && *family == MPICH => {
-                Err(Error::setup(
-                    "this launcher does not name its job, so jobs that share COC_RENDEZVOUS_DIR could mix: set COC_JOB_ID",
-                ))
-            }
+            (Some(_), _) if !on_one_host && self.job_id().is_empty() => Err(Error::setup(
+                "this launcher does not name its job, so jobs that share COC_RENDEZVOUS_DIR could mix: set COC_JOB_ID",
+            )),
             (Some(folder), _) => Ok(Route::Folder(folder)),
             (None, _) if on_one_host => Ok(Route::Host),
             (None, None) => Ok(Route::Mpi { forced }),
@@ -196,13 +307,17 @@ impl Environment<'_> {
     }
 
     pub fn folder(&self) -> Option<PathBuf> {
-        self.text("COC_RENDEZVOUS_DIR").map(PathBuf::from)
+        self.value("COC_RENDEZVOUS_DIR").map(PathBuf::from)
     }
 
     /// What keeps two jobs apart.
     pub fn job_id(&self) -> String {
         self.text("COC_JOB_ID").unwrap_or_else(|| {
             let names = self.family().map_or(&[][..], |family| family.job);
+            // An address alone is the same for all jobs of a host.
+            if !names.iter().any(|&name| name != "MASTER_ADDR" && self.has(name)) {
+                return String::new();
+            }
             names.iter().filter_map(|name| self.text(name)).collect::<Vec<_>>().join("/")
         })
     }
@@ -210,23 +325,15 @@ impl Environment<'_> {
     /// The same for ranks on one host. MPICH gives no id, but starts them all from one process.
     pub fn local_job_id(&self) -> String {
         match self.job_id() {
-            job if job.is_empty() && self.has("PMI_FD") => {
-                first_ancestor_without("PMI_FD=").unwrap_or_default()
+            job if job.is_empty() && (self.has("PMI_FD") || self.has("PMI_PORT")) => {
+                let family = if self.has(MPICH.rank) { &MPICH } else { &MPICH_BY_PORT };
+                self.ancestry(family).1.map(|launcher| launcher.id.to_string()).unwrap_or_default()
             }
             job => job,
         }
     }
 }
 
-/// Looks past the scripts between a launcher and this process, which inherit its `variable`.
-fn first_ancestor_without(variable: &str) -> Option<String> {
-    let mut process = "self".to_owned();
-    loop {
-        let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
-        process = status.lines().find_map(|line| line.strip_prefix("PPid:"))?.trim().to_owned();
-        let variables = fs::read(format!("/proc/{process}/environ")).unwrap_or_default();
-        if !variables.split(|&byte| byte == 0).any(|entry| entry.starts_with(variable.as_bytes())) {
-            return Some(process);
-        }
-    }
+fn half_set(present: &str, absent: &str) -> Error {
+    Error::invalid(format!("{present} is set, but {absent} is not"))
 }

@@ -1,5 +1,6 @@
 //! Groups of ranks, and the ways in which they meet.
 
+mod cores;
 mod launcher;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
@@ -11,11 +12,12 @@ use std::time::Duration;
 
 use coc_core::Link;
 use coc_core::limits::{MAX_NAME_BYTES, MAX_RANKS};
-use coc_cpu_backend::{AllGather, Joined, SharedLink, Ticket};
+use coc_cpu_backend::{AllGather, Joined, Kin, SharedLink, Ticket, name_in_job};
 
 use crate::builder::DEFAULT_TIMEOUT;
 use crate::mock::MockRank;
 use crate::{Error, Result};
+use cores::Cores;
 use launcher::{ENVIRONMENT, Route};
 
 /// One rank's ticket to a group of ranks. Nothing is contacted until a context
@@ -36,17 +38,18 @@ pub struct Domain {
 pub(crate) struct Placement {
     pub local_rank: usize,
     pub local_size: usize,
+    cores: Cores,
 }
 
 impl Placement {
     /// For a domain of one that does the local work of `rank` of `size`.
     pub fn standing_for(&self, rank: usize, size: usize) -> Self {
-        Self { local_rank: rank, local_size: size.max(self.local_size) }
+        Self { local_rank: rank, local_size: size.max(self.local_size), ..*self }
     }
 
     /// This rank's share of the host's cores, at least 1.
     pub fn cores(&self) -> usize {
-        (std::thread::available_parallelism().map_or(1, usize::from) / self.local_size).max(1)
+        self.cores.share(self.local_size)
     }
 }
 
@@ -81,15 +84,17 @@ impl Domain {
 
     /// The processes of this host that give the same `name`.
     ///
-    /// Names are scoped by user and by job: `COC_JOB_ID`, or else what the launcher provides.
+    /// Names are scoped by user and by job: `COC_JOB_ID`, or else what the launcher provides. With neither,
+    /// the ranks must have been started by one process, which may be one of them.
     pub fn on_host(name: &str, rank: usize, size: usize) -> Result<Self> {
         Self::new(rank, size, Way::Host { job: ENVIRONMENT.local_job_id() })?.named(name)
     }
 
     /// The processes, on any hosts, that see the same `folder` and give the same `name`.
     ///
-    /// Names are scoped as for [`on_host`](Self::on_host). Only set-up data and news of failure go
-    /// through the folder. Between hosts the CPU backend needs MPI instead.
+    /// Names are scoped as for [`on_host`](Self::on_host), so ranks on several hosts need a job id. Only
+    /// set-up data and news of failure go through the folder. Between hosts the CPU backend needs MPI
+    /// instead.
     pub fn in_folder(folder: impl Into<PathBuf>, name: &str, rank: usize, size: usize) -> Result<Self> {
         Self::new(rank, size, Way::Folder { folder: folder.into(), job: ENVIRONMENT.job_id() })?.named(name)
     }
@@ -103,7 +108,8 @@ impl Domain {
         size: usize,
         process: Option<(usize, usize)>,
     ) -> Result<Self> {
-        match process.or(ENVIRONMENT.process()).filter(|(number, job_size)| number < job_size) {
+        let process = process.map_or_else(|| ENVIRONMENT.process(), |process| Ok(Some(process)))?;
+        match process.filter(|(number, job_size)| number < job_size) {
             Some(process) => Self::new(rank, size, Way::Namesake(process))?.named(name),
             None => Self::on_host(name, rank, size),
         }
@@ -182,9 +188,10 @@ impl Domain {
     /// Collective: meets the other ranks.
     pub(crate) fn connect(self, timeout: Duration) -> Result<(Arc<dyn Link>, Placement)> {
         let Self { rank, size, name, .. } = self;
-        let ticket = |job: &str| Ticket { name: format!("{job}\0{name}"), rank, size, timeout };
+        let ticket = |job: &str| Ticket { name: name_in_job(job, &name), rank, size, timeout };
         let on_one_host = |link| Joined { link: Arc::new(link), local_rank: rank, local_size: size };
         let is_process = !matches!(self.way, Way::Threads(_));
+        let (launched_rank, launched_size) = ENVIRONMENT.place_on_host()?;
         let joined = match self.way {
             Way::Threads(mut link) => {
                 link.set_timeout(timeout);
@@ -195,19 +202,34 @@ impl Domain {
                 let all_gather = all_gather.into_inner().unwrap_or_else(PoisonError::into_inner);
                 ticket("").join_by_all_gather(all_gather, folder)?
             }
-            Way::Folder { folder, job } => ticket(&job).join_in_folder(folder)?,
+            Way::Folder { folder, job } => {
+                let ticket = ticket(&job);
+                let joined = ticket.join_in_folder(folder)?;
+                Kin::unless_in_job(&ticket.name)
+                    .map_or(Ok(()), |kin| refuse_strangers(&*joined.link, &kin))?;
+                joined
+            }
             Way::Mpi { forced } => ticket("").join_by_mpi(forced)?,
             Way::Namesake(process) => {
                 let name = ticket(&ENVIRONMENT.local_job_id()).name;
                 on_one_host(SharedLink::meet_in_job(&name, rank, size, process, timeout)?)
             }
         };
-        // Each group of a job numbers its ranks from 0, but they must not all take device 0.
-        let in_job = ENVIRONMENT.local_rank_among(joined.local_size).filter(|_| is_process);
+        // Each group of a job numbers its ranks from 0, but they must not all take device 0. If the launcher
+        // started fewer processes here than there are ranks, these are the children of one.
+        let in_job = launched_rank.filter(|_| is_process && launched_size >= joined.local_size);
         let local_rank = self.local_rank.or(in_job).unwrap_or(joined.local_rank);
-        let local_size = self.local_size.unwrap_or(joined.local_size.max(ENVIRONMENT.processes_on_host()));
-        Ok((joined.link, Placement { local_rank, local_size }))
+        let local_size = self.local_size.unwrap_or(joined.local_size.max(launched_size));
+        let cores = Cores::find(is_process.then_some(&*joined.link), ENVIRONMENT.launcher())?;
+        Ok((joined.link, Placement { local_rank, local_size, cores }))
     }
+}
+
+/// Collective. A folder is open to any host, so ranks with no job id are told apart once they have come.
+fn refuse_strangers(link: &dyn Link, kin: &Kin) -> Result<()> {
+    let Some(rank) = Kin::first_stranger(&link.all_gather(kin.describe().as_bytes())?) else { return Ok(()) };
+    Err(Error::setup(format!("rank 0 and rank {rank} may belong to different jobs. {}", Kin::ADVICE))
+        .blame(rank))
 }
 
 impl fmt::Debug for Domain {

@@ -156,6 +156,39 @@ fn an_exit_with_a_live_context_is_named_whatever_the_timeout() {
 }
 
 #[test]
+fn an_exit_does_not_wait_for_ever_for_a_rank_that_never_ends() {
+    let job = Job::new(|| {
+        let ctx = join(Duration::from_secs(5))?;
+        ctx.barrier()?;
+        while ctx.rank() == 1 {
+            thread::park();
+        }
+        // The test hears the library's last words too.
+        print!("@@ ");
+        std::io::Write::flush(&mut std::io::stdout()).unwrap();
+        // SAFETY: both descriptors are open.
+        unsafe { libc::dup2(libc::STDOUT_FILENO, libc::STDERR_FILENO) };
+        process::exit(0)
+    });
+    let mut launcher = on_two_hosts(&job, "1");
+    launcher.expect(&["timed out", "MPI_Finalize", "within 5s"]);
+    assert!(!launcher.succeeds());
+}
+
+#[test]
+fn a_rank_inherited_from_a_container_does_not_override_mpiruns() {
+    let job = Job::new(|| {
+        let ctx = join(NEVER)?;
+        say(format_args!("{} of {}", ctx.rank(), ctx.size()));
+        Ok(())
+    });
+    let mut command = job.under(&[concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/two-hosts"), "1", "0"]);
+    let launcher = Process::start(command.env("RANK", "0").env("WORLD_SIZE", "1"));
+    let heard = hear_sorted(&launcher, 4);
+    assert_eq!(heard, ["0 of 2", "1 of 2", "ok", "ok"]);
+}
+
+#[test]
 fn a_join_that_timed_out_can_be_tried_again() {
     let job = Job::new(|| {
         let whole = join(NEVER)?;

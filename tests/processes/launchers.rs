@@ -63,3 +63,23 @@ fn several_hosts_without_a_way_to_meet_fail_at_once() {
         "COC_RENDEZVOUS_DIR",
     ]);
 }
+
+#[test]
+fn half_of_a_launchers_variables_is_refused() {
+    let job = Job::new(|| join(NEVER).map(drop));
+    start(&job, &[], "WORLD_SIZE=2", 0).expect(&["invalid_argument:", "WORLD_SIZE is set, but RANK is not"]);
+}
+
+#[test]
+fn an_inherited_rank_gives_way_to_mpiruns_but_one_that_its_task_sets_does_not() {
+    let job = Job::new(|| {
+        let domain = Domain::from_env()?;
+        say(format_args!("{} of {}", domain.rank(), domain.size()));
+        Ok(())
+    });
+    let (inherited, task) =
+        ("RANK=0 WORLD_SIZE=8 LOCAL_RANK=0", "OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3");
+    let run = |variables: &str, script: &str| start(&job, &["sh", "-c", script, "sh"], variables, 0).hear();
+    assert_eq!(run(inherited, &format!("{task} \"$@\"; exit")), "2 of 3");
+    assert_eq!(run(&format!("{inherited} {task}"), "RANK=1 WORLD_SIZE=2 \"$@\"; exit"), "1 of 2");
+}

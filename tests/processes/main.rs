@@ -11,3 +11,5 @@ mod scratch;
 mod soak;
 mod sockets;
 mod strays;
+mod surroundings;
+mod unnamed;

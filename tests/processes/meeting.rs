@@ -10,15 +10,15 @@ use coc_ops::Domain;
 use crate::job::{Job, NEVER, Process, checked_sum, join, join_domain, pause, say, setting, until};
 use crate::sockets::{meeting_name, meeting_sockets};
 
-type Start = fn(&Job, usize, usize) -> Process;
-const WAYS: [Start; 2] = [Job::start, Job::start_in_folder];
+pub type Start = fn(&Job, usize, usize) -> Process;
+pub const WAYS: [Start; 2] = [Job::start, Job::start_in_folder];
 
 fn sessions(job: &Job) -> Vec<PathBuf> {
     fs::read_dir(job.folder()).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 
 /// Waits until `count` ranks, `host` among them, are in its meeting.
-fn await_seated(job: &Job, host: &Process, count: usize) {
+pub fn await_seated(job: &Job, host: &Process, count: usize) {
     let seats = || {
         let files = sessions(job).into_iter().flat_map(fs::read_dir).flatten().flatten();
         files.filter(|file| file.file_name().to_string_lossy().starts_with("seat.")).count()
@@ -203,6 +203,24 @@ fn a_folder_is_private_and_only_abandoned_sessions_are_swept_from_it() {
     start("living", 1, 2).expect_ok();
     living.expect_ok();
     assert_eq!(sessions(&job), [users_own]);
+}
+
+#[test]
+fn an_old_session_is_swept_only_if_this_host_can_tell_that_it_was_killed() {
+    let job = Job::new(|| join(NEVER).map(drop));
+    let start = |id: &str, size| {
+        Process::start(job.command(0, size).env("COC_RENDEZVOUS_DIR", job.folder()).env("COC_JOB_ID", id))
+    };
+    await_seated(&job, &start("killed", 2), 1);
+    // A suspended job on another host, whose locks do not show here.
+    let suspended = job.folder().join(format!("coc-ops-{0}-{0}", "0".repeat(32)));
+    fs::create_dir(&suspended).unwrap();
+    fs::set_permissions(&suspended, PermissionsExt::from_mode(0o700)).unwrap();
+    fs::write(suspended.join("seat.0.elsewhere"), "").unwrap();
+    let yesterday = SystemTime::now() - Duration::from_secs(24 * 3600);
+    sessions(&job).iter().for_each(|path| fs::File::open(path).unwrap().set_modified(yesterday).unwrap());
+    start("other", 1).expect_ok();
+    assert_eq!(sessions(&job), [suspended]);
 }
 
 #[test]

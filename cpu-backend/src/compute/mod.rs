@@ -23,8 +23,11 @@ macro_rules! with_element {
 }
 
 mod activation;
+#[cfg(target_os = "linux")]
+pub mod affinity;
 mod block;
 mod combine;
+mod float_mode;
 mod isa;
 mod matmul;
 mod peak;
@@ -41,6 +44,7 @@ use coc_core::{Error, Kernel, Matrix, Result, Softmax, Sum};
 
 use self::block::{Block, Cut, Grid, address};
 use self::combine::Combine;
+pub use self::float_mode::in_default_float_mode;
 use self::isa::Isa;
 use self::pool::Pool;
 use self::softmax::SoftmaxRows;
@@ -86,14 +90,14 @@ impl Compute {
     pub unsafe fn run(&mut self, kernel: &Kernel) {
         let Ok(()) = kernel.without_empty_extents::<Infallible>(|kernel| {
             // SAFETY: the caller's promise.
-            unsafe {
+            in_default_float_mode(|| unsafe {
                 match kernel {
                     Kernel::Matmul(matmul) => matmul::run(self.isa, &mut self.pool, matmul),
                     Kernel::Sum(sum) => self.sum(sum),
                     Kernel::Softmax(softmax) => self.softmax(softmax),
                     Kernel::Copy { from, to } => self.copy(from, to),
                 }
-            }
+            });
             Ok(())
         });
     }

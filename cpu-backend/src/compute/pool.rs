@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use coc_core::{Error, Result};
 
+use super::in_default_float_mode;
 use super::scratch::Scratch;
 
 /// Long enough to bridge the gap between two kernels of one op.
@@ -52,15 +53,20 @@ impl Pool {
         for index in 1..threads {
             let (board, mut scratch) = (Arc::clone(&pool.board), Scratch::new()?);
             let worker = thread::Builder::new().name(format!("coc-compute-{index}")).spawn(move || {
-                while !board.closed.load(Acquire) {
-                    wait_until(|| board.unclaimed.load(Relaxed) > 0 || board.closed.load(Relaxed));
-                    board.work(&mut scratch);
-                }
+                // A thread starts in its creator's mode.
+                in_default_float_mode(|| {
+                    while !board.closed.load(Acquire) {
+                        wait_until(|| board.unclaimed.load(Relaxed) > 0 || board.closed.load(Relaxed));
+                        board.work(&mut scratch);
+                    }
+                });
             });
             let failed =
                 |cause| Error::backend(format!("cannot start compute thread {index} of {threads}: {cause}"));
             pool.workers.push(worker.map_err(failed)?);
         }
+        #[cfg(target_os = "linux")]
+        super::affinity::unpin(&pool.workers);
         Ok(pool)
     }
 

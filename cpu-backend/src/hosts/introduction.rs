@@ -4,8 +4,8 @@ use std::fs;
 
 use coc_core::{Error, Result};
 
-use crate::random_token;
 use crate::shared::{VERSION, digest};
+use crate::{random_token, this_machine};
 
 const MAGIC: &str = "coc-ops";
 
@@ -21,7 +21,7 @@ pub struct Roster {
 
 /// Local sockets reach as far as one boot of one kernel, one network namespace and one user.
 pub fn this_host() -> String {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let boot = this_machine();
     let network = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
     digest(&format!("{boot} {} {}", network.display(), crate::shared::user()))
 }

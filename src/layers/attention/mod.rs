@@ -58,7 +58,7 @@ impl<'a> Attention<'a> {
             qkv: [0, 1, 2].map(|index| qkv.get(index).copied()),
             given_linears: qkv.len(),
             output: output.uneven(uneven),
-            scale: (heads.dim() as f64).sqrt().recip() as f32,
+            scale: coc_cpu_backend::in_default_float_mode(|| (heads.dim() as f64).sqrt().recip() as f32),
             causal: false,
             mesh: None,
         }

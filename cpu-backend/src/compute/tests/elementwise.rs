@@ -63,6 +63,36 @@ fn sums_add_from_left_to_right_and_round_once() {
 }
 
 #[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn the_callers_float_mode_changes_no_result_and_is_kept() {
+    use crate::compute::float_mode::register;
+    // Subnormals are flushed on the way in and out, and results are rounded up.
+    const ODD_MODE: register::Bits = if cfg!(target_arch = "x86_64") { 0xdfc0 } else { 0x0148_0000 };
+    const LEN: usize = 1 << 20;
+    let rng = &mut Rng::with_seed(2);
+    let values = [[1e-40, 1.0].repeat(LEN / 2), [1e-40, 1e-10].repeat(LEN / 2)].concat();
+    let expected = Vec::from_iter((0..LEN).map(|at| f64::from(values[at] + values[LEN + at])));
+    let parts = Operand::new(rng, DType::F32, 2, 1, LEN).holding(&values);
+    register::write(ODD_MODE);
+    let computes = [computes(1), computes(3)];
+    register::write(register::DEFAULT);
+    for mut compute in computes.into_iter().flatten() {
+        let out = Operand::new(rng, DType::F32, 1, 1, LEN);
+        let (first, stride) = (parts.matrix, parts.stride);
+        register::write(ODD_MODE);
+        let before = register::read();
+        run(
+            &mut compute,
+            Kernel::Sum(Sum { first, count: 2, stride, epilogue: Epilogue::NONE, out: out.matrix }),
+        );
+        let after = register::read();
+        register::write(register::DEFAULT);
+        assert_eq!(after, before);
+        assert_same(&out.into_result(), &expected, compute.isa.name());
+    }
+}
+
+#[test]
 fn every_16_bit_value_widens_exactly_and_every_tie_rounds_to_even() {
     let all_f16: Vec<_> = (0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f32()).collect();
     let all_bf16: Vec<_> = (0..=u16::MAX).map(|bits| bf16::from_bits(bits).to_f32()).collect();

@@ -6,18 +6,20 @@
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::{Entry, HashMap};
-use std::fs::{self, File};
+use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use coc_core::{Error, Result, name_ranks};
+use coc_core::limits::MAX_TIMEOUT;
+use coc_core::{Error, Result, Stopwatch, name_ranks};
 
-use super::session::Session;
+use super::session::{Lock, Session};
 use super::{Ticket, file_error};
 use crate::shared::{VERSION, digest, user};
-use crate::{blame, random_token};
+use crate::{blame, random_token, this_machine};
 
 pub const VERDICT: &str = "verdict";
 const GAVE_UP: &str = "gave-up";
@@ -36,7 +38,7 @@ pub struct Seated {
     pub session: Session,
     /// The name of each rank's seat, which it keeps locked.
     pub seats: Vec<String>,
-    pub lock: File,
+    pub lock: Lock,
 }
 
 struct Meeting<'a> {
@@ -46,7 +48,7 @@ struct Meeting<'a> {
     prefix: String,
     seat: String,
     /// `None` for a session that is another's, or over.
-    visits: HashMap<PathBuf, Option<(Session, File)>>,
+    visits: HashMap<PathBuf, Option<(Session, Lock)>>,
     /// The seats whose locks have shown here, so that their absence means something.
     seen_held: BTreeSet<String>,
 }
@@ -56,17 +58,24 @@ struct Reception {
     session: Session,
     /// By rank; empty until it has come.
     seats: Vec<String>,
-    fault: Option<(Error, Instant)>,
+    fault: Option<(Error, Stopwatch)>,
 }
 
-pub fn meet(folder: &Path, ticket: &Ticket, is_called_off: &dyn Fn() -> bool) -> Result<Seated> {
+/// The caller keeps the time, since a slow file server would look like a pause here.
+pub fn meet(
+    folder: &Path,
+    ticket: &Ticket,
+    is_overdue: &AtomicBool,
+    is_called_off: &dyn Fn() -> bool,
+) -> Result<Seated> {
     let prefix = format!("{PREFIX}{}-", digest(&format!("{} {}", user(), ticket.name)));
-    let seat = format!("seat.{}.{}", ticket.rank, random_token());
+    let seat = format!("seat.{}.{}.{}", ticket.rank, this_machine(), random_token());
     let mut meeting =
         Meeting { folder, ticket, prefix, seat, visits: HashMap::new(), seen_held: BTreeSet::new() };
     let mut reception = None;
-    let outcome =
-        meeting.run(&mut reception, is_called_off).unwrap_or_else(|error| Err(file_error(folder, &error)));
+    let outcome = meeting
+        .run(&mut reception, is_overdue, is_called_off)
+        .unwrap_or_else(|error| Err(file_error(folder, &error)));
     for (session, _) in meeting.visits.values().flatten() {
         if let Err(error) = &outcome {
             let _ = session.write(GAVE_UP, error.to_string().as_bytes());
@@ -84,9 +93,9 @@ impl Meeting<'_> {
     fn run(
         &mut self,
         reception: &mut Option<Reception>,
+        is_overdue: &AtomicBool,
         is_called_off: &dyn Fn() -> bool,
     ) -> io::Result<Result<Seated>> {
-        let deadline = Instant::now() + self.ticket.timeout;
         fs::create_dir_all(self.folder)?;
         if self.ticket.rank == 0 {
             let path = self.folder.join(format!("{}{}", self.prefix, random_token()));
@@ -97,7 +106,7 @@ impl Meeting<'_> {
             self.sweep(now)?;
         }
         loop {
-            let is_overdue = Instant::now() >= deadline;
+            let is_overdue = is_overdue.load(Ordering::Relaxed);
             for path in self.sessions(&self.prefix)? {
                 // A session may end at any moment.
                 let _ = self.visit(path);
@@ -145,7 +154,7 @@ impl Meeting<'_> {
 
     /// Removes what killed jobs of this user left: this domain's at once, others' after a while.
     fn sweep(&self, now: std::time::SystemTime) -> io::Result<()> {
-        let own_domain = self.sessions(&self.prefix)?;
+        let (own_domain, machine) = (self.sessions(&self.prefix)?, this_machine());
         for path in self.sessions(PREFIX)?.into_iter().filter(|path| !self.visits.contains_key(path)) {
             let is_session = path.file_name().is_some_and(|name| name.len() == self.prefix.len() + 32);
             let Some(session) = Session::open(&path).ok().filter(|_| is_session) else { continue };
@@ -157,7 +166,13 @@ impl Meeting<'_> {
                 && !names.contains("left.0")
                 && seats("seat.0.").any(|seat| session.is_held(seat) == Some(false))
                 && (seats("seat.").all(is_free) || !names.contains(VERDICT) && seats("seat.0.").all(is_free));
-            let is_old = now.duration_since(changed).is_ok_and(|age| age > ABANDONED_AFTER);
+            // A suspended job looks dead from a host that its locks do not reach, but never from its own.
+            let died_here = |seat: &String| {
+                let has_left = rank_of(seat).is_some_and(|rank| names.contains(&format!("left.{rank}")));
+                seat.contains(&machine) && !has_left && session.is_held(seat) == Some(false)
+            };
+            let patience = if seats("seat.").any(died_here) { ABANDONED_AFTER } else { MAX_TIMEOUT };
+            let is_old = now.duration_since(changed).is_ok_and(|age| age > patience);
             if was_killed || is_old && seats("seat.").all(is_free) {
                 session.remove_all();
             }
@@ -248,15 +263,16 @@ impl Reception {
             };
             let is_taken = self.seats.get(rank).is_none_or(|seat| !seat.is_empty());
             if let Some(fault) = blame::clash(rank, size, version, ticket.size, is_taken) {
-                self.fault.get_or_insert((fault, Instant::now()));
+                self.fault.get_or_insert((fault, Stopwatch::start()));
             }
             if !is_taken {
                 self.seats[rank].clone_from(name);
             }
         }
         let all_have_come = self.seats.iter().all(|seat| !seat.is_empty());
+        let has_lingered = self.fault.as_mut().is_some_and(|(_, since)| since.elapsed() >= LINGER);
         match &self.fault {
-            Some((fault, since)) if all_have_come || since.elapsed() >= LINGER => {
+            Some((fault, _)) if all_have_come || has_lingered => {
                 return Ok(Err(fault.clone()));
             }
             None if names.contains(GAVE_UP) => {
@@ -273,10 +289,10 @@ impl Reception {
     /// Tells the guests of the fault, and removes the session once they have gone.
     fn dismiss(self, fault: &Error) {
         let _ = self.session.write(VERDICT, fault.to_string().as_bytes());
-        let deadline = Instant::now() + LINGER;
+        let mut waited = Stopwatch::start();
         let has_guests =
             || self.session.list().is_ok_and(|names| names.iter().any(|name| rank_of(name).is_some()));
-        while has_guests() && Instant::now() < deadline {
+        while has_guests() && waited.elapsed() < LINGER {
             thread::sleep(POLL);
         }
         self.session.remove_all();

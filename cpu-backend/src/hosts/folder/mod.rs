@@ -12,11 +12,13 @@ mod meeting;
 mod session;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{io, mem};
 
-use coc_core::{Error, ErrorKind, Result, interrupt};
+use coc_core::{Error, ErrorKind, Result, Stopwatch, interrupt};
 
 use super::channel::{Channel, Letter};
 use super::{Ticket, spawn};
@@ -39,10 +41,11 @@ impl FolderChannel {
         let (letters, outgoing) = mpsc::channel();
         let (deliver, arrivals) = mpsc::channel();
         let (report, progress) = mpsc::channel();
-        let (path, own) = (folder.clone(), ticket.clone());
+        let is_overdue = Arc::new(AtomicBool::new(false));
+        let (path, own, own_is_overdue) = (folder.clone(), ticket.clone(), is_overdue.clone());
         spawn("coc-folder", move || {
             let is_called_off = || matches!(outgoing.try_recv(), Err(TryRecvError::Disconnected));
-            let seated = match meeting::meet(&path, &own, &is_called_off) {
+            let seated = match meeting::meet(&path, &own, &own_is_overdue, &is_called_off) {
                 Ok(seated) => seated,
                 Err(error) => return drop(report.send(Err(error))),
             };
@@ -54,11 +57,12 @@ impl FolderChannel {
             courier.leave();
         })?;
         let channel = Self { folder, letters, arrivals, progress };
-        let deadline = Instant::now() + ticket.timeout + 4 * meeting::LINGER;
+        let mut waited = Stopwatch::start();
         loop {
+            is_overdue.store(waited.elapsed() >= ticket.timeout, Ordering::Relaxed);
             match channel.progress.recv_timeout(interrupt::INTERVAL) {
                 Ok(outcome) => return outcome.map(|()| channel),
-                Err(RecvTimeoutError::Timeout) if Instant::now() < deadline => {
+                Err(RecvTimeoutError::Timeout) if waited.elapsed() < ticket.timeout + 4 * meeting::LINGER => {
                     interrupt::check().and_then(|()| lookout())?;
                 }
                 Err(_) => {
@@ -93,6 +97,9 @@ impl Channel for FolderChannel {
 impl Drop for FolderChannel {
     fn drop(&mut self) {
         drop(mem::replace(&mut self.letters, mpsc::channel().0));
-        while self.progress.recv_timeout(LONGEST_FAREWELL).is_ok() {}
+        let mut waited = Stopwatch::start();
+        let has_ended =
+            || matches!(self.progress.recv_timeout(interrupt::INTERVAL), Err(RecvTimeoutError::Disconnected));
+        while !has_ended() && waited.elapsed() < LONGEST_FAREWELL {}
     }
 }

@@ -10,6 +10,11 @@ use std::time::SystemTime;
 
 use rustix::fs::{self, AtFlags, Mode, OFlags};
 
+use crate::close_on_fork::CloseOnFork;
+
+/// A file that this process keeps locked.
+pub type Lock = CloseOnFork<File>;
+
 /// How often a removal starts over, since a rank that arrives meanwhile puts a file in its way.
 const REMOVAL_ATTEMPTS: usize = 16;
 
@@ -54,10 +59,10 @@ impl Session {
     }
 
     /// The file appears whole. `prepare` gets it just before.
-    fn publish(&self, name: &str, bytes: &[u8], prepare: impl FnOnce(&File)) -> io::Result<File> {
+    fn publish(&self, name: &str, bytes: &[u8], prepare: impl FnOnce(&File)) -> io::Result<Lock> {
         let draft = format!("draft.{}", crate::random_token());
-        let mut file = self.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?;
-        file.write_all(bytes)?;
+        let file = Lock::adopt(self.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
+        (&*file).write_all(bytes)?;
         prepare(&file);
         // NFS writes a file out before it renames it.
         fs::renameat(&self.folder, &draft, &self.folder, name)?;
@@ -69,7 +74,7 @@ impl Session {
     }
 
     /// Writes a file that stays locked while the result lives, if the file system has locks.
-    pub fn write_and_hold(&self, name: &str, bytes: &[u8]) -> io::Result<File> {
+    pub fn write_and_hold(&self, name: &str, bytes: &[u8]) -> io::Result<Lock> {
         self.publish(name, bytes, |file| drop(file.try_lock()))
     }
 

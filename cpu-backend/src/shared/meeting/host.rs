@@ -1,14 +1,13 @@
 //! Rank 0's side of the handshake.
 
 use std::collections::VecDeque;
-use std::os::fd::OwnedFd;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use coc_core::{Error, Result, name_ranks};
 use rustix::io::Errno;
 use rustix::net::{self, SocketFlags};
 
-use super::wire::{self, Arrival, Packet};
+use super::wire::{self, Arrival, Packet, Socket};
 use super::{Mapping, Meeting, mapping, segment_bytes, system_error};
 use crate::blame;
 
@@ -18,7 +17,7 @@ const MOST_STRANGERS: usize = 64;
 const LINGER: Duration = Duration::from_millis(if cfg!(fuzzing) { 1 } else { 700 });
 
 struct Guest {
-    socket: OwnedFd,
+    socket: Socket,
     process: libc::pid_t,
 }
 
@@ -28,12 +27,13 @@ struct Reception<'a> {
     /// By rank. Rank 0's own place stays empty.
     seated: Vec<Option<Guest>>,
     fault: Option<Error>,
-    deadline: Instant,
+    /// On the meeting's clock.
+    deadline: Duration,
     /// Of the first rank whose time is up.
     timeout: Duration,
 }
 
-pub(super) fn host(meeting: &Meeting, listener: OwnedFd) -> Result<Mapping> {
+pub(super) fn host(meeting: &Meeting, listener: Socket) -> Result<Mapping> {
     net::listen(&listener, libc::SOMAXCONN).map_err(system_error)?;
     let seated = (0..meeting.size).map(|_| None).collect();
     let mut reception = Reception {
@@ -41,7 +41,7 @@ pub(super) fn host(meeting: &Meeting, listener: OwnedFd) -> Result<Mapping> {
         strangers: VecDeque::new(),
         seated,
         fault: None,
-        deadline: meeting.deadline,
+        deadline: meeting.timeout,
         timeout: meeting.timeout,
     };
     // The name is free again before any rank can go on to reuse it.
@@ -65,28 +65,32 @@ impl Reception<'_> {
     }
 
     fn note(&mut self, fault: Error) {
-        self.deadline = self.deadline.min(Instant::now() + LINGER);
+        self.deadline = self.deadline.min(self.meeting.now() + LINGER);
         self.fault.get_or_insert(fault);
     }
 
-    fn await_guests(&mut self, listener: OwnedFd) {
+    fn await_guests(&mut self, listener: Socket) {
         while let Some(&first_missing) = self.missing().first() {
             if let Err(cause) = self.meeting.check() {
                 return self.note(cause.as_seen_by_peers_of(0));
             }
-            if Instant::now() >= self.deadline {
+            if self.meeting.now() >= self.deadline {
                 let message = format!(
                     "timed out: {} did not join within {:?}. All ranks must run on this host, as one user, in one \
-                     network namespace, with the same domain name and job id",
+                     network namespace, with the same domain name and job id{}",
                     name_ranks(self.missing()),
-                    self.timeout
+                    self.timeout,
+                    self.meeting.advice()
                 );
                 return self.note(Error::setup(message).blame(first_missing));
             }
             let guests = self.strangers.iter().chain(self.guests().map(|(_, guest)| guest));
             // A guest that is gone stays readable, so after a fault only newcomers are watched.
             let watched = guests.take(if self.fault.is_some() { self.strangers.len() } else { usize::MAX });
-            wire::wait_for_any(watched.map(|guest| &guest.socket).chain([&listener]), self.deadline);
+            wire::wait_for_any(
+                watched.map(|guest| &guest.socket).chain([&listener]),
+                self.deadline.saturating_sub(self.meeting.now()),
+            );
             self.accept(&listener);
             for stranger in std::mem::take(&mut self.strangers) {
                 self.greet(stranger);
@@ -95,13 +99,15 @@ impl Reception<'_> {
         }
     }
 
-    fn accept(&mut self, listener: &OwnedFd) {
+    fn accept(&mut self, listener: &Socket) {
         for _ in 0..MOST_STRANGERS / 2 {
-            let socket = match net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK) {
+            let socket = match Socket::open(|| {
+                net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
+            }) {
                 Ok(socket) => socket,
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return,
                 Err(error) => {
-                    self.deadline = Instant::now();
+                    self.deadline = self.meeting.now();
                     return self.note(system_error(error));
                 }
             };
@@ -116,7 +122,7 @@ impl Reception<'_> {
 
     /// Seats a connection that introduces itself as a rank. Anything malformed is dropped.
     fn greet(&mut self, guest: Guest) {
-        let (rank, size, version) = match wire::receive(&guest.socket, Instant::now()) {
+        let (rank, size, version) = match wire::receive(&guest.socket) {
             Arrival::Packet(Packet::Hello { rank, size, version }, _) if rank < size => {
                 (rank as usize, size as usize, version)
             }
@@ -138,14 +144,13 @@ impl Reception<'_> {
 
     /// A seated guest has nothing to say, unless it has died or its own time is up.
     fn check_seated(&mut self) {
-        let news =
-            self.guests().find_map(|(rank, guest)| match wire::receive(&guest.socket, Instant::now()) {
-                Arrival::Nothing => None,
-                arrival => Some((rank, arrival)),
-            });
+        let news = self.guests().find_map(|(rank, guest)| match wire::receive(&guest.socket) {
+            Arrival::Nothing => None,
+            arrival => Some((rank, arrival)),
+        });
         match news {
             Some((_, Arrival::Packet(Packet::GiveUp(timeout), _))) => {
-                (self.deadline, self.timeout) = (Instant::now(), Duration::from_millis(timeout));
+                (self.deadline, self.timeout) = (self.meeting.now(), Duration::from_millis(timeout));
             }
             Some((rank, Arrival::Packet(Packet::Fault(reason), _))) => self.note(failed(rank, &reason)),
             Some((rank, _)) => self.note(blame::died_in_set_up(rank)),
@@ -163,7 +168,7 @@ impl Reception<'_> {
             let welcome = Packet::Welcome { shares_process: is_shared(guest.process) };
             wire::send(&guest.socket, &welcome, Some(mapping.file()));
         }
-        let deadline = self.deadline.max(Instant::now() + LINGER);
+        let deadline = self.deadline.max(self.meeting.now() + LINGER);
         for (rank, guest) in self.guests() {
             return Err(match self.meeting.receive(&guest.socket, deadline)? {
                 Arrival::Packet(Packet::Ready, _) => continue,

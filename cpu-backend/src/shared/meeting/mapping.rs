@@ -7,13 +7,15 @@ use std::{fs, io};
 use rustix::fs::{MemfdFlags, SealFlags};
 use rustix::mm::{self, MapFlags, ProtFlags};
 
+use crate::close_on_fork::CloseOnFork;
+
 /// A rank's mapping of the segment. While it exists, the rank holds a lock on the byte with its
 /// number. The kernel drops the lock however the process ends, and any peer can ask about it.
 pub struct Mapping {
     start: NonNull<u8>,
     bytes: usize,
     file: OwnedFd,
-    _own_description: Option<fs::File>,
+    _own_description: Option<CloseOnFork<fs::File>>,
 }
 
 // SAFETY: this is plain memory with no thread affinity; the rounds order all accesses.
@@ -51,7 +53,7 @@ impl Mapping {
         }
         let reopen =
             || fs::File::options().read(true).write(true).open(format!("/proc/self/fd/{}", file.as_raw_fd()));
-        let own_description = shares_process.then(reopen).transpose()?;
+        let own_description = shares_process.then(|| CloseOnFork::open(reopen)).transpose()?;
         match &own_description {
             Some(own) => lock_command(own.as_fd(), libc::F_OFD_SETLK, rank)?,
             None => lock_command(file.as_fd(), libc::F_SETLK, rank)?,

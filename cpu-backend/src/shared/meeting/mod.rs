@@ -8,56 +8,71 @@ mod mapping;
 mod namesakes;
 mod wire;
 
+use std::cell::Cell;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use coc_core::{Error, Result, interrupt};
+use coc_core::{Error, Result, Stopwatch, interrupt};
 use rustix::io::Errno;
 use rustix::net::{self, SocketAddrUnix};
 
 use super::Lookout;
 use super::segment::segment_bytes;
-use crate::blame;
+use crate::{Kin, blame};
 pub use mapping::Mapping;
 pub use namesakes::meet_in_job;
-use wire::Arrival;
 pub use wire::Packet;
+use wire::{Arrival, Socket};
 
 const RETRY: Duration = Duration::from_millis(2);
 /// How much longer a seated rank waits than rank 0 might, to hear from it who is missing.
 const VERDICT_GRACE: Duration = Duration::from_millis(if cfg!(fuzzing) { 1 } else { 500 });
+
+/// Ranks with no job id that have waited this long are told what may keep them apart.
+const ADVICE_AFTER: Duration = Duration::from_secs(10);
 
 /// One rank's attempt to meet the others.
 struct Meeting<'a> {
     rank: usize,
     size: usize,
     timeout: Duration,
-    deadline: Instant,
+    clock: Cell<Stopwatch>,
+    /// Present if the ranks have no job id.
+    kin: Option<Kin>,
+    was_advised: Cell<bool>,
     lookout: Lookout<'a>,
 }
 
 pub fn meet(name: &str, rank: usize, size: usize, timeout: Duration, lookout: Lookout) -> Result<Mapping> {
-    let meeting = Meeting { rank, size, timeout, deadline: Instant::now() + timeout, lookout };
-    let address = SocketAddrUnix::new_abstract_name(socket_name(name).as_bytes()).map_err(system_error)?;
+    let meeting = Meeting::new(name, rank, size, timeout, lookout);
+    let address = |(scope, is_open): (String, bool)| {
+        let address = SocketAddrUnix::new_abstract_name(socket_name(&(scope + name)).as_bytes());
+        Ok((address.map_err(system_error)?, is_open))
+    };
+    let scopes = meeting.scopes().into_iter().take(if rank == 0 { 1 } else { usize::MAX });
+    let addresses = scopes.map(address).collect::<Result<Vec<_>>>()?;
     loop {
         if rank == 0 {
             let listener = wire::new_socket().map_err(system_error)?;
-            match net::bind(&listener, &address) {
+            match net::bind(&listener, &addresses[0].0) {
                 Ok(()) => return host::host(&meeting, listener),
                 // Calling the other rank 0 tells it, and its guests, of the clash.
                 Err(Errno::ADDRINUSE) => {}
                 Err(error) => return Err(system_error(error)),
             }
         }
-        let socket = wire::new_socket().map_err(system_error)?;
-        if net::connect(&socket, &address).is_ok()
-            && let Some(mapping) = meeting.visit(&socket)?
-        {
-            return Ok(mapping);
+        for (address, is_open) in &addresses {
+            let socket = wire::new_socket().map_err(system_error)?;
+            if net::connect(&socket, address).is_ok()
+                && (*is_open || meeting.is_with_ancestor(&socket))
+                && let Some(mapping) = meeting.visit(&socket)?
+            {
+                return Ok(mapping);
+            }
         }
-        if Instant::now() >= meeting.deadline {
+        if meeting.now() >= timeout {
             return Err(meeting.no_host());
         }
         meeting.check()?;
@@ -74,16 +89,49 @@ fn system_error(error: impl Into<io::Error>) -> Error {
     Error::setup(format!("the ranks' socket or shared memory could not be set up: {}", error.into()))
 }
 
-impl Meeting<'_> {
+impl<'a> Meeting<'a> {
+    fn new(name: &str, rank: usize, size: usize, timeout: Duration, lookout: Lookout<'a>) -> Self {
+        let (kin, clock) = (Kin::unless_in_job(name), Cell::new(Stopwatch::start()));
+        Self { rank, size, timeout, clock, kin, was_advised: Cell::new(false), lookout }
+    }
+
+    /// How long this rank has waited.
+    fn now(&self) -> Duration {
+        let mut clock = self.clock.get();
+        let now = clock.elapsed();
+        self.clock.set(clock);
+        now
+    }
+
+    /// What may stand before the domain's name, as [`Kin::scopes`] gives it.
+    fn scopes(&self) -> Vec<(String, bool)> {
+        self.kin.as_ref().map_or_else(|| vec![(String::new(), true)], Kin::scopes)
+    }
+
+    fn is_with_ancestor(&self, socket: &Socket) -> bool {
+        let process = self.kin.as_ref().zip(wire::own_users_process(socket));
+        process.is_some_and(|(kin, process)| kin.descends_from(process.cast_unsigned()))
+    }
+
+    /// The end of a timeout's message.
+    fn advice(&self) -> String {
+        self.kin.as_ref().map(|_| format!(". {}", Kin::ADVICE)).unwrap_or_default()
+    }
+
     /// Fails if there is no point in waiting any more.
     fn check(&self) -> Result<()> {
+        if self.kin.is_some() && self.now() >= ADVICE_AFTER && !self.was_advised.replace(true) {
+            tracing::warn!("rank {} is still waiting for the other ranks{}", self.rank, self.advice());
+        }
         interrupt::check().and_then(|()| (self.lookout)())
     }
 
-    fn receive(&self, socket: &OwnedFd, deadline: Instant) -> Result<Arrival> {
+    /// Waits for a packet until the clock shows `deadline`.
+    fn receive(&self, socket: &Socket, deadline: Duration) -> Result<Arrival> {
         loop {
-            match wire::receive(socket, deadline.min(Instant::now() + interrupt::INTERVAL)) {
-                Arrival::Nothing if Instant::now() < deadline => self.check()?,
+            wire::wait_for_any([socket], deadline.saturating_sub(self.now()));
+            match wire::receive(socket) {
+                Arrival::Nothing if self.now() < deadline => self.check()?,
                 arrival => return Ok(arrival),
             }
         }
@@ -96,14 +144,14 @@ impl Meeting<'_> {
     fn no_host(&self) -> Error {
         Error::setup(format!(
             "timed out: rank 0 did not answer within {:?}. It is not running, has another domain name or job id, \
-             is on another host or in another network namespace, or has already met another rank {}",
-            self.timeout, self.rank
+             is on another host or in another network namespace, or has already met another rank {}{}",
+            self.timeout, self.rank, self.advice()
         ))
         .blame(0)
     }
 
     /// The guest's side. `None` means that nobody was listening any more, which is worth a retry.
-    fn visit(&self, socket: &OwnedFd) -> Result<Option<Mapping>> {
+    fn visit(&self, socket: &Socket) -> Result<Option<Mapping>> {
         if wire::own_users_process(socket).is_none() {
             return Err(Error::setup("another user's process listens under this domain's name"));
         }
@@ -115,7 +163,7 @@ impl Meeting<'_> {
         wire::send(socket, &hello, None);
         let (mut seated, mut mapping) = (false, None);
         loop {
-            let deadline = self.deadline + if seated { VERDICT_GRACE } else { Duration::ZERO };
+            let deadline = self.timeout + if seated { VERDICT_GRACE } else { Duration::ZERO };
             let tell_host = |cause: &Error| wire::send(socket, &Packet::Fault(cause.to_string()), None);
             match self.receive(socket, deadline).inspect_err(tell_host)? {
                 Arrival::Packet(Packet::Seated, _) => seated = true,
@@ -138,9 +186,9 @@ impl Meeting<'_> {
     }
 
     /// Asks rank 0, which knows who is missing, to end the meeting.
-    fn give_up(&self, socket: &OwnedFd) -> Result<Option<Mapping>> {
+    fn give_up(&self, socket: &Socket) -> Result<Option<Mapping>> {
         wire::send(socket, &Packet::GiveUp(self.timeout.as_millis() as u64), None);
-        match wire::receive(socket, Instant::now() + 2 * VERDICT_GRACE) {
+        match self.receive(socket, self.now() + 2 * VERDICT_GRACE)? {
             Arrival::Packet(Packet::Fault(reason), _) => Err(Error::setup(reason)),
             _ => {
                 Err(Error::setup(format!("timed out: the ranks did not all join within {:?}", self.timeout)))

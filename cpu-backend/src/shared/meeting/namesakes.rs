@@ -7,13 +7,16 @@
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use coc_core::{Error, Result, interrupt};
+use coc_core::{Error, Result};
 
-use super::{Mapping, socket_name, system_error};
+use super::{Mapping, Meeting, socket_name, system_error};
+use crate::close_on_fork::CloseOnFork;
 
 const RETRY: Duration = Duration::from_millis(5);
+/// A child that is just being started has the last join's claim for a moment.
+const LONGEST_CLAIM_WAIT: Duration = Duration::from_secs(1);
 
 /// Meets the group of process `job_rank` of `job_size`, among the groups that give `name`.
 pub fn meet_in_job(
@@ -22,30 +25,43 @@ pub fn meet_in_job(
     (job_rank, job_size): (usize, usize),
     timeout: Duration,
 ) -> Result<Mapping> {
-    let started = Instant::now();
-    let claims = socket_name(&format!("{name}\0{size}"));
-    let address = |process, rank| SocketAddr::from_abstract_name(format!("{claims}/{process}/{rank}"));
-    let _claim = address(job_rank, rank).and_then(|own| UnixDatagram::bind_addr(&own)).map_err(|error| {
-        Error::setup(format!(
-            "cannot claim rank {rank}: {error}. If two jobs run on this host, give each its own COC_JOB_ID"
-        ))
-    })?;
+    let meeting = Meeting::new(name, rank, size, timeout, &|| Ok(()));
+    let scopes = meeting.scopes().into_iter();
+    let claims = Vec::from_iter(scopes.map(|(scope, _)| socket_name(&format!("{scope}{name}\0{size}"))));
+    let address =
+        |claims: &str, process, rank| SocketAddr::from_abstract_name(format!("{claims}/{process}/{rank}"));
+    let _claim = loop {
+        match CloseOnFork::open(|| UnixDatagram::bind_addr(&address(&claims[0], job_rank, rank)?)) {
+            Ok(claim) => break claim,
+            Err(_) if meeting.now() < LONGEST_CLAIM_WAIT.min(timeout) => thread::sleep(RETRY),
+            Err(error) => {
+                return Err(Error::setup(format!(
+                    "cannot claim rank {rank}: {error}. If two jobs run on this host, give each its own COC_JOB_ID"
+                )));
+            }
+        }
+    };
     let probe = UnixDatagram::unbound().map_err(system_error)?;
-    let has_claimed = |process, rank| address(process, rank).and_then(|it| probe.connect_addr(&it)).is_ok();
+    let has_claimed = |process, rank| {
+        claims
+            .iter()
+            .any(|claims| address(claims, process, rank).and_then(|it| probe.connect_addr(&it)).is_ok())
+    };
     let job = Job { size: job_size, group_size: size, has_claimed };
     loop {
         if let Some(members) = job.group_of(job_rank, rank) {
             return super::meet(&format!("{name}\0{members:?}"), rank, size, timeout, &|| Ok(()));
         }
-        if started.elapsed() >= timeout {
+        if meeting.now() >= timeout {
             let claimants: Vec<_> = (0..size).map(|rank| job.claimants(rank)).collect();
             return Err(Error::setup(format!(
                 "timed out: no group of {size} ranks formed within {timeout:?}. By rank, the processes of \
                  this host that gave this name and size are {claimants:?}. A group must be evenly spaced in \
-                 the job, or be one that no such groups could be mistaken for"
+                 the job, or be one that no such groups could be mistaken for{}",
+                meeting.advice()
             )));
         }
-        interrupt::check()?;
+        meeting.check()?;
         thread::sleep(RETRY);
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Instant;
+use std::time::Duration;
 
 use coc_core::interrupt;
 use rustix::event::{PollFd, PollFlags};
@@ -12,6 +12,10 @@ use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
+
+use crate::close_on_fork::CloseOnFork;
+
+pub type Socket = CloseOnFork<OwnedFd>;
 
 const MAGIC: &[u8] = b"coc-ops\0";
 const MOST_PACKET_BYTES: usize = 4096;
@@ -72,13 +76,9 @@ impl Packet {
 }
 
 /// A socket that never blocks and keeps packets whole.
-pub fn new_socket() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(
-        AddressFamily::UNIX,
-        SocketType::SEQPACKET,
-        SocketFlags::CLOEXEC | SocketFlags::NONBLOCK,
-        None,
-    )?)
+pub fn new_socket() -> io::Result<Socket> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(Socket::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None))?)
 }
 
 /// The process at the other end, if it is this user's. Its number is 0 if it is not visible here.
@@ -117,8 +117,8 @@ pub enum Arrival {
     Nothing,
 }
 
-/// Waits for a packet until `deadline`, which may have passed.
-pub fn receive(socket: &OwnedFd, deadline: Instant) -> Arrival {
+/// The next packet, if one has come.
+pub fn receive(socket: &OwnedFd) -> Arrival {
     loop {
         let mut bytes = [0; MOST_PACKET_BYTES];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -133,18 +133,18 @@ pub fn receive(socket: &OwnedFd, deadline: Instant) -> Arrival {
                 let packet = bytes.get(..received.bytes).and_then(Packet::decode);
                 return packet.map_or(Arrival::Gone, |packet| Arrival::Packet(packet, file));
             }
-            Err(Errno::AGAIN) if Instant::now() >= deadline => return Arrival::Nothing,
-            Err(Errno::AGAIN | Errno::INTR) => wait_for_any([socket], deadline),
+            Err(Errno::AGAIN) => return Arrival::Nothing,
+            Err(Errno::INTR) => {}
             Err(_) => return Arrival::Gone,
         }
     }
 }
 
-/// Waits a little for one of `sockets` to have news, at most until `deadline`.
-pub fn wait_for_any<'a>(sockets: impl IntoIterator<Item = &'a OwnedFd>, deadline: Instant) {
+/// Waits a little for one of `sockets` to have news, at most for `limit`.
+pub fn wait_for_any<'a>(sockets: impl IntoIterator<Item = &'a Socket>, limit: Duration) {
     let mut polled: Vec<_> =
         sockets.into_iter().map(|socket| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN)).collect();
-    let limit = deadline.saturating_duration_since(Instant::now()).min(interrupt::INTERVAL).try_into().ok();
+    let limit = limit.min(interrupt::INTERVAL).try_into().ok();
     // Whatever ends the wait, the caller looks again.
     let _ = rustix::event::poll(&mut polled, limit.as_ref());
 }
