@@ -61,25 +61,30 @@ fn every_choice_gives_what_the_cpu_gives_also_from_a_graph() {
 }
 
 #[test]
-fn prefill_overlaps_and_decode_does_not() {
-    backends(Backend::Cuda, 4, Reduction::Fast, |rank, backend, _| {
-        let (device, address) = (Device::Cuda(rank), std::ptr::without_provenance(256));
-        // SAFETY: the weight is only planned for.
-        let weight = unsafe { TensorView::from_raw_parts(device, address, DType::BF16, &[8192, 7168], None) };
-        let place = Place { rank, size: 4, device, reduction: Reduction::Fast };
-        for &op in COLLECTIVE_OPS {
-            let grid = Job::new(op, 0).grid(4);
-            let problem =
-                |m| Problem::of_linear(place, op, &Linear::nk(weight.clone().unwrap()), m, grid).unwrap();
-            let [decode, prefill] = [32, 4096].map(|m| backend.plan(&problem(m), None).unwrap().to_string());
-            assert!(decode.starts_with("Unfused") && decode.matches("matmul").count() == 1, "{op}: {decode}");
-            assert!(!decode.contains("event"), "{op}: {decode}");
-            assert!(
-                ["Main  matmul", "Side  matmul", "Comm  "].iter().all(|step| prefill.contains(step)),
-                "{op}: {prefill}"
-            );
-        }
-    });
+fn only_prefill_on_few_ranks_overlaps_by_default() {
+    for size in [2, 4] {
+        backends(Backend::Cuda, size, Reduction::Fast, |rank, backend, _| {
+            let (device, address) = (Device::Cuda(rank), std::ptr::without_provenance(256));
+            // SAFETY: the weight is only planned for.
+            let weight =
+                unsafe { TensorView::from_raw_parts(device, address, DType::BF16, &[8192, 7168], None) };
+            let place = Place { rank, size, device, reduction: Reduction::Fast };
+            for &op in COLLECTIVE_OPS {
+                let grid = Job::new(op, 0).grid(size);
+                let problem =
+                    |m| Problem::of_linear(place, op, &Linear::nk(weight.clone().unwrap()), m, grid).unwrap();
+                let [decode, prefill] =
+                    [32, 4096].map(|m| backend.plan(&problem(m), None).unwrap().to_string());
+                assert!(
+                    decode.starts_with("Unfused") && decode.matches("matmul").count() == 1,
+                    "{op}: {decode}"
+                );
+                assert!(!decode.contains("event"), "{op}: {decode}");
+                let lanes = ["Main  matmul", "Side  matmul", "Comm  "].map(|step| prefill.contains(step));
+                assert_eq!(lanes, [true, size == 2, size == 2], "{op}: {prefill}");
+            }
+        });
+    }
 }
 
 /// Runs an overlapped call, between other work on its operands, with one of rank 0's waits left out.

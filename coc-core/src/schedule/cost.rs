@@ -12,6 +12,10 @@ const MIN_PIECE_ROWS: usize = 256;
 const MIN_PIECE_BYTES: usize = 2 << 20;
 const MIN_PIECE_SECONDS: f64 = 50e-6;
 
+/// An overlapped gather or scatter sends to one peer at a time, and NCCL gives one send a share of its channels that
+/// shrinks with the ranks. From this many, overlap is taken only where a tuner has measured a gain.
+const TOO_MANY_RANKS_TO_OVERLAP: usize = 4;
+
 /// With a limit on bytes, a chunk may still have this many rows: each chunk reads the whole weight.
 const ROWS_ALWAYS_ALLOWED: usize = 512;
 
@@ -140,7 +144,9 @@ fn fit(problem: &Problem, strategy: Strategy) -> Strategy {
 /// The chunks for which overlap should pay, if any.
 fn worthwhile_chunks(problem: &Problem, rates: Rates) -> Option<usize> {
     let (op, m, size) = (problem.op(), problem.extents().0, problem.place().size);
-    if size == 1 || !(op.has_matmul() || matches!(op, Op::AllGatherWith | Op::ReduceScatterWith)) {
+    if !(2..TOO_MANY_RANKS_TO_OVERLAP).contains(&size)
+        || !(op.has_matmul() || matches!(op, Op::AllGatherWith | Op::ReduceScatterWith))
+    {
         return None;
     }
     let (gather, scatter) = problem.groups();

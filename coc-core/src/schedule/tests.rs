@@ -328,12 +328,16 @@ fn llama_problem(op: Op, size: usize, m: usize) -> Problem {
 }
 
 #[test]
-fn decoding_is_one_matmul_and_one_collective_and_prefill_overlaps() {
+fn decoding_is_one_matmul_and_one_collective_and_prefill_overlaps_below_four_ranks() {
     for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
         let decode = Schedule::new(&llama_problem(op, 8, 64), &GPU, None);
         assert_eq!((decode.steps().len(), decode.events()), (2, 0), "{decode}");
-        let prefill = Schedule::new(&llama_problem(op, 8, 4096), &GPU, None);
-        assert!(matches!(prefill.strategy(), Strategy::Overlapped { .. }), "{prefill}");
+        for size in [2, 3, 4, 8] {
+            let problem = llama_problem(op, size, 4096);
+            let prefill = Schedule::new(&problem, &GPU, None);
+            assert_eq!(prefill.strategy() == Strategy::Unfused, size >= 4, "{prefill}");
+            assert!(GPU.strategies(&problem).contains(&Strategy::Overlapped { chunks: 2 }), "{op} on {size}");
+        }
     }
 }
 
