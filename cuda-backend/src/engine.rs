@@ -10,7 +10,7 @@ use cudarc::driver::sys::{CUgraphExec, CUstreamCaptureMode};
 use crate::api::{Driver, call};
 use crate::gpu::{Card, Gpu, per_thread_stream, raw_stream};
 
-/// A stream that is not the backend's.
+/// A stream that is not the backend's, in the device's primary context.
 pub struct EngineStream {
     gpu: Gpu,
     stream: Stream,
@@ -37,7 +37,7 @@ impl EngineStream {
         };
         let driver = Driver::load()?;
         let card = Card::query(&driver, ordinal)?;
-        Ok(Self { gpu: Gpu::open(driver, card)?, stream: per_thread_stream() })
+        Ok(Self { gpu: Gpu::open(driver, card, false)?, stream: per_thread_stream() })
     }
 
     /// Its handle, valid until this is dropped.

@@ -1,6 +1,6 @@
 //! One GPU's context, memory, streams and events.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 use std::sync::Weak;
 
@@ -81,8 +81,9 @@ unsafe impl Send for Gpu {}
 unsafe impl Sync for Gpu {}
 
 impl Gpu {
-    /// Uses this thread's context if that is on the card, as an engine's own would be; else the primary one.
-    pub(crate) fn open(driver: Driver, card: Card) -> Result<Self> {
+    /// Uses the primary context, which it retains. With `adopt`, it uses this thread's if that is on the card;
+    /// nothing can keep that one alive, so its owner must have promised to.
+    pub(crate) fn open(driver: Driver, card: Card, adopt: bool) -> Result<Self> {
         let (mut primary, mut current, mut current_device) = (ptr::null_mut(), ptr::null_mut(), -1);
         // SAFETY: each writes one handle. With no current context, the device stays -1.
         unsafe {
@@ -90,8 +91,34 @@ impl Gpu {
             (driver.cuCtxGetDevice)(&mut current_device);
             call!(driver, cuDevicePrimaryCtxRetain(&mut primary, card.handle))?;
         }
-        let context = if current_device == card.handle { current } else { primary };
+        let context = if adopt && current_device == card.handle { current } else { primary };
         Ok(Self { driver, card, context, is_primary: context == primary, graphs: GraphLifetimes::default() })
+    }
+
+    /// Whether `stream`, whose context is `context`, is that of a green context on this card. Such a context is a
+    /// share of the primary one's multiprocessors, and has its memory and kernels.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be valid.
+    unsafe fn is_green(&self, stream: CUstream, context: CUcontext) -> Result<bool> {
+        type GetGreenContext = unsafe extern "C" fn(CUstream, *mut *mut c_void) -> c_int;
+        let (driver, mut green, mut device) = (&self.driver, ptr::null_mut(), -1);
+        // SAFETY: `cuda.h` declares it so. Each call writes one value, and a valid stream's context is live.
+        unsafe {
+            // Drivers before CUDA 12.4 have neither green contexts nor the function.
+            let Ok(get) = driver.library.function::<GetGreenContext>("cuStreamGetGreenCtx") else {
+                return Ok(false);
+            };
+            driver.check("cuStreamGetGreenCtx", get(stream, &mut green))?;
+            if green.is_null() {
+                return Ok(false);
+            }
+            call!(driver, cuCtxPushCurrent_v2(context))?;
+            let asked = call!(driver, cuCtxGetDevice(&mut device));
+            call!(driver, cuCtxPopCurrent_v2(&mut ptr::null_mut())).and(asked)?;
+        }
+        Ok(device == self.card.handle)
     }
 }
 
@@ -207,7 +234,10 @@ impl Runtime for Gpu {
         let mut context = ptr::null_mut();
         // SAFETY: the trait's condition.
         unsafe { call!(self.driver, cuStreamGetCtx(raw_stream(stream), &mut context))? };
-        if context == self.context {
+        // SAFETY: the trait's condition.
+        if context == self.context
+            || (self.is_primary && unsafe { self.is_green(raw_stream(stream), context)? })
+        {
             return Ok(());
         }
         Err(Error::invalid(format!(

@@ -7,6 +7,7 @@ use coc_core::queue::{self, Runtime};
 use coc_core::schedule::{Profile, Rates};
 use coc_core::{Backend, BackendInfo, Error, Link, Result, Settings};
 
+use crate::api::nccl::refuse_overrides;
 use crate::api::{Blas, Driver, Library, Nccl, Nvrtc};
 use crate::gpu::{Card, Gpu};
 use crate::kernels::Kernels;
@@ -100,13 +101,16 @@ pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>
 
 fn prepare(settings: &Settings, ranks: usize) -> Result<Toolkit> {
     let (libraries, nccl) = (Libraries::load()?, (ranks > 1).then(Nccl::load).transpose()?);
+    if ranks > 1 {
+        refuse_overrides()?;
+    }
     let card = libraries.pick_card(settings)?;
     tracing::info!(gpu = card.name, libraries = ?libraries.describe(nccl.as_ref()), "opening cuda:{}", card.ordinal);
-    let gpu = Arc::new(Gpu::open(libraries.driver, card)?);
+    let gpu = Arc::new(Gpu::open(libraries.driver, card, settings.adopt_context)?);
     // NCCL's threads call `cudaSetDevice`, and so would get streams and memory of a context that is not theirs.
     if ranks > 1 && !gpu.is_primary {
         return Err(Error::unavailable(format!(
-            "the current CUDA context on {} is not the primary one, and NCCL works in no other: \
+            "the adopted CUDA context on {} is not the primary one, and NCCL works in no other: \
              use cuDevicePrimaryCtxRetain in place of cuCtxCreate",
             gpu.device()
         )));

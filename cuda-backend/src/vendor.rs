@@ -6,10 +6,10 @@ use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use coc_core::queue::{Queue, Vendor, lock};
-use coc_core::schedule::{Buffers, Profile, Schedule};
+use coc_core::schedule::{Action, Buffers, Profile, Schedule};
 use coc_core::{
     Activation, Collective, DType, Epilogue, Error, Group, Kernel, Lane, Link, Matmul, Matrix, Op, Operands,
-    Problem, Result, Stream, Sum,
+    Problem, Result, Strategy, Stream, Sum,
 };
 use cudarc::driver::sys::CU_MEMHOSTALLOC_DEVICEMAP;
 
@@ -18,7 +18,7 @@ use crate::communicators::Communicators;
 use crate::gpu::{Gpu, per_thread_stream};
 use crate::join::Census;
 use crate::kernels::Kernels;
-use crate::products::{ALGORITHMS, Products, Tuning};
+use crate::products::{ALGORITHMS, Gemm, Products, Tuning};
 
 /// The most f32 results that wait for their epilogue at one time.
 const STAGING_BYTES: usize = 64 << 20;
@@ -75,16 +75,15 @@ impl Cuda {
         if self.toolkit.gpu.card.architecture >= 90 { 32 << 20 } else { 4 << 20 }
     }
 
+    fn tuning(&self, algorithm: u32, is_overlapped: bool) -> Tuning {
+        let all = self.toolkit.gpu.card.multiprocessors;
+        let multiprocessors = if is_overlapped { all - MULTIPROCESSORS_FOR_NCCL.min(all / 4) } else { 0 };
+        Tuning { algorithm, multiprocessors, workspace_bytes: self.blas_workspace_bytes() }
+    }
+
     /// Whether cuBLASLt took the product. Its workspace is the start of the lane's scratch.
     unsafe fn try_blas(&self, matmul: &Matmul, queue: &mut Queue<Gpu>) -> Result<bool> {
-        let all = self.toolkit.gpu.card.multiprocessors;
-        let multiprocessors =
-            if queue.is_overlapped() { all - MULTIPROCESSORS_FOR_NCCL.min(all / 4) } else { 0 };
-        let tuning = Tuning {
-            algorithm: queue.algorithm(),
-            multiprocessors,
-            workspace_bytes: self.blas_workspace_bytes(),
-        };
+        let tuning = self.tuning(queue.algorithm(), queue.is_overlapped());
         let workspace = queue.scratch(tuning.workspace_bytes)?;
         // SAFETY: the caller's promise, here and in the two below: that of `launch`.
         unsafe { lock(&self.products).launch(matmul, tuning, workspace, queue.stream()) }
@@ -133,17 +132,32 @@ impl Cuda {
         Ok(())
     }
 
-    fn warm_up(&self, problem: &Problem, queue: &mut Queue<Gpu>) -> Result<()> {
-        let Some(communicators) = self.communicators.as_ref().filter(|_| problem.op() != Op::PureMatmul)
-        else {
-            return Ok(());
-        };
-        let widest = problem.shared_k().into_iter().chain(problem.shared_n()).max().unwrap_or(0);
-        let (bytes, stream) = (problem.extents().0 * widest * problem.dtype().size(), queue.stream());
-        <[Group; 2]>::from(problem.groups()).into_iter().try_for_each(|group| {
-            // SAFETY: the queue keeps its workspace and stream until the work has ended.
-            unsafe { communicators.warm_up(group, bytes, |bytes| queue.workspace(bytes), stream) }
-        })
+    /// Loads the kernels that `matmul` will launch for the products of `schedules`, at any rows up to theirs.
+    fn preload_kernels(&self, schedules: &[Schedule], queue: &mut Queue<Gpu>) -> Result<()> {
+        let mut products = lock(&self.products);
+        let mut preload = |gemm, rows| products.preload(gemm, rows, queue);
+        for schedule in schedules {
+            let tuning = self.tuning(0, schedule.strategy() != Strategy::Unfused);
+            for step in schedule.steps() {
+                let Action::Kernel(Kernel::Matmul(matmul)) = step.action else { continue };
+                let Matmul { a, out, b_transposed, epilogue, .. } = matmul;
+                let (m, k, n, has_bias) = (out.rows, a.cols, out.cols, epilogue.bias.is_some());
+                let gemm =
+                    Gemm { dtype: a.dtype, out_dtype: out.dtype, k, n, b_transposed, has_bias, tuning };
+                let unfused_rows = match epilogue.activation {
+                    _ if k == 0 => 0,
+                    Activation::None => preload(gemm, m)?,
+                    _ => m,
+                };
+                if !epilogue.is_none() {
+                    preload(
+                        Gemm { out_dtype: DType::F32, has_bias: false, ..gemm },
+                        staged_rows(unfused_rows, n),
+                    )?;
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -163,7 +177,7 @@ impl Vendor for Cuda {
         match *plan {}
     }
 
-    fn reserve(&self, problem: &Problem, _: &[Schedule], queue: &mut Queue<Gpu>) -> Result<()> {
+    fn reserve(&self, problem: &Problem, schedules: &[Schedule], queue: &mut Queue<Gpu>) -> Result<()> {
         if problem.op().has_matmul() && queue.lane() != Lane::Comm {
             let (m, _, n) = problem.extents();
             // Where partials are summed, the sum applies the epilogue.
@@ -173,7 +187,17 @@ impl Vendor for Cuda {
                 self.blas_workspace_bytes() + if has_epilogue { 4 * staged_rows(m, n) * n } else { 0 },
             )?;
         }
-        if queue.lane() == Lane::Main { self.warm_up(problem, queue) } else { Ok(()) }
+        if queue.lane() != Lane::Main {
+            return Ok(());
+        }
+        self.preload_kernels(schedules, queue)?;
+        let Some(communicators) = self.communicators.as_ref().filter(|_| problem.op() != Op::PureMatmul)
+        else {
+            return Ok(());
+        };
+        let stream = queue.stream();
+        // SAFETY: the queue keeps its workspace and stream until the work has ended.
+        unsafe { communicators.warm_up(schedules, |bytes| queue.workspace(bytes), stream) }
     }
 
     unsafe fn launch(&self, kernel: &Kernel, queue: &mut Queue<Gpu>) -> Result<()> {
@@ -190,7 +214,7 @@ impl Vendor for Cuda {
     }
 
     fn can_communicate_on(&self, stream: Stream) -> bool {
-        // A non-blocking communicator launches from a thread of NCCL's.
+        // A call that may connect is made on another thread.
         stream != per_thread_stream()
     }
 
@@ -219,6 +243,10 @@ impl Vendor for Cuda {
 
     fn health(&self) -> Result<()> {
         self.communicators.as_ref().map_or(Ok(()), Communicators::health)
+    }
+
+    fn is_in_call(&self) -> bool {
+        self.communicators.as_ref().is_some_and(Communicators::is_in_call)
     }
 
     fn abort(&self) {

@@ -44,7 +44,9 @@ fn by_default_nothing_vouches_for_calls_that_differ_whichever_rank_comes_first()
             ranks(3, cuda(), |ctx| {
                 let mut operands =
                     if ctx.rank() == 2 { other } else { Job::new(Op::MatmulAllReduce, 2) }.on(&ctx);
-                Job::new(Op::MatmulAllReduce, 2).on(&ctx).reserve(&ctx, 4).unwrap();
+                for job in [Job::new(Op::MatmulAllReduce, 2), other] {
+                    job.on(&ctx).reserve(&ctx, 4).unwrap();
+                }
                 ready.wait();
                 if ctx.rank() == first {
                     operands.run(&ctx).unwrap();

@@ -7,8 +7,8 @@ use coc_ops::{Backend, DType, Domain, ErrorKind, Linear, Op};
 
 use crate::job::Job;
 use crate::support::{
-    Meeting, alone, assert_error, assert_passed, count, cuda, fail, growth, in_own_process, in_threads,
-    on_engine_stream, process_count, ranks, role, stall, this_test, wait_until,
+    Meeting, alone, assert_error, assert_passed, count, cuda, fail, growth, in_own_process, on_engine_stream,
+    ranks, role, stall, this_test,
 };
 
 #[test]
@@ -91,7 +91,7 @@ fn a_late_rank_is_named_and_what_stuck_work_may_touch_is_never_freed() {
     let freed = Meeting::new(2);
     ranks(2, cuda().timeout(Duration::from_secs(4)), |ctx| {
         let mut operands = Job::new(Op::MatmulAllReduce, 2).on(&ctx);
-        ctx.barrier().unwrap();
+        operands.reserve(&ctx, 2).and_then(|()| ctx.barrier()).unwrap();
         if ctx.rank() == 0 {
             // The engine waits on its stream, so only the watchdog can end this.
             on_engine_stream(&ctx, |stream, ctx| operands.run(ctx).and_then(|()| stream.synchronize()))
@@ -121,6 +121,7 @@ fn abort_from_another_thread_frees_a_waiting_call() {
     let (queued, freed) = (Meeting::new(2), Meeting::new(2));
     ranks(2, cuda().timeout(Duration::from_secs(600)), |ctx| {
         let mut operands = Job::new(Op::MatmulAllReduce, 2).on(&ctx);
+        operands.reserve(&ctx, 2).unwrap();
         if ctx.rank() == 0 {
             operands.run(&ctx).unwrap();
         }
@@ -152,11 +153,15 @@ fn a_failing_library_call_is_named_and_closes_the_domain_for_all() {
         let (ready, failed) = (Meeting::new(2), Meeting::new(2));
         ranks(2, cuda(), |ctx| {
             let mut operands = Job::new(Op::MatmulReduceScatter, 3).on(&ctx);
+            // Calls that connect are made on another thread, which `fail` does not reach.
+            operands.reserve(&ctx, 3).unwrap();
             ready.wait();
             if ctx.rank() == 1 {
                 fail(function, 0, status);
-                assert_error(operands.run(&ctx), ErrorKind::Backend, &[words]);
-                assert_eq!((count(c"open groups"), ctx.flops().total()), (0, 0));
+                let outcome = operands.run(&ctx).and_then(|()| ctx.status());
+                assert_error(outcome, ErrorKind::Backend, &[words]);
+                assert_eq!(count(c"open groups"), 0);
+                assert_eq!(ctx.flops().total() > 0, function == c"ncclCommGetAsyncError");
             }
             failed.wait();
             let error = operands.run(&ctx).and_then(|()| ctx.synchronize()).unwrap_err();
@@ -171,19 +176,4 @@ fn a_fault_of_the_device_is_not_taken_for_work_in_progress() {
     fail(c"cuEventQuery", 0, 700);
     assert_error(ctx.status(), ErrorKind::Backend, &["CUDA_ERROR_ILLEGAL_ADDRESS"]);
     assert_error(ctx.synchronize(), ErrorKind::Backend, &["closed"]);
-}
-
-#[test]
-fn a_rank_that_fails_in_nccls_set_up_strands_nobody() {
-    in_own_process(&[], || {
-        let join = |domain: Domain| {
-            if domain.rank() == 1 {
-                fail(c"ncclCommInitRankConfig", 0, 2);
-            }
-            let error = cuda().timeout(Duration::from_secs(600)).join(domain).unwrap_err();
-            assert!(error.to_string().contains("ncclCommInitRankConfig failed"), "{error}");
-        };
-        in_threads(Domain::threads(3).unwrap(), join);
-        wait_until("all is released", || process_count(c"live handles") == 0);
-    });
 }

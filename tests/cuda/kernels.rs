@@ -177,3 +177,25 @@ fn a_product_too_large_to_stage_at_once_gets_its_activation_in_pieces() {
     let last_column = ctx.to_vec::<f32>(output.view().slice_cols(n - 1..n).unwrap()).unwrap();
     assert_eq!(last_column, Vec::from_iter((0..m).map(|row| (2.0 * row as f32 - 200.0).max(0.0))));
 }
+
+#[test]
+fn a_shape_that_cublaslt_calls_invalid_is_computed_another_way() {
+    const INVALID_VALUE: i32 = 7;
+    let ctx = crate::support::alone(crate::support::cuda()).unwrap();
+    let input = ctx.tensor(&[1.0_f32, 2.0], &[1, 2]).unwrap();
+    let (weight, bias) = (
+        ctx.tensor(&[1.0_f32, 2.0, 3.0, 4.0], &[2, 2]).unwrap(),
+        ctx.tensor(&[10.0_f32, 20.0], &[2]).unwrap(),
+    );
+    let product = |linear: coc_ops::Linear| {
+        let mut output = ctx.zeros(DType::F32, &[1, 2]).unwrap();
+        ctx.pure_matmul(&input, &linear, &mut output).and_then(|()| ctx.to_vec::<f32>(&output)).unwrap()
+    };
+    // The heuristic refuses the bias of a single row, but takes the product without it.
+    assert_eq!(
+        (product(coc_ops::Linear::nk(&weight).bias(&bias)), count(c"coc_matmul")),
+        (vec![15.0, 31.0], 0)
+    );
+    crate::support::fail(c"cublasLtMatmul", 0, INVALID_VALUE);
+    assert_eq!((product(coc_ops::Linear::kn(&weight)), count(c"coc_matmul")), (vec![7.0, 10.0], 1));
+}

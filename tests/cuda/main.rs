@@ -3,7 +3,9 @@
 //! The stand-ins end the process when a rule of CUDA's is broken, so a test that passes broke none.
 
 mod backlogs;
+mod communicators;
 mod comparison;
+mod contexts;
 mod faults;
 mod gpu_check;
 mod graphs;
@@ -15,5 +17,6 @@ mod loading;
 mod lost_work;
 mod memory;
 mod per_thread;
+mod reserve;
 mod schedules;
 mod support;

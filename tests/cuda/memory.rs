@@ -1,15 +1,14 @@
 //! Whose memory and streams are used, in what order, and for how long.
 
-use std::ffi::c_void;
-use std::{ptr, thread};
+use std::thread;
 
 use coc_ops::__private::EngineStream;
-use coc_ops::{DType, Device, Domain, ErrorKind, Linear, Op, TensorView, TensorViewMut, bf16};
+use coc_ops::{DType, Device, ErrorKind, Linear, Op, TensorView};
 
 use crate::job::Job;
 use crate::support::{
-    alone, assert_error, cuda, growth, in_own_process, in_threads, on_engine_stream, process_count, ranks,
-    stall, stalled_at_first, stand_in, wait_until,
+    alone, assert_error, cuda, growth, in_own_process, on_engine_stream, process_count, ranks, stall,
+    stalled_at_first, wait_until,
 };
 
 #[test]
@@ -130,57 +129,6 @@ fn too_large_a_tensor_is_out_of_memory_and_the_context_goes_on() {
         &["4398046511104 bytes on cuda:5"],
     );
     assert_eq!(ctx.to_vec::<f32>(&ctx.zeros(DType::F32, &[2]).unwrap()).unwrap(), [0.0; 2]);
-}
-
-/// Makes a context that is not the primary one current, as an engine may.
-fn create_engine_context(device: i32) -> *mut c_void {
-    let mut context = ptr::null_mut();
-    type Create = extern "C" fn(*mut *mut c_void, *mut c_void, u32, i32) -> i32;
-    // SAFETY: `cuda.h` declares it so.
-    assert_eq!(unsafe { stand_in::<Create>("cuCtxCreate_v4") }(&mut context, ptr::null_mut(), 0, device), 0);
-    context
-}
-
-#[test]
-fn an_engines_own_context_and_pointers_work_past_32_bit_offsets() {
-    // Its own allocation would invalidate the captures of other tests.
-    in_own_process(&[], work_in_an_engines_context);
-}
-
-fn work_in_an_engines_context() {
-    let engine_context = create_engine_context(7);
-    let ctx = alone(cuda().device(7)).unwrap();
-    let (pitch, mut address) = ((1 << 31) + 8, ptr::null_mut::<c_void>());
-    // SAFETY: `cuda.h` declares it so.
-    let allocate = unsafe { stand_in::<extern "C" fn(*mut *mut c_void, usize) -> i32>("cuMemAlloc_v2") };
-    assert_eq!(allocate(&mut address, 2 * (pitch + 4)), 0);
-    // SAFETY: both lie in that allocation, which is never freed, and do not overlap.
-    let (mut input, mut output) = unsafe {
-        let view =
-            |at| TensorViewMut::from_raw_parts(Device::Cuda(7), at, DType::BF16, &[2, 2], Some(&[pitch, 1]));
-        (view(address).unwrap(), view(address.wrapping_byte_add(4)).unwrap())
-    };
-    let values = [1.0, 2.0, 3.0, 4.0].map(bf16::from_f32);
-    on_engine_stream(&ctx, |_, ctx| {
-        ctx.copy(TensorView::new(&values, &[2, 2]).unwrap(), input.reborrow()).unwrap();
-        let weight = ctx.tensor(&values, &[2, 2]).unwrap();
-        ctx.matmul_all_reduce(input.view(), &Linear::kn(&weight), output.reborrow()).unwrap();
-        assert_eq!(ctx.to_vec::<bf16>(output.view()).unwrap(), [7.0, 10.0, 15.0, 22.0].map(bf16::from_f32));
-    });
-    let mut current = ptr::null_mut();
-    // SAFETY: `cuda.h` declares it so.
-    let get_current = unsafe { stand_in::<extern "C" fn(*mut *mut c_void) -> i32>("cuCtxGetCurrent") };
-    assert_eq!((get_current(&mut current), current), (0, engine_context));
-}
-
-#[test]
-fn several_ranks_all_refuse_a_context_that_is_not_the_primary_one() {
-    in_threads(Domain::threads(2).unwrap(), |domain| {
-        if domain.rank() == 1 {
-            create_engine_context(1);
-        }
-        assert_error(cuda().join(domain), ErrorKind::Unavailable, &["rank 1", "cuda:1 is not the primary"]);
-    });
 }
 
 #[test]

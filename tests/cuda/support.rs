@@ -36,7 +36,7 @@ pub unsafe fn stand_in<F: Copy>(name: &str) -> F {
 
 /// A counter's total on this thread.
 pub fn count(name: &CStr) -> i64 {
-    // SAFETY: `probe.h` declares it so, like the four below.
+    // SAFETY: `probe.h` declares it so, like those below.
     unsafe { stand_in::<extern "C" fn(*const c_char) -> i64>("coc_stand_in_count")(name.as_ptr()) }
 }
 
@@ -55,6 +55,14 @@ pub fn fail(function: &CStr, skip: c_int, status: c_int) {
             status,
         )
     }
+}
+
+/// The same for the calls of all threads, so only a test with a process of its own may use it.
+pub fn fail_anywhere(function: &CStr, skip: c_int, status: c_int) {
+    assert!(role().is_some());
+    type Fail = extern "C" fn(*const c_char, c_int, c_int);
+    // SAFETY: see `count`.
+    unsafe { stand_in::<Fail>("coc_stand_in_fail_anywhere")(function.as_ptr(), skip, status) }
 }
 
 pub fn drop_event_wait(skip: c_int) {

@@ -173,6 +173,12 @@ pub trait Vendor: Sized + Send + Sync + 'static {
     /// A fault that a communicator has reported. It does not wait, not even for another thread's call.
     fn health(&self) -> Result<()>;
 
+    /// Whether a thread is in a call that has no deadline of its own and that `abort` can free. The watchdog
+    /// counts that as unfinished work. Like `health`, it comes from any thread at any time.
+    fn is_in_call(&self) -> bool {
+        false
+    }
+
     /// Frees work that waits for peers, in bounded time. The link is closed. It may be called again.
     fn abort(&self);
 }

@@ -124,7 +124,7 @@ impl<V: Vendor> Rank<V> {
         self.check_domain()?;
 
         // With one rank nothing waits for a peer, so a long stall is the engine's own affair.
-        if is_idle || self.link.size() == 1 {
+        if (is_idle && !self.vendor().is_in_call()) || self.link.size() == 1 {
             watch.deadline = Deadline::new(self.link.timeout());
         } else if watch.deadline.has_passed(self.progress()) {
             return Err(self.link.overdue());

@@ -4,10 +4,10 @@ use std::ffi::{c_char, c_int, c_void};
 
 use coc_core::{Error, ErrorKind, Result};
 use cudarc::cublaslt::sys::{
-    self, cublasComputeType_t, cublasLtHandle_t, cublasLtMatmulAlgo_t, cublasLtMatmulDesc_t,
-    cublasLtMatmulDescAttributes_t, cublasLtMatmulHeuristicResult_t, cublasLtMatmulPreference_t,
-    cublasLtMatmulPreferenceAttributes_t, cublasLtMatrixLayout_t, cublasLtMatrixLayoutAttribute_t,
-    cublasStatus_t, cudaDataType_t, cudaStream_t,
+    self, cublasComputeType_t, cublasLtHandle_t, cublasLtMatmulAlgo_t, cublasLtMatmulAlgoConfigAttributes_t,
+    cublasLtMatmulDesc_t, cublasLtMatmulDescAttributes_t, cublasLtMatmulHeuristicResult_t,
+    cublasLtMatmulPreference_t, cublasLtMatmulPreferenceAttributes_t, cublasLtMatrixLayout_t,
+    cublasLtMatrixLayoutAttribute_t, cublasStatus_t, cudaDataType_t, cudaStream_t,
 };
 
 use super::{Library, text_of};
@@ -35,6 +35,9 @@ function_table! {
             cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
             cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatmulPreference_t, c_int,
             *mut cublasLtMatmulHeuristicResult_t, *mut c_int
+        );
+        fn cublasLtMatmulAlgoConfigGetAttribute(
+            *const cublasLtMatmulAlgo_t, cublasLtMatmulAlgoConfigAttributes_t, *mut c_void, usize, *mut usize
         );
         fn cublasLtMatmul(
             cublasLtHandle_t, cublasLtMatmulDesc_t, *const c_void, *const c_void, cublasLtMatrixLayout_t,
@@ -92,6 +95,12 @@ impl Blas {
             0 => return Ok(()),
             _ if status == cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED as c_int => ErrorKind::OutOfMemory,
             _ if status == cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED as c_int => ErrorKind::Unsupported,
+            // The heuristic and the matmul also give this for sound shapes that they do not take.
+            _ if status == cublasStatus_t::CUBLAS_STATUS_INVALID_VALUE as c_int
+                && matches!(function, "cublasLtMatmulAlgoGetHeuristic" | "cublasLtMatmul") =>
+            {
+                ErrorKind::Unsupported
+            }
             _ => ErrorKind::Backend,
         };
         type Lookup = unsafe extern "C" fn(c_int) -> *const c_char;

@@ -1,7 +1,7 @@
 //! NCCL, declared by hand after `nccl.h` 2.28.9. The stand-in, which includes that header, checks these values.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
-use std::ptr;
+use std::{env, ptr};
 
 use coc_core::{DType, Error, ErrorKind, Result};
 use cudarc::driver::sys::CUstream;
@@ -11,7 +11,6 @@ use super::{Library, text_of};
 /// The first with `ncclCommSplit`.
 const OLDEST_VERSION: c_int = 21800;
 
-pub(crate) const IN_PROGRESS: c_int = 7;
 const REMOTE_ERROR: c_int = 6;
 pub(crate) const SUM: c_int = 0;
 
@@ -37,22 +36,43 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    /// Only a communicator that does not block can be got out of a stuck set-up or connection.
-    pub(crate) fn non_blocking() -> Self {
+    /// A blocking communicator, which shares its abort flag and its buffers with those that are split from it.
+    pub(crate) fn new() -> Self {
         const UNSET: c_int = c_int::MIN;
         Self {
             size: size_of::<Self>(),
             magic: 0xcafe_beef,
             version: 22809,
-            blocking: 0,
+            blocking: 1,
             cluster_size_and_cta_limits: [UNSET; 3],
             net_name: ptr::null(),
-            split_share: UNSET,
+            split_share: 1,
             traffic_class: UNSET,
             comm_name: ptr::null(),
             later_options: [UNSET; 6],
         }
     }
+}
+
+/// Refuses the variables with which NCCL would override `Config::new`.
+pub(crate) fn refuse_overrides() -> Result<()> {
+    for (name, harm) in [
+        ("NCCL_COMM_BLOCKING", "start a thread for each collective, which can crash NCCL before 2.27"),
+        ("NCCL_COMM_SPLIT_SHARE_RESOURCES", "leave no safe way to abort a stuck call"),
+    ] {
+        // NCCL reads it with `strtoll`, in any base and up to the first stray character.
+        let is_zero = |text: &str| {
+            let digits = text.trim_start().trim_start_matches(['+', '-']);
+            let rest = digits.strip_prefix("0x").or(digits.strip_prefix("0X")).unwrap_or(digits);
+            digits.starts_with('0') && !rest.trim_start_matches('0').starts_with(|c: char| c.is_ascii_digit())
+        };
+        if env::var(name).is_ok_and(|text| is_zero(&text)) {
+            return Err(Error::unavailable(format!(
+                "{name}=0 would {harm}: remove it from the environment and from NCCL's configuration file"
+            )));
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn data_type(dtype: DType) -> c_int {
@@ -72,7 +92,6 @@ function_table! {
         fn ncclCommInitRankConfig(*mut Comm, c_int, UniqueId, c_int, *mut Config);
         fn ncclCommSplit(Comm, c_int, c_int, *mut Comm, *mut Config);
         fn ncclCommGetAsyncError(Comm, *mut c_int);
-        fn ncclCommFinalize(Comm);
         fn ncclCommDestroy(Comm);
         fn ncclCommAbort(Comm);
         fn ncclAllReduce(*const c_void, *mut c_void, usize, c_int, c_int, Comm, CUstream);
@@ -107,9 +126,8 @@ impl Nccl {
         format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100)
     }
 
-    /// A call that is still in progress passes: its outcome comes from `ncclCommGetAsyncError`.
     pub(crate) fn check(&self, function: &str, status: c_int) -> Result<()> {
-        if status == 0 || status == IN_PROGRESS {
+        if status == 0 {
             return Ok(());
         }
         // SAFETY: both give static strings, and `ncclGetLastError` ignores its argument.

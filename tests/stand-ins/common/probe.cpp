@@ -18,6 +18,12 @@ struct Injection {
     std::string function;
     int skip = 0;
     int status = 0;
+
+    int status_for(const char* called) {
+        if (function != called || skip-- > 0) return 0;
+        function.clear();
+        return status;
+    }
 };
 
 struct Ledger {
@@ -32,6 +38,7 @@ Ledger& of_thread() {
 }
 std::mutex process_mutex;
 Counters& of_process = *new Counters;
+Injection& process_injection = *new Injection;
 
 int64_t& entry(Counters& counters, const char* name) {
     auto found = counters.find(name);
@@ -58,10 +65,9 @@ void count(const char* name, int64_t change) {
 
 int enter(const char* function) {
     count(function);
-    Injection& injection = of_thread().injection;
-    if (injection.function != function || injection.skip-- > 0) return 0;
-    injection.function.clear();
-    return injection.status;
+    if (int status = of_thread().injection.status_for(function)) return status;
+    std::lock_guard lock(process_mutex);
+    return process_injection.status_for(function);
 }
 
 uint64_t seed() {
@@ -81,5 +87,10 @@ int64_t coc_stand_in_process_count(const char* name) {
 }
 
 void coc_stand_in_fail(const char* function, int skip, int status) { of_thread().injection = {function, skip, status}; }
+
+void coc_stand_in_fail_anywhere(const char* function, int skip, int status) {
+    std::lock_guard lock(process_mutex);
+    process_injection = {function, skip, status};
+}
 
 void coc_stand_in_drop_event_wait(int skip) { coc_stand_in_fail("event waits", skip, 1); }

@@ -32,6 +32,8 @@ int64_t coc_stand_in_count(const char* name);
 int64_t coc_stand_in_process_count(const char* name);
 // Makes this thread's call of `function`, after `skip` more good ones, return `status`.
 void coc_stand_in_fail(const char* function, int skip, int status);
+// The same for the calls of all threads.
+void coc_stand_in_fail_anywhere(const char* function, int skip, int status);
 // Makes this thread's event wait, after `skip` more, do nothing.
 void coc_stand_in_drop_event_wait(int skip);
 // Holds back or resumes all queued work of a device.

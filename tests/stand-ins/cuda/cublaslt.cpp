@@ -1,9 +1,12 @@
 // cuBLASLt, in its default column-major order. Its algorithms use every freedom that the preferences leave:
 // they rely on the promised alignment, scribble on the workspace, and add partial sums in the output's type.
+// The kernel depends on the shape, and is loaded on its first launch.
 #include <cublasLt.h>
 
 #include <algorithm>
 #include <cstring>
+#include <set>
+#include <tuple>
 
 #include "common/arithmetic.h"
 #include "driver.h"
@@ -46,7 +49,7 @@ struct Preference {
 
 struct Algorithm {
     uint64_t problem, workspace_bytes;
-    uint32_t alignment[4], bias_alignment, splits;
+    uint32_t alignment[4], bias_alignment, splits, tile;
     bool sums_in_output_type;
 };
 static_assert(sizeof(Algorithm) <= sizeof(cublasLtMatmulAlgo_t));
@@ -95,11 +98,12 @@ struct Problem {
         return types_agree ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
     }
 
+    // An algorithm serves other extents too, as long as all stay as aligned as they were.
     uint64_t hash() const {
         uint64_t hash = description.transpose_a + 2 * description.transpose_b + 4 * description.epilogue;
         for (const Layout& l : {a, b, c, d})
-            for (uint64_t field :
-                 {uint64_t(l.dtype), l.rows, l.cols, uint64_t(l.ld), uint64_t(l.batch_count), uint64_t(l.batch_stride)})
+            for (uint64_t field : {uint64_t(l.dtype), l.rows % 256, l.cols % 256, uint64_t(l.ld) % 256,
+                                   uint64_t(l.batch_count), uint64_t(l.batch_stride)})
                 hash = (hash ^ field) * 0x100000001b3;
         return hash;
     }
@@ -109,6 +113,24 @@ Problem problem_of(cublasLtHandle_t handle, cublasLtMatmulDesc_t description, cu
                    cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t c, cublasLtMatrixLayout_t d) {
     STAND_IN_REQUIRE(handles[handle]->device == current_device("cuBLASLt"), "a cuBLASLt handle of another device");
     return {*descriptions[description], *layouts[a], *layouts[b], *layouts[c], *layouts[d]};
+}
+
+uint32_t tile_for(uint64_t cols) { return (cols > 1) + (cols > 8) + (cols > 24) + (cols > 48); }
+
+// On a GPU, loading a kernel can wait for all work there.
+void load_kernel(const Problem& problem, const Algorithm& algorithm) {
+    static std::mutex mutex;
+    static auto& loaded = *new std::set<std::tuple<int, DType, DType, int, int, bool, uint32_t, bool, bool>>;
+    bool aligned = *std::min_element(algorithm.alignment, algorithm.alignment + 4) >= 16;
+    for (const Layout& layout : {problem.a, problem.b, problem.d})
+        aligned &= layout.ld * size_of(layout.dtype) % 16 == 0;
+    const Description& description = problem.description;
+    std::lock_guard lock(mutex);
+    if (loaded
+            .emplace(current_device("cuBLASLt"), problem.a.dtype, problem.d.dtype, description.transpose_a,
+                     description.transpose_b, problem.has_bias(), algorithm.tile, algorithm.splits > 1, aligned)
+            .second)
+        count("kernel loads");
 }
 
 // Gives D's transpose, op(B)' op(A)', which is how row-major memory holds D.
@@ -240,6 +262,9 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     Problem problem = problem_of(handle, description, a, b, c, d);
     if (cublasStatus_t status = problem.validate()) return status;
     if (setting("COC_STAND_IN_NO_ALGORITHMS", 0)) return CUBLAS_STATUS_NOT_SUPPORTED;
+    // PyTorch keeps these away from cuBLASLt, since its heuristic has refused them so.
+    if (problem.has_bias() && std::min({problem.d.rows, problem.d.cols, problem.inner()}) == 1)
+        return CUBLAS_STATUS_INVALID_VALUE;
     Preference preference = *preferences[preference_handle];
     uintptr_t bias = problem.description.bias | 16;
     *returned = std::min(requested, kAlgorithms);
@@ -249,6 +274,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
                             {},
                             uint32_t(bias & -bias),
                             1u + index,
+                            tile_for(problem.d.cols),
                             false};
         std::copy_n(preference.alignment, 4, algorithm.alignment);
         if (preference.reduction_mask & (CUBLASLT_REDUCTION_SCHEME_INPLACE | CUBLASLT_REDUCTION_SCHEME_OUTPUT_TYPE))
@@ -256,6 +282,23 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
         results[index] = {{}, algorithm.workspace_bytes, CUBLAS_STATUS_SUCCESS, 1.0f, {}};
         memcpy(&results[index].algo, &algorithm, sizeof algorithm);
     }
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t* chosen,
+                                                    cublasLtMatmulAlgoConfigAttributes_t attribute, void* value,
+                                                    size_t bytes, size_t* written) {
+    Algorithm algorithm;
+    memcpy(&algorithm, chosen, sizeof algorithm);
+    bool is_short =
+        attribute == CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID || attribute == CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID;
+    if (bytes != (is_short ? 2 : 4)) return CUBLAS_STATUS_INVALID_VALUE;
+    uint32_t found = attribute == CUBLASLT_ALGO_CONFIG_TILE_ID      ? algorithm.tile
+                     : attribute == CUBLASLT_ALGO_CONFIG_SPLITK_NUM ? algorithm.splits
+                     : attribute == CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME
+                         ? (algorithm.splits > 1) * CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE
+                         : 0;
+    memcpy(value, &found, *written = bytes);
     return CUBLAS_STATUS_SUCCESS;
 }
 
@@ -275,6 +318,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     if (uintptr_t(workspace) % 256 != 0 || workspace_bytes < algorithm.workspace_bytes)
         return CUBLAS_STATUS_INVALID_VALUE;
     if (algorithm.splits > 1) count("split products");
+    load_kernel(problem, algorithm);
 
     float alpha = *static_cast<const float*>(alpha_pointer), beta = *static_cast<const float*>(beta_pointer);
     Matrix bias{problem.description.bias, problem.d.dtype, problem.has_bias(), problem.d.rows, problem.d.rows};
@@ -295,6 +339,10 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                              !operands[3].region().overlaps(operands[1].region()),
                          "matrix D overlaps A or B");
     }
+    for (auto* regions : {&work.reads, &work.writes})
+        for (const Region& region : *regions)
+            STAND_IN_REQUIRE(&region == &work.writes[0] || !region.overlaps(work.writes[0]),
+                             "an operand of cublasLtMatmul lies on its workspace");
     work.step = [=] {
         std::fill_n(resolve(scribbled, name), scribbled.row_bytes, char(0xff));
         Values added = bias.load(name);

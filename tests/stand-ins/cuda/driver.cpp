@@ -16,9 +16,15 @@ struct CUctx_st {
     int references;
 };
 
+// A part of a device's primary context, whose memory, modules and events it shares.
+struct CUgreenCtx_st {
+    CUctx_st as_context;
+};
+
 struct CUstream_st {
     CUcontext context;
     StreamRef queue;
+    CUgreenCtx green = nullptr;
 };
 
 struct CUmod_st {
@@ -134,7 +140,9 @@ bool stand_in::cuda::in_primary_context(const char* user) {
 
 StreamRef stand_in::cuda::stream_of(CUstream stream, const char* user) {
     CUstream_st found = find_stream(stream, user);
-    STAND_IN_REQUIRE(found.context == current_context(user), "%s was given a stream of another context", user);
+    bool usable = found.green ? in_primary_context(user) && found.context->device == current_device(user)
+                              : found.context == current_context(user);
+    STAND_IN_REQUIRE(usable, "%s was given a stream of another context", user);
     return found.queue;
 }
 
@@ -220,6 +228,29 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
 
 CUresult cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice device) {
     return cuCtxPushCurrent(*context = new CUctx_st{device, create_stream(device), 1});
+}
+
+CUresult cuCtxDestroy(CUcontext context) {
+    if (context_depth > 0 && context_stack[context_depth - 1] == context) context_depth--;
+    std::lock_guard lock(mutex);
+    context->references = 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGreenCtxCreate(CUgreenCtx* green, CUdevResourceDesc, CUdevice device, unsigned) {
+    *green = new CUgreenCtx_st{{device, create_stream(device), 1}};
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGreenCtxStreamCreate(CUstream* stream, CUgreenCtx green, unsigned, int) {
+    CUcontext context = &green->as_context;
+    *stream = streams.add(std::make_shared<CUstream_st>(CUstream_st{context, create_stream(context->device), green}));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamGetGreenCtx(CUstream stream, CUgreenCtx* green) {
+    *green = find_stream(stream, __func__).green;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuCtxPushCurrent(CUcontext context) {

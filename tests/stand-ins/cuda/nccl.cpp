@@ -1,9 +1,12 @@
-// NCCL, with communicators that do not block: a call's work reaches its stream only after the caller has polled.
+// NCCL. COC_STAND_IN_NCCL_VERSION (22809) sets the release that it claims, and whose faults it has.
+//
 // Sums are rounded after every addition, in an order that depends on the element's position, as a ring's are.
-// A dead peer is never reported; only ncclCommAbort ends work that waits for it.
+// Each algorithm and each peer is connected on first use, which takes memory and waits for the peers on the host.
+// A dead peer is never reported; only ncclCommAbort ends a call or work that waits for it.
 #include <nccl.h>
 
 #include <cstring>
+#include <numeric>
 #include <optional>
 #include <set>
 #include <thread>
@@ -15,22 +18,69 @@
 
 using namespace stand_in;
 using namespace stand_in::cuda;
+using namespace std::chrono_literals;
+
+namespace {
+
+// A communicator and, with splitShare, all that are split from it. They have one abort flag.
+class Family {
+public:
+    std::shared_ptr<Group> add(const std::string& name, int rank, int size) {
+        auto group = std::make_shared<Group>(name, rank, size);
+        std::lock_guard lock(mutex_);
+        groups_.push_back(group);
+        if (aborted_) group->abort();
+        return group;
+    }
+    void abort() {
+        std::lock_guard lock(mutex_);
+        aborted_ = true;
+        for (auto& group : groups_) group->abort();
+    }
+    // Blocks until `is_done` says so, and returns true, or until the abort.
+    bool await(const std::function<bool()>& is_done) const {
+        for (auto pause = 20us; !aborted_; pause = std::min(pause * 2, 1000us)) {
+            if (is_done()) return !aborted_;
+            std::this_thread::sleep_for(pause);
+        }
+        return false;
+    }
+
+private:
+    std::mutex mutex_;
+    std::vector<std::shared_ptr<Group>> groups_;
+    std::atomic<bool> aborted_{false};
+};
+
+}  // namespace
 
 struct ncclComm {
-    std::shared_ptr<Group> group;
     int device;
-    // The call in progress. Polling runs it until it gives a result.
-    std::function<ncclResult_t()> pending;
+    bool blocking, split_share;
+    std::shared_ptr<Family> family;
+    // The device's thread uses the first, and the host the second.
+    std::shared_ptr<Group> group, bootstrap;
+    std::set<std::string> connections;
+    // The latest call of a communicator that does not block.
+    std::thread job;
+    std::atomic<ncclResult_t> state{ncclSuccess};
     int splits = 0;
-    // Each graph that uses the communicator holds a share.
-    std::shared_ptr<int> graphs = std::make_shared<int>();
+    // Each graph that uses the communicator holds a share in the first, and each queued launch in the second.
+    std::shared_ptr<int> graphs = std::make_shared<int>(), launches = std::make_shared<int>();
     // Held inside each call, to catch a second thread.
     std::mutex entered;
 };
 
 namespace {
 
+// A call blocks while this many launches are queued.
+constexpr int kMostLaunches = 1024;
+// What an H100's 32 channels take.
+constexpr int64_t kSendBytes = 32 * (2 << 20), kReceiveBytes = 32 * (10 << 20);
+
 Handles<ncclComm_t, ncclComm> communicators("communicator");
+
+int version() { return setting("COC_STAND_IN_NCCL_VERSION", NCCL_VERSION_CODE); }
 
 // A communicator, for the length of one call.
 struct Entered {
@@ -40,7 +90,8 @@ struct Entered {
     Entered(ncclComm_t handle, const char* user, bool must_be_idle = true)
         : comm(communicators[handle]), lock(comm->entered, std::try_to_lock) {
         STAND_IN_REQUIRE(lock, "%s was called while another thread is using the communicator", user);
-        STAND_IN_REQUIRE(!must_be_idle || !comm->pending, "%s was called while a call is in progress", user);
+        STAND_IN_REQUIRE(!must_be_idle || comm->state != ncclInProgress, "%s was called while a call is in progress",
+                         user);
     }
     ncclComm* operator->() const { return comm.get(); }
 };
@@ -71,34 +122,98 @@ void write_bytes(const Region& region, const Bytes& bytes) {
     std::copy(bytes.begin(), bytes.end(), resolve(region, "NCCL"));
 }
 
-bool is_non_blocking_default(const ncclConfig_t* config) {
+// Before 2.27 a job lives in the calling thread, until that thread's next call on the same communicator.
+thread_local const ncclComm* owner_of_threads_job = nullptr;
+
+// Runs `job` now, or on a new thread if the communicator does not block.
+ncclResult_t run(Entered& comm, std::function<ncclResult_t()> job) {
+    STAND_IN_REQUIRE(version() >= 22700 || !owner_of_threads_job || owner_of_threads_job == comm.comm.get(),
+                     "NCCL before 2.27 crashes when a call follows one on another communicator that does not block");
+    if (comm->blocking) return job();
+    owner_of_threads_job = comm.comm.get();
+    count("threads");
+    if (comm->job.joinable()) comm->job.join();
+    comm->state = ncclInProgress;
+    comm->job = std::thread([job, state = &comm->state] { *state = job(); });
+    return ncclInProgress;
+}
+
+// The environment overrides the configuration.
+std::shared_ptr<ncclComm> configured(const ncclConfig_t* config, int device) {
     ncclConfig_t expected = NCCL_CONFIG_INITIALIZER;
-    expected.blocking = 0;
-    return config && memcmp(config, &expected, sizeof expected) == 0;
+    expected.blocking = config->blocking, expected.splitShare = config->splitShare;
+    STAND_IN_REQUIRE(memcmp(config, &expected, sizeof expected) == 0, "only blocking and splitShare are modelled");
+    count("creations");
+    auto comm = std::make_shared<ncclComm>();
+    comm->device = device;
+    comm->blocking = setting("NCCL_COMM_BLOCKING", config->blocking) != 0;
+    comm->split_share = setting("NCCL_COMM_SPLIT_SHARE_RESOURCES", config->splitShare) == 1;
+    comm->family = std::make_shared<Family>();
+    return comm;
+}
+
+bool form(ncclComm& comm, const std::string& name, int rank, int size, const Family& waiter) {
+    comm.group = comm.family->add(name, rank, size);
+    comm.bootstrap = comm.family->add(name + "b", rank, size);
+    return waiter.await([&] { return comm.group->try_join() && comm.bootstrap->try_join(); });
+}
+
+// One way to one peer, or an algorithm's way to all.
+struct Connection {
+    std::string name;
+    std::vector<int> sends, receives;
+    int64_t bytes;
+};
+
+bool connect(ncclComm& comm, const std::vector<Connection>& needed) {
+    Transfer handshake(comm.bootstrap, "a connection");
+    size_t before = comm.connections.size();
+    for (const Connection& connection : needed) {
+        if (!comm.connections.insert(connection.name).second) continue;
+        count("connections");
+        count("connection bytes", connection.bytes);
+        for (int peer : connection.sends) handshake.send(peer, {0});
+        for (int peer : connection.receives) handshake.receive(peer, 1);
+    }
+    // A call that needs no handshake goes through after an abort too.
+    return comm.connections.size() == before || comm.family->await([&] { return handshake.step(); });
 }
 
 // Work that begins a transfer when its turn comes, and hands it to `finish` unless it was aborted.
-ncclResult_t submit(Entered& comm, cudaStream_t stream, Work work, std::function<Transfer()> begin,
-                    std::function<void(const Transfer&)> finish) {
+ncclResult_t submit(Entered& comm, cudaStream_t stream, Work work, std::vector<Connection> needed,
+                    std::function<Transfer()> begin, std::function<void(const Transfer&)> finish) {
     STAND_IN_REQUIRE(comm->device == current_device(work.name), "%s: a communicator of another device", work.name);
+    // NCCL's own thread has a per-thread stream of its own.
+    bool astray = stream == CU_STREAM_PER_THREAD && !comm->blocking;
+    StreamRef queue = astray ? create_stream(comm->device) : stream_of(stream, work.name);
+    auto launch = retain_in_graph(queue, comm->graphs) ? nullptr : comm->launches;
     work.exclusive = comm->group.get();
-    work.step = [=, transfer = std::optional<Transfer>()]() mutable {
+    work.step = [begin, finish, launch, transfer = std::optional<Transfer>()]() mutable {
         if (!transfer) transfer = begin();
         if (!transfer->step()) return false;
         if (!transfer->aborted()) finish(*transfer);
         return true;
     };
-    // NCCL launches from a new thread, which has a per-thread stream of its own.
-    StreamRef queue = stream == CU_STREAM_PER_THREAD ? create_stream(comm->device) : stream_of(stream, work.name);
-    retain_in_graph(queue, comm.comm->graphs);
-    comm->pending = [work, queue, polls = 0]() mutable {
-        if (++polls < 2) return ncclInProgress;
+    return run(comm, [work, queue, needed, comm = comm.comm.get()] {
+        if (!connect(*comm, needed)) return ncclInternalError;
+        if (comm->launches.use_count() > kMostLaunches) count("full queues");
+        comm->family->await([&] { return comm->launches.use_count() <= kMostLaunches; });
         return enqueue(queue, work) == Status::Ok ? ncclSuccess : ncclUnhandledCudaError;
-    };
-    return ncclInProgress;
+    });
 }
 
 enum class Collective { AllReduce, ReduceScatter, AllGather };
+
+Connection algorithm_for(Collective kind, size_t bytes, int size) {
+    bool sums_all = kind == Collective::AllReduce;
+    const char* name = bytes < 32 << 10    ? (sums_all ? "tree" : "pat")
+                       : bytes < 128 << 10 ? "ring"
+                       : bytes < 1 << 20   ? (sums_all ? "nvls tree" : "ring")
+                                           : "nvls";
+    std::vector<int> all(size);
+    std::iota(all.begin(), all.end(), 0);
+    return {name, all, all, kSendBytes + kReceiveBytes};
+}
 
 ncclResult_t collective(const char* name, Collective kind, const void* from, void* to, size_t count,
                         ncclDataType_t type, ncclComm_t handle, cudaStream_t stream) {
@@ -138,7 +253,8 @@ ncclResult_t collective(const char* name, Collective kind, const void* from, voi
             encode(dtype, sum, host + offset);
         }
     };
-    return submit(comm, stream, {name, {input}, {output}, nullptr}, begin, finish);
+    Connection algorithm = algorithm_for(kind, std::max(input.row_bytes, output.row_bytes), size);
+    return submit(comm, stream, {name, {input}, {output}, nullptr}, {algorithm}, begin, finish);
 }
 
 ncclResult_t add_message(bool sent, const void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
@@ -151,7 +267,7 @@ ncclResult_t add_message(bool sent, const void* buffer, size_t count, ncclDataTy
 
 }  // namespace
 
-ncclResult_t ncclGetVersion(int* version) { return *version = NCCL_VERSION_CODE, ncclSuccess; }
+ncclResult_t ncclGetVersion(int* code) { return *code = version(), ncclSuccess; }
 
 const char* ncclGetErrorString(ncclResult_t result) {
     return result == ncclRemoteError ? "remote process exited or there was a network error" : "unknown result code";
@@ -168,77 +284,76 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int size, ncclUniqueId id, int rank, ncclConfig_t* config) {
     ENTER(ncclResult_t);
-    STAND_IN_REQUIRE(is_non_blocking_default(config), "the configuration is not nccl.h's default with blocking = 0");
     STAND_IN_REQUIRE(in_primary_context(__func__), "NCCL works in the primary context, but another is current");
-    count("creations");
-    auto comm = std::make_shared<ncclComm>();
-    comm->group = std::make_shared<Group>(id.internal, rank, size);
-    comm->device = current_device(__func__);
-    Bytes device{char(comm->device)};
-    comm->pending = [group = comm->group, devices = Transfer::all_gather(comm->group, "init", device)]() mutable {
-        if (!group->try_join() || !devices.step()) return ncclInProgress;
+    Entered comm(*handle = communicators.add(configured(config, current_device(__func__))), __func__);
+    return run(comm, [=, comm = comm.comm.get()] {
+        if (!form(*comm, id.internal, rank, size, *comm->family)) return ncclInternalError;
+        Transfer devices = Transfer::all_gather(comm->bootstrap, "init", {char(comm->device)});
+        if (!comm->family->await([&] { return devices.step(); })) return ncclInternalError;
         std::set<Bytes> distinct;
-        for (int peer = 0; peer < group->size; peer++) distinct.insert(devices.received(peer));
-        return int(distinct.size()) == group->size || getenv("NCCL_HOSTID") ? ncclSuccess : ncclInvalidUsage;
-    };
-    *handle = communicators.add(comm);
-    return ncclInProgress;
+        for (int peer = 0; peer < size; peer++) distinct.insert(devices.received(peer));
+        return int(distinct.size()) == size || getenv("NCCL_HOSTID") ? ncclSuccess : ncclInvalidUsage;
+    });
 }
 
-// The child is written only when the parent is no longer in progress.
+// The child is written only when it is complete.
 ncclResult_t ncclCommSplit(ncclComm_t handle, int color, int key, ncclComm_t* result, ncclConfig_t* config) {
     ENTER(ncclResult_t);
-    STAND_IN_REQUIRE(is_non_blocking_default(config), "the configuration is not nccl.h's default with blocking = 0");
     Entered parent(handle, __func__);
-    count("creations");
-    auto child = std::make_shared<ncclComm>();
-    child->device = parent->device;
-    auto group = parent->group;
-    std::string name = group->name + "." + std::to_string(++parent->splits) + "." + std::to_string(color);
-    check_host_exclusive(group.get(), __func__);
+    auto child = configured(config, parent->device);
+    if (parent->split_share) child->family = parent->family;
+    std::string name = parent->group->name + "." + std::to_string(++parent->splits) + "." + std::to_string(color);
+    check_host_exclusive(parent->group.get(), __func__);
     *result = nullptr;
-    parent->pending = [=, choices = Transfer::all_gather(group, "split", {char(color), char(key)})]() mutable {
-        if (!choices.step()) return ncclInProgress;
+    return run(parent, [=, parent = parent.comm.get()] {
+        Transfer choices = Transfer::all_gather(parent->bootstrap, "split", {char(color), char(key)});
+        if (!parent->family->await([&] { return choices.step(); })) return ncclInternalError;
         int rank = 0, size = 0;
-        for (int peer = 0; peer < group->size && !child->group; peer++) {
+        for (int peer = 0; peer < parent->group->size; peer++) {
             const Bytes& choice = choices.received(peer);
             size += choice[0] == color;
-            rank += choice[0] == color && std::pair<int, int>(choice[1], peer) < std::pair(key, group->rank);
+            rank += choice[0] == color && std::pair<int, int>(choice[1], peer) < std::pair(key, parent->group->rank);
         }
-        if (!child->group) child->group = std::make_shared<Group>(name, rank, size);
-        if (!child->group->try_join()) return ncclInProgress;
-        child->pending = [] { return ncclSuccess; };
+        if (!form(*child, name, rank, size, *parent->family)) return ncclInternalError;
         *result = communicators.add(child);
         return ncclSuccess;
-    };
-    return ncclInProgress;
+    });
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t handle, ncclResult_t* state) {
     Entered comm(handle, __func__, false);
     *state = ncclResult_t(enter(__func__));
-    if (*state == ncclSuccess && comm->pending) *state = comm->pending();
-    if (*state == ncclSuccess) comm->pending = nullptr;
+    if (*state == ncclSuccess) *state = comm->state;
     return ncclSuccess;
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t handle) {
-    Entered(handle, __func__)->pending = [] { return ncclSuccess; };
-    return ncclInProgress;
+    Entered comm(handle, __func__);
+    return run(comm, [] { return ncclSuccess; });
+}
+
+// Until its graphs die they can be replayed. After an abort their kernels quit at once, and nothing reports it.
+static ncclResult_t reclaim(ncclComm_t handle, Entered& comm) {
+    if (comm->job.joinable()) comm->job.join();
+    if (owner_of_threads_job == comm.comm.get()) owner_of_threads_job = nullptr;
+    while (comm->graphs.use_count() > 1) std::this_thread::sleep_for(2ms);
+    return communicators.remove(handle), ncclSuccess;
 }
 
 ncclResult_t ncclCommDestroy(ncclComm_t handle) {
-    check_host_exclusive(Entered(handle, __func__)->group.get(), __func__);
-    return communicators.remove(handle), ncclSuccess;
+    Entered comm(handle, __func__);
+    check_host_exclusive(comm->group.get(), __func__);
+    return reclaim(handle, comm);
 }
 
+// It frees the communicator, so no other thread may be inside a call with it.
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
     ENTER(ncclResult_t);
     Entered comm(handle, __func__, false);
-    comm->group->abort();
-    // Until its graphs die they can be replayed: their kernels quit at once, and nothing reports it.
-    while (comm->graphs.use_count() > 1) std::this_thread::sleep_for(std::chrono::milliseconds(2));
-    return communicators.remove(handle), ncclSuccess;
+    STAND_IN_REQUIRE(version() >= 21900 || comm->state != ncclInProgress || owner_of_threads_job == comm.comm.get(),
+                     "NCCL 2.18 frees a communicator under the job of another thread");
+    comm->family->abort();
+    return reclaim(handle, comm);
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
@@ -284,6 +399,7 @@ ncclResult_t ncclGroupEnd() {
     std::vector<Message> messages = std::exchange(grouped, {});
     if (messages.empty()) return ncclSuccess;
     Work work{"ncclSend or ncclRecv", {}, {}, nullptr};
+    std::vector<Connection> needed;
     for (const Message& message : messages) {
         STAND_IN_REQUIRE(message.comm == messages[0].comm && message.stream == messages[0].stream,
                          "groups over several communicators or streams are not modelled");
@@ -291,6 +407,9 @@ ncclResult_t ncclGroupEnd() {
             STAND_IN_REQUIRE(message.sent || &other == &message || !other.region.overlaps(message.region),
                              "a buffer that a group receives into overlaps another");
         (message.sent ? work.reads : work.writes).push_back(message.region);
+        std::string peer = std::to_string(message.peer);
+        needed.push_back(message.sent ? Connection{"to " + peer, {message.peer}, {}, kSendBytes}
+                                      : Connection{"from " + peer, {}, {message.peer}, kReceiveBytes});
     }
     Entered comm(messages[0].comm, __func__);
     auto begin = [messages, group = comm->group] {
@@ -304,5 +423,5 @@ ncclResult_t ncclGroupEnd() {
     auto finish = [targets = work.writes](const Transfer& transfer) {
         for (size_t index = 0; index < targets.size(); index++) write_bytes(targets[index], transfer.received(index));
     };
-    return submit(comm, messages[0].stream, work, begin, finish);
+    return submit(comm, messages[0].stream, work, needed, begin, finish);
 }

@@ -2,6 +2,8 @@
 //!
 //! cuBLASLt is column-major, where our `out = a b` reads `out' = b' a'`. So its A is our `b`, and its B our `a`.
 
+mod preload;
+
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 use std::ffi::{c_int, c_void};
@@ -27,6 +29,7 @@ use cudarc::cublaslt::sys::{
 };
 
 use crate::api::{Blas, HeuristicResult, call};
+pub(crate) use preload::Gemm;
 
 /// How many of cuBLASLt's suggestions a tuner may choose from.
 pub(crate) const ALGORITHMS: u32 = 4;
@@ -199,6 +202,49 @@ impl Descriptors {
             .bias
             .map_or(Ok(()), |bias| self.set(blas, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.ptr))
     }
+
+    /// # Safety
+    ///
+    /// These describe `matmul`. Its operands, the workspace of the tuning's size and the stream are valid until it
+    /// has ended.
+    unsafe fn launch(
+        &self,
+        blas: &Blas,
+        handle: &Handle<cublasLtContext>,
+        algorithm: &cublasLtMatmulAlgo_t,
+        matmul: &Matmul,
+        (workspace, tuning): (*mut u8, Tuning),
+        stream: Stream,
+    ) -> Result<()> {
+        self.set_bias(blas, matmul)?;
+        let (alpha, beta) = (matmul.scale, f32::from(matmul.accumulate));
+        let [a, b, d] = self.layouts.each_ref().map(|layout| layout.raw);
+        let out = matmul.out.ptr.cast();
+        // SAFETY: the caller's promise.
+        unsafe {
+            call!(
+                blas,
+                cublasLtMatmul(
+                    handle.raw,
+                    self.operation.raw,
+                    (&raw const alpha).cast(),
+                    matmul.b.ptr.cast(),
+                    a,
+                    matmul.a.ptr.cast(),
+                    b,
+                    (&raw const beta).cast(),
+                    out,
+                    d,
+                    out,
+                    d,
+                    algorithm,
+                    workspace.cast(),
+                    tuning.workspace_bytes,
+                    stream.as_raw().cast(),
+                )
+            )
+        }
+    }
 }
 
 struct Prepared {
@@ -209,12 +255,14 @@ struct Prepared {
 pub(crate) struct Products {
     /// `None` where cuBLASLt has no algorithm.
     shapes: HashMap<Shape, Option<Prepared>>,
+    /// The most rows for which each has its kernels loaded.
+    preloaded: HashMap<Gemm, usize>,
     handle: Handle<cublasLtContext>,
     blas: Arc<Blas>,
 }
 
-/// Turns "not supported" into `None`.
-fn if_supported<T>(result: Result<T>) -> Result<Option<T>> {
+/// Turns a refusal into `None`.
+fn if_accepted<T>(result: Result<T>) -> Result<Option<T>> {
     result
         .map(Some)
         .or_else(|error| if error.kind() == ErrorKind::Unsupported { Ok(None) } else { Err(error) })
@@ -224,7 +272,7 @@ impl Products {
     pub(crate) fn new(blas: &Arc<Blas>) -> Result<Self> {
         // SAFETY: it writes one handle.
         let handle = Handle::new(|raw| unsafe { call!(blas, cublasLtCreate(raw)) }, blas.cublasLtDestroy)?;
-        Ok(Self { shapes: HashMap::new(), handle, blas: blas.clone() })
+        Ok(Self { shapes: HashMap::new(), preloaded: HashMap::new(), handle, blas: blas.clone() })
     }
 
     /// Queues `matmul` and returns true, or returns false if cuBLASLt has no algorithm for it.
@@ -244,63 +292,52 @@ impl Products {
             self.shapes.clear();
         }
         let (blas, handle) = (&*self.blas, &self.handle);
+        let refused = || {
+            // A bias or a batch is tried again without, which costs little.
+            if matmul.epilogue.is_none() && matmul.batch.count == 1 {
+                let ((m, k, n), dtype) = (matmul.extents(), matmul.a.dtype);
+                tracing::warn!(
+                    "cuBLASLt refuses a {m}x{k}x{n} product of {dtype}; a far slower kernel computes it"
+                );
+            }
+            None
+        };
         let slot = match self.shapes.entry(Shape::of(matmul, tuning)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                let prepared = if_supported(prepare(blas, handle, entry.key(), matmul))?;
-                if prepared.is_none() {
-                    tracing::warn!("cuBLASLt has no algorithm for {matmul:?}; a slower way is taken");
-                }
-                entry.insert(prepared)
+                let descriptors = Descriptors::new(blas, entry.key())?;
+                let chosen =
+                    suggest(blas, handle, &descriptors, entry.key(), matmul, tuning.algorithm + 1)?.pop();
+                entry.insert(chosen.map(|algorithm| Prepared { descriptors, algorithm }).or_else(refused))
             }
         };
         let Some(Prepared { descriptors, algorithm }) = slot else { return Ok(false) };
-        descriptors.set_bias(blas, matmul)?;
-        let (alpha, beta) = (matmul.scale, f32::from(matmul.accumulate));
-        let [a, b, d] = descriptors.layouts.each_ref().map(|layout| layout.raw);
-        let out = matmul.out.ptr.cast();
         // SAFETY: the descriptors are those of these operands, which the caller vouches for.
-        let launched = unsafe {
-            call!(
-                blas,
-                cublasLtMatmul(
-                    handle.raw,
-                    descriptors.operation.raw,
-                    (&raw const alpha).cast(),
-                    matmul.b.ptr.cast(),
-                    a,
-                    matmul.a.ptr.cast(),
-                    b,
-                    (&raw const beta).cast(),
-                    out,
-                    d,
-                    out,
-                    d,
-                    algorithm,
-                    workspace.cast(),
-                    tuning.workspace_bytes,
-                    stream.as_raw().cast(),
-                )
-            )
-        };
-        Ok(if_supported(launched)?.is_some())
+        let launched =
+            unsafe { descriptors.launch(blas, handle, algorithm, matmul, (workspace, tuning), stream) };
+        if if_accepted(launched)?.is_none() {
+            *slot = refused();
+        }
+        Ok(slot.is_some())
     }
 }
 
-fn prepare(
+/// Up to `wanted` algorithms, the best first. There are none if cuBLASLt refuses the shape.
+fn suggest(
     blas: &Blas,
     handle: &Handle<cublasLtContext>,
+    descriptors: &Descriptors,
     shape: &Shape,
     matmul: &Matmul,
-) -> Result<Prepared> {
-    let descriptors = Descriptors::new(blas, shape)?;
+    wanted: u32,
+) -> Result<Vec<cublasLtMatmulAlgo_t>> {
     // The heuristic reads the bias's alignment from its address.
     descriptors.set_bias(blas, matmul)?;
     let [a, b, d] = descriptors.layouts.each_ref().map(|layout| layout.raw);
     let (mut results, mut found) = ([HeuristicResult::EMPTY; ALGORITHMS as usize], 0);
-    let wanted = (shape.tuning.algorithm + 1).min(ALGORITHMS) as c_int;
+    let wanted = wanted.min(ALGORITHMS) as c_int;
     // SAFETY: the handles are live, the attributes have these types, and at most `wanted` results are written.
-    unsafe {
+    let asked = unsafe {
         let create = |raw| call!(blas, cublasLtMatmulPreferenceCreate(raw));
         let preference = Handle::new(create, blas.cublasLtMatmulPreferenceDestroy)?;
         let setter = blas.cublasLtMatmulPreferenceSetAttribute;
@@ -338,12 +375,15 @@ fn prepare(
                 results,
                 &mut found
             )
-        )?;
-    }
-    match results.iter().take(found as usize).rfind(|result| result.status == 0) {
-        Some(result) => Ok(Prepared { descriptors, algorithm: result.algorithm }),
-        None => Err(Error::unsupported("cuBLASLt suggests no algorithm")),
-    }
+        )
+    };
+    let found = if_accepted(asked)?.map_or(0, |()| found as usize);
+    Ok(results
+        .iter()
+        .take(found)
+        .filter(|result| result.status == 0)
+        .map(|result| result.algorithm)
+        .collect())
 }
 
 #[cfg(test)]

@@ -1,0 +1,143 @@
+//! Loads the kernels that cuBLASLt will pick for a linear, at any number of rows.
+//!
+//! CUDA loads a kernel on its first launch, which can wait for all work on the GPU. So each algorithm that the
+//! heuristic suggests is launched once, on a small product in the call's workspace.
+
+use std::collections::HashSet;
+use std::ptr;
+
+use coc_core::queue::Queue;
+use coc_core::{Activation, DType, Epilogue, Matmul, Matrix, Result};
+use cudarc::cublaslt::sys::cublasLtMatmulAlgo_t;
+use cudarc::cublaslt::sys::cublasLtMatmulAlgoConfigAttributes_t::{
+    CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING,
+    CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, CUBLASLT_ALGO_CONFIG_ID, CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID,
+    CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, CUBLASLT_ALGO_CONFIG_STAGES_ID, CUBLASLT_ALGO_CONFIG_TILE_ID,
+};
+
+use super::{ALGORITHMS, Descriptors, Products, Shape, Tuning, if_accepted, suggest};
+use crate::api::{Blas, call};
+use crate::gpu::Gpu;
+
+const ALIGNMENT: usize = 256;
+/// A longer extent is cut to about this for the launch.
+const LAUNCHED_EXTENT: usize = 1024;
+
+/// A product of packed, aligned operands, but for its rows.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Gemm {
+    pub(crate) dtype: DType,
+    pub(crate) out_dtype: DType,
+    pub(crate) k: usize,
+    pub(crate) n: usize,
+    pub(crate) b_transposed: bool,
+    pub(crate) has_bias: bool,
+    pub(crate) tuning: Tuning,
+}
+
+/// A small extent that is as aligned as `extent`, so that the same kernel serves it.
+fn shortened(extent: usize) -> usize {
+    extent.min(LAUNCHED_EXTENT + extent % ALIGNMENT)
+}
+
+/// Every count up to 512, and from there steps of under half a percent, which are finer than any kernel's range.
+fn sampled_rows(after: usize, most: usize) -> impl Iterator<Item = usize> {
+    let next = move |&rows: &usize| (rows < most).then(|| most.min(rows + (rows / 256).max(1)));
+    std::iter::successors(next(&after), next)
+}
+
+impl Gemm {
+    /// The bytes of the inputs, which share their memory, and of the output, for any launch of up to `rows` rows.
+    fn launch_bytes(&self, rows: usize) -> (usize, usize) {
+        let (m, k, n) = (rows.min(LAUNCHED_EXTENT + ALIGNMENT), shortened(self.k), shortened(self.n));
+        ((m.max(n) * k * self.dtype.size()).next_multiple_of(ALIGNMENT), m * n * self.out_dtype.size())
+    }
+
+    fn at(&self, (m, k, n): (usize, usize, usize), inputs: *mut u8, output: *mut u8) -> Matmul {
+        let input = |rows, cols| Matrix::packed(inputs, self.dtype, rows, cols);
+        let b = if self.b_transposed { input(n, k) } else { input(k, n) };
+        Matmul {
+            epilogue: Epilogue { bias: self.has_bias.then(|| input(1, n)), activation: Activation::None },
+            ..Matmul::new(input(m, k), b, self.b_transposed, Matrix::packed(output, self.out_dtype, m, n))
+        }
+    }
+}
+
+/// The attributes that tell one kernel from another.
+fn kernel_of(blas: &Blas, algorithm: &cublasLtMatmulAlgo_t) -> Result<[u32; 8]> {
+    let attributes = [
+        (CUBLASLT_ALGO_CONFIG_ID, 4),
+        (CUBLASLT_ALGO_CONFIG_TILE_ID, 4),
+        (CUBLASLT_ALGO_CONFIG_STAGES_ID, 4),
+        (CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, 4),
+        (CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING, 4),
+        (CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, 4),
+        (CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID, 2),
+        (CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, 2),
+    ];
+    let mut values = [0; 8];
+    for ((attribute, bytes), value) in attributes.into_iter().zip(&mut values) {
+        let value = ptr::from_mut(value).cast();
+        // SAFETY: it writes at most `bytes` of the value's four, and their number.
+        unsafe {
+            call!(blas, cublasLtMatmulAlgoConfigGetAttribute(algorithm, attribute, value, bytes, &mut 0))?
+        };
+    }
+    Ok(values)
+}
+
+impl Products {
+    /// Loads the kernels of `gemm` at up to `rows` rows, for each algorithm that a tuner may pick. Returns the most
+    /// rows, among those not seen before, for which cuBLASLt has none; else 0.
+    pub(crate) fn preload(&mut self, gemm: Gemm, rows: usize, queue: &mut Queue<Gpu>) -> Result<usize> {
+        let done = self.preloaded.get(&gemm).copied().unwrap_or(0);
+        if rows <= done {
+            return Ok(0);
+        }
+        let (blas, handle) = (&*self.blas, &self.handle);
+        let (tuning, (input_bytes, output_bytes)) = (gemm.tuning, gemm.launch_bytes(rows));
+        let workspace = queue.scratch(tuning.workspace_bytes)?;
+        let (inputs, stream) = (queue.workspace(input_bytes + output_bytes)?, queue.stream());
+        let describe = |extents| {
+            let matmul = gemm.at(extents, inputs, inputs.wrapping_add(input_bytes));
+            let shape = Shape::of(&matmul, tuning);
+            Descriptors::new(blas, &shape).map(|descriptors| (matmul, shape, descriptors))
+        };
+        let (mut loaded, mut refused) = (HashSet::new(), 0);
+        for m in sampled_rows(done, rows) {
+            // The heuristic reads no operand, so this product need not fit that memory.
+            let (matmul, shape, descriptors) = describe((m, gemm.k, gemm.n))?;
+            let suggested = suggest(blas, handle, &descriptors, &shape, &matmul, ALGORITHMS)?;
+            if suggested.is_empty() {
+                refused = m;
+            }
+            for algorithm in &suggested {
+                let kernel = kernel_of(blas, algorithm)?;
+                if loaded.contains(&kernel) {
+                    continue;
+                }
+                let (small, _, descriptors) = describe([m, gemm.k, gemm.n].map(shortened).into())?;
+                // SAFETY: the queue keeps both areas and the stream until the work has ended, and their contents
+                // do not matter.
+                let launched = unsafe {
+                    descriptors.launch(blas, handle, algorithm, &small, (workspace, tuning), stream)
+                };
+                loaded.extend(if_accepted(launched)?.map(|()| kernel));
+            }
+        }
+        self.preloaded.insert(gemm, rows);
+        Ok(refused)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::sampled_rows;
+
+    #[test]
+    fn rows_are_sampled_closely_up_to_the_last_and_boundedly_for_any_count() {
+        assert_eq!(Vec::from_iter(sampled_rows(2, 5)), [3, 4, 5]);
+        let rows = Vec::from_iter(sampled_rows(0, 1 << 31));
+        assert!(rows.len() < 5000 && rows[511] == 512 && rows.last() == Some(&(1 << 31)), "{}", rows.len());
+    }
+}

@@ -1,0 +1,69 @@
+//! What `reserve` connects and loads: all that later calls need, and no more.
+
+use coc_ops::{Activation, DType, Linear, Op, Reduction};
+
+use crate::job::Job;
+use crate::support::{alone, cuda, growth, in_own_process, process_count, ranks};
+
+#[test]
+fn a_fast_all_reduce_connects_to_no_single_peer() {
+    in_own_process(&[], || {
+        ranks(8, cuda(), |ctx| Job::new(Op::MatmulAllReduce, 2).on(&ctx).reserve(&ctx, 64).unwrap());
+        // One algorithm serves all these sizes. A connection to a peer takes as much again.
+        assert_eq!(process_count(c"connection bytes") / 8, 384 << 20);
+        assert_eq!([c"ncclSend", c"ncclAllGather", c"ncclReduceScatter"].map(process_count), [0; 3]);
+    });
+}
+
+#[test]
+fn no_call_up_to_the_reserved_size_connects() {
+    in_own_process(&[], || {
+        let cases = Op::FUSED[1..].iter().map(|&op| (op, Reduction::Fast));
+        for (op, reduction) in cases.chain([(Op::MatmulAllReduce, Reduction::Exact)]) {
+            // The most rows pass 1 MiB by little, and only there is the last algorithm taken.
+            let (k, n) = if op.sums() { (8, 4096) } else { (4096, 8) };
+            let is_2d = op == Op::AllGatherMatmulReduceScatter;
+            let rows = if is_2d { [132, 2, 6, 40] } else { [132, 5, 8, 40] };
+            ranks(4, cuda().reduction(reduction), |ctx| {
+                let mut all = rows.map(|m| Job { k, n, ..Job::new(op, m) }.on(&ctx));
+                all[0].reserve(&ctx, rows[0]).and_then(|()| ctx.barrier()).unwrap();
+                let connections = process_count(c"connections");
+                ctx.barrier().unwrap();
+                for operands in &mut all {
+                    let calls = [c"ncclAllReduce", c"ncclAllGather", c"ncclReduceScatter", c"ncclSend"];
+                    let on_this_thread = growth(calls, || operands.run(&ctx).unwrap());
+                    assert_ne!(on_this_thread, [0; 4], "{op}");
+                }
+                assert_eq!(process_count(c"connections"), connections, "{op} {reduction}");
+                ctx.barrier().unwrap();
+            });
+        }
+    });
+}
+
+#[test]
+fn no_call_up_to_the_reserved_rows_loads_a_kernel() {
+    in_own_process(&[], || {
+        let ctx = alone(cuda()).unwrap();
+        let (k, n) = (2056, 16);
+        for (dtype, has_bias, activation) in [
+            (DType::BF16, false, Activation::None),
+            (DType::F16, true, Activation::None),
+            (DType::BF16, true, Activation::Relu),
+        ] {
+            let zeros = |rows, cols| ctx.zeros(dtype, &[rows, cols]).unwrap();
+            let (weight, bias) = (zeros(n, k), zeros(1, n));
+            let linear = Linear::nk(&weight).activation(activation);
+            let linear = if has_bias { linear.bias(&bias) } else { linear };
+            let reserve = |rows| ctx.reserve(Op::PureMatmul, &linear, rows).unwrap();
+            reserve(4);
+            reserve(70);
+            assert_eq!(growth([c"cublasLtMatmulAlgoGetHeuristic"], || reserve(70)), [0]);
+            for m in [1, 2, 9, 25, 70] {
+                let (input, mut output) = (zeros(m, k), zeros(m, n));
+                let run = || ctx.pure_matmul(&input, &linear, &mut output).unwrap();
+                assert_eq!(growth([c"kernel loads", c"cublasLtMatmul"], run), [0, 1], "{dtype} {m}");
+            }
+        }
+    });
+}
