@@ -235,9 +235,8 @@ impl Runtime for Gpu {
         // SAFETY: the trait's condition.
         unsafe { call!(self.driver, cuStreamGetCtx(raw_stream(stream), &mut context))? };
         // SAFETY: the trait's condition.
-        if context == self.context
-            || (self.is_primary && unsafe { self.is_green(raw_stream(stream), context)? })
-        {
+        let is_green = || unsafe { self.is_green(raw_stream(stream), context) };
+        if context == self.context || (self.is_primary && is_green()?) {
             return Ok(());
         }
         Err(Error::invalid(format!(

@@ -57,11 +57,14 @@ fn an_older_nccl_serves_several_communicators_from_one_thread() {
 
 #[test]
 fn variables_that_would_override_the_configuration_are_refused_by_name() {
-    in_process_for_each(&[("NCCL_COMM_BLOCKING", "0"), ("NCCL_COMM_SPLIT_SHARE_RESOURCES", "0")], |name| {
-        in_threads(Domain::threads(2).unwrap(), |domain| {
-            assert_error(cuda().join(domain), ErrorKind::Unavailable, &[&format!("{name}=0")]);
-        });
-    });
+    in_process_for_each(
+        &[("NCCL_COMM_BLOCKING", "0"), ("NCCL_COMM_SPLIT_SHARE_RESOURCES", "true")],
+        |name| {
+            in_threads(Domain::threads(2).unwrap(), |domain| {
+                assert_error(cuda().join(domain), ErrorKind::Unavailable, &[&format!("{name}=")]);
+            });
+        },
+    );
 }
 
 #[test]

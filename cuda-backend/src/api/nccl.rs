@@ -60,15 +60,11 @@ pub(crate) fn refuse_overrides() -> Result<()> {
         ("NCCL_COMM_BLOCKING", "start a thread for each collective, which can crash NCCL before 2.27"),
         ("NCCL_COMM_SPLIT_SHARE_RESOURCES", "leave no safe way to abort a stuck call"),
     ] {
-        // NCCL reads it with `strtoll`, in any base and up to the first stray character.
-        let is_zero = |text: &str| {
-            let digits = text.trim_start().trim_start_matches(['+', '-']);
-            let rest = digits.strip_prefix("0x").or(digits.strip_prefix("0X")).unwrap_or(digits);
-            digits.starts_with('0') && !rest.trim_start_matches('0').starts_with(|c: char| c.is_ascii_digit())
-        };
-        if env::var(name).is_ok_and(|text| is_zero(&text)) {
+        // NCCL reads any word as 0, even "true".
+        if let Some(value) = env::var_os(name).filter(|value| !value.is_empty() && value != "1") {
             return Err(Error::unavailable(format!(
-                "{name}=0 would {harm}: remove it from the environment and from NCCL's configuration file"
+                "{name}={} would {harm}: remove it from the environment and from NCCL's configuration file",
+                value.to_string_lossy()
             )));
         }
     }

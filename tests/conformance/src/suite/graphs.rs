@@ -19,7 +19,7 @@ fn decode_sizes(trial: &mut Trial) -> Result<()> {
     Op::FUSED.into_iter().try_for_each(|op| replay(trial, trial.ctx, &stream, op, DECODE))
 }
 
-/// On a thread of NCCL's, this handle would name another stream.
+/// On the thread that makes NCCL's connections, this handle would name another stream.
 fn per_thread(trial: &mut Trial) -> Result<()> {
     let stream = EngineStream::per_thread(trial.ctx.device())?;
     replay(trial, trial.ctx, &stream, Op::MatmulAllReduce, DECODE)
