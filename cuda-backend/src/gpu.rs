@@ -95,6 +95,20 @@ impl Gpu {
         Ok(Self { driver, card, context, is_primary: context == primary, graphs: GraphLifetimes::default() })
     }
 
+    /// Whether the caller had another context on this card current before `with_current`.
+    fn hides_another_context(&self) -> Result<bool> {
+        let (driver, mut callers, mut device) = (&self.driver, ptr::null_mut(), -1);
+        // SAFETY: our context is on top of the thread's stack, and is put back. Each call writes one value; with no
+        // context below ours, the device stays -1.
+        unsafe {
+            call!(driver, cuCtxPopCurrent_v2(&mut ptr::null_mut()))?;
+            (driver.cuCtxGetCurrent)(&mut callers);
+            (driver.cuCtxGetDevice)(&mut device);
+            call!(driver, cuCtxPushCurrent_v2(self.context))?;
+        }
+        Ok(device == self.card.handle && callers != self.context)
+    }
+
     /// Whether `stream`, whose context is `context`, is that of a green context on this card. Such a context is a
     /// share of the primary one's multiprocessors, and has its memory and kernels.
     ///
@@ -231,6 +245,14 @@ impl Runtime for Gpu {
     }
 
     unsafe fn check_stream(&self, stream: Stream) -> Result<()> {
+        // A default stream's handle names the current context's, so ours would be unordered with the caller's.
+        if stream.as_raw().addr() <= per_thread_stream().as_raw().addr() && self.hides_another_context()? {
+            return Err(Error::invalid(format!(
+                "a default stream was given while another CUDA context than the joined one is current on {}: \
+                 join with adopt_current_context, or give a stream of the joined context or of a green one",
+                self.device()
+            )));
+        }
         let mut context = ptr::null_mut();
         // SAFETY: the trait's condition.
         unsafe { call!(self.driver, cuStreamGetCtx(raw_stream(stream), &mut context))? };

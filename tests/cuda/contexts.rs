@@ -95,6 +95,22 @@ fn a_safe_join_outlives_the_context_that_was_current() {
     }
 }
 
+#[test]
+fn the_default_stream_of_a_context_that_was_not_adopted_is_refused() {
+    create_engine_context(3);
+    let run = |builder: ContextBuilder, stream: usize| {
+        let ctx = alone(builder).unwrap();
+        let mut operands = Job::new(Op::PureMatmul, 2).on(&ctx);
+        // SAFETY: a default stream's handle is always valid.
+        operands.run(&unsafe { ctx.on_stream(Stream::from_raw(ptr::without_provenance_mut(stream))) })
+    };
+    // The null, the legacy and the per-thread stream.
+    for stream in 0..3 {
+        assert_error(run(cuda().device(3), stream), ErrorKind::InvalidArgument, &["adopt_current_context"]);
+        run(adopting().device(3), stream).and(run(cuda().device(4), stream)).unwrap();
+    }
+}
+
 fn create_green_stream(device: usize) -> Stream {
     let (mut green, mut stream) = (ptr::null_mut(), ptr::null_mut());
     // SAFETY: `cuda.h` declares them so.
