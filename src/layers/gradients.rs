@@ -13,14 +13,20 @@ use crate::{Activation, DType, Error, Linear, Result, TensorView, TensorViewMut,
 /// and replaces what was there.
 #[derive(Debug)]
 pub struct Gradients<'a> {
-    weight: TensorViewMut<'a>,
+    weight: Option<TensorViewMut<'a>>,
     bias: Option<TensorViewMut<'a>>,
 }
 
 impl<'a> Gradients<'a> {
     /// Asks for the weight's gradient.
     pub fn new(weight: impl Into<TensorViewMut<'a>>) -> Self {
-        Self { weight: weight.into(), bias: None }
+        Self { weight: Some(weight.into()), bias: None }
+    }
+
+    /// Asks for nothing, as for a frozen linear. Not part of the stable interface.
+    #[doc(hidden)]
+    pub fn none() -> Self {
+        Self { weight: None, bias: None }
     }
 
     /// Asks for the bias's too.
@@ -30,7 +36,7 @@ impl<'a> Gradients<'a> {
     }
 
     pub(super) fn views(&self) -> impl Iterator<Item = TensorView<'_>> + Clone {
-        [Some(&self.weight), self.bias.as_ref()].into_iter().flatten().map(TensorViewMut::view)
+        [self.weight.as_ref(), self.bias.as_ref()].into_iter().flatten().map(TensorViewMut::view)
     }
 
     /// With the rows and columns of `linear`'s parameters, where they were given as `[.., heads, head_dim]`.
@@ -44,7 +50,11 @@ impl<'a> Gradients<'a> {
             Ok(gradient)
         };
         Ok(Gradients {
-            weight: flatten(self.weight.reborrow(), shape(linear.parts().0))?,
+            weight: self
+                .weight
+                .as_mut()
+                .map(|it| flatten(it.reborrow(), shape(linear.parts().0)))
+                .transpose()?,
             bias: self.bias.as_mut().map(|bias| flatten(bias.reborrow(), [1, linear.n()])).transpose()?,
         })
     }
@@ -60,7 +70,7 @@ impl<'a> Gradients<'a> {
         let check = |what, view, shape| {
             expect.or_f32(view).operand(format_args!("the {what} gradient of {name}"), view, shape)
         };
-        check("weight", self.weight.view(), shape(weight))?;
+        self.weight.as_ref().map_or(Ok(()), |gradient| check("weight", gradient.view(), shape(weight)))?;
         self.bias.as_ref().map_or(Ok(()), |bias| check("bias", bias.view(), [1, linear.n()]))
     }
 
@@ -71,7 +81,7 @@ impl<'a> Gradients<'a> {
             Some(view) if in_pieces && view.dtype() != DType::F32 => (DType::F32, view.rows(), view.cols()),
             _ => (DType::F32, 0, 0),
         };
-        [sum(Some(&self.weight)), sum(self.bias.as_ref()), (dtype, usize::from(self.bias.is_some()), rows)]
+        [sum(self.weight.as_ref()), sum(self.bias.as_ref()), (dtype, usize::from(self.bias.is_some()), rows)]
     }
 
     /// Adds a piece of the rows. The last piece rounds the sums into the gradients.
@@ -85,8 +95,10 @@ impl<'a> Gradients<'a> {
     ) -> Result<()> {
         let tensors = self.scratch(input.dtype(), turn.all_rows, !(turn.first && turn.last));
         let [weight_sum, bias_sum, halves] = tensors.map(|tensor| scratch.take(tensor));
-        let product = Product::of_weight_gradient(input, grad_output, linear);
-        accumulate(kernels, product, weight_sum?, self.weight.reborrow(), turn)?;
+        if let Some(weight) = &mut self.weight {
+            let product = Product::of_weight_gradient(input, grad_output, linear);
+            accumulate(kernels, product, weight_sum?, weight.reborrow(), turn)?;
+        }
         let Some(bias) = &mut self.bias else { return Ok(()) };
         // The sum of the rows, as one product. No kernel writes ones, but the sigmoid of 0 is a half.
         let mut halves = halves?.slice_cols(0..input.rows())?;

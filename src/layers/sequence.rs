@@ -90,17 +90,32 @@ impl<'c> SequenceParallel<'c> {
         grad_input: impl Into<TensorViewMut<'a>>,
         gradients: &mut [Gradients],
     ) -> Result<()> {
-        let (ctx, input, grad_input) = (self.ctx, input.into(), grad_input.into());
-        let rows = grad_outputs.first().map_or(0, TensorView::rows);
+        self.leading_gradients(input.into(), linears, grad_outputs, Some(grad_input.into()), gradients)
+    }
+
+    /// The same, computing only the gradients that are asked for. Not part of the stable interface.
+    #[doc(hidden)]
+    pub fn leading_gradients(
+        &self,
+        input: TensorView,
+        linears: &[Linear],
+        grad_outputs: &[TensorView],
+        grad_input: Option<TensorViewMut>,
+        gradients: &mut [Gradients],
+    ) -> Result<()> {
+        let (ctx, rows) = (self.ctx, grad_outputs.first().map_or(0, TensorView::rows));
+        let input_gradient = grad_input.as_ref().map(TensorViewMut::view);
         let prepare = || {
             let expect = Expect::like(ctx, input);
             check_counts(linears.len(), "output gradients", grad_outputs.len())?;
             check_counts(linears.len(), "parameter gradients", gradients.len())?;
-            for block in [input, grad_input.view()] {
+            for block in [input].into_iter().chain(input_gradient) {
                 grad_outputs.iter().try_for_each(|all| block.check_divided_dimension(all))?;
             }
             self.check_block(expect, "the input", input, rows, input.cols())?;
-            self.check_block(expect, "the input gradient", grad_input.view(), rows, input.cols())?;
+            if let Some(gradient) = input_gradient {
+                self.check_block(expect, "the input gradient", gradient, rows, input.cols())?;
+            }
             for (index, linear) in linears.iter().enumerate() {
                 expect.linear(ctx, format_args!("linear {index}"), linear, input.cols())?;
                 expect.operand(
@@ -111,26 +126,38 @@ impl<'c> SequenceParallel<'c> {
                 gradients[index].check(expect, format_args!("linear {index}"), linear)?;
             }
             let read = linears.iter().flat_map(parameters).chain(grad_outputs.iter().copied()).chain([input]);
-            check_disjoint(gradients.iter().flat_map(Gradients::views).chain([grad_input.view()]), read)?;
+            check_disjoint(gradients.iter().flat_map(Gradients::views).chain(input_gradient), read)?;
             ctx.scratch(gradients.iter().flat_map(|gradients| gradients.scratch(input.dtype(), rows, true)))
         };
         let plain = linears.len() == 1 && self.rows_per_unit(rows) == 1;
         let op = if plain { Op::MatmulReduceScatter } else { Op::ReduceScatterWith };
         let mut scratch = prepare().map_err(|error| ctx.decline(op, error))?;
-        if plain {
-            ctx.matmul_reduce_scatter(
+        let gathers = gradients.iter().flat_map(Gradients::views).next().is_some();
+        if !gathers || grad_input.is_none() {
+            // A rank that left out another collective than its peers would pair the rest with a later call.
+            let left_out = if gathers { "the input's gradient" } else { "the weights' gradients" };
+            ctx.agree("leading_backward", format_args!("without {left_out}"), Ok(()))?;
+        }
+        match grad_input {
+            None => {}
+            Some(grad_input) if plain => ctx.matmul_reduce_scatter(
                 grad_outputs[0],
                 &transposed(&linears[0]).uneven(self.uneven),
                 grad_input,
-            )?;
-        } else {
-            self.scatter(rows, grad_input, |kernels, range, mut partial| {
-                linears.iter().zip(grad_outputs).enumerate().try_for_each(|(index, (linear, grad))| {
-                    let product = Product::of_linear(grad.slice_rows(range.clone())?, &transposed(linear));
-                    kernels.multiply(Product { accumulate: index > 0, ..product }, partial.reborrow())
-                })
-            })?;
-            self.count(Op::MatmulReduceScatter, rows, linears);
+            )?,
+            Some(grad_input) => {
+                self.scatter(rows, grad_input, |kernels, range, mut partial| {
+                    linears.iter().zip(grad_outputs).enumerate().try_for_each(|(index, (linear, grad))| {
+                        let product =
+                            Product::of_linear(grad.slice_rows(range.clone())?, &transposed(linear));
+                        kernels.multiply(Product { accumulate: index > 0, ..product }, partial.reborrow())
+                    })
+                })?;
+                self.count(Op::MatmulReduceScatter, rows, linears);
+            }
+        }
+        if !gathers {
+            return Ok(());
         }
         self.gather(input, rows, |kernels, range, piece, turn| {
             let mut sums = scratch.pieces();
@@ -140,7 +167,9 @@ impl<'c> SequenceParallel<'c> {
             }
             Ok(())
         })?;
-        self.count(Op::AllGatherMatmul, rows, linears);
+        for (linear, _) in linears.iter().zip(gradients).filter(|(_, it)| it.views().next().is_some()) {
+            self.count(Op::AllGatherMatmul, rows, &[*linear]);
+        }
         Ok(())
     }
 
@@ -190,32 +219,49 @@ impl<'c> SequenceParallel<'c> {
         linear: &Linear<'a>,
         grad_output: impl Into<TensorView<'a>>,
         grad_input: impl Into<TensorViewMut<'a>>,
+        gradients: Gradients,
+    ) -> Result<()> {
+        self.trailing_gradients(input.into(), linear, grad_output.into(), Some(grad_input.into()), gradients)
+    }
+
+    /// The same, computing only the gradients that are asked for. Not part of the stable interface.
+    #[doc(hidden)]
+    pub fn trailing_gradients(
+        &self,
+        input: TensorView,
+        linear: &Linear,
+        grad_output: TensorView,
+        mut grad_input: Option<TensorViewMut>,
         mut gradients: Gradients,
     ) -> Result<()> {
-        let (ctx, input, grad_output) = (self.ctx, input.into(), grad_output.into());
-        let (rows, mut grad_input) = (input.rows(), grad_input.into());
+        let (ctx, rows, input_gradient) =
+            (self.ctx, input.rows(), grad_input.as_ref().map(TensorViewMut::view));
         let prepare = || {
             let expect = Expect::like(ctx, input);
             expect.operand("the input", input, shape(input))?;
             expect.linear(ctx, "the linear", linear, input.cols())?;
-            [input, grad_input.view()]
+            [input]
                 .iter()
+                .chain(&input_gradient)
                 .try_for_each(|all| all.check_divided_dimension(&grad_output))?;
             self.check_block(expect, "the output gradient", grad_output, rows, linear.n())?;
-            expect.operand("the input gradient", grad_input.view(), shape(input))?;
+            input_gradient.map_or(Ok(()), |view| expect.operand("the input gradient", view, shape(input)))?;
             gradients.check(expect, "the linear", linear)?;
             let read = parameters(linear).chain([input, grad_output]);
-            check_disjoint(gradients.views().chain([grad_input.view()]), read)?;
+            check_disjoint(gradients.views().chain(input_gradient), read)?;
             ctx.scratch(gradients.scratch(input.dtype(), rows, true))
         };
         let mut scratch = prepare().map_err(|error| ctx.decline(Op::AllGatherWith, error))?;
         self.gather(grad_output, rows, |kernels, range, piece, turn| {
-            let target = grad_input.reborrow().slice_rows(range.clone())?;
-            kernels.multiply(Product::of_linear(piece, &transposed(linear)), target)?;
+            if let Some(grad_input) = &mut grad_input {
+                let target = grad_input.reborrow().slice_rows(range.clone())?;
+                kernels.multiply(Product::of_linear(piece, &transposed(linear)), target)?;
+            }
             let rows = Rows { input: input.slice_rows(range)?, grad_output: piece };
             gradients.add(kernels, &mut scratch.pieces(), rows, linear, turn)
         })?;
-        self.count(Op::AllGatherMatmul, rows, &[*linear; 2]);
+        let products = usize::from(grad_input.is_some()) + gradients.views().take(1).count();
+        self.count(Op::AllGatherMatmul, rows, &[*linear; 2][..products]);
         Ok(())
     }
 
