@@ -49,8 +49,13 @@ impl Context {
         let (winner, tuning) = trial.contest(&rivals)?;
         self.forget_plans(op, || shared.mode.tuned.set(&trial.problem, &*shared.link, winner))?;
         let saves = self.rank() == 0 || op == Op::PureMatmul;
-        let saved_to = saves.then(|| shared.mode.tuned.save(&trial.problem, &*shared.link, winner)).flatten();
-        Ok(Tuning { saved_to, ..tuning })
+        let saved = saves.then(|| shared.mode.tuned.save(&trial.problem, &*shared.link, winner)).transpose();
+        let mut reason = saved.clone().err().unwrap_or_default();
+        if op != Op::PureMatmul {
+            reason = String::from_utf8_lossy(&trial.ctx.all_gather_bytes(reason.as_bytes())?[0]).into_owned();
+        }
+        let save_error = (!reason.is_empty()).then_some(reason);
+        Ok(Tuning { saved_to: saved.ok().flatten(), save_error, ..tuning })
     }
 
     /// The backend's choices but the cost model's own, which could only win by noise.
@@ -195,6 +200,7 @@ impl<'a> Trial<'a> {
             candidates: candidates.len(),
             rejected,
             saved_to: None,
+            save_error: None,
         };
         Ok((candidates[winner], tuning))
     }

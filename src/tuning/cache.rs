@@ -5,9 +5,10 @@
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, thread};
 
+use coc_core::Stopwatch;
 use serde_json::{Map, Value, json};
 
 /// It is in the file's name too, so that releases with different formats never overwrite each other.
@@ -99,11 +100,11 @@ impl Cache {
 
     fn lock(&self, patience: Duration) -> io::Result<File> {
         let lock = File::options().create(true).append(true).open(self.file().with_extension("lock"))?;
-        let deadline = Instant::now() + patience;
+        let mut stopwatch = Stopwatch::start();
         loop {
             match lock.try_lock() {
                 Ok(()) => return Ok(lock),
-                Err(TryLockError::WouldBlock) if Instant::now() < deadline => thread::sleep(LOCK_RETRY),
+                Err(TryLockError::WouldBlock) if stopwatch.elapsed() < patience => thread::sleep(LOCK_RETRY),
                 Err(TryLockError::WouldBlock) => {
                     return Err(io::Error::other(format!("another process held its lock for {patience:?}")));
                 }

@@ -34,6 +34,8 @@ pub struct Tuning {
     pub rejected: Vec<String>,
     /// The cache file, on the rank that saved the choice there. Failing to is a warning, not an error.
     pub saved_to: Option<PathBuf>,
+    /// Why the choice could not be saved, on all ranks that tuned. It is used all the same.
+    pub save_error: Option<String>,
 }
 
 /// The tuned plans. Those of the communicating ops are the same on all ranks.
@@ -114,20 +116,25 @@ impl Tuned {
         };
     }
 
-    /// Returns the file, or warns. It gives up well before the peers would take this rank for late.
-    pub fn save(&self, problem: &Problem, link: &dyn Link, choice: Option<Choice>) -> Option<PathBuf> {
-        let Some(cache) = &self.cache else {
-            tracing::warn!("the tuned plan is not saved: there is no cache folder; set COC_CACHE_DIR");
-            return None;
+    /// Returns the file, or why not. It gives up well before the peers would take this rank for late.
+    pub fn save(
+        &self,
+        problem: &Problem,
+        link: &dyn Link,
+        choice: Option<Choice>,
+    ) -> Result<PathBuf, String> {
+        let save = |cache: &Cache| {
+            let (file, patience) = (cache.file(), link.timeout() / 2);
+            match cache.insert(&self.machine.key(), &self.key(problem, link), encode(choice), patience) {
+                Ok(()) => Ok(file),
+                Err(error) => {
+                    Err(format!("the tuned plan is not saved to the cache {}: {error}", file.display()))
+                }
+            }
         };
-        let saved =
-            cache.insert(&self.machine.key(), &self.key(problem, link), encode(choice), link.timeout() / 2);
-        saved
-            .inspect_err(|error| {
-                tracing::warn!("the tuned plan is not saved to {}: {error}", cache.file().display())
-            })
-            .ok()?;
-        Some(cache.file())
+        let no_folder =
+            || Err("the tuned plan is not saved: there is no cache folder; set COC_CACHE_DIR".into());
+        self.cache.as_ref().map_or_else(no_folder, save).inspect_err(|reason| tracing::warn!("{reason}"))
     }
 }
 
