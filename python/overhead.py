@@ -15,10 +15,12 @@ def main() -> None:
     torch.set_num_threads(1)
     ctx = coc_ops.Context.from_env(threads=1)
     x, w, output = torch.ones(1, 8), torch.ones(8, 16), torch.empty(1, 16)
+    parameter, tracked = torch.nn.Parameter(w), torch.empty(1, 16)
     arrays = x.numpy(), w.numpy(), output.numpy()
     calls: dict[str, Callable[[], object]] = {
         "torch.mm": lambda: torch.mm(x, w, out=output),
         "Context, PyTorch": lambda: ctx.matmul_all_reduce(x, w, output),
+        "Context, grad mode": lambda: ctx.matmul_all_reduce(x, parameter, tracked),
         "Context, NumPy": lambda: ctx.matmul_all_reduce(*arrays),
         "lcal, PyTorch": lambda: coc_ops.lcal.matmul_all_reduce(x, w, None, output, 0, 1, "0"),
     }

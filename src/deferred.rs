@@ -128,6 +128,11 @@ impl Deferred {
         self.check_open()
     }
 
+    /// Whether the domain is known to be closed. Unlike `status`, it does not count as reporting the cause.
+    pub fn has_failed(&self) -> bool {
+        self.check_open().is_err() || matches!(self.shared.get(), Some(Err(_)))
+    }
+
     /// As [`Context::abort`].
     pub fn abort(&self, reason: &str) {
         self.contexts().for_each(|context| context.abort(reason));

@@ -9,11 +9,14 @@ use pyo3::prelude::*;
 
 use crate::dlpack;
 use crate::strided::Strided;
-use crate::torch::Torch;
+use crate::torch::{Autograd, Torch};
 use crate::wait::{exception, try_wait};
 
 /// `CU_STREAM_LEGACY`, which is also DLPack's number for CUDA's default stream.
 const DEFAULT_CUDA_STREAM: usize = 1;
+
+/// The attribute that marks the exception of a call that has had its turn.
+pub const TOOK_TURN: &str = "_coc_took_turn";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
@@ -37,13 +40,27 @@ pub struct Operands<'py> {
     torch: Option<&'static Torch>,
     device: Option<(Device, &'static str)>,
     list: Vec<Operand>,
-    /// PyTorch's packed copies. Its allocator reuses their memory only behind our work on its stream.
+    /// PyTorch's tensors that are read, or their packed copies. Its allocator reuses their memory only behind our work on its stream.
     copies: Vec<Bound<'py, PyAny>>,
-    /// PyTorch's outputs, each with the packed tensor that is written in its place.
-    written: Vec<(Bound<'py, PyAny>, Option<Bound<'py, PyAny>>)>,
+    /// It is asked for at the first of PyTorch's tensors.
+    autograd: Option<Autograd>,
+    /// The tensors that are read and that autograd follows, by name.
+    sources: Vec<(&'static str, Bound<'py, PyAny>)>,
+    written: Vec<Written<'py>>,
     capsules: Vec<Bound<'py, PyAny>>,
     /// The outputs as they were given, and whether each is written through a packed tensor.
     spans: Vec<(std::ops::Range<i128>, bool)>,
+}
+
+/// An output that is PyTorch's.
+struct Written<'py> {
+    name: &'static str,
+    given: Bound<'py, PyAny>,
+    plain: Bound<'py, PyAny>,
+    /// What is written in its place.
+    packed: Option<Bound<'py, PyAny>>,
+    in_place: bool,
+    requires_grad: bool,
 }
 
 struct Operand {
@@ -59,7 +76,7 @@ pub struct Added {
     pub index: usize,
     /// Its last two extents, as the caller sees them.
     pub shape: [usize; 2],
-    is_transposed: bool,
+    pub is_transposed: bool,
 }
 
 impl Added {
@@ -78,11 +95,19 @@ impl<'py> Operands<'py> {
         self.try_add(name, object, access).map_err(|error| about(self.py, name, error))
     }
 
-    fn try_add(&mut self, name: &'static str, object: &Bound<'py, PyAny>, access: Access) -> PyResult<Added> {
+    fn try_add(&mut self, name: &'static str, given: &Bound<'py, PyAny>, access: Access) -> PyResult<Added> {
         let torch = match self.torch {
-            Some(torch) if torch.owns(object)? => Some(torch),
+            Some(torch) if torch.owns(given)? => Some(torch),
             _ => None,
         };
+        let (object, requires_grad) = match torch {
+            Some(torch) => {
+                let requires_grad = self.follow(torch, name, given, access)?;
+                (torch.plain(given)?, requires_grad)
+            }
+            None => (given.clone(), false),
+        };
+        let object = &object;
         let mut elements = match torch {
             Some(torch) => torch.describe(object)?,
             None => self.export(object, access)?,
@@ -110,13 +135,40 @@ impl<'py> Operands<'py> {
                 (elements, needs_packing) = (torch.describe(packed)?, false);
             }
             match access.writes() {
-                true => self.written.push((object.clone(), packed)),
-                false => self.copies.extend(packed),
+                true => {
+                    let (given, plain, in_place) = (given.clone(), object.clone(), access == Access::Update);
+                    self.written.push(Written { name, given, plain, packed, in_place, requires_grad });
+                }
+                false => self.copies.push(packed.unwrap_or_else(|| object.clone())),
             }
         }
         let index = self.list.iter().filter(|other| other.access.writes() == access.writes()).count();
         self.list.push(Operand { elements, access, needs_packing, packed: None });
         Ok(Added { index, shape, is_transposed })
+    }
+
+    /// Notes what autograd knows of `tensor`, and returns whether it is an output that requires grad.
+    fn follow(
+        &mut self,
+        torch: &Torch,
+        name: &'static str,
+        tensor: &Bound<'py, PyAny>,
+        access: Access,
+    ) -> PyResult<bool> {
+        let autograd = match self.autograd {
+            Some(autograd) => autograd,
+            None => *self.autograd.insert(torch.check_untraced(self.py)?),
+        };
+        if autograd.has_tangents {
+            torch.check_no_tangent(tensor)?;
+        }
+        let requires_grad = (autograd.is_recording || access.writes()) && torch.requires_grad(tensor)?;
+        if requires_grad && !access.writes() {
+            self.sources.push((name, tensor.clone()));
+        } else if requires_grad && autograd.is_recording {
+            torch.check_output(tensor)?;
+        }
+        Ok(requires_grad && access.writes())
     }
 
     fn export(&mut self, object: &Bound<'py, PyAny>, access: Access) -> PyResult<Strided> {
@@ -158,25 +210,6 @@ impl<'py> Operands<'py> {
         Err(PyValueError::new_err(fault))
     }
 
-    /// Ranks divide the flattened rows. A batch in front of the divided axis would fit in size, but be
-    /// mixed up.
-    fn check_divided_axis(&self) -> PyResult<()> {
-        let [input, ..] = &self.list[..] else { return Ok(()) };
-        let input = &input.elements.shape;
-        for output in self.list.iter().filter(|operand| operand.access == Access::Write) {
-            let output = &output.elements.shape;
-            let leading = || input.iter().zip(output).take(input.len() - 1);
-            let batch = leading().take_while(|(a, b)| a == b).map(|(extent, _)| extent).product::<usize>();
-            if input.len() == output.len() && batch > 1 && leading().filter(|(a, b)| a != b).count() == 1 {
-                return Err(PyValueError::new_err(format!(
-                    "the input is {input:?} and an output {output:?}, but ranks divide the first dimension: \
-                     the sequence must come before the batch"
-                )));
-            }
-        }
-        Ok(())
-    }
-
     fn stream(&self, device: Device) -> PyResult<Option<Stream>> {
         let current = self.torch.map_or(Ok(None), |torch| torch.current_stream(self.py, device))?;
         Ok(match device {
@@ -187,13 +220,26 @@ impl<'py> Operands<'py> {
         })
     }
 
-    fn finish(&self, succeeded: bool) -> PyResult<()> {
+    fn finish(&self, op: Op, succeeded: bool) -> PyResult<()> {
         let Some(torch) = self.torch else { return Ok(()) };
-        self.written.iter().try_for_each(|(output, packed)| match packed {
-            Some(packed) if succeeded => torch.unpack(output, packed),
-            Some(_) => Ok(()),
-            None => torch.note_write(output),
-        })
+        for Written { name, given, plain, packed, in_place, requires_grad } in &self.written {
+            match packed {
+                Some(packed) if succeeded => torch.unpack(plain, packed)?,
+                Some(_) => continue,
+                None => torch.note_write(plain)?,
+            }
+            if !given.is(plain) {
+                torch.note_write(given)?;
+            }
+            // The gathered input does not depend on the weight.
+            let sources =
+                self.sources.iter().filter(|(source, _)| *name != "comm_output" || *source == "input1");
+            let sources: Vec<_> = sources.map(|(_, source)| source).collect();
+            if succeeded && (*requires_grad || !sources.is_empty()) {
+                torch.record(op, given, sources, *in_place)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -206,14 +252,26 @@ pub fn call<'py, A: Send, T: Send>(
     translate: impl FnOnce(&mut Operands<'py>) -> PyResult<A>,
     run: impl FnOnce(&Context, A, &[TensorView], Vec<TensorViewMut>) -> Result<T> + Send,
 ) -> PyResult<T> {
-    let (list, copies, written, capsules, spans) = Default::default();
-    let mut operands = Operands { py, torch: None, device: None, list, copies, written, capsules, spans };
-    let translated = Torch::get(py).and_then(|torch| {
-        operands.torch = torch;
-        let arguments = translate(&mut operands)?;
-        if op.gathers_rows() || op.scatters_rows() {
-            operands.check_divided_axis()?;
-        }
+    let torch = Torch::get(py)?;
+    let call = || try_call(py, torch, rank, op, translate, run).map_err(|error| took_turn(py, error));
+    match torch {
+        Some(torch) => torch.uncompiled(py, call),
+        None => call(),
+    }
+}
+
+fn try_call<'py, A: Send, T: Send>(
+    py: Python<'py>,
+    torch: Option<&'static Torch>,
+    rank: &Deferred,
+    op: Op,
+    translate: impl FnOnce(&mut Operands<'py>) -> PyResult<A>,
+    run: impl FnOnce(&Context, A, &[TensorView], Vec<TensorViewMut>) -> Result<T> + Send,
+) -> PyResult<T> {
+    let (device, list, copies, autograd, sources, written, capsules, spans) = Default::default();
+    let mut operands =
+        Operands { py, torch, device, list, copies, autograd, sources, written, capsules, spans };
+    let translated = translate(&mut operands).and_then(|arguments| {
         let device = operands.device.map_or(Device::Cpu, |(device, _)| device);
         // Last, so that the copies that packed PyTorch's tensors are on the stream too.
         Ok((arguments, device, operands.stream(device)?))
@@ -243,7 +301,7 @@ pub fn call<'py, A: Send, T: Send>(
     let was_refused =
         |error: &Error| matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported);
     if !matches!(&result, Ok(Err(error)) if was_refused(error)) {
-        operands.finish(matches!(result, Ok(Ok(_))))?;
+        operands.finish(op, matches!(result, Ok(Ok(_))))?;
     }
     result?.map_err(exception)
 }
@@ -278,6 +336,17 @@ fn with_views<T>(
 
 /// Takes this rank's turn in a call that raised `error` before it reached the library.
 pub fn refuse(py: Python<'_>, rank: &Deferred, op: Op, error: PyErr) -> PyErr {
+    took_turn(py, take_refused_turn(py, rank, op, error))
+}
+
+/// Marks the exception of a call that the library has seen, so that no wrapper takes a second turn for it.
+pub fn took_turn(py: Python<'_>, error: PyErr) -> PyErr {
+    // Every exception has a `__dict__`, whereas its class may forbid `setattr`.
+    let _ = error.value(py).getattr("__dict__").and_then(|names| names.set_item(TOOK_TURN, true));
+    error
+}
+
+fn take_refused_turn(py: Python<'_>, rank: &Deferred, op: Op, error: PyErr) -> PyErr {
     let reason = error.value(py).to_string();
     if !error.is_instance_of::<PyException>(py) {
         // Ctrl-C, or an exit: nothing that should wait for the peers.

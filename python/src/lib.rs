@@ -1,19 +1,22 @@
-//! The native half of the Python package `coc_ops`. It only translates.
+//! The native half of the Python package `coc_ops`.
 //!
 //! | File | Job |
 //! |---|---|
-//! | `rank` | a rank's life: meeting the others, status, leaving |
+//! | `rank`, `board` | a rank's life: meeting the others, status, leaving |
 //! | `ops`, `linear`, `sequence`, `case` | the operations' arguments |
 //! | `call` | the path of a call: describe the tensors, release the GIL, run or refuse |
 //! | `torch`, `dlpack` | a producer's tensor as a `strided::Strided` |
+//! | `logs` | the library's log records in Python's `logging` |
 //! | `mock` | mocked domains |
 //! | `wait` | waits that Ctrl-C ends, and errors as exceptions |
 #![cfg(feature = "extension")]
 
+mod board;
 mod call;
 mod case;
 mod dlpack;
 mod linear;
+mod logs;
 mod mock;
 mod ops;
 mod rank;
@@ -29,6 +32,8 @@ mod native {
     #[pymodule_export]
     use crate::case::save_case;
     #[pymodule_export]
+    use crate::logs::flush_logs;
+    #[pymodule_export]
     use crate::mock::Mock;
     #[pymodule_export]
     use crate::ops::{collective, matmul, refuse, reserve, reserve_collective, tune};
@@ -37,6 +42,8 @@ mod native {
     #[pymodule_export]
     use crate::sequence::sequence_parallel;
 
+    #[pymodule_export]
+    const TOOK_TURN: &str = crate::call::TOOK_TURN;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -1,15 +1,16 @@
 //! The arguments that make a `Linear`.
 
 use coc_ops::{Activation, Grid2d, Linear, Op, TensorView, WeightLayout};
-use pyo3::exceptions::{PyTypeError, PyUserWarning, PyValueError};
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
 use crate::call::{Access, Added, Operands, about};
 use crate::rank::count;
 use crate::wait::exception;
 
-/// The layout that `coc_ops.lcal` and `coc_ops.mindspeed` pass: a square weight is `kn`, with a warning.
+/// The layout that `coc_ops.lcal` and `coc_ops.mindspeed` pass, having no argument for one.
 const AS_MINDSPEED: &str = "_as_mindspeed";
 
 /// As Python passes them: weight, bias, layout, activation, the mark of uneven shards, and the grid.
@@ -43,7 +44,9 @@ impl<'py> Arguments<'py> {
         let layout = match layout.as_ref().map(|layout| text("weight_layout", layout)).transpose()?.as_deref()
         {
             None => infer_layout(weight.shape, k)?.ok_or_else(|| square(weight.shape))?,
-            Some(AS_MINDSPEED) => infer_layout(weight.shape, k)?.map_or_else(|| assume_kn(py), Ok)?,
+            Some(AS_MINDSPEED) => {
+                infer_layout(weight.shape, k)?.map_or_else(|| stated_layout(py, weight), Ok)?
+            }
             Some(layout) => layout.parse().map_err(exception)?,
         };
         let activation = match activation {
@@ -95,11 +98,14 @@ fn square([rows, cols]: [usize; 2]) -> PyErr {
     ))
 }
 
-fn assume_kn(py: Python<'_>) -> PyResult<WeightLayout> {
-    let message = c"input2 is square, so it is taken as [k, n], as MindSpeed takes it. If it is the [n, k] \
-                    weight of a linear layer, pass weight.t()";
-    // Past the wrapper and its helper, to the program's own line.
-    PyErr::warn(py, &py.get_type::<PyUserWarning>(), message, 3).map(|()| WeightLayout::Kn)
+/// A transposed view states its layout. For any other square weight the environment must.
+fn stated_layout(py: Python<'_>, weight: Added) -> PyResult<WeightLayout> {
+    static LAYOUT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    if weight.is_transposed {
+        return Ok(WeightLayout::Kn);
+    }
+    let layout = LAYOUT.import(py, "coc_ops._square", "layout")?.call1((weight.shape[0],))?;
+    layout.extract::<String>()?.parse().map_err(exception)
 }
 
 /// Any object with the three attributes will do, MindSpeed's own `TP2DConfig` included.

@@ -49,11 +49,7 @@ impl Mock {
 
     fn ranks(&self, options: &Options) -> PyResult<Vec<Rank>> {
         let domains = lock(&self.0).domains();
-        domains
-            .map_err(exception)?
-            .into_iter()
-            .map(|it| Rank::new(Ok(it), options, Default::default()))
-            .collect()
+        domains.map_err(exception)?.into_iter().map(|it| Rank::new(Ok(it), options, None)).collect()
     }
 
     fn calls(&self, rank: &Bound<'_, PyAny>) -> PyResult<Vec<Record>> {

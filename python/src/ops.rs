@@ -1,10 +1,10 @@
 //! The operations. Each only names its arguments; `call` does the rest.
 
 use coc_ops::{Context, Grid2d, Linear, Op, Result, TensorView, TensorViewMut};
-use pyo3::exceptions::PyValueError;
+use pyo3::exceptions::{PyOSError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::call::{Access, Operands, call};
+use crate::call::{Access, Operands, call, took_turn};
 use crate::linear::{Arguments, Translated, text};
 use crate::rank::{Rank, count};
 use crate::wait::exception;
@@ -80,7 +80,7 @@ pub fn collective<'py>(rank: &Rank, op: &str, input: Object<'py>, output: Object
     })
 }
 
-/// The op to reserve, and the op whose turn that takes: a name that is none must take one too.
+/// The op of this name, and the op whose turn the call takes. An unknown name takes a barrier's.
 fn reserved(name: &Object<'_>) -> (PyResult<Op>, Op) {
     let op = text("op", name).and_then(|name| op_named(&name));
     let turn = *op.as_ref().unwrap_or(&Op::Barrier);
@@ -124,11 +124,15 @@ pub fn tune<'py>(
     linear: Arguments<'py>,
     rows: Object<'py>,
 ) -> PyResult<String> {
-    let tuning = prepare(rank, &op, &linear, ("rows", &rows), |context, op, grid, linear, rows| match grid {
-        Some(grid) => context.tune_2d(grid, linear, rows),
-        None => context.tune(op, linear, rows),
-    });
-    Ok(tuning?.plan)
+    let tuning =
+        prepare(rank, &op, &linear, ("rows", &rows), |context, op, grid, linear, rows| match grid {
+            Some(grid) => context.tune_2d(grid, linear, rows),
+            None => context.tune(op, linear, rows),
+        })?;
+    match tuning.save_error {
+        Some(reason) => Err(took_turn(rows.py(), PyOSError::new_err(reason))),
+        None => Ok(tuning.plan),
+    }
 }
 
 #[pyfunction]
@@ -151,6 +155,6 @@ pub fn reserve_collective<'py>(
 
 /// Takes this rank's turn in a call that raised `error` in Python, and raises it.
 #[pyfunction]
-pub fn refuse(rank: &Rank, op: &str, error: Object<'_>) -> PyResult<()> {
-    Err(crate::call::refuse(error.py(), &*rank.deferred()?, op_named(op)?, PyErr::from_value(error)))
+pub fn refuse(rank: &Rank, op: Object<'_>, error: Object<'_>) -> PyResult<()> {
+    Err(crate::call::refuse(error.py(), &*rank.deferred()?, reserved(&op).1, PyErr::from_value(error)))
 }

@@ -2,16 +2,17 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use coc_ops::__private::Deferred;
 use coc_ops::{Context, ContextBuilder, Device, Domain, Error, ErrorKind, Op};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
 
-use crate::call::about;
-use crate::wait::{exception, try_wait, wait};
+use crate::board::Board;
+use crate::call::{about, took_turn};
+use crate::logs;
+use crate::wait::{exception, wait};
 
 /// How many forks lie between the process that imported the package and this one.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
@@ -37,16 +38,20 @@ pub struct Options {
 impl Options {
     #[new]
     fn new(
+        py: Python<'_>,
         device: Option<&str>,
         reduction: &str,
         timeout: f64,
         threads: Option<Bound<'_, PyAny>>,
         checked: bool,
+        exit_on_lost_work: bool,
     ) -> PyResult<Self> {
+        logs::listen(py)?;
         let timeout = Duration::try_from_secs_f64(timeout)
             .map_err(|_| PyValueError::new_err(format!("the timeout must be some seconds, not {timeout}")))?;
         let reduction = reduction.parse().map_err(exception)?;
-        let mut builder = Context::builder().reduction(reduction).timeout(timeout).checked(checked);
+        let builder = Context::builder().reduction(reduction).timeout(timeout);
+        let mut builder = builder.checked(checked).exit_on_lost_work(exit_on_lost_work);
         if let Some(threads) = threads {
             builder = builder.threads(count("threads", &threads)?);
         }
@@ -68,10 +73,6 @@ fn parse_device(text: &str) -> PyResult<Device> {
     }
 }
 
-/// A `coc_ops._ranks._Board`, until the rank leaves. Its lock is held while the library's thread is in
-/// the interpreter, which must not end under it.
-type Board = Arc<Mutex<Option<Py<PyAny>>>>;
-
 #[pyclass(frozen, weakref, module = "coc_ops._native")]
 pub struct Rank {
     #[pyo3(get)]
@@ -80,12 +81,16 @@ pub struct Rank {
     size: usize,
     device: Option<Device>,
     deferred: Mutex<Option<Arc<Deferred>>>,
-    board: Board,
+    board: Option<Arc<Board>>,
     forks: usize,
 }
 
 impl Rank {
-    pub fn new(domain: coc_ops::Result<Domain>, options: &Options, board: Board) -> PyResult<Self> {
+    pub fn new(
+        domain: coc_ops::Result<Domain>,
+        options: &Options,
+        board: Option<Arc<Board>>,
+    ) -> PyResult<Self> {
         let deferred = domain.and_then(|domain| Deferred::new(options.builder.clone(), domain));
         let deferred = deferred.map_err(exception)?;
         Ok(Self {
@@ -102,6 +107,17 @@ impl Rank {
         self.forks != FORKS.load(Ordering::Relaxed)
     }
 
+    fn end(&self, py: Python<'_>, end: fn(Deferred) -> coc_ops::Result<()>) -> PyResult<()> {
+        if self.is_inherited() {
+            return Ok(());
+        }
+        // A call that is still running leaves when it ends.
+        let last = lock(&self.deferred).take().and_then(Arc::into_inner);
+        let left = last.map_or(Ok(()), |deferred| wait(py, || end(deferred)));
+        py.detach(|| self.board.as_deref().map(Board::close));
+        left
+    }
+
     pub fn deferred(&self) -> PyResult<Arc<Deferred>> {
         let deferred = match self.is_inherited() {
             true => Err("belongs to the process that this one was forked from"),
@@ -115,7 +131,7 @@ impl Rank {
 impl Rank {
     #[staticmethod]
     fn from_env(name: &str, options: &Options) -> PyResult<Self> {
-        Self::new(Domain::from_env().and_then(|domain| domain.named(name)), options, Board::default())
+        Self::new(Domain::from_env().and_then(|domain| domain.named(name)), options, None)
     }
 
     #[staticmethod]
@@ -127,15 +143,15 @@ impl Rank {
         options: &Options,
     ) -> PyResult<Self> {
         let domain = Domain::among_namesakes(name, count("rank", rank)?, count("size", size)?, process);
-        Self::new(domain, options, Board::default())
+        Self::new(domain, options, None)
     }
 
     #[staticmethod]
     fn on_board(board: Py<PyAny>, rank: usize, size: usize, options: &Options) -> PyResult<Self> {
-        let board = Arc::new(Mutex::new(Some(board)));
-        let (shared, timeout) = (board.clone(), options.timeout);
-        let domain = Domain::from_all_gather(rank, size, move |own| Ok(all_gather(&shared, own, timeout)?));
-        Self::new(domain, options, board)
+        let board = Arc::new(Board::new(board, options.timeout));
+        let shared = board.clone();
+        let domain = Domain::from_all_gather(rank, size, move |own| Ok(shared.all_gather(own)?));
+        Self::new(domain, options, Some(board))
     }
 
     /// Meets the other ranks now, and opens the backend if a device was named.
@@ -149,6 +165,11 @@ impl Rank {
         Ok(self.deferred()?.contexts().next().map(|context| context.backend().name()))
     }
 
+    #[getter]
+    fn has_failed(&self, py: Python<'_>) -> bool {
+        self.deferred().ok().is_none_or(|deferred| py.detach(|| deferred.has_failed()))
+    }
+
     fn flops(&self, op: Option<&str>, reset: bool) -> PyResult<u64> {
         let op: Option<Op> = op.map(str::parse).transpose().map_err(exception)?;
         let of = |context: &Context| {
@@ -160,7 +181,7 @@ impl Rank {
 
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
         let deferred = self.deferred()?;
-        wait(py, || deferred.barrier())
+        wait(py, || deferred.barrier()).map_err(|error| took_turn(py, error))
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
@@ -170,7 +191,8 @@ impl Rank {
 
     fn status(&self, py: Python<'_>) -> PyResult<()> {
         let deferred = self.deferred()?;
-        py.detach(|| deferred.status()).map_err(exception)
+        let status = py.detach(|| deferred.status());
+        logs::flush_logs(py).and(status.map_err(exception))
     }
 
     fn abort(&self, py: Python<'_>, reason: &str) {
@@ -179,16 +201,14 @@ impl Rank {
         }
     }
 
-    /// Leaves the domain, once this rank's queued work has ended.
+    /// Leaves the domain once this rank's queued work has ended, and raises if any was lost unreported.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        if self.is_inherited() {
-            return Ok(());
-        }
-        // A call that is still running leaves when it ends.
-        let last = lock(&self.deferred).take().and_then(Arc::into_inner);
-        let left = last.map_or(Ok(()), |deferred| try_wait(py, || drop(deferred)));
-        drop(py.detach(|| lock(&self.board).take()));
-        left
+        self.end(py, Deferred::close)
+    }
+
+    /// The same where nobody could catch an exception. Lost work then ends the process.
+    fn leave(&self, py: Python<'_>) -> PyResult<()> {
+        self.end(py, |_| Ok(()))
     }
 }
 
@@ -198,28 +218,7 @@ impl Drop for Rank {
             // Leaving would take the parent out of its domain.
             std::mem::forget(lock(&self.deferred).take());
         } else {
-            Python::try_attach(|py| self.close(py).unwrap_or_else(|error| error.write_unraisable(py, None)));
+            Python::try_attach(|py| self.leave(py).unwrap_or_else(|error| error.write_unraisable(py, None)));
         }
     }
-}
-
-/// Posts `own` and waits for the other ranks' posts. It runs on a thread of the library's.
-fn all_gather(board: &Board, own: &[u8], timeout: Duration) -> Result<Vec<Vec<u8>>, String> {
-    let started = Instant::now();
-    with_board(board, |board| board.call_method1("post", (PyBytes::new(board.py(), own),)).map(drop))?;
-    // Just ahead of the link's own deadline, since only the board can name the missing ranks.
-    while started.elapsed() < timeout.mul_f64(0.98) {
-        if let Some(posts) = with_board(board, |board| board.call_method0("collect")?.extract())? {
-            return Ok(posts);
-        }
-        std::thread::sleep((started.elapsed() / 8).min(Duration::from_millis(20)));
-    }
-    let missing: String = with_board(board, |board| board.call_method0("missing")?.extract())?;
-    Err(format!("timed out: {missing} did not answer within {timeout:?}"))
-}
-
-fn with_board<T>(board: &Board, visit: impl FnOnce(&Bound<'_, PyAny>) -> PyResult<T>) -> Result<T, String> {
-    let visit =
-        |board: &Py<PyAny>| Python::try_attach(|py| visit(board.bind(py)).map_err(|error| error.to_string()));
-    lock(board).as_ref().and_then(visit).ok_or("the context has been closed")?
 }

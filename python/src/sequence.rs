@@ -1,7 +1,7 @@
 //! The sequence-parallel linears, forward and backward. Their weights are `[K, N]`.
 
 use coc_ops::layers::{Gradients, SequenceParallel};
-use coc_ops::{Context, Linear, Op, Result, TensorView, TensorViewMut, WeightLayout};
+use coc_ops::{Linear, Op, Result, TensorView, TensorViewMut, WeightLayout};
 use pyo3::prelude::*;
 
 use crate::call::{Access, Added, Operands, call};
@@ -9,18 +9,17 @@ use crate::ops::Object;
 use crate::rank::Rank;
 
 /// One pass of a layer. With no `grad_outputs` it is the forward one, and `results` are the outputs.
-/// Otherwise they are the input's gradient and then each weight's.
+/// Otherwise they are the input's gradient and then each weight's, or `None` where nobody asks for one.
 #[pyfunction]
 pub fn sequence_parallel<'py>(
     rank: &Rank,
-    is_leading: bool,
-    fuse: bool,
+    layer: (bool, bool, bool),
     input: Object<'py>,
     weights: Vec<Object<'py>>,
     grad_outputs: Vec<Object<'py>>,
-    results: Vec<Object<'py>>,
+    results: Vec<Option<Object<'py>>>,
 ) -> PyResult<()> {
-    let is_forward = grad_outputs.is_empty();
+    let ((is_leading, fuse, uneven), is_forward) = (layer, grad_outputs.is_empty());
     let op = if is_leading == is_forward { Op::AllGatherMatmul } else { Op::MatmulReduceScatter };
     let translate = |operands: &mut Operands<'py>| {
         operands.add("x", &input, Access::Read)?;
@@ -30,6 +29,7 @@ pub fn sequence_parallel<'py>(
             operands.add("an output's gradient", gradient, Access::Read)?;
         }
         for (index, result) in results.iter().enumerate() {
+            let Some(result) = result else { continue };
             // The library writes a weight's gradient as the weight is stored.
             let weight = index.checked_sub(1).filter(|_| !is_forward).and_then(|index| weights.get(index));
             match weight.map(|weight| weight.stored(WeightLayout::Kn)) {
@@ -41,20 +41,22 @@ pub fn sequence_parallel<'py>(
         }
         Ok(weights)
     };
-    call(input.py(), &*rank.deferred()?, op, translate, |context, weights, reads, writes| match fuse {
-        true => run(context, is_leading, &weights, reads, writes),
-        false => run(&context.unfused(), is_leading, &weights, reads, writes),
+    let wanted: Vec<_> = results.iter().map(Option::is_some).collect();
+    call(input.py(), &*rank.deferred()?, op, translate, |context, weights, reads, writes| {
+        let unfused = (!fuse).then(|| context.unfused());
+        let layer = SequenceParallel::new(unfused.as_ref().unwrap_or(context)).equal_shards(!uneven);
+        run(layer, is_leading, &weights, &wanted, reads, writes)
     })
 }
 
 fn run(
-    context: &Context,
+    layer: SequenceParallel,
     is_leading: bool,
     weights: &[Added],
+    wanted: &[bool],
     reads: &[TensorView],
     mut writes: Vec<TensorViewMut>,
 ) -> Result<()> {
-    let layer = SequenceParallel::new(context);
     let linear = |weight: &Added| Linear::new(reads[weight.index], weight.stored(WeightLayout::Kn));
     let linears: Vec<_> = weights.iter().map(linear).collect();
     let (input, grad_outputs) = (reads[0], &reads[1 + weights.len()..]);
@@ -64,12 +66,13 @@ fn run(
             false => layer.trailing(input, &linears[0], writes.remove(0)),
         };
     }
-    let grad_input = writes.remove(0);
-    let mut gradients: Vec<_> = writes.into_iter().map(Gradients::new).collect();
+    let mut results = wanted.iter().map(|wanted| wanted.then(|| writes.remove(0)));
+    let grad_input = results.next().flatten();
+    let mut gradients: Vec<_> = results.map(|it| it.map_or_else(Gradients::none, Gradients::new)).collect();
     match is_leading {
-        true => layer.leading_backward(input, &linears, grad_outputs, grad_input, &mut gradients),
+        true => layer.leading_gradients(input, &linears, grad_outputs, grad_input, &mut gradients),
         false => {
-            layer.trailing_backward(input, &linears[0], grad_outputs[0], grad_input, gradients.remove(0))
+            layer.trailing_gradients(input, &linears[0], grad_outputs[0], grad_input, gradients.remove(0))
         }
     }
 }

@@ -28,6 +28,12 @@ impl Strided {
         Ok(())
     }
 
+    /// How many bytes from the first element to the end of the last, if no stride is negative.
+    pub fn reach(&self) -> i128 {
+        let span = self.span();
+        span.end - span.start
+    }
+
     pub fn transposed(mut self) -> Self {
         self.shape.reverse();
         self.strides.reverse();

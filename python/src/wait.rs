@@ -7,6 +7,8 @@ use coc_ops::{Error, Result};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
+use crate::logs::flush_logs;
+
 thread_local! {
     /// What a signal handler raised during this thread's wait.
     static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
@@ -28,7 +30,9 @@ pub fn try_wait<T: Send>(py: Python<'_>, body: impl FnOnce() -> T + Send) -> PyR
         return Err(PyRuntimeError::new_err("a signal handler cannot make a call while another is waiting"));
     }
     let result = py.detach(|| interrupt::watch(is_interrupted, body));
-    RAISED.take().map_or(Ok(result), Err)
+    let raised = RAISED.take();
+    flush_logs(py)?;
+    raised.map_or(Ok(result), Err)
 }
 
 /// Runs `body` without the GIL, and raises its error.

@@ -162,7 +162,7 @@ def install_torch(vendor):
     """Stands in for `torch` and `torch_npu`, and returns the class of their tensors."""
 
     class Tensor(Buffer):
-        dtype, is_cpu, npu_format, version = "float16", False, 2, 0
+        dtype, is_cpu, requires_grad, npu_format, version = "float16", False, False, 2, 0
         device = types.SimpleNamespace(type=vendor.kind, index=vendor.ordinal)
 
         def __init__(self, array):
@@ -178,6 +178,12 @@ def install_torch(vendor):
 
         def stride(self):
             return self.strides
+
+        def storage_offset(self):
+            return 0
+
+        def untyped_storage(self):
+            return types.SimpleNamespace(nbytes=lambda: self.mirror.nbytes)
 
         def is_neg(self):
             return False
@@ -196,16 +202,29 @@ def install_torch(vendor):
         tensor.version += 1
 
     names = types.SimpleNamespace
+    observers = (
+        "_len_torch_dispatch_stack",
+        "_len_torch_function_stack",
+        "_are_functorch_transforms_active",
+        "_is_tracing",
+    )
     sys.modules["torch"] = names(
         Tensor=Tensor,
+        nn=names(Parameter=type("Parameter", (Tensor,), {})),
         float16=Tensor.dtype,
         bfloat16=object(),
         float32=object(),
         empty=lambda shape, dtype, device: Tensor(np.full(shape, np.nan)),
         inference_mode=contextlib.nullcontext,
-        autograd=names(graph=names(increment_version=increment_version)),
+        autograd=names(graph=names(increment_version=increment_version), forward_ad=names(_current_level=-1)),
         cuda=names(is_initialized=lambda: True),
-        _C=names(_cuda_getCurrentRawStream=lambda _: vendor.stream.value),
+        _C=names(
+            _cuda_getCurrentRawStream=lambda _: vendor.stream.value,
+            _dynamo=names(eval_frame=names(set_eval_frame=lambda _: None)),
+            is_grad_enabled=lambda: True,
+            **dict.fromkeys(observers, bool),
+        ),
+        fx=names(_symbolic_trace=names(is_fx_tracing=bool)),
         npu=names(current_stream=lambda _: vendor),
     )
     sys.modules["torch_npu"] = names(get_npu_format=lambda tensor: tensor.npu_format)

@@ -2,7 +2,6 @@
 
 import os
 import uuid
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -79,7 +78,8 @@ def fits_lcal(path):
 
 
 @pytest.mark.parametrize("path", list(filter(fits_lcal, CASES)), ids=lambda path: path.stem)
-def test_lcal(path):
+def test_lcal(path, monkeypatch):
+    monkeypatch.setenv("COC_SQUARE_WEIGHTS", "kn")
     case, domain = Case(path), uuid.uuid4().hex
 
     def rank_main(rank):
@@ -90,8 +90,7 @@ def test_lcal(path):
         getattr(coc_ops.lcal, case.op)(x, w, bias, *outputs, rank, case.size, domain, *case.grid)
         case.check(rank, outputs)
 
-    with warnings.catch_warnings(), ThreadPoolExecutor(case.size) as pool:
-        warnings.filterwarnings("ignore", "input2 is square")
+    with ThreadPoolExecutor(case.size) as pool:
         list(pool.map(rank_main, range(case.size)))
 
 

@@ -184,7 +184,7 @@ def test_a_batch_in_front_of_the_divided_sequence_is_refused():
         with pytest.raises(ValueError, match="the sequence must come before the batch"):
             ctx.all_gather_matmul(ones(2, 3, 4), ones(4, 5), ones(2, 6, 5))
         with pytest.raises(ValueError, match="the sequence must come before the batch"):
-            ctx.reduce_scatter(ones(2, 6, 4), ones(2, 3, 4))
+            ctx.reduce_scatter(ones(2, 6, 8)[..., ::2], ones(2, 3, 4))
         assert (ctx.all_gather_matmul(ones(3, 2, 4), ones(4, 5), ones(6, 2, 5)) == 4).all()
         assert (ctx.reduce_scatter(ones(1, 6, 4), ones(1, 3, 4)) == 2).all()
 

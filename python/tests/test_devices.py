@@ -1,6 +1,7 @@
 """The device paths, with fake producers on the stand-ins. Run it under `scripts/simulate` for both vendors."""
 
 import ctypes
+import os
 
 import coc_ops
 import fakes
@@ -112,6 +113,32 @@ def different_backends(rank):
 
 def test_ranks_with_different_kinds_of_device_are_told():
     ranks.run(different_backends, 2)
+
+
+def lost_work(rank, ending):
+    options = {"exit_on_lost_work": False} if ending == "recovers" else {}
+    lost_work.kept = kept = fakes.install_torch(fakes.Cuda(rank))(SUM)
+    lost_work.ctx = ctx = coc_ops.Context.from_env(**options)
+    ctx.all_reduce(kept)
+    ctx.barrier()
+    if rank == 1:
+        input()
+        os._exit(0)
+    ctx.all_reduce(kept)
+    print("queued")
+    if ending == "closes":
+        with pytest.raises(coc_ops.Error, match="rank 1 died"), ctx:
+            pass
+
+
+@pytest.mark.parametrize("ending", ["closes", "exits", "recovers"])
+def test_lost_work_is_raised_by_close_or_fails_the_exit(ending):
+    with ranks.started(lost_work, 2, ending) as (survivor, dying):
+        ranks.await_line(survivor)
+        print(file=dying.stdin, flush=True)
+        errors = survivor.communicate(timeout=ranks.PATIENCE)[1]
+    assert (survivor.returncode != 0) == (ending == "exits"), errors
+    assert ending != "exits" or "rank 1 died" in errors
 
 
 def exit_with_queued_work(rank):

@@ -2,19 +2,12 @@
 
 import itertools
 import sys
-import warnings
 
 import coc_ops
 import numpy as np
 import pytest
 import torch
 from coc_ops.mock import MockDomains
-
-
-@pytest.fixture
-def ctx():
-    with coc_ops.Context.from_env() as context:
-        yield context
 
 
 def integers(*shape, seed=0):
@@ -91,11 +84,6 @@ def test_a_square_weight_needs_its_layout(ctx):
     assert ctx.pure_matmul(x, w, output, weight_layout="kn").tolist() == [[1, 2]]
     assert ctx.pure_matmul(x, w, output, weight_layout="nk").tolist() == [[1, 3]]
     assert ctx.pure_matmul(x, w.t(), output, weight_layout="kn").tolist() == [[1, 3]]
-    with pytest.warns(UserWarning, match="square") as caught:
-        coc_ops.lcal.pure_matmul(
-            input1=x, input2=w, biasOpt=None, output=output, rank=1, rankSize=8, commDomain="no peers"
-        )
-    assert (output.tolist(), caught[0].filename) == ([[1, 2]], __file__)
 
 
 def test_parameters_and_inference_tensors_are_taken(ctx):
@@ -157,6 +145,22 @@ def fake_tensor():
         return torch.ones(2, 4)
 
 
+class Wrapper(torch.Tensor):
+    """Like a quantised or distributed tensor, it has a shape and an offset but no memory."""
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        raise NotImplementedError
+
+
+class Packed(torch.Tensor):
+    shape = (2, 4)
+
+
+def functional_tensor():
+    return torch._to_functional_tensor(torch.ones(3, 4)[1:])
+
+
 BAD_ARGUMENTS = [
     ({"input1": [[1.0]]}, TypeError, "input1: expected a PyTorch tensor or a DLPack producer, not list"),
     ({"output": None}, TypeError, "output: .* not NoneType"),
@@ -167,6 +171,24 @@ BAD_ARGUMENTS = [
     ({"input1": torch.ones(2, 4, device="meta")}, ValueError, "input1: it is on meta"),
     ({"input1": torch.ones(2, 4).to_sparse()}, ValueError, "input1: it is not a plain dense tensor"),
     ({"input1": fake_tensor()}, ValueError, "input1: it has no memory"),
+    (
+        {"input1": torch.Tensor._make_wrapper_subclass(Wrapper, (2, 4), (4, 1), 8)},
+        ValueError,
+        "being a Wrapper",
+    ),
+    (
+        {"input1": torch.ones(2, 2).as_subclass(Packed)},
+        ValueError,
+        r"input1: .* stores \[2, 4\] .* as \[2, 2\]",
+    ),
+    ({"input1": torch._efficientzerotensor(3, 4)[1:]}, ValueError, "input1: it has no memory"),
+    ({"input1": functional_tensor()}, ValueError, "input1: it (has no memory|is not a plain)"),
+    (
+        {"input1": torch._C._functorch._add_batch_dim(torch.ones(3, 2, 4), 0, 1)},
+        ValueError,
+        "input1: it is not a plain",
+    ),
+    ({"input1": torch.ones(2, 4).to_mkldnn()}, ValueError, "input1: it is not a plain"),
     ({"input1": torch.tensor(1.0)}, ValueError, "input1: .* at least one dimension"),
     ({"input1": torch.ones(1, 4).expand(2**40, 4)}, ValueError, "input1: .* too large"),
     ({"input2": torch.ones(5, 3)}, ValueError, r"input2 is \[5, 3\], but must be \[4, N\] or \[N, 4\]"),
@@ -181,7 +203,6 @@ BAD_ARGUMENTS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 @pytest.mark.parametrize(("change", "kind", "cause"), BAD_ARGUMENTS)
 def test_a_bad_argument_is_named_and_takes_its_turn(change, kind, cause):
     def rank_main(ctx):
@@ -210,9 +231,38 @@ def test_outputs_that_overlap_are_refused(ctx):
         ctx.all_gather_matmul_v2(x, w, buffer[:6].view(3, 2).t(), buffer.view(2, 4))
 
 
-def test_a_warning_that_is_an_error_stays_one():
-    with warnings.catch_warnings(), pytest.raises(UserWarning, match="square"):
-        warnings.simplefilter("error")
-        coc_ops.lcal.matmul_all_reduce(
-            torch.ones(1, 2), torch.ones(2, 2), None, torch.ones(1, 2), 0, 1, "one"
-        )
+@pytest.mark.parametrize("name", ["input1", "input2", "bias", "output"])
+@pytest.mark.parametrize("step", [1, 2])
+def test_every_operand_must_lie_within_its_storage(ctx, name, step):
+    good = {
+        "input1": torch.ones(2, 4),
+        "input2": torch.ones(4, 3),
+        "bias": torch.ones(3),
+        "output": torch.ones(2, 3),
+    }
+    flat = torch.ones(64)
+    view = flat[16::step][: good[name].numel()].view(good[name].shape)
+    needed = 4 * (16 + step * (view.numel() - 1) + 1)
+    flat.untyped_storage().resize_(needed)
+    ctx.pure_matmul(**{**good, name: view})
+    for stored in (needed - 1, 0):
+        flat.untyped_storage().resize_(stored)
+        with pytest.raises(
+            ValueError, match=f"{name}: .* needs {needed} bytes, but its storage has {stored}"
+        ):
+            ctx.pure_matmul(**{**good, name: view})
+
+
+class Marked(torch.nn.Parameter):
+    """An engine's own kind of weight."""
+
+    def data_ptr(self):
+        return 64
+
+
+def test_a_subclass_with_memory_of_its_own_is_taken(ctx):
+    x, w, output = integers(2, 4), integers(4, 3), Marked(torch.empty(2, 3), requires_grad=False)
+    assert ctx.pure_matmul(Marked(x), Marked(w), output) is output
+    assert torch.equal(output, x @ w)
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        output.sum().backward()

@@ -1,5 +1,6 @@
 """One rank of four under torchrun. Each result is compared with torch.distributed's."""
 
+import datetime
 import itertools
 import os
 import signal
@@ -12,6 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from coc_ops import lcal, mindspeed
+from torch.distributed import _functional_collectives as functional
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 
 dist.init_process_group("gloo")
 RANK = dist.get_rank()
@@ -114,6 +117,9 @@ def check_mindspeed():
     )
     check_ops(ops, ADJACENT, torch.bfloat16)
 
+    with pytest.raises(TypeError, match="on rank .*async_op"):
+        ops.matmul_all_reduce(x, w, torch.empty(4, 3), async_op=False)
+
     expected = gathered(x, ADJACENT) @ w
     grid = mindspeed.TP2DConfig(2, 1, True)
     same(ops.all_gather_matmul_reduce_scatter(x, w, poisoned(expected), grid), expected)
@@ -159,6 +165,75 @@ def check_sequence_parallel(group, fuse, batch, dtype):
             same(torch.autograd.grad(output, [x, w], grad, retain_graph=True), expected)
 
 
+def check_gradients_that_are_asked_for(layer, uneven):
+    """Each gradient costs one product, as the forward pass does, and needs no other."""
+    options = {"fuse": True, "process_group": APART, "uneven": uneven}
+    x, w, rank = integers(4, 5), integers(5, 3), coc_ops._implicit.in_group(APART, "barrier")
+
+    def run(trained, asked):
+        operands = [it.clone().requires_grad_(index in trained) for index, it in enumerate((x, w))]
+        rank.flops(None, True)
+        loss = layer(*operands, **options).square().sum()
+        forward = rank.flops(None, True)
+        gradients = torch.autograd.grad(loss, [operands[index] for index in asked])
+        assert rank.flops(None, True) == forward * len(asked)
+        return gradients
+
+    for index, expected in enumerate(run([0, 1], [0, 1])):
+        same(run([index], [index]), [expected])
+        same(run([0, 1], [index]), [expected])
+
+    x, w = x.requires_grad_(), w.requires_grad_()
+    (gradient,) = torch.autograd.grad(layer(x, w, **options).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="has no gradient"):
+        (gradient.sum() + w.sum()).backward()
+    with pytest.raises(RuntimeError, match="cannot be called under"):
+        torch.vmap(lambda x: layer(x, w, **options))(x[None])
+
+
+def leading(x, w, **options):
+    return coc_ops.sequence_parallel_leading_matmul(x, [w], **options)[0]
+
+
+def check_subclasses():
+    ctx, x, w = coc_ops.Context.from_process_group(ADJACENT), integers(4, 5), integers(5, 3)
+    total = summed(x, APART)
+
+    def pending():
+        return functional.all_reduce(x, "sum", APART)
+
+    same(ctx.pure_matmul(pending()[1:], w, torch.empty(3, 3)), total[1:] @ w)
+    same(ctx.all_reduce(pending()) + 0, summed(total, ADJACENT))
+    same(leading(pending(), w, fuse=True, process_group=ADJACENT), gathered(total, ADJACENT) @ w)
+    sharded = DTensor.from_local(x, init_device_mesh("cpu", (4,)), [Shard(0)])
+    with pytest.raises(ValueError, match=r"DTensor; pass its to_local\(\)"):
+        ctx.all_reduce(sharded)
+
+
+def check_a_groups_domain_is_joined_again():
+    group, x, w = dist.new_group(), torch.ones(4, 3), torch.ones(3, 2)
+
+    def step(**mistake):
+        return coc_ops.sequence_parallel_trailing_matmul(x, w, fuse=True, process_group=group, **mistake)
+
+    for barrier in (group, None):
+        same(step(), torch.full((1, 2), 12.0))
+        with pytest.raises(TypeError if RANK == 1 else coc_ops.Error, match="async_op"):
+            step(**{"async_op": False} if RANK == 1 else {})
+        # The ranks make different numbers of calls, of which none may pair.
+        for _ in range(RANK):
+            with pytest.raises(coc_ops.Error, match="closed.*joined again after a torch.distributed.barrier"):
+                step()
+        dist.barrier(barrier)
+    # Ranks that want different gradients would run different collectives.
+    operands = x.clone().requires_grad_(), w.clone().requires_grad_(RANK == 0)
+    loss = leading(*operands, fuse=True, process_group=group).sum()
+    with pytest.raises(coc_ops.MismatchError):
+        loss.backward()
+    dist.barrier(group)
+    same(step(), torch.full((1, 2), 12.0))
+
+
 def check_sequence_parallel_refusals():
     options = {"fuse": True, "process_group": ADJACENT}
     with pytest.raises(ValueError, match="sequence must come first"):
@@ -173,13 +248,18 @@ def check_sequence_parallel_refusals():
 def check_joins_that_cannot_end():
     group = dist.new_group()
     if RANK == 2:
-        with pytest.raises(coc_ops.Error, match="timed out"):
-            coc_ops.Context.from_process_group(group, timeout=1)
+        dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=1), group)
+        with pytest.raises(coc_ops.Error, match="timed out.* 1s"):
+            coc_ops.Context.from_process_group(group)
     if RANK == 1:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
             coc_ops.Context.from_process_group(group, timeout=3600)
+    dist.barrier()
+    same(
+        coc_ops.Context.from_process_group(group, timeout=300).all_reduce(torch.ones(1)), torch.tensor([4.0])
+    )
 
 
 def check_a_dead_peer():
@@ -199,6 +279,10 @@ for arguments in itertools.product(
     [ADJACENT, APART, dist.group.WORLD], [True, False], [(), (2,)], [torch.float32, torch.float16]
 ):
     check_sequence_parallel(*arguments)
+for arguments in itertools.product([leading, coc_ops.sequence_parallel_trailing_matmul], [True, False]):
+    check_gradients_that_are_asked_for(*arguments)
+check_subclasses()
+check_a_groups_domain_is_joined_again()
 check_sequence_parallel_refusals()
 check_joins_that_cannot_end()
 check_a_dead_peer()

@@ -6,7 +6,7 @@ Tensors are PyTorch's, or any other DLPack producer's. Importing this package do
 from . import _native, lcal, mindspeed, mock
 from ._context import Context, TP2DConfig, row_block
 from ._errors import Error, MismatchError
-from ._ranks import synchronize
+from ._implicit import synchronize
 from ._sequence import sequence_parallel_leading_matmul, sequence_parallel_trailing_matmul
 
 __version__: str = _native.VERSION

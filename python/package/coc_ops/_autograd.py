@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from . import _native
+from . import _implicit, _native, _torch
 
 Tensors = tuple[torch.Tensor, ...]
 
 
-@contextmanager
-def _taking_turn(rank: _native.Rank, gathers: bool) -> Iterator[None]:
-    """A call that fails here still takes its turn, so that its peers are told."""
-    try:
-        yield
-    except BaseException as error:  # noqa: BLE001 (`refuse` raises it)
-        _native.refuse(rank, "all_gather_matmul" if gathers else "matmul_reduce_scatter", error)
+class Layer(NamedTuple):
+    group: torch.distributed.ProcessGroup
+    is_leading: bool
+    fuse: bool
+    uneven: bool
+
+    def op(self, is_forward: bool) -> str:
+        return "all_gather_matmul" if self.is_leading == is_forward else "matmul_reduce_scatter"
 
 
 def _output_rows(ranks: int, is_leading: bool, x: torch.Tensor, ws: Sequence[torch.Tensor]) -> int:
@@ -28,6 +28,7 @@ def _output_rows(ranks: int, is_leading: bool, x: torch.Tensor, ws: Sequence[tor
     for tensor in (x, *ws):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"x and the weights must be PyTorch tensors, not {type(tensor).__name__}")
+        _torch.check_no_tangent(tensor)
     if x.dim() < 2 or not ws or any(w.dim() != 2 or w.shape[0] != x.shape[-1] for w in ws):
         shapes = [list(w.shape) for w in ws]
         raise ValueError(f"expected x [s, ..., k] and weights [k, n], but got {list(x.shape)} and {shapes}")
@@ -42,33 +43,48 @@ def _output_rows(ranks: int, is_leading: bool, x: torch.Tensor, ws: Sequence[tor
     return rows // ranks
 
 
+def _is_wanted(node: Any) -> bool:
+    """Whether this backward pass needs what flows to `node`. One that names its inputs may not."""
+    try:
+        return node is not None and bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:
+        # PyTorch does not answer for a leaf that `torch.autograd.grad` asks for.
+        return True
+
+
+def _empty(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    return torch.empty(shape, dtype=like.dtype, device=like.device)
+
+
 class _SequenceParallel(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(
-        ctx: Any, rank: _native.Rank, is_leading: bool, fuse: bool, rows: int, x: torch.Tensor, *ws: Any
-    ) -> Tensors:
-        with _taking_turn(rank, is_leading):
-            ctx.layer = rank, is_leading, fuse
-            ctx.save_for_backward(x, *ws)
-            outputs = tuple(x.new_empty((rows, *x.shape[1:-1], w.shape[1])) for w in ws)
-        _native.sequence_parallel(rank, is_leading, fuse, x, ws, (), outputs)
+    def forward(ctx: Any, rank: _native.Rank, layer: Layer, rows: int, x: torch.Tensor, *ws: Any) -> Tensors:
+        ctx.layer = layer
+        ctx.save_for_backward(x, *ws)
+        outputs = tuple(_empty(x, (rows, *x.shape[1:-1], w.shape[1])) for w in ws)
+        _native.sequence_parallel(rank, layer[1:], x, ws, (), outputs)
         return outputs
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        rank, is_leading, fuse = ctx.layer
-        with _taking_turn(rank, not is_leading):
-            x, *ws = ctx.saved_tensors
-            gradients = (x.new_empty(x.shape), *map(torch.empty_like, ws))
-        _native.sequence_parallel(rank, is_leading, fuse, x, ws, grad_outputs, gradients)
-        return (None, None, None, None, *gradients)
+        """With `create_graph`, the gradients are marked like any op's outputs, so a second pass raises."""
+        layer: Layer = ctx.layer
+        try:
+            rank, (x, *ws) = _implicit.in_group(layer.group, layer.op(False)), ctx.saved_tensors
+            for_x, *for_ws = (_is_wanted(node) for node, _ in ctx.next_functions)
+            gradients = [_empty(x, x.shape) if for_x else None]
+            gradients += [torch.empty_like(w) if wanted else None for w, wanted in zip(ws, for_ws)]
+            _native.sequence_parallel(rank, layer[1:], x, ws, grad_outputs, gradients)
+        except BaseException as error:
+            _implicit.fail_in_group(lambda: layer.group, layer.op(False), error)
+            raise
+        return (None, None, None, *gradients)
 
 
-def apply(
-    rank: _native.Rank, is_leading: bool, fuse: bool, x: torch.Tensor, ws: Sequence[torch.Tensor]
-) -> Tensors:
-    with _taking_turn(rank, is_leading):
-        arguments = rank, is_leading, bool(fuse), _output_rows(rank.size, is_leading, x, ws)
-    outputs: Tensors = _SequenceParallel.apply(*arguments, x, *ws)
+def apply(layer: Layer, x: torch.Tensor, ws: Sequence[torch.Tensor]) -> Tensors:
+    rank = _implicit.in_group(layer.group, layer.op(True))
+    # Inside a node, a tracer is paused and so could not be seen.
+    _torch.check_untraced()
+    rows = _output_rows(rank.size, layer.is_leading, x, ws)
+    outputs: Tensors = _SequenceParallel.apply(rank, layer, rows, x, *ws)
     return outputs

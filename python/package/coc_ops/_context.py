@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
 from . import _native, _ranks
 from ._native import collective, matmul
+from ._turns import Arguments, refuse, takes_turn
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -46,13 +47,26 @@ def row_block(rows: int, ranks: int, rank: int) -> slice:
     return slice(*_native.row_block(rows, ranks, rank))
 
 
+def _on_error(name: str, arguments: Arguments, error: BaseException) -> None:
+    context, op = arguments.get("self"), name
+    if name in ("reserve", "reserve_collective", "tune"):
+        op = arguments.get("op", "barrier")
+    elif name == "save_case":
+        op = "all_gather_bytes"
+    if isinstance(context, Context):
+        refuse(context._rank, op, error)
+
+
+_takes_turn = takes_turn(_on_error)
+
+
 class Context:
     """One rank's handle on a domain. All ranks must make the same collective calls in the same order.
 
     In the six ops, `input2` is this rank's weight, `[K, N]` or `[N, K]`; only a square one needs
     `weight_layout`. The bias is added once, after any sum, and then the activation is applied. With
     `uneven` on all ranks, K may differ between the ranks of a sum, and N between those of a gather.
-    Autograd does not record the calls.
+    The ops have no gradients: a backward pass through one raises, and so does a call under a tracer.
     """
 
     __module__ = "coc_ops"
@@ -66,7 +80,7 @@ class Context:
         try:
             rank.join()
         except BaseException:
-            rank.close()
+            rank.leave()
             raise
 
     @classmethod
@@ -79,14 +93,19 @@ class Context:
         timeout: float | None = None,
         threads: int | None = None,
         checked: bool = False,
+        exit_on_lost_work: bool | None = None,
     ) -> Context:
         """Joins the ranks of a torch.distributed group, by default the world. All of them must call it.
 
         Without a `device`, the backend follows the tensors of the first collective call. `timeout` bounds
-        every wait, in seconds (default: COC_TIMEOUT, else 60). `threads` is for the CPU backend. `checked`
-        compares each call across ranks on a device too.
+        every wait, in seconds (default: COC_TIMEOUT, else the group's own). `threads` is for the CPU backend.
+        `checked` compares the ranks' calls on a device before any data moves, at the price of a wait on the
+        host. Unless `exit_on_lost_work` is False, the process ends if queued work was lost and no call has
+        raised that within 10 s or by its exit.
         """
-        return cls(_ranks.new_in_group(group, _ranks.options(device, reduction, timeout, threads, checked)))
+        group = _ranks.checked_group(group)
+        options = _ranks.options(group, device, reduction, timeout, threads, checked, exit_on_lost_work)
+        return cls(_ranks.new_in_group(group, options, "context"))
 
     @classmethod
     def from_env(
@@ -98,13 +117,15 @@ class Context:
         timeout: float | None = None,
         threads: int | None = None,
         checked: bool = False,
+        exit_on_lost_work: bool | None = None,
     ) -> Context:
         """Joins the ranks that torchrun, mpirun or srun started; without a launcher, this process alone.
 
         Contexts that are being made at the same time need a `name` each. The rest is as for
-        `from_process_group`.
+        `from_process_group`, with the timeout of torch.distributed's world, or else 10 minutes.
         """
-        options = _ranks.options(device, reduction, timeout, threads, checked)
+        world = _ranks.world_group()
+        options = _ranks.options(world, device, reduction, timeout, threads, checked, exit_on_lost_work)
         rank, (_, world_size) = _native.Rank.from_env(name, options), _ranks.world() or (0, 1)
         if rank.size == 1 < world_size:
             # As under torch.multiprocessing.spawn. Each rank alone would return its partial as the sum.
@@ -129,6 +150,7 @@ class Context:
         """cpu, cuda or ascend, or None until a call has chosen it."""
         return self._rank.backend
 
+    @_takes_turn
     def pure_matmul(
         self,
         input1: Tensor,
@@ -145,6 +167,7 @@ class Context:
         matmul(self._rank, "pure_matmul", input1, linear, output, None)
         return output
 
+    @_takes_turn
     def matmul_all_reduce(
         self,
         input1: Tensor,
@@ -161,6 +184,7 @@ class Context:
         matmul(self._rank, "matmul_all_reduce", input1, linear, output, None)
         return output
 
+    @_takes_turn
     def matmul_reduce_scatter(
         self,
         input1: Tensor,
@@ -177,6 +201,7 @@ class Context:
         matmul(self._rank, "matmul_reduce_scatter", input1, linear, output, None)
         return output
 
+    @_takes_turn
     def all_gather_matmul(
         self,
         input1: Tensor,
@@ -193,6 +218,7 @@ class Context:
         matmul(self._rank, "all_gather_matmul", input1, linear, output, None)
         return output
 
+    @_takes_turn
     def all_gather_matmul_v2(
         self,
         input1: Tensor,
@@ -210,6 +236,7 @@ class Context:
         matmul(self._rank, "all_gather_matmul_v2", input1, linear, output, comm_output)
         return output, comm_output
 
+    @_takes_turn
     def all_gather_matmul_reduce_scatter(
         self,
         input1: Tensor,
@@ -227,31 +254,37 @@ class Context:
         matmul(self._rank, "all_gather_matmul_reduce_scatter", input1, linear, output, None)
         return output
 
+    @_takes_turn
     def all_reduce(self, input: Output, output: Output | None = None) -> Output:
         """`output`, or without one `input` itself, = the sum of all ranks' `input`."""
         output = input if output is None else output
         collective(self._rank, "all_reduce", input, output)
         return output
 
+    @_takes_turn
     def all_gather(self, input: Tensor, output: Output) -> Output:
         """`output` = all ranks' `input`, stacked in rank order."""
         collective(self._rank, "all_gather", input, output)
         return output
 
+    @_takes_turn
     def all_gather_columns(self, input: Tensor, output: Output) -> Output:
         """`output` = all ranks' `input`, side by side in rank order."""
         collective(self._rank, "all_gather_columns", input, output)
         return output
 
+    @_takes_turn
     def reduce_scatter(self, input: Tensor, output: Output) -> Output:
         """`output` = this rank's block of the sum of all ranks' `input`."""
         collective(self._rank, "reduce_scatter", input, output)
         return output
 
+    @_takes_turn
     def barrier(self) -> None:
         """Returns once all ranks have called it and the work that they queued before has ended."""
         self._rank.barrier()
 
+    @_takes_turn
     def reserve(
         self,
         op: str,
@@ -271,10 +304,12 @@ class Context:
         linear = (weight, bias, weight_layout, activation, uneven, tp2d_config)
         _native.reserve(self._rank, op, linear, most_rows)
 
+    @_takes_turn
     def reserve_collective(self, op: str, like: Tensor, most_rows: int) -> None:
         """The same for a plain collective on whole tensors with the device, dtype and width of `like`."""
         _native.reserve_collective(self._rank, op, like, most_rows)
 
+    @_takes_turn
     def tune(
         self,
         op: str,
@@ -291,6 +326,7 @@ class Context:
         linear = (weight, bias, weight_layout, activation, uneven, tp2d_config)
         return _native.tune(self._rank, op, linear, rows)
 
+    @_takes_turn
     def save_case(
         self,
         path: str | os.PathLike[str],
@@ -329,7 +365,10 @@ class Context:
         self._rank.abort(reason)
 
     def close(self) -> None:
-        """Leaves the domain once queued work has ended. Dropping the context, or exiting, does the same."""
+        """Leaves the domain once queued work has ended, and raises if any was lost that no call has reported.
+
+        Dropping the context, or exiting, leaves the domain too.
+        """
         self._rank.close()
 
     def __enter__(self) -> Context:  # noqa: PYI034 (Self needs Python 3.11)

@@ -2,11 +2,13 @@ from collections.abc import Sequence
 from typing import NoReturn, TypeAlias, final
 
 __all__ = [
+    "TOOK_TURN",
     "VERSION",
     "Mock",
     "Options",
     "Rank",
     "collective",
+    "flush_logs",
     "matmul",
     "note_fork",
     "refuse",
@@ -18,6 +20,7 @@ __all__ = [
     "tune",
 ]
 
+TOOK_TURN: str
 VERSION: str
 
 # Weight, bias, layout, activation, the mark of uneven shards, and the grid.
@@ -27,7 +30,13 @@ _Shape: TypeAlias = tuple[int, int] | None
 @final
 class Options:
     def __new__(
-        cls, device: str | None, reduction: str, timeout: float, threads: int | None, checked: bool
+        cls,
+        device: str | None,
+        reduction: str,
+        timeout: float,
+        threads: int | None,
+        checked: bool,
+        exit_on_lost_work: bool,
     ) -> Options: ...
 
 @final
@@ -46,6 +55,8 @@ class Rank:
     def size(self) -> int: ...
     @property
     def backend(self) -> str | None: ...
+    @property
+    def has_failed(self) -> bool: ...
     def join(self) -> None: ...
     def flops(self, op: str | None, reset: bool) -> int: ...
     def barrier(self) -> None: ...
@@ -53,6 +64,7 @@ class Rank:
     def status(self) -> None: ...
     def abort(self, reason: str) -> None: ...
     def close(self) -> None: ...
+    def leave(self) -> None: ...
 
 @final
 class Mock:
@@ -71,13 +83,13 @@ def save_case(
 ) -> None: ...
 def sequence_parallel(
     rank: Rank,
-    is_leading: bool,
-    fuse: bool,
+    layer: tuple[bool, bool, bool],
     input: object,
     weights: Sequence[object],
     grad_outputs: Sequence[object],
     results: Sequence[object],
 ) -> None: ...
-def refuse(rank: Rank, op: str, error: BaseException) -> NoReturn: ...
+def refuse(rank: Rank, op: object, error: BaseException) -> NoReturn: ...
 def row_block(rows: int, ranks: int, rank: int) -> tuple[int, int]: ...
+def flush_logs() -> None: ...
 def note_fork() -> None: ...

@@ -2,13 +2,76 @@
 
 from __future__ import annotations
 
+import sys
+
 import torch
+from torch import _C
 
 # torch_npu's formats whose memory is what the strides say: NCHW, NHWC, ND and NCDHW.
 _PLAIN_NPU_FORMATS = (0, 1, 2, 30)
 _FRACTAL_NZ = 29
 
+_forward_ad, _fx = torch.autograd.forward_ad, torch.fx._symbolic_trace
+# The newer function leaves out the tracing that another thread's torch.compile does.
+_is_fx_tracing = getattr(_fx, "is_fx_symbolic_tracing", None) or _fx.is_fx_tracing
+
+set_eval_frame = _C._dynamo.eval_frame.set_eval_frame
 note_write = torch.autograd.graph.increment_version
+
+
+def check_untraced() -> tuple[bool, bool]:
+    """Raises if something records PyTorch's operators, since it would miss ours.
+
+    Returns whether grad mode is on, and whether tensors may have tangents.
+    """
+    if _C._len_torch_dispatch_stack():
+        mode = _C._get_dispatch_stack_at(_C._len_torch_dispatch_stack() - 1)
+        observer = f"the dispatch mode {type(mode).__name__}"
+    elif _C._len_torch_function_stack() and (mode := _function_mode()):
+        observer = f"the function mode {type(mode).__name__}"
+    elif _C._are_functorch_transforms_active():
+        observer = "a torch.func transform"
+    elif _C._is_tracing():
+        observer = "torch.jit.trace"
+    elif _is_fx_tracing():
+        observer = "torch.fx's tracer"
+    else:
+        return _C.is_grad_enabled(), _forward_ad._current_level >= 0
+    raise RuntimeError(f"coc_ops cannot be called under {observer}, which would not see the call")
+
+
+def _function_mode() -> object:
+    from torch.utils._device import DeviceContext
+
+    # A default device is a mode too, but records nothing.
+    modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+    return next((mode for mode in modes if not isinstance(mode, DeviceContext)), None)
+
+
+def check_no_tangent(tensor: torch.Tensor) -> None:
+    if _forward_ad.unpack_dual(tensor).tangent is not None:
+        raise RuntimeError("coc_ops has no forward-mode derivative, but a tensor has a tangent")
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """For a subclass, the plain tensor whose memory holds its values."""
+    collectives = sys.modules.get("torch.distributed._functional_collectives")
+    while collectives and isinstance(tensor, collectives.AsyncCollectiveTensor):
+        tensor = tensor.trigger_wait()
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        remedy = "its to_local()" if hasattr(tensor, "to_local") else "the plain tensor that it stands for"
+        raise ValueError(
+            f"it has no memory that holds its values, being a {type(tensor).__name__}; pass {remedy}"
+        )
+    # A subclass may redefine `shape` or `data_ptr`, so they are read from an alias.
+    with _C.DisableTorchFunctionSubclass():
+        alias = torch.Tensor.detach(tensor)
+    if alias.shape != tensor.shape or alias.dtype != tensor.dtype:
+        raise ValueError(
+            f"it is a {type(tensor).__name__} that stores {list(tensor.shape)} of {tensor.dtype} as "
+            f"{list(alias.shape)} of {alias.dtype}; pass the plain tensor that it stands for"
+        )
+    return alias
 
 
 def device_of(tensor: torch.Tensor) -> tuple[bool, int]:

@@ -1,15 +1,18 @@
 """The six functions of MindSpeed's `lcal` extension, with its argument names and order.
 
 The processes of this host that give the same `commDomain` meet at their first collective call. A square
-weight is taken as `[k, n]`, with a warning.
+weight needs its layout stated, by `COC_SQUARE_WEIGHTS` or as a transposed view.
 """
 
 from __future__ import annotations
 
 from ._context import Tensor, TP2DConfig
+from ._implicit import fail_in_named as _fail_in_named
+from ._implicit import named as _named
 from ._native import Rank as _Rank
 from ._native import matmul as _matmul
-from ._ranks import named as _named
+from ._turns import Arguments as _Arguments
+from ._turns import takes_turn as _takes_turn
 
 __all__ = [
     "all_gather_matmul",
@@ -19,6 +22,15 @@ __all__ = [
     "matmul_reduce_scatter",
     "pure_matmul",
 ]
+
+
+def _on_error(op: str, arguments: _Arguments, error: BaseException) -> None:
+    name, rank = arguments.get("commDomain"), arguments.get("rank")
+    size = arguments.get("rankSize", arguments.get("tpSize"))
+    if not isinstance(name, str) and not (isinstance(rank, int) and isinstance(size, int)):
+        # The arguments are out of place, so none of them tells the domain.
+        name = None
+    _fail_in_named(name, rank, size, op, error)
 
 
 def _call(
@@ -34,6 +46,7 @@ def _call(
     _matmul(rank, op, input1, (input2, bias, "_as_mindspeed", None, False, grid), output, comm_output)
 
 
+@_takes_turn(_on_error)
 def matmul_all_reduce(
     input1: Tensor,
     input2: Tensor,
@@ -44,9 +57,11 @@ def matmul_all_reduce(
     commDomain: str,
 ) -> None:
     """`output` = the sum of all ranks' products, plus the bias."""
-    _call(_named(commDomain, rank, rankSize), "matmul_all_reduce", input1, input2, biasOpt, output)
+    op = "matmul_all_reduce"
+    _call(_named(commDomain, rank, rankSize, op), op, input1, input2, biasOpt, output)
 
 
+@_takes_turn(_on_error)
 def all_gather_matmul(
     input1: Tensor,
     input2: Tensor,
@@ -57,9 +72,11 @@ def all_gather_matmul(
     commDomain: str,
 ) -> None:
     """`output` = the product of all ranks' stacked inputs, plus the bias."""
-    _call(_named(commDomain, rank, rankSize), "all_gather_matmul", input1, input2, biasOpt, output)
+    op = "all_gather_matmul"
+    _call(_named(commDomain, rank, rankSize, op), op, input1, input2, biasOpt, output)
 
 
+@_takes_turn(_on_error)
 def all_gather_matmul_v2(
     input1: Tensor,
     input2: Tensor,
@@ -71,17 +88,11 @@ def all_gather_matmul_v2(
     commDomain: str,
 ) -> None:
     """As `all_gather_matmul`, and the stacked inputs go to `commOutput`."""
-    _call(
-        _named(commDomain, rank, rankSize),
-        "all_gather_matmul_v2",
-        input1,
-        input2,
-        biasOpt,
-        output,
-        commOutput,
-    )
+    op = "all_gather_matmul_v2"
+    _call(_named(commDomain, rank, rankSize, op), op, input1, input2, biasOpt, output, commOutput)
 
 
+@_takes_turn(_on_error)
 def matmul_reduce_scatter(
     input1: Tensor,
     input2: Tensor,
@@ -92,9 +103,11 @@ def matmul_reduce_scatter(
     commDomain: str,
 ) -> None:
     """`output` = this rank's rows of the sum of all ranks' products, plus the bias."""
-    _call(_named(commDomain, rank, rankSize), "matmul_reduce_scatter", input1, input2, biasOpt, output)
+    op = "matmul_reduce_scatter"
+    _call(_named(commDomain, rank, rankSize, op), op, input1, input2, biasOpt, output)
 
 
+@_takes_turn(_on_error)
 def pure_matmul(
     input1: Tensor,
     input2: Tensor,
@@ -105,9 +118,11 @@ def pure_matmul(
     commDomain: str,
 ) -> None:
     """`output` = this rank's product, plus the bias. The other ranks need not call it."""
-    _call(_named(commDomain, rank, rankSize), "pure_matmul", input1, input2, biasOpt, output)
+    op = "pure_matmul"
+    _call(_named(commDomain, rank, rankSize, op), op, input1, input2, biasOpt, output)
 
 
+@_takes_turn(_on_error)
 def all_gather_matmul_reduce_scatter(
     input1: Tensor,
     input2: Tensor,
@@ -122,4 +137,4 @@ def all_gather_matmul_reduce_scatter(
 ) -> None:
     """Gathers along one axis of a grid of `tpSize` ranks, multiplies, and scatters a sum along the other."""
     op, grid = "all_gather_matmul_reduce_scatter", TP2DConfig(agDim, rsDim, innerDimIsAg)
-    _call(_named(commDomain, rank, tpSize), op, input1, input2, biasOpt, output, grid=grid)
+    _call(_named(commDomain, rank, tpSize, op), op, input1, input2, biasOpt, output, grid=grid)

@@ -6,8 +6,9 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from . import _native, _ranks
+from . import _implicit
 from ._context import Gathered, Output, Tensor, TP2DConfig
+from ._turns import Arguments, takes_turn
 from .lcal import _call
 
 __all__ = ["CoCConfig", "TP2DConfig", "coc_ops"]
@@ -37,17 +38,26 @@ def _parallel_state() -> Any:
     return mpu
 
 
-def _tensor_parallel_rank() -> _native.Rank:
+def _tensor_parallel_group() -> Any:
     group = _parallel_state().get_tensor_model_parallel_group()
     if group is None:
         raise ValueError("Megatron has no tensor-parallel group yet: call initialize_model_parallel first")
-    return _ranks.in_group(group)
+    return group
+
+
+def _on_error(op: str, arguments: Arguments, error: BaseException) -> None:
+    config = getattr(arguments.get("self"), "comm_config", None) if op == "all_gather_matmul_v2" else None
+    if config is None:
+        _implicit.fail_in_group(_tensor_parallel_group, op, error)
+    else:
+        name, rank, size = (getattr(config, field, None) for field in ("comm_domain", "rank_id", "rank_size"))
+        _implicit.fail_in_named(name, rank, size, op, error)
 
 
 class CoCOperations:
     """The six ops of `coc_ops.Context`, on Megatron's tensor-parallel group, which it joins on first use.
 
-    A square weight is taken as `[k, n]`, with a warning.
+    A square weight needs its layout stated, by `COC_SQUARE_WEIGHTS` or as a transposed view.
     """
 
     def __init__(self) -> None:
@@ -57,30 +67,39 @@ class CoCOperations:
         """Moves `all_gather_matmul_v2`, and no other op, to this domain until it is set again."""
         self.comm_config = config
 
+    @takes_turn(_on_error)
     def pure_matmul(
         self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
     ) -> Output:
-        _call(_tensor_parallel_rank(), "pure_matmul", input1, input2, bias, output)
+        op = "pure_matmul"
+        _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
         return output
 
+    @takes_turn(_on_error)
     def matmul_all_reduce(
         self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
     ) -> Output:
-        _call(_tensor_parallel_rank(), "matmul_all_reduce", input1, input2, bias, output)
+        op = "matmul_all_reduce"
+        _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
         return output
 
+    @takes_turn(_on_error)
     def matmul_reduce_scatter(
         self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
     ) -> Output:
-        _call(_tensor_parallel_rank(), "matmul_reduce_scatter", input1, input2, bias, output)
+        op = "matmul_reduce_scatter"
+        _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
         return output
 
+    @takes_turn(_on_error)
     def all_gather_matmul(
         self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
     ) -> Output:
-        _call(_tensor_parallel_rank(), "all_gather_matmul", input1, input2, bias, output)
+        op = "all_gather_matmul"
+        _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
         return output
 
+    @takes_turn(_on_error)
     def all_gather_matmul_v2(
         self,
         input1: Tensor,
@@ -89,14 +108,15 @@ class CoCOperations:
         comm_output: Gathered,
         bias: Tensor | None = None,
     ) -> tuple[Output, Gathered]:
-        config = self.comm_config
+        op, config = "all_gather_matmul_v2", self.comm_config
         if config is None:
-            rank = _tensor_parallel_rank()
+            rank = _implicit.in_group(_tensor_parallel_group(), op)
         else:
-            rank = _ranks.named(config.comm_domain, config.rank_id, config.rank_size)
-        _call(rank, "all_gather_matmul_v2", input1, input2, bias, output, comm_output)
+            rank = _implicit.named(config.comm_domain, config.rank_id, config.rank_size, op)
+        _call(rank, op, input1, input2, bias, output, comm_output)
         return output, comm_output
 
+    @takes_turn(_on_error)
     def all_gather_matmul_reduce_scatter(
         self,
         input1: Tensor,
@@ -106,7 +126,15 @@ class CoCOperations:
         bias: Tensor | None = None,
     ) -> Output:
         op = "all_gather_matmul_reduce_scatter"
-        _call(_tensor_parallel_rank(), op, input1, input2, bias, output, grid=tp2d_config)
+        _call(
+            _implicit.in_group(_tensor_parallel_group(), op),
+            op,
+            input1,
+            input2,
+            bias,
+            output,
+            grid=tp2d_config,
+        )
         return output
 
 

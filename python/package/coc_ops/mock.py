@@ -40,7 +40,7 @@ class MockDomains:
 
     def __init__(self, size: int, *, timeout: float | None = None) -> None:
         self._mock = _native.Mock(size)
-        self._options = _ranks.options("cpu", timeout=timeout, threads=1)
+        self._options = _ranks.options(device="cpu", timeout=timeout, threads=1)
 
     def inject(
         self, rank: int, call: int, fault: Literal["delay", "drop", "fail"], seconds: float = 0

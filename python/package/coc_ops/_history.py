@@ -1,0 +1,133 @@
+"""What autograd is told of an op that has no gradient: a backward pass through its output raises."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
+    """Marks `target` as computed from `sources`. A pass that asks only for their gradients needs the edges."""
+
+    @staticmethod
+    def forward(ctx: Any, op: str, target: torch.Tensor, *sources: torch.Tensor) -> torch.Tensor:
+        ctx.op = op
+        ctx.mark_dirty(target)
+        ctx.set_materialize_grads(False)
+        return target
+
+    @staticmethod
+    def backward(ctx: Any, _: torch.Tensor) -> NoReturn:
+        raise RuntimeError(
+            f"coc_ops: {ctx.op} has no gradient, but a backward pass has reached a tensor that it wrote. The "
+            "sequence-parallel linears are differentiable once; call any other op inside a "
+            "torch.autograd.Function of your own, or under torch.no_grad()"
+        )
+
+
+class _Region(NamedTuple):
+    """Where a view lies in its buffer, in elements."""
+
+    start: int
+    end: int
+    # Its shape and strides, unless it is contiguous.
+    gaps: object
+
+    @classmethod
+    def of(cls, view: torch.Tensor) -> _Region:
+        start, axes = view.storage_offset(), tuple(zip(view.shape, view.stride()))
+        end = start + 1 + sum((extent - 1) * stride for extent, stride in axes)
+        return cls(start, end, None if view.is_contiguous() else axes)
+
+    def covers(self, other: _Region) -> bool:
+        return self == other or (self.gaps is None and self.start <= other.start and other.end <= self.end)
+
+
+_NODE = _NoGradient._backward_cls
+# A view that has required grad always will, so its buffer must keep some source.
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+# For each buffer that is written through views, a weak reference to the node of its last write.
+_last_writes = WeakIdKeyDictionary()
+
+
+def _buffer(output: torch.Tensor) -> torch.Tensor:
+    return output if output._base is None else output._base
+
+
+def check_output(output: torch.Tensor) -> None:
+    """For an output that requires grad while grad mode is on."""
+    buffer = _buffer(output)
+    if (buffer if buffer.requires_grad else output).is_leaf:
+        raise ValueError(
+            "it is a leaf that requires grad, or a view of one, which autograd does not let change in "
+            "place: pass its detach(), or call under torch.no_grad()"
+        )
+
+
+def record(op: str, output: torch.Tensor, sources: Sequence[torch.Tensor], in_place: bool) -> None:
+    """`op` has written `output`. Of the other tensors that it read, `sources` require grad."""
+    buffer = _buffer(output)
+    if buffer.is_inference() or output.numel() == 0 < buffer.numel():
+        return
+    is_marked = isinstance(buffer.grad_fn, _NODE)
+    if not torch.is_grad_enabled():
+        if is_marked and not in_place:
+            with torch.inference_mode(False), torch.enable_grad():
+                record(op, output, (), in_place)
+        return
+    sources = [_traceable(source) for source in sources]
+    if buffer is not output:
+        # Autograd would otherwise refuse any later use of a view from `chunk`, or one made under `no_grad`.
+        torch._C._autograd._set_creation_meta(output, torch._C._autograd.CreationMeta.DEFAULT)
+        sources = sources or [_ANCHOR]
+    if in_place:
+        if not is_marked:
+            _NoGradient.apply(op, buffer, *sources)
+    elif output.nbytes == buffer.nbytes:
+        if buffer.requires_grad:
+            _forget(buffer)
+        if sources:
+            _NoGradient.apply(op, buffer, *sources)
+    else:
+        _record_part(op, buffer, _Region.of(output), sources)
+    # A view takes over its buffer's history, and lets go of the old one, only when it is asked for it.
+    _ = output.grad_fn
+
+
+def _traceable(source: torch.Tensor) -> torch.Tensor:
+    try:
+        _ = source.grad_fn
+    except RuntimeError:
+        # Autograd gives up on a shard from `chunk` or `no_grad` once its weight has been loaded in place.
+        return _buffer(source)
+    return source
+
+
+def _forget(buffer: torch.Tensor) -> None:
+    buffer.detach_()
+    _last_writes.pop(buffer, None)
+
+
+def _record_part(op: str, buffer: torch.Tensor, region: _Region, sources: Sequence[torch.Tensor]) -> None:
+    """Autograd's own record of a write to a view keeps all the buffer's past. This keeps what is still there."""
+
+    def link(*tensors: torch.Tensor) -> torch.Tensor:
+        return _NoGradient.apply(op, torch.empty(0, device="cpu"), *tensors)
+
+    last = _last_writes[buffer]() if buffer.requires_grad and buffer in _last_writes else None
+    # The history of each region's values, and under None that of the buffer before any was written.
+    parts: dict[_Region | None, torch.Tensor] = {None: link(buffer)} if last is None else last.parts
+    own = link(*sources)
+    if any(old and (region.covers(old) or old.covers(region)) for old in parts):
+        parts = {old: part for old, part in parts.items() if not (old and region.covers(old))}
+        _forget(buffer)
+        _NoGradient.apply(op, buffer, own, *parts.values())
+    else:
+        _NoGradient.apply(op, buffer, own)
+    parts[region], buffer.grad_fn.parts = own, parts
+    _last_writes[buffer] = weakref.ref(buffer.grad_fn)
