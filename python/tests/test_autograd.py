@@ -166,6 +166,15 @@ def test_a_square_weight_is_refused_where_the_pass_cannot_be_told(monkeypatch):
     with pytest.raises(ValueError, match="could compute a gradient or repeat a forward pass"):
         torch.autograd.grad(Linear.apply(x, integers(4, 4)).sum(), x, create_graph=True)
 
+    def block(x):
+        with torch.no_grad():
+            product = torch.empty(2, 4)
+            coc_ops.lcal.pure_matmul(x, integers(4, 4), None, product, 0, 1, "layer")
+        return x * product
+
+    with pytest.raises(ValueError, match="could compute a gradient or repeat a forward pass"):
+        checkpoint(block, x, use_reentrant=True).sum().backward()
+
 
 class Recorder(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -196,7 +205,7 @@ TRACERS = {
     "make_fx before dispatch": lambda f, x: make_fx(f, pre_dispatch=True)(x),
     "make_fx on fakes": lambda f, x: make_fx(f, tracing_mode="fake", _allow_non_fake_inputs=True)(x),
     "symbolic_trace": lambda f, x: torch.fx.symbolic_trace(lambda y: f(x) + y),
-    "jit.trace": torch.jit.trace,
+    "jit.trace": lambda f, x: torch.jit.trace(f, x),
     "export": lambda f, x: torch.export.export(Module(f), (x,), strict=False),
     "vmap": lambda f, x: torch.vmap(f)(x[None]),
     "grad": lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),

@@ -32,7 +32,7 @@ def _is_backward() -> bool:
         frame = frame.f_back
     if frame and frame.f_code.co_name != "backward":
         return False
-    if torch.is_grad_enabled() or (frame and "checkpoint" in frame.f_code.co_filename.rpartition("/")[2]):
+    if torch.is_grad_enabled() or "Checkpoint" in type(torch._C._current_autograd_node()).__name__:
         raise ValueError(
             f"input2 is square, and with {_VARIABLE}=linear this call could compute a gradient or repeat a "
             "forward pass: pass a transposed view, which always means input1 @ input2"
