@@ -61,7 +61,8 @@ impl Deferred {
     pub fn context(&self, op: Op, device: Device) -> Result<&Context> {
         match (op, self.alone.get(), self.shared.get()) {
             (Op::PureMatmul, Some(alone), shared) if shared.is_none() || alone.device() == device => {
-                self.check_open().map(|()| alone)
+                let note = |error: &Error| self.contexts().for_each(|context| context.note_returned(error));
+                self.check_open().inspect_err(note).map(|()| alone)
             }
             (_, _, Some(shared)) => shared.as_ref().map_err(Error::clone),
             (Op::PureMatmul, ..) => {

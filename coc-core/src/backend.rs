@@ -4,8 +4,8 @@ use std::any::Any;
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
+use crate::queue::Reported;
 use crate::{Device, Error, Kernel, Link, Matrix, Primitives, Problem, Reduction, Result, Stream};
 
 /// What the caller chose for this rank.
@@ -173,6 +173,10 @@ pub trait Backend: Send + Sync {
     /// Notes that the peers wait for the work queued so far, so that its progress extends their deadlines.
     fn mark_awaited(&self) {}
 
+    /// Notes a layer's call, whose work may run on other domains. Its outputs still rest on this one's
+    /// comparison of calls, so `synchronize` and `status` must vouch for it.
+    fn count_layer_call(&self) {}
+
     /// Waits for all queued work, until nothing has progressed for the link's timeout.
     fn synchronize(&self) -> Result<()>;
 
@@ -185,7 +189,7 @@ pub trait Backend: Send + Sync {
     }
 
     /// From now on lost work ends the process, unless the caller sets `reported` in time.
-    fn exit_on_lost_work(&self, _reported: Arc<AtomicBool>) {}
+    fn exit_on_lost_work(&self, _reported: Arc<Reported>) {}
 
     /// Frees work that waits for peers. The link is closed already.
     fn abort(&self);

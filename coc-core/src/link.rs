@@ -88,6 +88,9 @@ pub trait Link: Any + Send + Sync {
 
     /// Closes the domain on all ranks. The first cause is kept.
     fn close(&self, cause: &Error);
+
+    /// Tells the peers, ahead of the drop, that this rank makes no more calls and answers no more questions.
+    fn leave(&self) {}
 }
 
 /// "rank 1" or "rank 1, rank 3", so that a search for one rank finds it.

@@ -179,7 +179,9 @@ impl Context {
                     .compare_descriptions(description, signatures)
                     .map_err(|error| shared.fail(error));
             }
-            shared.take_turn(op, Signature::of_layer(digest(description)), verdict, Comparison::Post)
+            shared.take_turn(op, Signature::of_layer(digest(description)), verdict, Comparison::Post)?;
+            shared.backend.count_layer_call();
+            Ok(())
         });
         own.and_then(|own| agreed.map(|()| own))
     }

@@ -2,11 +2,12 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
+use coc_core::queue::Reported;
 use coc_core::schedule::Schedule;
 use coc_core::{Matrix, Owner, Problem};
 use rustc_hash::FxHashSet;
 
-use super::{Context, Shared};
+use super::{Accounts, Context, Shared};
 use crate::{Activation, DType, Device, Error, Linear, Op, Result, TensorView, TensorViewMut};
 
 #[derive(Default)]
@@ -102,7 +103,9 @@ impl Context {
 
     /// As `split`, but the part's FLOPs and errors count as this context's.
     pub(crate) fn split_for_layers(&self, color: usize, key: usize) -> Result<Self> {
-        let part = self.split_with(color, key, self.shared.accounts.clone())?;
+        let Accounts { flops, reported } = &self.shared.accounts;
+        let accounts = Accounts { flops: flops.clone(), reported: Arc::new(Reported::or_by(reported)) };
+        let part = self.split_with(color, key, accounts)?;
         let mut parts = lock(&self.shared.layers.parts);
         parts.retain(|part| part.strong_count() > 0);
         parts.push(Arc::downgrade(&part.shared));

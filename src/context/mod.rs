@@ -21,9 +21,10 @@ mod tune;
 mod turns;
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
+use coc_core::queue::Reported;
 use coc_core::{Call, Choice, Lent, Link, Owner, Place, Signature};
 
 use crate::flops::FlopCounter;
@@ -76,15 +77,14 @@ pub(crate) struct Mode {
     pub tuned: Tuned,
 }
 
-/// What a context has in common with the parts that layers split from it, which its user never sees.
-#[derive(Clone, Default)]
+/// What a context counts. The parts that layers split from it count in its accounts.
+#[derive(Default)]
 pub(crate) struct Accounts {
     flops: Arc<FlopCounter>,
-    /// Whether a call has told the program that the domain is closed.
-    reported: Arc<AtomicBool>,
+    reported: Arc<Reported>,
 }
 
-/// Fields drop in order: plans, then the backend, which drains, and only then does the rank leave.
+/// Fields drop in order: plans, then the backend, and then the link.
 struct Shared {
     state: Mutex<State>,
     layers: LayerState,
@@ -250,7 +250,7 @@ impl Context {
         let _held = self.hold()?;
         // A domain that fails after this rank's work has ended well is no concern of this rank's.
         let _ = self.shared.drain();
-        let is_reported = self.shared.accounts.reported.load(Ordering::Relaxed);
+        let is_reported = self.shared.accounts.reported.get();
         self.shared
             .backend
             .lost_work()
@@ -272,21 +272,22 @@ impl Context {
     /// Work that is still queued on a device is lost, so call [`status`](Self::status) afterwards: see
     /// [`ContextBuilder::exit_on_lost_work`].
     pub fn abort(&self, reason: &str) {
-        if self.device() != Device::Cpu && self.shared.link.on_one_host() {
-            // It notes the work that has ended, which would otherwise count as lost.
-            let _ = self.shared.backend.status();
-        }
-        self.shared.fail(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")).blame(self.rank()));
+        self.shared.give_up(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")).blame(self.rank()));
     }
 
     /// Names the call and the rank in an error that is about to be returned to the program.
     pub(crate) fn locate(&self, what: impl fmt::Display, error: Error) -> Error {
+        self.note_returned(&error);
+        error.context(format_args!("{what} on rank {}", self.named_rank))
+    }
+
+    /// Notes whether `error`, which the program is about to get, tells it that the domain is closed.
+    pub(crate) fn note_returned(&self, error: &Error) {
         // A refusal says that nothing was written, and not that earlier work is gone.
         let is_refusal = matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported);
         if self.shared.link.known_failure().is_some_and(|cause| !is_refusal || cause.kind() == error.kind()) {
-            self.shared.accounts.reported.store(true, Ordering::Relaxed);
+            self.shared.accounts.reported.set();
         }
-        error.context(format_args!("{what} on rank {}", self.named_rank))
     }
 }
 
@@ -302,9 +303,18 @@ impl Shared {
         cause
     }
 
+    /// Closes a domain that is healthy so far.
+    fn give_up(&self, cause: Error) {
+        if self.place.device != Device::Cpu && self.link.on_one_host() {
+            // It notes the work that has ended, which would otherwise count as lost.
+            let _ = self.backend.status();
+        }
+        self.fail(cause);
+    }
+
     /// A program that panics does not take its outputs for good, so the process need not end as well.
     fn fail_by_panic(&self) {
-        self.accounts.reported.store(true, Ordering::Relaxed);
+        self.accounts.reported.set();
         self.fail(Error::panicked(self.place.rank));
     }
 
@@ -319,6 +329,10 @@ impl Drop for Shared {
         if std::thread::panicking() {
             self.fail_by_panic();
         }
+        // Peers need this rank's share of the queued collectives. Lost work is the backend's to report.
+        let _ = self.drain();
+        // Releasing the device can be slow, and this rank answers no peer meanwhile.
+        self.link.leave();
     }
 }
 

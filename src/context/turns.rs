@@ -78,7 +78,7 @@ impl Shared {
         let post = |signature| self.link.post_signature(signature).map_err(|error| self.fail(error));
         let Comparison::Wait(all) = comparison else {
             match (verdict, &own) {
-                (Verdict::Refused, Err(reason)) => drop(self.fail(refusal(self.place.rank, op, reason))),
+                (Verdict::Refused, Err(reason)) => self.give_up(refusal(self.place.rank, op, reason)),
                 _ => post(signature)?,
             }
             return own;

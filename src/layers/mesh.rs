@@ -183,6 +183,7 @@ impl Mesh {
     fn close(&self, cause: &Error) {
         let reason = cause.to_string();
         self.domains().values().chain([&self.ctx]).for_each(|domain| domain.abort(&reason));
+        self.ctx.note_returned(cause);
     }
 
     fn domains(&self) -> MutexGuard<'_, FxHashMap<u8, Context>> {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use coc_ops::__private::Deferred;
+use coc_ops::layers::Mesh;
 use coc_ops::{Context, ContextBuilder, Device, Domain, ErrorKind, Op};
 
 use crate::comparison::other_calls;
@@ -60,6 +61,36 @@ fn status_after_the_engines_own_wait_vouches_for_equal_calls_and_for_no_others()
                 });
             });
         }
+    });
+}
+
+#[test]
+fn a_copy_behind_a_replay_vouches_only_for_equal_captures() {
+    with_namespaces(|| {
+        let ready = Meeting::new(2);
+        two_hosts(cuda(), |ctx| {
+            on_engine_stream(ctx, |stream, ctx| {
+                let usual = Job::new(Op::MatmulAllReduce, 2);
+                let mut operands = Job { epilogue: ctx.rank() == 0, ..usual }.on(ctx);
+                usual.on(ctx).reserve(ctx, 2).and_then(|()| ctx.barrier()).unwrap();
+                ready.wait();
+                let outcome = stream.capture(|| operands.run(ctx)).and_then(|graph| {
+                    // SAFETY: the operands and the context outlive the wait in `results`.
+                    unsafe { graph.launch() }.and_then(|()| operands.results(ctx))
+                });
+                assert_error(outcome, ErrorKind::Mismatch, &["with bias", "no bias"]);
+            });
+        });
+    });
+}
+
+#[test]
+fn layers_that_differ_are_a_mismatch_though_they_queue_nothing() {
+    with_namespaces(|| {
+        two_hosts(cuda(), |ctx| {
+            let mesh = Mesh::new(ctx, &[(["rows", "columns"][ctx.rank()], 2)]);
+            assert_error(mesh.and_then(|mesh| mesh.synchronize()), ErrorKind::Mismatch, &["other arguments"]);
+        });
     });
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use coc_ops::__private::{Deferred, EngineStream};
+use coc_ops::layers::Mesh;
 use coc_ops::{Context, ContextBuilder, DType, Device, Domain, ErrorKind, Op};
 
 use crate::job::Job;
@@ -118,6 +119,29 @@ fn a_replay_after_an_abort_is_lost_work() {
 #[test]
 fn work_that_ended_before_an_abort_is_not_lost() {
     process_of(|| abort_after_a_replay(|_| {})).inspect(assert_passed);
+}
+
+#[test]
+fn an_error_on_one_axis_of_a_mesh_does_not_excuse_later_lost_work() {
+    let output = process_of(|| {
+        let (met, queued) = (Meeting::new(4), Meeting::new(4));
+        ranks(4, cuda(), |ctx| {
+            let mesh = Mesh::new(&ctx, &[("a", 2), ("b", 2)]).unwrap();
+            let mut operands = Job::new(Op::MatmulAllReduce, 2).on(&ctx);
+            operands.reserve(&ctx, 2).unwrap();
+            let axis = mesh.along("a").unwrap();
+            ctx.barrier().unwrap();
+            met.wait();
+            axis.abort("handled");
+            axis.status().unwrap_err();
+            if ctx.rank() == 0 {
+                operands.run(&ctx).unwrap();
+            }
+            queued.wait();
+            ctx.abort("unseen");
+        });
+    });
+    assert_ended(output, &["was lost", "unseen"]);
 }
 
 #[test]

@@ -3,11 +3,10 @@
 use std::any::Any;
 use std::fmt;
 use std::mem::ManuallyDrop;
-use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use super::call::{Lanes, Resources};
-use super::exit_guard::{ExitGuard, LostWork};
+use super::exit_guard::{ExitGuard, LostWork, Reported};
 use super::handles::{Timeline, clean_up};
 use super::health::Health;
 use super::memory::{DRAIN_LIMIT, Pool};
@@ -265,6 +264,10 @@ impl<V: Vendor> Backend for QueueBackend<V> {
         self.rank.mark_awaited();
     }
 
+    fn count_layer_call(&self) {
+        self.rank.health.work.add();
+    }
+
     fn synchronize(&self) -> Result<()> {
         self.rank.current(|| self.rank.wait_at(Pace::PROMPT))?;
         let mut resources = lock(&self.rank.device.resources);
@@ -282,7 +285,7 @@ impl<V: Vendor> Backend for QueueBackend<V> {
         self.rank.lost_work()
     }
 
-    fn exit_on_lost_work(&self, reported: Arc<AtomicBool>) {
+    fn exit_on_lost_work(&self, reported: Arc<Reported>) {
         let backend = Arc::downgrade(&self.rank);
         self.rank.health.exit_guard.get_or_init(|| ExitGuard::new(backend, reported));
     }

@@ -25,16 +25,40 @@ pub(super) trait LostWork: Send + Sync {
     fn lost_work(&self) -> Option<Error>;
 }
 
+/// Whether a call has told the program that a domain is closed.
+#[derive(Default)]
+pub struct Reported {
+    flag: AtomicBool,
+    /// For a domain that a layer made: its user may know only the one that it was split from.
+    parent: Option<Arc<Self>>,
+}
+
+impl Reported {
+    /// A flag that also counts as set when `parent` is.
+    pub fn or_by(parent: &Arc<Self>) -> Self {
+        Self { flag: false.into(), parent: Some(parent.clone()) }
+    }
+
+    /// Notes that the program has been told.
+    pub fn set(&self) {
+        self.flag.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether the program has been told.
+    pub fn get(&self) -> bool {
+        self.flag.load(Ordering::Relaxed) || self.parent.as_ref().is_some_and(|parent| parent.get())
+    }
+}
+
 pub(super) struct ExitGuard {
     backend: Weak<dyn LostWork>,
-    /// Set once a call has returned the error to the program.
-    reported: Arc<AtomicBool>,
+    reported: Arc<Reported>,
     cause: OnceLock<Error>,
     process: u32,
 }
 
 impl ExitGuard {
-    pub fn new(backend: Weak<dyn LostWork>, reported: Arc<AtomicBool>) -> Arc<Self> {
+    pub fn new(backend: Weak<dyn LostWork>, reported: Arc<Reported>) -> Arc<Self> {
         static HOOK: Once = Once::new();
         // SAFETY: the function takes nothing, does not unwind, and uses only statics.
         HOOK.call_once(|| _ = unsafe { libc::atexit(check_at_exit) });
@@ -68,7 +92,7 @@ impl ExitGuard {
     }
 
     fn is_reported(&self) -> bool {
-        self.reported.load(Ordering::Relaxed)
+        self.reported.get()
     }
 }
 

@@ -48,16 +48,18 @@ impl<V: Vendor> Rank<V> {
     /// Waits until the queued work has ended, and fails unless it ended well.
     pub(super) fn wait_at(&self, pace: Pace) -> Result<()> {
         let wait = || {
-            let work = self.snapshot();
             self.poll(pace, || {
                 if self.has_ended()? { Ok(true) } else { self.vendor().health().map(|()| false) }
             })?;
+            // Only now, since a replay may have been queued ahead of the end. No other call can be queued meanwhile.
+            let work = self.snapshot();
             if !self.health.work.is_vouched_for(work) {
                 let question = self.link.ask();
                 // A call with no rows ends without the peers, and may still differ from theirs.
                 self.poll(pace, || Ok(self.link.is_answered(question) && self.link.is_confirmed()))?;
+                self.vouch_if_sound(work, question)?;
             }
-            self.check_domain().map(|()| self.health.work.vouch_for(work))
+            self.check_domain()
         };
         wait().map_err(|error| self.fail(error))
     }
@@ -99,7 +101,8 @@ impl<V: Vendor> Rank<V> {
         }
     }
 
-    /// `ended` had ended when `question` was asked.
+    /// `ended` had ended when `question` was asked. This comes before any search for dead peers, since work
+    /// that ended before a death is sound.
     pub(super) fn vouch_if_sound(&self, ended: Snapshot, question: u64) -> Result<()> {
         if self.link.is_answered(question) && self.link.is_confirmed() {
             self.link.known_failure().map_or_else(|| self.vendor().health(), Err)?;
@@ -121,7 +124,7 @@ impl<V: Vendor> Rank<V> {
     }
 
     /// A faulty or stuck device loses local work too, which no failure of a peer does.
-    pub(super) fn count_backlog(&self) {
+    fn count_backlog(&self) {
         if !self.timeline.backlog().is_empty() {
             self.health.work.add();
         }

@@ -23,6 +23,7 @@ use std::time::Duration;
 
 pub use backend::open;
 pub use call::Queue;
+pub use exit_guard::Reported;
 pub use vendor::{Event, Runtime, Vendor};
 
 use crate::{Deadline, Link, Result, Stopwatch};

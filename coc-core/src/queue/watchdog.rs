@@ -94,7 +94,12 @@ impl<V: Vendor> Rank<V> {
 
     fn look(&self, watch: &mut Watch<V::Runtime>) -> Result<()> {
         let (work, calls) = (self.snapshot(), self.timeline.backlog().end);
-        let ended_calls = self.timeline.ended_calls().inspect_err(|_| self.count_backlog())?;
+        let ended = self.timeline.ended_calls().and_then(|ended| self.vendor().health().map(|()| ended));
+        // A fault of the device, or another context's abort of a shared stream, loses local work too.
+        if ended.is_err() && watch.ended_calls < calls && self.link.failure().is_none() {
+            self.health.work.add();
+        }
+        let ended_calls = ended?;
         let is_idle = ended_calls >= calls && !work.is_replaying;
         let has_advanced =
             ended_calls != watch.ended_calls || watch.last.is_some_and(|last| last.replays != work.replays);
@@ -119,7 +124,6 @@ impl<V: Vendor> Rank<V> {
         if is_idle && may_ask && !is_asked_for && !self.health.work.is_vouched_for(work) {
             watch.ended = Some((work, self.link.ask()));
         }
-        // This comes before the search for dead peers: work that ended before a death is sound.
         watch.ended.map_or(Ok(()), |(ended, question)| self.vouch_if_sound(ended, question))?;
         self.check_domain()?;
 

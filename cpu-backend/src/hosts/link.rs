@@ -43,6 +43,8 @@ struct Post<C> {
     peers: Vec<Peer>,
     rounds_sent: u64,
     reports: Reports,
+    /// It then neither sends nor reads, since the channel may have been ended.
+    has_left: bool,
 }
 
 #[derive(Clone, Default)]
@@ -75,6 +77,7 @@ impl<C: Channel> RemoteLink<C> {
                 channel,
                 peers,
                 rounds_sent: 0,
+                has_left: false,
                 reports: Reports::new(rank, size, REPORT_INTERVAL.min(timeout / 4)),
             }),
         }
@@ -108,22 +111,6 @@ impl<C: Channel> RemoteLink<C> {
         link
     }
 
-    /// Tells the peers that this rank makes no more calls.
-    pub fn leave(&self) {
-        // A peer may hear of this rank's leaving before it hears from the rank that closed the domain.
-        let cause = self.known_failure();
-        let (calls, post) = (self.call().number, &mut *self.post());
-        let report = post.reports.has_unsent_signatures().then(|| Letter::Report(post.reports.make(calls)));
-        for letter in cause
-            .map(Letter::Closed)
-            .or(report)
-            .into_iter()
-            .chain([Letter::Left { calls, rounds: post.rounds_sent }])
-        {
-            let _ = post.channel.send(letter);
-        }
-    }
-
     fn post(&self) -> MutexGuard<'_, Post<C>> {
         self.post.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -150,6 +137,9 @@ impl<C: Channel> RemoteLink<C> {
     /// Takes in what has arrived, and looks for a peer that left while it owed something.
     fn read_post(&self) -> Result<()> {
         let (post, call) = (&mut *self.post(), self.call());
+        if post.has_left {
+            return Ok(());
+        }
         while let Some((rank, letter)) = post.channel.receive()? {
             let peer = &mut post.peers[rank];
             match letter {
@@ -300,7 +290,8 @@ impl<C: Channel> Link for RemoteLink<C> {
     }
 
     fn is_confirmed(&self) -> bool {
-        self.post().reports.is_confirmed()
+        let post = self.post();
+        post.has_left || post.reports.is_confirmed()
     }
 
     fn ask(&self) -> u64 {
@@ -314,7 +305,7 @@ impl<C: Channel> Link for RemoteLink<C> {
         let post = self.post();
         let has_answered =
             |rank: usize| post.reports.has_answered(rank, question) || post.peers[rank].left_after.is_some();
-        C::ONLY_ROUNDS || self.others().all(has_answered)
+        C::ONLY_ROUNDS || post.has_left || self.others().all(has_answered)
     }
 
     fn note_progress(&self) {
@@ -331,6 +322,24 @@ impl<C: Channel> Link for RemoteLink<C> {
 
     fn failure(&self) -> Option<Error> {
         self.read_post().err().map(|error| self.fail(error)).or_else(|| self.known_failure())
+    }
+
+    fn leave(&self) {
+        // A peer may hear of this rank's leaving before it hears from the rank that closed the domain.
+        let cause = self.known_failure();
+        let (calls, post) = (self.call().number, &mut *self.post());
+        if std::mem::replace(&mut post.has_left, true) {
+            return;
+        }
+        let report = post.reports.has_unsent_signatures().then(|| Letter::Report(post.reports.make(calls)));
+        for letter in cause
+            .map(Letter::Closed)
+            .or(report)
+            .into_iter()
+            .chain([Letter::Left { calls, rounds: post.rounds_sent }])
+        {
+            let _ = post.channel.send(letter);
+        }
     }
 
     fn overdue(&self) -> Error {

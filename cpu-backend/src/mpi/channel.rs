@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread;
 use std::time::Duration;
 
-use coc_core::{Error, Result, Stopwatch, interrupt, name_ranks};
+use coc_core::{Error, Link, Result, Stopwatch, interrupt, name_ranks};
 
 use super::library::World;
 use super::parcel::{MOST_MESSAGE_BYTES, Parcel, Route};
