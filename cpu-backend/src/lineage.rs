@@ -1,9 +1,8 @@
 //! This process and its ancestors. They tell which launcher is the innermost, and which ranks belong
 //! together when they have no job id.
 
-use std::ffi::OsString;
+use std::fs;
 use std::path::Path;
-use std::{env, fs};
 
 use crate::shared::digest;
 
@@ -50,14 +49,13 @@ impl Process {
         self.variables.iter().find(|(other, _)| other == name).map(|(_, value)| &**value)
     }
 
-    /// Whether it is there only to run this process, as `timeout` or a rank's own script is.
-    fn is_wrapper(&self) -> bool {
-        let is_rank = |(name, _): &(OsString, _)| name.as_encoded_bytes().ends_with(b"RANK");
-        let ranks = Vec::from_iter(env::vars_os().filter(is_rank));
-        let has_too =
-            |(name, value): &(OsString, OsString)| self.variable(&name.to_string_lossy()) == value.to_str();
-        let is_script = env::var_os("RANK").is_some() && SHELLS.contains(&&*self.name);
-        ranks.iter().all(has_too) && (is_script || self.runs(&words("self", "cmdline")))
+    /// Whether it is there only to run `rank`, as `timeout` or a rank's own script is. A process that gave
+    /// the rank its number is not.
+    fn is_wrapper_of(&self, rank: &Self) -> bool {
+        let mut numbers = rank.variables.iter().filter(|(name, _)| name.ends_with("RANK"));
+        let is_script = rank.variable("RANK").is_some() && SHELLS.contains(&&*self.name);
+        numbers.all(|number| self.variables.contains(number))
+            && (is_script || self.runs(&words(rank.id, "cmdline")))
     }
 
     /// Whether its arguments end in `command`.
@@ -95,7 +93,8 @@ impl Kin {
 
     fn of_this_process() -> Self {
         let lineage = lineage();
-        let wrappers = lineage.iter().skip(1).take_while(|process| process.is_wrapper()).count();
+        let wrappers =
+            lineage.iter().skip(1).take_while(|process| process.is_wrapper_of(&lineage[0])).count();
         let starter = match lineage.get(wrappers..).unwrap_or_default() {
             [child, parent, ..] if !parent.has_adopted(child) => parent.id,
             [orphan, ..] => orphan.group,
