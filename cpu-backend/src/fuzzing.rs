@@ -2,7 +2,7 @@
 
 use crate::hosts::{Letter, Roster};
 use crate::shared::Packet;
-pub use crate::shared::socket_name;
+pub use crate::shared::{segment_bytes, socket_name};
 
 /// The release that a rank must claim.
 pub const VERSION: &str = crate::shared::VERSION;

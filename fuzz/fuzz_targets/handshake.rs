@@ -15,8 +15,6 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
 
 const TIMEOUT: Duration = Duration::from_millis(3);
-/// Those of 2 and 3 ranks, and wrong ones.
-const SEGMENT_BYTES: [u64; 4] = [(32 << 20) + 4096, (48 << 20) + 8192, 4096, 0];
 
 static NAME: LazyLock<String> = LazyLock::new(random_token);
 
@@ -27,7 +25,8 @@ fn socket() -> OwnedFd {
 
 fn segment(choice: u8) -> OwnedFd {
     let file = fs::memfd_create("fuzz", MemfdFlags::ALLOW_SEALING).unwrap();
-    fs::ftruncate(&file, SEGMENT_BYTES[usize::from(choice & 3)]).unwrap();
+    let right_and_wrong = [segment_bytes(2), segment_bytes(3), 4096, 0];
+    fs::ftruncate(&file, right_and_wrong[usize::from(choice & 3)] as u64).unwrap();
     if choice & 4 == 0 {
         fs::fcntl_add_seals(&file, SealFlags::SHRINK).unwrap();
     }

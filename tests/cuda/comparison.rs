@@ -98,7 +98,7 @@ fn a_rank_that_is_a_whole_ring_of_calls_ahead_still_has_each_compared() {
         let mut empty = [1, 2].map(|cols| ctx.zeros(DType::F32, &[0, cols]).unwrap());
         ready.wait();
         let outcome = (0..40_000).try_for_each(|call| {
-            if call == [16_384, 0][ctx.rank()] {
+            if call == [8192, 0][ctx.rank()] {
                 ahead.wait();
             }
             ctx.all_reduce_in_place(

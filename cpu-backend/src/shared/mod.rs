@@ -25,6 +25,8 @@ pub(crate) use link::Stage;
 #[cfg(fuzzing)]
 pub use meeting::{Packet, socket_name};
 pub(crate) use rounds::{Rounds, Step};
+#[cfg(fuzzing)]
+pub use segment::segment_bytes;
 
 /// Asked now and then during a meeting. It fails once the ranks that are awaited cannot come.
 pub(crate) type Lookout<'a> = &'a dyn Fn() -> coc_core::Result<()>;

@@ -68,9 +68,9 @@ pub fn slot_bytes(size: usize) -> usize {
     (4 << 20).min((64 << 20) / size.next_power_of_two())
 }
 
-/// How many calls a rank can be ahead of another: 16384 up to 16 ranks, which no device's queue holds.
+/// How many calls a rank can be ahead of another: 8192 up to 16 ranks, which no device's queue holds.
 fn ring_entries(size: usize) -> usize {
-    slot_bytes(size) / 256
+    slot_bytes(size) / 512
 }
 
 fn ring_offset(size: usize, rank: usize) -> usize {
