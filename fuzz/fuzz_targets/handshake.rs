@@ -9,7 +9,7 @@ use std::sync::LazyLock;
 use std::thread;
 use std::time::Duration;
 
-use coc_cpu_backend::fuzzing::socket_name;
+use coc_cpu_backend::fuzzing::{segment_bytes, socket_name};
 use coc_cpu_backend::{SharedLink, random_token};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};

@@ -16,10 +16,11 @@ use crate::support::{
 
 /// What became of a process that ran `body`, or `None` in that process.
 fn process_of(body: impl FnOnce()) -> Option<Output> {
-    match role() {
-        Some(_) => Some(body()).and(None),
-        None => Some(this_test("alone").output().unwrap()),
+    if role().is_none() {
+        return Some(this_test("alone").output().unwrap());
     }
+    body();
+    None
 }
 
 #[track_caller]
