@@ -97,6 +97,17 @@ fn a_killed_rank_is_named_whatever_the_timeout() {
 }
 
 #[test]
+fn a_job_that_is_paused_for_longer_than_the_timeout_goes_on() {
+    let mut run = Endless::start("3");
+    let group = Pid::from_child(&run.coc);
+    kill_process_group(group, Signal::STOP).unwrap();
+    thread::sleep(Duration::from_millis(3500));
+    kill_process_group(group, Signal::CONT).unwrap();
+    thread::sleep(Duration::from_secs(1));
+    assert!(run.coc.try_wait().unwrap().is_none() && run.ranks.iter().all(|&rank| has_joined(rank)));
+}
+
+#[test]
 fn a_frozen_rank_is_named_and_then_ended() {
     let run = Endless::start("3");
     kill_process(run.ranks[1], Signal::STOP).unwrap();

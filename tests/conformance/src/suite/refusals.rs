@@ -8,6 +8,7 @@ use crate::Staged;
 pub(super) const BY_ALL: &[Listed] = &[("a call that all refuse writes nothing", refused_by_all)];
 pub(super) const BY_SOME: &[Listed] = &[
     ("different calls are an error on all", different_calls),
+    ("different calls are an error in the default mode", different_calls_by_default),
     ("a bias on rank 0 alone is explained", bias_on_one_rank),
     ("a refused call pairs with no other", refused_by_one),
     ("an abort reaches all", abort_reaches_all),
@@ -70,6 +71,17 @@ fn different_calls(trial: &mut Trial) -> Result<()> {
         trial.expect_error(result, ErrorKind::Mismatch, &[words[0], words[1], "rank 0", "rank 1"]);
         trial.expect(zeros.output.is_untouched(trial.ctx)?, "a mismatched call wrote its output");
     }
+    Ok(())
+}
+
+/// Only K differs, so the vendor's collectives still match, and nothing but the comparison can tell.
+fn different_calls_by_default(trial: &mut Trial) -> Result<()> {
+    let domain = trial.suite.join()?;
+    let mut zeros = Zeros::new(&domain, trial.dtype, [2, if domain.rank() == 1 { 4 } else { 6 }], None)?;
+    // No rank may still be making its tensors when the domain closes.
+    trial.ctx.barrier()?;
+    let result = zeros.call(&domain).and_then(|()| domain.synchronize());
+    trial.expect_error(result, ErrorKind::Mismatch, &["[2, 6]", "[2, 4]", "rank 1"]);
     Ok(())
 }
 
