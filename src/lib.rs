@@ -65,7 +65,7 @@ pub mod __private {
     pub use coc_core::{Stopwatch, interrupt, limits};
     pub use coc_cpu_backend::{available_memory, random_token};
     #[cfg(feature = "cuda")]
-    pub use coc_cuda_backend::{EngineStream, Graph};
+    pub use coc_cuda_backend::{EngineStream, FallbackMatmul, Graph};
 
     /// The target triple of this build.
     pub const TARGET: &str = env!("COC_BUILD_TARGET");

@@ -1,7 +1,7 @@
 //! A stream and graphs of its own, as an engine has. With these, checks play the engine's part.
 
 use std::ptr;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use coc_core::queue::Runtime;
 use coc_core::{Device, Error, Lane, Result, Stream};
@@ -12,7 +12,7 @@ use crate::gpu::{Card, Gpu, per_thread_stream, raw_stream};
 
 /// A stream that is not the backend's, in the device's primary context.
 pub struct EngineStream {
-    gpu: Gpu,
+    pub(crate) gpu: Arc<Gpu>,
     stream: Stream,
 }
 
@@ -37,7 +37,7 @@ impl EngineStream {
         };
         let driver = Driver::load()?;
         let card = Card::query(&driver, ordinal)?;
-        Ok(Self { gpu: Gpu::open(driver, card, false)?, stream: per_thread_stream() })
+        Ok(Self { gpu: Arc::new(Gpu::open(driver, card, false)?), stream: per_thread_stream() })
     }
 
     /// Its handle, valid until this is dropped.

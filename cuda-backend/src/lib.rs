@@ -6,6 +6,7 @@
 mod api;
 mod communicators;
 mod engine;
+mod fallback;
 mod gpu;
 mod graphs;
 mod join;
@@ -16,4 +17,5 @@ mod real_libraries;
 mod vendor;
 
 pub use engine::{EngineStream, Graph};
+pub use fallback::FallbackMatmul;
 pub use join::{info, open, probe};

@@ -50,6 +50,8 @@ impl Suite {
                 (is_exact(&self.ctx), fused::REPEATABLE, PRODUCTS),
                 (is_exact(&self.ctx), known_faults::EXACT_SUMS, PRODUCTS),
                 (true, kernels::PRODUCTS, PRODUCTS),
+                #[cfg(feature = "cuda")]
+                (backend == Backend::Cuda, kernels::CUDA, PRODUCTS),
                 (true, kernels::ELEMENTWISE, NOTHING),
                 (once, fused::LARGE, PRODUCTS),
                 (once && backend != Backend::Cpu, fused::PREFILL, ENGINE),

@@ -9,9 +9,11 @@ use crate::reference::{activate, rms};
 use crate::{HostTensor, Staged, Tolerance};
 
 pub(super) const PRODUCTS: &[Listed] = &[
-    ("matmul kernel", |trial| products(trial, [1, 3], &launch)),
+    ("matmul kernel", |trial| products(trial, &|ctx, matmul| launch(ctx, &Kernel::Matmul(*matmul)))),
     ("the scale precedes rounding in the matmul kernel", scale_precedes_rounding),
 ];
+#[cfg(feature = "cuda")]
+pub(super) const CUDA: &[Listed] = &[("fallback matmul kernel", fallback_products)];
 pub(super) const ELEMENTWISE: &[Listed] = &[
     ("softmax kernel", |trial| {
         softmaxes(trial, &[(1, 1, None), (5, 33, None), (9, 64, None), (3, 1100, None)])
@@ -28,10 +30,8 @@ const WIDTHS: [(usize, usize); 4] = [(64, 0), (64, 8), (64, 1), (13, 2)];
 
 /// Runs a kernel to its end. Its callers in this file build operands that keep the kernel's rules, and
 /// hold them until it returns.
-pub(super) type Launch<'a> = &'a dyn Fn(&Context, &Kernel) -> Result<()>;
-
 fn launch(ctx: &Context, kernel: &Kernel) -> Result<()> {
-    // SAFETY: the callers keep the conditions of `Launch`, and the kernel has ended on return.
+    // SAFETY: the callers build valid operands, and the kernel has ended on return.
     unsafe { check_support::launch(ctx, kernel) }.and_then(|()| ctx.synchronize())
 }
 
@@ -102,29 +102,46 @@ struct Product {
     margin: usize,
 }
 
-/// Every pair of transpositions, on an aligned and a ragged shape, in batches of each of `counts`.
-pub(super) fn products(trial: &mut Trial, counts: [usize; 2], launch: Launch) -> Result<()> {
+/// Runs a product to its end, as `launch` does.
+type Multiply<'a> = &'a dyn Fn(&Context, &Matmul) -> Result<()>;
+
+/// CUDA's own kernel, for products that cuBLASLt has no algorithm for.
+#[cfg(feature = "cuda")]
+fn fallback_products(trial: &mut Trial) -> Result<()> {
+    use coc_ops::__private::{EngineStream, FallbackMatmul};
+    let stream = EngineStream::new(trial.ctx.device())?;
+    let (kernel, word) = (FallbackMatmul::new(&stream)?, trial.ctx.zeros(DType::F32, &[1])?);
+    products(trial, &|ctx, matmul| {
+        // SAFETY: the operands are as for `launch`, and the stream is of this device. The download waits
+        // for the kernel, with a deadline.
+        unsafe { kernel.launch(matmul).and_then(|()| ctx.on_stream(stream.handle()).to_vec::<f32>(&word)) }?;
+        ctx.synchronize()
+    })
+}
+
+/// Every pair of transpositions, alone and in batches, on an aligned and a ragged shape.
+fn products(trial: &mut Trial, multiply: Multiply) -> Result<()> {
     use Stacking::{Columns, Rows, Shared};
     let forms = [
-        (counts[0], [Rows; 3], 1.0, trial.dtype, false),
-        (counts[0], [Rows; 3], 1.0, DType::F32, true),
-        (counts[1], [Rows; 3], -0.5, trial.dtype, false),
-        (counts[1], [Columns, Shared, Rows], 0.125, DType::F32, false),
-        (counts[1], [Rows, Columns, Columns], 1.0, trial.dtype, false),
-        (counts[1], [Rows; 3], 2.0, DType::F32, true),
+        (1, [Rows; 3], 1.0, trial.dtype, false),
+        (1, [Rows; 3], 1.0, DType::F32, true),
+        (3, [Rows; 3], -0.5, trial.dtype, false),
+        (3, [Columns, Shared, Rows], 0.125, DType::F32, false),
+        (3, [Rows, Columns, Columns], 1.0, trial.dtype, false),
+        (3, [Rows; 3], 2.0, DType::F32, true),
     ];
     for (extents, margin) in [([16, 64, 32], 0), ([5, 19, 7], 1)] {
         for transposed in [[false, false], [false, true], [true, false], [true, true]] {
             for (count, stackings, scale, out, accumulate) in forms {
                 let form = Product { extents, transposed, count, stackings, scale, out, accumulate, margin };
-                product(trial, form, launch)?;
+                product(trial, form, multiply)?;
             }
         }
     }
     Ok(())
 }
 
-fn product(trial: &mut Trial, form: Product, launch: Launch) -> Result<()> {
+fn product(trial: &mut Trial, form: Product, multiply: Multiply) -> Result<()> {
     let Product { extents: [m, k, n], transposed, count, stackings, scale, accumulate, margin, .. } = form;
     let stored = |operand: usize, (row, col)| if transposed[operand] { (col, row) } else { (row, col) };
     let stack = |stacking, (rows, cols)| Stack { stacking, count, rows, cols };
@@ -159,7 +176,7 @@ fn product(trial: &mut Trial, form: Product, launch: Launch) -> Result<()> {
         batch: Batch { count, a_stride, b_stride, out_stride },
         ..Matmul::new(a_first, b_first, transposed[1], out)
     };
-    launch(ctx, &Kernel::Matmul(matmul))?;
+    multiply(ctx, &matmul)?;
     trial.expect_values(format_args!("{form:?}"), &output.result(ctx)?, &expected, Tolerance::NONE);
     Ok(())
 }

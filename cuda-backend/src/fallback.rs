@@ -1,0 +1,33 @@
+//! The matmul kernel that stands in for cuBLASLt, for checks: no shape is sure to reach it on a real GPU.
+
+use coc_core::queue::Runtime;
+use coc_core::{Matmul, Result};
+
+use crate::EngineStream;
+use crate::api::Nvrtc;
+use crate::kernels::Kernels;
+
+/// The kernel, loaded for one stream.
+pub struct FallbackMatmul<'a> {
+    stream: &'a EngineStream,
+    kernels: Kernels,
+}
+
+impl<'a> FallbackMatmul<'a> {
+    /// Compiles and loads it.
+    pub fn new(stream: &'a EngineStream) -> Result<Self> {
+        let (gpu, nvrtc) = (&stream.gpu, Nvrtc::load(stream.gpu.driver.toolkits())?);
+        Ok(Self { stream, kernels: gpu.with_current(|| Kernels::load(gpu, &nvrtc))? })
+    }
+
+    /// Queues each product of the batch.
+    ///
+    /// # Safety
+    ///
+    /// The operands must keep the kernel's rules. They and this must last until the work has ended.
+    pub unsafe fn launch(&self, matmul: &Matmul) -> Result<()> {
+        // SAFETY: the caller vouches for the operands, and the stream is borrowed.
+        let single = |index| unsafe { self.kernels.matmul(&matmul.single(index), self.stream.handle()) };
+        self.stream.gpu.with_current(|| (0..matmul.batch.count).try_for_each(single))
+    }
+}
