@@ -69,6 +69,9 @@ impl<'a> TensorView<'a> {
 
     /// The engine's own memory. Without `strides` (in elements) it is row-major and packed.
     ///
+    /// An address does not show a vendor's tiled format, such as Ascend's `FRACTAL_NZ`. Convert such a tensor
+    /// to rows (`ND`) first.
+    ///
     /// # Safety
     ///
     /// `ptr` must address initialised elements of this layout on `device`. They must stay

@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use super::turns::{Comparison, digest};
 use super::{Context, Planning, Shared};
 use crate::mock::Fault;
-use crate::{Error, ErrorKind, Op, Result};
+use crate::{Device, Error, ErrorKind, Op, Result};
 
 /// Enough for eight linears at every M up to 8192. A full cache starts again.
 const MOST_PLANS: usize = 1 << 16;
@@ -111,6 +111,16 @@ impl Context {
         Ok(())
     }
 
+    /// Refuses a stream that Ascend cannot use, such as one that is being captured. Learning that while
+    /// enqueueing would close the domain.
+    pub(super) fn check_stream(&self) -> Result<()> {
+        let (Device::Ascend(_), Some(stream)) = (self.shared.place.device, self.stream) else {
+            return Ok(());
+        };
+        // SAFETY: `on_stream` vouches for the stream.
+        unsafe { self.shared.backend.is_capturing(stream) }.map(drop)
+    }
+
     /// Runs an op on tensors.
     pub(super) fn run<'a>(&self, call: &Call<'a>, visitor: Option<&'a mut Visitor<'a>>) -> Result<()> {
         let shared = &*self.shared;
@@ -118,6 +128,7 @@ impl Context {
             let mut signature = Signature::of_op(call.op);
             let mut planned = Problem::new(shared.place, call).and_then(|problem| {
                 signature = self.signature(&problem);
+                self.check_stream()?;
                 if plans.len() >= MOST_PLANS {
                     plans.clear();
                 }
@@ -166,7 +177,8 @@ impl Context {
     /// compare a `description` of what no op's operands show.
     pub(crate) fn agree<T>(&self, layer: &str, description: impl fmt::Display, own: Result<T>) -> Result<T> {
         let (shared, op) = (&*self.shared, Op::Layer);
-        let own = shared.check_open().and(own).map_err(|error| self.locate(layer, error));
+        let own =
+            shared.check_open().and(self.check_stream()).and(own).map_err(|error| self.locate(layer, error));
         if self.size() == 1 {
             return own;
         }

@@ -56,6 +56,7 @@ impl Context {
         };
         let _held = self.hold()?;
         self.shared.check_open()?;
+        self.check_stream()?;
         if !from.is_empty() {
             let owner = if direction == Direction::Upload { target.owner() } else { source.owner() };
             // SAFETY: both views are valid, on the sides that `direction` says, and agree in shape.

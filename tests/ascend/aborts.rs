@@ -9,11 +9,18 @@ use coc_ops::{Context, ErrorKind, Op, Stream};
 
 use crate::case::Case;
 use crate::harness::{
-    STREAM_ABORTED, acl, ascend, assert_fails, count, engine_stream, scene, stand_in_function,
+    ENDED_FOR_LOST_WORK, STREAM_ABORTED, acl, ascend, assert_fails, count, engine_stream, outputs_of, scene,
+    stand_in_function,
 };
 
 /// With 4 ranks lcoc runs the calls; with 3, HCCL.
 const SIZES: [usize; 2] = [4, 3];
+
+/// Aborts, and takes the error, so that the loss of this context's work does not end the process.
+fn abort(ctx: &Context) {
+    ctx.abort("a test");
+    assert_fails(ctx.status(), ErrorKind::Aborted, "a test");
+}
 
 /// An event of the engine's, at the point that `stream` has reached.
 fn record(ctx: &Context, stream: Stream) -> Event {
@@ -56,7 +63,7 @@ fn an_engine_that_waits_for_the_whole_device_is_freed() {
             let [(_, first), (_, second)] = [&ctx; 2].map(engine_stream);
             case.call(&first, &mut stuck).unwrap();
             local.call(&second, &mut later).unwrap();
-            assert_eq!(during_a_device_wait(&ctx, || ctx.abort("a test")), STREAM_ABORTED);
+            assert_eq!(during_a_device_wait(&ctx, || abort(&ctx)), STREAM_ABORTED);
         }
         rank.meet("done");
     });
@@ -75,8 +82,7 @@ fn an_abort_returns_even_if_the_engines_own_wait_holds_it_up() {
             // SAFETY: the stream and the event live for good.
             unsafe { acl(&ctx).aclrtStreamWaitEvent(unknown.as_raw(), record(&ctx, stuck)) }.unwrap();
             let status = during_a_device_wait(&ctx, || {
-                ctx.abort("a test");
-                assert_fails(ctx.status(), ErrorKind::Aborted, "a test");
+                abort(&ctx);
                 // SAFETY: as above.
                 unsafe { acl(&ctx).aclrtStreamAbort(unknown.as_raw()) }.unwrap();
             });
@@ -126,7 +132,7 @@ fn a_context_whose_stream_another_aborts_does_not_report_success() {
             case.call(&on_stream, &mut stuck).unwrap();
             // SAFETY: the stream is of the same device, and lives for good.
             Case::new(Op::PureMatmul).call(&unsafe { other.on_stream(stream) }, &mut local).unwrap();
-            failing.abort("a test");
+            abort(&failing);
             assert_fails(
                 other.synchronize(),
                 ErrorKind::Aborted,
@@ -135,6 +141,26 @@ fn a_context_whose_stream_another_aborts_does_not_report_success() {
         }
         rank.meet("done");
     });
+}
+
+#[test]
+fn local_work_that_another_contexts_abort_drops_ends_the_process_unless_it_is_reported() {
+    let (case, local) = (Case::new(Op::MatmulReduceScatter), Case::new(Op::PureMatmul));
+    let outputs = outputs_of("unreported", 2, &[], |rank| {
+        let (failing, other) = (rank.join(), rank.try_join("other", ascend()).unwrap());
+        let (mut stuck, mut lost) = (case.tensors(&failing), local.tensors(&other));
+        rank.meet("ready");
+        if rank.rank == 0 {
+            let (stream, on_stream) = engine_stream(&failing);
+            case.call(&on_stream, &mut stuck).unwrap();
+            // SAFETY: the stream is of the same device, and lives for good.
+            local.call(&unsafe { other.on_stream(stream) }, &mut lost).unwrap();
+            abort(&failing);
+        }
+        rank.meet("done");
+    });
+    let ended: Vec<_> = outputs.iter().map(|output| output.contains(ENDED_FOR_LOST_WORK)).collect();
+    assert_eq!(ended, [true, false], "{outputs:?}");
 }
 
 #[test]
@@ -162,7 +188,7 @@ fn every_stream_that_waits_for_stuck_work_is_aborted_and_no_other() {
                 local.call(&second.1, &mut shared).unwrap();
                 local.call(&third.1, &mut shared).unwrap();
                 local.call(&fifth.1, &mut own).unwrap();
-                failing.abort("a test");
+                abort(&failing);
                 // SAFETY: the streams live for good.
                 let wait = |(stream, _): &(Stream, Context)| unsafe {
                     acl(&failing).aclrtSynchronizeStreamWithTimeout(stream.as_raw(), 20_000)
@@ -205,7 +231,7 @@ fn memory_is_freed_after_an_abort_unless_a_spared_stream_may_still_use_it() {
                     local.call(&spared, &mut earlier).unwrap();
                 }
                 case.call(&ctx, &mut tensors).unwrap();
-                ctx.abort("a test");
+                abort(&ctx);
                 stall(0, 0);
                 drop((tensors, earlier, ctx));
                 assert_eq!((count(c"aclrtStreamAbort"), count(c"live allocations") > 0), (1, is_busy));

@@ -65,6 +65,7 @@ fn a_rank_works_in_the_context_that_it_adopted_on_any_thread() {
             case.call(&on_stream, &mut tensors).unwrap();
             thread::scope(|scope| scope.spawn(|| ctx.abort("a test")).join().unwrap());
             assert!(count(c"aclrtStreamAbort") > 0, "{stream:?} is not aborted");
+            assert_fails(ctx.status(), ErrorKind::Aborted, "a test");
         }
         rank.meet("aborted");
     });

@@ -4,7 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::time::Duration;
 
-use coc_ops::{Context, ErrorKind, Linear, Op, Result, Stream};
+use coc_ops::layers::SequenceParallel;
+use coc_ops::{Context, ErrorKind, Linear, Op, Result, Stream, f16};
 
 use crate::case::Case;
 use crate::harness::{
@@ -145,25 +146,41 @@ fn a_kernels_fault_is_an_error_or_else_joining_fails() {
 }
 
 #[test]
-fn the_null_stream_and_graph_capture_are_refused() {
+fn the_null_stream_is_refused() {
     let case = Case::new(Op::PureMatmul);
-    scene("streams", 1, &[], |rank| {
+    scene("null", 1, &[], |rank| {
         let ctx = rank.join();
         // SAFETY: the stream is never used.
         let on_null = unsafe { ctx.on_stream(Stream::from_raw(ptr::null_mut())) };
-        assert_fails(
-            case.call(&on_null, &mut case.tensors(&ctx)),
-            ErrorKind::InvalidArgument,
-            "default (null) stream",
-        );
-
-        let ctx = rank.try_join("capture", ascend()).unwrap();
-        let (stream, on_stream) = engine_stream(&ctx);
-        // SAFETY: as acl_mdl.h declares it.
-        let begin = unsafe {
-            stand_in_function::<extern "C" fn(*mut c_void, c_int) -> c_int>("aclmdlRICaptureBegin")
-        };
-        assert_eq!(begin(stream.as_raw(), 0), 0);
-        assert_fails(case.call(&on_stream, &mut case.tensors(&ctx)), ErrorKind::Unsupported, "graph capture");
+        let outcome = case.call(&on_null, &mut case.tensors(&ctx));
+        assert_fails(outcome, ErrorKind::InvalidArgument, "default (null) stream");
+        assert!(!case.runs_fused(&ctx));
     });
+}
+
+#[test]
+fn graph_capture_is_unsupported_and_leaves_the_domain_usable() {
+    let case = Case::new(Op::MatmulReduceScatter);
+    for checked in [false, true] {
+        scene(&format!("checked: {checked}"), 2, &[], |rank| {
+            let ctx = rank.try_join("main", ascend().checked(checked)).unwrap();
+            let (stream, capturing) = engine_stream(&ctx);
+            // SAFETY: as acl_mdl.h declares it.
+            let begin = unsafe {
+                stand_in_function::<extern "C" fn(*mut c_void, c_int) -> c_int>("aclmdlRICaptureBegin")
+            };
+            assert_eq!(begin(stream.as_raw(), 0), 0);
+            let (local, mut tensors) = (Case::new(Op::PureMatmul), case.tensors(&ctx));
+            let linear = Linear::nk(&tensors.weight);
+            for outcome in [
+                SequenceParallel::new(&capturing).trailing(&tensors.input, &linear, &mut tensors.output),
+                case.call(&capturing, &mut tensors),
+                local.call(&capturing, &mut local.tensors(&ctx)),
+                capturing.to_vec::<f16>(&tensors.input).map(drop),
+            ] {
+                assert_fails(outcome, ErrorKind::Unsupported, "graph capture");
+            }
+            assert!(case.runs_fused(&ctx));
+        });
+    }
 }

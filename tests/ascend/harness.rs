@@ -14,6 +14,7 @@ const SCENE: &str = "COC_TEST_SCENE";
 const RANK: &str = "COC_TEST_RANK";
 const FOLDER: &str = "COC_TEST_FOLDER";
 const DONE: &str = "this rank is done";
+pub const ENDED_FOR_LOST_WORK: &str = "coc-ops: ending the process";
 
 /// ACL's status for a wait that an abort ends.
 pub const STREAM_ABORTED: c_int = 107_023;
@@ -25,8 +26,12 @@ pub struct Rank {
 }
 
 impl Rank {
+    pub fn domain(&self, name: &str) -> Result<Domain> {
+        Domain::on_host(&format!("{}/{name}", env::var(FOLDER).unwrap()), self.rank, self.size)
+    }
+
     pub fn try_join(&self, name: &str, builder: ContextBuilder) -> Result<Context> {
-        builder.join(Domain::on_host(&format!("{}/{name}", env::var(FOLDER).unwrap()), self.rank, self.size)?)
+        builder.join(self.domain(name)?)
     }
 
     pub fn join(&self) -> Context {
@@ -68,6 +73,26 @@ pub fn ascend() -> ContextBuilder {
 ///
 /// Each process runs the current test again, and skips the scenes before the one with its `label`.
 pub fn scene(label: &str, size: usize, variables: &[(&str, &str)], body: impl FnOnce(&Rank)) {
+    let failed: Vec<_> = outputs_of(label, size, variables, body)
+        .into_iter()
+        .enumerate()
+        .filter(|(_, output)| {
+            !output.contains(DONE)
+                || output.contains("stand-in violation")
+                || output.contains(ENDED_FOR_LOST_WORK)
+        })
+        .map(|(rank, output)| format!("rank {rank}: {output}"))
+        .collect();
+    assert!(failed.is_empty(), "{label} on {size} ranks:\n{}", failed.join("\n"));
+}
+
+/// Runs a scene, and returns what each rank printed.
+pub fn outputs_of(
+    label: &str,
+    size: usize,
+    variables: &[(&str, &str)],
+    body: impl FnOnce(&Rank),
+) -> Vec<String> {
     let label = format!("{label} on {size} ranks");
     if let Ok(own) = env::var(SCENE) {
         if own == label {
@@ -75,7 +100,7 @@ pub fn scene(label: &str, size: usize, variables: &[(&str, &str)], body: impl Fn
             println!("{DONE}");
             process::exit(0);
         }
-        return;
+        return Vec::new();
     }
     let folder = tempfile::tempdir().unwrap();
     let file = |name: &str, rank: usize| folder.path().join(format!("{name}.{rank}"));
@@ -100,12 +125,7 @@ pub fn scene(label: &str, size: usize, variables: &[(&str, &str)], body: impl Fn
     for child in &mut children {
         child.kill().and_then(|()| child.wait()).unwrap();
     }
-    let outputs = (0..size).map(|rank| (rank, fs::read_to_string(file("output", rank)).unwrap()));
-    let failed: Vec<_> = outputs
-        .filter(|(_, output)| !output.contains(DONE) || output.contains("stand-in violation"))
-        .map(|(rank, output)| format!("rank {rank}: {output}"))
-        .collect();
-    assert!(failed.is_empty(), "{label}:\n{}", failed.join("\n"));
+    (0..size).map(|rank| fs::read_to_string(file("output", rank)).unwrap()).collect()
 }
 
 pub static ACL: LazyLock<Acl> = LazyLock::new(|| Acl::load().unwrap());

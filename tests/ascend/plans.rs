@@ -1,6 +1,7 @@
 //! What reaches lcoc, and when the composed plans stand in for it.
 
-use coc_ops::{DType, ErrorKind, Linear, Op, Reduction, Tensor, WeightLayout};
+use coc_ops::__private::Deferred;
+use coc_ops::{DType, Device, ErrorKind, Linear, Op, Reduction, Tensor, WeightLayout};
 
 use crate::case::{COMMUNICATING, Case};
 use crate::harness::{Rank, ascend, assert_fails, count, scene};
@@ -80,9 +81,11 @@ fn ordinary_shapes_reach_lcoc_with_these_parameters() {
 #[test]
 fn ranks_that_store_the_weight_differently_share_a_kernel() {
     scene("layouts", 2, &[], |rank| {
-        let ctx = rank.try_join("main", ascend().checked(false)).unwrap();
+        // Python joins so, and lets layouts differ.
+        let deferred = Deferred::new(ascend(), rank.domain("main").unwrap()).unwrap();
+        let ctx = deferred.open(Device::Ascend(rank.rank)).unwrap();
         let layout = [WeightLayout::Kn, WeightLayout::Nk][rank.rank];
-        assert!(COMMUNICATING.iter().all(|&op| Case { layout, ..Case::fusable(op) }.runs_fused(&ctx)));
+        assert!(COMMUNICATING.iter().all(|&op| Case { layout, ..Case::fusable(op) }.runs_fused(ctx)));
     });
 }
 
