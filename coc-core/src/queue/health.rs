@@ -30,6 +30,10 @@ impl<V: Vendor> Rank<V> {
         let cause = self.link.failure().unwrap_or(error);
         if cause.kind() == ErrorKind::Timeout {
             self.timeline.mark_stuck();
+        }
+        // Another context's abort may have dropped local work since the watchdog last looked.
+        let was_aborted = self.vendor().health().is_err_and(|error| error.kind() == ErrorKind::Aborted);
+        if cause.kind() == ErrorKind::Timeout || was_aborted {
             self.count_backlog();
         }
         self.link.close(&cause);
