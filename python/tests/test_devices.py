@@ -1,6 +1,8 @@
 """The device paths, with fake producers on the stand-ins. Run it under `scripts/simulate` for both vendors."""
 
 import ctypes
+import io
+import logging
 import os
 
 import coc_ops
@@ -88,6 +90,24 @@ def fractal_weight(rank):
 
 def test_a_fractal_nz_weight_is_refused():
     ranks.run(fractal_weight, 2)
+
+
+def equal_shards(rank):
+    tensor = fakes.install_torch(fakes.Npu(rank))
+    logging.basicConfig(stream=(log := io.StringIO()), level=logging.DEBUG)
+    ctx = coc_ops.Context.from_env()
+    x, w = map(tensor, operands(rank))
+    for uneven in (True, False):
+        output = tensor(poisoned(2, 32))
+        # The fake PyTorch has no autograd, so this is what the trailing linear's node calls.
+        coc_ops._native.sequence_parallel(ctx._rank, (False, True, uneven), x, [w], (), [output])
+        ctx.synchronize()
+        assert (output.numpy() == SUM[2 * rank : 2 * rank + 2]).all()
+        assert ("fused: lcoc" in log.getvalue().rpartition(" plans ")[2]) != uneven, log.getvalue()
+
+
+def test_a_sequence_parallel_linear_with_equal_shards_is_fused_on_an_npu():
+    ranks.run(equal_shards, 2)
 
 
 def dlpack_tensors(rank):
