@@ -5,7 +5,7 @@ use std::ptr;
 use std::time::Duration;
 
 use coc_ops::layers::SequenceParallel;
-use coc_ops::{Context, ErrorKind, Linear, Op, Result, Stream, f16};
+use coc_ops::{Context, DType, ErrorKind, Linear, Op, Result, Stream, f16};
 
 use crate::case::Case;
 use crate::harness::{
@@ -39,6 +39,30 @@ fn checked_mode_names_both_sides_of_a_mismatch() {
                 let message = error.to_string();
                 assert!(message.contains("rank 0 called") && message.contains("rank 1 called"), "{message}");
                 assert_eq!(error.kind(), ErrorKind::Mismatch);
+            }
+        });
+    }
+}
+
+#[test]
+fn by_default_a_call_that_differs_or_that_one_rank_cannot_run_pairs_with_none() {
+    let usual = Case::fusable(Op::MatmulReduceScatter);
+    for size in SIZES {
+        scene("unchecked mismatch", size, &[], |rank| {
+            for (name, odd, words) in [
+                ("bias", Case { bias: true, ..usual }, "with bias"),
+                ("unsupported", Case { dtype: DType::F32, ..usual }, "f32"),
+            ] {
+                let ctx = rank.try_join(name, ascend()).unwrap();
+                let (mut tensors, mut odd_tensors) = (usual.tensors(&ctx), odd.tensors(&ctx));
+                call_and_wait(&ctx, usual).and_then(|()| ctx.barrier()).unwrap();
+                if rank.rank == 1 {
+                    // It goes on whatever the outcome, as an engine with a fallback would.
+                    let _ = odd.call(&ctx, &mut odd_tensors);
+                }
+                rank.meet(name);
+                let outcome = usual.call(&ctx, &mut tensors).and_then(|()| ctx.synchronize());
+                assert_fails(outcome, ErrorKind::Mismatch, words);
             }
         });
     }
