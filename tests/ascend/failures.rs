@@ -49,16 +49,18 @@ fn by_default_a_call_that_differs_or_that_one_rank_cannot_run_pairs_with_none() 
     let usual = Case::fusable(Op::MatmulReduceScatter);
     for size in SIZES {
         scene("unchecked mismatch", size, &[], |rank| {
-            for (name, odd, words) in [
-                ("bias", Case { bias: true, ..usual }, "with bias"),
-                ("unsupported", Case { dtype: DType::F32, ..usual }, "f32"),
-            ] {
+            let biased = Case { bias: true, ..usual };
+            for (name, words) in [("bias", "with bias"), ("unsupported", "f32")] {
                 let ctx = rank.try_join(name, ascend()).unwrap();
-                let (mut tensors, mut odd_tensors) = (usual.tensors(&ctx), odd.tensors(&ctx));
+                let (mut tensors, mut odd_tensors) = (usual.tensors(&ctx), biased.tensors(&ctx));
+                let [single, mut sum] = [(); 2].map(|()| ctx.zeros(DType::F32, &[2, 2]).unwrap());
                 call_and_wait(&ctx, usual).and_then(|()| ctx.barrier()).unwrap();
                 if rank.rank == 1 {
                     // It goes on whatever the outcome, as an engine with a fallback would.
-                    let _ = odd.call(&ctx, &mut odd_tensors);
+                    let _ = match name {
+                        "bias" => biased.call(&ctx, &mut odd_tensors),
+                        _ => ctx.matmul_all_reduce(&single, &Linear::nk(&single), &mut sum),
+                    };
                 }
                 rank.meet(name);
                 let outcome = usual.call(&ctx, &mut tensors).and_then(|()| ctx.synchronize());
