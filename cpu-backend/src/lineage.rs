@@ -32,6 +32,16 @@ fn words(process: impl std::fmt::Display, file: &str) -> Vec<String> {
     String::from_utf8_lossy(&bytes).split_terminator('\0').map(String::from).collect()
 }
 
+/// Whether a shell's arguments are `-c` and a command that puts nothing in the background.
+fn runs_one_at_a_time(arguments: &[String]) -> bool {
+    let [_, flag, command] = arguments else { return false };
+    flag == "-c"
+        && !["&&", ">&", "&>"]
+            .iter()
+            .fold(command.clone(), |rest, other| rest.replace(other, ""))
+            .contains('&')
+}
+
 impl Process {
     fn read(id: &str) -> Option<Self> {
         let stat = words(id, "stat").pop()?;
@@ -50,8 +60,11 @@ impl Process {
     }
 
     /// Whether it is there only to run `rank`, as `timeout` or a rank's own script is. A process that gave
-    /// the rank its number is not.
+    /// the rank its number is not, unless it can start no other rank meanwhile.
     fn is_wrapper_of(&self, rank: &Self) -> bool {
+        if SHELLS.contains(&&*self.name) && runs_one_at_a_time(&words(self.id, "cmdline")) {
+            return true;
+        }
         let mut numbers = rank.variables.iter().filter(|(name, _)| name.ends_with("RANK"));
         let is_script = rank.variable("RANK").is_some() && SHELLS.contains(&&*self.name);
         numbers.all(|number| self.variables.contains(number))
@@ -71,7 +84,9 @@ impl Process {
 
     /// Whether `child`'s real parent has ended. A parent's own child is in its session or leads a new one.
     fn has_adopted(&self, child: &Self) -> bool {
-        self.session != child.session && (child.session != child.id || self.id == 1 || self.name == "systemd")
+        // A container's first process is an init, unless it is the launcher, which runs the ranks' own program.
+        let is_init = self.name == "systemd" || (self.id == 1 && self.name != child.name);
+        self.session != child.session && (child.session != child.id || is_init)
     }
 }
 
@@ -160,9 +175,17 @@ mod tests {
 
     #[test]
     fn only_a_parent_from_another_session_has_adopted_its_child() {
-        let process = |id, session| Process { id, session, ..Process::default() };
+        let process =
+            |id, session| Process { id, session, name: format!("program {id}"), ..Process::default() };
         let (child, leader) = (process(30, 10), process(30, 30));
         assert!(!process(20, 10).has_adopted(&child) && !process(20, 10).has_adopted(&leader));
         assert!(process(5, 5).has_adopted(&child) && process(1, 1).has_adopted(&leader));
+        assert!(!Process { name: leader.name.clone(), ..process(1, 1) }.has_adopted(&leader));
+    }
+
+    #[test]
+    fn a_shell_that_runs_commands_in_the_background_may_start_several_ranks() {
+        let is_wrapper = |command: &str| runs_one_at_a_time(&["sh", "-c", command].map(String::from));
+        assert!(is_wrapper("cd job && RANK=1 worker 2>&1 | tee log") && !is_wrapper("worker 0 & worker 1"));
     }
 }

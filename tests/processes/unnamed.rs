@@ -66,6 +66,21 @@ fn ranks_meet_their_siblings_behind_wrappers_and_their_own_children() {
         let wrappers = [&["sh", "-c", "\"$@\"; exit", "sh"][..], &["timeout", "300"]];
         let siblings = [0, 1].map(|rank| start(&job, wrappers[rank], &format!("{way} RANK={rank}")));
         siblings.iter().for_each(Process::expect_ok);
+        let through_a_shell = |rank| {
+            let script = format!("RANK={rank} $COMMAND 2>&1; exit");
+            let test = job.under(&[]);
+            let words = [test.get_program()].into_iter().chain(test.get_args());
+            let mut shell = Command::new("sh");
+            shell.args(["-c", &script]).env("COMMAND", Vec::from_iter(words).join(" ".as_ref()));
+            for (name, value) in test.get_envs() {
+                match value {
+                    Some(value) => shell.env(name, value),
+                    None => shell.env_remove(name),
+                };
+            }
+            Process::start(shell.env("NAME", job.folder()).envs(way.split_once('=')))
+        };
+        [0, 1].map(through_a_shell).iter().for_each(Process::expect_ok);
         for roles in ["RANK=0 CHILDREN=1", "RANK=1 CHILDREN=0"] {
             let parent = start(&job, &[], &format!("{way} {roles}"));
             (0..2).for_each(|_| parent.expect_ok());
