@@ -1,7 +1,7 @@
 //! Hands the library's log records to Python's `logging`.
 //!
 //! A thread that logs may hold a lock that a thread with the GIL is waiting for, and the interpreter may be
-//! ending. So a record is only queued, and delivered when a call returns or the program exits.
+//! ending. So a record is only queued, and delivered when a call waits or returns, or the program exits.
 
 use std::fmt::{self, Write};
 use std::sync::atomic::{AtomicU8, Ordering};

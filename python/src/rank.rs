@@ -140,9 +140,10 @@ impl Rank {
         rank: &Bound<'_, PyAny>,
         size: &Bound<'_, PyAny>,
         process: Option<(usize, usize)>,
+        job: &str,
         options: &Options,
     ) -> PyResult<Self> {
-        let domain = Domain::among_namesakes(name, count("rank", rank)?, count("size", size)?, process);
+        let domain = Domain::among_namesakes(name, count("rank", rank)?, count("size", size)?, process, job);
         Self::new(domain, options, None)
     }
 
@@ -191,8 +192,7 @@ impl Rank {
 
     fn status(&self, py: Python<'_>) -> PyResult<()> {
         let deferred = self.deferred()?;
-        let status = py.detach(|| deferred.status());
-        logs::flush_logs(py).and(status.map_err(exception))
+        wait(py, || deferred.status())
     }
 
     fn abort(&self, py: Python<'_>, reason: &str) {

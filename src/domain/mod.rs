@@ -59,7 +59,10 @@ enum Way {
         job: String,
     },
     /// On one host, as process `.0` of the job's `.1`.
-    Namesake((usize, usize)),
+    Namesake {
+        process: (usize, usize),
+        job: String,
+    },
     /// The lock only makes a domain `Sync`.
     AllGather {
         all_gather: Mutex<AllGather>,
@@ -100,17 +103,22 @@ impl Domain {
     }
 
     /// As [`on_host`](Self::on_host), where several groups of one job may give the same name. `process`
-    /// is this one's number in the job and the job's size, in place of the launcher's.
+    /// is this one's number in the job and the job's size, in place of the launcher's. `job` serves if the
+    /// environment has no job id.
     #[doc(hidden)]
     pub fn among_namesakes(
         name: &str,
         rank: usize,
         size: usize,
         process: Option<(usize, usize)>,
+        job: &str,
     ) -> Result<Self> {
         let process = process.map_or_else(|| ENVIRONMENT.process(), |process| Ok(Some(process)))?;
         match process.filter(|(number, job_size)| number < job_size) {
-            Some(process) => Self::new(rank, size, Way::Namesake(process))?.named(name),
+            Some(process) => {
+                let job = Some(ENVIRONMENT.local_job_id()).filter(|id| !id.is_empty()).unwrap_or(job.into());
+                Self::new(rank, size, Way::Namesake { process, job })?.named(name)
+            }
             None => Self::on_host(name, rank, size),
         }
     }
@@ -210,9 +218,8 @@ impl Domain {
                 joined
             }
             Way::Mpi { forced } => ticket("").join_by_mpi(forced)?,
-            Way::Namesake(process) => {
-                let name = ticket(&ENVIRONMENT.local_job_id()).name;
-                on_one_host(SharedLink::meet_in_job(&name, rank, size, process, timeout)?)
+            Way::Namesake { process, job } => {
+                on_one_host(SharedLink::meet_in_job(&ticket(&job).name, rank, size, process, timeout)?)
             }
         };
         // Each group of a job numbers its ranks from 0, but they must not all take device 0. If the launcher

@@ -40,7 +40,11 @@ fn a_child_forked_during_a_join_does_not_keep_the_name() {
         }
         (0..2).try_for_each(|number| {
             let process = setting("JOB_SIZE").map(|size| (rank, size));
-            checked_sum(&join_domain(Domain::among_namesakes("tp", rank, 2, process)?, timeout)?, number, 4)
+            checked_sum(
+                &join_domain(Domain::among_namesakes("tp", rank, 2, process, "")?, timeout)?,
+                number,
+                4,
+            )
         })
     });
     // In the larger job, rank 0 holds a claim while it waits, and does not listen yet.
@@ -78,7 +82,7 @@ fn a_job_that_is_stopped_while_it_joins_goes_on() {
         pause();
         let (rank, process) = (setting("RANK").unwrap(), setting("JOB_SIZE"));
         let domain = match process {
-            Some(size) => Domain::among_namesakes("tp", rank, 3, Some((rank, size)))?,
+            Some(size) => Domain::among_namesakes("tp", rank, 3, Some((rank, size)), "")?,
             None => Domain::from_env()?,
         };
         checked_sum(&join_domain(domain, TIMEOUT)?, 1, 4)

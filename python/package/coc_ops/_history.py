@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
+
+from ._regions import Region, written_by
 
 
 class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
@@ -27,24 +29,6 @@ class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
             "sequence-parallel linears are differentiable once; call any other op inside a "
             "torch.autograd.Function of your own, or under torch.no_grad()"
         )
-
-
-class _Region(NamedTuple):
-    """Where a view lies in its buffer, in elements."""
-
-    start: int
-    end: int
-    # Its shape and strides, unless it is contiguous.
-    gaps: object
-
-    @classmethod
-    def of(cls, view: torch.Tensor) -> _Region:
-        start, axes = view.storage_offset(), tuple(zip(view.shape, view.stride()))
-        end = start + 1 + sum((extent - 1) * stride for extent, stride in axes)
-        return cls(start, end, None if view.is_contiguous() else axes)
-
-    def covers(self, other: _Region) -> bool:
-        return self == other or (self.gaps is None and self.start <= other.start and other.end <= self.end)
 
 
 _NODE = _NoGradient._backward_cls
@@ -94,7 +78,7 @@ def record(op: str, output: torch.Tensor, sources: Sequence[torch.Tensor], in_pl
         if sources:
             _NoGradient.apply(op, buffer, *sources)
     else:
-        _record_part(op, buffer, _Region.of(output), sources)
+        _record_part(op, buffer, Region.of(output), sources)
     # A view takes over its buffer's history, and lets go of the old one, only when it is asked for it.
     _ = output.grad_fn
 
@@ -113,16 +97,29 @@ def _forget(buffer: torch.Tensor) -> None:
     _last_writes.pop(buffer, None)
 
 
-def _record_part(op: str, buffer: torch.Tensor, region: _Region, sources: Sequence[torch.Tensor]) -> None:
-    """Autograd's own record of a write to a view keeps all the buffer's past. This keeps what is still there."""
+def _link(op: str, *tensors: torch.Tensor) -> torch.Tensor:
+    """An empty tensor that holds the present history of `tensors`."""
+    return _NoGradient.apply(op, torch.empty(0, device="cpu"), *tensors)
 
-    def link(*tensors: torch.Tensor) -> torch.Tensor:
-        return _NoGradient.apply(op, torch.empty(0, device="cpu"), *tensors)
 
+def _parts(op: str, buffer: torch.Tensor) -> dict[Region | None, torch.Tensor]:
+    """The history of each region's values. That under None may hold for any element."""
     last = _last_writes[buffer]() if buffer.requires_grad and buffer in _last_writes else None
-    # The history of each region's values, and under None that of the buffer before any was written.
-    parts: dict[_Region | None, torch.Tensor] = {None: link(buffer)} if last is None else last.parts
-    own = link(*sources)
+    if last is None:
+        return {None: _link(op, buffer)}
+    node, parts = buffer.grad_fn, dict(last.parts)
+    # What PyTorch's operators have written in place since may come from anywhere in the buffer's past.
+    while node is not last:
+        region = written_by(node, buffer)
+        if region is None:
+            return {None: _link(op, buffer)}
+        node, parts[region] = node.next_functions[0][0], _link(op, buffer)
+    return parts
+
+
+def _record_part(op: str, buffer: torch.Tensor, region: Region, sources: Sequence[torch.Tensor]) -> None:
+    """Autograd's own record of a write to a view keeps all the buffer's past. This keeps what is still there."""
+    parts, own = _parts(op, buffer), _link(op, *sources)
     if any(old and (region.covers(old) or old.covers(region)) for old in parts):
         parts = {old: part for old, part in parts.items() if not (old and region.covers(old))}
         _forget(buffer)

@@ -110,8 +110,8 @@ def named(name: str, rank: int, size: int, op: str) -> _native.Rank:
         if not isinstance(name, str):
             raise TypeError(f"a domain's name must be a str, not {name!r}") from None
         options = _ranks.options(_ranks.world_group())
-        made = _ranks.until_exit(_native.Rank.on_host(name, rank, size, _ranks.world(), options))
-        found = _by_name.setdefault((name, rank, size), made)
+        made = _native.Rank.on_host(name, rank, size, _ranks.world(), _ranks.job_id(), options)
+        found = _by_name.setdefault((name, rank, size), _ranks.until_exit(made))
     if _owed:
         _take_owed_turns(found, op, name, _ANY_NAME)
     return found

@@ -93,6 +93,21 @@ def world() -> tuple[int, int] | None:
     return None if group is None else (group.rank(), group.size())
 
 
+def job_id() -> str:
+    """Where torch.distributed's ranks met, which no other job shares. It is empty if that is unknown."""
+    if world_group() is None:
+        return ""
+    import torch.distributed as dist
+
+    store = dist.distributed_c10d._get_default_store()
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    if isinstance(store, dist.TCPStore):
+        # Ranks may name the store's host differently, as 0.0.0.0 and localhost. Its port is the job's own.
+        return str(store.port)
+    return os.path.realpath(store.path) if isinstance(store, dist.FileStore) else ""
+
+
 @atexit.register
 def _leave_all() -> None:
     # Otherwise peers whose device work is still queued would take this rank's exit for its death. An

@@ -8,6 +8,7 @@ from types import FrameType
 from . import _environment
 
 _VARIABLE = "COC_SQUARE_WEIGHTS"
+_RECOMPUTATION = ("torch.utils.checkpoint", "recompute_fn")
 
 
 def layout(extent: int) -> str:
@@ -26,15 +27,22 @@ def _is_backward() -> bool:
     torch = sys.modules.get("torch")
     if torch is None or torch._C._current_graph_task_id() < 0:
         return False
-    # Activation checkpointing runs forward passes inside a backward pass, so the nearest caller decides.
+    # Activation checkpointing runs forward passes inside a backward pass, so the callers must tell.
     frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code.co_name not in ("forward", "backward", "recompute_fn"):
+    in_forward = False
+    while frame and frame.f_code.co_name not in ("backward", "_engine_run_backward"):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == _RECOMPUTATION:
+            return False
+        in_forward |= frame.f_code.co_name == "forward"
         frame = frame.f_back
-    if frame and frame.f_code.co_name != "backward":
-        return False
-    if torch.is_grad_enabled() or "Checkpoint" in type(torch._C._current_autograd_node()).__name__:
-        raise ValueError(
-            f"input2 is square, and with {_VARIABLE}=linear this call could compute a gradient or repeat a "
-            "forward pass: pass a transposed view, which always means input1 @ input2"
-        )
-    return True
+    # With no node's `backward` among them the caller is a hook, which could do either.
+    if frame and not frame.f_globals.get("__name__", "").startswith("torch.autograd"):
+        is_checkpoint = "Checkpoint" in type(torch._C._current_autograd_node()).__name__
+        if is_checkpoint and in_forward:
+            return False
+        if not (is_checkpoint or in_forward or torch.is_grad_enabled()):
+            return True
+    raise ValueError(
+        f"input2 is square, and with {_VARIABLE}=linear this call could compute a gradient or repeat a "
+        "forward pass: pass a transposed view, which always means input1 @ input2"
+    )

@@ -24,8 +24,7 @@ def check_untraced() -> tuple[bool, bool]:
 
     Returns whether grad mode is on, and whether tensors may have tangents.
     """
-    if _C._len_torch_dispatch_stack():
-        mode = _C._get_dispatch_stack_at(_C._len_torch_dispatch_stack() - 1)
+    if _C._len_torch_dispatch_stack() and (mode := _dispatch_mode()):
         observer = f"the dispatch mode {type(mode).__name__}"
     elif _C._len_torch_function_stack() and (mode := _function_mode()):
         observer = f"the function mode {type(mode).__name__}"
@@ -38,6 +37,12 @@ def check_untraced() -> tuple[bool, bool]:
     else:
         return _C.is_grad_enabled(), _forward_ad._current_level >= 0
     raise RuntimeError(f"coc_ops cannot be called under {observer}, which would not see the call")
+
+
+def _dispatch_mode() -> object:
+    # Selective checkpointing runs the program again, and our calls with it.
+    modes = map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack()))
+    return next((mode for mode in modes if type(mode).__module__ != "torch.utils.checkpoint"), None)
 
 
 def _function_mode() -> object:
