@@ -144,17 +144,23 @@ def side_streams(rank: Rank) -> None:
 
 
 def no_wait(rank: Rank) -> None:
-    call = Call(rank, "matmul_all_reduce", torch.bfloat16)
-    call.reserve()
-    call.run()
-    rank.ctx.barrier()
-    rank.delay()
-    delayed = torch.cuda.current_stream().record_event()
-    call.run()
-    waited = delayed.query()
-    call.verify(call.output, 0)
-    if waited:
-        raise Wrong("a warm call returned only after earlier work on its stream had ended")
+    """No other check has this shape, so only `reserve` can have loaded its kernels."""
+    most_rows, k, n = 512, 1024, 768
+    like: dict[str, Any] = {"dtype": torch.bfloat16, "device": rank.device}
+    inputs, weight = torch.ones(most_rows, k, **like), torch.ones(n, k, **like)
+    outputs = {rows: torch.empty(rows, n, **like) for rows in [1, 7, 100, most_rows]}
+    rank.ctx.reserve("matmul_all_reduce", weight, most_rows, weight_layout="nk")
+    for rows, output in outputs.items():
+        rank.ctx.barrier()
+        rank.delay()
+        delayed = torch.cuda.current_stream().record_event()
+        rank.ctx.matmul_all_reduce(inputs[:rows], weight, output, weight_layout="nk")
+        waited = delayed.query()
+        rank.ctx.synchronize()
+        if not (output == k * rank.ctx.size).all():
+            raise Wrong(f"a call of {rows} rows has wrong elements")
+        if waited:
+            raise Wrong(f"a call of {rows} rows returned only after earlier work on its stream had ended")
 
 
 def graph_replay(rank: Rank) -> None:
@@ -175,7 +181,7 @@ CHECKS: list[tuple[str, Callable[[Rank], None], bool]] = [
     ("every op in every dtype", every_op, False),
     ("strided tensors", strided_tensors, False),
     ("side streams", side_streams, True),
-    ("a warm call does not wait", no_wait, True),
+    ("the first call after reserve does not wait", no_wait, True),
     ("graph capture and replay", graph_replay, True),
 ]
 

@@ -7,6 +7,7 @@ use std::ffi::c_void;
 use std::sync::Weak;
 use std::time::Duration;
 
+use atb_sys::Api;
 use atb_sys::hccl::{self, SendRecvItem};
 use coc_core::queue::{self, Runtime};
 use coc_core::{Error, Lane, Result};
@@ -65,7 +66,11 @@ pub unsafe fn connect(
         finish(hccl.HcclAllReduce(from, to, count, dtype, hccl::SUM, comm, raw))?;
         finish(hccl.HcclAllGather(from, to, count, dtype, comm, raw))?;
         finish(hccl.HcclReduceScatter(from, to, count, dtype, hccl::SUM, comm, raw))?;
-        finish(hccl.HcclBatchSendRecv(items.as_mut_ptr(), items.len() as u32, comm, raw))?;
+        match hccl.HcclBatchSendRecv(items.as_mut_ptr(), items.len() as u32, comm, raw) {
+            // Huawei's inference cards lack it, and most calls can do without.
+            Err(error) if error.code(Api::Hccl) == Some(hccl::NOT_SUPPORTED) => {}
+            queued => finish(queued)?,
+        }
         npu.destroy_event(end)?;
         npu.destroy_stream(stream)?;
         npu.free(memory)

@@ -24,6 +24,8 @@ pub const SUM: i32 = 0;
 pub const SEND: i32 = 0;
 /// The direction of a [`SendRecvItem`] that receives.
 pub const RECV: i32 = 1;
+/// The status of a function that this chip lacks.
+pub const NOT_SUPPORTED: i32 = 5;
 
 /// One transfer of a batch. A batch holds at most one to and one from each peer.
 #[derive(Clone, Copy, Debug)]

@@ -15,7 +15,8 @@ thread_local! {
     static IN_HANDLER: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs the signal handlers that are due, and delivers log records. The library asks only after it has slept for a while.
+/// Runs the signal handlers that are due, and delivers log records. The library asks only after it has
+/// slept for a while.
 fn is_interrupted() -> bool {
     IN_HANDLER.set(true);
     let raised = Python::try_attach(|py| py.check_signals().and_then(|()| flush_logs(py)).err()).flatten();

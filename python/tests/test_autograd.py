@@ -1,7 +1,9 @@
 """A backward pass or a trace through an op is right, or raises."""
 
 import contextlib
+import functools
 import gc
+import random
 import weakref
 
 import coc_ops
@@ -10,7 +12,7 @@ import torch
 from test_tensors import integers
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from torch.utils.flop_counter import FlopCounterMode
 
 OUTPUTS = {
@@ -64,6 +66,36 @@ def test_every_region_of_a_buffer_keeps_its_own_sources(ctx):
         with no_gradient():
             torch.autograd.grad(loss, x, retain_graph=True)
     assert (torch.autograd.grad(loss, xs[0])[0] == 1).all()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_no_mix_of_our_writes_and_pytorchs_loses_a_gradient(ctx, seed):
+    rng, buffer, leaves, owners = random.Random(seed), torch.zeros(4, 3), [], [None] * 4
+    for number in range(8):
+        start, stop = sorted(rng.sample(range(5), 2))
+        leaves.append(torch.ones(stop - start, 3, requires_grad=True))
+        if rng.random() < 0.6:
+            ctx.pure_matmul(leaves[-1], torch.eye(3), buffer[start:stop], weight_layout="kn")
+        else:
+            buffer[start:stop] = leaves[-1] * 1
+        owners[start:stop] = [number] * (stop - start)
+    for number, leaf in enumerate(leaves):
+        try:
+            (grad,) = torch.autograd.grad(buffer.sum() + leaf.sum(), leaf, retain_graph=True)
+        except RuntimeError as error:
+            assert "has no gradient" in str(error)
+        else:
+            assert grad.sum() == leaf.numel() + 3 * owners.count(number)
+
+
+def test_a_slice_of_any_length_that_is_added_to_keeps_no_old_graph(ctx):
+    buffer, w, leaves = torch.zeros(5, 3), integers(4, 3), []
+    for rows in (2, 1, 3, 2, 4):
+        x, residual = integers(rows, 4).requires_grad_(), integers(rows, 3).requires_grad_()
+        leaves.append([weakref.ref(x), weakref.ref(residual)])
+        ctx.matmul_all_reduce(x.relu(), w, buffer[:rows]).add_(residual.relu())
+    gc.collect()
+    assert [leaf() for pair in leaves[:-1] for leaf in pair] == [None] * 8
 
 
 def test_an_overwritten_activation_passes_no_gradient_on(ctx):
@@ -174,6 +206,36 @@ def test_a_square_weight_is_refused_where_the_pass_cannot_be_told(monkeypatch):
 
     with pytest.raises(ValueError, match="could compute a gradient or repeat a forward pass"):
         checkpoint(block, x, use_reentrant=True).sum().backward()
+
+
+@pytest.mark.parametrize("caller", ["hook", "backward"])
+def test_a_square_weight_is_refused_in_a_layer_that_a_backward_pass_applies(monkeypatch, caller):
+    monkeypatch.setenv("COC_SQUARE_WEIGHTS", "linear")
+
+    def layer(grad):
+        return Linear.apply(grad, integers(4, 4))
+
+    class Outer(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x * 1)
+
+        @staticmethod
+        def backward(_, grad):
+            return layer(grad) if caller == "backward" else grad
+
+    y = Outer.apply(integers(2, 4).requires_grad_())
+    if caller == "hook":
+        y.register_hook(layer)
+    with pytest.raises(ValueError, match="could compute a gradient or repeat a forward pass"):
+        y.square().sum().backward()
+
+
+def test_selective_checkpointing_makes_the_call_again(monkeypatch):
+    monkeypatch.setenv("COC_SQUARE_WEIGHTS", "linear")
+    x, weight = integers(2, 4).requires_grad_(), integers(4, 4, seed=1)
+    saving = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    y = checkpoint(lambda x: Linear.apply(x, weight).square(), x, use_reentrant=False, context_fn=saving)
+    expected = (x @ weight.t()).square()
+    assert torch.equal(*(torch.autograd.grad(output.sum(), x)[0] for output in (y, expected)))
 
 
 class Recorder(torch.overrides.TorchFunctionMode):

@@ -1,5 +1,7 @@
 """Joins through a store: one that outlives its attempts, and one that has stopped answering."""
 
+import os
+import sys
 import threading
 import time
 import types
@@ -86,3 +88,21 @@ def frozen_store(_):
 
 def test_a_frozen_store_holds_up_neither_the_deadline_nor_ctrl_c_nor_the_exit():
     ranks.run(frozen_store, 1)
+
+
+def child_of_its_own_parent(rank, path):
+    import torch.distributed as dist
+
+    if os.fork():
+        sys.exit(os.wait()[1] != 0)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{path}", rank=rank, world_size=2)
+    output = ones(1, 3)
+    coc_ops.lcal.matmul_all_reduce(ones(1, 1), ones(1, 3), None, output, rank, 2, "1")
+    assert (output == 2).all()
+    dist.destroy_process_group()
+
+
+def test_ranks_with_no_job_id_are_one_job_if_they_share_a_store(tmp_path):
+    variables = {"COC_JOB_ID": "", "RANK": "", "WORLD_SIZE": "", "COC_TIMEOUT": "30"}
+    ranks.run(child_of_its_own_parent, 2, str(tmp_path / "store"), **variables)

@@ -1,5 +1,6 @@
 """Signals, deaths, forks and exits, with real processes and without PyTorch."""
 
+import logging
 import os
 import signal
 import sys
@@ -107,6 +108,23 @@ def harmless_signal(rank):
 
 def test_a_handler_that_returns_lets_the_wait_go_on():
     with ranks.started(harmless_signal, 2) as (waiting, late):
+        ranks.await_line(waiting)
+        print(file=late.stdin, flush=True)
+        ranks.finish(waiting, late)
+
+
+def logs_its_plan(rank):
+    if rank == 0:
+        logging.basicConfig(stream=sys.stdout, level=logging.DEBUG)
+        logging.root.handlers[0].addFilter(lambda record: "plans all_reduce" in record.getMessage())
+    ctx = coc_ops.Context.from_env(device="cpu", timeout=FOREVER)
+    if rank == 1:
+        input()
+    assert (ctx.all_reduce(ones(4)) == 2).all()
+
+
+def test_a_record_is_delivered_while_the_call_waits():
+    with ranks.started(logs_its_plan, 2) as (waiting, late):
         ranks.await_line(waiting)
         print(file=late.stdin, flush=True)
         ranks.finish(waiting, late)

@@ -9,7 +9,8 @@ use coc_ops::{Context, DType, ErrorKind, Linear, Op, Result, Stream, f16};
 
 use crate::case::Case;
 use crate::harness::{
-    ascend, assert_fails, assert_is_freed, count, engine_stream, fail_next, scene, stand_in_function,
+    ascend, assert_fails, assert_is_freed, count, engine_stream, fail_anywhere, fail_next, scene,
+    stand_in_function,
 };
 
 /// With 4 ranks lcoc runs the calls; with 3, HCCL.
@@ -155,6 +156,14 @@ fn a_vendor_call_that_fails_is_explained_on_all_ranks() {
             assert!(error.to_string().contains(words) && error.to_string().contains("rank 1"), "{error}");
         });
     }
+}
+
+#[test]
+fn a_chip_without_batched_sends_can_join() {
+    scene("no batched sends", 3, &[], |rank| {
+        fail_anywhere(c"HcclBatchSendRecv", atb_sys::hccl::NOT_SUPPORTED);
+        call_and_wait(&rank.join(), Case::new(Op::MatmulAllReduce)).unwrap();
+    });
 }
 
 #[test]

@@ -156,13 +156,18 @@ pub fn count_here(name: &CStr) -> i64 {
 
 /// Makes this thread's next call of `function` return `status`.
 pub fn fail_next(function: &CStr, status: c_int) {
-    // SAFETY: as probe.h declares it.
+    inject("coc_stand_in_fail", function, status);
+}
+
+/// As [`fail_next`], on whichever thread makes the call.
+pub fn fail_anywhere(function: &CStr, status: c_int) {
+    inject("coc_stand_in_fail_anywhere", function, status);
+}
+
+fn inject(probe: &str, function: &CStr, status: c_int) {
+    // SAFETY: as probe.h declares both probes.
     unsafe {
-        stand_in_function::<extern "C" fn(*const c_char, c_int, c_int)>("coc_stand_in_fail")(
-            function.as_ptr(),
-            0,
-            status,
-        )
+        stand_in_function::<extern "C" fn(*const c_char, c_int, c_int)>(probe)(function.as_ptr(), 0, status)
     }
 }
 

@@ -39,7 +39,7 @@ fn a_collective_starts_no_thread_and_a_warm_one_stays_on_the_callers() {
 #[test]
 fn an_older_nccl_serves_several_communicators_from_one_thread() {
     in_process_for_each(
-        &[("COC_STAND_IN_NCCL_VERSION", "21805"), ("COC_STAND_IN_NCCL_VERSION", "22501")],
+        &[("COC_STAND_IN_NCCL_VERSION", "21903"), ("COC_STAND_IN_NCCL_VERSION", "22501")],
         |_| {
             let job = Job::new(Op::AllGatherMatmulReduceScatter, 8);
             let (expected, of_pair) = (job.expected(4, 1), job.expected(2, 1));
@@ -53,6 +53,15 @@ fn an_older_nccl_serves_several_communicators_from_one_thread() {
             });
         },
     );
+}
+
+#[test]
+fn an_nccl_that_hides_a_lost_connection_is_refused() {
+    in_own_process(&[("COC_STAND_IN_NCCL_VERSION", "21805")], || {
+        in_threads(Domain::threads(2).unwrap(), |domain| {
+            assert_error(cuda().join(domain), ErrorKind::Unavailable, &["2.19 is needed"]);
+        });
+    });
 }
 
 #[test]

@@ -8,8 +8,8 @@ use cudarc::driver::sys::CUstream;
 
 use super::{Library, text_of};
 
-/// The first with `ncclCommSplit`.
-const OLDEST_VERSION: c_int = 21800;
+/// The first that reports a failure of its proxy thread, such as a lost connection.
+const OLDEST_VERSION: c_int = 21900;
 
 const REMOTE_ERROR: c_int = 6;
 pub(crate) const SUM: c_int = 0;
@@ -105,7 +105,7 @@ impl Nccl {
         let nccl = Self::resolve(Library::find("NCCL", &["libnccl.so.2", "libnccl.so"], "ncclGetVersion")?)?;
         if nccl.version_code() < OLDEST_VERSION {
             let path = nccl.library.path.display();
-            return Err(Error::unavailable(format!("{path} is NCCL {}; 2.18 is needed", nccl.version())));
+            return Err(Error::unavailable(format!("{path} is NCCL {}; 2.19 is needed", nccl.version())));
         }
         Ok(nccl)
     }

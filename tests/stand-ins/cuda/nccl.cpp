@@ -350,8 +350,6 @@ ncclResult_t ncclCommDestroy(ncclComm_t handle) {
 ncclResult_t ncclCommAbort(ncclComm_t handle) {
     ENTER(ncclResult_t);
     Entered comm(handle, __func__, false);
-    STAND_IN_REQUIRE(version() >= 21900 || comm->state != ncclInProgress || owner_of_threads_job == comm.comm.get(),
-                     "NCCL 2.18 frees a communicator under the job of another thread");
     comm->family->abort();
     return reclaim(handle, comm);
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use coc_core::queue::poll_for;
-use coc_ops::{Backend, Context, Error, ErrorKind, Result};
+use coc_ops::{Backend, Context, Error, ErrorKind, Result, row_block};
 
 use super::{Listed, Trial, joined};
 use crate::{HostTensor, Tolerance};
@@ -12,6 +12,7 @@ use crate::{HostTensor, Tolerance};
 pub(super) const CHECKS: &[Listed] = &[
     ("an abort frees the rank's own stuck work", |trial| abort_stuck_work(trial, 0)),
     ("an abort frees its peers' stuck work", |trial| abort_stuck_work(trial, trial.ctx.size() - 1)),
+    ("an abort frees a rank that is in its first exchange", abort_first_exchange),
 ];
 
 const REASON: &str = "a drill";
@@ -45,25 +46,10 @@ fn abort_stuck_work(trial: &mut Trial, aborter: usize) -> Result<()> {
         Some(engine) => engine.owner.synchronize(),
         None => domain.all_reduce_in_place(&mut sum),
     };
-    let (ended_early, waited) = thread::scope(|scope| {
-        let waiter = is_stuck.then(|| scope.spawn(wait));
-        thread::sleep(SETTLING);
-        let ended_early = waiter.as_ref().is_some_and(|waiter| waiter.is_finished());
-        // If the ranks cannot meet, no other abort would free the waiter.
-        if ctx.all_gather_bytes(&[]).is_err() || ctx.rank() == aborter {
-            domain.abort(REASON);
-        }
-        (ended_early, waiter.map(joined))
-    });
-    trial.expect(!ended_early, "the work ended without its last rank");
-
-    let kind = if ctx.rank() == aborter { ErrorKind::Aborted } else { ErrorKind::PeerFailed };
-    let words = [REASON, &format!("rank {aborter}")];
-    poll_for(NEWS_LIMIT, |_| Ok(domain.status().is_err()))?;
-    trial.expect_error(domain.synchronize(), kind, &words);
+    let waited = abort_during(trial, &domain, aborter, wait)?;
     match (waited, ctx.backend()) {
         (None, _) => {}
-        (Some(waited), Backend::Cpu) => trial.expect_error(waited, kind, &words),
+        (Some(waited), Backend::Cpu) => expect_aborted(trial, waited, aborter),
         (Some(Err(error)), _) if error.kind() == ErrorKind::Timeout => {
             // Releasing any of these would wait for the device.
             mem::forget((sum, behind, domain, engine));
@@ -74,6 +60,48 @@ fn abort_stuck_work(trial: &mut Trial, aborter: usize) -> Result<()> {
         (Some(waited), _) => trial.expect(waited.is_ok(), format_args!("the engine's work gave {waited:?}")),
     }
     expect_working(trial, ctx)
+}
+
+/// NCCL connects peers inside the first exchange, so there the call is stuck on the host.
+fn abort_first_exchange(trial: &mut Trial) -> Result<()> {
+    let (ctx, dtype) = (trial.ctx, trial.dtype);
+    let (domain, rows) = (trial.suite.join()?, ctx.size() + 1);
+    let input = domain.zeros(dtype, &[rows, 64])?;
+    let mut block = domain.zeros(dtype, &[row_block(rows, ctx.size(), ctx.rank()).len(), 64])?;
+    let wait = || domain.reduce_scatter(&input, &mut block).and_then(|()| domain.synchronize());
+    if let Some(waited) = abort_during(trial, &domain, 0, wait)? {
+        expect_aborted(trial, waited, 0);
+    }
+    expect_working(trial, ctx)
+}
+
+/// Has `aborter` abort `domain` while all ranks but the last are in `wait`, and returns what that gave.
+fn abort_during(
+    trial: &mut Trial,
+    domain: &Context,
+    aborter: usize,
+    wait: impl FnOnce() -> Result<()> + Send,
+) -> Result<Option<Result<()>>> {
+    let ctx = trial.ctx;
+    let (ended_early, waited) = thread::scope(|scope| {
+        let waiter = (ctx.rank() < ctx.size() - 1).then(|| scope.spawn(wait));
+        thread::sleep(SETTLING);
+        let ended_early = waiter.as_ref().is_some_and(|waiter| waiter.is_finished());
+        // If the ranks cannot meet, no other abort would free the waiter.
+        if ctx.all_gather_bytes(&[]).is_err() || ctx.rank() == aborter {
+            domain.abort(REASON);
+        }
+        (ended_early, waiter.map(joined))
+    });
+    trial.expect(!ended_early, "the work ended without its last rank");
+    poll_for(NEWS_LIMIT, |_| Ok(domain.status().is_err()))?;
+    expect_aborted(trial, domain.synchronize(), aborter);
+    Ok(waited)
+}
+
+fn expect_aborted(trial: &mut Trial, outcome: Result<()>, aborter: usize) {
+    let kind = if trial.ctx.rank() == aborter { ErrorKind::Aborted } else { ErrorKind::PeerFailed };
+    trial.expect_error(outcome, kind, &[REASON, &format!("rank {aborter}")]);
 }
 
 /// The device must still serve other domains.
