@@ -64,7 +64,7 @@ fn check_passes_with_processes_as_ranks() {
 #[test]
 fn a_check_that_needs_peers_is_skipped_on_one_rank_and_is_no_pass() {
     let rows = coc_with("check --backend cpu --world-size 1 --json --filter abort").expect(3, &[]).objects();
-    assert_eq!(rows.len(), 3);
+    assert_eq!(rows.len(), 4);
     assert!(
         rows.iter().all(|row| row["outcome"] == "skipped" && row["detail"] == "it needs two ranks or more")
     );
