@@ -1,14 +1,17 @@
 //! Ranks that refuse a call, are late or die, and libraries that fail.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
-use coc_ops::{Backend, DType, Domain, ErrorKind, Linear, Op};
+use coc_core::{Epilogue, Kernel, Link, Sum};
+use coc_cpu_backend::SharedLink;
+use coc_ops::{Backend, DType, Domain, ErrorKind, Linear, Op, Reduction};
 
 use crate::job::Job;
 use crate::support::{
-    Meeting, alone, assert_error, assert_passed, count, cuda, fail, growth, in_own_process, on_engine_stream,
-    ranks, role, stall, this_test,
+    Meeting, alone, assert_error, assert_passed, count, cuda, fail, growth, in_own_process, in_threads,
+    on_engine_stream, ranks, role, settings, stall, this_test,
 };
 
 #[test]
@@ -113,6 +116,25 @@ fn a_device_that_never_finishes_is_a_timeout() {
         stall(0, true);
         operands.run(&ctx).unwrap();
         assert_error(operands.results(&ctx), ErrorKind::Timeout, &["did not end"]);
+    });
+}
+
+/// A link holds shared memory, or a thread that polls a folder.
+#[test]
+fn the_link_is_not_leaked_with_stuck_work() {
+    in_own_process(&[], || {
+        in_threads(SharedLink::for_threads(2, Duration::from_secs(4)).unwrap(), |link| {
+            let (rank, link) = (link.rank(), Arc::new(link));
+            let backend = coc_cuda_backend::open(link.clone(), &settings(rank, Reduction::Fast)).unwrap();
+            let tensor = alone(cuda().device(rank)).unwrap().zeros(DType::F32, &[8]).unwrap();
+            let fill = Kernel::Sum(Sum::fill(Epilogue::NONE, tensor.view().matrix()));
+            stall(rank, true);
+            // SAFETY: the tensor is owned.
+            unsafe { backend.launch(&fill, &[tensor.view().owner()], None) }.unwrap();
+            backend.synchronize().unwrap_err();
+            drop(backend);
+            assert_eq!(Arc::strong_count(&link), 1);
+        });
     });
 }
 

@@ -146,16 +146,8 @@ pub fn backends<T: Send>(
 ) -> Vec<T> {
     let run = |link: SharedLink| {
         let rank = link.rank();
-        let settings = Settings {
-            device: None,
-            local_rank: rank,
-            threads: 1,
-            reduction,
-            lcoc_domain: None,
-            adopt_context: false,
-        };
         let open = if kind == Backend::Cuda { coc_cuda_backend::open } else { coc_cpu_backend::open };
-        let backend = open(Arc::new(link), &settings).unwrap();
+        let backend = open(Arc::new(link), &settings(rank, reduction)).unwrap();
         let builder = Context::builder().backend(kind).threads(1);
         rank_main(
             rank,
@@ -164,6 +156,10 @@ pub fn backends<T: Send>(
         )
     };
     in_threads(SharedLink::for_threads(size, Duration::from_secs(60)).unwrap(), run)
+}
+
+pub fn settings(local_rank: usize, reduction: Reduction) -> Settings {
+    Settings { device: None, local_rank, threads: 1, reduction, lcoc_domain: None, adopt_context: false }
 }
 
 /// Runs `work` with a stream of the engine's, and the context's handle for it.

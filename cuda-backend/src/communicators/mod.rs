@@ -10,7 +10,7 @@ mod family;
 mod helper;
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use coc_core::queue::{lock, poll, poll_for};
@@ -31,7 +31,8 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Communicators {
     family: Arc<Family>,
-    link: Arc<dyn Link>,
+    /// Weak, since communicators with stuck work are leaked, and the link must not go with them.
+    link: Weak<dyn Link>,
     helper: Helper,
     /// A second thread, since the first may be what an abort must free.
     aborter: Helper,
@@ -48,7 +49,7 @@ impl Communicators {
         let start = || Helper::start(gpu).inspect_err(|error| link.close(error));
         let this = Self {
             family: Arc::new(Family::new(nccl, Group::world(link.rank(), link.size()))),
-            link: link.clone(),
+            link: Arc::downgrade(link),
             helper: start()?,
             aborter: start()?,
             connections: Mutex::default(),
@@ -72,9 +73,13 @@ impl Communicators {
         self.on_helper(move |family| family.split(group))
     }
 
+    fn link(&self) -> Result<Arc<dyn Link>> {
+        self.link.upgrade().ok_or_else(aborted)
+    }
+
     fn check_open(&self) -> Result<()> {
         match self.is_closed.load(Ordering::Acquire) {
-            true => Err(self.link.known_failure().unwrap_or_else(aborted)),
+            true => Err(self.link()?.known_failure().unwrap_or_else(aborted)),
             false => Ok(()),
         }
     }
@@ -82,12 +87,12 @@ impl Communicators {
     /// Makes a call that may wait for peers. A failure closes the domain.
     fn on_helper(&self, call: impl FnOnce(&Family) -> Result<()> + Send + 'static) -> Result<()> {
         self.check_open()?;
-        let family = self.family.clone();
+        let (link, family) = (self.link()?, self.family.clone());
         let pending = self.helper.submit(move || call(&family));
-        poll(&*self.link, || pending.has_ended()).map_err(|error| {
+        poll(&*link, || pending.has_ended()).map_err(|error| {
             // The link's cause names the rank, and an abort's error is only its echo.
-            let cause = self.link.failure().unwrap_or(error);
-            self.link.close(&cause);
+            let cause = link.failure().unwrap_or(error);
+            link.close(&cause);
             self.abort();
             // The call may still hold the engine's stream.
             if !lock(&self.closing).is_empty() {
