@@ -108,6 +108,6 @@ fn agree<T>(link: &dyn Link, own: Result<T>) -> Result<Result<T>> {
         let reason = String::from_utf8_lossy(reason);
         let (kind, message) = reason.split_once(' ').unwrap_or_default();
         let kind = kind.parse().unwrap_or(ErrorKind::Unavailable);
-        Err(Error::new(kind, format!("on rank {rank}: {message}")).blame(rank))
+        Err(Error::new(kind, format!("on rank {rank}: {message}")).with_rank_at_fault(rank))
     }))
 }

@@ -34,7 +34,7 @@ pub struct ContextBuilder {
 }
 
 /// A rank that has met its peers, and has no backend yet.
-pub(crate) struct Met {
+pub(crate) struct Connected {
     pub link: Arc<dyn Link>,
     placement: Placement,
     mock: Option<MockRank>,
@@ -132,8 +132,8 @@ impl ContextBuilder {
     /// A context for the work that `rank` does alone, with its share of the host's cores.
     pub(crate) fn join_alone(&self, rank: usize, size: usize) -> Result<Context> {
         let met = self.meet(Domain::threads(1)?.remove(0))?;
-        let placement = met.placement.standing_for(rank, size);
-        Ok(self.open(&Met { placement, ..met })?.standing_for(rank))
+        let placement = met.placement.with_display_rank(rank, size);
+        Ok(self.open(&Connected { placement, ..met })?.with_display_rank(rank))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -149,13 +149,13 @@ impl ContextBuilder {
         Ok(())
     }
 
-    pub(crate) fn meet(&self, mut domain: Domain) -> Result<Met> {
+    pub(crate) fn meet(&self, mut domain: Domain) -> Result<Connected> {
         let mock = domain.mock.take();
         let (link, placement) = domain.connect(self.timeout)?;
-        Ok(Met { link, placement, mock })
+        Ok(Connected { link, placement, mock })
     }
 
-    pub(crate) fn open(&self, Met { link, placement, mock }: &Met) -> Result<Context> {
+    pub(crate) fn open(&self, Connected { link, placement, mock }: &Connected) -> Result<Context> {
         let settings = Settings {
             device: self.device,
             local_rank: placement.local_rank,

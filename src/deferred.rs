@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, OnceLock, PoisonError};
 
-use crate::builder::Met;
+use crate::builder::Connected;
 use crate::{Backend, Context, ContextBuilder, Device, Domain, Error, ErrorKind, Op, Result};
 
 /// Meets its peers when asked to or at its first collective call, and opens its backend at the first
@@ -17,7 +17,7 @@ pub struct Deferred {
     shared: OnceLock<Result<Context>>,
     /// For a `pure_matmul` that comes first: the peers need not make it, so it cannot wait for them.
     alone: OnceLock<Context>,
-    met: OnceLock<Result<Met>>,
+    met: OnceLock<Result<Connected>>,
     aborted: OnceLock<Error>,
 }
 
@@ -77,7 +77,7 @@ impl Deferred {
     /// Collective: opens the backend for `device`, unless one is open.
     pub fn open(&self, device: Device) -> Result<&Context> {
         let (builder, backend) = self.on(device);
-        let open = |met: &Met| {
+        let open = |met: &Connected| {
             self.take_turn(met, &Turn::Open(backend))?;
             builder.open(met)
         };
@@ -137,7 +137,8 @@ impl Deferred {
     /// As [`Context::abort`].
     pub fn abort(&self, reason: &str) {
         self.contexts().for_each(|context| context.abort(reason));
-        let cause = Error::new(ErrorKind::Aborted, format!("aborted: {reason}")).blame(self.rank);
+        let cause =
+            Error::new(ErrorKind::Aborted, format!("aborted: {reason}")).with_rank_at_fault(self.rank);
         let _ = self.aborted.set(cause);
         let _ = self.check_open();
     }
@@ -170,7 +171,7 @@ impl Deferred {
     }
 
     /// Runs `body` on one thread at a time, once the ranks have met.
-    fn in_turn<T>(&self, body: impl FnOnce(&Met) -> Result<T>) -> Result<T> {
+    fn in_turn<T>(&self, body: impl FnOnce(&Connected) -> Result<T>) -> Result<T> {
         let mut domain = self.domain.lock().unwrap_or_else(PoisonError::into_inner);
         let met = self.met.get_or_init(|| {
             let domain = domain.take().ok_or_else(|| Error::panicked(self.rank));
@@ -192,7 +193,7 @@ impl Deferred {
     }
 
     /// Succeeds if all ranks do the same, and otherwise closes the domain.
-    fn take_turn(&self, Met { link, .. }: &Met, turn: &Turn) -> Result<()> {
+    fn take_turn(&self, Connected { link, .. }: &Connected, turn: &Turn) -> Result<()> {
         let own = match turn {
             Turn::Open(backend) => format!("has tensors for the {backend} backend"),
             Turn::Barrier => "is in a barrier".to_owned(),
@@ -204,9 +205,8 @@ impl Deferred {
         let cause = match (refuser, all.iter().position(|turn| *turn != all[0])) {
             (None, None) => return Ok(()),
             _ if all.iter().all(|turn| turn.starts_with(REFUSED)) => return Ok(()),
-            (Some(rank), _) => {
-                Error::new(ErrorKind::PeerFailed, format!("rank {rank} {}", all[rank])).blame(rank)
-            }
+            (Some(rank), _) => Error::new(ErrorKind::PeerFailed, format!("rank {rank} {}", all[rank]))
+                .with_rank_at_fault(rank),
             (None, Some(rank)) => {
                 Error::new(ErrorKind::Mismatch, format!("rank 0 {}, but rank {rank} {}", all[0], all[rank]))
             }

@@ -6,7 +6,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
-use coc_core::queue::{Event, Runtime, lock};
+use coc_core::device::{Event, Runtime, lock};
 use coc_core::{Result, Stream};
 
 use crate::npu::Npu;

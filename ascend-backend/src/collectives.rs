@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::{Arc, Mutex, Weak};
 
 use atb_sys::hccl::{self, RootInfo, SendRecvItem};
-use coc_core::queue::lock;
+use coc_core::device::lock;
 use coc_core::schedule::Buffers;
 use coc_core::{Collective, Error, Link, Matrix, Message, Result, Stream};
 
@@ -50,7 +50,9 @@ impl Communicator {
             unsafe { npu.libraries.hccl.HcclGetRootInfo(&mut root) }.checked()?;
         }
         let shared = link.all_gather(if rank == 0 { &root } else { &[] })?;
-        root = shared[0][..].try_into().map_err(|_| Error::setup("rank 0 sent no HCCL root").blame(0))?;
+        root = shared[0][..]
+            .try_into()
+            .map_err(|_| Error::setup("rank 0 sent no HCCL root").with_rank_at_fault(0))?;
         let started = npu.start(move |npu| {
             let (_permit, mut comm) = (permit, ptr::null_mut());
             // SAFETY: the pointers are to locals.
@@ -116,8 +118,8 @@ impl Communicator {
                     let ((from, ..), (to, count, dtype)) = (place(send)?, place(receive)?);
                     hccl.HcclReduceScatter(from, to, count, dtype, hccl::SUM, comm, stream)
                 }
-                Collective::Exchange { sends, receives } if sends.is_empty() && receives.is_empty() => Ok(()),
-                Collective::Exchange { sends, receives } => {
+                Collective::SendRecv { sends, receives } if sends.is_empty() && receives.is_empty() => Ok(()),
+                Collective::SendRecv { sends, receives } => {
                     items.clear();
                     for (direction, messages) in [(hccl::SEND, sends), (hccl::RECV, receives)] {
                         for &Message { peer, region } in messages {

@@ -9,8 +9,9 @@ use std::time::Duration;
 
 use atb_sys::Api;
 use atb_sys::hccl::{self, SendRecvItem};
-use coc_core::queue::{self, Runtime};
-use coc_core::{Error, Lane, Result};
+use coc_core::device::Runtime;
+use coc_core::wait;
+use coc_core::{Error, Result, StreamRole};
 
 use crate::libraries::Checked;
 use crate::npu::Npu;
@@ -33,7 +34,7 @@ pub unsafe fn connect(
 ) -> Result<()> {
     let (hccl, bytes) = (&npu.libraries.hccl, size as usize * BLOCK_BYTES);
     let (memory, end, stream) =
-        (npu.allocate(2 * bytes)?, npu.create_event()?, npu.create_stream(Lane::Comm)?);
+        (npu.allocate(2 * bytes)?, npu.create_event()?, npu.create_stream(StreamRole::Comm)?);
     // Its abort must not fail the domain that this one is split from.
     npu.streams.remove(stream);
     let [from, to] = [memory, memory.wrapping_add(bytes)].map(|start| start.cast::<c_void>());
@@ -51,7 +52,7 @@ pub unsafe fn connect(
         // SAFETY: this owns the event and the stream, and aborts that only while its work has not ended.
         unsafe {
             npu.record(end, stream)?;
-            queue::poll_for(Duration::MAX, |_| Ok(joiner.strong_count() == 0 || npu.is_complete(end)?))?;
+            wait::poll_for(Duration::MAX, |_| Ok(joiner.strong_count() == 0 || npu.is_complete(end)?))?;
             if joiner.strong_count() > 0 {
                 return Ok(());
             } else if npu.is_ahead(end) {

@@ -10,7 +10,8 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use coc_core::queue::{self, lock};
+use coc_core::device::lock;
+use coc_core::wait;
 use coc_core::{Error, ErrorKind, Link, Result, Stopwatch};
 
 /// How long ranks that must all pass try before they let go, and the longest pause before they try again.
@@ -44,7 +45,7 @@ impl Gate {
 
     pub fn enter(&self, link: &dyn Link) -> Result<Permit> {
         let mut permit = None;
-        queue::poll(link, || {
+        wait::poll(link, || {
             permit = self.try_enter();
             Ok(permit.is_some())
         })?;
@@ -59,7 +60,7 @@ impl Gate {
         let mut stopwatch = Stopwatch::start();
         loop {
             let mut permit = None;
-            queue::poll_for(ATTEMPT, |_| {
+            wait::poll_for(ATTEMPT, |_| {
                 permit = self.try_enter();
                 Ok(permit.is_some())
             })?;
@@ -72,7 +73,7 @@ impl Gate {
             if all.iter().any(|state| state.get(1) == Some(&1)) {
                 let message =
                     format!("on rank {rank}, another thread has been in HCCL for longer than the timeout");
-                return Err(Error::new(ErrorKind::Timeout, message).blame(rank));
+                return Err(Error::new(ErrorKind::Timeout, message).with_rank_at_fault(rank));
             }
             // Domains that collided must not come back in step.
             thread::sleep(ATTEMPT * u32::from(RandomState::new().hash_one(rank) as u8) / 256);

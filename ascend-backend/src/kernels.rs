@@ -3,7 +3,7 @@
 //! Whatever must be rounded only once is therefore carried through dense f32 temporaries.
 
 use atb_sys::{LinearParam, Param};
-use coc_core::{Activation, DType, Epilogue, Error, Kernel, Matmul, Reduction, Result, Softmax, Sum};
+use coc_core::{Activation, DType, Epilogue, Error, Gemm, Kernel, Reduction, Result, Softmax, Sum};
 
 use crate::launcher::Launcher;
 use crate::view::View;
@@ -20,7 +20,7 @@ pub fn refuse_f32(dtype: DType) -> Result<()> {
 
 pub fn launch(launcher: &mut Launcher, kernel: &Kernel, reduction: Reduction) -> Result<()> {
     match kernel {
-        Kernel::Matmul(matmul) => multiply(launcher, matmul, reduction),
+        Kernel::Gemm(matmul) => multiply(launcher, matmul, reduction),
         Kernel::Sum(sum) => add_parts(launcher, sum),
         Kernel::Softmax(softmax) => normalise_rows(launcher, softmax),
         Kernel::Copy { from, to } => launcher.copy((*from).into(), (*to).into()),
@@ -35,8 +35,8 @@ pub fn activate(launcher: &mut Launcher, from: View, activation: Activation, to:
     Wide::of(launcher, from)?.finish(Epilogue { bias: None, activation }, to)
 }
 
-fn multiply(launcher: &mut Launcher, matmul: &Matmul, reduction: Reduction) -> Result<()> {
-    let &Matmul { batch, epilogue, scale, accumulate, b_transposed, .. } = matmul;
+fn multiply(launcher: &mut Launcher, matmul: &Gemm, reduction: Reduction) -> Result<()> {
+    let &Gemm { batch, epilogue, scale, accumulate, b_transposed, .. } = matmul;
     let dtype = matmul.a.dtype;
     refuse_f32(dtype)?;
     // ATB cannot transpose an f16 `a` when it adds into f32, so the staging copy does it.

@@ -5,7 +5,7 @@ use std::ptr;
 
 use atb_sys::aclnn::{self, Aclnn, Executor, Operand};
 use atb_sys::{Context, Operation, Param, Ready, Tensor, acl};
-use coc_core::queue::Queue;
+use coc_core::device::CallScope;
 use coc_core::{DType, Result};
 
 use crate::libraries::Checked;
@@ -73,7 +73,7 @@ macro_rules! run_aclnn {
 pub struct Launcher<'a, 'q> {
     pub npu: &'a Npu,
     operations: &'a mut Operations,
-    queue: &'a mut Queue<'q, Npu>,
+    queue: &'a mut CallScope<'q, Npu>,
     /// The bytes of scratch that are handed out.
     used: usize,
     /// Nothing is queued; operations are only created, and scratch grown.
@@ -89,7 +89,7 @@ impl<'a, 'q> Launcher<'a, 'q> {
     pub unsafe fn new(
         npu: &'a Npu,
         operations: &'a mut Operations,
-        queue: &'a mut Queue<'q, Npu>,
+        queue: &'a mut CallScope<'q, Npu>,
         rehearsal: bool,
     ) -> Result<Self> {
         // SAFETY: the queue's stream is valid for its call.
@@ -238,7 +238,7 @@ impl<'a, 'q> Launcher<'a, 'q> {
 
 /// `bytes` of the lane's scratch after the first `used`. If that makes it grow, the queue keeps the
 /// old memory until the call has ended, so what was handed out before stays valid.
-fn free_scratch(queue: &mut Queue<Npu>, used: usize, bytes: usize) -> Result<*mut u8> {
+fn free_scratch(queue: &mut CallScope<Npu>, used: usize, bytes: usize) -> Result<*mut u8> {
     if bytes == 0 {
         Ok(ptr::null_mut())
     } else {

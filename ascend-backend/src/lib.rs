@@ -19,7 +19,7 @@ mod view;
 
 use std::sync::Arc;
 
-use coc_core::queue::{self, Runtime};
+use coc_core::device::{self, Runtime};
 use coc_core::{Backend, BackendInfo, Link, Result, Settings};
 
 use libraries::{Checked, Libraries};
@@ -53,6 +53,6 @@ pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>
     let npu = Arc::new(Npu::open(settings).inspect_err(|error| link.close(error))?);
     npu.with_current(|| {
         let rank = Rank::join(&npu, &link, settings.reduction, settings.lcoc_domain)?;
-        queue::open(npu.clone(), rank, link)
+        device::open(npu.clone(), rank, link)
     })
 }

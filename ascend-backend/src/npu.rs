@@ -5,8 +5,9 @@ use std::{ptr, thread};
 
 use atb_sys::Api;
 use atb_sys::acl::{self, Acl};
-use coc_core::queue::{self, Event, Runtime};
-use coc_core::{Device, Direction, Error, Lane, Link, Result, Settings, Stream};
+use coc_core::device::{Event, Runtime};
+use coc_core::wait;
+use coc_core::{Device, Direction, Error, Link, Result, Settings, Stream, StreamRole};
 
 use crate::context::AclContext;
 use crate::libraries::{Checked, Libraries};
@@ -82,7 +83,7 @@ impl<T> Started<T> {
 
     /// If the call outlasts the link's timeout, or the domain fails, its thread is left behind with all that it holds.
     pub fn wait(self, link: &dyn Link) -> Result<T> {
-        queue::poll(link, || Ok(self.has_ended()))?;
+        wait::poll(link, || Ok(self.has_ended()))?;
         self.0.join().map_err(|_| Error::backend("its thread panicked"))?
     }
 }
@@ -127,7 +128,7 @@ impl Runtime for Npu {
         unsafe { self.acl().aclrtMemcpy(to.cast(), bytes, from.cast(), bytes, kind) }.checked()
     }
 
-    fn create_stream(&self, _: Lane) -> Result<Stream> {
+    fn create_stream(&self, _: StreamRole) -> Result<Stream> {
         let mut stream = ptr::null_mut();
         unsafe { self.acl().aclrtCreateStream(&mut stream) }.checked()?;
         // By default a stream goes on after a kernel has faulted, and its events would report success.

@@ -3,9 +3,11 @@
 use std::cell::Cell;
 use std::sync::{Arc, Mutex};
 
-use coc_core::queue::{Queue, Vendor, lock};
-use coc_core::schedule::{Action, Buffers, Profile, Region, Schedule};
-use coc_core::{Collective, Error, Group, Kernel, Lane, Link, Operands, Problem, Reduction, Result, Stream};
+use coc_core::device::{CallScope, Vendor, lock};
+use coc_core::schedule::{Action, BackendCaps, Buffers, Region, Schedule};
+use coc_core::{
+    Collective, Error, Group, Kernel, Link, Operands, Problem, Reduction, Result, Stream, StreamRole,
+};
 
 use crate::aborts::Pending;
 use crate::collectives::Communicator;
@@ -18,7 +20,7 @@ pub struct Rank {
     npu: Arc<Npu>,
     reduction: Reduction,
     /// By lane, made on first use: a context's buffers are safe to reuse only along one stream.
-    operations: [Mutex<Option<Operations>>; Lane::ALL.len()],
+    operations: [Mutex<Option<Operations>>; StreamRole::ALL.len()],
     /// Absent if the rank is alone.
     communicator: Option<Communicator>,
     lcoc: Option<lcoc::Group>,
@@ -44,7 +46,11 @@ impl Rank {
         })
     }
 
-    fn with_operations<T>(&self, lane: Lane, work: impl FnOnce(&mut Operations) -> Result<T>) -> Result<T> {
+    fn with_operations<T>(
+        &self,
+        lane: StreamRole,
+        work: impl FnOnce(&mut Operations) -> Result<T>,
+    ) -> Result<T> {
         match &mut *lock(&self.operations[lane as usize]) {
             Some(operations) => work(operations),
             none => work(none.insert(Operations::new(&self.npu)?)),
@@ -56,7 +62,7 @@ impl Rank {
     /// As for `Launcher::new`, for the views that `work` uses.
     unsafe fn with_launcher(
         &self,
-        queue: &mut Queue<Npu>,
+        queue: &mut CallScope<Npu>,
         rehearsal: bool,
         work: impl FnOnce(&mut Launcher) -> Result<()>,
     ) -> Result<()> {
@@ -66,7 +72,11 @@ impl Rank {
         })
     }
 
-    fn rehearse(&self, queue: &mut Queue<Npu>, work: impl FnOnce(&mut Launcher) -> Result<()>) -> Result<()> {
+    fn rehearse(
+        &self,
+        queue: &mut CallScope<Npu>,
+        work: impl FnOnce(&mut Launcher) -> Result<()>,
+    ) -> Result<()> {
         // SAFETY: a vendor's methods are called with the device current, and a rehearsal touches no view.
         unsafe { self.with_launcher(queue, true, work) }
     }
@@ -78,12 +88,12 @@ impl Vendor for Rank {
 
     /// Overlap is left to lcoc and to the tuner: its pieces travel one link at a time, while HCCL's
     /// own collectives use all links of the mesh at once.
-    fn profile(&self) -> Profile {
-        Profile {
+    fn profile(&self) -> BackendCaps {
+        BackendCaps {
             native_world: true,
             native_groups: false,
             always_exact: false,
-            side_lane: false,
+            side_stream: false,
             overlap: None,
             max_chunk_bytes: None,
         }
@@ -99,11 +109,16 @@ impl Vendor for Rank {
         };
         // SAFETY: a vendor's methods are called with the device current.
         let accepted =
-            self.with_operations(Lane::Main, |operations| unsafe { plan.is_accepted(operations) })?;
+            self.with_operations(StreamRole::Main, |operations| unsafe { plan.is_accepted(operations) })?;
         Ok(accepted.then_some(plan))
     }
 
-    unsafe fn run_fused(&self, plan: &lcoc::Plan, operands: &Operands, queue: &mut Queue<Npu>) -> Result<()> {
+    unsafe fn run_fused(
+        &self,
+        plan: &lcoc::Plan,
+        operands: &Operands,
+        queue: &mut CallScope<Npu>,
+    ) -> Result<()> {
         let Operands { input, weight, bias, output, gathered, .. } = *operands;
         let stream = queue.stream();
         // SAFETY: the caller's promise.
@@ -113,9 +128,9 @@ impl Vendor for Rank {
         }
     }
 
-    fn reserve(&self, problem: &Problem, schedules: &[Schedule], queue: &mut Queue<Npu>) -> Result<()> {
+    fn reserve(&self, problem: &Problem, schedules: &[Schedule], queue: &mut CallScope<Npu>) -> Result<()> {
         let lane = queue.lane();
-        for step in schedules.iter().flat_map(Schedule::steps).filter(|step| step.lane == lane) {
+        for step in schedules.iter().flat_map(Schedule::steps).filter(|step| step.stream == lane) {
             let Action::Kernel(kernel) = step.action else { continue };
             let index = Cell::new(0);
             let matrix = |Region { dtype, rows, cols, packed, .. }| {
@@ -127,13 +142,13 @@ impl Vendor for Rank {
         }
         // lcoc may take the nearest even M, even if it cannot take this one.
         let even = problem.with_rows(problem.extents().0.next_multiple_of(problem.place().size));
-        match self.plan_fused(&even)?.filter(|_| lane == Lane::Main) {
+        match self.plan_fused(&even)?.filter(|_| lane == StreamRole::Main) {
             Some(plan) => self.rehearse(queue, |launcher| plan.run(launcher, plan.placeholders(false))),
             None => Ok(()),
         }
     }
 
-    unsafe fn launch(&self, kernel: &Kernel, queue: &mut Queue<Npu>) -> Result<()> {
+    unsafe fn launch(&self, kernel: &Kernel, queue: &mut CallScope<Npu>) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe {
             self.with_launcher(queue, false, |launcher| kernels::launch(launcher, kernel, self.reduction))

@@ -11,7 +11,7 @@ use std::thread;
 use std::time::Duration;
 
 use atb_sys::acl;
-use coc_core::queue::{Event, Runtime, lock};
+use coc_core::device::{Event, Runtime, lock};
 use coc_core::{Error, ErrorKind, Result, Stopwatch, Stream};
 
 use crate::context::AclContext;
@@ -19,7 +19,7 @@ use crate::libraries::Checked;
 use crate::npu::Npu;
 
 /// With more waits than this, those that have been passed are forgotten: an engine may keep making streams.
-const MOST_WAITS: usize = 64;
+const MAX_WAITS: usize = 64;
 
 /// An abort takes milliseconds, unless an engine's wait for the whole device is stuck on a stream that we do not know.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
@@ -165,7 +165,7 @@ impl Ledger {
             wait.queueing += 1;
             return Ok(wait.passed);
         }
-        if self.waits.len() >= MOST_WAITS {
+        if self.waits.len() >= MAX_WAITS {
             self.forget_waits(npu, |ledger, wait| !ledger.is_waiting(npu, wait));
         }
         let (owner, passed) = (Arc::downgrade(&npu.streams.lost_work), npu.create_event()?);

@@ -6,7 +6,7 @@ crate::named_enum! {
     /// Each one maps NaN to NaN. At the infinities each follows its formula in IEEE arithmetic,
     /// so those that multiply by `x` give NaN at minus infinity.
     #[derive(Default)]
-    pub enum Activation ("activation") {
+    pub enum Activation ("activation", exhaustive as ActivationFn) {
         /// `x`
         #[default]
         None = "none",

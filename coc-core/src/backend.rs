@@ -5,7 +5,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use crate::queue::Reported;
+use crate::device::Reported;
 use crate::{Device, Error, Kernel, Link, Matrix, Primitives, Problem, Reduction, Result, Stream};
 
 /// What the caller chose for this rank.
@@ -49,9 +49,9 @@ pub type Owner = Arc<dyn Allocation>;
 
 /// The owner of the rows that a call shows to the caller's kernel. They are workspace, ordered only
 /// within that call, so a queueing device refuses them in any other.
-pub struct Lent;
+pub struct BorrowedWorkspace;
 
-impl Allocation for Lent {
+impl Allocation for BorrowedWorkspace {
     fn ptr(&self) -> *mut u8 {
         std::ptr::null_mut()
     }
@@ -82,16 +82,16 @@ pub enum Strategy {
 
 /// One of the plans that a backend can make for a problem. All ranks make the same choice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Choice {
+pub struct PlanConfig {
     /// The arrangement.
     pub strategy: Strategy,
     /// The backend's matmul algorithm or blocking. 0 is its default, and so is an unknown number.
     pub algorithm: u32,
 }
 
-/// The caller's kernel. It gets the device, whose main lane it must use, and some of the M rows with
+/// The caller's kernel. It gets the device, whose main stream it must use, and some of the M rows with
 /// the matrix that holds them or is to receive them.
-pub type Visitor<'a> = dyn FnMut(&mut dyn Primitives, Range<usize>, Matrix) -> Result<()> + 'a;
+pub type UserKernel<'a> = dyn FnMut(&mut dyn Primitives, Range<usize>, Matrix) -> Result<()> + 'a;
 
 /// The addresses of one call. An operand that the op lacks is an empty matrix.
 pub struct Operands<'a> {
@@ -108,7 +108,7 @@ pub struct Operands<'a> {
     /// The allocations behind those operands that are owned tensors.
     pub owners: [Option<&'a Owner>; 5],
     /// Present for the ops with a caller's kernel.
-    pub visitor: Option<&'a mut Visitor<'a>>,
+    pub visitor: Option<&'a mut UserKernel<'a>>,
 }
 
 /// One rank's device and its communicators.
@@ -161,14 +161,14 @@ pub trait Backend: Send + Sync {
     ///
     /// This never communicates, since other ranks may have theirs cached. The collectives of the
     /// plan, and whether it is `Unsupported`, depend only on what all ranks share.
-    fn plan(&self, problem: &Problem, choice: Option<Choice>) -> Result<Box<dyn Plan>>;
+    fn plan(&self, problem: &Problem, choice: Option<PlanConfig>) -> Result<Box<dyn Plan>>;
 
     /// The choices worth timing for `problem`: the same list on every rank.
-    fn choices(&self, problem: &Problem) -> Vec<Choice>;
+    fn choices(&self, problem: &Problem) -> Vec<PlanConfig>;
 
     /// Collective: prepares workspace, events, communicators and connections for `problem` at any
     /// M up to its own, with any pitch, under the cost model, any of `choices`, or `choice`.
-    fn reserve(&self, problem: &Problem, choice: Option<Choice>) -> Result<()>;
+    fn reserve(&self, problem: &Problem, choice: Option<PlanConfig>) -> Result<()>;
 
     /// Notes that the peers wait for the work queued so far, so that its progress extends their deadlines.
     fn mark_awaited(&self) {}
@@ -210,7 +210,7 @@ pub trait Plan: fmt::Display + Send + Sync {
     unsafe fn enqueue(&self, operands: &mut Operands, stream: Option<Stream>) -> Result<()>;
 }
 
-impl From<Strategy> for Choice {
+impl From<Strategy> for PlanConfig {
     fn from(strategy: Strategy) -> Self {
         Self { strategy, algorithm: 0 }
     }

@@ -2,9 +2,11 @@
 
 use half::{bf16, f16};
 
+use crate::Result;
+
 crate::named_enum! {
     /// The type of a tensor's elements.
-    pub enum DType ("dtype") {
+    pub enum DType ("dtype", exhaustive as Scalar) {
         /// IEEE half precision.
         F16 = "f16",
         /// bfloat16.
@@ -22,6 +24,26 @@ impl DType {
             Self::F32 => 4,
         }
     }
+
+    /// Fails for a dtype that can be moved, but not multiplied or added.
+    #[doc(hidden)]
+    pub fn float(self) -> Result<Float> {
+        match self {
+            Self::F16 => Ok(Float::F16),
+            Self::BF16 => Ok(Float::BF16),
+            Self::F32 => Ok(Float::F32),
+        }
+    }
+}
+
+/// The dtypes that GEMMs, sums and epilogues compute on. Code that does arithmetic matches on this, so a
+/// dtype that is only moved never reaches it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Float {
+    F16,
+    BF16,
+    F32,
 }
 
 mod sealed {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 /// The result of a library call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -34,10 +36,10 @@ crate::named_enum! {
 }
 
 /// A failure, with its kind and a message that names the cause.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error(Box<Details>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 struct Details {
     kind: ErrorKind,
     message: String,
@@ -85,19 +87,20 @@ impl Error {
     }
 
     pub fn panicked(rank: usize) -> Self {
-        Self::new(ErrorKind::PeerFailed, format!("rank {rank} panicked")).blame(rank)
+        Self::new(ErrorKind::PeerFailed, format!("rank {rank} panicked")).with_rank_at_fault(rank)
     }
 
     /// What the other ranks report when `rank` closes the domain with this cause.
     pub fn as_seen_by_peers_of(self, rank: usize) -> Self {
         match self.kind() {
             ErrorKind::Mismatch | ErrorKind::PeerFailed | ErrorKind::Timeout => self,
-            _ => Self::new(ErrorKind::PeerFailed, format!("rank {rank} failed: {self}")).blame(rank),
+            _ => Self::new(ErrorKind::PeerFailed, format!("rank {rank} failed: {self}"))
+                .with_rank_at_fault(rank),
         }
     }
 
     /// Names the rank at fault.
-    pub fn blame(mut self, rank: usize) -> Self {
+    pub fn with_rank_at_fault(mut self, rank: usize) -> Self {
         self.0.rank_at_fault = Some(rank);
         self
     }

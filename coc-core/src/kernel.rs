@@ -10,7 +10,7 @@ use crate::{Activation, Matrix};
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kernel<R = Matrix> {
     /// A matrix product.
-    Matmul(Matmul<R>),
+    Gemm(Gemm<R>),
     /// A sum of partials, which also converts, fills and applies an epilogue.
     Sum(Sum<R>),
     /// A masked softmax of each row.
@@ -35,7 +35,7 @@ pub struct Epilogue<R = Matrix> {
 
 /// `out = epilogue(scale * a b)`, accumulated in f32.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Matmul<R = Matrix> {
+pub struct Gemm<R = Matrix> {
     /// Stored as `[m, k]`, or `[k, m]` if transposed.
     pub a: R,
     /// Whether `a` is stored as `[k, m]`.
@@ -117,7 +117,7 @@ impl<R> Epilogue<R> {
     }
 }
 
-impl<R> Matmul<R> {
+impl<R> Gemm<R> {
     /// The plain product `out = a b`.
     pub fn new(a: R, b: R, b_transposed: bool, out: R) -> Self {
         Self {
@@ -134,7 +134,7 @@ impl<R> Matmul<R> {
     }
 }
 
-impl Matmul {
+impl Gemm {
     /// The extents `(m, k, n)` of one product.
     pub fn extents(&self) -> (usize, usize, usize) {
         let k = if self.a_transposed { self.a.rows } else { self.a.cols };
@@ -169,7 +169,7 @@ impl<R: Copy> Kernel<R> {
     /// The same computation on other operands.
     pub fn map<T>(&self, f: impl Fn(R) -> T) -> Kernel<T> {
         match *self {
-            Self::Matmul(m) => Kernel::Matmul(Matmul {
+            Self::Gemm(m) => Kernel::Gemm(Gemm {
                 a: f(m.a),
                 a_transposed: m.a_transposed,
                 b: f(m.b),
@@ -199,7 +199,7 @@ impl<R: Copy> Kernel<R> {
     /// What it writes.
     pub fn output(&self) -> R {
         match self {
-            Self::Matmul(Matmul { out, .. })
+            Self::Gemm(Gemm { out, .. })
             | Self::Sum(Sum { out, .. })
             | Self::Softmax(Softmax { out, .. })
             | Self::Copy { to: out, .. } => *out,
@@ -212,8 +212,8 @@ impl Kernel {
     pub fn without_empty_extents<E>(&self, mut launch: impl FnMut(&Self) -> Result<(), E>) -> Result<(), E> {
         match self {
             _ if self.output().is_empty() => Ok(()),
-            Self::Matmul(m) if m.batch.count == 0 || (m.extents().1 == 0 && m.accumulate) => Ok(()),
-            Self::Matmul(m) if m.extents().1 == 0 => (0..m.batch.count)
+            Self::Gemm(m) if m.batch.count == 0 || (m.extents().1 == 0 && m.accumulate) => Ok(()),
+            Self::Gemm(m) if m.extents().1 == 0 => (0..m.batch.count)
                 .try_for_each(|index| launch(&Self::Sum(Sum::fill(m.epilogue, m.single(index).out)))),
             _ => launch(self),
         }

@@ -8,7 +8,7 @@
 
 mod activation;
 mod backend;
-mod device;
+pub mod device;
 mod dtype;
 mod error;
 mod group;
@@ -17,33 +17,33 @@ mod kernel;
 pub mod limits;
 mod linear;
 mod link;
+mod location;
 mod matrix;
 mod names;
 mod op;
 mod primitives;
 mod problem;
-pub mod queue;
 pub mod schedule;
 mod signature;
-mod stopwatch;
 mod view;
+pub mod wait;
 
-pub use activation::Activation;
+pub use activation::{Activation, ActivationFn};
 pub use backend::{
-    Allocation, Backend, BackendInfo, Choice, Direction, Lent, Operands, Owner, Plan, Settings, Strategy,
-    Visitor,
+    Allocation, Backend, BackendInfo, BorrowedWorkspace, Direction, Operands, Owner, Plan, PlanConfig,
+    Settings, Strategy, UserKernel,
 };
-pub use device::{Device, Stream};
-pub use dtype::{DType, Element};
+pub use dtype::{DType, Element, Float, Scalar};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Grid2d, Group, row_block};
-pub use kernel::{Batch, Epilogue, Kernel, Matmul, Softmax, Sum};
+pub use kernel::{Batch, Epilogue, Gemm, Kernel, Softmax, Sum};
 pub use linear::{Linear, WeightLayout};
-pub use link::{Link, name_ranks};
+pub use link::{Link, agree, all_gather, decode, encode, name_ranks};
+pub use location::{Device, Stream};
 pub use matrix::Matrix;
 pub use op::{Op, Reduction};
-pub use primitives::{Collective, Lane, Message, Primitives};
-pub use problem::{Call, Packed, Place, Problem};
+pub use primitives::{Collective, Message, Primitives, StreamRole};
+pub use problem::{Call, Packed, Problem, RankInfo};
 pub use signature::{Signature, Verdict};
-pub use stopwatch::{Deadline, Stopwatch};
 pub use view::{TensorView, TensorViewMut};
+pub use wait::{Deadline, Stopwatch};

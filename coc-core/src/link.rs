@@ -4,6 +4,9 @@ use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use crate::{Error, ErrorKind, Op, Result, Signature};
 
 /// Carries set-up data, call signatures and news of failure; never tensors.
@@ -93,11 +96,39 @@ pub trait Link: Any + Send + Sync {
     fn leave(&self) {}
 }
 
+/// The wire format of every message between ranks.
+pub fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("derived types of known length always serialise")
+}
+
+/// `None` unless `bytes` are exactly one encoded `T`.
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
+    postcard::take_from_bytes(bytes).ok().and_then(|(value, rest)| rest.is_empty().then_some(value))
+}
+
+/// Collective: every rank's value, in rank order. A rank that sent something else closes the link.
+pub fn all_gather<T: Serialize + DeserializeOwned>(link: &dyn Link, own: &T) -> Result<Vec<T>> {
+    let other_step =
+        |rank| Error::new(ErrorKind::Mismatch, format!("rank {rank} is not making this call on this domain"));
+    let all = link.all_gather(&encode(own))?;
+    let values = all.iter().enumerate().map(|(rank, bytes)| decode(bytes).ok_or_else(|| other_step(rank)));
+    values.collect::<Result<_>>().inspect_err(|error| link.close(error))
+}
+
+/// Collective: every rank's value, or an error on all ranks if any has one. A rank that failed gets its own
+/// error, and the others get the first one, with its kind and rank. That leaves the link open.
+pub fn agree<T: Serialize + DeserializeOwned>(link: &dyn Link, own: Result<T>) -> Result<Vec<T>> {
+    let all = all_gather(link, &own)?;
+    own?;
+    let name = |rank, error: Error| error.context(format_args!("on rank {rank}")).with_rank_at_fault(rank);
+    all.into_iter().enumerate().map(|(rank, value)| value.map_err(|error| name(rank, error))).collect()
+}
+
 /// "rank 1" or "rank 1, rank 3", so that a search for one rank finds it.
 pub fn name_ranks(ranks: impl IntoIterator<Item = usize>) -> String {
-    const MOST_NAMED: usize = 16;
+    const MAX_NAMED: usize = 16;
     let mut ranks = ranks.into_iter();
-    let named: Vec<_> = ranks.by_ref().take(MOST_NAMED).map(|rank| format!("rank {rank}")).collect();
+    let named: Vec<_> = ranks.by_ref().take(MAX_NAMED).map(|rank| format!("rank {rank}")).collect();
     match ranks.count() {
         0 => named.join(", "),
         more => format!("{} and {more} more", named.join(", ")),

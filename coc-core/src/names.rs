@@ -1,9 +1,36 @@
 //! Enums whose values have the same names in the library, the command and files.
 
 /// Declares a public enum with `ALL`, `name`, `Display` and a `FromStr` that ignores letter case.
+///
+/// The enum is `#[non_exhaustive]`, which would force a wildcard arm on every other crate. `exhaustive as Name`
+/// also declares a twin that is not. Match on `value.exhaustive()`, and a new variant is a compile error.
 #[macro_export]
 #[doc(hidden)]
 macro_rules! named_enum {
+    (
+        $(#[$meta:meta])*
+        pub enum $type:ident ($what:literal, exhaustive as $twin:ident) {
+            $($(#[$variant_meta:meta])* $variant:ident = $name:literal,)+
+        }
+    ) => {
+        $crate::named_enum! { $(#[$meta])* pub enum $type ($what) { $($(#[$variant_meta])* $variant = $name,)+ } }
+
+        #[doc = concat!("[`", stringify!($type), "`] for matches without a wildcard arm.")]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[allow(missing_docs)]
+        pub enum $twin {
+            $($variant,)+
+        }
+
+        impl $type {
+            #[doc(hidden)]
+            pub const fn exhaustive(self) -> $twin {
+                match self {
+                    $(Self::$variant => $twin::$variant,)+
+                }
+            }
+        }
+    };
     (
         $(#[$meta:meta])*
         pub enum $type:ident ($what:literal) {
@@ -11,10 +38,10 @@ macro_rules! named_enum {
         }
     ) => {
         $(#[$meta])*
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
         #[non_exhaustive]
         pub enum $type {
-            $($(#[$variant_meta])* $variant,)+
+            $($(#[$variant_meta])* #[serde(rename = $name)] $variant,)+
         }
 
         impl $type {

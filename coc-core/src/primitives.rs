@@ -3,9 +3,9 @@
 use crate::schedule::{Buffers, Region};
 use crate::{Group, Kernel, Matrix, Owner, Result, Stream};
 
-/// A queue whose steps run in order. Only events order the steps of different lanes.
+/// A queue whose steps run in order. Only events order the steps of different streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Lane {
+pub enum StreamRole {
     /// The call's stream. A schedule starts and ends here.
     Main,
     /// A second stream for matmuls.
@@ -14,8 +14,8 @@ pub enum Lane {
     Comm,
 }
 
-impl Lane {
-    /// Every lane, by its number.
+impl StreamRole {
+    /// Every stream, by its number.
     pub const ALL: [Self; 3] = [Self::Main, Self::Side, Self::Comm];
 }
 
@@ -28,7 +28,7 @@ pub struct Message {
     pub region: Region,
 }
 
-/// Communication. Every region is packed. Only an `Exchange` can be empty.
+/// Communication. Every region is packed. Only an `SendRecv` can be empty.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Collective {
     /// The vendor's sum. `send` may be `receive`.
@@ -60,7 +60,7 @@ pub enum Collective {
     },
     /// Sends and receives that proceed together, at most one of each for a peer. Every rank of
     /// the domain has this step, with or without messages.
-    Exchange {
+    SendRecv {
         /// What leaves.
         sends: Vec<Message>,
         /// What arrives.
@@ -75,25 +75,30 @@ pub trait Primitives {
     /// # Safety
     ///
     /// The operands must keep the kernel's rules and be valid until it has ended.
-    unsafe fn launch(&mut self, lane: Lane, kernel: &Kernel) -> Result<()>;
+    unsafe fn launch(&mut self, stream: StreamRole, kernel: &Kernel) -> Result<()>;
 
     /// Queues a collective.
     ///
     /// # Safety
     ///
     /// Its regions, as `buffers` resolves them, must be valid until it has ended.
-    unsafe fn communicate(&mut self, lane: Lane, collective: &Collective, buffers: &Buffers) -> Result<()>;
+    unsafe fn communicate(
+        &mut self,
+        stream: StreamRole,
+        collective: &Collective,
+        buffers: &Buffers,
+    ) -> Result<()>;
 
-    /// Marks the point that `lane` has reached. A schedule records each event once.
-    fn record(&mut self, lane: Lane, event: usize) -> Result<()>;
+    /// Marks the point that `stream` has reached. A schedule records each event once.
+    fn record(&mut self, stream: StreamRole, event: usize) -> Result<()>;
 
-    /// Holds back `lane` until the point that `event` marks.
-    fn wait(&mut self, lane: Lane, event: usize) -> Result<()>;
+    /// Holds back `stream` until the point that `event` marks.
+    fn wait(&mut self, stream: StreamRole, event: usize) -> Result<()>;
 
     /// Keeps `owner` until this call's work has ended: a visitor's kernels use further tensors.
     /// `output` is what the kernel writes, there or elsewhere.
     fn retain(&mut self, owner: &Owner, output: Matrix);
 
-    /// The main lane's stream; `None` on the CPU.
+    /// The main stream's stream; `None` on the CPU.
     fn stream(&self) -> Option<Stream>;
 }

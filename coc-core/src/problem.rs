@@ -8,7 +8,7 @@ use crate::{
 
 /// What is the same for every call on a context.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Place {
+pub struct RankInfo {
     /// This rank.
     pub rank: usize,
     /// The domain's size.
@@ -63,7 +63,7 @@ pub struct Packed {
 /// its K is 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Problem {
-    place: Place,
+    place: RankInfo,
     op: Op,
     dtype: DType,
     partial: Option<DType>,
@@ -139,7 +139,7 @@ impl<'a> Call<'a> {
 
 impl Problem {
     /// Checks everything about `call` that this rank can know alone.
-    pub fn new(place: Place, call: &Call) -> Result<Self> {
+    pub fn new(place: RankInfo, call: &Call) -> Result<Self> {
         let (m, width) = call.extents()?;
         let mut problem = match (&call.linear, call.input.or(call.output)) {
             (Some(linear), _) => Self::of_linear(place, call.op, linear, m, call.grid)?,
@@ -170,7 +170,13 @@ impl Problem {
     }
 
     /// One of the six fused ops on `m` rows. No operand counts as packed.
-    pub fn of_linear(place: Place, op: Op, linear: &Linear, m: usize, grid: Option<Grid2d>) -> Result<Self> {
+    pub fn of_linear(
+        place: RankInfo,
+        op: Op,
+        linear: &Linear,
+        m: usize,
+        grid: Option<Grid2d>,
+    ) -> Result<Self> {
         if !op.has_matmul() {
             return Err(Error::invalid(format!("{op} takes no linear")));
         }
@@ -205,7 +211,7 @@ impl Problem {
     }
 
     /// An op without a matmul on `[m, n]`. No operand counts as packed.
-    pub fn of_collective(place: Place, op: Op, dtype: DType, m: usize, n: usize) -> Result<Self> {
+    pub fn of_collective(place: RankInfo, op: Op, dtype: DType, m: usize, n: usize) -> Result<Self> {
         check_size(m, n)?;
         Ok(Self {
             place,
@@ -275,7 +281,7 @@ impl Problem {
     }
 
     /// The context's rank, size, device and reduction mode.
-    pub fn place(&self) -> Place {
+    pub fn place(&self) -> RankInfo {
         self.place
     }
 

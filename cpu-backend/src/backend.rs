@@ -4,10 +4,10 @@ use std::any::Any;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use coc_core::schedule::{Profile, Schedule};
+use coc_core::schedule::{BackendCaps, Schedule};
 use coc_core::{
-    Allocation, Backend, BackendInfo, Choice, Device, Direction, Error, Kernel, Link, Matrix, Operands,
-    Owner, Plan, Problem, Result, Settings, Strategy, Stream,
+    Allocation, Backend, BackendInfo, Device, Direction, Error, Kernel, Link, Matrix, Operands, Owner, Plan,
+    PlanConfig, Problem, Result, Settings, Strategy, Stream,
 };
 
 use crate::composed::{Host, Transport};
@@ -16,11 +16,11 @@ use crate::memory::HostMemory;
 use crate::{Compute, SharedLink};
 
 /// The ranks' cores do the copying, so nothing is gained by overlap; chunks only bound the workspace.
-const PROFILE: Profile = Profile {
+const PROFILE: BackendCaps = BackendCaps {
     native_world: false,
     native_groups: false,
     always_exact: true,
-    side_lane: false,
+    side_stream: false,
     overlap: None,
     max_chunk_bytes: Some(4 << 20),
 };
@@ -78,7 +78,7 @@ struct Rank {
     transport: Arc<dyn Transport>,
     /// Present where the fused plans can run.
     shared: Option<Arc<SharedLink>>,
-    profile: Profile,
+    profile: BackendCaps,
     settings: Settings,
     state: Mutex<State>,
 }
@@ -104,7 +104,7 @@ impl Rank {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn tiling(&self, problem: &Problem, choice: Option<Choice>) -> Option<(Tiling, Arc<SharedLink>)> {
+    fn tiling(&self, problem: &Problem, choice: Option<PlanConfig>) -> Option<(Tiling, Arc<SharedLink>)> {
         let choice = choice.unwrap_or(Strategy::Fused.into());
         let shared = self.shared.as_ref().filter(|_| choice.strategy == Strategy::Fused)?;
         Some((Tiling::new(problem, shared.slot_bytes(), choice.algorithm)?, shared.clone()))
@@ -147,7 +147,7 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn plan(&self, problem: &Problem, choice: Option<Choice>) -> Result<Box<dyn Plan>> {
+    fn plan(&self, problem: &Problem, choice: Option<PlanConfig>) -> Result<Box<dyn Plan>> {
         let rank = self.0.clone();
         let steps = rank
             .tiling(problem, choice)
@@ -161,17 +161,20 @@ impl Backend for Cpu {
         Ok(Box::new(CpuPlan { rank, steps }))
     }
 
-    fn choices(&self, problem: &Problem) -> Vec<Choice> {
+    fn choices(&self, problem: &Problem) -> Vec<PlanConfig> {
         let mut fused: Vec<_> = (0..TILE_BYTES.len() as u32)
-            .map(|algorithm| Choice { strategy: Strategy::Fused, algorithm })
+            .map(|algorithm| PlanConfig { strategy: Strategy::Fused, algorithm })
             .collect();
         fused.retain(|&choice| self.0.tiling(problem, Some(choice)).is_some());
         // Small problems are one tile at any size.
         fused.dedup_by_key(|&mut choice| self.0.tiling(problem, Some(choice)).map(|(tiling, _)| tiling));
-        fused.into_iter().chain(self.0.profile.strategies(problem).into_iter().map(Choice::from)).collect()
+        fused
+            .into_iter()
+            .chain(self.0.profile.strategies(problem).into_iter().map(PlanConfig::from))
+            .collect()
     }
 
-    fn reserve(&self, problem: &Problem, choice: Option<Choice>) -> Result<()> {
+    fn reserve(&self, problem: &Problem, choice: Option<PlanConfig>) -> Result<()> {
         let schedules = self.0.profile.largest_schedules(problem, choice.map(|choice| choice.strategy));
         self.0.grow_workspace(schedules.iter().map(Schedule::workspace_bytes).max().unwrap_or(0))
     }

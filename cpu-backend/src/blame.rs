@@ -24,12 +24,12 @@ impl fmt::Display for CallName {
 
 pub fn left(rank: usize, call: CallName) -> Error {
     Error::new(ErrorKind::PeerFailed, format!("rank {rank} left the domain without making {call}"))
-        .blame(rank)
+        .with_rank_at_fault(rank)
 }
 
 pub fn died(rank: usize) -> Error {
     let message = format!("rank {rank} died: its process ended without leaving the domain");
-    Error::new(ErrorKind::PeerFailed, message).blame(rank)
+    Error::new(ErrorKind::PeerFailed, message).with_rank_at_fault(rank)
 }
 
 /// Names the `absent` ranks, which have not entered `call`, or else the `late` ones, which have.
@@ -42,7 +42,7 @@ pub fn timeout(own: usize, call: CallName, timeout: Duration, absent: Vec<usize>
         return Error::new(ErrorKind::Timeout, message);
     };
     let message = format!("timed out: {} did not {verb} {call} within {timeout:?}", name_ranks(ranks));
-    Error::new(ErrorKind::Timeout, message).blame(first)
+    Error::new(ErrorKind::Timeout, message).with_rank_at_fault(first)
 }
 
 /// Why rank 0, whose domain has `own_size` ranks, cannot seat one that makes these claims.
@@ -62,12 +62,12 @@ pub fn clash(rank: usize, size: usize, version: &str, own_size: usize, is_taken:
     } else {
         return None;
     };
-    Some(Error::setup(message).blame(rank))
+    Some(Error::setup(message).with_rank_at_fault(rank))
 }
 
 #[cfg(target_os = "linux")]
 pub fn died_in_set_up(rank: usize) -> Error {
-    Error::setup(format!("rank {rank} died during the set-up")).blame(rank)
+    Error::setup(format!("rank {rank} died during the set-up")).with_rank_at_fault(rank)
 }
 
 /// The cause of a failed meeting among ranks of `parent`, which names a dead one by its own numbers.

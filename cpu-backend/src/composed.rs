@@ -1,7 +1,7 @@
 //! The CPU as a device for the shared schedules.
 
 use coc_core::schedule::Buffers;
-use coc_core::{Collective, Error, Kernel, Lane, Matrix, Message, Owner, Primitives, Result, Stream};
+use coc_core::{Collective, Error, Kernel, Matrix, Message, Owner, Primitives, Result, Stream, StreamRole};
 
 use crate::Compute;
 
@@ -18,13 +18,13 @@ pub(crate) trait Transport: Send + Sync {
     fn finish(&self) -> Result<()>;
 }
 
-/// Runs each step as it comes. Only an exchange on the communication lane can still be under way
+/// Runs each step as it comes. Only an exchange on the communication stream can still be under way
 /// when the next step starts, so an event needs no more than to say whether it follows that one.
 pub(crate) struct Host<'a> {
     compute: &'a mut Compute,
     transport: &'a dyn Transport,
     under_way: bool,
-    /// The lowest event recorded on the communication lane since that exchange began.
+    /// The lowest event recorded on the communication stream since that exchange began.
     marker: Option<usize>,
 }
 
@@ -40,8 +40,8 @@ impl<'a> Host<'a> {
 }
 
 impl Primitives for Host<'_> {
-    unsafe fn launch(&mut self, lane: Lane, kernel: &Kernel) -> Result<()> {
-        if lane == Lane::Comm {
+    unsafe fn launch(&mut self, stream: StreamRole, kernel: &Kernel) -> Result<()> {
+        if stream == StreamRole::Comm {
             self.settle()?;
         }
         // SAFETY: the caller vouches for the operands.
@@ -49,8 +49,13 @@ impl Primitives for Host<'_> {
         Ok(())
     }
 
-    unsafe fn communicate(&mut self, lane: Lane, collective: &Collective, buffers: &Buffers) -> Result<()> {
-        let Collective::Exchange { sends, receives } = collective else {
+    unsafe fn communicate(
+        &mut self,
+        stream: StreamRole,
+        collective: &Collective,
+        buffers: &Buffers,
+    ) -> Result<()> {
+        let Collective::SendRecv { sends, receives } = collective else {
             return Err(Error::backend("the CPU backend was given a vendor's collective"));
         };
         self.settle()?;
@@ -58,17 +63,17 @@ impl Primitives for Host<'_> {
         // SAFETY: the regions are valid for the call, which does not end before `settle`, and the
         // schedule's events keep other steps off them until then.
         unsafe { self.transport.start(sends, receives, buffers)? };
-        if lane == Lane::Comm { Ok(()) } else { self.settle() }
+        if stream == StreamRole::Comm { Ok(()) } else { self.settle() }
     }
 
-    fn record(&mut self, lane: Lane, event: usize) -> Result<()> {
-        if lane == Lane::Comm && self.under_way {
+    fn record(&mut self, stream: StreamRole, event: usize) -> Result<()> {
+        if stream == StreamRole::Comm && self.under_way {
             self.marker = Some(event.min(self.marker.unwrap_or(event)));
         }
         Ok(())
     }
 
-    fn wait(&mut self, _: Lane, event: usize) -> Result<()> {
+    fn wait(&mut self, _: StreamRole, event: usize) -> Result<()> {
         if self.marker.is_some_and(|marker| event >= marker) { self.settle() } else { Ok(()) }
     }
 

@@ -4,8 +4,7 @@ use std::fmt;
 use std::ops::Range;
 
 use coc_core::{
-    DType, Epilogue, Kernel, Link, Matmul, Matrix, Op, Operands, Problem, Result, Sum, WeightLayout,
-    row_block,
+    DType, Epilogue, Gemm, Kernel, Link, Matrix, Op, Operands, Problem, Result, Sum, WeightLayout, row_block,
 };
 
 use crate::Compute;
@@ -122,9 +121,9 @@ impl Tiling {
         if !op.has_matmul() {
             return Kernel::Copy { from: input.slice_cols(cols), to: shared };
         }
-        Kernel::Matmul(match self.problem.layout() {
-            WeightLayout::Nk => Matmul::new(input, operands.weight.slice_rows(cols), true, shared),
-            _ => Matmul::new(input, operands.weight.slice_cols(cols), false, shared),
+        Kernel::Gemm(match self.problem.layout() {
+            WeightLayout::Nk => Gemm::new(input, operands.weight.slice_rows(cols), true, shared),
+            _ => Gemm::new(input, operands.weight.slice_cols(cols), false, shared),
         })
     }
 
@@ -149,8 +148,8 @@ impl Tiling {
         }
         let transposed = self.problem.layout() == WeightLayout::Nk;
         let product =
-            Matmul::new(shared, operands.weight, transposed, operands.output.slice_rows(rows.clone()));
-        let product = Kernel::Matmul(Matmul { epilogue: self.epilogue(|| operands.bias), ..product });
+            Gemm::new(shared, operands.weight, transposed, operands.output.slice_rows(rows.clone()));
+        let product = Kernel::Gemm(Gemm { epilogue: self.epilogue(|| operands.bias), ..product });
         [(op == Op::AllGatherMatmulV2).then(|| copy_to(operands.gathered)), Some(product)]
     }
 }

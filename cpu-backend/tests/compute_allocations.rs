@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use coc_core::{DType, Epilogue, Kernel, Matmul, Matrix, Softmax, Sum};
+use coc_core::{DType, Epilogue, Gemm, Kernel, Matrix, Softmax, Sum};
 use coc_cpu_backend::Compute;
 
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
@@ -40,12 +40,7 @@ fn kernels_allocate_nothing() {
         Kernel::Copy { from: a, to: out },
     ];
     for (rows, transposed) in [(1, true), (1, false), (100, true), (100, false)] {
-        kernels.push(Kernel::Matmul(Matmul::new(
-            a.slice_rows(0..rows),
-            b,
-            transposed,
-            out.slice_rows(0..rows),
-        )));
+        kernels.push(Kernel::Gemm(Gemm::new(a.slice_rows(0..rows), b, transposed, out.slice_rows(0..rows))));
     }
     let mut compute = Compute::new(3).unwrap();
     let mut count_a_round = || {

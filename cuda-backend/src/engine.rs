@@ -3,8 +3,8 @@
 use std::ptr;
 use std::sync::{Arc, Weak};
 
-use coc_core::queue::Runtime;
-use coc_core::{Device, Error, Lane, Result, Stream};
+use coc_core::device::Runtime;
+use coc_core::{Device, Error, Result, Stream, StreamRole};
 use cudarc::driver::sys::{CUgraphExec, CUstreamCaptureMode};
 
 use crate::api::{Driver, call};
@@ -26,7 +26,7 @@ impl EngineStream {
     /// A new stream on `device`.
     pub fn new(device: Device) -> Result<Self> {
         let mut this = Self::per_thread(device)?;
-        this.stream = this.gpu.with_current(|| this.gpu.create_stream(Lane::Main))?;
+        this.stream = this.gpu.with_current(|| this.gpu.create_stream(StreamRole::Main))?;
         Ok(this)
     }
 

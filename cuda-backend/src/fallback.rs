@@ -1,7 +1,7 @@
 //! The matmul kernel that stands in for cuBLASLt, for checks: no shape is sure to reach it on a real GPU.
 
-use coc_core::queue::Runtime;
-use coc_core::{Matmul, Result};
+use coc_core::device::Runtime;
+use coc_core::{Gemm, Result};
 
 use crate::EngineStream;
 use crate::api::Nvrtc;
@@ -25,7 +25,7 @@ impl<'a> FallbackMatmul<'a> {
     /// # Safety
     ///
     /// The operands must keep the kernel's rules. They and this must last until the work has ended.
-    pub unsafe fn launch(&self, matmul: &Matmul) -> Result<()> {
+    pub unsafe fn launch(&self, matmul: &Gemm) -> Result<()> {
         // SAFETY: the caller vouches for the operands, and the stream is borrowed.
         let single = |index| unsafe { self.kernels.matmul(&matmul.single(index), self.stream.handle()) };
         self.stream.gpu.with_current(|| (0..matmul.batch.count).try_for_each(single))

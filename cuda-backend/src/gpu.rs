@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 use std::sync::Weak;
 
-use coc_core::queue::{Event, Runtime};
-use coc_core::{Device, Direction, Error, Lane, Result, Stream};
+use coc_core::device::{Event, Runtime};
+use coc_core::{Device, Direction, Error, Result, Stream, StreamRole};
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
@@ -226,13 +226,13 @@ impl Runtime for Gpu {
         }
     }
 
-    fn create_stream(&self, lane: Lane) -> Result<Stream> {
+    fn create_stream(&self, lane: StreamRole) -> Result<Stream> {
         let (mut least, mut greatest, mut stream) = (0, 0, ptr::null_mut());
         // SAFETY: each writes the values that it is given.
         unsafe {
             call!(self.driver, cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
             // A transfer that waits behind a matmul's blocks holds up every peer.
-            let priority = if lane == Lane::Comm { greatest } else { least };
+            let priority = if lane == StreamRole::Comm { greatest } else { least };
             let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             call!(self.driver, cuStreamCreateWithPriority(&mut stream, flags, priority))?;
         }

@@ -3,8 +3,8 @@
 use std::env;
 use std::sync::Arc;
 
-use coc_core::queue::{self, Runtime};
-use coc_core::schedule::{Profile, Rates};
+use coc_core::device::{self, Runtime};
+use coc_core::schedule::{BackendCaps, Rates};
 use coc_core::{Backend, BackendInfo, Error, Link, Result, Settings};
 
 use crate::api::nccl::refuse_overrides;
@@ -95,7 +95,7 @@ pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>
     let census = Census::take(&reports.collect::<Result<Vec<_>>>()?)?;
     let toolkit = toolkit?;
     let gpu = toolkit.gpu.clone();
-    gpu.with_current(|| queue::open(gpu.clone(), Cuda::join(toolkit, census, &link)?, link.clone()))
+    gpu.with_current(|| device::open(gpu.clone(), Cuda::join(toolkit, census, &link)?, link.clone()))
         .inspect_err(|error| link.close(error))
 }
 
@@ -153,7 +153,7 @@ impl Report {
             return Ok(Self { census, may_share: may_share != 0, uuid });
         }
         let why = String::from_utf8_lossy(bytes.strip_prefix(&[FAILED]).unwrap_or(b"it is not opening CUDA"));
-        Err(Error::unavailable(format!("rank {rank}: {why}")).blame(rank))
+        Err(Error::unavailable(format!("rank {rank}: {why}")).with_rank_at_fault(rank))
     }
 }
 
@@ -181,7 +181,7 @@ impl Census {
     }
 
     /// The speeds are rough nominal ones for each generation. They only decide whether to chunk.
-    pub(crate) fn profile(self, on_one_host: bool) -> Profile {
+    pub(crate) fn profile(self, on_one_host: bool) -> BackendCaps {
         let (half_flops_per_second, single_flops_per_second, within_host) = match self.architecture {
             80 => (250e12, 18e12, 230e9),
             90 => (800e12, 50e12, 370e9),
@@ -190,11 +190,11 @@ impl Census {
             _ => (150e12, 40e12, 22e9),
         };
         let bytes_per_second = if on_one_host { within_host } else { f64::min(within_host, 45e9) };
-        Profile {
+        BackendCaps {
             native_world: true,
             native_groups: true,
             always_exact: false,
-            side_lane: self.concurrent_matmuls,
+            side_stream: self.concurrent_matmuls,
             overlap: Some(Rates { half_flops_per_second, single_flops_per_second, bytes_per_second }),
             max_chunk_bytes: None,
         }

@@ -5,11 +5,11 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
-use coc_core::queue::{Queue, Vendor, lock};
-use coc_core::schedule::{Action, Buffers, Profile, Schedule};
+use coc_core::device::{CallScope, Vendor, lock};
+use coc_core::schedule::{Action, BackendCaps, Buffers, Schedule};
 use coc_core::{
-    Activation, Collective, DType, Epilogue, Error, Group, Kernel, Lane, Link, Matmul, Matrix, Op, Operands,
-    Problem, Result, Strategy, Stream, Sum,
+    Activation, Collective, DType, Epilogue, Error, Gemm, Group, Kernel, Link, Matrix, Op, Operands, Problem,
+    Result, Strategy, Stream, StreamRole, Sum,
 };
 use cudarc::driver::sys::CU_MEMHOSTALLOC_DEVICEMAP;
 
@@ -18,7 +18,7 @@ use crate::communicators::Communicators;
 use crate::gpu::{Gpu, per_thread_stream};
 use crate::join::Census;
 use crate::kernels::Kernels;
-use crate::products::{ALGORITHMS, Gemm, Products, Tuning};
+use crate::products::{ALGORITHMS, GemmClass, Products, Tuning};
 
 /// The most f32 results that wait for their epilogue at one time.
 const STAGING_BYTES: usize = 64 << 20;
@@ -40,7 +40,7 @@ pub(crate) struct Cuda {
     communicators: Option<Communicators>,
     products: Mutex<Products>,
     replay_word: MappedWord,
-    profile: Profile,
+    profile: BackendCaps,
     census: Census,
     toolkit: Toolkit,
 }
@@ -82,15 +82,15 @@ impl Cuda {
     }
 
     /// Whether cuBLASLt took the product. Its workspace is the start of the lane's scratch.
-    unsafe fn try_blas(&self, matmul: &Matmul, queue: &mut Queue<Gpu>) -> Result<bool> {
+    unsafe fn try_blas(&self, matmul: &Gemm, queue: &mut CallScope<Gpu>) -> Result<bool> {
         let tuning = self.tuning(queue.algorithm(), queue.is_overlapped());
         let workspace = queue.scratch(tuning.workspace_bytes)?;
         // SAFETY: the caller's promise, here and in the two below: that of `launch`.
         unsafe { lock(&self.products).launch(matmul, tuning, workspace, queue.stream()) }
     }
 
-    unsafe fn matmul(&self, matmul: &Matmul, queue: &mut Queue<Gpu>) -> Result<()> {
-        let Matmul { a, out, epilogue, batch, .. } = *matmul;
+    unsafe fn matmul(&self, matmul: &Gemm, queue: &mut CallScope<Gpu>) -> Result<()> {
+        let Gemm { a, out, epilogue, batch, .. } = *matmul;
         // cuBLASLt's own activations promise nothing about NaN, and its GELU is approximate.
         let fusable = epilogue.activation == Activation::None
             && epilogue
@@ -111,7 +111,7 @@ impl Cuda {
     }
 
     /// The product stays in f32 until after the epilogue, so that it is rounded once.
-    unsafe fn matmul_then_epilogue(&self, matmul: &Matmul, queue: &mut Queue<Gpu>) -> Result<()> {
+    unsafe fn matmul_then_epilogue(&self, matmul: &Gemm, queue: &mut CallScope<Gpu>) -> Result<()> {
         let (m, _, n) = matmul.extents();
         let (piece, skipped) = (staged_rows(m, n), self.blas_workspace_bytes());
         let staging = queue.scratch(skipped + 4 * piece * n)?.wrapping_add(skipped);
@@ -125,7 +125,7 @@ impl Cuda {
             let finish = Sum::convert(staged, matmul.epilogue, matmul.out.slice_rows(rows));
             // SAFETY: the caller's promise, and the staging is this lane's own.
             unsafe {
-                self.matmul(&Matmul { a, out: staged, epilogue: Epilogue::NONE, ..*matmul }, queue)?;
+                self.matmul(&Gemm { a, out: staged, epilogue: Epilogue::NONE, ..*matmul }, queue)?;
                 self.toolkit.kernels.sum(&finish, queue.stream())?;
             }
         }
@@ -133,17 +133,17 @@ impl Cuda {
     }
 
     /// Loads the kernels that `matmul` will launch for the products of `schedules`, at any rows up to theirs.
-    fn preload_kernels(&self, schedules: &[Schedule], queue: &mut Queue<Gpu>) -> Result<()> {
+    fn preload_kernels(&self, schedules: &[Schedule], queue: &mut CallScope<Gpu>) -> Result<()> {
         let mut products = lock(&self.products);
         let mut preload = |gemm, rows| products.preload(gemm, rows, queue);
         for schedule in schedules {
             let tuning = self.tuning(0, schedule.strategy() != Strategy::Unfused);
             for step in schedule.steps() {
-                let Action::Kernel(Kernel::Matmul(matmul)) = step.action else { continue };
-                let Matmul { a, out, b_transposed, epilogue, .. } = matmul;
+                let Action::Kernel(Kernel::Gemm(matmul)) = step.action else { continue };
+                let Gemm { a, out, b_transposed, epilogue, .. } = matmul;
                 let (m, k, n, has_bias) = (out.rows, a.cols, out.cols, epilogue.bias.is_some());
                 let gemm =
-                    Gemm { dtype: a.dtype, out_dtype: out.dtype, k, n, b_transposed, has_bias, tuning };
+                    GemmClass { dtype: a.dtype, out_dtype: out.dtype, k, n, b_transposed, has_bias, tuning };
                 let unfused_rows = match epilogue.activation {
                     _ if k == 0 => 0,
                     Activation::None => preload(gemm, m)?,
@@ -151,7 +151,7 @@ impl Cuda {
                 };
                 if !epilogue.is_none() {
                     preload(
-                        Gemm { out_dtype: DType::F32, has_bias: false, ..gemm },
+                        GemmClass { out_dtype: DType::F32, has_bias: false, ..gemm },
                         staged_rows(unfused_rows, n),
                     )?;
                 }
@@ -165,7 +165,7 @@ impl Vendor for Cuda {
     type Runtime = Gpu;
     type Fused = Infallible;
 
-    fn profile(&self) -> Profile {
+    fn profile(&self) -> BackendCaps {
         self.profile
     }
 
@@ -173,12 +173,12 @@ impl Vendor for Cuda {
         ALGORITHMS
     }
 
-    unsafe fn run_fused(&self, plan: &Infallible, _: &Operands, _: &mut Queue<Gpu>) -> Result<()> {
+    unsafe fn run_fused(&self, plan: &Infallible, _: &Operands, _: &mut CallScope<Gpu>) -> Result<()> {
         match *plan {}
     }
 
-    fn reserve(&self, problem: &Problem, schedules: &[Schedule], queue: &mut Queue<Gpu>) -> Result<()> {
-        if problem.op().has_matmul() && queue.lane() != Lane::Comm {
+    fn reserve(&self, problem: &Problem, schedules: &[Schedule], queue: &mut CallScope<Gpu>) -> Result<()> {
+        if problem.op().has_matmul() && queue.lane() != StreamRole::Comm {
             let (m, _, n) = problem.extents();
             // Where partials are summed, the sum applies the epilogue.
             let has_epilogue = (problem.has_bias() || problem.activation() != Activation::None)
@@ -187,7 +187,7 @@ impl Vendor for Cuda {
                 self.blas_workspace_bytes() + if has_epilogue { 4 * staged_rows(m, n) * n } else { 0 },
             )?;
         }
-        if queue.lane() != Lane::Main {
+        if queue.lane() != StreamRole::Main {
             return Ok(());
         }
         self.preload_kernels(schedules, queue)?;
@@ -200,12 +200,12 @@ impl Vendor for Cuda {
         unsafe { communicators.warm_up(schedules, |bytes| queue.workspace(bytes), stream) }
     }
 
-    unsafe fn launch(&self, kernel: &Kernel, queue: &mut Queue<Gpu>) -> Result<()> {
+    unsafe fn launch(&self, kernel: &Kernel, queue: &mut CallScope<Gpu>) -> Result<()> {
         let kernels = &self.toolkit.kernels;
         // SAFETY: the caller's promise.
         unsafe {
             match kernel {
-                Kernel::Matmul(matmul) => self.matmul(matmul, queue),
+                Kernel::Gemm(matmul) => self.matmul(matmul, queue),
                 Kernel::Sum(sum) => kernels.sum(sum, queue.stream()),
                 Kernel::Softmax(softmax) => kernels.softmax(softmax, queue.stream()),
                 Kernel::Copy { from, to } => kernels.copy(*from, *to, queue.stream()),

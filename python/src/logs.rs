@@ -15,7 +15,7 @@ use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber};
 
 /// Records beyond this many between two calls are dropped.
-const MOST_QUEUED: usize = 1024;
+const MAX_QUEUED: usize = 1024;
 const WARNING: u8 = 30;
 
 /// The least of Python's levels that is queued. A debug record prints a whole plan, which takes long.
@@ -72,7 +72,7 @@ pub fn listen(py: Python<'_>) -> PyResult<()> {
     let level: i64 = logger(py)?.call_method0("getEffectiveLevel")?.extract()?;
     THRESHOLD.store(level.clamp(0, WARNING.into()) as u8, Ordering::Relaxed);
     QUEUED.get_or_init(|| {
-        let (sender, receiver) = mpsc::sync_channel(MOST_QUEUED);
+        let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED);
         // This module has its own copy of `tracing`, so there is no other subscriber.
         let _ = tracing::subscriber::set_global_default(Queue(sender));
         Mutex::new(receiver)

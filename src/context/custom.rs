@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use coc_core::{Call, Kernel, Lane, Matrix, Owner, Primitives};
+use coc_core::{Call, Kernel, Matrix, Owner, Primitives, StreamRole};
 
 use super::Context;
 use crate::{DType, Error, Op, Result, Stream, TensorView, TensorViewMut};
@@ -27,7 +27,7 @@ impl Queue<'_> {
     pub(crate) unsafe fn launch(&mut self, kernel: &Kernel, owners: &[Option<&Owner>]) -> Result<()> {
         owners.iter().flatten().for_each(|owner| self.device.retain(owner, kernel.output()));
         // SAFETY: the caller vouches for the operands.
-        kernel.without_empty_extents(|kernel| unsafe { self.device.launch(Lane::Main, kernel) })
+        kernel.without_empty_extents(|kernel| unsafe { self.device.launch(StreamRole::Main, kernel) })
     }
 }
 
@@ -83,6 +83,8 @@ impl Context {
         self.shared.in_kernel.store(true, Ordering::Relaxed);
         let result = kernel();
         self.shared.in_kernel.store(false, Ordering::Relaxed);
-        result.map_err(|error| Error::backend(format!("the kernel failed: {error}")).blame(self.rank()))
+        result.map_err(|error| {
+            Error::backend(format!("the kernel failed: {error}")).with_rank_at_fault(self.rank())
+        })
     }
 }

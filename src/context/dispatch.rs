@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering;
 use std::sync::{MutexGuard, TryLockError};
 use std::time::Duration;
 
-use coc_core::queue::poll_for;
-use coc_core::{Call, Choice, Plan, Problem, Signature, Strategy, Visitor};
+use coc_core::wait::poll_for;
+use coc_core::{Call, Plan, PlanConfig, Problem, Signature, Strategy, UserKernel};
 use rustc_hash::FxHashMap;
 
 use super::turns::{Comparison, digest};
@@ -16,7 +16,7 @@ use crate::mock::Fault;
 use crate::{Device, Error, ErrorKind, Op, Result};
 
 /// Enough for eight linears at every M up to 8192. A full cache starts again.
-const MOST_PLANS: usize = 1 << 16;
+const MAX_PLANS: usize = 1 << 16;
 
 /// What a call has to itself.
 pub(super) struct State {
@@ -54,7 +54,7 @@ fn this_thread() -> usize {
 }
 
 impl Context {
-    pub(super) fn hold(&self) -> Result<Held<'_>> {
+    pub(super) fn lock(&self) -> Result<Held<'_>> {
         let (shared, thread) = (&*self.shared, this_thread());
         if shared.holder.load(Ordering::Relaxed) == thread {
             return Err(Error::invalid(
@@ -69,7 +69,7 @@ impl Context {
     /// Runs `body` alone on an open domain, and names the op and the rank in its error.
     fn enter<T>(&self, call: &Call, body: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
         let shared = &*self.shared;
-        let result = self.hold().and_then(|mut held| {
+        let result = self.lock().and_then(|mut held| {
             let run = |fault: Option<Fault>| {
                 shared.check_open()?;
                 let rank = shared.place.rank;
@@ -80,17 +80,17 @@ impl Context {
                     }
                     Some(_) => Error::backend("the device failed (injected)"),
                 };
-                Err(shared.fail(injected.blame(rank)))
+                Err(shared.fail(injected.with_rank_at_fault(rank)))
             };
             match &shared.mock {
                 Some(mock) if !matches!(self.planning, Planning::Trial(_)) => mock.observe(call, run),
                 _ => run(None),
             }
         });
-        result.map_err(|error| self.locate(call.op, error))
+        result.map_err(|error| self.with_op_and_rank(call.op, error))
     }
 
-    fn choice(&self, problem: &Problem) -> Option<Choice> {
+    fn choice(&self, problem: &Problem) -> Option<PlanConfig> {
         match self.planning {
             Planning::Best => self.shared.mode.tuned.get(problem, &*self.shared.link),
             Planning::Unfused => Some(Strategy::Unfused.into()),
@@ -105,7 +105,7 @@ impl Context {
 
     /// Runs `change`, after which the cached plans of `op` may no longer be the best.
     pub(super) fn forget_plans(&self, op: Op, change: impl FnOnce()) -> Result<()> {
-        let mut held = self.hold()?;
+        let mut held = self.lock()?;
         change();
         held.state.plans.retain(|(problem, _), _| problem.op() != op);
         Ok(())
@@ -122,14 +122,14 @@ impl Context {
     }
 
     /// Runs an op on tensors.
-    pub(super) fn run<'a>(&self, call: &Call<'a>, visitor: Option<&'a mut Visitor<'a>>) -> Result<()> {
+    pub(super) fn run<'a>(&self, call: &Call<'a>, visitor: Option<&'a mut UserKernel<'a>>) -> Result<()> {
         let shared = &*self.shared;
         self.enter(call, |State { plans, signatures }| {
             let mut signature = Signature::of_op(call.op);
             let mut planned = Problem::new(shared.place, call).and_then(|problem| {
                 signature = self.signature(&problem);
                 self.check_stream()?;
-                if plans.len() >= MOST_PLANS {
+                if plans.len() >= MAX_PLANS {
                     plans.clear();
                 }
                 let plan = match plans.entry((problem, self.planning)) {
@@ -143,7 +143,7 @@ impl Context {
                 Ok((&**plan, problem.flops()))
             });
             if call.op != Op::PureMatmul {
-                planned = shared.take_turn(call.op, signature, planned, shared.comparison(signatures));
+                planned = shared.sync_call(call.op, signature, planned, shared.comparison(signatures));
             }
             let (plan, flops) = planned?;
             let mut operands = call.operands();
@@ -159,7 +159,7 @@ impl Context {
     }
 
     /// Runs a collective that waits on the host anyway, and so is compared before it starts.
-    pub(crate) fn on_host<T>(
+    pub(crate) fn host_collective<T>(
         &self,
         call: &Call,
         signature: Result<Signature>,
@@ -168,7 +168,7 @@ impl Context {
         let shared = &*self.shared;
         self.enter(call, |state| {
             let own = signature.clone().unwrap_or(Signature::of_op(call.op));
-            shared.take_turn(call.op, own, signature, Comparison::Wait(&mut state.signatures))?;
+            shared.sync_call(call.op, own, signature, Comparison::Wait(&mut state.signatures))?;
             body().map_err(|error| shared.fail(error))
         })
     }
@@ -177,8 +177,11 @@ impl Context {
     /// compare a `description` of what no op's operands show.
     pub(crate) fn agree<T>(&self, layer: &str, description: impl fmt::Display, own: Result<T>) -> Result<T> {
         let (shared, op) = (&*self.shared, Op::Layer);
-        let own =
-            shared.check_open().and(self.check_stream()).and(own).map_err(|error| self.locate(layer, error));
+        let own = shared
+            .check_open()
+            .and(self.check_stream())
+            .and(own)
+            .map_err(|error| self.with_op_and_rank(layer, error));
         if self.size() == 1 {
             return own;
         }
@@ -186,12 +189,12 @@ impl Context {
         let agreed = self.enter(&Call::new(op), |State { signatures, .. }| {
             let description = format_args!("{layer} {description}");
             if shared.waits_to_compare() {
-                shared.take_turn(op, Signature::of_op(op), verdict, Comparison::Wait(signatures))?;
+                shared.sync_call(op, Signature::of_op(op), verdict, Comparison::Wait(signatures))?;
                 return shared
                     .compare_descriptions(description, signatures)
                     .map_err(|error| shared.fail(error));
             }
-            shared.take_turn(op, Signature::of_layer(digest(description)), verdict, Comparison::Post)?;
+            shared.sync_call(op, Signature::of_layer(digest(description)), verdict, Comparison::Post)?;
             shared.backend.count_layer_call();
             Ok(())
         });
@@ -211,7 +214,7 @@ impl Context {
         if op == Op::PureMatmul {
             return self.enter(&call, |_| signature.and_then(|_| reserve()));
         }
-        self.on_host(&call, signature, reserve)
+        self.host_collective(&call, signature, reserve)
     }
 
     /// Takes this rank's turn in a call of `op` that the caller found it cannot make, and returns
@@ -220,33 +223,34 @@ impl Context {
     /// Call it where a wrapper rejects arguments before they reach the context. The peers then get an
     /// error at once, and their call cannot pair with this rank's next one.
     pub fn refuse(&self, op: Op, reason: Error) -> Error {
-        self.sit_out(op, Error::invalid(reason.to_string()), reason)
+        self.skip_call(op, Error::invalid(reason.to_string()), reason)
     }
 
     /// As `refuse`, for a layer. What it finds unsupported, all ranks do, so the domain stays usable.
-    pub(crate) fn decline(&self, op: Op, reason: Error) -> Error {
+    pub(crate) fn refuse_keeping_kind(&self, op: Op, reason: Error) -> Error {
         match reason.kind() {
-            ErrorKind::Unsupported => self.sit_out(op, reason.clone(), reason),
+            ErrorKind::Unsupported => self.skip_call(op, reason.clone(), reason),
             _ => self.refuse(op, reason),
         }
     }
 
     /// Takes the turn as a call would that failed with `verdict`.
-    fn sit_out(&self, op: Op, verdict: Error, reason: Error) -> Error {
-        let on_host = matches!(op, Op::Barrier | Op::AllGatherBytes | Op::Split);
+    fn skip_call(&self, op: Op, verdict: Error, reason: Error) -> Error {
+        let host_collective = matches!(op, Op::Barrier | Op::AllGatherBytes | Op::Split);
         let refused = self.enter(&Call::new(op), |state| {
             let all = &mut state.signatures;
-            let comparison = if on_host { Comparison::Wait(all) } else { self.shared.comparison(all) };
+            let comparison =
+                if host_collective { Comparison::Wait(all) } else { self.shared.comparison(all) };
             let refusal = Err(verdict);
             if op == Op::PureMatmul {
                 refusal
             } else {
-                self.shared.take_turn(op, Signature::of_op(op), refusal, comparison)
+                self.shared.sync_call(op, Signature::of_op(op), refusal, comparison)
             }
         });
         match refused {
             Err(error) if error.kind() != ErrorKind::InvalidArgument => error,
-            Ok(()) | Err(_) => self.locate(op, reason),
+            Ok(()) | Err(_) => self.with_op_and_rank(op, reason),
         }
     }
 }
@@ -270,7 +274,9 @@ impl Shared {
             } else if waited - kernel_since > self.link.timeout() {
                 let message = "another thread's kernel has held the context for longer than the timeout; \
                                a kernel must not wait for a thread that calls its context";
-                return Err(self.fail(Error::new(ErrorKind::Timeout, message).blame(self.place.rank)));
+                return Err(
+                    self.fail(Error::new(ErrorKind::Timeout, message).with_rank_at_fault(self.place.rank))
+                );
             }
             state = self.try_state();
             Ok(state.is_some())

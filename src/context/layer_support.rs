@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use coc_core::queue::Reported;
+use coc_core::device::Reported;
 use coc_core::schedule::Schedule;
 use coc_core::{Matrix, Owner, Problem};
 use rustc_hash::FxHashSet;
@@ -72,7 +72,7 @@ impl Context {
         let mut scratch = Scratch { ctx: self, block: lock(&self.shared.layers.spares).pop() };
         let present = scratch.block.as_ref().map_or(0, |&(_, present)| present);
         if present < bytes {
-            let (_held, bytes) = (self.hold()?, bytes.max(present + present / 2));
+            let (_held, bytes) = (self.lock()?, bytes.max(present + present / 2));
             // SAFETY: `on_stream` vouches for the stream.
             if self.stream.map_or(Ok(false), |stream| unsafe { self.shared.backend.is_capturing(stream) })? {
                 return Err(Error::invalid(
@@ -90,7 +90,7 @@ impl Context {
         if lock(&self.shared.layers.supported).contains(&(dtype, activation)) {
             return Ok(());
         }
-        let _held = self.hold()?;
+        let _held = self.lock()?;
         let empty = Matrix::packed(std::ptr::null_mut(), dtype, 0, 0);
         // SAFETY: an empty matrix has no element to be valid.
         let weight = unsafe { TensorView::from_matrix(empty, self.device(), None) };
@@ -113,7 +113,7 @@ impl Context {
     }
 
     /// A handle on this context with the stream and the fusion of `other`, of which it is a part.
-    pub(crate) fn handled_like(&self, other: &Self) -> Self {
+    pub(crate) fn with_stream_of(&self, other: &Self) -> Self {
         Self { shared: self.shared.clone(), ..other.clone() }
     }
 

@@ -9,8 +9,9 @@ use crate::{DType, Device, Element, Error, ErrorKind, Result, Tensor, TensorView
 impl Context {
     /// A tensor of zeros on this context's device. It waits for the device, so keep it out of the hot path.
     pub fn zeros(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        let _held = self.hold()?;
-        Tensor::zeros(&*self.shared.backend, dtype, shape).map_err(|error| self.locate("zeros", error))
+        let _held = self.lock()?;
+        Tensor::zeros(&*self.shared.backend, dtype, shape)
+            .map_err(|error| self.with_op_and_rank("zeros", error))
     }
 
     /// A copy of the host's `data`, in row-major order, on this context's device.
@@ -33,7 +34,8 @@ impl Context {
     ///
     /// The copy follows the work queued so far. If it touches the host, it has ended on return.
     pub fn copy<'a>(&self, from: impl Into<TensorView<'a>>, to: impl Into<TensorViewMut<'a>>) -> Result<()> {
-        self.copy_views(from.into(), to.into().into_view()).map_err(|error| self.locate("copy", error))
+        self.copy_views(from.into(), to.into().into_view())
+            .map_err(|error| self.with_op_and_rank("copy", error))
     }
 
     fn copy_views(&self, source: TensorView, target: TensorView) -> Result<()> {
@@ -54,7 +56,7 @@ impl Context {
             (a, Device::Cpu) if a == own => Direction::Download,
             (a, b) => return Err(Error::invalid(format!("a context on {own} cannot copy from {a} to {b}"))),
         };
-        let _held = self.hold()?;
+        let _held = self.lock()?;
         self.shared.check_open()?;
         self.check_stream()?;
         if !from.is_empty() {
@@ -72,7 +74,7 @@ impl Context {
     ///
     /// The operands must keep the kernel's rules and be valid on this device until it has ended.
     pub(crate) unsafe fn launch(&self, kernel: &Kernel, owners: &[Option<&Owner>]) -> Result<()> {
-        let _held = self.hold()?;
+        let _held = self.lock()?;
         // SAFETY: the caller vouches for the operands, and `on_stream` for the stream.
         kernel.without_empty_extents(|kernel| unsafe {
             self.shared.backend.launch(kernel, owners, self.stream)

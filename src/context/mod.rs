@@ -24,8 +24,8 @@ use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
-use coc_core::queue::Reported;
-use coc_core::{Call, Choice, Lent, Link, Owner, Place, Signature};
+use coc_core::device::Reported;
+use coc_core::{BorrowedWorkspace, Call, Link, Owner, PlanConfig, RankInfo, Signature};
 
 use crate::flops::FlopCounter;
 use crate::mock::MockRank;
@@ -53,7 +53,7 @@ pub struct Context {
     stream: Option<Stream>,
     planning: Planning,
     /// The rank that errors name. It is another than `rank()` where one rank of a domain works alone.
-    named_rank: usize,
+    display_rank: usize,
 }
 
 /// How a handle's calls come by their plans.
@@ -63,7 +63,7 @@ enum Planning {
     Best,
     Unfused,
     /// One that the tuner is trying; `None` is the cost model's.
-    Trial(Option<Choice>),
+    Trial(Option<PlanConfig>),
 }
 
 /// What the ranks agreed on when they joined.
@@ -90,7 +90,7 @@ struct Shared {
     layers: LayerState,
     backend: Box<dyn coc_core::Backend>,
     link: Arc<dyn Link>,
-    place: Place,
+    place: RankInfo,
     mode: Mode,
     accounts: Accounts,
     /// The thread that holds `state`, so that a call from within a call fails instead of hanging.
@@ -117,7 +117,7 @@ impl Context {
         if mode.exit_on_lost_work {
             backend.exit_on_lost_work(accounts.reported.clone());
         }
-        let place = Place {
+        let place = RankInfo {
             rank: link.rank(),
             size: link.size(),
             device: backend.device(),
@@ -134,14 +134,14 @@ impl Context {
             accounts,
             holder: 0.into(),
             in_kernel: false.into(),
-            lent: Arc::new(Lent),
+            lent: Arc::new(BorrowedWorkspace),
             mock,
         };
-        Self { shared: Arc::new(shared), stream: None, planning: Planning::Best, named_rank: place.rank }
+        Self { shared: Arc::new(shared), stream: None, planning: Planning::Best, display_rank: place.rank }
     }
 
-    pub(crate) fn standing_for(self, named_rank: usize) -> Self {
-        Self { named_rank, ..self }
+    pub(crate) fn with_display_rank(self, display_rank: usize) -> Self {
+        Self { display_rank, ..self }
     }
 
     /// This rank.
@@ -215,7 +215,7 @@ impl Context {
 
     fn split_with(&self, color: usize, key: usize, accounts: Accounts) -> Result<Self> {
         let Shared { link, backend, mode, mock, .. } = &*self.shared;
-        self.on_host(&Call::new(Op::Split), Ok(Signature::of_op(Op::Split)), || {
+        self.host_collective(&Call::new(Op::Split), Ok(Signature::of_op(Op::Split)), || {
             // In this byte order they sort as the numbers do.
             let own = [(color as u64).to_be_bytes(), (key as u64).to_be_bytes()].concat();
             let all = link.all_gather(&own)?;
@@ -225,7 +225,7 @@ impl Context {
             let link = match link.split(&members) {
                 // All ranks learn this together, so the domain stays usable.
                 Err(error) if error.kind() == ErrorKind::Unsupported => {
-                    return Ok(Err(self.locate(Op::Split, error)));
+                    return Ok(Err(self.with_op_and_rank(Op::Split, error)));
                 }
                 link => link?,
             };
@@ -241,13 +241,13 @@ impl Context {
     /// Waits until all queued work has ended. Fails if the domain is closed, if the ranks' calls differed, or
     /// if nothing progresses for the timeout.
     pub fn synchronize(&self) -> Result<()> {
-        let _held = self.hold()?;
-        self.shared.drain().map_err(|error| self.locate("synchronize", error))
+        let _held = self.lock()?;
+        self.shared.drain().map_err(|error| self.with_op_and_rank("synchronize", error))
     }
 
     /// Waits for the queued work before the rank leaves. Fails if work was lost, and no call has said so.
     pub(crate) fn finish(&self) -> Result<()> {
-        let _held = self.hold()?;
+        let _held = self.lock()?;
         // A domain that fails after this rank's work has ended well is no concern of this rank's.
         let _ = self.shared.drain();
         let is_reported = self.shared.accounts.reported.get();
@@ -255,7 +255,7 @@ impl Context {
             .backend
             .lost_work()
             .filter(|_| !is_reported)
-            .map_or(Ok(()), |cause| Err(self.locate("close", cause)))
+            .map_or(Ok(()), |cause| Err(self.with_op_and_rank("close", cause)))
     }
 
     /// Fails if the domain is closed, a peer has died or the device reports a fault. It waits for no
@@ -263,7 +263,7 @@ impl Context {
     /// it waits for each peer's latest news.
     pub fn status(&self) -> Result<()> {
         let status = self.shared.check_open().and_then(|()| self.shared.backend.status());
-        status.map_err(|error| self.locate("status", self.shared.fail(error)))
+        status.map_err(|error| self.with_op_and_rank("status", self.shared.fail(error)))
     }
 
     /// Closes the domain on all ranks, and frees whatever waits on it. It works from any thread, also
@@ -272,13 +272,15 @@ impl Context {
     /// Work that is still queued on a device is lost, so call [`status`](Self::status) afterwards: see
     /// [`ContextBuilder::exit_on_lost_work`].
     pub fn abort(&self, reason: &str) {
-        self.shared.give_up(Error::new(ErrorKind::Aborted, format!("aborted: {reason}")).blame(self.rank()));
+        self.shared.give_up(
+            Error::new(ErrorKind::Aborted, format!("aborted: {reason}")).with_rank_at_fault(self.rank()),
+        );
     }
 
     /// Names the call and the rank in an error that is about to be returned to the program.
-    pub(crate) fn locate(&self, what: impl fmt::Display, error: Error) -> Error {
+    pub(crate) fn with_op_and_rank(&self, what: impl fmt::Display, error: Error) -> Error {
         self.note_returned(&error);
-        error.context(format_args!("{what} on rank {}", self.named_rank))
+        error.context(format_args!("{what} on rank {}", self.display_rank))
     }
 
     /// Notes whether `error`, which the program is about to get, tells it that the domain is closed.

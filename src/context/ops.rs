@@ -147,14 +147,14 @@ impl Context {
     pub fn barrier(&self) -> Result<()> {
         self.shared.backend.mark_awaited();
         // On a fault the domain is closed, which the turn then reports.
-        let _ = self.hold().and_then(|_held| self.shared.drain());
-        self.on_host(&Call::new(Op::Barrier), Ok(Signature::of_op(Op::Barrier)), || Ok(()))
+        let _ = self.lock().and_then(|_held| self.shared.drain());
+        self.host_collective(&Call::new(Op::Barrier), Ok(Signature::of_op(Op::Barrier)), || Ok(()))
     }
 
     /// Every rank's host `bytes`, in rank order. Lengths may differ. It does not wait for the device.
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let signature = Ok(Signature::of_op(Op::AllGatherBytes));
-        self.on_host(&Call::new(Op::AllGatherBytes), signature, || self.shared.link.all_gather(bytes))
+        self.host_collective(&Call::new(Op::AllGatherBytes), signature, || self.shared.link.all_gather(bytes))
     }
 }
 

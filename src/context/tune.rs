@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::time::Instant;
 
-use coc_core::{Call, Choice, Problem, Strategy};
+use coc_core::{Call, PlanConfig, Problem, Strategy};
 
 use super::memory::host_vec;
 use super::{Context, Planning};
@@ -41,8 +41,8 @@ impl Context {
         let signature =
             trial.as_ref().map(|trial| self.signature(&trial.problem).tuning()).map_err(Clone::clone);
         match op {
-            Op::PureMatmul => signature.map(drop).map_err(|error| self.locate(op, error))?,
-            _ => self.on_host(&Call { preparing: true, ..Call::new(op) }, signature, || Ok(()))?,
+            Op::PureMatmul => signature.map(drop).map_err(|error| self.with_op_and_rank(op, error))?,
+            _ => self.host_collective(&Call { preparing: true, ..Call::new(op) }, signature, || Ok(()))?,
         }
         let mut trial = trial?;
         let rivals = self.rivals(&trial.problem)?;
@@ -59,8 +59,8 @@ impl Context {
     }
 
     /// The backend's choices but the cost model's own, which could only win by noise.
-    fn rivals(&self, problem: &Problem) -> Result<Vec<Choice>> {
-        let (_held, backend) = (self.hold()?, &self.shared.backend);
+    fn rivals(&self, problem: &Problem) -> Result<Vec<PlanConfig>> {
+        let (_held, backend) = (self.lock()?, &self.shared.backend);
         let steps = |choice| backend.plan(problem, choice).map(|plan| plan.to_string()).ok();
         let (default, mut choices) = (steps(None), backend.choices(problem));
         let same = choices.iter().position(|&choice| choice.algorithm == 0 && steps(Some(choice)) == default);
@@ -98,7 +98,7 @@ impl<'a> Trial<'a> {
     }
 
     /// The seconds of one of `calls` calls on the plan `choice`.
-    fn time(&mut self, choice: Option<Choice>, calls: usize) -> Result<f64> {
+    fn time(&mut self, choice: Option<PlanConfig>, calls: usize) -> Result<f64> {
         let ctx = Context { planning: Planning::Trial(choice), ..self.ctx.clone() };
         let call = Call {
             input: Some(self.input.view()),
@@ -116,7 +116,7 @@ impl<'a> Trial<'a> {
     }
 
     /// What the plan writes to poisoned outputs.
-    fn result(&mut self, choice: Option<Choice>) -> Result<Vec<Vec<f32>>> {
+    fn result(&mut self, choice: Option<PlanConfig>) -> Result<Vec<Vec<f32>>> {
         for output in [Some(&mut self.output), self.gathered.as_mut()].into_iter().flatten() {
             fill(&self.ctx, output, |_| f32::NAN)?;
         }
@@ -159,7 +159,7 @@ impl<'a> Trial<'a> {
     }
 
     /// Every rank ends with the same figures, and so with the same winner.
-    fn contest(&mut self, choices: &[Choice]) -> Result<(Option<Choice>, Tuning)> {
+    fn contest(&mut self, choices: &[PlanConfig]) -> Result<(Option<PlanConfig>, Tuning)> {
         let baseline = self.result(Some(Strategy::Unfused.into()))?;
         let scale = self.scale_of_sums()?;
         let entrants: Vec<_> = [None].into_iter().chain(choices.iter().copied().map(Some)).collect();
@@ -178,7 +178,7 @@ impl<'a> Trial<'a> {
         }
         if candidates.first() != Some(&None) {
             let message = format!("these plans disagree with the unfused one: {}", rejected.join("; "));
-            return Err(self.ctx.locate(self.problem.op(), Error::backend(message)));
+            return Err(self.ctx.with_op_and_rank(self.problem.op(), Error::backend(message)));
         }
         rejected
             .iter()

@@ -60,7 +60,7 @@ impl Shared {
 
     /// Counts the call, whatever `own` is, so that it cannot pair with the peers' next one, and
     /// compares the ranks' calls. Returns `own` if all can go ahead.
-    pub(super) fn take_turn<T>(
+    pub(super) fn sync_call<T>(
         &self,
         op: Op,
         signature: Signature,
@@ -108,11 +108,12 @@ impl Shared {
             return own.and(Err(Error::unsupported(reason)));
         }
         // Whether a rank would retry or go on is unknown, so no later call may be paired.
-        let cause = self.fail(Error::new(ErrorKind::PeerFailed, reason).blame(rank));
+        let cause = self.fail(Error::new(ErrorKind::PeerFailed, reason).with_rank_at_fault(rank));
         if verdict == Verdict::Refused { own } else { Err(cause) }
     }
 }
 
 fn refusal(rank: usize, op: Op, reason: &Error) -> Error {
-    Error::new(ErrorKind::PeerFailed, format!("rank {rank} refused its {op}: {reason}")).blame(rank)
+    Error::new(ErrorKind::PeerFailed, format!("rank {rank} refused its {op}: {reason}"))
+        .with_rank_at_fault(rank)
 }

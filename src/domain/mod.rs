@@ -43,7 +43,7 @@ pub(crate) struct Placement {
 
 impl Placement {
     /// For a domain of one that does the local work of `rank` of `size`.
-    pub fn standing_for(&self, rank: usize, size: usize) -> Self {
+    pub fn with_display_rank(&self, rank: usize, size: usize) -> Self {
         Self { local_rank: rank, local_size: size.max(self.local_size), ..*self }
     }
 
@@ -236,7 +236,7 @@ impl Domain {
 fn refuse_strangers(link: &dyn Link, kin: &Kin) -> Result<()> {
     let Some(rank) = Kin::first_stranger(&link.all_gather(kin.describe().as_bytes())?) else { return Ok(()) };
     Err(Error::setup(format!("rank 0 and rank {rank} may belong to different jobs. {}", Kin::ADVICE))
-        .blame(rank))
+        .with_rank_at_fault(rank))
 }
 
 impl fmt::Debug for Domain {

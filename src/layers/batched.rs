@@ -32,7 +32,7 @@ pub fn batched_matmul<'a>(
         ctx.count_product(Op::PureMatmul, [a.rows(), k, n]);
         Ok(())
     };
-    run().map_err(|error| ctx.locate("batched_matmul", error))
+    run().map_err(|error| ctx.with_op_and_rank("batched_matmul", error))
 }
 
 /// `scores [batch, H, S, S] = scale * Q K^T` for each of the H query `heads`, read in place from `qkv`:
@@ -57,7 +57,7 @@ pub fn attention_scores<'a>(
         packed.count_one_product(ctx);
         Ok(())
     };
-    run().map_err(|error| ctx.locate("attention_scores", error))
+    run().map_err(|error| ctx.with_op_and_rank("attention_scores", error))
 }
 
 /// `context [batch, S, H * dim]` = `probabilities [batch, H, S, S]` times each head's values, read in
@@ -83,7 +83,7 @@ pub fn attention_context<'a>(
         packed.count_one_product(ctx);
         Ok(())
     };
-    run().map_err(|error| ctx.locate("attention_context", error))
+    run().map_err(|error| ctx.with_op_and_rank("attention_context", error))
 }
 
 /// The rows of each of the `count` equal parts of `view`.

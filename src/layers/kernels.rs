@@ -1,6 +1,6 @@
 //! The device's local kernels behind checks, so that the layers hold no `unsafe` of their own.
 
-use coc_core::{Batch, Epilogue, Kernel, Matmul, Matrix, Owner, Softmax, Sum};
+use coc_core::{Batch, Epilogue, Gemm, Kernel, Matrix, Owner, Softmax, Sum};
 
 use crate::{
     Activation, Context, DType, Device, Error, Linear, Queue, Result, TensorView, TensorViewMut, WeightLayout,
@@ -123,13 +123,13 @@ impl Kernels<'_, '_> {
         ensure(a.dtype == b.dtype && [a.dtype, DType::F32].contains(&first.dtype), "a product's dtypes")?;
         ensure(!accumulate || (first.dtype == DType::F32 && epilogue.is_none()), "accumulation is in f32")?;
         ensure(on_out.are_disjoint(count), "a batch's outputs overlap")?;
-        let kernel = Kernel::Matmul(Matmul {
+        let kernel = Kernel::Gemm(Gemm {
             a_transposed,
             scale,
             accumulate,
             epilogue: lower(epilogue, n)?,
             batch: Batch { count, a_stride, b_stride, out_stride },
-            ..Matmul::new(a, b, b_transposed, first)
+            ..Gemm::new(a, b, b_transposed, first)
         });
         // SAFETY: the rules of a product were checked above, and every window lies within its view.
         unsafe { self.launch(&kernel, [Some(product.a), Some(product.b), epilogue.bias], out) }

@@ -144,7 +144,7 @@ impl Mesh {
     /// The domain across the axes whose bits are set, in mesh order. The first request is collective.
     pub(super) fn spanning(&self, axes: u8) -> Result<Context> {
         if let Some(domain) = self.domains().get(&axes) {
-            return Ok(domain.handled_like(&self.ctx));
+            return Ok(domain.with_stream_of(&self.ctx));
         }
         let (mut color, mut key, mut size) = (0, 0, 1);
         for (axis, (&extent, &at)) in self.shape().iter().zip(self.coordinate()).enumerate() {
@@ -156,7 +156,7 @@ impl Mesh {
         let is_all = size == self.ctx.size() && self.axes.ranks.is_sorted();
         let domain = if is_all { self.ctx.clone() } else { self.ctx.split_for_layers(color, key)? };
         self.domains().insert(axes, domain.clone());
-        Ok(domain.handled_like(&self.ctx))
+        Ok(domain.with_stream_of(&self.ctx))
     }
 
     /// Takes the mesh's turn, and then runs `steps` with what this rank has `prepared`.

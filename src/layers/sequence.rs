@@ -66,7 +66,7 @@ impl<'c> SequenceParallel<'c> {
         };
         let plain = linears.len() == 1 && self.rows_per_unit(rows) == 1;
         let op = if plain { Op::AllGatherMatmul } else { Op::AllGatherWith };
-        check().map_err(|error| ctx.decline(op, error))?;
+        check().map_err(|error| ctx.refuse_keeping_kind(op, error))?;
         if plain {
             return ctx.all_gather_matmul(input, &linears[0].uneven(self.uneven), &mut outputs[0]);
         }
@@ -131,7 +131,7 @@ impl<'c> SequenceParallel<'c> {
         };
         let plain = linears.len() == 1 && self.rows_per_unit(rows) == 1;
         let op = if plain { Op::MatmulReduceScatter } else { Op::ReduceScatterWith };
-        let mut scratch = prepare().map_err(|error| ctx.decline(op, error))?;
+        let mut scratch = prepare().map_err(|error| ctx.refuse_keeping_kind(op, error))?;
         let gathers = gradients.iter().flat_map(Gradients::views).next().is_some();
         if !gathers || grad_input.is_none() {
             // A rank that left out another collective than its peers would pair the rest with a later call.
@@ -195,7 +195,7 @@ impl<'c> SequenceParallel<'c> {
             ctx.scratch([sum])
         };
         if plain {
-            prepare().map_err(|error| ctx.decline(Op::MatmulReduceScatter, error))?;
+            prepare().map_err(|error| ctx.refuse_keeping_kind(Op::MatmulReduceScatter, error))?;
             return ctx.matmul_reduce_scatter(input, &linear.uneven(self.uneven), output);
         }
         // The scatter below sees only f32 partials, so it cannot compare these.
@@ -251,7 +251,7 @@ impl<'c> SequenceParallel<'c> {
             check_disjoint(gradients.views().chain(input_gradient), read)?;
             ctx.scratch(gradients.scratch(input.dtype(), rows, true))
         };
-        let mut scratch = prepare().map_err(|error| ctx.decline(Op::AllGatherWith, error))?;
+        let mut scratch = prepare().map_err(|error| ctx.refuse_keeping_kind(Op::AllGatherWith, error))?;
         self.gather(grad_output, rows, |kernels, range, piece, turn| {
             if let Some(grad_input) = &mut grad_input {
                 let target = grad_input.reborrow().slice_rows(range.clone())?;

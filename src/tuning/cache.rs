@@ -14,8 +14,8 @@ use serde_json::{Map, Value, json};
 /// It is in the file's name too, so that releases with different formats never overwrite each other.
 const VERSION: u64 = 1;
 /// Room for about 100,000 entries.
-const MOST_BYTES: u64 = 16 << 20;
-const MOST_LOCK_WAIT: Duration = Duration::from_secs(5);
+const MAX_BYTES: u64 = 16 << 20;
+const MAX_LOCK_WAIT: Duration = Duration::from_secs(5);
 const LOCK_RETRY: Duration = Duration::from_millis(5);
 
 #[derive(Clone)]
@@ -56,8 +56,8 @@ impl Cache {
             }
             about => about?,
         };
-        if !about.is_file() || about.len() > MOST_BYTES {
-            return Err(io::Error::other(format!("it is not a regular file of at most {MOST_BYTES} bytes")));
+        if !about.is_file() || about.len() > MAX_BYTES {
+            return Err(io::Error::other(format!("it is not a regular file of at most {MAX_BYTES} bytes")));
         }
         let bytes = fs::read(self.file())?;
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
@@ -74,7 +74,7 @@ impl Cache {
     /// Adds or replaces one entry, and keeps all others. It waits at most `patience` for the lock.
     pub fn insert(&self, machine: &str, call: &str, plan: Value, patience: Duration) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
-        let _lock = self.lock(patience.min(MOST_LOCK_WAIT))?;
+        let _lock = self.lock(patience.min(MAX_LOCK_WAIT))?;
         // A file that merely cannot be read now may still hold entries, and is left alone.
         let mut machines = match self.try_read() {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => Map::new(),
@@ -82,9 +82,9 @@ impl Cache {
         };
         machines.entry(machine).or_insert_with(|| json!({}))[call] = plan;
         let text = format!("{:#}\n", json!({ "version": VERSION, "machines": machines }));
-        if text.len() as u64 > MOST_BYTES {
+        if text.len() as u64 > MAX_BYTES {
             return Err(io::Error::other(format!(
-                "it is full at {MOST_BYTES} bytes; delete it to start again"
+                "it is full at {MAX_BYTES} bytes; delete it to start again"
             )));
         }
         // The lock makes one name enough, and the next writer replaces what a killed one left.

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use coc_core::{Choice, Link, Problem, Strategy};
+use coc_core::{Link, PlanConfig, Problem, Strategy};
 use serde_json::{Map, Value, json};
 
 use crate::{Backend, Device, Result};
@@ -15,7 +15,7 @@ use cache::Cache;
 /// Up to here each M is tuned on its own: the best plan changes quickly among few rows.
 const EXACT_ROWS: usize = 64;
 /// No backend offers nearly as many, so a larger count in a file is damage.
-const MOST_CHUNKS: u64 = 1 << 16;
+const MAX_CHUNKS: u64 = 1 << 16;
 const ANY_LAYOUT: &str = "any layout";
 
 /// What [`Context::tune`](crate::Context::tune) found. Times are the slowest rank's.
@@ -40,7 +40,7 @@ pub struct Tuning {
 
 /// The tuned plans. Those of the communicating ops are the same on all ranks.
 pub(crate) struct Tuned {
-    choices: Mutex<HashMap<String, Choice>>,
+    choices: Mutex<HashMap<String, PlanConfig>>,
     cache: Option<Cache>,
     machine: Machine,
     /// The ranks may store their weights differently, so no choice may depend on this rank's layout.
@@ -92,12 +92,12 @@ impl Tuned {
         Ok(Self { choices: Mutex::new(choices.collect()), cache, machine, any_layout })
     }
 
-    fn choices(&self) -> MutexGuard<'_, HashMap<String, Choice>> {
+    fn choices(&self) -> MutexGuard<'_, HashMap<String, PlanConfig>> {
         self.choices.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// `None` leaves it to the cost model.
-    pub fn get(&self, problem: &Problem, link: &dyn Link) -> Option<Choice> {
+    pub fn get(&self, problem: &Problem, link: &dyn Link) -> Option<PlanConfig> {
         let choices = self.choices();
         let layouts: &[&str] =
             if self.any_layout { &[ANY_LAYOUT, "nk", "kn"] } else { &[problem.layout().name()] };
@@ -109,7 +109,7 @@ impl Tuned {
         key(problem, if self.any_layout { ANY_LAYOUT } else { problem.layout().name() }, link)
     }
 
-    pub fn set(&self, problem: &Problem, link: &dyn Link, choice: Option<Choice>) {
+    pub fn set(&self, problem: &Problem, link: &dyn Link, choice: Option<PlanConfig>) {
         match choice {
             Some(choice) => self.choices().insert(self.key(problem, link), choice),
             None => self.choices().remove(&self.key(problem, link)),
@@ -121,7 +121,7 @@ impl Tuned {
         &self,
         problem: &Problem,
         link: &dyn Link,
-        choice: Option<Choice>,
+        choice: Option<PlanConfig>,
     ) -> Result<PathBuf, String> {
         let save = |cache: &Cache| {
             let (file, patience) = (cache.file(), link.timeout() / 2);
@@ -157,8 +157,8 @@ fn key(problem: &Problem, layout: &str, link: &dyn Link) -> String {
     format!("{op} {dtype} {layout} {rows} k={k} n={n} {} w={}{grid}{hosts}", place.reduction, place.size)
 }
 
-fn encode(choice: Option<Choice>) -> Value {
-    let Some(Choice { strategy, algorithm }) = choice else { return json!({ "strategy": "default" }) };
+fn encode(choice: Option<PlanConfig>) -> Value {
+    let Some(PlanConfig { strategy, algorithm }) = choice else { return json!({ "strategy": "default" }) };
     match strategy {
         Strategy::Unfused => json!({ "strategy": "unfused", "algorithm": algorithm }),
         Strategy::Fused => json!({ "strategy": "fused", "algorithm": algorithm }),
@@ -169,23 +169,23 @@ fn encode(choice: Option<Choice>) -> Value {
 }
 
 /// The inverse of `encode`, or `None` for a damaged entry.
-fn decode(entry: &Value) -> Option<Option<Choice>> {
+fn decode(entry: &Value) -> Option<Option<PlanConfig>> {
     let strategy = match entry["strategy"].as_str()? {
         "default" => return Some(None),
         "unfused" => Strategy::Unfused,
         "fused" => Strategy::Fused,
         "overlapped" => {
-            let chunks = entry["chunks"].as_u64().filter(|chunks| (1..=MOST_CHUNKS).contains(chunks))?;
+            let chunks = entry["chunks"].as_u64().filter(|chunks| (1..=MAX_CHUNKS).contains(chunks))?;
             Strategy::Overlapped { chunks: chunks as usize }
         }
         _ => return None,
     };
-    Some(Some(Choice { strategy, algorithm: entry["algorithm"].as_u64()?.try_into().ok()? }))
+    Some(Some(PlanConfig { strategy, algorithm: entry["algorithm"].as_u64()?.try_into().ok()? }))
 }
 
 /// A choice in words.
-pub(crate) fn describe(choice: Option<Choice>) -> String {
-    let Some(Choice { strategy, algorithm }) = choice else { return "the cost model's".to_owned() };
+pub(crate) fn describe(choice: Option<PlanConfig>) -> String {
+    let Some(PlanConfig { strategy, algorithm }) = choice else { return "the cost model's".to_owned() };
     match strategy {
         Strategy::Unfused => format!("unfused, algorithm {algorithm}"),
         Strategy::Fused => format!("fused, algorithm {algorithm}"),

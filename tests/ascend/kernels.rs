@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coc_core::{
-    Activation, Backend, Batch, DType, Direction, Epilogue, Kernel, Matmul, Matrix, Reduction, Settings,
+    Activation, Backend, Batch, DType, Direction, Epilogue, Gemm, Kernel, Matrix, Reduction, Settings,
     Softmax, Sum,
 };
 use coc_cpu_backend::{Compute, SharedLink};
@@ -68,7 +68,7 @@ impl Arena<'_> {
         Epilogue { bias: self.rng.bool().then(|| self.matrix(1, cols)), activation }
     }
 
-    fn matmul(&mut self, [m, k, n]: [usize; 3], count: usize) -> Matmul {
+    fn matmul(&mut self, [m, k, n]: [usize; 3], count: usize) -> Gemm {
         let dtype = [DType::F16, DType::BF16][self.rng.usize(..2)];
         let [a_transposed, b_transposed, wide, accumulate] = [(); 4].map(|()| self.rng.bool());
         let (a, a_stride) =
@@ -79,7 +79,7 @@ impl Arena<'_> {
         let (accumulate, scale) = (wide && accumulate, [1.0, -0.375][self.rng.usize(..2)]);
         let epilogue = if accumulate { Epilogue::NONE } else { self.epilogue(n) };
         let batch = Batch { count, a_stride, b_stride: b_stride * self.rng.usize(..2), out_stride };
-        Matmul { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch }
+        Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch }
     }
 
     fn kernel(&mut self) -> Kernel {
@@ -98,7 +98,7 @@ impl Arena<'_> {
                 let out = if count == 1 && self.rng.bool() { first } else { self.matrix(m, n) };
                 Kernel::Sum(Sum { first, count, stride, epilogue: self.epilogue(n), out })
             }
-            _ => Kernel::Matmul(self.matmul([m, k, n], count)),
+            _ => Kernel::Gemm(self.matmul([m, k, n], count)),
         }
     }
 }
@@ -175,8 +175,8 @@ fn scales_that_differ_by_less_than_a_millionth_are_told_apart() {
             // SAFETY: each matrix is one element of its dtype, and the download waits for the kernel.
             unsafe {
                 backend.transfer(given, a, Direction::Upload, Some(&memory), None).unwrap();
-                let matmul = Matmul { scale, ..Matmul::new(a, a, false, out) };
-                backend.launch(&Kernel::Matmul(matmul), &[Some(&memory)], None).unwrap();
+                let matmul = Gemm { scale, ..Gemm::new(a, a, false, out) };
+                backend.launch(&Kernel::Gemm(matmul), &[Some(&memory)], None).unwrap();
                 backend.transfer(out, taken, Direction::Download, Some(&memory), None).unwrap();
                 assert_eq!(taken.ptr.cast::<f32>().read(), scale);
             }

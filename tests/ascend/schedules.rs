@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use coc_core::{Backend, Call, Choice, Link, Place, Problem, Settings, Strategy};
+use coc_core::{Backend, Call, Link, PlanConfig, Problem, RankInfo, Settings, Strategy};
 use coc_cpu_backend::SharedLink;
 use coc_ops::{Context, ErrorKind, Op, Reduction, Stream};
 
@@ -11,7 +11,7 @@ use crate::case::{COMMUNICATING, Case, Tensors};
 use crate::harness::{assert_fails, assert_is_freed, count, engine_stream, scene};
 
 /// A bare backend beside the context that holds the tensors.
-fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, Place) {
+fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, RankInfo) {
     let (rank, size) = (ctx.rank(), ctx.size());
     let name = ctx.all_gather_bytes(coc_cpu_backend::random_token().as_bytes()).unwrap().remove(0);
     let link = SharedLink::meet(str::from_utf8(&name).unwrap(), rank, size, Duration::from_secs(60)).unwrap();
@@ -24,7 +24,7 @@ fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, Place) {
         adopt_context: false,
     };
     let backend = coc_ascend_backend::open(Arc::new(link) as Arc<dyn Link>, &settings).unwrap();
-    (backend, Place { rank, size, device: ctx.device(), reduction })
+    (backend, RankInfo { rank, size, device: ctx.device(), reduction })
 }
 
 fn describe<'a>(case: &Case, tensors: &'a Tensors, size: usize) -> Call<'a> {
@@ -38,7 +38,7 @@ fn describe<'a>(case: &Case, tensors: &'a Tensors, size: usize) -> Call<'a> {
     }
 }
 
-fn enqueue(backend: &dyn Backend, place: Place, call: &Call, choice: Choice, stream: Option<Stream>) {
+fn enqueue(backend: &dyn Backend, place: RankInfo, call: &Call, choice: PlanConfig, stream: Option<Stream>) {
     let plan = backend.plan(&Problem::new(place, call).unwrap(), Some(choice)).unwrap();
     // SAFETY: the plan is that of these operands, which are owned tensors.
     unsafe { plan.enqueue(&mut call.operands(), stream) }.unwrap();

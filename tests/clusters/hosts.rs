@@ -22,7 +22,7 @@ fn ticket() -> Ticket {
 /// Waits as a device's backend does for work that needs all ranks.
 fn await_queued_work(link: &dyn Link) -> Result<()> {
     link.enter(Op::AllReduce);
-    coc_core::queue::poll(link, || Ok(false))
+    coc_core::wait::poll(link, || Ok(false))
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Calls on small integers, whose results every backend must give exactly.
 
-use coc_core::{Call, Place, Problem};
+use coc_core::{Call, Problem, RankInfo};
 use coc_ops::{
     Activation, Backend, Context, DType, Grid2d, Linear, Op, Reduction, Result, Tensor, TensorView,
     TensorViewMut, bf16, f16,
@@ -58,12 +58,12 @@ impl Job {
     pub fn on(self, ctx: &Context) -> Operands {
         self.at(
             ctx,
-            Place { rank: ctx.rank(), size: ctx.size(), device: ctx.device(), reduction: ctx.reduction() },
+            RankInfo { rank: ctx.rank(), size: ctx.size(), device: ctx.device(), reduction: ctx.reduction() },
         )
     }
 
     /// The same for `place`, whatever domain `ctx` is in.
-    pub fn at(self, ctx: &Context, place: Place) -> Operands {
+    pub fn at(self, ctx: &Context, place: RankInfo) -> Operands {
         let zeros = |(rows, cols)| ctx.zeros(self.dtype, &[rows, cols + 2 * self.margin]).unwrap();
         let (weight, grid) = (zeros((self.n, self.k)), self.grid(place.size));
         let linear = Linear::nk(weight.view().slice_cols(0..self.k).unwrap());
@@ -136,7 +136,7 @@ impl Operands {
     }
 
     pub fn problem(&self, rank: usize, size: usize, reduction: Reduction) -> Problem {
-        Problem::new(Place { rank, size, device: self.input.device(), reduction }, &self.call()).unwrap()
+        Problem::new(RankInfo { rank, size, device: self.input.device(), reduction }, &self.call()).unwrap()
     }
 
     pub fn reserve(&self, ctx: &Context, most_rows: usize) -> Result<()> {

@@ -1,6 +1,6 @@
 //! The four local kernels in all their forms, against the CPU backend's.
 
-use coc_core::{Batch, Epilogue, Kernel, Matmul, Matrix, Softmax, Sum};
+use coc_core::{Batch, Epilogue, Gemm, Kernel, Matrix, Softmax, Sum};
 use coc_ops::{Activation, Backend, Context, DType, Reduction, Tensor};
 use fastrand::Rng;
 
@@ -48,7 +48,7 @@ impl Maker<'_> {
         Epilogue { bias: self.rng.bool().then(|| self.matrices(dtype, 1, cols, 1).0), activation }
     }
 
-    fn matmul(&mut self) -> Matmul {
+    fn matmul(&mut self) -> Gemm {
         let (m, k, n, dtype) = (self.extent(), self.extent(), self.extent(), self.dtype());
         let (a_transposed, b_transposed, accumulate) =
             (self.rng.bool(), self.rng.bool(), self.rng.usize(..4) == 0);
@@ -62,7 +62,7 @@ impl Maker<'_> {
         let (out, out_stride) = self.matrices(out_dtype, m, n, count);
         let batch = Batch { count, a_stride, b_stride: b_stride * self.rng.usize(..2), out_stride };
         let scale = [1.0, 0.125, -2.0][self.rng.usize(..3)];
-        Matmul { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch }
+        Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch }
     }
 
     fn kernel(&mut self) -> Kernel {
@@ -85,7 +85,7 @@ impl Maker<'_> {
                     if count == 1 && self.rng.bool() { first } else { self.matrices(to, rows, cols, 1).0 };
                 Kernel::Sum(Sum { first, count, stride, epilogue, out })
             }
-            _ => Kernel::Matmul(self.matmul()),
+            _ => Kernel::Gemm(self.matmul()),
         }
     }
 }
@@ -115,9 +115,7 @@ fn compare_with_cpu<const N: usize>(counters: [&std::ffi::CStr; N]) -> [i64; N] 
     for ((kernel, got), (_, wanted)) in on_cuda.iter().zip(&on_cpu) {
         // Sums and products of these values are exact, so only transcendental functions may differ.
         let activation = match kernel {
-            Kernel::Matmul(Matmul { epilogue, .. }) | Kernel::Sum(Sum { epilogue, .. }) => {
-                epilogue.activation
-            }
+            Kernel::Gemm(Gemm { epilogue, .. }) | Kernel::Sum(Sum { epilogue, .. }) => epilogue.activation,
             Kernel::Softmax(_) => Activation::Sigmoid,
             Kernel::Copy { .. } => Activation::None,
         };

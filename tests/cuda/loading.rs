@@ -134,7 +134,8 @@ fn a_gpu_without_bf16_is_refused() {
 fn blackwell_before_cuda_13_2_runs_one_matmul_at_a_time() {
     in_own_process(&[("COC_STAND_IN_ARCHITECTURE", "100")], || {
         crate::support::backends(Backend::Cuda, 2, coc_ops::Reduction::Fast, |rank, backend, ctx| {
-            let place = coc_core::Place { rank, size: 2, device: ctx.device(), reduction: ctx.reduction() };
+            let place =
+                coc_core::RankInfo { rank, size: 2, device: ctx.device(), reduction: ctx.reduction() };
             let problem = Job::new(Op::AllGatherMatmul, 8).at(ctx, place).problem(rank, 2, place.reduction);
             let plan =
                 backend.plan(&problem, Some(coc_core::Strategy::Overlapped { chunks: 2 }.into())).unwrap();

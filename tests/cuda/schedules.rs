@@ -1,6 +1,6 @@
 //! Every plan that a tuner could pick, and the event waits in them.
 
-use coc_core::{Choice, Kernel, Place, Plan, Problem, Strategy};
+use coc_core::{Kernel, Plan, PlanConfig, Problem, RankInfo, Strategy};
 use coc_ops::__private::EngineStream;
 use coc_ops::{Backend, Context, DType, Device, Linear, Op, Reduction, Stream, TensorView};
 
@@ -30,7 +30,7 @@ fn every_choice_gives_what_the_cpu_gives_also_from_a_graph() {
         backends(Backend::Cuda, size, reduction, |rank, backend, ctx| {
             let stream = EngineStream::new(ctx.device()).unwrap();
             for (job, expected) in &jobs {
-                let mut operands = job.at(ctx, Place { rank, size, device: ctx.device(), reduction });
+                let mut operands = job.at(ctx, RankInfo { rank, size, device: ctx.device(), reduction });
                 let problem = operands.problem(rank, size, reduction);
                 let choices = backend.choices(&problem);
                 assert!(choices.len() >= if job.op == Op::PureMatmul { 4 } else { 16 }, "{choices:?}");
@@ -68,7 +68,7 @@ fn only_prefill_on_few_ranks_overlaps_by_default() {
             // SAFETY: the weight is only planned for.
             let weight =
                 unsafe { TensorView::from_raw_parts(device, address, DType::BF16, &[8192, 7168], None) };
-            let place = Place { rank, size, device, reduction: Reduction::Fast };
+            let place = RankInfo { rank, size, device, reduction: Reduction::Fast };
             for &op in COLLECTIVE_OPS {
                 let grid = Job::new(op, 0).grid(size);
                 let problem =
@@ -91,9 +91,9 @@ fn only_prefill_on_few_ranks_overlaps_by_default() {
 /// Gives the number of waits in that call.
 fn run_without_wait(op: Op, reduction: Reduction, left_out: Option<i32>) -> i64 {
     let size = if op == Op::AllGatherMatmulReduceScatter { 4 } else { 3 };
-    let choice = Choice::from(Strategy::Overlapped { chunks: 4 });
+    let choice = PlanConfig::from(Strategy::Overlapped { chunks: 4 });
     backends(Backend::Cuda, size, reduction, |rank, backend, ctx| {
-        let operands = Job::new(op, 24).at(ctx, Place { rank, size, device: ctx.device(), reduction });
+        let operands = Job::new(op, 24).at(ctx, RankInfo { rank, size, device: ctx.device(), reduction });
         let plan = backend.plan(&operands.problem(rank, size, reduction), Some(choice)).unwrap();
         let overwrite_operands = || {
             for tensor in [&operands.input, &operands.weight, &operands.output] {

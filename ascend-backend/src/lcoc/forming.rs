@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, process};
 
 use atb_sys::{ParallelType, Param};
-use coc_core::{DType, Error, Link, Result, queue};
+use coc_core::{DType, Error, Link, Result, wait};
 
 use super::Group;
 use super::hello::{Hello, Verdict, judge};
@@ -26,7 +26,7 @@ const LAST_OLD_ID: u16 = 63;
 /// Higher ids would reach the ports that Linux hands to outgoing connections.
 const LAST_ID: u16 = 20_000;
 /// Setup accepts 16 there too, but with tilings that are made for 8.
-const MOST_RANKS_ON_A2: usize = 8;
+const MAX_RANKS_ON_A2: usize = 8;
 /// How long a rank waits for its first Setup before it asks whether a peer's was refused.
 const REFUSAL_WAIT: Duration = Duration::from_secs(5);
 
@@ -92,8 +92,8 @@ fn greet(npu: &Npu, size: usize, wanted: Option<u16>, idle: &Borrowed) -> Result
     let objection = match env::var(SWITCH).unwrap_or_default().as_str() {
         "off" => format!("{SWITCH} is off"),
         "" | "on" if !npu.is_a2_or_a3 => format!("the chip is {}, not an Atlas A2 or A3", npu.chip),
-        "" | "on" if size > MOST_RANKS_ON_A2 && !npu.is_a3() => {
-            format!("the chip is {}, and only an Atlas A3 takes more than {MOST_RANKS_ON_A2} ranks", npu.chip)
+        "" | "on" if size > MAX_RANKS_ON_A2 && !npu.is_a3() => {
+            format!("the chip is {}, and only an Atlas A3 takes more than {MAX_RANKS_ON_A2} ranks", npu.chip)
         }
         "" | "on" if visible < size => {
             format!("only {visible} devices are visible, but ATB wants to see {size}")
@@ -204,7 +204,7 @@ fn form(
     };
     // A refusal on one rank holds the others in Setup until the timeout closes the link, so it is shared first.
     let patience = (link.timeout() / 4).min(REFUSAL_WAIT);
-    queue::poll_for(patience, |_| Ok(setup.has_ended() || link.known_failure().is_some()))?;
+    wait::poll_for(patience, |_| Ok(setup.has_ended() || link.known_failure().is_some()))?;
     let early = share().map_err(|error| explain(error, None))?;
     let ended = setup.wait(link).and_then(|operations| Ok((operations, share()?)));
     ended.map_err(|error| explain(error, early.as_ref()))

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use coc_core::{Error, Result};
 
 /// Larger groups are untested by Huawei.
-const MOST_RANKS: usize = 16;
+const MAX_RANKS: usize = 16;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hello {
@@ -66,7 +66,7 @@ pub fn judge(all: &[Hello], on_one_host: bool) -> Result<Verdict> {
         }
     }
     let processes = all.iter().map(|hello| &hello.process).collect::<HashSet<_>>().len();
-    let reason = if !size.is_power_of_two() || !(2..=MOST_RANKS).contains(&size) {
+    let reason = if !size.is_power_of_two() || !(2..=MAX_RANKS).contains(&size) {
         format!("it takes 2, 4, 8 or 16 ranks, not {size}")
     } else if !on_one_host {
         "the ranks are on several hosts".into()

@@ -175,13 +175,13 @@ impl fmt::Display for Plan {
 
 #[cfg(test)]
 mod tests {
-    use coc_core::{DType, Device, Linear, Place, TensorView};
+    use coc_core::{DType, Device, Linear, RankInfo, TensorView};
 
     use super::*;
 
     /// Whether an all-reduce of this shape is left to lcoc, for each layout.
     fn takes(size: usize, m: usize, k: usize, n: usize) -> [bool; 2] {
-        let place = Place { rank: 0, size, device: Device::Ascend(0), reduction: Reduction::Fast };
+        let place = RankInfo { rank: 0, size, device: Device::Ascend(0), reduction: Reduction::Fast };
         let seat = registry::Seat { domain: "1".into(), nonce: 0, rank: 0, size, device: 0, threads: false };
         let group = Group { seat, has_two_dim: true };
         [(WeightLayout::Kn, (k, n)), (WeightLayout::Nk, (n, k))].map(|(layout, shape)| {

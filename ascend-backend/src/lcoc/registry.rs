@@ -6,7 +6,7 @@
 
 use std::sync::Mutex;
 
-use coc_core::queue::lock;
+use coc_core::device::lock;
 use coc_core::{Error, Result};
 
 /// One rank's place in a group.

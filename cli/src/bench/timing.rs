@@ -14,7 +14,7 @@ use crate::report;
 const BUDGET_SECONDS: f64 = 1.0;
 const FEWEST_CALLS: u64 = 3;
 /// More calls than this are timed in batches, which also hides the cost of starting and stopping.
-const MOST_SAMPLES: u64 = 100;
+const MAX_SAMPLES: u64 = 100;
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
 /// Seconds for one call: the median, over the samples, of the slowest rank.
@@ -71,7 +71,7 @@ pub fn measure(
     let (mut done, mut samples) = (0, Vec::new());
     while done < calls {
         // A batch stays short, so that no rank runs far ahead where nothing is communicated.
-        let batch = calls.div_ceil(MOST_SAMPLES).min((0.1 / slowest) as u64).clamp(1, calls - done);
+        let batch = calls.div_ceil(MAX_SAMPLES).min((0.1 / slowest) as u64).clamp(1, calls - done);
         samples.extend(sample(batch, &|part| (done as f64 + part * batch as f64) / calls as f64)?);
         done += batch;
     }

@@ -2,15 +2,15 @@
 
 use super::region::Scratch;
 use super::{Action, Buffer, Region, Schedule, Step};
-use crate::{Collective, DType, Kernel, Lane, Strategy};
+use crate::{Collective, DType, Kernel, Strategy, StreamRole};
 
-const LANES: usize = Lane::ALL.len();
+const STREAMS: usize = StreamRole::ALL.len();
 
-/// For each lane, the number of the last node known to have ended, plus one.
-type Clock = [usize; LANES];
+/// For each stream, the number of the last node known to have ended, plus one.
+type Clock = [usize; STREAMS];
 
 struct Node {
-    lane: Lane,
+    stream: StreamRole,
     /// `None` for the fork and the join.
     action: Option<Action>,
     reads: Vec<Region>,
@@ -22,7 +22,7 @@ struct Node {
 
 pub(super) struct Builder {
     nodes: Vec<Node>,
-    clocks: [Clock; LANES],
+    clocks: [Clock; STREAMS],
     scratch: Vec<Scratch>,
     workspace_bytes: usize,
     events: usize,
@@ -46,7 +46,7 @@ impl Builder {
             workspace_bytes: 0,
             events: 0,
         };
-        builder.append(Lane::Main, None, Vec::new(), Vec::new());
+        builder.append(StreamRole::Main, None, Vec::new(), Vec::new());
         builder
     }
 
@@ -61,32 +61,38 @@ impl Builder {
         Ring((0..slots).map(|_| self.scratch(dtype, rows, cols)).collect())
     }
 
-    pub fn kernel(&mut self, lane: Lane, kernel: Kernel<Region>) {
+    pub fn kernel(&mut self, stream: StreamRole, kernel: Kernel<Region>) {
         if kernel.output().bytes() > 0 {
-            self.push(lane, Action::Kernel(kernel));
+            self.push(stream, Action::Kernel(kernel));
         }
     }
 
-    pub fn copy(&mut self, lane: Lane, from: Region, to: Region) {
+    pub fn copy(&mut self, stream: StreamRole, from: Region, to: Region) {
         if from != to {
-            self.kernel(lane, Kernel::Copy { from, to });
+            self.kernel(stream, Kernel::Copy { from, to });
         }
     }
 
-    pub fn push(&mut self, lane: Lane, action: Action) {
+    pub fn push(&mut self, stream: StreamRole, action: Action) {
         let (reads, writes) = accesses(&action);
-        self.append(lane, Some(action), reads, writes);
+        self.append(stream, Some(action), reads, writes);
     }
 
-    fn append(&mut self, lane: Lane, action: Option<Action>, reads: Vec<Region>, writes: Vec<Region>) {
+    fn append(
+        &mut self,
+        stream: StreamRole,
+        action: Option<Action>,
+        reads: Vec<Region>,
+        writes: Vec<Region>,
+    ) {
         let meet =
             |these: &[Region], those: &[Region]| these.iter().any(|a| those.iter().any(|b| a.overlaps(b)));
-        let mut clock = self.clocks[lane as usize];
+        let mut clock = self.clocks[stream as usize];
         let mut waits_for = Vec::new();
         // Latest first, so that one wait covers all that it implies.
         for (index, earlier) in self.nodes.iter().enumerate().rev() {
-            let settled = |lane: usize| index < clock[lane] || self.clocks[lane][lane] == 0;
-            if (0..LANES).filter(|&other| other != lane as usize).all(settled) {
+            let settled = |stream: usize| index < clock[stream] || self.clocks[stream][stream] == 0;
+            if (0..STREAMS).filter(|&other| other != stream as usize).all(settled) {
                 break;
             }
             let conflicts = action.is_none()
@@ -94,9 +100,9 @@ impl Builder {
                 || meet(&writes, &earlier.writes)
                 || meet(&writes, &earlier.reads)
                 || meet(&reads, &earlier.writes);
-            if index >= clock[earlier.lane as usize] && conflicts {
+            if index >= clock[earlier.stream as usize] && conflicts {
                 waits_for.push(index);
-                clock = std::array::from_fn(|lane| clock[lane].max(earlier.clock[lane]));
+                clock = std::array::from_fn(|stream| clock[stream].max(earlier.clock[stream]));
             }
         }
         for &index in &waits_for {
@@ -105,19 +111,19 @@ impl Builder {
                 self.events - 1
             });
         }
-        clock[lane as usize] = self.nodes.len() + 1;
-        self.clocks[lane as usize] = clock;
-        self.nodes.push(Node { lane, action, reads, writes, clock, waits_for, event: None });
+        clock[stream as usize] = self.nodes.len() + 1;
+        self.clocks[stream as usize] = clock;
+        self.nodes.push(Node { stream, action, reads, writes, clock, waits_for, event: None });
     }
 
     pub fn finish(mut self, strategy: Strategy) -> Schedule {
-        self.append(Lane::Main, None, Vec::new(), Vec::new());
+        self.append(StreamRole::Main, None, Vec::new(), Vec::new());
         let events: Vec<_> = self.nodes.iter().map(|node| node.event).collect();
         let mut steps = Vec::new();
-        for Node { lane, action, waits_for, event, .. } in self.nodes {
+        for Node { stream, action, waits_for, event, .. } in self.nodes {
             let waits = waits_for.iter().filter_map(|&index| events[index]).map(Action::Wait);
             let actions = waits.chain(action).chain(event.map(Action::Record));
-            steps.extend(actions.map(|action| Step { lane, action }));
+            steps.extend(actions.map(|action| Step { stream, action }));
         }
         Schedule {
             strategy,
@@ -132,7 +138,7 @@ impl Builder {
 /// What an action reads, and what it writes. Nothing ever writes the weight or the bias.
 fn accesses(action: &Action) -> (Vec<Region>, Vec<Region>) {
     match action {
-        Action::Kernel(Kernel::Matmul(matmul)) => (vec![matmul.a], vec![matmul.out]),
+        Action::Kernel(Kernel::Gemm(matmul)) => (vec![matmul.a], vec![matmul.out]),
         Action::Kernel(Kernel::Sum(sum)) => {
             let part = |index| Region {
                 first_row: sum.first.first_row + index * sum.stride / sum.first.cols,
@@ -147,11 +153,11 @@ fn accesses(action: &Action) -> (Vec<Region>, Vec<Region>) {
             | Collective::AllGather { send, receive, .. }
             | Collective::ReduceScatter { send, receive, .. },
         ) => (vec![*send], vec![*receive]),
-        Action::Collective(Collective::Exchange { sends, receives }) => {
+        Action::Collective(Collective::SendRecv { sends, receives }) => {
             [sends, receives].map(|messages| messages.iter().map(|message| message.region).collect()).into()
         }
-        Action::Visit { region, writes: true, .. } => (Vec::new(), vec![*region]),
-        Action::Visit { region, writes: false, .. } => (vec![*region], Vec::new()),
+        Action::UserKernel { region, writes: true, .. } => (Vec::new(), vec![*region]),
+        Action::UserKernel { region, writes: false, .. } => (vec![*region], Vec::new()),
         Action::Record(_) | Action::Wait(_) => (Vec::new(), Vec::new()),
     }
 }

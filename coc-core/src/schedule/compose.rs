@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use super::builder::{Builder, Ring};
 use super::transfers::Parts;
-use super::{Action, Buffer, Profile, Region, Schedule};
+use super::{Action, BackendCaps, Buffer, Region, Schedule};
 use crate::{
-    Collective, DType, Epilogue, Group, Kernel, Lane, Matmul, Op, Problem, Reduction, Strategy, WeightLayout,
-    row_block,
+    Collective, DType, Epilogue, Gemm, Group, Kernel, Op, Problem, Reduction, Strategy, StreamRole,
+    WeightLayout, row_block,
 };
 
-/// Slots for pieces in flight: one for each matmul lane, and two so that transfers can run ahead.
+/// Slots for pieces in flight: one for each matmul stream, and two so that transfers can run ahead.
 const PIECES_IN_FLIGHT: usize = 4;
 /// Slots for whole chunks in flight.
 const CHUNKS_IN_FLIGHT: usize = 2;
@@ -20,7 +20,7 @@ pub(super) const ONE_STEP_BYTES: usize = 256 << 10;
 struct Composer<'a> {
     steps: Builder,
     problem: &'a Problem,
-    profile: &'a Profile,
+    profile: &'a BackendCaps,
     overlapped: bool,
     m: usize,
     n: usize,
@@ -36,7 +36,7 @@ struct Composer<'a> {
 }
 
 /// `strategy` is `Unfused`, or has at least one row for each chunk of the largest block.
-pub(super) fn compose(problem: &Problem, profile: &Profile, strategy: Strategy) -> Schedule {
+pub(super) fn compose(problem: &Problem, profile: &BackendCaps, strategy: Strategy) -> Schedule {
     let mut composer = Composer::new(problem, profile, strategy != Strategy::Unfused);
     let chunks = if let Strategy::Overlapped { chunks } = strategy { Some(chunks) } else { None };
     let (gather, scatter) = problem.groups();
@@ -69,7 +69,7 @@ pub(super) fn cells(ag_dim: usize, rs_dim: usize) -> usize {
 }
 
 impl<'a> Composer<'a> {
-    fn new(problem: &'a Problem, profile: &'a Profile, overlapped: bool) -> Self {
+    fn new(problem: &'a Problem, profile: &'a BackendCaps, overlapped: bool) -> Self {
         let ((m, k, n), dtype, packed) = (problem.extents(), problem.dtype(), problem.packed());
         let output = Region::whole(Buffer::Output, dtype, problem.output_shape(), packed.output);
         let input = Region::whole(Buffer::Input, dtype, problem.input_shape(), packed.input);
@@ -98,8 +98,8 @@ impl<'a> Composer<'a> {
         }
     }
 
-    fn comm_lane(&self) -> Lane {
-        if self.overlapped { Lane::Comm } else { Lane::Main }
+    fn comm_stream(&self) -> StreamRole {
+        if self.overlapped { StreamRole::Comm } else { StreamRole::Main }
     }
 
     fn native(&self, group: Group) -> bool {
@@ -115,21 +115,19 @@ impl<'a> Composer<'a> {
         !self.exact && self.native(group) && group.size > 1
     }
 
-    /// Matmuls alternate between lanes, so that one fills the last wave of the other.
+    /// Matmuls alternate between streams, so that one fills the last wave of the other.
     fn matmul(&mut self, a: Region, epilogue: Epilogue<Region>, out: Region) {
-        let side = self.overlapped && self.profile.side_lane && self.matmuls % 2 == 1;
+        let side = self.overlapped && self.profile.side_stream && self.matmuls % 2 == 1;
         self.matmuls += 1;
-        let matmul = Matmul {
-            epilogue,
-            ..Matmul::new(a, self.weight, self.problem.layout() == WeightLayout::Nk, out)
-        };
-        self.steps.kernel(if side { Lane::Side } else { Lane::Main }, Kernel::Matmul(matmul));
+        let matmul =
+            Gemm { epilogue, ..Gemm::new(a, self.weight, self.problem.layout() == WeightLayout::Nk, out) };
+        self.steps.kernel(if side { StreamRole::Side } else { StreamRole::Main }, Kernel::Gemm(matmul));
     }
 
     fn visit(&mut self, rows: Range<usize>, region: Region, writes: bool) {
         // Gathered rows without columns still have a product, which only the caller's kernel can write.
         if region.bytes() > 0 || (!writes && region.rows > 0) {
-            self.steps.push(Lane::Main, Action::Visit { rows, region, writes });
+            self.steps.push(StreamRole::Main, Action::UserKernel { rows, region, writes });
         }
     }
 
@@ -138,7 +136,7 @@ impl<'a> Composer<'a> {
         match self.problem.op() {
             Op::ReduceScatterWith => self.visit(rows, into, true),
             op if op.has_matmul() => self.matmul(self.input.slice_rows(rows), Epilogue::NONE, into),
-            _ => self.steps.copy(Lane::Main, self.input.slice_rows(rows), into),
+            _ => self.steps.copy(StreamRole::Main, self.input.slice_rows(rows), into),
         }
     }
 
@@ -167,12 +165,12 @@ impl<'a> Composer<'a> {
     /// Uses the gathered `rows`, which lie in `from`.
     fn consume(&mut self, rows: Range<usize>, from: Region) {
         if let Some(gathered) = self.gathered {
-            self.steps.copy(Lane::Main, from, gathered.slice_rows(rows.clone()));
+            self.steps.copy(StreamRole::Main, from, gathered.slice_rows(rows.clone()));
         }
         match self.problem.op() {
             Op::AllGatherWith => self.visit(rows, from, false),
             op if op.has_matmul() => self.matmul(from, self.epilogue, self.output.slice_rows(rows)),
-            _ => self.steps.copy(Lane::Main, from, self.output.slice_rows(rows)),
+            _ => self.steps.copy(StreamRole::Main, from, self.output.slice_rows(rows)),
         }
     }
 
@@ -190,13 +188,13 @@ impl<'a> Composer<'a> {
         let direct = self.partial == self.output.dtype;
         let partial = if direct { self.output } else { self.steps.scratch(self.partial, self.m, self.n) };
         self.produce(0..self.m, partial);
-        self.steps.sum(Lane::Main, Parts::one(partial), Epilogue::NONE, self.output);
+        self.steps.sum(StreamRole::Main, Parts::one(partial), Epilogue::NONE, self.output);
     }
 
     fn gather_whole(&mut self, group: Group) {
         let target = self.gather_target();
         let all = target.unwrap_or_else(|| self.steps.scratch(self.input.dtype, self.m, self.input.cols));
-        self.steps.gather(Lane::Main, group, self.native(group), self.input, all);
+        self.steps.gather(StreamRole::Main, group, self.native(group), self.input, all);
         self.consume(0..self.m, all);
     }
 
@@ -214,7 +212,7 @@ impl<'a> Composer<'a> {
         for chunk in 0..chunks {
             let own = self.input.slice_rows(row_block(self.input.rows, chunks, chunk));
             let send = if own.packed { own } else { outbox.slot(chunk).slice_rows(0..own.rows) };
-            self.steps.copy(Lane::Comm, own, send);
+            self.steps.copy(StreamRole::Comm, own, send);
             let mut ready = (chunk_of(group.own_block(self.m), chunks, chunk), own);
             for distance in 1..group.size {
                 let (to, from) = (
@@ -227,7 +225,7 @@ impl<'a> Composer<'a> {
                     None => inbox.slot(turn).slice_rows(0..rows.len()),
                 };
                 turn += 1;
-                self.steps.exchange(Lane::Comm, group, [(to, send)], [(from, receive)]);
+                self.steps.exchange(StreamRole::Comm, group, [(to, send)], [(from, receive)]);
                 self.consume(ready.0, ready.1);
                 ready = (rows, receive);
             }
@@ -237,7 +235,7 @@ impl<'a> Composer<'a> {
 
     /// Shards are padded to the widest, so that they gather as equal row blocks.
     fn gather_columns(&mut self, group: Group, chunks: usize) {
-        let lane = self.comm_lane();
+        let stream = self.comm_stream();
         let stack = self.steps.scratch(
             self.input.dtype,
             group.size * self.m.div_ceil(chunks),
@@ -247,12 +245,12 @@ impl<'a> Composer<'a> {
             let rows = row_block(self.m, chunks, chunk);
             let all = stack.slice_rows(0..group.size * rows.len());
             let own = all.piece(group.index, rows.len());
-            self.steps.copy(lane, self.input.slice_rows(rows.clone()), own.slice_cols(0..self.input.cols));
-            self.steps.gather(lane, group, self.native(group), own, all);
+            self.steps.copy(stream, self.input.slice_rows(rows.clone()), own.slice_cols(0..self.input.cols));
+            self.steps.gather(stream, group, self.native(group), own, all);
             for index in 0..group.size {
                 let cols = group.block(self.n, index);
                 let shard = all.piece(index, rows.len()).slice_cols(0..cols.len());
-                self.steps.copy(lane, shard, self.output.slice_rows(rows.clone()).slice_cols(cols));
+                self.steps.copy(stream, shard, self.output.slice_rows(rows.clone()).slice_cols(cols));
             }
         }
     }
@@ -264,12 +262,12 @@ impl<'a> Composer<'a> {
             let direct = self.output.packed && self.output.dtype == self.partial;
             let total =
                 if direct { self.output } else { self.steps.scratch(self.partial, self.output.rows, self.n) };
-            self.steps.reduce_scatter(Lane::Main, group, partial, total)
+            self.steps.reduce_scatter(StreamRole::Main, group, partial, total)
         } else {
             let stack = self.steps.scratch(self.partial, self.m.next_multiple_of(group.size), self.n);
-            self.steps.collect_parts(Lane::Main, group, partial, stack)
+            self.steps.collect_parts(StreamRole::Main, group, partial, stack)
         };
-        self.steps.sum(Lane::Main, parts, self.epilogue, self.output);
+        self.steps.sum(StreamRole::Main, parts, self.epilogue, self.output);
     }
 
     /// Each step makes the piece of the rank one further on and sends it. The rank's own piece
@@ -291,10 +289,10 @@ impl<'a> Composer<'a> {
                 let send =
                     self.partial_for(chunk_of(group.block(self.m, to), chunks, chunk), outbox.slot(turn));
                 turn += 1;
-                self.steps.exchange(Lane::Comm, group, [(to, send)], [(from, parts.part(from))]);
+                self.steps.exchange(StreamRole::Comm, group, [(to, send)], [(from, parts.part(from))]);
             }
             self.produce(chunk_of(group.own_block(self.m), chunks, chunk), parts.part(group.index));
-            self.steps.sum(Lane::Comm, parts, self.epilogue, output);
+            self.steps.sum(StreamRole::Comm, parts, self.epilogue, output);
         }
     }
 
@@ -319,17 +317,17 @@ impl<'a> Composer<'a> {
             let send = self.partial_for(rows, receive);
             if send.bytes() > 0 {
                 self.steps.push(
-                    self.comm_lane(),
+                    self.comm_stream(),
                     Action::Collective(Collective::AllReduce { group, send, receive }),
                 );
             }
-            self.steps.sum(self.comm_lane(), Parts::one(receive), self.epilogue, output);
+            self.steps.sum(self.comm_stream(), Parts::one(receive), self.epilogue, output);
         }
     }
 
     /// Every rank gets all partials and adds them itself.
     fn all_reduce_in_one_step(&mut self, group: Group, chunks: usize) {
-        let (lane, m) = (self.comm_lane(), self.m);
+        let (stream, m) = (self.comm_stream(), self.m);
         let stacks = self.steps.ring(
             CHUNKS_IN_FLIGHT.min(chunks),
             self.partial,
@@ -340,12 +338,18 @@ impl<'a> Composer<'a> {
         let parts = |chunk| Parts::stacked(stack(chunk), group.size, row_block(m, chunks, chunk).len());
         self.produce(row_block(m, chunks, 0), parts(0).part(group.index));
         for chunk in 0..chunks {
-            self.steps.gather(lane, group, self.native(group), parts(chunk).part(group.index), stack(chunk));
+            self.steps.gather(
+                stream,
+                group,
+                self.native(group),
+                parts(chunk).part(group.index),
+                stack(chunk),
+            );
             if chunk + 1 < chunks {
                 self.produce(row_block(m, chunks, chunk + 1), parts(chunk + 1).part(group.index));
             }
             self.steps.sum(
-                lane,
+                stream,
                 parts(chunk),
                 self.epilogue,
                 self.output.slice_rows(row_block(m, chunks, chunk)),
@@ -355,7 +359,7 @@ impl<'a> Composer<'a> {
 
     /// Each rank adds one block, and the sums are gathered.
     fn all_reduce_in_two_steps(&mut self, group: Group, chunks: usize) {
-        let (lane, most_rows) = (self.comm_lane(), self.m.div_ceil(chunks));
+        let (stream, most_rows) = (self.comm_stream(), self.m.div_ceil(chunks));
         // Each rank adds its own bias, so with one the sums must travel unrounded.
         let (travelling, before, after) = match self.epilogue.bias {
             Some(_) => (DType::F32, Epilogue::NONE, self.epilogue),
@@ -368,22 +372,22 @@ impl<'a> Composer<'a> {
         let mut partial = self.partial_for(row_block(self.m, chunks, 0), outbox.slot(0));
         for chunk in 0..chunks {
             let output = self.output.slice_rows(row_block(self.m, chunks, chunk));
-            let parts = self.steps.collect_parts(lane, group, partial, stack);
+            let parts = self.steps.collect_parts(stream, group, partial, stack);
             if chunk + 1 < chunks {
                 partial = self.partial_for(row_block(self.m, chunks, chunk + 1), outbox.slot(chunk + 1));
             }
             let total = if direct { output } else { staging.slice_rows(0..output.rows) };
             let own = total.slice_rows(group.own_block(total.rows));
-            self.steps.sum(lane, parts, before, own);
-            self.steps.gather(lane, group, self.native(group), own, total);
-            self.steps.sum(lane, Parts::one(total), after, output);
+            self.steps.sum(stream, parts, before, own);
+            self.steps.gather(stream, group, self.native(group), own, total);
+            self.steps.sum(stream, Parts::one(total), after, output);
         }
     }
 
     /// The gathered rows are cut into cells that both axes can divide, and a chunk is the same
     /// slice of every cell. The gather of one chunk precedes the scatter of the one before.
     fn two_axes(&mut self, gather: Group, scatter: Group, chunks: usize) {
-        let lane = self.comm_lane();
+        let stream = self.comm_stream();
         let cells = cells(gather.size, scatter.size);
         let cell_rows = self.m / cells;
         let most_rows = cells * cell_rows.div_ceil(chunks);
@@ -408,9 +412,9 @@ impl<'a> Composer<'a> {
                 own = this.input;
             }
             for (index, run) in runs(this.input.rows, chunk).into_iter().enumerate() {
-                this.steps.copy(lane, this.input.slice_rows(run.clone()), own.piece(index, run.len()));
+                this.steps.copy(stream, this.input.slice_rows(run.clone()), own.piece(index, run.len()));
             }
-            this.steps.gather(lane, gather, this.native(gather), own, all);
+            this.steps.gather(stream, gather, this.native(gather), own, all);
             all
         };
         let mut next = gather_chunk(self, 0);
@@ -423,17 +427,17 @@ impl<'a> Composer<'a> {
             self.matmul(rows, Epilogue::NONE, partial);
             let parts = if by_vendor {
                 self.steps.reduce_scatter(
-                    lane,
+                    stream,
                     scatter,
                     partial,
                     inbox.slice_rows(0..rows.rows / scatter.size),
                 )
             } else {
-                self.steps.collect_parts(lane, scatter, partial, inbox)
+                self.steps.collect_parts(stream, scatter, partial, inbox)
             };
             for (index, run) in runs(self.output.rows, chunk).into_iter().enumerate() {
                 let parts = parts.slice_rows(index * run.len()..(index + 1) * run.len());
-                self.steps.sum(lane, parts, self.epilogue, self.output.slice_rows(run));
+                self.steps.sum(stream, parts, self.epilogue, self.output.slice_rows(run));
             }
         }
     }

@@ -20,20 +20,20 @@ const TOO_MANY_RANKS_TO_OVERLAP: usize = 4;
 const ROWS_ALWAYS_ALLOWED: usize = 512;
 
 /// Past this many pieces the workspace grows after all, so that planning stays quick for any M.
-const MOST_PIECES: usize = 1024;
+const MAX_PIECES: usize = 1024;
 
 /// What the schedules need to know of a backend. It must be the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Profile {
+pub struct BackendCaps {
     /// Whether it has `AllReduce`, `AllGather` and `ReduceScatter` on the whole domain. Every
-    /// backend has `Exchange`.
+    /// backend has `SendRecv`.
     pub native_world: bool,
     /// Whether it has them on the groups of a grid.
     pub native_groups: bool,
     /// Whether sums are exact in `fast` mode too.
     pub always_exact: bool,
-    /// Whether matmuls may use `Lane::Side`.
-    pub side_lane: bool,
+    /// Whether matmuls may use `StreamRole::Side`.
+    pub side_stream: bool,
     /// Its speeds, if transfers can run beside matmuls.
     pub overlap: Option<Rates>,
     /// About the largest chunk, if workspace must not grow with M.
@@ -51,7 +51,7 @@ pub struct Rates {
     pub bytes_per_second: f64,
 }
 
-impl Profile {
+impl BackendCaps {
     /// The distinct arrangements of `problem`, for a tuner.
     pub fn strategies(&self, problem: &Problem) -> Vec<Strategy> {
         let overlapped =
@@ -134,7 +134,7 @@ fn blocks(problem: &Problem) -> usize {
 fn fit(problem: &Problem, strategy: Strategy) -> Strategy {
     let Strategy::Overlapped { chunks } = strategy else { return Strategy::Unfused };
     let cells = problem.grid().map_or(blocks(problem), |grid| cells(grid.ag_dim(), grid.rs_dim()));
-    let chunks = chunks.min(problem.extents().0.div_ceil(cells)).min(MOST_PIECES.div_ceil(cells));
+    let chunks = chunks.min(problem.extents().0.div_ceil(cells)).min(MAX_PIECES.div_ceil(cells));
     // Alone, only the caller's kernel can need scratch.
     let alone = problem.op() == Op::PureMatmul
         || (problem.place().size == 1 && problem.op() != Op::ReduceScatterWith);

@@ -11,10 +11,10 @@ mod transfers;
 
 use std::ops::Range;
 
-pub use cost::{Profile, Rates};
+pub use cost::{BackendCaps, Rates};
 pub use region::{Buffer, Buffers, Region};
 
-use crate::{Collective, Error, Group, Kernel, Lane, Operands, Primitives, Problem, Result, Strategy};
+use crate::{Collective, Error, Group, Kernel, Operands, Primitives, Problem, Result, Strategy, StreamRole};
 use region::Scratch;
 
 /// What one step does.
@@ -24,8 +24,8 @@ pub enum Action {
     Kernel(Kernel<Region>),
     /// Communication.
     Collective(Collective),
-    /// The caller's kernel, always on the main lane.
-    Visit {
+    /// The caller's kernel, always on the main stream.
+    UserKernel {
         /// Which of the M rows `region` stands for.
         rows: Range<usize>,
         /// What it reads or writes.
@@ -33,17 +33,17 @@ pub enum Action {
         /// Whether it writes partials, rather than reading gathered rows.
         writes: bool,
     },
-    /// Marks this point of the lane.
+    /// Marks this point of the stream.
     Record(usize),
-    /// Holds the lane back until a marked point.
+    /// Holds the stream back until a marked point.
     Wait(usize),
 }
 
-/// An action on a lane.
+/// An action on a stream.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
     /// Where it is queued.
-    pub lane: Lane,
+    pub stream: StreamRole,
     /// What it does.
     pub action: Action,
 }
@@ -63,7 +63,7 @@ impl Schedule {
     pub const ALIGNMENT: usize = 256;
 
     /// The schedule for `strategy`, or by the cost model if that is `None` or `Fused`.
-    pub fn new(problem: &Problem, profile: &Profile, strategy: Option<Strategy>) -> Self {
+    pub fn new(problem: &Problem, profile: &BackendCaps, strategy: Option<Strategy>) -> Self {
         compose::compose(problem, profile, profile.resolve(problem, strategy))
     }
 
@@ -119,21 +119,23 @@ impl Schedule {
         workspace: *mut u8,
     ) -> Result<()> {
         let buffers = Buffers::new(operands, &self.scratch, workspace);
-        for &Step { lane, ref action } in &self.steps {
+        for &Step { stream, ref action } in &self.steps {
             match action {
                 Action::Kernel(kernel) => kernel
                     .map(|region| buffers.resolve(region))
                     // SAFETY: the regions lie within the buffers that the caller vouches for.
-                    .without_empty_extents(|kernel| unsafe { device.launch(lane, kernel) })?,
+                    .without_empty_extents(|kernel| unsafe { device.launch(stream, kernel) })?,
                 // SAFETY: as above.
-                Action::Collective(collective) => unsafe { device.communicate(lane, collective, &buffers)? },
-                Action::Visit { rows, region, .. } => {
+                Action::Collective(collective) => unsafe {
+                    device.communicate(stream, collective, &buffers)?
+                },
+                Action::UserKernel { rows, region, .. } => {
                     let visitor =
                         operands.visitor.as_mut().ok_or_else(|| Error::invalid("no kernel was given"))?;
                     visitor(device, rows.clone(), buffers.resolve(*region))?;
                 }
-                Action::Record(event) => device.record(lane, *event)?,
-                Action::Wait(event) => device.wait(lane, *event)?,
+                Action::Record(event) => device.record(stream, *event)?,
+                Action::Wait(event) => device.wait(stream, *event)?,
             }
         }
         Ok(())

@@ -8,14 +8,14 @@ use crate::{Collective, Kernel};
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{:?}, {} bytes of workspace", self.strategy, self.workspace_bytes)?;
-        self.steps.iter().try_for_each(|step| writeln!(f, "{:?}  {}", step.lane, step.action))
+        self.steps.iter().try_for_each(|step| writeln!(f, "{:?}  {}", step.stream, step.action))
     }
 }
 
 impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Kernel(Kernel::Matmul(matmul)) => write!(f, "matmul {} -> {}", matmul.a, matmul.out),
+            Self::Kernel(Kernel::Gemm(matmul)) => write!(f, "matmul {} -> {}", matmul.a, matmul.out),
             Self::Kernel(Kernel::Sum(sum)) => write!(f, "sum {} x {} -> {}", sum.count, sum.first, sum.out),
             Self::Kernel(Kernel::Softmax(softmax)) => {
                 write!(f, "softmax {} -> {}", softmax.scores, softmax.out)
@@ -30,14 +30,16 @@ impl fmt::Display for Action {
             Self::Collective(Collective::ReduceScatter { send, receive, .. }) => {
                 write!(f, "reduce-scatter {send} -> {receive}")
             }
-            Self::Collective(Collective::Exchange { sends, receives }) => {
+            Self::Collective(Collective::SendRecv { sends, receives }) => {
                 f.write_str("exchange")?;
                 sends.iter().try_for_each(|send| write!(f, ", {} to rank {}", send.region, send.peer))?;
                 receives
                     .iter()
                     .try_for_each(|receive| write!(f, ", {} from rank {}", receive.region, receive.peer))
             }
-            Self::Visit { rows, region, .. } => write!(f, "caller's kernel on rows {rows:?} in {region}"),
+            Self::UserKernel { rows, region, .. } => {
+                write!(f, "caller's kernel on rows {rows:?} in {region}")
+            }
             Self::Record(event) => write!(f, "record event {event}"),
             Self::Wait(event) => write!(f, "wait for event {event}"),
         }

@@ -4,25 +4,25 @@ use std::ptr::without_provenance_mut;
 
 use super::*;
 use crate::{
-    Activation, Call, DType, Device, Grid2d, Linear, Matrix, Op, Owner, Packed, Place, Reduction, Stream,
+    Activation, Call, DType, Device, Grid2d, Linear, Matrix, Op, Owner, Packed, RankInfo, Reduction, Stream,
     TensorView, WeightLayout,
 };
 
 const RATES: Rates =
     Rates { half_flops_per_second: 800e12, single_flops_per_second: 50e12, bytes_per_second: 370e9 };
-const GPU: Profile = Profile {
+const GPU: BackendCaps = BackendCaps {
     native_world: true,
     native_groups: true,
     always_exact: false,
-    side_lane: true,
+    side_stream: true,
     overlap: Some(RATES),
     max_chunk_bytes: None,
 };
-const CPU: Profile = Profile {
+const CPU: BackendCaps = BackendCaps {
     native_world: false,
     native_groups: false,
     always_exact: true,
-    side_lane: false,
+    side_stream: false,
     overlap: None,
     max_chunk_bytes: Some(1 << 20),
 };
@@ -52,7 +52,7 @@ fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
     let (uneven, bias, activation) = (rng.bool(), rng.bool(), Activation::ALL[rng.usize(..2)]);
     let widths: Vec<_> = (0..2 * size).map(|_| [0, 1, 5, 8, 20_000][rng.usize(..5)]).collect();
     let problem = |rank| {
-        let place = Place { rank, size, device: Device::Cpu, reduction };
+        let place = RankInfo { rank, size, device: Device::Cpu, reduction };
         let (k_from, n_from) = match grid.map(|grid| grid.groups(rank)) {
             _ if !uneven || !op.has_matmul() => (0, 0),
             Some((gather, scatter)) => (gather.first, scatter.first),
@@ -86,7 +86,7 @@ fn random_strategy(rng: &mut fastrand::Rng) -> Option<Strategy> {
 }
 
 struct Access {
-    lane: usize,
+    stream: usize,
     clock: [usize; 3],
     matrix: Matrix,
     writes: bool,
@@ -101,14 +101,14 @@ struct Recorder {
 }
 
 impl Recorder {
-    fn step(&mut self, lane: Lane, reads: &[Matrix], writes: &[Matrix]) {
-        let lane = lane as usize;
-        self.clocks[lane][lane] += 1;
+    fn step(&mut self, stream: StreamRole, reads: &[Matrix], writes: &[Matrix]) {
+        let stream = stream as usize;
+        self.clocks[stream][stream] += 1;
         let all =
             reads.iter().map(|&matrix| (matrix, false)).chain(writes.iter().map(|&matrix| (matrix, true)));
         self.accesses.extend(all.map(|(matrix, writes)| Access {
-            lane,
-            clock: self.clocks[lane],
+            stream,
+            clock: self.clocks[stream],
             matrix,
             writes,
         }));
@@ -117,7 +117,7 @@ impl Recorder {
     fn has_hazard(&self) -> bool {
         self.accesses.iter().enumerate().any(|(index, later)| {
             self.accesses[..index].iter().any(|earlier| {
-                later.clock[earlier.lane] < earlier.clock[earlier.lane]
+                later.clock[earlier.stream] < earlier.clock[earlier.stream]
                     && (earlier.writes || later.writes)
                     && earlier.matrix.overlaps(&later.matrix)
             })
@@ -126,41 +126,46 @@ impl Recorder {
 }
 
 impl Primitives for Recorder {
-    unsafe fn launch(&mut self, lane: Lane, kernel: &Kernel) -> Result<()> {
+    unsafe fn launch(&mut self, stream: StreamRole, kernel: &Kernel) -> Result<()> {
         let reads = match *kernel {
-            Kernel::Matmul(matmul) => vec![matmul.a, matmul.b],
+            Kernel::Gemm(matmul) => vec![matmul.a, matmul.b],
             Kernel::Sum(sum) => (0..sum.count).map(|index| sum.first.offset(index * sum.stride)).collect(),
             Kernel::Softmax(softmax) => vec![softmax.scores],
             Kernel::Copy { from, .. } => vec![from],
         };
-        self.step(lane, &reads, &[kernel.output()]);
+        self.step(stream, &reads, &[kernel.output()]);
         Ok(())
     }
 
-    unsafe fn communicate(&mut self, lane: Lane, collective: &Collective, buffers: &Buffers) -> Result<()> {
+    unsafe fn communicate(
+        &mut self,
+        stream: StreamRole,
+        collective: &Collective,
+        buffers: &Buffers,
+    ) -> Result<()> {
         let (reads, writes): (Vec<_>, Vec<_>) = match collective {
             Collective::AllReduce { send, receive, .. }
             | Collective::AllGather { send, receive, .. }
             | Collective::ReduceScatter { send, receive, .. } => {
                 (vec![buffers.resolve(*send)], vec![buffers.resolve(*receive)])
             }
-            Collective::Exchange { sends, receives } => [sends, receives]
+            Collective::SendRecv { sends, receives } => [sends, receives]
                 .map(|messages| messages.iter().map(|message| buffers.resolve(message.region)).collect())
                 .into(),
         };
         assert!(reads.iter().chain(&writes).all(|matrix| matrix.is_packed() && !matrix.is_empty()));
-        self.step(lane, &reads, &writes);
+        self.step(stream, &reads, &writes);
         Ok(())
     }
 
-    fn record(&mut self, lane: Lane, event: usize) -> Result<()> {
-        assert!(self.events.insert(event, self.clocks[lane as usize]).is_none());
+    fn record(&mut self, stream: StreamRole, event: usize) -> Result<()> {
+        assert!(self.events.insert(event, self.clocks[stream as usize]).is_none());
         Ok(())
     }
 
-    fn wait(&mut self, lane: Lane, event: usize) -> Result<()> {
-        let clock = &mut self.clocks[lane as usize];
-        *clock = std::array::from_fn(|lane| clock[lane].max(self.events[&event][lane]));
+    fn wait(&mut self, stream: StreamRole, event: usize) -> Result<()> {
+        let clock = &mut self.clocks[stream as usize];
+        *clock = std::array::from_fn(|stream| clock[stream].max(self.events[&event][stream]));
         Ok(())
     }
 
@@ -182,7 +187,7 @@ fn has_hazard(problem: &Problem, schedule: &Schedule) -> bool {
         let nothing = Matrix { rows: 0, ..matrix };
         let (from, to) = if writes { (nothing, matrix) } else { (matrix, nothing) };
         // SAFETY: the recorder touches no memory.
-        unsafe { device.launch(Lane::Main, &Kernel::Copy { from, to }) }
+        unsafe { device.launch(StreamRole::Main, &Kernel::Copy { from, to }) }
     };
     let mut operands = Operands {
         input: if problem.in_place() {
@@ -199,10 +204,10 @@ fn has_hazard(problem: &Problem, schedule: &Schedule) -> bool {
     };
     let everything = [operands.input, operands.weight, output, operands.gathered, workspace];
     let mut recorder = Recorder::default();
-    recorder.step(Lane::Main, &[], &everything);
+    recorder.step(StreamRole::Main, &[], &everything);
     // SAFETY: the recorder touches no memory.
     unsafe { schedule.run(&mut recorder, &mut operands, workspace.ptr) }.unwrap();
-    recorder.step(Lane::Main, &[], &everything);
+    recorder.step(StreamRole::Main, &[], &everything);
     let past_workspace = matrix(6, DType::F16, (1, 1 << 38), true).offset(workspace.cols);
     assert!(!recorder.accesses.iter().any(|access| access.matrix.overlaps(&past_workspace)));
     recorder.has_hazard()
@@ -277,7 +282,7 @@ fn all_ranks_issue_matching_collectives() {
                 Collective::ReduceScatter { group, send, .. } => {
                     with_peer(group).then(|| ("rs", send.bytes(), send.bytes()))
                 }
-                Collective::Exchange { sends, receives } => Some(("exchange", bytes(sends), bytes(receives))),
+                Collective::SendRecv { sends, receives } => Some(("exchange", bytes(sends), bytes(receives))),
             });
             steps.collect()
         };
@@ -321,7 +326,7 @@ fn a_reservation_covers_every_smaller_call() {
 }
 
 fn llama_problem(op: Op, size: usize, m: usize) -> Problem {
-    let place = Place { rank: 0, size, device: Device::Cpu, reduction: Reduction::Fast };
+    let place = RankInfo { rank: 0, size, device: Device::Cpu, reduction: Reduction::Fast };
     let linear = Linear::nk(view(matrix(2, DType::BF16, (8192, 4096), true)));
     let packed = Packed { input: true, weight: true, output: true, gathered: true };
     Problem::of_linear(place, op, &linear, m, None).unwrap().with_packed(packed)

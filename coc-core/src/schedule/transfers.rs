@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::builder::Builder;
 use super::{Action, Region};
-use crate::{Collective, Epilogue, Group, Kernel, Lane, Message, Sum};
+use crate::{Collective, Epilogue, Group, Kernel, Message, StreamRole, Sum};
 
 /// Equal parts whose sum is a result, one under the other in a buffer.
 #[derive(Clone, Copy)]
@@ -34,18 +34,21 @@ impl Parts {
 }
 
 impl Builder {
-    pub fn sum(&mut self, lane: Lane, parts: Parts, epilogue: Epilogue<Region>, out: Region) {
+    pub fn sum(&mut self, stream: StreamRole, parts: Parts, epilogue: Epilogue<Region>, out: Region) {
         let Parts { first, count, rows_apart } = parts;
         if count == 1 && epilogue.is_none() && first.dtype == out.dtype {
-            return self.copy(lane, first, out);
+            return self.copy(stream, first, out);
         }
-        self.kernel(lane, Kernel::Sum(Sum { first, count, stride: rows_apart * first.cols, epilogue, out }));
+        self.kernel(
+            stream,
+            Kernel::Sum(Sum { first, count, stride: rows_apart * first.cols, epilogue, out }),
+        );
     }
 
     /// Sends and receives by position in `group`, leaving out what is empty.
     pub fn exchange(
         &mut self,
-        lane: Lane,
+        stream: StreamRole,
         group: Group,
         sends: impl IntoIterator<Item = (usize, Region)>,
         receives: impl IntoIterator<Item = (usize, Region)>,
@@ -56,41 +59,53 @@ impl Builder {
         if group.size > 1 {
             let sends = sends.into_iter().filter_map(message).collect();
             let receives = receives.into_iter().filter_map(message).collect();
-            self.push(lane, Action::Collective(Collective::Exchange { sends, receives }));
+            self.push(stream, Action::Collective(Collective::SendRecv { sends, receives }));
         }
     }
 
     /// Fills the packed `all` with every member's row block. `own` may already lie in its place.
-    pub fn gather(&mut self, lane: Lane, group: Group, native: bool, own: Region, all: Region) {
+    pub fn gather(&mut self, stream: StreamRole, group: Group, native: bool, own: Region, all: Region) {
         let block = |index| all.slice_rows(group.block(all.rows, index));
         let place = block(group.index);
         if !(native && group.size > 1 && all.rows.is_multiple_of(group.size)) {
-            self.copy(lane, own, place);
+            self.copy(stream, own, place);
             let sends = group.others().map(|index| (index, place));
-            return self.exchange(lane, group, sends, group.others().map(|index| (index, block(index))));
+            return self.exchange(stream, group, sends, group.others().map(|index| (index, block(index))));
         }
         let send = if own.packed { own } else { place };
-        self.copy(lane, own, send);
+        self.copy(stream, own, send);
         if all.bytes() > 0 {
-            self.push(lane, Action::Collective(Collective::AllGather { group, send, receive: all }));
+            self.push(stream, Action::Collective(Collective::AllGather { group, send, receive: all }));
         }
     }
 
     /// Brings every member's part of this rank's block of the packed `partial` into `stack`.
-    pub fn collect_parts(&mut self, lane: Lane, group: Group, partial: Region, stack: Region) -> Parts {
+    pub fn collect_parts(
+        &mut self,
+        stream: StreamRole,
+        group: Group,
+        partial: Region,
+        stack: Region,
+    ) -> Parts {
         let block = |index| partial.slice_rows(group.block(partial.rows, index));
         let own = block(group.index);
         let parts = Parts::stacked(stack, group.size, own.rows);
-        self.copy(lane, own, parts.part(group.index));
+        self.copy(stream, own, parts.part(group.index));
         let sends = group.others().map(|index| (index, block(index)));
-        self.exchange(lane, group, sends, group.others().map(|index| (index, parts.part(index))));
+        self.exchange(stream, group, sends, group.others().map(|index| (index, parts.part(index))));
         parts
     }
 
     /// The vendor's scattered sum of the packed `send` into the packed `receive`.
-    pub fn reduce_scatter(&mut self, lane: Lane, group: Group, send: Region, receive: Region) -> Parts {
+    pub fn reduce_scatter(
+        &mut self,
+        stream: StreamRole,
+        group: Group,
+        send: Region,
+        receive: Region,
+    ) -> Parts {
         if send.bytes() > 0 {
-            self.push(lane, Action::Collective(Collective::ReduceScatter { group, send, receive }));
+            self.push(stream, Action::Collective(Collective::ReduceScatter { group, send, receive }));
         }
         Parts::one(receive)
     }

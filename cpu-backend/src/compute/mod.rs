@@ -92,7 +92,7 @@ impl Compute {
             // SAFETY: the caller's promise.
             in_default_float_mode(|| unsafe {
                 match kernel {
-                    Kernel::Matmul(matmul) => matmul::run(self.isa, &mut self.pool, matmul),
+                    Kernel::Gemm(matmul) => matmul::run(self.isa, &mut self.pool, matmul),
                     Kernel::Sum(sum) => self.sum(sum),
                     Kernel::Softmax(softmax) => self.softmax(softmax),
                     Kernel::Copy { from, to } => self.copy(from, to),

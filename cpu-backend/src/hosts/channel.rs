@@ -81,7 +81,7 @@ impl Letter {
                 let cause =
                     Error::new(*ErrorKind::ALL.get(*kind as usize)?, String::from_utf8_lossy(message));
                 Self::Closed(match u32::from_le_bytes(*at_fault).checked_sub(1) {
-                    Some(rank) => cause.blame(rank as usize),
+                    Some(rank) => cause.with_rank_at_fault(rank as usize),
                     None => cause,
                 })
             }
@@ -92,7 +92,8 @@ impl Letter {
     /// As `decode`, for what came from `rank`.
     pub fn from_rank(rank: usize, bytes: &[u8]) -> Result<Self> {
         Self::decode(bytes).ok_or_else(|| {
-            Error::new(ErrorKind::PeerFailed, format!("rank {rank} sent a malformed message")).blame(rank)
+            Error::new(ErrorKind::PeerFailed, format!("rank {rank} sent a malformed message"))
+                .with_rank_at_fault(rank)
         })
     }
 }

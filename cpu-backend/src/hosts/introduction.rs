@@ -57,7 +57,7 @@ impl Roster {
                 }
                 _ => format!("rank {rank} sent something else than a request to join"),
             };
-            return Err(Error::setup(fault).blame(rank));
+            return Err(Error::setup(fault).with_rank_at_fault(rank));
         }
         Ok(roster)
     }

@@ -87,7 +87,7 @@ impl<C: Channel> RemoteLink<C> {
     pub fn introduce(&self, name: &str, has_folder: bool) -> Result<Roster> {
         let all = self.all_gather(introduction(name, self.rank, &this_host(), has_folder).as_bytes());
         let as_setup = |error: Error| match error.rank_at_fault() {
-            Some(rank) => Error::setup(error.to_string()).blame(rank),
+            Some(rank) => Error::setup(error.to_string()).with_rank_at_fault(rank),
             None => Error::setup(error.to_string()),
         };
         Roster::new(&all.map_err(as_setup)?)

@@ -110,7 +110,7 @@ fn a_timeout_names_those_who_have_not_entered_the_call() {
         }
         if link.rank() == 0 {
             let queued_work_ends = || Ok(false);
-            link.close(&coc_core::queue::poll(link, queued_work_ends).unwrap_err());
+            link.close(&coc_core::wait::poll(link, queued_work_ends).unwrap_err());
         }
         assert_eq!(
             await_failure(link).to_string(),
@@ -185,7 +185,7 @@ fn ranks_that_do_not_belong_together_are_refused() {
 
 #[test]
 fn letters_survive_encoding_and_cut_ones_are_refused() {
-    let closed = Letter::Closed(Error::new(ErrorKind::Timeout, "late").blame(7));
+    let closed = Letter::Closed(Error::new(ErrorKind::Timeout, "late").with_rank_at_fault(7));
     let signatures = vec![Signature::of_op(Op::Barrier)];
     let report =
         Report { calls: 1, progress: 2, asked: 3, answered: vec![4, 5], compared: 6, first: 7, signatures };

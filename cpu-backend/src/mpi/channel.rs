@@ -11,7 +11,7 @@ use std::time::Duration;
 use coc_core::{Error, Link, Result, Stopwatch, interrupt, name_ranks};
 
 use super::library::World;
-use super::parcel::{MOST_MESSAGE_BYTES, Parcel, Route};
+use super::parcel::{MAX_MESSAGE_BYTES, Parcel, Route};
 use crate::hosts::{Channel, Letter, RemoteLink, Ticket};
 use crate::shared::{Lookout, digest};
 
@@ -95,7 +95,7 @@ impl MpiChannel {
             let Some(&first) = missing.first() else { return Ok(()) };
             if waited.elapsed() >= timeout {
                 let message = format!("timed out: {} did not join within {timeout:?}", name_ranks(missing));
-                return Err(Error::setup(message).blame(first));
+                return Err(Error::setup(message).with_rank_at_fault(first));
             }
             interrupt::check()?;
             thread::sleep(POLL);
@@ -130,7 +130,7 @@ impl MpiChannel {
 
     fn send_to_all(&mut self, bytes: Vec<u8>) -> Result<()> {
         let len = bytes.len();
-        if len > MOST_MESSAGE_BYTES {
+        if len > MAX_MESSAGE_BYTES {
             return Err(Error::invalid(format!(
                 "over MPI a rank can gather less than 1 GiB of bytes, not {len}"
             )));

@@ -13,7 +13,7 @@ use mpi::ffi;
 use super::library::World;
 
 /// MPI counts in 32 bits.
-pub const MOST_MESSAGE_BYTES: usize = 1 << 30;
+pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
 
 pub struct Parcel {
     world: &'static World,
@@ -81,9 +81,9 @@ impl Parcel {
     fn start(&mut self, range: Range<usize>, route: Route, sends: bool) -> Result<()> {
         assert!(range.end <= self.bytes.len());
         let (rank, tag) = (route.world_rank as c_int, route.tag as c_int);
-        for offset in range.clone().step_by(MOST_MESSAGE_BYTES) {
+        for offset in range.clone().step_by(MAX_MESSAGE_BYTES) {
             let start = self.bytes.as_mut_ptr().wrapping_add(offset).cast();
-            let count = MOST_MESSAGE_BYTES.min(range.end - offset) as c_int;
+            let count = MAX_MESSAGE_BYTES.min(range.end - offset) as c_int;
             // SAFETY: this is a constant.
             let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };
             // SAFETY: the bytes lie in the parcel, which neither shows nor frees them until all its

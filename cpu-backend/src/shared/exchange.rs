@@ -7,13 +7,13 @@ use super::SharedLink;
 use crate::composed::Transport;
 
 /// A round moves no more than this for each peer, so that it is read while still in cache.
-const MOST_BYTES_PER_ROUND: usize = 512 << 10;
+const MAX_BYTES_PER_ROUND: usize = 512 << 10;
 
 impl Transport for SharedLink {
     /// A rank's slot has a part for each peer. Rounds go on until no rank has more to send.
     unsafe fn start(&self, sends: &[Message], receives: &[Message], buffers: &Buffers) -> Result<()> {
         let mut session = self.session()?;
-        let part_bytes = (self.slot_bytes() / self.size().next_power_of_two()).min(MOST_BYTES_PER_ROUND);
+        let part_bytes = (self.slot_bytes() / self.size().next_power_of_two()).min(MAX_BYTES_PER_ROUND);
         for done in (0..).step_by(part_bytes) {
             let piece = |message: &Message| {
                 let bytes = message.region.bytes().saturating_sub(done).min(part_bytes);

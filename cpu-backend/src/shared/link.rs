@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
-use coc_core::{Deadline, Error, ErrorKind, Link, Op, Result, Signature, interrupt, queue};
+use coc_core::{Deadline, Error, ErrorKind, Link, Op, Result, Signature, interrupt, wait};
 
 use super::Lookout;
 use super::rounds::{Flag, Note, Rounds};
@@ -334,7 +334,7 @@ impl Link for SharedLink {
         let ring = self.segment.ring(self.rank);
         let has_room = || self.peers_rings().all(|(_, peer)| !ring.is_a_lap_ahead_of(&peer));
         if !has_room() {
-            queue::poll(self, || Ok(has_room())).map_err(|error| self.fail(error))?;
+            wait::poll(self, || Ok(has_room())).map_err(|error| self.fail(error))?;
         }
         let compare = |rank, theirs| Signature::compare_posts((self.rank, own), (rank, theirs), self.size());
         ring.post(own, self.peers_rings(), compare).map_err(|error| self.fail(error))

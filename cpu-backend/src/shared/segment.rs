@@ -206,7 +206,7 @@ impl Segment {
         let cause =
             Error::new(kind.copied().unwrap_or(ErrorKind::PeerFailed), String::from_utf8_lossy(&bytes));
         Some(match (seat.cause_rank.load(Ordering::Relaxed) as usize).checked_sub(1) {
-            Some(at_fault) => (rank, cause.blame(at_fault)),
+            Some(at_fault) => (rank, cause.with_rank_at_fault(at_fault)),
             None => (rank, cause),
         })
     }

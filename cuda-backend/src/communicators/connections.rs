@@ -10,7 +10,7 @@ use coc_core::{Collective, DType, Group, Matrix, Result, Stream};
 
 use super::Communicators;
 use super::calls::{GroupCall, Kind, Transfer, Way};
-use coc_core::queue::lock;
+use coc_core::device::lock;
 
 /// Latency alone picks the algorithm for blocks up to this size.
 const SMALLEST_CLASS_BYTES: usize = 256;
@@ -56,7 +56,7 @@ impl Needs {
                 Collective::AllGather { group, send, .. } => (Kind::AllGather, group, send),
                 Collective::ReduceScatter { group, receive, .. } => (Kind::ReduceScatter, group, receive),
                 Collective::AllReduce { group, send, .. } => (Kind::AllReduce, group, send),
-                Collective::Exchange { ref sends, ref receives } => {
+                Collective::SendRecv { ref sends, ref receives } => {
                     needs.peers.extend(sends.iter().map(|message| Way::To(message.peer)));
                     needs.peers.extend(receives.iter().map(|message| Way::From(message.peer)));
                     continue;

@@ -9,7 +9,7 @@ use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Mutex};
 
-use coc_core::queue::lock;
+use coc_core::device::lock;
 use coc_core::{Error, ErrorKind, Group, Result};
 
 use crate::api::nccl::{Comm, Config, UniqueId, refuse_overrides};

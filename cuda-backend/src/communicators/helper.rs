@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread;
 
-use coc_core::queue::Runtime;
+use coc_core::device::Runtime;
 use coc_core::{Error, Result};
 
 use crate::gpu::Gpu;

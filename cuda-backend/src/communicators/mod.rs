@@ -13,8 +13,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
-use coc_core::queue::{lock, poll, poll_for};
+use coc_core::device::lock;
 use coc_core::schedule::Buffers;
+use coc_core::wait::{poll, poll_for};
 use coc_core::{Collective, Error, Group, Link, Result, Stream};
 
 use crate::api::nccl::UniqueId;
@@ -126,7 +127,7 @@ impl Communicators {
             Collective::AllGather { group, send, receive } => (Kind::AllGather, group, send, receive),
             Collective::ReduceScatter { group, send, receive } => (Kind::ReduceScatter, group, send, receive),
             Collective::AllReduce { group, send, receive } => (Kind::AllReduce, group, send, receive),
-            Collective::Exchange { ref sends, ref receives } => {
+            Collective::SendRecv { ref sends, ref receives } => {
                 let sends = sends.iter().map(|sent| Transfer(Way::To(sent.peer), at(sent.region)));
                 let receives = receives.iter().map(|due| Transfer(Way::From(due.peer), at(due.region)));
                 // SAFETY: the caller's promise.

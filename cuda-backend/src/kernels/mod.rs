@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use coc_core::queue::Runtime;
-use coc_core::{Activation, DType, Epilogue, Error, Matmul, Matrix, Result, Softmax, Stream, Sum};
+use coc_core::device::Runtime;
+use coc_core::{Activation, DType, Epilogue, Error, Gemm, Matrix, Result, Softmax, Stream, Sum};
 use cudarc::driver::sys::{CUfunction, CUmodule};
 
 use crate::api::{Nvrtc, call};
@@ -27,7 +27,7 @@ enum Function {
     Copy,
     CopyWide,
     Softmax,
-    Matmul,
+    Gemm,
     Signal,
 }
 
@@ -250,7 +250,7 @@ impl Kernels {
     }
 
     /// One product, not a batch.
-    pub(crate) unsafe fn matmul(&self, matmul: &Matmul, stream: Stream) -> Result<()> {
+    pub(crate) unsafe fn matmul(&self, matmul: &Gemm, stream: Stream) -> Result<()> {
         let (m, k, n) = matmul.extents();
         let arguments = MatmulArguments {
             a: matmul.a.into(),
@@ -266,7 +266,7 @@ impl Kernels {
             scale: matmul.scale,
         };
         // SAFETY: the type's condition.
-        unsafe { self.launch(Function::Matmul, arguments, m * n, stream) }
+        unsafe { self.launch(Function::Gemm, arguments, m * n, stream) }
     }
 
     /// `word` is in mapped host memory.

@@ -10,7 +10,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use coc_core::{DType, Error, ErrorKind, Matmul, Matrix, Result, Stream};
+use coc_core::{DType, Error, ErrorKind, Gemm, Matrix, Result, Stream};
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::{
     self, CUBLASLT_MATMUL_DESC_BIAS_POINTER, CUBLASLT_MATMUL_DESC_EPILOGUE,
     CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB,
@@ -29,13 +29,13 @@ use cudarc::cublaslt::sys::{
 };
 
 use crate::api::{Blas, HeuristicResult, call};
-pub(crate) use preload::Gemm;
+pub(crate) use preload::GemmClass;
 
 /// How many of cuBLASLt's suggestions a tuner may choose from.
 pub(crate) const ALGORITHMS: u32 = 4;
 
 /// About half a kilobyte each, of host memory only: a graph needs none of it.
-const MOST_SHAPES: usize = 1 << 16;
+const MAX_SHAPES: usize = 1 << 16;
 
 /// How a product is to run, beyond what it computes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -76,7 +76,7 @@ fn alignment_of(address: usize) -> u32 {
 }
 
 impl Shape {
-    fn of(matmul: &Matmul, tuning: Tuning) -> Self {
+    fn of(matmul: &Gemm, tuning: Tuning) -> Self {
         let batch = matmul.batch;
         let layout = |matrix: Matrix, stride: usize| {
             let Matrix { dtype, rows, cols, .. } = matrix;
@@ -196,7 +196,7 @@ impl Descriptors {
         unsafe { self.operation.set(blas, blas.cublasLtMatmulDescSetAttribute, attribute, value) }
     }
 
-    fn set_bias(&self, blas: &Blas, matmul: &Matmul) -> Result<()> {
+    fn set_bias(&self, blas: &Blas, matmul: &Gemm) -> Result<()> {
         matmul
             .epilogue
             .bias
@@ -212,7 +212,7 @@ impl Descriptors {
         blas: &Blas,
         handle: &Handle<cublasLtContext>,
         algorithm: &cublasLtMatmulAlgo_t,
-        matmul: &Matmul,
+        matmul: &Gemm,
         (workspace, tuning): (*mut u8, Tuning),
         stream: Stream,
     ) -> Result<()> {
@@ -256,7 +256,7 @@ pub(crate) struct Products {
     /// `None` where cuBLASLt has no algorithm.
     shapes: HashMap<Shape, Option<Prepared>>,
     /// The most rows for which each has its kernels loaded.
-    preloaded: HashMap<Gemm, usize>,
+    preloaded: HashMap<GemmClass, usize>,
     handle: Handle<cublasLtContext>,
     blas: Arc<Blas>,
 }
@@ -283,12 +283,12 @@ impl Products {
     /// `tuning`'s size and the stream are valid until it has ended.
     pub(crate) unsafe fn launch(
         &mut self,
-        matmul: &Matmul,
+        matmul: &Gemm,
         tuning: Tuning,
         workspace: *mut u8,
         stream: Stream,
     ) -> Result<bool> {
-        if self.shapes.len() >= MOST_SHAPES {
+        if self.shapes.len() >= MAX_SHAPES {
             self.shapes.clear();
         }
         let (blas, handle) = (&*self.blas, &self.handle);
@@ -328,7 +328,7 @@ fn suggest(
     handle: &Handle<cublasLtContext>,
     descriptors: &Descriptors,
     shape: &Shape,
-    matmul: &Matmul,
+    matmul: &Gemm,
     wanted: u32,
 ) -> Result<Vec<cublasLtMatmulAlgo_t>> {
     // The heuristic reads the bias's alignment from its address.

@@ -6,8 +6,8 @@
 use std::collections::HashSet;
 use std::ptr;
 
-use coc_core::queue::Queue;
-use coc_core::{Activation, DType, Epilogue, Matmul, Matrix, Result};
+use coc_core::device::CallScope;
+use coc_core::{Activation, DType, Epilogue, Gemm, Matrix, Result};
 use cudarc::cublaslt::sys::cublasLtMatmulAlgo_t;
 use cudarc::cublaslt::sys::cublasLtMatmulAlgoConfigAttributes_t::{
     CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING,
@@ -25,7 +25,7 @@ const LAUNCHED_EXTENT: usize = 1024;
 
 /// A product of packed, aligned operands, but for its rows.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Gemm {
+pub(crate) struct GemmClass {
     pub(crate) dtype: DType,
     pub(crate) out_dtype: DType,
     pub(crate) k: usize,
@@ -46,19 +46,19 @@ fn sampled_rows(after: usize, most: usize) -> impl Iterator<Item = usize> {
     std::iter::successors(next(&after), next)
 }
 
-impl Gemm {
+impl GemmClass {
     /// The bytes of the inputs, which share their memory, and of the output, for any launch of up to `rows` rows.
     fn launch_bytes(&self, rows: usize) -> (usize, usize) {
         let (m, k, n) = (rows.min(LAUNCHED_EXTENT + ALIGNMENT), shortened(self.k), shortened(self.n));
         ((m.max(n) * k * self.dtype.size()).next_multiple_of(ALIGNMENT), m * n * self.out_dtype.size())
     }
 
-    fn at(&self, (m, k, n): (usize, usize, usize), inputs: *mut u8, output: *mut u8) -> Matmul {
+    fn at(&self, (m, k, n): (usize, usize, usize), inputs: *mut u8, output: *mut u8) -> Gemm {
         let input = |rows, cols| Matrix::packed(inputs, self.dtype, rows, cols);
         let b = if self.b_transposed { input(n, k) } else { input(k, n) };
-        Matmul {
+        Gemm {
             epilogue: Epilogue { bias: self.has_bias.then(|| input(1, n)), activation: Activation::None },
-            ..Matmul::new(input(m, k), b, self.b_transposed, Matrix::packed(output, self.out_dtype, m, n))
+            ..Gemm::new(input(m, k), b, self.b_transposed, Matrix::packed(output, self.out_dtype, m, n))
         }
     }
 }
@@ -89,7 +89,12 @@ fn kernel_of(blas: &Blas, algorithm: &cublasLtMatmulAlgo_t) -> Result<[u32; 8]> 
 impl Products {
     /// Loads the kernels of `gemm` at up to `rows` rows, for each algorithm that a tuner may pick. Returns the most
     /// rows, among those not seen before, for which cuBLASLt has none; else 0.
-    pub(crate) fn preload(&mut self, gemm: Gemm, rows: usize, queue: &mut Queue<Gpu>) -> Result<usize> {
+    pub(crate) fn preload(
+        &mut self,
+        gemm: GemmClass,
+        rows: usize,
+        queue: &mut CallScope<Gpu>,
+    ) -> Result<usize> {
         let done = self.preloaded.get(&gemm).copied().unwrap_or(0);
         if rows <= done {
             return Ok(0);

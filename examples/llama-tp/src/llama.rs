@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::shards::Shards;
 
 /// A longer prompt takes several passes, which bounds the memory of attention's scores.
-const MOST_ROWS: usize = 256;
+const MAX_ROWS: usize = 256;
 
 pub struct Llama<'a> {
     rank: Rank,
@@ -99,13 +99,13 @@ impl<'a> Llama<'a> {
         // All layers have the first one's shapes.
         let Layer { qkv, output, gate, up, down, .. } = &layers[0];
         for linear in qkv.iter().chain([gate, up]) {
-            rank.reserve(Op::PureMatmul, linear, MOST_ROWS)?;
+            rank.reserve(Op::PureMatmul, linear, MAX_ROWS)?;
         }
         for linear in [output, down] {
-            rank.reserve(Op::MatmulAllReduce, linear, MOST_ROWS)?;
+            rank.reserve(Op::MatmulAllReduce, linear, MAX_ROWS)?;
         }
         rank.reserve(Op::PureMatmul, &head, 1)?;
-        ctx.reserve_collective(Op::AllReduce, dtype, MOST_ROWS, hidden)?;
+        ctx.reserve_collective(Op::AllReduce, dtype, MAX_ROWS, hidden)?;
         ctx.reserve_collective(Op::AllGatherColumns, dtype, 1, vocab)?;
         ctx.barrier()?;
         Ok(Self { rank, config, working_dtype, tokens, embedding, layers, norm, head, position: 0 })
@@ -113,8 +113,8 @@ impl<'a> Llama<'a> {
 
     /// Collective: appends `tokens` to the sequence, and returns the logits of the token after them.
     pub fn next_logits(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
-        let (earlier, last) = tokens.split_at(tokens.len().saturating_sub(1) / MOST_ROWS * MOST_ROWS);
-        for chunk in earlier.chunks(MOST_ROWS) {
+        let (earlier, last) = tokens.split_at(tokens.len().saturating_sub(1) / MAX_ROWS * MAX_ROWS);
+        for chunk in earlier.chunks(MAX_ROWS) {
             self.pass(chunk)?;
         }
         let x = self.pass(last)?.narrow(0, last.len() - 1, 1)?;

@@ -16,7 +16,7 @@ use ureq::{Agent, Body};
 
 use crate::is_plain_path;
 
-const MOST_REDIRECTS: u32 = 10;
+const MAX_REDIRECTS: u32 = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 /// A mirror may fetch a whole file before it sends the first byte.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(300);
@@ -87,7 +87,7 @@ impl Hub {
         if !blob.is_file() {
             // A stderr that cannot be written must not stop the download.
             let _ = writeln!(io::stderr(), "downloading {file} of {model}");
-            let response = self.request(Method::GET, &url, MOST_REDIRECTS)?;
+            let response = self.request(Method::GET, &url, MAX_REDIRECTS)?;
             check_status(&response, &url)?;
             write_whole(&blob, response.into_body().into_reader())?;
         }
@@ -108,7 +108,7 @@ impl Hub {
     /// Follows redirects within the hub only: the storage that it sends large files from knows no commits.
     fn head(&self, url: &str) -> Result<Response<Body>> {
         let mut url = url.to_owned();
-        for _ in 0..MOST_REDIRECTS {
+        for _ in 0..MAX_REDIRECTS {
             let response = self.request(Method::HEAD, &url, 0)?;
             match header(&response, "location").filter(|location| location.starts_with('/')) {
                 Some(path) => url = url.split('/').take(3).collect::<Vec<_>>().join("/") + path,

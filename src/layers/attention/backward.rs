@@ -36,7 +36,7 @@ impl Attention<'_> {
             ctx.count_product(Op::PureMatmul, [rows, linear.k(), linear.n()]);
             Ok(())
         };
-        run().map_err(|error| ctx.locate("output_backward", error))
+        run().map_err(|error| ctx.with_op_and_rank("output_backward", error))
     }
 
     /// Collective: from the gradient of this rank's packed QKV, those of the layer's `input` and of the

@@ -144,7 +144,7 @@ impl<'a> Attention<'a> {
 
     /// For what the checks find. If that is `Unsupported`, all ranks find it.
     fn decline(&self, reason: Error) -> Error {
-        self.ctx.decline(Op::MatmulAllReduce, reason.context("attention"))
+        self.ctx.refuse_keeping_kind(Op::MatmulAllReduce, reason.context("attention"))
     }
 
     /// For a later failure, which may be this rank's alone whatever its kind.

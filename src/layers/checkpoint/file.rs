@@ -11,7 +11,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use crate::{Error, ErrorKind, Result};
 
 /// The format's own limit on a header. It serves for an index too.
-const MOST_HEADER_BYTES: u64 = 100_000_000;
+const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub(super) struct TensorFile {
     pub path: PathBuf,
@@ -32,8 +32,8 @@ fn size_of_plain_file(path: &Path) -> Result<u64> {
 
 pub(super) fn read_index(path: &Path) -> Result<Vec<u8>> {
     match size_of_plain_file(path)? {
-        ..=MOST_HEADER_BYTES => fs::read(path).map_err(|error| fault(path, error)),
-        size => Err(fault(path, format_args!("an index may have {MOST_HEADER_BYTES} bytes, not {size}"))),
+        ..=MAX_HEADER_BYTES => fs::read(path).map_err(|error| fault(path, error)),
+        size => Err(fault(path, format_args!("an index may have {MAX_HEADER_BYTES} bytes, not {size}"))),
     }
 }
 
@@ -49,12 +49,12 @@ impl TensorFile {
             return Err(fault(path, "it is a Git LFS pointer, not the checkpoint: run `git lfs pull`"));
         }
         let length = u64::from_le_bytes(length);
-        if length > MOST_HEADER_BYTES.min(size.saturating_sub(8)) {
+        if length > MAX_HEADER_BYTES.min(size.saturating_sub(8)) {
             return Err(fault(
                 path,
                 format_args!(
                     "it is truncated or not safetensors: it has {size} bytes, and claims a header of {length} \
-                     (the limit is {MOST_HEADER_BYTES})"
+                     (the limit is {MAX_HEADER_BYTES})"
                 ),
             ));
         }

@@ -11,7 +11,7 @@ mod register_tile;
 mod strips;
 mod tiles;
 
-use coc_core::{DType, Matmul, Matrix, Sum};
+use coc_core::{DType, Gemm, Matrix, Sum};
 
 use super::block::{Block, Cut, Grid};
 use super::combine::Combine;
@@ -55,12 +55,12 @@ struct Method {
 /// One block of the output, with all of K.
 struct Product<'a> {
     /// A single product.
-    matmul: &'a Matmul,
+    matmul: &'a Gemm,
     block: Block,
     depth: usize,
 }
 
-pub unsafe fn run(isa: Isa, pool: &mut Pool, matmul: &Matmul) {
+pub unsafe fn run(isa: Isa, pool: &mut Pool, matmul: &Gemm) {
     let (m, k, n) = matmul.extents();
     let method = match matmul.b_transposed {
         #[cfg(target_arch = "x86_64")]
@@ -123,7 +123,7 @@ impl Product<'_> {
     /// The step that turns the block's finished sums into its output.
     #[inline]
     fn finish(&self, sums: *mut f32, pitch: usize) -> Combine {
-        let Matmul { out, scale, accumulate, epilogue, .. } = *self.matmul;
+        let Gemm { out, scale, accumulate, epilogue, .. } = *self.matmul;
         let whole = Combine::new(&Sum::convert(out, epilogue, out));
         let part = whole.within(self.block);
         let first = Matrix { ptr: sums.cast(), dtype: DType::F32, pitch, ..part.out };

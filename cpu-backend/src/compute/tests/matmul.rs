@@ -1,4 +1,4 @@
-use coc_core::{Batch, Epilogue, Matmul, Matrix};
+use coc_core::{Batch, Epilogue, Gemm, Matrix};
 
 use super::operand::Operand;
 use super::*;
@@ -106,15 +106,15 @@ impl Case {
         let out = Operand::new(rng, shape.out, batch, m, n);
         let out = if shape.accumulate { out.holding(&self.old_out) } else { out };
         let b_stride = if shape.shared_b { 0 } else { b.stride };
-        let matmul = Matmul {
+        let matmul = Gemm {
             a_transposed: shape.a_transposed,
             scale: shape.scale,
             accumulate: shape.accumulate,
             epilogue: Epilogue { bias: bias.as_ref().map(|bias| bias.matrix), activation: shape.activation },
             batch: Batch { count: batch, a_stride: a.stride, b_stride, out_stride: out.stride },
-            ..Matmul::new(a.matrix, b.matrix, shape.b_transposed, out.matrix)
+            ..Gemm::new(a.matrix, b.matrix, shape.b_transposed, out.matrix)
         };
-        run(compute, Kernel::Matmul(matmul));
+        run(compute, Kernel::Gemm(matmul));
         out.into_result()
     }
 
@@ -304,7 +304,7 @@ fn offsets_past_32_bits_are_right() {
         let b = if shape.b_transposed { far_apart(n, k) } else { far_apart(k, n) }.holding(&case.b);
         for compute in &mut computes(1) {
             let out = far_apart(m, n);
-            run(compute, Kernel::Matmul(Matmul::new(a.matrix, b.matrix, shape.b_transposed, out.matrix)));
+            run(compute, Kernel::Gemm(Gemm::new(a.matrix, b.matrix, shape.b_transposed, out.matrix)));
             assert_same(&out.values(), &case.compute(compute, &mut rng), &case.name(compute));
         }
     }

@@ -239,7 +239,7 @@ impl Meeting<'_> {
             self.ticket.timeout,
             self.folder.display()
         );
-        Error::setup(message).blame(missing[0])
+        Error::setup(message).with_rank_at_fault(missing[0])
     }
 }
 

@@ -12,7 +12,7 @@ use super::{Mapping, Meeting, mapping, segment_bytes, system_error};
 use crate::blame;
 
 /// Connections that have said nothing yet. Past this the oldest is dropped; a real rank calls again.
-const MOST_STRANGERS: usize = 64;
+const MAX_STRANGERS: usize = 64;
 /// After a fault, ranks that are still on their way are told of it for this long.
 const LINGER: Duration = Duration::from_millis(if cfg!(fuzzing) { 1 } else { 700 });
 
@@ -82,7 +82,7 @@ impl Reception<'_> {
                     self.timeout,
                     self.meeting.advice()
                 );
-                return self.note(Error::setup(message).blame(first_missing));
+                return self.note(Error::setup(message).with_rank_at_fault(first_missing));
             }
             let guests = self.strangers.iter().chain(self.guests().map(|(_, guest)| guest));
             // A guest that is gone stays readable, so after a fault only newcomers are watched.
@@ -100,7 +100,7 @@ impl Reception<'_> {
     }
 
     fn accept(&mut self, listener: &Socket) {
-        for _ in 0..MOST_STRANGERS / 2 {
+        for _ in 0..MAX_STRANGERS / 2 {
             let socket = match Socket::open(|| {
                 net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
             }) {
@@ -112,7 +112,7 @@ impl Reception<'_> {
                 }
             };
             if let Some(process) = wire::own_users_process(&socket) {
-                if self.strangers.len() == MOST_STRANGERS {
+                if self.strangers.len() == MAX_STRANGERS {
                     self.strangers.pop_front();
                 }
                 self.strangers.push_back(Guest { socket, process });
@@ -175,7 +175,7 @@ impl Reception<'_> {
                 Arrival::Packet(Packet::Fault(reason), _) => failed(rank, &reason),
                 Arrival::Gone => blame::died_in_set_up(rank),
                 _ => Error::setup(format!("timed out: rank {rank} did not finish the set-up in time"))
-                    .blame(rank),
+                    .with_rank_at_fault(rank),
             });
         }
         Ok(mapping)
@@ -183,5 +183,5 @@ impl Reception<'_> {
 }
 
 fn failed(rank: usize, reason: &str) -> Error {
-    Error::setup(format!("rank {rank} failed: {reason}")).blame(rank)
+    Error::setup(format!("rank {rank} failed: {reason}")).with_rank_at_fault(rank)
 }

@@ -147,7 +147,7 @@ impl<'a> Meeting<'a> {
              is on another host or in another network namespace, or has already met another rank {}{}",
             self.timeout, self.rank, self.advice()
         ))
-        .blame(0)
+        .with_rank_at_fault(0)
     }
 
     /// The guest's side. `None` means that nobody was listening any more, which is worth a retry.
@@ -177,7 +177,9 @@ impl<'a> Meeting<'a> {
                 }
                 Arrival::Packet(Packet::Go, _) if mapping.is_some() => return Ok(mapping),
                 Arrival::Packet(Packet::Fault(reason), _) => return Err(Error::setup(reason)),
-                Arrival::Packet(..) => return Err(Error::setup("rank 0 broke off the handshake").blame(0)),
+                Arrival::Packet(..) => {
+                    return Err(Error::setup("rank 0 broke off the handshake").with_rank_at_fault(0));
+                }
                 Arrival::Gone | Arrival::Nothing if !seated => return Ok(None),
                 Arrival::Gone => return Err(blame::died_in_set_up(0)),
                 Arrival::Nothing => return self.give_up(socket),

@@ -18,7 +18,7 @@ use crate::close_on_fork::CloseOnFork;
 pub type Socket = CloseOnFork<OwnedFd>;
 
 const MAGIC: &[u8] = b"coc-ops\0";
-const MOST_PACKET_BYTES: usize = 4096;
+const MAX_PACKET_BYTES: usize = 4096;
 
 /// In the order in which they are sent.
 #[derive(Debug, PartialEq, Eq)]
@@ -52,7 +52,7 @@ impl Packet {
             Self::GiveUp(timeout) => [MAGIC, &[6], &timeout.to_le_bytes()].concat(),
             Self::Fault(reason) => [MAGIC, &[5], reason.as_bytes()].concat(),
         };
-        bytes.truncate(MOST_PACKET_BYTES);
+        bytes.truncate(MAX_PACKET_BYTES);
         bytes
     }
 
@@ -120,7 +120,7 @@ pub enum Arrival {
 /// The next packet, if one has come.
 pub fn receive(socket: &OwnedFd) -> Arrival {
     loop {
-        let mut bytes = [0; MOST_PACKET_BYTES];
+        let mut bytes = [0; MAX_PACKET_BYTES];
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         match net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)

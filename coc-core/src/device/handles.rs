@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use super::milestones::{MILESTONES, Milestone, Milestones};
 use super::{Event, Runtime, lock};
-use crate::{Lane, Result, Stream};
+use crate::{Result, Stream, StreamRole};
 
 /// Runs a step of clean-up, whose failure nobody can be told of.
 pub(super) fn clean_up<R: Runtime>(runtime: &R, step: impl FnOnce() -> Result<()>) {
@@ -21,7 +21,7 @@ pub(super) struct OwnedStream<R: Runtime> {
 }
 
 impl<R: Runtime> OwnedStream<R> {
-    pub fn new(runtime: &Arc<R>, lane: Lane) -> Result<Self> {
+    pub fn new(runtime: &Arc<R>, lane: StreamRole) -> Result<Self> {
         Ok(Self { raw: runtime.create_stream(lane)?, runtime: runtime.clone() })
     }
 }

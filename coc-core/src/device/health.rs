@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::backend::Rank;
 use super::exit_guard::{ExitGuard, LostWork};
 use super::work::{Snapshot, Work};
-use super::{Pace, Runtime, Vendor, poll_for};
+use super::{Backoff, Runtime, Vendor, poll_for};
 use crate::{Deadline, Error, ErrorKind, Result, interrupt};
 
 #[derive(Default)]
@@ -46,11 +46,11 @@ impl<V: Vendor> Rank<V> {
     }
 
     pub(super) fn wait_for_timeline(&self) -> Result<()> {
-        self.wait_at(Pace::THRIFTY)
+        self.wait_at(Backoff::DEFAULT)
     }
 
     /// Waits until the queued work has ended, and fails unless it ended well.
-    pub(super) fn wait_at(&self, pace: Pace) -> Result<()> {
+    pub(super) fn wait_at(&self, pace: Backoff) -> Result<()> {
         let wait = || {
             self.poll(pace, || {
                 if self.has_ended()? { Ok(true) } else { self.vendor().health().map(|()| false) }
@@ -87,7 +87,7 @@ impl<V: Vendor> Rank<V> {
             let has_ended = self.has_ended()?;
             if !self.health.work.is_vouched_for(work) {
                 let question = self.link.ask();
-                self.poll(Pace::THRIFTY, || Ok(self.link.is_answered(question)))?;
+                self.poll(Backoff::DEFAULT, || Ok(self.link.is_answered(question)))?;
                 if has_ended {
                     self.vouch_if_sound(work, question)?;
                 }
@@ -138,7 +138,7 @@ impl<V: Vendor> Rank<V> {
         self.health.progress.load(Ordering::Relaxed).wrapping_add(self.link.peers_progress())
     }
 
-    fn poll(&self, pace: Pace, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+    fn poll(&self, pace: Backoff, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
         pace.poll(&*self.link, || self.progress(), is_done)
     }
 }

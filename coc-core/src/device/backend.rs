@@ -12,11 +12,11 @@ use super::health::Health;
 use super::memory::{DRAIN_LIMIT, Pool};
 use super::watchdog::Watchdog;
 use super::work::{ENDED, STARTED};
-use super::{Pace, Queue, Runtime, Vendor, lock, poll_for};
+use super::{Backoff, CallScope, Runtime, Vendor, lock, poll_for};
 use crate::schedule::Schedule;
 use crate::{
-    Backend, Choice, Device, Direction, Error, ErrorKind, Group, Kernel, Lane, Lent, Link, Matrix, Op,
-    Operands, Owner, Plan, Problem, Result, Strategy, Stream,
+    Backend, BorrowedWorkspace, Device, Direction, Error, ErrorKind, Group, Kernel, Link, Matrix, Op,
+    Operands, Owner, Plan, PlanConfig, Problem, Result, Strategy, Stream, StreamRole,
 };
 
 /// Makes the backend of a vendor whose world communicator is ready.
@@ -90,17 +90,17 @@ impl<V: Vendor> Rank<V> {
         owners: &[Option<&Owner>],
         outputs: &[Matrix],
         stream: Option<Stream>,
-        work: impl FnOnce(&mut Queue<V::Runtime>) -> Result<()>,
+        work: impl FnOnce(&mut CallScope<V::Runtime>) -> Result<()>,
     ) -> Result<()> {
-        if owners.iter().flatten().any(|&owner| (&**owner as &dyn Any).is::<Lent>()) {
+        if owners.iter().flatten().any(|&owner| (&**owner as &dyn Any).is::<BorrowedWorkspace>()) {
             return Err(Error::invalid(
-                "the rows given to a kernel can only be used on that kernel's `Queue`",
+                "the rows given to a kernel can only be used on that kernel's `CallScope`",
             ));
         }
         self.current(|| {
             let mut resources = lock(&self.device.resources);
             // SAFETY: the caller's promise.
-            let mut queue = unsafe { Queue::begin(&mut resources, stream)? };
+            let mut queue = unsafe { CallScope::begin(&mut resources, stream)? };
             owners.iter().flatten().try_for_each(|owner| queue.use_tensor(owner, outputs))?;
             work(&mut queue)?;
             queue.finish()
@@ -108,7 +108,7 @@ impl<V: Vendor> Rank<V> {
     }
 
     /// Makes the communicators of a grid. They are never dropped, so all ranks find one missing together.
-    fn connect_groups(&self, problem: &Problem, queue: &Queue<V::Runtime>) -> Result<()> {
+    fn connect_groups(&self, problem: &Problem, queue: &CallScope<V::Runtime>) -> Result<()> {
         if problem.grid().is_none() || !self.vendor().profile().native_groups {
             return Ok(());
         }
@@ -180,7 +180,7 @@ impl<V: Vendor> Backend for QueueBackend<V> {
         owner: Option<&Owner>,
         stream: Option<Stream>,
     ) -> Result<()> {
-        let copy = |queue: &mut Queue<V::Runtime>| {
+        let copy = |queue: &mut CallScope<V::Runtime>| {
             if queue.is_capturing() {
                 return Err(Error::invalid("cannot copy to or from the host during graph capture"));
             }
@@ -213,7 +213,7 @@ impl<V: Vendor> Backend for QueueBackend<V> {
         }
     }
 
-    fn plan(&self, problem: &Problem, choice: Option<Choice>) -> Result<Box<dyn Plan>> {
+    fn plan(&self, problem: &Problem, choice: Option<PlanConfig>) -> Result<Box<dyn Plan>> {
         let (vendor, strategy) = (self.rank.vendor(), choice.map(|choice| choice.strategy));
         vendor.check_supported(problem)?;
         let fused = matches!(strategy, None | Some(Strategy::Fused)).then(|| self.rank.plan_fused(problem));
@@ -226,31 +226,32 @@ impl<V: Vendor> Backend for QueueBackend<V> {
         Ok(Box::new(QueuePlan { rank, problem, steps, algorithm: algorithm.unwrap_or(0) }))
     }
 
-    fn choices(&self, problem: &Problem) -> Vec<Choice> {
+    fn choices(&self, problem: &Problem) -> Vec<PlanConfig> {
         let vendor = self.rank.vendor();
         let algorithms = if problem.op().has_matmul() { vendor.algorithms() } else { 1 };
-        let fused = self.rank.plan_fused(problem).ok().flatten().map(|_| Choice::from(Strategy::Fused));
-        let with_algorithms = |strategy| (0..algorithms).map(move |algorithm| Choice { strategy, algorithm });
+        let fused = self.rank.plan_fused(problem).ok().flatten().map(|_| PlanConfig::from(Strategy::Fused));
+        let with_algorithms =
+            |strategy| (0..algorithms).map(move |algorithm| PlanConfig { strategy, algorithm });
         fused
             .into_iter()
             .chain(vendor.profile().strategies(problem).into_iter().flat_map(with_algorithms))
             .collect()
     }
 
-    fn reserve(&self, problem: &Problem, choice: Option<Choice>) -> Result<()> {
+    fn reserve(&self, problem: &Problem, choice: Option<PlanConfig>) -> Result<()> {
         let vendor = self.rank.vendor();
         vendor.check_supported(problem)?;
         let schedules = vendor.profile().largest_schedules(problem, choice.map(|choice| choice.strategy));
         let most = |measure: fn(&Schedule) -> usize| schedules.iter().map(measure).max().unwrap_or(0);
-        let is_used = |lane: &Lane| {
+        let is_used = |lane: &StreamRole| {
             let mut steps = schedules.iter().flat_map(Schedule::steps);
-            *lane == Lane::Main || steps.any(|step| step.lane == *lane)
+            *lane == StreamRole::Main || steps.any(|step| step.stream == *lane)
         };
-        let prepare = |queue: &mut Queue<V::Runtime>| {
+        let prepare = |queue: &mut CallScope<V::Runtime>| {
             self.rank.connect_groups(problem, queue)?;
             queue.prepare_events(most(Schedule::events))?;
             queue.workspace(most(Schedule::workspace_bytes))?;
-            Lane::ALL
+            StreamRole::ALL
                 .into_iter()
                 .filter(is_used)
                 .try_for_each(|lane| vendor.reserve(problem, &schedules, queue.on(lane)))
@@ -269,7 +270,7 @@ impl<V: Vendor> Backend for QueueBackend<V> {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.rank.current(|| self.rank.wait_at(Pace::PROMPT))?;
+        self.rank.current(|| self.rank.wait_at(Backoff::LOW_LATENCY))?;
         let mut resources = lock(&self.rank.device.resources);
         resources.foreign.clear();
         resources.release_dead_graphs();
@@ -321,7 +322,7 @@ impl<V: Vendor> QueuePlan<V> {
     /// # Safety
     ///
     /// As for `enqueue`.
-    unsafe fn run(&self, operands: &mut Operands, queue: &mut Queue<V::Runtime>) -> Result<()> {
+    unsafe fn run(&self, operands: &mut Operands, queue: &mut CallScope<V::Runtime>) -> Result<()> {
         let vendor = self.rank.vendor();
         queue.algorithm = self.algorithm;
         match &self.steps {
@@ -346,7 +347,7 @@ impl<V: Vendor> Plan for QueuePlan<V> {
         let (owners, outputs) = (operands.owners, [operands.output, operands.gathered]);
         let needs_peers = self.problem.op() != Op::PureMatmul && self.problem.place().size > 1;
         let mut is_captured = false;
-        let run = |queue: &mut Queue<V::Runtime>| {
+        let run = |queue: &mut CallScope<V::Runtime>| {
             is_captured = queue.is_capturing();
             let (stream, watched) = (queue.stream(), needs_peers && is_captured);
             let signal = |value| match watched {

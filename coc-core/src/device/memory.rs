@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::handles::{OwnedStream, Timeline, clean_up};
 use super::{Runtime, lock, poll_for};
-use crate::{Allocation, Error, ErrorKind, Lane, Matrix, Result, Stream};
+use crate::{Allocation, Error, ErrorKind, Matrix, Result, Stream, StreamRole};
 
 /// Spares beyond this are freed as soon as their work has ended.
 const SPARE_BYTES: usize = 256 << 20;
@@ -75,7 +75,7 @@ pub(super) struct Block<R: Runtime> {
 
 impl<R: Runtime> Pool<R> {
     pub fn new(runtime: Arc<R>) -> Result<Arc<Self>> {
-        let stream = OwnedStream::new(&runtime, Lane::Main)?;
+        let stream = OwnedStream::new(&runtime, StreamRole::Main)?;
         let zeroing = Timeline::new(&runtime, stream.raw, false)?;
         Ok(Arc::new(Self { runtime, stream, zeroing, timelines: Mutex::default(), spares: Mutex::default() }))
     }

@@ -9,7 +9,7 @@ use super::handles::{OwnedEvent, OwnedStream, Timeline};
 use super::memory::{Access, Block, Pool};
 use super::{Runtime, Vendor};
 use crate::schedule::Buffers;
-use crate::{Allocation, Collective, Error, Kernel, Lane, Matrix, Owner, Primitives, Result, Stream};
+use crate::{Allocation, Collective, Error, Kernel, Matrix, Owner, Primitives, Result, Stream, StreamRole};
 
 /// What the calls of one backend use in turn.
 pub(super) struct Resources<R: Runtime> {
@@ -38,7 +38,7 @@ struct Graph {
     memory: HashMap<usize, Owner>,
 }
 
-const WORKSPACE: usize = Lane::ALL.len();
+const WORKSPACE: usize = StreamRole::ALL.len();
 
 impl<R: Runtime> Resources<R> {
     pub fn new(pool: &Arc<Pool<R>>, timeline: &Arc<Timeline<R>>) -> Result<Self> {
@@ -49,8 +49,8 @@ impl<R: Runtime> Resources<R> {
             foreign: HashMap::new(),
             events: Vec::new(),
             handover: OwnedEvent::new(&pool.runtime)?,
-            side: OwnedStream::new(&pool.runtime, Lane::Side)?,
-            comm: OwnedStream::new(&pool.runtime, Lane::Comm)?,
+            side: OwnedStream::new(&pool.runtime, StreamRole::Side)?,
+            comm: OwnedStream::new(&pool.runtime, StreamRole::Comm)?,
             last_stream: None,
             timeline: timeline.clone(),
             pool: pool.clone(),
@@ -71,20 +71,20 @@ impl<R: Runtime> Resources<R> {
 }
 
 /// One lane of a call in progress.
-pub struct Queue<'a, R: Runtime> {
+pub struct CallScope<'a, R: Runtime> {
     resources: &'a mut Resources<R>,
     main: Stream,
-    lane: Lane,
+    lane: StreamRole,
     /// The index of the graph that the call is being captured into.
     graph: Option<usize>,
     pub(super) algorithm: u32,
     pub(super) overlapped: bool,
     /// The call has not reached its end: lanes may be unjoined.
     unfinished: bool,
-    forked: [bool; Lane::ALL.len()],
+    forked: [bool; StreamRole::ALL.len()],
 }
 
-impl<'a, R: Runtime> Queue<'a, R> {
+impl<'a, R: Runtime> CallScope<'a, R> {
     /// Starts a call, after all earlier ones unless it is being captured.
     ///
     /// # Safety
@@ -105,7 +105,7 @@ impl<'a, R: Runtime> Queue<'a, R> {
         // SAFETY: the caller vouches for the stream, which is being captured.
         let lifetime = capturing.then(|| unsafe { runtime.graph_lifetime(main) }).transpose()?;
         let graph = lifetime.map(|lifetime| resources.graph_index(lifetime));
-        let (lane, forked) = (Lane::Main, Default::default());
+        let (lane, forked) = (StreamRole::Main, Default::default());
         Ok(Self { resources, main, lane, graph, algorithm: 0, overlapped: false, unfinished: true, forked })
     }
 
@@ -122,16 +122,16 @@ impl<'a, R: Runtime> Queue<'a, R> {
     }
 
     /// The lane.
-    pub fn lane(&self) -> Lane {
+    pub fn lane(&self) -> StreamRole {
         self.lane
     }
 
     /// The lane's stream.
     pub fn stream(&self) -> Stream {
         match self.lane {
-            Lane::Main => self.main,
-            Lane::Side => self.resources.side.raw,
-            Lane::Comm => self.resources.comm.raw,
+            StreamRole::Main => self.main,
+            StreamRole::Side => self.resources.side.raw,
+            StreamRole::Comm => self.resources.comm.raw,
         }
     }
 
@@ -185,7 +185,7 @@ impl<'a, R: Runtime> Queue<'a, R> {
         Ok(block.ptr())
     }
 
-    pub(super) fn on(&mut self, lane: Lane) -> &mut Self {
+    pub(super) fn on(&mut self, lane: StreamRole) -> &mut Self {
         self.lane = lane;
         self
     }
@@ -211,7 +211,7 @@ impl<'a, R: Runtime> Queue<'a, R> {
     }
 
     /// Holds back `later` until the point that `earlier` has reached.
-    fn order(&mut self, earlier: Lane, later: Lane) -> Result<()> {
+    fn order(&mut self, earlier: StreamRole, later: StreamRole) -> Result<()> {
         let [from, to] = [earlier, later].map(|lane| self.on(lane).stream());
         self.resources.handover.record(from)?;
         self.forked[later as usize] = true;
@@ -220,9 +220,9 @@ impl<'a, R: Runtime> Queue<'a, R> {
 
     /// Joins the lanes of a call that failed half-way, so that the timeline covers what it queued.
     fn join_lanes(&mut self) -> Result<()> {
-        for lane in [Lane::Side, Lane::Comm] {
+        for lane in [StreamRole::Side, StreamRole::Comm] {
             if self.forked[lane as usize] {
-                self.order(lane, Lane::Main)?;
+                self.order(lane, StreamRole::Main)?;
             }
         }
         self.mark_end()
@@ -233,7 +233,7 @@ impl<'a, R: Runtime> Queue<'a, R> {
     }
 }
 
-impl<R: Runtime> Drop for Queue<'_, R> {
+impl<R: Runtime> Drop for CallScope<'_, R> {
     fn drop(&mut self) {
         if self.unfinished && self.join_lanes().is_err() && !self.is_capturing() {
             self.mark_stuck();
@@ -245,24 +245,29 @@ impl<R: Runtime> Drop for Queue<'_, R> {
 /// A call as the schedules see it.
 pub(super) struct Lanes<'a, 'b, V: Vendor> {
     pub vendor: &'a V,
-    pub queue: &'a mut Queue<'b, V::Runtime>,
+    pub queue: &'a mut CallScope<'b, V::Runtime>,
     /// What went wrong in `retain`, which cannot say so itself.
     pub deferred: Result<()>,
 }
 
 impl<V: Vendor> Primitives for Lanes<'_, '_, V> {
-    unsafe fn launch(&mut self, lane: Lane, kernel: &Kernel) -> Result<()> {
+    unsafe fn launch(&mut self, lane: StreamRole, kernel: &Kernel) -> Result<()> {
         self.deferred.clone()?;
         // SAFETY: the caller's promise.
         unsafe { self.vendor.launch(kernel, self.queue.on(lane)) }
     }
 
-    unsafe fn communicate(&mut self, lane: Lane, collective: &Collective, buffers: &Buffers) -> Result<()> {
-        if lane == Lane::Main && !self.vendor.can_communicate_on(self.queue.main) {
-            self.queue.order(Lane::Main, Lane::Comm)?;
+    unsafe fn communicate(
+        &mut self,
+        lane: StreamRole,
+        collective: &Collective,
+        buffers: &Buffers,
+    ) -> Result<()> {
+        if lane == StreamRole::Main && !self.vendor.can_communicate_on(self.queue.main) {
+            self.queue.order(StreamRole::Main, StreamRole::Comm)?;
             // SAFETY: the caller's promise, and the two events give it the same place in the main lane's order.
-            unsafe { self.communicate(Lane::Comm, collective, buffers)? };
-            return self.queue.order(Lane::Comm, Lane::Main);
+            unsafe { self.communicate(StreamRole::Comm, collective, buffers)? };
+            return self.queue.order(StreamRole::Comm, StreamRole::Main);
         }
         // SAFETY: the caller's promise.
         unsafe { self.vendor.communicate(collective, buffers, self.queue.on(lane).stream()) }
@@ -270,12 +275,12 @@ impl<V: Vendor> Primitives for Lanes<'_, '_, V> {
             .inspect_err(|_| self.queue.mark_stuck())
     }
 
-    fn record(&mut self, lane: Lane, event: usize) -> Result<()> {
+    fn record(&mut self, lane: StreamRole, event: usize) -> Result<()> {
         let stream = self.queue.on(lane).stream();
         self.queue.resources.events[event].record(stream)
     }
 
-    fn wait(&mut self, lane: Lane, event: usize) -> Result<()> {
+    fn wait(&mut self, lane: StreamRole, event: usize) -> Result<()> {
         let stream = self.queue.on(lane).stream();
         self.queue.forked[lane as usize] = true;
         self.queue.resources.events[event].hold_back(stream)

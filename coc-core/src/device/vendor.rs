@@ -5,10 +5,10 @@ use std::fmt;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 
-use super::Queue;
-use crate::schedule::{Buffers, Profile, Schedule};
+use super::CallScope;
+use crate::schedule::{BackendCaps, Buffers, Schedule};
 use crate::{
-    Collective, Device, Direction, Error, Group, Kernel, Lane, Link, Operands, Problem, Result, Stream,
+    Collective, Device, Direction, Error, Group, Kernel, Link, Operands, Problem, Result, Stream, StreamRole,
 };
 
 /// A vendor's event handle.
@@ -48,7 +48,7 @@ pub trait Runtime: Send + Sync + 'static {
     ) -> Result<()>;
 
     /// A stream for `lane` that no other stream implicitly waits for.
-    fn create_stream(&self, lane: Lane) -> Result<Stream>;
+    fn create_stream(&self, lane: StreamRole) -> Result<Stream>;
     /// Destroys a stream of `create_stream`.
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()>;
     /// Refuses an engine's stream that this runtime cannot use. It is asked when the stream changes, outside
@@ -89,7 +89,7 @@ pub trait Vendor: Sized + Send + Sync + 'static {
     type Fused: fmt::Display + Send + Sync;
 
     /// What the schedules may use. The same on all ranks.
-    fn profile(&self) -> Profile;
+    fn profile(&self) -> BackendCaps;
 
     /// The matmul algorithms that a tuner may try.
     fn algorithms(&self) -> u32 {
@@ -116,7 +116,7 @@ pub trait Vendor: Sized + Send + Sync + 'static {
         &self,
         plan: &Self::Fused,
         operands: &Operands,
-        queue: &mut Queue<Self::Runtime>,
+        queue: &mut CallScope<Self::Runtime>,
     ) -> Result<()>;
 
     /// Collective: prepares what `problem` needs beyond the schedules' workspace, events and groups, such
@@ -126,7 +126,7 @@ pub trait Vendor: Sized + Send + Sync + 'static {
         &self,
         problem: &Problem,
         schedules: &[Schedule],
-        queue: &mut Queue<Self::Runtime>,
+        queue: &mut CallScope<Self::Runtime>,
     ) -> Result<()>;
 
     /// Queues a kernel.
@@ -134,7 +134,7 @@ pub trait Vendor: Sized + Send + Sync + 'static {
     /// # Safety
     ///
     /// As for [`Primitives::launch`](crate::Primitives::launch).
-    unsafe fn launch(&self, kernel: &Kernel, queue: &mut Queue<Self::Runtime>) -> Result<()>;
+    unsafe fn launch(&self, kernel: &Kernel, queue: &mut CallScope<Self::Runtime>) -> Result<()>;
 
     /// Whether `communicate` can be given this stream of an engine's. If not, it gets one of the backend's,
     /// between two events.

@@ -1,6 +1,6 @@
 //! The local kernels that the plans and the layers are made of, each launched by itself.
 
-use coc_core::{Batch, Epilogue, Kernel, Matmul, Matrix, Softmax, Sum};
+use coc_core::{Batch, Epilogue, Gemm, Kernel, Matrix, Softmax, Sum};
 use coc_ops::__private::check_support;
 use coc_ops::{Activation, Context, DType, Reduction, Result};
 
@@ -9,7 +9,7 @@ use crate::reference::{activate, rms};
 use crate::{HostTensor, Staged, Tolerance};
 
 pub(super) const PRODUCTS: &[Listed] = &[
-    ("matmul kernel", |trial| products(trial, &|ctx, matmul| launch(ctx, &Kernel::Matmul(*matmul)))),
+    ("matmul kernel", |trial| products(trial, &|ctx, matmul| launch(ctx, &Kernel::Gemm(*matmul)))),
     ("the scale precedes rounding in the matmul kernel", scale_precedes_rounding),
 ];
 #[cfg(feature = "cuda")]
@@ -103,7 +103,7 @@ struct Product {
 }
 
 /// Runs a product to its end, as `launch` does.
-type Multiply<'a> = &'a dyn Fn(&Context, &Matmul) -> Result<()>;
+type Multiply<'a> = &'a dyn Fn(&Context, &Gemm) -> Result<()>;
 
 /// CUDA's own kernel, for products that cuBLASLt has no algorithm for.
 #[cfg(feature = "cuda")]
@@ -169,12 +169,12 @@ fn product(trial: &mut Trial, form: Product, multiply: Multiply) -> Result<()> {
     }
     let ((a_first, a_stride), (b_first, b_stride)) = (of_a.on(&a)?, of_b.on(&b)?);
     let (out, out_stride) = of_out.on(&output)?;
-    let matmul = Matmul {
+    let matmul = Gemm {
         a_transposed: transposed[0],
         scale,
         accumulate,
         batch: Batch { count, a_stride, b_stride, out_stride },
-        ..Matmul::new(a_first, b_first, transposed[1], out)
+        ..Gemm::new(a_first, b_first, transposed[1], out)
     };
     multiply(ctx, &matmul)?;
     trial.expect_values(format_args!("{form:?}"), &output.result(ctx)?, &expected, Tolerance::NONE);
@@ -186,8 +186,8 @@ fn scale_precedes_rounding(trial: &mut Trial) -> Result<()> {
     let (ctx, dtype) = (trial.ctx, trial.dtype);
     let operand = HostTensor::from_fn(dtype, (8, 64), |_, _| 32.0).upload(ctx)?;
     let output = Staged::output(ctx, dtype, (8, 8), 0)?;
-    let matmul = Matmul::new(operand.view().matrix(), operand.view().matrix(), true, output.view()?.matrix());
-    launch(ctx, &Kernel::Matmul(Matmul { scale: 0.125, ..matmul }))?;
+    let matmul = Gemm::new(operand.view().matrix(), operand.view().matrix(), true, output.view()?.matrix());
+    launch(ctx, &Kernel::Gemm(Gemm { scale: 0.125, ..matmul }))?;
     trial.expect_values("the scores", &output.result(ctx)?, &[8192.0; 64], Tolerance::NONE);
     Ok(())
 }

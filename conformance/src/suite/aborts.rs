@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{mem, thread};
 
-use coc_core::queue::poll_for;
+use coc_core::wait::poll_for;
 use coc_ops::{Backend, Context, Error, ErrorKind, Result, row_block};
 
 use super::{Listed, Trial, joined};
