@@ -8,12 +8,10 @@ use coc_core::limits::{MAX_THREADS, MAX_TIMEOUT};
 use coc_core::{Link, Settings};
 
 use crate::context::{Accounts, Mode};
-use crate::domain::Placement;
-use crate::mock::MockRank;
+use crate::domain::{DEFAULT_TIMEOUT, Placement};
+use crate::mock::rank::MockRank;
 use crate::tuning::{Machine, Tuned};
 use crate::{Backend, Context, Domain, Error, Reduction, Result};
-
-pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Makes a [`Context`]. Start with [`Context::builder`].
 #[derive(Clone, Debug)]

@@ -20,45 +20,14 @@
 //! # Ok::<(), coc_ops::Error>(())
 //! ```
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+pub(crate) mod rank;
+
+use std::sync::Arc;
 use std::thread;
-use std::time::Duration;
 
-use coc_core::Call;
-
-use crate::{Backend, Context, ContextBuilder, DType, Domain, Error, ErrorKind, Op, Result, TensorView};
-
-/// What happens to a rank as it enters a call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Fault {
-    /// It is this late. Past the timeout, that is an error on every rank.
-    Delay(Duration),
-    /// It drops out of the domain, as if its process had been killed.
-    Drop,
-    /// Its call fails, as if its device had.
-    Fail,
-}
-
-/// A call that a rank made. Shapes are `[rows, columns]`, as stored.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct RecordedCall {
-    /// The operation.
-    pub op: Op,
-    /// Whether the call only reserved or tuned for it.
-    pub preparing: bool,
-    /// The dtype of its input, or else of its output.
-    pub dtype: Option<DType>,
-    /// The input's shape, if the op has one.
-    pub input: Option<[usize; 2]>,
-    /// The weight's shape, if the op has one.
-    pub weight: Option<[usize; 2]>,
-    /// The output's shape, if the op has one.
-    pub output: Option<[usize; 2]>,
-    /// How it failed, if it did.
-    pub error: Option<ErrorKind>,
-}
+use crate::{Backend, Context, ContextBuilder, Domain, Error, Result};
+pub use rank::{Fault, RecordedCall};
+use rank::{MockRank, Record};
 
 /// A set of mocked ranks. Their record outlives their contexts, and any failure.
 #[derive(Clone, Debug)]
@@ -66,7 +35,7 @@ pub struct MockDomains {
     size: usize,
     builder: ContextBuilder,
     faults: Vec<(usize, usize, Fault)>,
-    calls: Arc<Mutex<Vec<(usize, RecordedCall)>>>,
+    calls: Record,
 }
 
 impl MockDomains {
@@ -98,9 +67,9 @@ impl MockDomains {
             )));
         }
         let mut domains = Domain::threads(self.size)?;
-        self.record().clear();
+        self.calls.lock().clear();
         for (rank, domain) in domains.iter_mut().enumerate() {
-            domain.mock = Some(MockRank { rank, entered: Arc::default(), set: Arc::new(self.clone()) });
+            domain.mock = Some(MockRank::new(rank, &self.faults, self.calls.clone()));
         }
         Ok(domains)
     }
@@ -128,54 +97,6 @@ impl MockDomains {
 
     /// The calls that `rank` has made, in order, on its context and on those split from it.
     pub fn calls(&self, rank: usize) -> Vec<RecordedCall> {
-        self.record().iter().filter(|(by, _)| *by == rank).map(|(_, call)| call.clone()).collect()
-    }
-
-    fn record(&self) -> MutexGuard<'_, Vec<(usize, RecordedCall)>> {
-        self.calls.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-/// A context's tie to its mock.
-#[derive(Clone)]
-pub(crate) struct MockRank {
-    rank: usize,
-    entered: Arc<std::sync::atomic::AtomicUsize>,
-    set: Arc<MockDomains>,
-}
-
-impl MockRank {
-    /// Records `call`, and runs `body` with the fault that is due, after any delay.
-    pub fn observe<T>(&self, call: &Call, body: impl FnOnce(Option<Fault>) -> Result<T>) -> Result<T> {
-        let shape = |view: Option<TensorView>| view.map(|view| [view.rows(), view.cols()]);
-        let recorded = RecordedCall {
-            op: call.op,
-            preparing: call.preparing,
-            dtype: call.input.or(call.output).map(|view| view.dtype()),
-            input: shape(call.input),
-            weight: shape(call.linear.map(|linear| linear.parts().0)),
-            output: shape(call.output),
-            error: None,
-        };
-        let position = {
-            let mut record = self.set.record();
-            record.push((self.rank, recorded));
-            record.len() - 1
-        };
-        let index = self.entered.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        let mut fatal = None;
-        for &(_, _, fault) in
-            self.set.faults.iter().filter(|(rank, call, _)| (*rank, *call) == (self.rank, index))
-        {
-            match fault {
-                Fault::Delay(delay) => thread::sleep(delay),
-                _ => fatal = Some(fault),
-            }
-        }
-        body(fatal).inspect_err(|error| {
-            if let Some((_, recorded)) = self.set.record().get_mut(position) {
-                recorded.error = Some(error.kind());
-            }
-        })
+        self.calls.lock().iter().filter(|(by, _)| *by == rank).map(|(_, call)| call.clone()).collect()
     }
 }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 
 use super::turns::{Comparison, digest};
 use super::{Context, Planning, Shared};
-use crate::mock::Fault;
+use crate::mock::rank::Fault;
 use crate::{Device, Error, ErrorKind, Op, Result};
 
 /// Enough for eight linears at every M up to 8192. A full cache starts again.

@@ -28,7 +28,7 @@ use coc_core::device::Reported;
 use coc_core::{BorrowedWorkspace, Call, Link, Owner, PlanConfig, RankInfo, Signature};
 
 use crate::flops::FlopCounter;
-use crate::mock::MockRank;
+use crate::mock::rank::MockRank;
 use crate::tuning::Tuned;
 use crate::{Backend, ContextBuilder, Device, Error, ErrorKind, Flops, Op, Reduction, Result, Stream};
 pub use custom::Queue;

@@ -14,11 +14,12 @@ use coc_core::Link;
 use coc_core::limits::{MAX_NAME_BYTES, MAX_RANKS};
 use coc_cpu_backend::{AllGather, Joined, Kin, SharedLink, Ticket, name_in_job};
 
-use crate::builder::DEFAULT_TIMEOUT;
-use crate::mock::MockRank;
+use crate::mock::rank::MockRank;
 use crate::{Error, Result};
 use cores::Cores;
 use launcher::{ENVIRONMENT, Route};
+
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// One rank's ticket to a group of ranks. Nothing is contacted until a context
 /// [joins](crate::ContextBuilder::join) it. A process can hold any number of domains.
