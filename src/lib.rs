@@ -63,9 +63,10 @@ pub mod __private {
     pub use crate::context::check_support;
     pub use crate::deferred::Deferred;
     pub use coc_core::{Stopwatch, interrupt, limits};
-    pub use coc_cpu_backend::{available_memory, random_token};
+    pub use coc_cpu_backend::available_memory;
     #[cfg(feature = "cuda")]
     pub use coc_cuda_backend::{EngineStream, FallbackMatmul, Graph};
+    pub use coc_link::random_token;
 
     /// The target triple of this build.
     pub const TARGET: &str = env!("COC_BUILD_TARGET");

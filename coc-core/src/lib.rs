@@ -25,6 +25,7 @@ mod primitives;
 mod problem;
 pub mod schedule;
 mod signature;
+mod tensor_path;
 mod view;
 pub mod wait;
 
@@ -45,5 +46,6 @@ pub use op::{Op, Reduction};
 pub use primitives::{Collective, Message, Primitives, StreamRole};
 pub use problem::{Call, Packed, Problem, RankInfo};
 pub use signature::{Signature, Verdict};
+pub use tensor_path::{SharedStages, Stage, StageStep, TensorPath, TransferBuffer};
 pub use view::{TensorView, TensorViewMut};
 pub use wait::{Deadline, Stopwatch};

@@ -1,22 +1,21 @@
 //! The control channel between the ranks of a domain.
 
-use std::any::Any;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, ErrorKind, Op, Result, Signature};
+use crate::{Error, ErrorKind, Op, Result, Signature, TensorPath};
 
-/// Carries set-up data, call signatures and news of failure; never tensors.
+/// Carries set-up data, call signatures and news of failure.
 ///
 /// The collective methods are called by one thread at a time, in the same order on all ranks. Each
 /// gives up after the timeout, and a failure of one closes the link. The methods from `is_confirmed`
 /// on may be called from any thread at any time, and do not block.
 ///
 /// Dropping the link leaves the domain. That is a failure only for ranks that make a further call.
-pub trait Link: Any + Send + Sync {
+pub trait Link: Send + Sync {
     /// This rank.
     fn rank(&self) -> usize;
 
@@ -45,6 +44,9 @@ pub trait Link: Any + Send + Sync {
     /// Collective: a link among `members`, which holds this rank, in their order. Every rank of
     /// this link is a member of exactly one new link.
     fn split(&self, members: &[usize]) -> Result<Arc<dyn Link>>;
+
+    /// How tensors in host memory can reach the peers, if they can.
+    fn tensor_path(self: Arc<Self>) -> Option<TensorPath>;
 
     /// Notes that this rank starts its next collective call, so that late ranks can be named. It
     /// neither waits nor allocates.

@@ -1,22 +1,23 @@
 //! The CPU backend. Its calls have ended when they return.
 
-use std::any::Any;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use coc_core::schedule::{BackendCaps, Schedule};
 use coc_core::{
     Allocation, Backend, BackendInfo, Device, Direction, Error, Kernel, Link, Matrix, Operands, Owner, Plan,
-    PlanConfig, Problem, Result, Settings, Strategy, Stream,
+    PlanConfig, Problem, Result, Settings, SharedStages, Strategy, Stream, TensorPath,
 };
+use parking_lot::Mutex;
 
+use crate::Compute;
 use crate::composed::{Host, Transport};
 use crate::fused::{TILE_BYTES, Tiling};
 use crate::memory::HostMemory;
-use crate::{Compute, SharedLink};
+use crate::transport::{MpiTransport, ShmTransport};
 
 /// The ranks' cores do the copying, so nothing is gained by overlap; chunks only bound the workspace.
-const PROFILE: BackendCaps = BackendCaps {
+const CAPS: BackendCaps = BackendCaps {
     native_world: false,
     native_groups: false,
     always_exact: true,
@@ -42,77 +43,64 @@ pub fn info() -> Result<BackendInfo> {
 
 /// The backend for this rank of `link`.
 pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>> {
-    let shared = (link.clone() as Arc<dyn Any + Send + Sync>).downcast::<SharedLink>().ok();
-    let transport = match &shared {
-        Some(shared) => shared.clone(),
-        None => between_hosts(link.clone())?,
+    let (transport, stages): (Box<dyn Transport>, _) = match link.clone().tensor_path() {
+        Some(TensorPath::SharedMemory(stages)) => {
+            (Box::new(ShmTransport::new(stages.clone(), link.rank(), link.size())), Some(stages))
+        }
+        Some(TensorPath::Mpi(buffer)) => (Box::new(MpiTransport::new(link.clone(), buffer)), None),
+        None => {
+            return Err(Error::unsupported(
+                "the CPU backend reaches ranks on other hosts only through MPI: build with `--features mpi`, and \
+                 start the ranks with mpirun or srun, without COC_RENDEZVOUS_DIR",
+            ));
+        }
     };
-    let state = State { compute: Compute::new(settings.threads)?, workspace: HostMemory::new(0)? };
-    Ok(Box::new(Cpu(Arc::new(Rank {
-        link,
-        transport,
-        shared,
-        profile: PROFILE,
-        settings: settings.clone(),
-        state: Mutex::new(state),
-    }))))
+    let state =
+        Mutex::new(CpuState { compute: Compute::new(settings.threads)?, workspace: HostMemory::new(0)? });
+    Ok(Box::new(Cpu(Arc::new(CpuShared { link, transport, stages, settings: settings.clone(), state }))))
 }
 
-#[cfg_attr(not(feature = "mpi"), expect(unused_variables))]
-fn between_hosts(link: Arc<dyn Any + Send + Sync>) -> Result<Arc<dyn Transport>> {
-    #[cfg(feature = "mpi")]
-    if let Ok(link) = link.downcast() {
-        return Ok(Arc::new(crate::mpi::MpiTransport::new(link)));
-    }
-    Err(Error::unsupported(
-        "the CPU backend reaches ranks on other hosts only through MPI: build with `--features mpi`, and \
-         start the ranks with mpirun or srun, without COC_RENDEZVOUS_DIR",
-    ))
-}
-
-struct Cpu(Arc<Rank>);
+struct Cpu(Arc<CpuShared>);
 
 /// What the backend and its plans share.
-struct Rank {
+struct CpuShared {
     link: Arc<dyn Link>,
-    transport: Arc<dyn Transport>,
+    transport: Box<dyn Transport>,
     /// Present where the fused plans can run.
-    shared: Option<Arc<SharedLink>>,
-    profile: BackendCaps,
+    stages: Option<Arc<dyn SharedStages>>,
     settings: Settings,
-    state: Mutex<State>,
+    state: Mutex<CpuState>,
 }
 
-struct State {
+struct CpuState {
     compute: Compute,
     workspace: HostMemory,
 }
 
 struct CpuPlan {
-    rank: Arc<Rank>,
-    steps: Steps,
+    shared: Arc<CpuShared>,
+    steps: CpuSteps,
 }
 
-enum Steps {
-    Fused(Tiling, Arc<SharedLink>),
+enum CpuSteps {
+    Fused(Tiling, Arc<dyn SharedStages>),
     Composed(Schedule),
 }
 
-impl Rank {
-    /// A panic in the caller's kernel leaves nothing here half-changed.
-    fn state(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn tiling(&self, problem: &Problem, choice: Option<PlanConfig>) -> Option<(Tiling, Arc<SharedLink>)> {
-        let choice = choice.unwrap_or(Strategy::Fused.into());
-        let shared = self.shared.as_ref().filter(|_| choice.strategy == Strategy::Fused)?;
-        Some((Tiling::new(problem, shared.slot_bytes(), choice.algorithm)?, shared.clone()))
+impl CpuShared {
+    fn tiling(
+        &self,
+        problem: &Problem,
+        config: Option<PlanConfig>,
+    ) -> Option<(Tiling, Arc<dyn SharedStages>)> {
+        let config = config.unwrap_or(Strategy::Fused.into());
+        let stages = self.stages.as_ref().filter(|_| config.strategy == Strategy::Fused)?;
+        Some((Tiling::new(problem, stages.slot_bytes(), config.algorithm)?, stages.clone()))
     }
 
     /// It never shrinks, so every plan made so far still fits.
     fn grow_workspace(&self, bytes: usize) -> Result<()> {
-        let workspace = &mut self.state().workspace;
+        let workspace = &mut self.state.lock().workspace;
         if workspace.len() < bytes {
             *workspace = HostMemory::new(bytes)?;
         }
@@ -143,39 +131,36 @@ impl Backend for Cpu {
 
     unsafe fn launch(&self, kernel: &Kernel, _: &[Option<&Owner>], _: Option<Stream>) -> Result<()> {
         // SAFETY: the caller vouches for the operands.
-        unsafe { self.0.state().compute.run(kernel) };
+        unsafe { self.0.state.lock().compute.run(kernel) };
         Ok(())
     }
 
-    fn plan(&self, problem: &Problem, choice: Option<PlanConfig>) -> Result<Box<dyn Plan>> {
-        let rank = self.0.clone();
-        let steps = rank
-            .tiling(problem, choice)
-            .map(|(tiling, link)| Steps::Fused(tiling, link))
+    fn plan(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<Box<dyn Plan>> {
+        let shared = self.0.clone();
+        let steps = shared
+            .tiling(problem, config)
+            .map(|(tiling, stages)| CpuSteps::Fused(tiling, stages))
             .unwrap_or_else(|| {
-                Steps::Composed(Schedule::new(problem, &rank.profile, choice.map(|choice| choice.strategy)))
+                CpuSteps::Composed(Schedule::new(problem, &CAPS, config.map(|config| config.strategy)))
             });
-        if let Steps::Composed(schedule) = &steps {
-            rank.grow_workspace(schedule.workspace_bytes())?;
+        if let CpuSteps::Composed(schedule) = &steps {
+            shared.grow_workspace(schedule.workspace_bytes())?;
         }
-        Ok(Box::new(CpuPlan { rank, steps }))
+        Ok(Box::new(CpuPlan { shared, steps }))
     }
 
     fn choices(&self, problem: &Problem) -> Vec<PlanConfig> {
         let mut fused: Vec<_> = (0..TILE_BYTES.len() as u32)
             .map(|algorithm| PlanConfig { strategy: Strategy::Fused, algorithm })
             .collect();
-        fused.retain(|&choice| self.0.tiling(problem, Some(choice)).is_some());
+        fused.retain(|&config| self.0.tiling(problem, Some(config)).is_some());
         // Small problems are one tile at any size.
-        fused.dedup_by_key(|&mut choice| self.0.tiling(problem, Some(choice)).map(|(tiling, _)| tiling));
-        fused
-            .into_iter()
-            .chain(self.0.profile.strategies(problem).into_iter().map(PlanConfig::from))
-            .collect()
+        fused.dedup_by_key(|&mut config| self.0.tiling(problem, Some(config)).map(|(tiling, _)| tiling));
+        fused.into_iter().chain(CAPS.strategies(problem).into_iter().map(PlanConfig::from)).collect()
     }
 
-    fn reserve(&self, problem: &Problem, choice: Option<PlanConfig>) -> Result<()> {
-        let schedules = self.0.profile.largest_schedules(problem, choice.map(|choice| choice.strategy));
+    fn reserve(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()> {
+        let schedules = CAPS.largest_schedules(problem, config.map(|config| config.strategy));
         self.0.grow_workspace(schedules.iter().map(Schedule::workspace_bytes).max().unwrap_or(0))
     }
 
@@ -196,12 +181,12 @@ impl Backend for Cpu {
 
 impl Plan for CpuPlan {
     unsafe fn enqueue(&self, operands: &mut Operands, _: Option<Stream>) -> Result<()> {
-        let State { compute, workspace } = &mut *self.rank.state();
+        let CpuState { compute, workspace } = &mut *self.shared.state.lock();
         match &self.steps {
             // SAFETY: the caller vouches for the operands, and has compared the ranks' calls.
-            Steps::Fused(tiling, link) => unsafe { tiling.run(link, compute, operands) },
-            Steps::Composed(schedule) => {
-                let mut host = Host::new(compute, &*self.rank.transport);
+            CpuSteps::Fused(tiling, stages) => unsafe { tiling.run(&**stages, compute, operands) },
+            CpuSteps::Composed(schedule) => {
+                let mut host = Host::new(compute, &*self.shared.transport);
                 // SAFETY: as above; the workspace was grown for this plan, and its lock is held.
                 unsafe { schedule.run(&mut host, operands, workspace.ptr())? };
                 host.settle()
@@ -213,8 +198,8 @@ impl Plan for CpuPlan {
 impl fmt::Display for CpuPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.steps {
-            Steps::Fused(tiling, _) => tiling.fmt(f),
-            Steps::Composed(schedule) => schedule.fmt(f),
+            CpuSteps::Fused(tiling, _) => tiling.fmt(f),
+            CpuSteps::Composed(schedule) => schedule.fmt(f),
         }
     }
 }

@@ -4,11 +4,11 @@ use std::fmt;
 use std::ops::Range;
 
 use coc_core::{
-    DType, Epilogue, Gemm, Kernel, Link, Matrix, Op, Operands, Problem, Result, Sum, WeightLayout, row_block,
+    DType, Epilogue, Gemm, Kernel, Matrix, Op, Operands, Problem, Result, SharedStages, Stage, StageStep,
+    Sum, WeightLayout, row_block,
 };
 
 use crate::Compute;
-use crate::shared::{Rounds, SharedLink, Stage, Step};
 
 /// A rank's bytes in a tile, by the tuner's algorithm number. Smaller tiles stay in cache between
 /// the matmul and the sum; larger ones read the operands fewer times.
@@ -65,7 +65,12 @@ impl Tiling {
     /// # Safety
     ///
     /// `operands` must be valid for the problem, and all ranks be running this same tiling.
-    pub unsafe fn run(&self, link: &SharedLink, compute: &mut Compute, operands: &Operands) -> Result<()> {
+    pub unsafe fn run(
+        &self,
+        stages: &dyn SharedStages,
+        compute: &mut Compute,
+        operands: &Operands,
+    ) -> Result<()> {
         let mut launch = |kernel: Kernel| {
             kernel.without_empty_extents(|kernel| {
                 // SAFETY: each kernel keeps to the operands and to a tile of a stage, which the
@@ -74,13 +79,10 @@ impl Tiling {
                 Ok(())
             })
         };
-        link.session()?.run_ahead(self.row_tiles * self.col_tiles, |step, tile, round| {
-            let stage = link.stage(round);
-            match step {
-                Step::Fill => launch(self.fill(tile, &stage, link.rank(), operands)),
-                Step::Drain => {
-                    self.drain(tile, &stage, operands).into_iter().flatten().try_for_each(&mut launch)
-                }
+        stages.run_pipelined(self.row_tiles * self.col_tiles, &mut |step, tile, stage| match step {
+            StageStep::Fill => launch(self.fill(tile, &stage, self.problem.place().rank, operands)),
+            StageStep::Drain => {
+                self.drain(tile, &stage, operands).into_iter().flatten().try_for_each(&mut launch)
             }
         })
     }

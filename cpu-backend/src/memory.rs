@@ -31,7 +31,7 @@ impl HostMemory {
                 ErrorKind::OutOfMemory,
                 format!("{bytes} bytes of memory are needed, but only {free} are available"),
             )),
-            _ if bytes < HUGE_PAGE => Self::sparse(bytes),
+            _ if bytes < HUGE_PAGE => Self::aligned(bytes, Schedule::ALIGNMENT),
             _ => Self::aligned(bytes, HUGE_PAGE).inspect(Self::ask_for_huge_pages),
         }
     }
@@ -44,11 +44,6 @@ impl HostMemory {
             let whole_pages = self.len() / HUGE_PAGE * HUGE_PAGE;
             rustix::mm::madvise(self.ptr().cast(), whole_pages, rustix::mm::Advice::LinuxHugepage)
         };
-    }
-
-    /// Memory of which little may ever be touched.
-    pub fn sparse(bytes: usize) -> Result<Self> {
-        Self::aligned(bytes, Schedule::ALIGNMENT)
     }
 
     fn aligned(bytes: usize, alignment: usize) -> Result<Self> {

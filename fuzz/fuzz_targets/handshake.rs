@@ -9,8 +9,8 @@ use std::sync::LazyLock;
 use std::thread;
 use std::time::Duration;
 
-use coc_cpu_backend::fuzzing::{segment_bytes, socket_name};
-use coc_cpu_backend::{SharedLink, random_token};
+use coc_link::fuzzing::{segment_bytes, socket_name};
+use coc_link::{ShmLink, random_token};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
 
@@ -39,7 +39,7 @@ fn send(socket: &OwnedFd, kind: u8, rest: &[u8]) {
     let packet = match kind & 15 {
         15 => rest.to_vec(),
         8.. => {
-            [&b"coc-ops\0\0"[..], &word(0), &word(1), coc_cpu_backend::fuzzing::VERSION.as_bytes()].concat()
+            [&b"coc-ops\0\0"[..], &word(0), &word(1), coc_link::fuzzing::VERSION.as_bytes()].concat()
         }
         kind => [&b"coc-ops\0"[..], &[kind], rest].concat(),
     };
@@ -59,7 +59,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         net::bind(listener, &address).unwrap();
         net::listen(listener, 8).unwrap();
     });
-    let real = thread::spawn(move || drop(SharedLink::meet(&NAME, rank, size, TIMEOUT)));
+    let real = thread::spawn(move || drop(ShmLink::meet(&NAME, rank, size, TIMEOUT)));
     let connect = || loop {
         let peer = match &listener {
             Some(listener) => net::accept_with(listener, net::SocketFlags::NONBLOCK).ok(),

@@ -2,4 +2,4 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coc_cpu_backend::fuzzing::read_messages(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| coc_link::fuzzing::read_messages(bytes));

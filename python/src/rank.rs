@@ -143,7 +143,7 @@ impl Rank {
         job: &str,
         options: &Options,
     ) -> PyResult<Self> {
-        let domain = Domain::among_namesakes(name, count("rank", rank)?, count("size", size)?, process, job);
+        let domain = Domain::on_host_in_job(name, count("rank", rank)?, count("size", size)?, process, job);
         Self::new(domain, options, None)
     }
 

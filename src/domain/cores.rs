@@ -5,7 +5,7 @@ use std::thread;
 use coc_core::Link;
 #[cfg(target_os = "linux")]
 use coc_cpu_backend::affinity::{cores_of_process, cpu_quota, given_cores};
-use coc_cpu_backend::this_machine;
+use coc_link::this_machine;
 
 use crate::Result;
 

@@ -1,7 +1,6 @@
 //! Groups of ranks, and the ways in which they meet.
 
 mod cores;
-mod launcher;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
@@ -12,12 +11,11 @@ use std::time::Duration;
 
 use coc_core::Link;
 use coc_core::limits::{MAX_NAME_BYTES, MAX_RANKS};
-use coc_cpu_backend::{AllGather, Joined, Kin, SharedLink, Ticket, name_in_job};
+use coc_link::{AllGather, Bootstrap, ENVIRONMENT, JoinParams, Joined, Kin, ShmLink, name_in_job};
 
 use crate::mock::rank::MockRank;
 use crate::{Error, Result};
 use cores::Cores;
-use launcher::{ENVIRONMENT, Route};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -55,7 +53,7 @@ impl Placement {
 }
 
 enum Way {
-    Threads(SharedLink),
+    Threads(ShmLink),
     Host {
         job: String,
     },
@@ -82,7 +80,7 @@ impl Domain {
     /// The domains of `size` ranks in this process, by rank. Each must be joined on its own thread.
     pub fn threads(size: usize) -> Result<Vec<Self>> {
         check_rank(0, size)?;
-        let links = SharedLink::for_threads(size, DEFAULT_TIMEOUT)?.into_iter().enumerate();
+        let links = ShmLink::for_threads(size, DEFAULT_TIMEOUT)?.into_iter().enumerate();
         links.map(|(rank, link)| Self::new(rank, size, Way::Threads(link))).collect()
     }
 
@@ -107,7 +105,7 @@ impl Domain {
     /// is this one's number in the job and the job's size, in place of the launcher's. `job` serves if the
     /// environment has no job id.
     #[doc(hidden)]
-    pub fn among_namesakes(
+    pub fn on_host_in_job(
         name: &str,
         rank: usize,
         size: usize,
@@ -154,9 +152,9 @@ impl Domain {
     pub fn from_launcher() -> Result<Option<Self>> {
         let Some(launch) = ENVIRONMENT.launch()? else { return Ok(None) };
         let way = match launch.route {
-            Route::Host => Way::Host { job: ENVIRONMENT.local_job_id() },
-            Route::Folder(folder) => Way::Folder { folder, job: ENVIRONMENT.job_id() },
-            Route::Mpi { forced } => Way::Mpi { forced },
+            Bootstrap::Host => Way::Host { job: ENVIRONMENT.local_job_id() },
+            Bootstrap::Folder(folder) => Way::Folder { folder, job: ENVIRONMENT.job_id() },
+            Bootstrap::Mpi { forced } => Way::Mpi { forced },
         };
         let domain = Self::new(launch.rank, launch.size, way)?;
         Ok(Some(Self { local_rank: launch.local_rank, local_size: launch.local_size, ..domain }))
@@ -197,7 +195,7 @@ impl Domain {
     /// Collective: meets the other ranks.
     pub(crate) fn connect(self, timeout: Duration) -> Result<(Arc<dyn Link>, Placement)> {
         let Self { rank, size, name, .. } = self;
-        let ticket = |job: &str| Ticket { name: name_in_job(job, &name), rank, size, timeout };
+        let ticket = |job: &str| JoinParams { name: name_in_job(job, &name), rank, size, timeout };
         let on_one_host = |link| Joined { link: Arc::new(link), local_rank: rank, local_size: size };
         let is_process = !matches!(self.way, Way::Threads(_));
         let (launched_rank, launched_size) = ENVIRONMENT.place_on_host()?;
@@ -206,7 +204,7 @@ impl Domain {
                 link.set_timeout(timeout);
                 on_one_host(link)
             }
-            Way::Host { job } => on_one_host(SharedLink::meet(&ticket(&job).name, rank, size, timeout)?),
+            Way::Host { job } => on_one_host(ShmLink::meet(&ticket(&job).name, rank, size, timeout)?),
             Way::AllGather { all_gather, folder } => {
                 let all_gather = all_gather.into_inner().unwrap_or_else(PoisonError::into_inner);
                 ticket("").join_by_all_gather(all_gather, folder)?
@@ -220,7 +218,7 @@ impl Domain {
             }
             Way::Mpi { forced } => ticket("").join_by_mpi(forced)?,
             Way::Namesake { process, job } => {
-                on_one_host(SharedLink::meet_in_job(&ticket(&job).name, rank, size, process, timeout)?)
+                on_one_host(ShmLink::meet_in_job(&ticket(&job).name, rank, size, process, timeout)?)
             }
         };
         // Each group of a job numbers its ranks from 0, but they must not all take device 0. If the launcher

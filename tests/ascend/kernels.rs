@@ -6,7 +6,8 @@ use coc_core::{
     Activation, Backend, Batch, DType, Direction, Epilogue, Gemm, Kernel, Matrix, Reduction, Settings,
     Softmax, Sum,
 };
-use coc_cpu_backend::{Compute, SharedLink};
+use coc_cpu_backend::Compute;
+use coc_link::ShmLink;
 use coc_ops::{bf16, f16};
 use fastrand::Rng;
 
@@ -139,7 +140,7 @@ fn compare(backend: &dyn Backend, rng: &mut Rng) {
 }
 
 fn open() -> Box<dyn Backend> {
-    let link = Arc::new(SharedLink::for_threads(1, std::time::Duration::from_secs(60)).unwrap().remove(0));
+    let link = Arc::new(ShmLink::for_threads(1, std::time::Duration::from_secs(60)).unwrap().remove(0));
     let settings = Settings {
         device: None,
         local_rank: 0,

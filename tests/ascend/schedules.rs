@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coc_core::{Backend, Call, Link, PlanConfig, Problem, RankInfo, Settings, Strategy};
-use coc_cpu_backend::SharedLink;
+use coc_link::ShmLink;
 use coc_ops::{Context, ErrorKind, Op, Reduction, Stream};
 
 use crate::case::{COMMUNICATING, Case, Tensors};
@@ -13,8 +13,8 @@ use crate::harness::{assert_fails, assert_is_freed, count, engine_stream, scene}
 /// A bare backend beside the context that holds the tensors.
 fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, RankInfo) {
     let (rank, size) = (ctx.rank(), ctx.size());
-    let name = ctx.all_gather_bytes(coc_cpu_backend::random_token().as_bytes()).unwrap().remove(0);
-    let link = SharedLink::meet(str::from_utf8(&name).unwrap(), rank, size, Duration::from_secs(60)).unwrap();
+    let name = ctx.all_gather_bytes(coc_link::random_token().as_bytes()).unwrap().remove(0);
+    let link = ShmLink::meet(str::from_utf8(&name).unwrap(), rank, size, Duration::from_secs(60)).unwrap();
     let settings = Settings {
         device: None,
         local_rank: rank,

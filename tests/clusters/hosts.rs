@@ -4,7 +4,7 @@ use std::env;
 use std::time::Duration;
 
 use coc_core::{Link, Op};
-use coc_cpu_backend::Ticket;
+use coc_link::JoinParams;
 use coc_ops::{Domain, Result};
 
 use crate::job::{Job, NEVER, Process, checked_sum, join, join_domain, say, setting};
@@ -14,9 +14,9 @@ fn start_apart(job: &Job, rank: usize, size: usize, in_folder: bool) -> Process 
     Process::start(command.envs(in_folder.then_some(("COC_RENDEZVOUS_DIR", job.folder()))))
 }
 
-fn ticket() -> Ticket {
+fn ticket() -> JoinParams {
     let (rank, size) = (setting("RANK").unwrap(), setting("WORLD_SIZE").unwrap());
-    Ticket { name: String::new(), rank, size, timeout: NEVER }
+    JoinParams { name: String::new(), rank, size, timeout: NEVER }
 }
 
 /// Waits as a device's backend does for work that needs all ranks.

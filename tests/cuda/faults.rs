@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use coc_core::{Epilogue, Kernel, Link, Sum};
-use coc_cpu_backend::SharedLink;
+use coc_link::ShmLink;
 use coc_ops::{Backend, DType, Domain, ErrorKind, Linear, Op, Reduction};
 
 use crate::job::Job;
@@ -123,7 +123,7 @@ fn a_device_that_never_finishes_is_a_timeout() {
 #[test]
 fn the_link_is_not_leaked_with_stuck_work() {
     in_own_process(&[], || {
-        in_threads(SharedLink::for_threads(2, Duration::from_secs(4)).unwrap(), |link| {
+        in_threads(ShmLink::for_threads(2, Duration::from_secs(4)).unwrap(), |link| {
             let (rank, link) = (link.rank(), Arc::new(link));
             let backend = coc_cuda_backend::open(link.clone(), &settings(rank, Reduction::Fast)).unwrap();
             let tensor = alone(cuda().device(rank)).unwrap().zeros(DType::F32, &[8]).unwrap();

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use coc_core::{Link, Settings};
-use coc_cpu_backend::SharedLink;
+use coc_link::ShmLink;
 use coc_ops::__private::EngineStream;
 use coc_ops::{Backend, Context, ContextBuilder, Domain, Reduction, Result};
 use libloading::Library;
@@ -144,7 +144,7 @@ pub fn backends<T: Send>(
     reduction: Reduction,
     rank_main: impl Fn(usize, &dyn coc_core::Backend, &Context) -> T + Sync,
 ) -> Vec<T> {
-    let run = |link: SharedLink| {
+    let run = |link: ShmLink| {
         let rank = link.rank();
         let open = if kind == Backend::Cuda { coc_cuda_backend::open } else { coc_cpu_backend::open };
         let backend = open(Arc::new(link), &settings(rank, reduction)).unwrap();
@@ -155,7 +155,7 @@ pub fn backends<T: Send>(
             &alone(if kind == Backend::Cuda { builder.device(rank) } else { builder }).unwrap(),
         )
     };
-    in_threads(SharedLink::for_threads(size, Duration::from_secs(60)).unwrap(), run)
+    in_threads(ShmLink::for_threads(size, Duration::from_secs(60)).unwrap(), run)
 }
 
 pub fn settings(local_rank: usize, reduction: Reduction) -> Settings {

@@ -41,7 +41,7 @@ fn a_child_forked_during_a_join_does_not_keep_the_name() {
         (0..2).try_for_each(|number| {
             let process = setting("JOB_SIZE").map(|size| (rank, size));
             checked_sum(
-                &join_domain(Domain::among_namesakes("tp", rank, 2, process, "")?, timeout)?,
+                &join_domain(Domain::on_host_in_job("tp", rank, 2, process, "")?, timeout)?,
                 number,
                 4,
             )
@@ -82,14 +82,13 @@ fn a_job_that_is_stopped_while_it_joins_goes_on() {
         pause();
         let (rank, process) = (setting("RANK").unwrap(), setting("JOB_SIZE"));
         let domain = match process {
-            Some(size) => Domain::among_namesakes("tp", rank, 3, Some((rank, size)), "")?,
+            Some(size) => Domain::on_host_in_job("tp", rank, 3, Some((rank, size)), "")?,
             None => Domain::from_env()?,
         };
         checked_sum(&join_domain(domain, TIMEOUT)?, 1, 4)
     };
-    let among_namesakes =
-        |job: &Job, rank, size| Process::start(job.command(rank, size).env("JOB_SIZE", "6"));
-    let mut jobs = [WAYS[0], WAYS[1], among_namesakes].map(|start| {
+    let on_host_in_job = |job: &Job, rank, size| Process::start(job.command(rank, size).env("JOB_SIZE", "6"));
+    let mut jobs = [WAYS[0], WAYS[1], on_host_in_job].map(|start| {
         let job = Job::new(rank_main);
         let mut ranks = [0, 1, 2].map(|rank| start(&job, rank, 3));
         ranks.iter().for_each(|rank| rank.expect(&["paused"]));

@@ -1,0 +1,37 @@
+//! How the ranks of every backend find each other and exchange control messages.
+//!
+//! This crate is an internal of `coc-ops` and may change in any release.
+//!
+//! | Module | Job |
+//! |---|---|
+//! | `launcher` | what torchrun, mpirun and srun tell a process |
+//! | `join` | the entry points, from a rank's parameters to its link |
+//! | `rendezvous` | first contact: through a local socket, a shared folder or the caller's all-gather |
+//! | `shm` | the link among the ranks of one host |
+//! | `remote` | the link between hosts, over any channel |
+//! | `mpi` | MPI as such a channel |
+
+mod adaptive_yield;
+#[cfg(target_os = "linux")]
+mod close_on_fork;
+#[cfg(fuzzing)]
+pub mod fuzzing;
+mod identity;
+mod join;
+mod launcher;
+mod lineage;
+#[cfg(feature = "mpi")]
+mod mpi;
+mod params;
+mod peer_errors;
+mod remote;
+mod rendezvous;
+mod shm;
+
+pub use identity::{random_token, this_machine};
+pub use join::Joined;
+pub use launcher::{Bootstrap, ENVIRONMENT, Environment, Launch};
+pub use lineage::{Kin, name_in_job};
+pub use params::JoinParams;
+pub use rendezvous::callback::AllGather;
+pub use shm::ShmLink;

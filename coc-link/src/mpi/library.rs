@@ -1,0 +1,158 @@
+//! Starting and ending MPI. Its state is the process's, so this module's is too.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::io::{self, Write};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
+use std::time::Duration;
+use std::{process, ptr, thread};
+
+use coc_core::{Error, Result, Stopwatch};
+use mpi::environment::{self, Threading};
+use mpi::ffi;
+
+/// After a failure, the ranks get this long to end together and so to print their errors.
+const LONGEST_END_AFTER_FAILURE: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(1);
+
+static WORLD: OnceLock<Result<World>> = OnceLock::new();
+/// Its lock is held for each call into MPI.
+static IS_RUNNING: Mutex<bool> = Mutex::new(true);
+static EXIT_BEGUN: OnceLock<()> = OnceLock::new();
+static HAS_ENDED: AtomicBool = AtomicBool::new(false);
+/// The longest of any domain's, in milliseconds.
+static TIMEOUT: AtomicU64 = AtomicU64::new(0);
+/// The process that started MPI; a forked child must not wait for its end.
+static STARTER: AtomicU32 = AtomicU32::new(0);
+
+/// A private copy of `MPI_COMM_WORLD`, whose errors are returned.
+pub struct World {
+    comm: ffi::MPI_Comm,
+    pub rank: usize,
+    pub size: usize,
+}
+
+// SAFETY: the handle is only a name, and MPI runs with `MPI_THREAD_MULTIPLE`.
+unsafe impl Send for World {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for World {}
+
+unsafe extern "C" {
+    /// glibc's `atexit`, with the exit status.
+    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+}
+
+fn is_running() -> MutexGuard<'static, bool> {
+    IS_RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl World {
+    /// Starts MPI, unless the program has. That waits for all ranks, so it has a thread of its own.
+    pub fn get(timeout: Duration) -> Result<&'static Self> {
+        static START: Once = Once::new();
+        TIMEOUT.fetch_max(timeout.as_millis() as u64, Ordering::Relaxed);
+        START.call_once(|| {
+            if let Err(error) = crate::join::spawn("coc-mpi", run) {
+                let _ = WORLD.set(Err(error));
+            }
+        });
+        let mut waited = Stopwatch::start();
+        while waited.elapsed() < timeout {
+            coc_core::interrupt::check()?;
+            match WORLD.get() {
+                Some(world) => return world.as_ref().map_err(Clone::clone),
+                None => thread::sleep(POLL),
+            }
+        }
+        Err(Error::setup(format!("timed out: MPI did not start within {timeout:?}; it waits for every rank")))
+    }
+
+    fn new() -> Result<Self> {
+        if environment::is_finalized() {
+            return Err(Error::setup("the program has already ended MPI"));
+        }
+        if environment::threading_support() != Threading::Multiple {
+            return Err(Error::setup("MPI must be started with MPI_THREAD_MULTIPLE"));
+        }
+        let (mut rank, mut size) = (0, 0);
+        // SAFETY: MPI is running, and each call gets valid handles and places for its results.
+        let comm = unsafe {
+            let mut comm = ffi::RSMPI_COMM_NULL;
+            check("MPI_Comm_dup", ffi::MPI_Comm_dup(ffi::RSMPI_COMM_WORLD, &raw mut comm))?;
+            check("MPI_Comm_set_errhandler", ffi::MPI_Comm_set_errhandler(comm, ffi::RSMPI_ERRORS_RETURN))?;
+            check("MPI_Comm_rank", ffi::MPI_Comm_rank(comm, &raw mut rank))?;
+            check("MPI_Comm_size", ffi::MPI_Comm_size(comm, &raw mut size))?;
+            comm
+        };
+        Ok(Self { comm, rank: rank as usize, size: size as usize })
+    }
+
+    /// Makes one call that does not wait, while MPI is sure to be running.
+    pub fn call(&self, name: &str, call: impl FnOnce(ffi::MPI_Comm) -> c_int) -> Result<()> {
+        let is_running = is_running();
+        if !*is_running || environment::is_finalized() {
+            return Err(Error::backend("MPI has been ended"));
+        }
+        check(name, call(self.comm))
+    }
+}
+
+fn check(name: &str, status: c_int) -> Result<()> {
+    if status == 0 {
+        return Ok(());
+    }
+    let (mut text, mut len) = ([0_u8; ffi::MPI_MAX_ERROR_STRING as usize + 1], 0);
+    // SAFETY: the buffer has the room that MPI asks for.
+    unsafe { ffi::MPI_Error_string(status, text.as_mut_ptr().cast(), &raw mut len) };
+    let text = CStr::from_bytes_until_nul(&text).unwrap_or_default().to_string_lossy();
+    Err(Error::backend(format!("{name} failed with status {status}: {text}")))
+}
+
+/// The thread that starts MPI must be the one to end it, which a launcher expects before the exit.
+fn run() {
+    let universe = environment::initialize_with_threading(Threading::Multiple);
+    if universe.is_some() {
+        STARTER.store(process::id(), Ordering::Relaxed);
+        // SAFETY: the handler ignores its argument and cannot unwind.
+        unsafe { on_exit(end, ptr::null_mut()) };
+    }
+    let _ = WORLD.set(World::new());
+    if universe.map(std::mem::forget).is_some() {
+        EXIT_BEGUN.wait();
+        super::channel::leave_all_domains();
+        *is_running() = false;
+        if !environment::is_finalized() {
+            // SAFETY: this thread started MPI, and `call` lets nobody in any more.
+            unsafe { ffi::MPI_Finalize() };
+        }
+        HAS_ENDED.store(true, Ordering::Release);
+    }
+}
+
+/// Ending MPI waits for all ranks. If they do not come, the process exits without, and the launcher then
+/// ends the job. This takes no lock, since the exit may come from within a call into MPI.
+extern "C" fn end(status: c_int, _: *mut c_void) {
+    if STARTER.load(Ordering::Relaxed) != process::id() {
+        return;
+    }
+    let _ = EXIT_BEGUN.set(());
+    let (timeout, mut waited) = (Duration::from_millis(TIMEOUT.load(Ordering::Relaxed)), Stopwatch::start());
+    let limit = if status == 0 { timeout } else { LONGEST_END_AFTER_FAILURE };
+    while !HAS_ENDED.load(Ordering::Acquire) {
+        if waited.elapsed() >= limit {
+            if status == 0 {
+                let message = format!(
+                    "coc-ops: timed out: the other ranks did not all reach MPI_Finalize within {limit:?} of this \
+                     one's exit\n"
+                );
+                let _ = io::stderr().write_all(message.as_bytes());
+            }
+            // SAFETY: the process is exiting anyway. MPI's own destructors must not run beside its thread.
+            unsafe {
+                libc::fflush(ptr::null_mut());
+                libc::_exit(if status == 0 { 1 } else { status });
+            }
+        }
+        thread::sleep(POLL);
+    }
+}

@@ -1,0 +1,15 @@
+//! The link among ranks that may be on several hosts.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `channel` | the control messages |
+//! | `link` | the link over any channel: rounds, deadlines, failure, splits |
+//! | `reports` | what ranks tell each other between rounds |
+//! | `peer_table` | what the ranks first tell each other |
+
+pub mod channel;
+pub mod link;
+pub mod peer_table;
+mod reports;
+#[cfg(all(test, target_os = "linux"))]
+mod tests;

@@ -1,0 +1,7 @@
+//! How ranks make first contact.
+
+pub mod callback;
+#[cfg(target_os = "linux")]
+pub mod file;
+#[cfg(target_os = "linux")]
+pub mod socket;

@@ -1,0 +1,151 @@
+//! The protocol that orders all accesses to shared memory.
+//!
+//! All ranks go through the same numbered rounds. In each, a rank writes its part of the round's
+//! stage, publishes the round's number, waits until all have published it, and reads the stage.
+//!
+//! A rank may write and publish one round ahead of the one that it has yet to read. Writing round
+//! `r` therefore follows a wait for `r - 2`, and a peer that published `r - 2` has read `r - 4`.
+//! So four stages in rotation need no second flag to say that a stage is free again.
+//!
+//! `tests/loom.rs` compiles this file over loom's atomics, so it must use no others.
+
+use coc_core::{Signature, StageStep};
+
+use super::atomic::{AtomicU32, Ordering, fence};
+
+/// The stages in rotation.
+pub const STAGES: usize = 4;
+
+/// A few words that travel in the same cache line as the flag.
+pub type InlinePayload = [u32; Signature::WORDS];
+
+/// What one rank shows to the others. All zeros is its starting state.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct Flag {
+    /// The last round published. It wraps.
+    pub round: AtomicU32,
+    /// The ranks that are asleep until `round` changes.
+    pub sleepers: AtomicU32,
+    /// By the round's parity. A round with a note is never run ahead of, so two are enough.
+    notes: [[AtomicU32; Signature::WORDS]; 2],
+}
+
+impl Flag {
+    /// Sets the note of a round that is about to be published.
+    fn write_note(&self, round: u32, note: InlinePayload) {
+        for (word, value) in self.notes[round as usize % 2].iter().zip(note) {
+            word.store(value, Ordering::Relaxed);
+        }
+    }
+
+    /// The note of a round that was seen to be published.
+    pub fn read_note(&self, round: u32) -> InlinePayload {
+        self.notes[round as usize % 2].each_ref().map(|word| word.load(Ordering::Relaxed))
+    }
+
+    /// Releases all that this rank wrote and read so far. Returns whether anyone must be woken.
+    fn publish(&self, round: u32) -> bool {
+        self.round.store(round, Ordering::Release);
+        // With the fence in `sleep`, either the sleeper sees the round or we see the sleeper.
+        fence(Ordering::SeqCst);
+        self.sleepers.load(Ordering::Relaxed) != 0
+    }
+
+    /// Whether `round` is published; if so, what preceded it is visible.
+    pub fn has_reached(&self, round: u32) -> bool {
+        is_reached(self.round.load(Ordering::Acquire), round)
+    }
+
+    /// Unless `round` is published, calls `block` with the value that must change.
+    pub fn sleep(&self, round: u32, block: impl FnOnce(u32)) {
+        self.sleepers.fetch_add(1, Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        let seen = self.round.load(Ordering::Relaxed);
+        if !is_reached(seen, round) {
+            block(seen);
+        }
+        self.sleepers.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// One rank's way through the rounds. It supplies the waiting, and gets the order of accesses.
+pub trait Rounds {
+    type Error;
+
+    /// The last round that this rank published.
+    fn last_round(&mut self) -> &mut u32;
+
+    fn own_flag(&self) -> &Flag;
+
+    /// Wakes those who sleep on this rank's flag.
+    fn wake(&self);
+
+    /// Waits until every peer's flag has reached `round`.
+    fn wait(&self, round: u32) -> Result<(), Self::Error>;
+
+    /// The round whose stage this rank may now write.
+    fn next_round(&mut self) -> u32 {
+        self.last_round().wrapping_add(1)
+    }
+
+    fn publish_next(&mut self) {
+        let round = self.next_round();
+        *self.last_round() = round;
+        if self.own_flag().publish(round) {
+            self.wake();
+        }
+    }
+
+    /// Publishes the next round with `note`, and waits for it. Its notes and its stage may then be
+    /// read, until this rank publishes again.
+    fn trade(&mut self, note: InlinePayload) -> Result<u32, Self::Error> {
+        let round = self.next_round();
+        self.own_flag().write_note(round, note);
+        self.publish_next();
+        self.wait(round).map(|()| round)
+    }
+
+    /// Takes each of `tiles` through a round: `work` gets the step, the tile and the round. A tile is
+    /// filled before the last one is drained, so that a rank that is a little behind holds nobody up.
+    fn run_ahead(
+        &mut self,
+        tiles: usize,
+        mut work: impl FnMut(StageStep, usize, u32) -> Result<(), Self::Error>,
+    ) -> Result<(), Self::Error> {
+        let first = self.next_round();
+        let round_of = |tile: usize| first.wrapping_add(tile as u32);
+        for tile in 0..=tiles {
+            if tile < tiles {
+                work(StageStep::Fill, tile, round_of(tile))?;
+                self.publish_next();
+            }
+            if let Some(filled) = tile.checked_sub(1) {
+                self.wait(round_of(filled))?;
+                work(StageStep::Drain, filled, round_of(filled))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn is_reached(published: u32, round: u32) -> bool {
+    published.wrapping_sub(round).cast_signed() >= 0
+}
+
+/// The stage that `round` uses.
+pub fn stage_of(round: u32) -> usize {
+    round as usize % STAGES
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn round_numbers_wrap() {
+        assert!(is_reached(0, u32::MAX) && is_reached(7, 7));
+        assert!(!is_reached(u32::MAX, 0) && !is_reached(6, 7));
+        assert_eq!(stage_of(0), (stage_of(u32::MAX) + 1) % STAGES);
+    }
+}
