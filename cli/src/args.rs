@@ -10,7 +10,7 @@ use clap::{Args, Parser, Subcommand};
 use coc_ops::__private::limits::{MAX_EXTENT, MAX_RANKS, MAX_THREADS, MAX_TIMEOUT};
 use coc_ops::{Backend, DType, Op, Reduction, WeightLayout};
 
-use crate::bad_input;
+use crate::status::bad_input;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -36,7 +36,7 @@ pub enum Command {
     /// Run the conformance suite on this hardware
     Check(CheckArgs),
     /// Time each call's candidate plans, and save the fastest in the tuning cache
-    Tune(Sweep),
+    Tune(SweepArgs),
     /// Show the backends, their devices and libraries, and why any is unavailable
     Info,
 }
@@ -66,13 +66,13 @@ pub struct Common {
 
 /// Which calls to make: one for each op, shape and dtype.
 #[derive(Args)]
-pub struct Sweep {
+pub struct SweepArgs {
     /// One of the six fused ops; repeatable [default: all]
     #[arg(long, value_parser = fused_op, value_delimiter = ',')]
     pub op: Vec<Op>,
     /// A rank's product, with M counting gathered rows; repeatable [default: 8x2048x4096, 512x1024x2048]
     #[arg(long, value_name = "MxKxN", value_delimiter = ',')]
-    pub shape: Vec<Shape>,
+    pub shape: Vec<Mkn>,
     /// f16, bf16 or f32; repeatable
     #[arg(long, default_value = "bf16", value_delimiter = ',')]
     pub dtype: Vec<DType>,
@@ -94,7 +94,7 @@ pub struct Sweep {
 #[derive(Args)]
 pub struct BenchArgs {
     #[command(flatten)]
-    pub sweep: Sweep,
+    pub sweep: SweepArgs,
     /// The timed calls of each row [default: about a second's worth]
     #[arg(long)]
     pub iters: Option<NonZero<u64>>,
@@ -108,13 +108,13 @@ pub struct RunArgs {
     #[arg(long, value_name = "FILE")]
     pub output: Option<PathBuf>,
     #[command(flatten)]
-    pub metadata: Metadata,
+    pub metadata: MetadataArgs,
 }
 
 /// The case reader parses these, as it does the file's own.
 #[derive(Args)]
 #[command(next_help_heading = "Metadata that the file may lack")]
-pub struct Metadata {
+pub struct MetadataArgs {
     /// One of the six fused ops
     #[arg(long)]
     op: Option<String>,
@@ -163,7 +163,7 @@ impl Common {
     }
 }
 
-impl Metadata {
+impl MetadataArgs {
     pub fn pairs(&self) -> Vec<(&'static str, String)> {
         let all = [
             ("op", &self.op),
@@ -181,13 +181,13 @@ impl Metadata {
 
 /// The extents of a rank's product.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Shape {
+pub struct Mkn {
     pub m: usize,
     pub k: usize,
     pub n: usize,
 }
 
-impl FromStr for Shape {
+impl FromStr for Mkn {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -205,17 +205,17 @@ impl FromStr for Shape {
     }
 }
 
-impl fmt::Display for Shape {
+impl fmt::Display for Mkn {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}x{}x{}", self.m, self.k, self.n)
     }
 }
 
-fn count<const MOST: usize>(text: &str) -> Result<usize, String> {
+fn count<const MAX: usize>(text: &str) -> Result<usize, String> {
     text.parse()
         .ok()
-        .filter(|count| (1..=MOST).contains(count))
-        .ok_or(format!("expected a whole number from 1 to {MOST}"))
+        .filter(|count| (1..=MAX).contains(count))
+        .ok_or(format!("expected a whole number from 1 to {MAX}"))
 }
 
 fn seconds(text: &str) -> Result<Duration, String> {

@@ -9,7 +9,8 @@ use serde_json::json;
 
 use crate::args::{CheckArgs, Common};
 use crate::ranks::{Ranks, describe_backend};
-use crate::{Status, bad_input, report};
+use crate::report;
+use crate::status::{Status, bad_input};
 
 #[derive(Default)]
 struct Tally {
@@ -47,7 +48,7 @@ pub fn main(common: &Common, args: &CheckArgs) -> Result<Status> {
         Ok(match (passed, failed) {
             (_, 1..) => Status::Failed,
             (0, _) => Status::Unsupported,
-            _ => Status::Right,
+            _ => Status::Success,
         })
     })
 }
@@ -71,7 +72,7 @@ fn run_suite(
                 // Releasing the domains could wait for a device that is stuck.
                 mem::forget(suite);
                 print_row(ctx, common, &check.name, "failed", Some(error.to_string()))?;
-                // Whatever the error's kind, the suite's calls are valid, so the exit status is a failure's.
+                // The suite's calls are valid, so any error is a failure. Dropping its kind gives exit status 1.
                 bail!("{}: {error}", check.name);
             }
         };

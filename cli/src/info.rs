@@ -6,7 +6,8 @@ use coc_ops::Backend;
 use serde_json::json;
 
 use crate::args::Common;
-use crate::{Status, report};
+use crate::report;
+use crate::status::Status;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -17,7 +18,7 @@ pub fn main(common: &Common) -> Result<Status> {
         let features = if features.is_empty() { "none".to_owned() } else { features.join(", ") };
         report::print(format_args!("coc {VERSION} for {TARGET}; features: {features}"))?;
     }
-    let mut status = Status::Right;
+    let mut status = Status::Success;
     let wanted = |backend: &Backend| [Backend::Auto, *backend].contains(&common.backend);
     for backend in [Backend::Cpu, Backend::Cuda, Backend::Ascend].into_iter().filter(wanted) {
         let (info, reason) = match backend.info() {

@@ -1,5 +1,8 @@
 //! The `coc` command.
 
+// A new dtype or activation must be a compile error wherever it has to be handled.
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 mod args;
 mod bench;
 mod check;
@@ -7,23 +10,17 @@ mod info;
 mod ranks;
 mod report;
 mod run;
+mod status;
+mod sweep;
 mod tune;
+mod workload;
 
 use std::process::ExitCode;
 
 use clap::Parser;
-use coc_ops::ErrorKind;
 
 use args::{Cli, Command};
-
-/// The exit status.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Status {
-    Right = 0,
-    Failed = 1,
-    BadInput = 2,
-    Unsupported = 3,
-}
+use status::Status;
 
 fn main() -> ExitCode {
     #[cfg(unix)]
@@ -32,7 +29,7 @@ fn main() -> ExitCode {
     let level =
         std::env::var("COC_LOG").ok().and_then(|level| level.parse().ok()).unwrap_or(tracing::Level::WARN);
     let logger = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).without_time();
-    // It would report a failed write on the same stderr, and panic when that failed too.
+    // By default the logger reports a failed write on the same stderr, and panics when that fails too.
     logger.log_internal_errors(false).init();
 
     let status = match &cli.command {
@@ -44,17 +41,13 @@ fn main() -> ExitCode {
     };
     let status = status.unwrap_or_else(|error| {
         report::note(format_args!("error: {error:#}"));
-        match error.downcast_ref::<coc_ops::Error>().map(coc_ops::Error::kind) {
-            Some(ErrorKind::InvalidArgument) => Status::BadInput,
-            Some(ErrorKind::Unsupported) => Status::Unsupported,
-            _ => Status::Failed,
-        }
+        Status::of_error(&error)
     });
     ExitCode::from(status as u8)
 }
 
-/// With SIGCHLD left ignored by a parent, the ranks' exit statuses would be lost. With SIGXFSZ ignored, a
-/// write past `ulimit -f` is an error that we can name.
+/// Restores SIGCHLD, since the ranks' exit statuses would be lost if a parent had left it ignored. Ignores
+/// SIGXFSZ, so that a write past `ulimit -f` is an error that we can report.
 #[cfg(unix)]
 fn set_signal_actions() {
     // SAFETY: neither call installs a handler.
@@ -62,9 +55,4 @@ fn set_signal_actions() {
         libc::signal(libc::SIGCHLD, libc::SIG_DFL);
         libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
     }
-}
-
-/// An error in what the user gave.
-fn bad_input(message: impl Into<String>) -> anyhow::Error {
-    coc_ops::Error::new(ErrorKind::InvalidArgument, message).into()
 }

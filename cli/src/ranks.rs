@@ -1,22 +1,22 @@
 //! Starting the ranks, and joining as one of them.
 
+use std::env;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
-use std::{env, thread};
 
 use anyhow::{Context as _, Result};
-use coc_core::Stopwatch;
+use coc_core::wait::poll_for;
 use coc_ops::__private::{available_memory, random_token};
-use coc_ops::{Backend, Context, ContextBuilder, Domain, Reduction};
+use coc_ops::{Backend, Context, ContextBuilder, Domain, Error, ErrorKind, Reduction};
 
 use crate::args::Common;
-use crate::{Status, bad_input, report};
+use crate::report;
+use crate::status::{Status, bad_input};
 
 const STARTED_BY_COC: &str = "COC_STARTED_BY_COC";
 const DEFAULT_SIZE: usize = 2;
 /// After one rank has failed, the others have this long to report it themselves.
 const GRACE: Duration = Duration::from_secs(3);
-const POLL: Duration = Duration::from_millis(5);
 
 /// The ranks of this run, and whether this process is one of them.
 pub struct Ranks<'a> {
@@ -46,8 +46,8 @@ impl<'a> Ranks<'a> {
         Ok(Self { common, size, timeout: common.timeout()?, launched, local_size })
     }
 
-    /// Refuses `what` at once if this host cannot give each of its ranks `bytes`. Linux would promise
-    /// the memory, and kill a rank when it came to be used.
+    /// Refuses `what` at once if this host cannot give each of its ranks `bytes`. Linux would grant
+    /// the allocation, and then kill a rank when it touched the pages.
     pub fn check_memory(&self, what: impl std::fmt::Display, bytes: u128) -> Result<()> {
         // The process that started us has asked already, before any rank took its share.
         let needed = if env::var_os(STARTED_BY_COC).is_some() { 0 } else { bytes * self.local_size as u128 };
@@ -67,13 +67,14 @@ impl<'a> Ranks<'a> {
         if self.launched || self.size == 1 {
             return rank_main();
         }
+        // It may own a whole case file, which this process no longer needs.
         drop(rank_main);
         let job = random_token();
         let mut children = Children(Vec::new());
         for rank in 0..self.size {
-            children.0.push(Some(
-                self.start(rank, &job).with_context(|| format!("rank {rank} could not be started"))?,
-            ));
+            let child =
+                self.start(rank, &job).with_context(|| format!("rank {rank} could not be started"))?;
+            children.0.push(Some(child));
         }
         children.wait()
     }
@@ -147,33 +148,36 @@ struct Children(Vec<Option<Child>>);
 impl Children {
     /// The status of the first rank to fail.
     fn wait(&mut self) -> Result<Status> {
-        let mut failure: Option<(usize, Status, Stopwatch)> = None;
-        while self.0.iter().any(Option::is_some) {
-            thread::sleep(POLL);
-            for (rank, slot) in self.0.iter_mut().enumerate() {
-                let Some(exit) = slot.as_mut().map(Child::try_wait).transpose()?.flatten() else { continue };
-                *slot = None;
-                let status = status_of(rank, exit);
-                // Bad input on one rank shows as a mere failure on the others.
-                if status != Status::Right && (failure.is_none() || status == Status::BadInput) {
-                    failure = Some((rank, status, Stopwatch::start()));
-                }
-            }
-            if let Some((rank, _, since)) = &mut failure
-                && since.elapsed() > GRACE
-            {
-                report::note(format_args!(
-                    "error: rank {rank} failed; ending the ranks that are still running"
-                ));
-                break;
+        let mut failure = None;
+        poll_for(Duration::MAX, |_| Ok(self.reap(&mut failure)? || failure.is_some()))?;
+        let all_ended = poll_for(GRACE, |_| self.reap(&mut failure))?;
+        let Some((rank, status)) = failure else { return Ok(Status::Success) };
+        if !all_ended {
+            report::note(format_args!("error: rank {rank} failed; ending the ranks that are still running"));
+        }
+        Ok(status)
+    }
+
+    /// Collects the ranks that have exited, notes any `failure` among them, and says whether all have.
+    fn reap(&mut self, failure: &mut Option<(usize, Status)>) -> coc_ops::Result<bool> {
+        for (rank, slot) in self.0.iter_mut().enumerate() {
+            let exit = slot.as_mut().map_or(Ok(None), Child::try_wait);
+            let Some(exit) = exit.map_err(|error| Error::new(ErrorKind::Io, error.to_string()))? else {
+                continue;
+            };
+            *slot = None;
+            let status = status_of(rank, exit);
+            // Bad input on one rank shows as a plain failure on the others, so it takes precedence.
+            if status != Status::Success && (failure.is_none() || status == Status::BadInput) {
+                *failure = Some((rank, status));
             }
         }
-        Ok(failure.map_or(Status::Right, |(_, status, _)| status))
+        Ok(self.0.iter().all(Option::is_none))
     }
 }
 
 fn status_of(rank: usize, exit: ExitStatus) -> Status {
-    let known = [Status::Right, Status::Failed, Status::BadInput, Status::Unsupported];
+    let known = [Status::Success, Status::Failed, Status::BadInput, Status::Unsupported];
     known.into_iter().find(|&status| exit.code() == Some(status as i32)).unwrap_or_else(|| {
         report::note(format_args!("error: rank {rank} died ({exit})"));
         Status::Failed
@@ -188,19 +192,4 @@ impl Drop for Children {
             let _ = child.wait();
         }
     }
-}
-
-/// Collective: every rank's numbers, by rank.
-pub fn share(ctx: &Context, own: &[f64]) -> Result<Vec<Vec<f64>>> {
-    let bytes: Vec<u8> = own.iter().flat_map(|value| value.to_le_bytes()).collect();
-    let decode =
-        |bytes: Vec<u8>| bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect();
-    Ok(ctx.all_gather_bytes(&bytes)?.into_iter().map(decode).collect())
-}
-
-/// Collective: every rank's count, by rank.
-pub fn share_count(ctx: &Context, own: u64) -> Result<Vec<u64>> {
-    let decode =
-        |bytes: Vec<u8>| bytes.try_into().map(u64::from_le_bytes).ok().context("a rank sent no count");
-    ctx.all_gather_bytes(&own.to_le_bytes())?.into_iter().map(decode).collect()
 }

@@ -2,13 +2,14 @@
 
 use anyhow::Result;
 use coc_conformance::case::{Case, NamedTensor, OutputFile};
-use coc_conformance::{HostTensor, Outputs, Tolerance, run_case};
+use coc_conformance::{HostTensor, Outputs, Tolerance, all_gather, run_case};
 use coc_ops::{Context, Op};
 use serde_json::json;
 
 use crate::args::{Common, RunArgs};
-use crate::ranks::{Ranks, describe_backend, share_count};
-use crate::{Status, bad_input, report};
+use crate::ranks::{Ranks, describe_backend};
+use crate::report;
+use crate::status::{Status, bad_input};
 
 pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
     let (case, ignored) = Case::read(&args.case, &args.metadata.pairs())?;
@@ -21,7 +22,7 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
         return Err(bad_input(format!("--output would overwrite the case file {name}")));
     }
     ranks.run(|| {
-        // Owned, so that a process that only starts the ranks lets go of it.
+        // Moved into the closure, so that a process which only starts the ranks can free it.
         let case = case;
         let ctx = ranks.join("run", common.reduction, true)?;
         describe_backend(&ctx);
@@ -29,8 +30,8 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
             report::note(format_args!("warning: {name}: ignoring the tensors {}", ignored.join(", ")));
         }
         let got = run_case(&ctx, &case, [0; 4])?;
-        let wrong: u64 = share_count(&ctx, count_wrong(&ctx, &case, &got)?)?.iter().sum();
-        let flops = share_count(&ctx, got.flops)?;
+        let wrong: u64 = all_gather(&ctx, &count_wrong(&ctx, &case, &got)?)?.iter().sum();
+        let flops = all_gather(&ctx, &got.flops)?;
         let results = output.as_ref().map(|_| gather_results(&ctx, &case, &got)).transpose()?;
         let unexpected_flops = case.expected_flops.as_ref().filter(|&expected| *expected != flops);
         if ctx.rank() == 0 {
@@ -48,7 +49,7 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
         }
         // A launcher ends all ranks when the first fails, so none may end before rank 0 has reported.
         ctx.barrier()?;
-        Ok(if wrong == 0 && unexpected_flops.is_none() { Status::Right } else { Status::Failed })
+        Ok(if wrong == 0 && unexpected_flops.is_none() { Status::Success } else { Status::Failed })
     })
 }
 
@@ -69,7 +70,8 @@ fn bytes_for_a_rank(case: &Case, writes_results: bool) -> u128 {
     2 * shared + own
 }
 
-/// Collective. The tolerance's scale takes a matmul in float64, so it is worked out only if a verdict rests on it.
+/// Collective. The exact scale takes a matmul in float64, so it is computed only if its cheap bounds
+/// disagree on how many elements are wrong.
 fn output_tolerance(ctx: &Context, case: &Case, output: &HostTensor) -> Result<Tolerance> {
     if case.exact {
         return Ok(Tolerance::NONE);
@@ -81,11 +83,11 @@ fn output_tolerance(ctx: &Context, case: &Case, output: &HostTensor) -> Result<T
         wrong(least) != wrong(most)
     });
     // All ranks work it out, so that none times out while it waits for another.
-    let any_open = share_count(ctx, is_open.into())?.contains(&1);
+    let any_open = all_gather(ctx, &is_open)?.contains(&true);
     Ok(at(if any_open { case.scale(ctx.rank()) } else { least }))
 }
 
-/// Collective.
+/// Collective: this rank's wrong elements.
 fn count_wrong(ctx: &Context, case: &Case, got: &Outputs) -> Result<u64> {
     let (rank, own) = (ctx.rank(), &case.ranks[ctx.rank()]);
     let tolerance = output_tolerance(ctx, case, &got.output)?;

@@ -3,19 +3,21 @@
 use anyhow::{Result, anyhow};
 use serde_json::json;
 
-use crate::args::{Common, Sweep};
-use crate::bench::{Rows, Workload};
+use crate::args::{Common, SweepArgs};
 use crate::ranks::{Ranks, describe_backend};
-use crate::{Status, report};
+use crate::report;
+use crate::status::Status;
+use crate::sweep::Sweep;
+use crate::workload::Workload;
 
-pub fn main(common: &Common, sweep: &Sweep) -> Result<Status> {
+pub fn main(common: &Common, args: &SweepArgs) -> Result<Status> {
     let ranks = Ranks::new(common, None)?;
-    let rows = Rows::new(sweep, &ranks)?;
+    let sweep = Sweep::new(args, &ranks)?;
     ranks.run(|| {
         let ctx = ranks.join("tune", common.reduction, false)?;
         describe_backend(&ctx);
         let mut cache = None;
-        let status = rows.for_each(&ctx, |row| {
+        let status = sweep.for_each(&ctx, |row| {
             let (workload, shape) = (Workload::new(&ctx, row)?, row.shape);
             let tuning = match row.grid {
                 Some(grid) => ctx.tune_2d(grid, &workload.linear(), shape.m)?,

@@ -1,5 +1,6 @@
 //! Tensors in host memory.
 
+use coc_core::Scalar;
 use coc_ops::{Context, DType, Result, Tensor, TensorView, TensorViewMut, bf16, f16};
 
 /// An operand or a result, in one of the library's dtypes.
@@ -44,10 +45,10 @@ pub(crate) fn extents(shape: &[usize]) -> (usize, usize) {
 
 /// `value` rounded to `dtype`.
 pub(crate) fn round_to(dtype: DType, value: f64) -> f64 {
-    match dtype {
-        DType::F16 => f16::from_f64(value).to_f64(),
-        DType::BF16 => bf16::from_f64(value).to_f64(),
-        _ => f64::from(value as f32),
+    match dtype.exhaustive() {
+        Scalar::F16 => f16::from_f64(value).to_f64(),
+        Scalar::BF16 => bf16::from_f64(value).to_f64(),
+        Scalar::F32 => f64::from(value as f32),
     }
 }
 
@@ -65,10 +66,10 @@ impl HostTensor {
             }
             elements
         }
-        let elements = match dtype {
-            DType::F16 => Elements::F16(fill(rows, cols, |row, col| f16::from_f32(element(row, col)))),
-            DType::BF16 => Elements::BF16(fill(rows, cols, |row, col| bf16::from_f32(element(row, col)))),
-            _ => Elements::F32(fill(rows, cols, element)),
+        let elements = match dtype.exhaustive() {
+            Scalar::F16 => Elements::F16(fill(rows, cols, |row, col| f16::from_f32(element(row, col)))),
+            Scalar::BF16 => Elements::BF16(fill(rows, cols, |row, col| bf16::from_f32(element(row, col)))),
+            Scalar::F32 => Elements::F32(fill(rows, cols, element)),
         };
         Self { shape: vec![rows, cols], elements }
     }
@@ -80,14 +81,13 @@ impl HostTensor {
 
     /// From little-endian bytes, which must fill `shape`.
     pub(crate) fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Self {
-        let elements = match dtype {
-            DType::F16 => {
-                Elements::F16(bytes.as_chunks().0.iter().map(|&bytes| f16::from_le_bytes(bytes)).collect())
-            }
-            DType::BF16 => {
-                Elements::BF16(bytes.as_chunks().0.iter().map(|&bytes| bf16::from_le_bytes(bytes)).collect())
-            }
-            _ => Elements::F32(bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()),
+        fn read<T, const BYTES: usize>(bytes: &[u8], element: impl Fn([u8; BYTES]) -> T) -> Vec<T> {
+            bytes.as_chunks().0.iter().copied().map(element).collect()
+        }
+        let elements = match dtype.exhaustive() {
+            Scalar::F16 => Elements::F16(read(bytes, f16::from_le_bytes)),
+            Scalar::BF16 => Elements::BF16(read(bytes, bf16::from_le_bytes)),
+            Scalar::F32 => Elements::F32(read(bytes, f32::from_le_bytes)),
         };
         Self { shape: shape.to_vec(), elements }
     }
@@ -117,8 +117,7 @@ impl HostTensor {
 
     /// The elements, widened.
     pub fn to_values(&self) -> Values {
-        let values = with_elements!(&self.elements, vector => vector.iter().map(|&element| f64::from(element)).collect());
-        Values { shape: self.shape.clone(), values }
+        Values { shape: self.shape.clone(), values: self.iter().collect() }
     }
 
     /// The elements' type.
@@ -143,6 +142,11 @@ impl HostTensor {
     /// The number of elements.
     pub fn count(&self) -> usize {
         with_elements!(&self.elements, vector => vector.len())
+    }
+
+    /// The elements, in row-major order.
+    pub fn iter(&self) -> impl Iterator<Item = f64> + Clone {
+        (0..self.count()).map(|index| self.at(index))
     }
 
     /// The element at `index`, in row-major order.

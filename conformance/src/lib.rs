@@ -2,13 +2,20 @@
 //!
 //! `coc` and the tests share this crate. It is an internal of `coc-ops` and may change in any release.
 
+// A new dtype or activation must be a compile error wherever it has to be handled.
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 pub mod case;
+mod exchange;
 mod host;
 pub mod reference;
 mod runner;
+mod sharding;
 pub mod suite;
 mod tolerance;
 
+pub use exchange::all_gather;
 pub use host::{HostTensor, Values};
 pub use runner::{Outputs, Staged, call_op, run_case};
+pub use sharding::Sharding;
 pub use tolerance::Tolerance;

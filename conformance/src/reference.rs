@@ -1,9 +1,10 @@
 //! The operations in float64, written from their definitions. It uses no code of the library.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
-use std::ops::{Range, RangeInclusive};
+use std::ops::RangeInclusive;
 
-use coc_ops::{Activation, Grid2d, Op, WeightLayout};
+use coc_core::ActivationFn;
+use coc_ops::{Activation, WeightLayout};
 
 use crate::case::Case;
 use crate::{HostTensor, Values};
@@ -18,52 +19,18 @@ pub struct Expected {
     pub scale: f64,
 }
 
-/// The rows that the member at `index` of `members` owns.
-pub fn block(rows: usize, members: usize, index: usize) -> Range<usize> {
-    let start =
-        |index: usize| (0..index).map(|before| rows / members + usize::from(before < rows % members)).sum();
-    start(index)..start(index + 1)
-}
-
-/// The ranks whose inputs `rank` stacks, and those whose products it adds. Both are in rank order.
-pub fn groups(op: Op, grid: Option<Grid2d>, size: usize, rank: usize) -> (Vec<usize>, Vec<usize>) {
-    let ranks_where =
-        |test: &dyn Fn(usize) -> bool| (0..size).filter(|&other| test(other)).collect::<Vec<_>>();
-    match (op, grid) {
-        (Op::AllGatherMatmulReduceScatter, Some(grid)) => {
-            let run = if grid.inner_dim_is_ag() { grid.ag_dim() } else { grid.rs_dim() };
-            let adjacent = ranks_where(&|other| other / run == rank / run);
-            let apart = ranks_where(&|other| other % run == rank % run);
-            if grid.inner_dim_is_ag() { (adjacent, apart) } else { (apart, adjacent) }
-        }
-        (Op::AllGatherMatmul | Op::AllGatherMatmulV2, _) => ((0..size).collect(), vec![rank]),
-        (Op::MatmulAllReduce | Op::MatmulReduceScatter, _) => (vec![rank], (0..size).collect()),
-        _ => (vec![rank], vec![rank]),
-    }
-}
-
-/// The rows of P that `rank` keeps. `summing` is its second group.
-pub fn kept_rows(op: Op, m: usize, summing: &[usize], rank: usize) -> Range<usize> {
-    match op {
-        Op::MatmulReduceScatter | Op::AllGatherMatmulReduceScatter => {
-            block(m, summing.len(), summing.partition_point(|&other| other < rank))
-        }
-        _ => 0..m,
-    }
-}
-
 /// `activation` by its formula, in a form that does not cancel where `x` is negative.
 pub fn activate(activation: Activation, x: f64) -> f64 {
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
-    match activation {
-        Activation::Relu if x < 0.0 => 0.0,
-        Activation::LeakyRelu if x < 0.0 => 0.01 * x,
-        Activation::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
-        Activation::GeluTanh => x * sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)),
-        Activation::QuickGelu => x * sigmoid(1.702 * x),
-        Activation::Sigmoid => sigmoid(x),
-        Activation::Silu => x * sigmoid(x),
-        _ => x,
+    match activation.exhaustive() {
+        ActivationFn::Relu if x < 0.0 => 0.0,
+        ActivationFn::LeakyRelu if x < 0.0 => 0.01 * x,
+        ActivationFn::None | ActivationFn::Relu | ActivationFn::LeakyRelu => x,
+        ActivationFn::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
+        ActivationFn::GeluTanh => x * sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)),
+        ActivationFn::QuickGelu => x * sigmoid(1.702 * x),
+        ActivationFn::Sigmoid => sigmoid(x),
+        ActivationFn::Silu => x * sigmoid(x),
     }
 }
 
@@ -98,14 +65,14 @@ pub fn add_product(sums: &mut [f64], x: &[f64], weight: &HostTensor, layout: Wei
 
 impl Case {
     fn stacked_inputs(&self, rank: usize) -> Vec<f64> {
-        self.groups(rank).0.iter().flat_map(|&member| self.ranks[member].input.to_values().values).collect()
+        self.sharding(rank).gathering.iter().flat_map(|&member| self.ranks[member].input.iter()).collect()
     }
 
     /// The rank's sums before bias, activation and scattering.
     fn sums(&self, rank: usize) -> Vec<f64> {
         let (m, _, n) = self.extents(rank);
         let mut sums = vec![0.0; m * n];
-        for member in self.groups(rank).1 {
+        for member in self.sharding(rank).summing {
             add_product(&mut sums, &self.stacked_inputs(member), &self.ranks[member].weight, self.layout);
         }
         sums
@@ -114,7 +81,7 @@ impl Case {
     /// What `rank` must get, by the definition of the op.
     pub fn reference(&self, rank: usize) -> Expected {
         let ((m, k, n), sums) = (self.extents(rank), self.sums(rank));
-        let rows = kept_rows(self.op, m, &self.groups(rank).1, rank);
+        let rows = self.sharding(rank).output_rows(m);
         let bias = |index: usize| self.ranks[rank].bias.as_ref().map_or(0.0, |bias| bias.at(index % n));
         let values = (rows.start * n..rows.end * n)
             .map(|index| activate(self.activation, sums[index] + bias(index)))
@@ -134,18 +101,14 @@ impl Case {
 
     /// Bounds on [`scale`](Self::scale) that take no matmul.
     pub fn scale_bounds(&self, rank: usize) -> RangeInclusive<f64> {
-        let summing = self.groups(rank).1;
+        let summing = self.sharding(rank).summing;
         let total_k = summing.iter().map(|&member| self.extents(member).1).sum::<usize>() as f64;
-        let inputs = summing.iter().flat_map(|&member| self.groups(member).0);
-        let inputs = inputs.flat_map(|member| elements(&self.ranks[member].input));
-        let weights = summing.iter().flat_map(|&member| elements(&self.ranks[member].weight));
+        let inputs = summing.iter().flat_map(|&member| self.sharding(member).gathering);
+        let inputs = inputs.flat_map(|member| self.ranks[member].input.iter());
+        let weights = summing.iter().flat_map(|&member| self.ranks[member].weight.iter());
         let all_finite = inputs.clone().chain(weights.clone()).all(f64::is_finite);
         let unit = rms(inputs) * rms(weights);
         // The upper bound is the Cauchy-Schwarz inequality.
         total_k.sqrt() * unit..=if all_finite { total_k * unit } else { f64::INFINITY }
     }
-}
-
-fn elements(tensor: &HostTensor) -> impl Iterator<Item = f64> + Clone {
-    (0..tensor.count()).map(|index| tensor.at(index))
 }

@@ -5,7 +5,8 @@ use coc_ops::{Context, DType, Error, Grid2d, Linear, Op, Result, Tensor, TensorV
 use crate::HostTensor;
 use crate::case::Case;
 
-/// No test expects this value, and every dtype holds it.
+/// Fills an output before a call, so that unwritten elements show. No check expects this value, and every
+/// dtype holds it.
 const POISON: f32 = -12288.0;
 
 /// What one rank got.
@@ -18,7 +19,7 @@ pub struct Outputs {
     pub flops: u64,
 }
 
-/// An operand on the device, with `margin` foreign columns on either side.
+/// An operand on the device, with `margin` extra columns on either side that a call must not use.
 pub struct Staged {
     tensor: Tensor,
     cols: usize,
@@ -65,7 +66,7 @@ impl Staged {
         self.tensor.view().slice_cols(self.margin..self.margin + self.cols)
     }
 
-    /// The same, for writing.
+    /// The operand without its margins, for writing.
     pub fn view_mut(&mut self) -> Result<TensorViewMut<'_>> {
         self.tensor.view_mut().slice_cols(self.margin..self.margin + self.cols)
     }
@@ -75,7 +76,7 @@ impl Staged {
         for start in [0, self.margin + self.cols] {
             let margin =
                 HostTensor::download(ctx, self.tensor.view().slice_cols(start..start + self.margin)?)?;
-            if (0..margin.count()).any(|index| margin.at(index) != f64::from(POISON)) {
+            if margin.iter().any(|value| value != f64::from(POISON)) {
                 return Err(Error::backend("the gaps between the output's rows were written"));
             }
         }
@@ -84,8 +85,7 @@ impl Staged {
 
     /// Whether an output still holds nothing but poison.
     pub fn is_untouched(&self, ctx: &Context) -> Result<bool> {
-        let result = self.result(ctx)?;
-        Ok((0..result.count()).all(|index| result.at(index) == f64::from(POISON)))
+        Ok(self.result(ctx)?.iter().all(|value| value == f64::from(POISON)))
     }
 }
 

@@ -1,5 +1,6 @@
 //! When an element is right.
 
+use coc_core::Scalar;
 use coc_ops::{DType, Reduction};
 
 use crate::HostTensor;
@@ -13,25 +14,23 @@ pub struct Tolerance {
 }
 
 impl Tolerance {
-    /// Only the value itself will do.
+    /// Accepts only the expected value itself.
     pub const NONE: Self = Self { factor: 0.0, scale: 0.0 };
 
-    /// The value, or its nearest in the result's dtype.
+    /// Accepts the expected value, and its nearest in the result's dtype.
     pub const ROUNDING: Self = Self { factor: f64::MIN_POSITIVE, scale: 0.0 };
 
     /// What the library promises, for results of the typical size `scale`.
     pub fn promised(dtype: DType, reduction: Reduction, scale: f64) -> Self {
-        let factor = match (dtype, reduction) {
-            (DType::F16, Reduction::Exact) => 1e-3,
-            (DType::F16, _) => 5e-3,
-            (DType::BF16, Reduction::Exact) => 8e-3,
-            (DType::BF16, _) => 4e-2,
-            _ => 2e-5,
+        let (exact, fast) = match dtype.exhaustive() {
+            Scalar::F16 => (1e-3, 5e-3),
+            Scalar::BF16 => (8e-3, 4e-2),
+            Scalar::F32 => (2e-5, 2e-5),
         };
-        Self { factor, scale }
+        Self { factor: if reduction == Reduction::Exact { exact } else { fast }, scale }
     }
 
-    /// Whether `actual`, of type `dtype`, will do for `expected`.
+    /// Whether `actual`, of type `dtype`, is close enough to `expected`.
     pub fn accepts(self, dtype: DType, actual: f64, expected: f64) -> bool {
         actual == expected
             || (actual.is_nan() && expected.is_nan())

@@ -3,7 +3,7 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use coc_conformance::suite::{Extents, random_case};
+use coc_conformance::suite::{CaseSize, random_case};
 use coc_conformance::{Tolerance, run_case};
 use coc_ops::mock::MockDomains;
 use coc_ops::{Backend, Context, DType, Domain, ErrorKind, Grid2d, Linear, Op, Tuning, WeightLayout};
@@ -65,7 +65,7 @@ impl tracing::Subscriber for PlanLog {
 
 #[test]
 fn ranks_whose_caches_differ_all_follow_rank_zeros() {
-    let extents = Extents { m: 24, k: 8, n: 8, uneven: false };
+    let extents = CaseSize { m: 24, k: 8, n: 8, uneven: false };
     let case =
         random_case(&mut fastrand::Rng::with_seed(1), Op::MatmulAllReduce, DType::F32, 3, extents, true);
     let folders = [(); 3].map(|()| tempfile::tempdir().unwrap());

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use coc_conformance::case::Case;
-use coc_conformance::suite::{Extents, random_case};
+use coc_conformance::suite::{CaseSize, random_case};
 use coc_conformance::{HostTensor, Staged, Tolerance, call_op, run_case};
 use coc_ops::{Context, DType, Linear, Op, Reduction, Result, Tensor};
 
@@ -75,7 +75,7 @@ impl Mix {
         let mut rng = fastrand::Rng::with_seed(seed());
         let case = |index: usize| {
             let extents =
-                Extents { m: rng.usize(..24), k: rng.usize(..24), n: rng.usize(..40), uneven: rng.bool() };
+                CaseSize { m: rng.usize(..24), k: rng.usize(..24), n: rng.usize(..40), uneven: rng.bool() };
             let (op, dtype) = (Op::FUSED[index % Op::FUSED.len()], DType::ALL[rng.usize(..DType::ALL.len())]);
             let (integers, margin) = (rng.bool(), rng.usize(..2));
             Proven::new(ctx, random_case(&mut rng, op, dtype, SIZE, extents, integers), margin)

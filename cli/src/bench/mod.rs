@@ -1,38 +1,38 @@
 //! `coc bench`.
 
-mod sweep;
 mod timing;
-mod workload;
 
 use anyhow::Result;
-use coc_ops::{Backend, Context, ErrorKind, Op};
+use coc_conformance::all_gather;
+use coc_ops::{Backend, Context, Op};
 use serde_json::json;
 
 use crate::args::{BenchArgs, Common};
-use crate::ranks::{Ranks, describe_backend, share_count};
-use crate::{Status, report};
-pub use sweep::{Row, Rows};
+use crate::ranks::{Ranks, describe_backend};
+use crate::report;
+use crate::status::Status;
+use crate::sweep::{Sweep, SweepRow};
+use crate::workload::Workload;
 use timing::Times;
-pub use workload::Workload;
 
 pub fn main(common: &Common, args: &BenchArgs) -> Result<Status> {
     let ranks = Ranks::new(common, None)?;
-    let rows = Rows::new(&args.sweep, &ranks)?;
+    let sweep = Sweep::new(&args.sweep, &ranks)?;
     ranks.run(|| {
         let checked = ranks.join("bench", common.reduction, true)?;
-        // Comparing calls makes a device's host wait, which an engine would not pay for.
-        let timed = match checked.backend() {
-            Backend::Cpu => checked.clone(),
-            _ => ranks.join("bench timing", common.reduction, false)?,
+        // Checked mode makes each device call wait on the host. Engines do not use it, so timing does not.
+        let timed = match checked.backend() == Backend::Cpu {
+            true => checked.clone(),
+            false => ranks.join("bench timing", common.reduction, false)?,
         };
         describe_backend(&checked);
         if checked.rank() == 0 && !common.json {
             print_header(&checked, args)?;
         }
-        rows.for_each(&checked, |row| {
+        sweep.for_each(&checked, |row| {
             let mut workload = Workload::new(&checked, row)?;
             let own_wrong = workload.count_wrong(&checked)? + workload.count_wrong(&checked.unfused())?;
-            let wrong: u64 = share_count(&checked, own_wrong)?.iter().sum();
+            let wrong: u64 = all_gather(&checked, &own_wrong)?.iter().sum();
             let times = timing::measure(&timed, &mut workload, row, args.iters)?;
             if checked.rank() == 0 {
                 print_row(&checked, common, row, wrong, &times)?;
@@ -40,39 +40,6 @@ pub fn main(common: &Common, args: &BenchArgs) -> Result<Status> {
             Ok(wrong == 0)
         })
     })
-}
-
-impl Rows {
-    /// Collective: runs `is_right` for each row, and carries on past those that are unsupported.
-    pub fn for_each(&self, ctx: &Context, mut is_right: impl FnMut(&Row) -> Result<bool>) -> Result<Status> {
-        if ctx.rank() == 0 {
-            self.left_out.iter().for_each(report::note);
-        }
-        let (mut any_wrong, mut any_unsupported) = (false, false);
-        for row in &self.rows {
-            match is_right(row) {
-                Ok(right) => any_wrong |= !right,
-                Err(error)
-                    if error
-                        .downcast_ref::<coc_ops::Error>()
-                        .is_some_and(|it| it.kind() == ErrorKind::Unsupported) =>
-                {
-                    any_unsupported = true;
-                    if ctx.rank() == 0 {
-                        report::note(format_args!("{row} is unsupported: {error}"));
-                    }
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        // A launcher ends all ranks when the first fails, so none may end before rank 0 has reported.
-        ctx.barrier()?;
-        Ok(match (any_wrong, any_unsupported) {
-            (true, _) => Status::Failed,
-            (_, true) => Status::Unsupported,
-            _ => Status::Right,
-        })
-    }
 }
 
 fn table_line(cells: [&str; 12]) -> String {
@@ -98,7 +65,7 @@ fn print_header(ctx: &Context, args: &BenchArgs) -> Result<()> {
 }
 
 /// The bytes that a rank sends in a ring, which is how nccl-tests defines bus bandwidth.
-fn bus_bytes(row: &Row, size: usize) -> f64 {
+fn bus_bytes(row: &SweepRow, size: usize) -> f64 {
     let share = |used: bool, ranks: usize| if used { (ranks - 1) as f64 / ranks as f64 } else { 0.0 };
     let (gathering, summing) = row.grid.map_or((size, size), |grid| (grid.ag_dim(), grid.rs_dim()));
     let trips = if row.op == Op::MatmulAllReduce { 2.0 } else { 1.0 };
@@ -107,7 +74,7 @@ fn bus_bytes(row: &Row, size: usize) -> f64 {
     per_row * (row.shape.m * row.dtype.size()) as f64
 }
 
-fn print_row(ctx: &Context, common: &Common, row: &Row, wrong: u64, times: &Times) -> Result<()> {
+fn print_row(ctx: &Context, common: &Common, row: &SweepRow, wrong: u64, times: &Times) -> Result<()> {
     let (shape, Times { fused, unfused, matmul, flops }) = (row.shape, *times);
     if common.json {
         return report::print(json!({

@@ -4,16 +4,17 @@ use std::num::NonZero;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use coc_conformance::all_gather;
 use coc_ops::Context;
 
-use super::{Row, Workload};
-use crate::ranks::share;
 use crate::report;
+use crate::sweep::SweepRow;
+use crate::workload::Workload;
 
 /// The time that a row's calls get, unless their number is given.
 const BUDGET_SECONDS: f64 = 1.0;
-const FEWEST_CALLS: u64 = 3;
-/// More calls than this are timed in batches, which also hides the cost of starting and stopping.
+const MIN_CALLS: u64 = 3;
+/// With more calls than this, each sample times a batch, which also spreads the cost of its barrier.
 const MAX_SAMPLES: u64 = 100;
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
@@ -31,7 +32,7 @@ pub struct Times {
 pub fn measure(
     ctx: &Context,
     workload: &mut Workload,
-    row: &Row,
+    row: &SweepRow,
     calls: Option<NonZero<u64>>,
 ) -> Result<Times> {
     let unfused = ctx.unfused();
@@ -66,8 +67,8 @@ pub fn measure(
 
     sample(1, &|_| 0.0)?;
     let warm: f64 = sample(1, &|_| 0.0)?.iter().sum();
-    let slowest = share(ctx, &[warm])?.concat().into_iter().fold(1e-6, f64::max);
-    let calls = calls.map_or(((BUDGET_SECONDS / slowest) as u64).max(FEWEST_CALLS), NonZero::get);
+    let slowest = all_gather(ctx, &warm)?.into_iter().fold(1e-6, f64::max);
+    let calls = calls.map_or(((BUDGET_SECONDS / slowest) as u64).max(MIN_CALLS), NonZero::get);
     let (mut done, mut samples) = (0, Vec::new());
     while done < calls {
         // A batch stays short, so that no rank runs far ahead where nothing is communicated.
@@ -76,7 +77,7 @@ pub fn measure(
         done += batch;
     }
 
-    let all = share(ctx, &samples)?;
+    let all = all_gather(ctx, &samples)?;
     let [fused, unfused, matmul] = std::array::from_fn(|variant| {
         let slowest_rank = |index: usize| all.iter().map(|samples| samples[index]).fold(0.0, f64::max);
         let mut seconds: Vec<_> = (variant..samples.len()).step_by(3).map(slowest_rank).collect();

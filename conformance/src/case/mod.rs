@@ -8,7 +8,7 @@ use coc_ops::__private::limits::MAX_EXTENT;
 use coc_ops::{Activation, DType, Error, Grid2d, Op, Result, WeightLayout};
 
 use crate::host::extents;
-use crate::{HostTensor, Values, reference};
+use crate::{HostTensor, Sharding, Values};
 pub use read::MAX_FILE_BYTES;
 pub use write::{NamedTensor, OutputFile};
 
@@ -78,13 +78,14 @@ impl Case {
         self.ranks[0].input.dtype()
     }
 
-    pub(crate) fn groups(&self, rank: usize) -> (Vec<usize>, Vec<usize>) {
-        reference::groups(self.op, self.grid, self.ranks.len(), rank)
+    pub(crate) fn sharding(&self, rank: usize) -> Sharding {
+        Sharding::new(self.op, self.grid, self.ranks.len(), rank)
     }
 
     /// The M, K and N of the rank's product.
     pub fn extents(&self, rank: usize) -> (usize, usize, usize) {
-        let m = self.groups(rank).0.iter().map(|&member| self.ranks[member].input.extents().0).sum();
+        let m =
+            self.sharding(rank).gathering.iter().map(|&member| self.ranks[member].input.extents().0).sum();
         let (k, n) = self.ranks[rank].weight_extents(self.layout);
         (m, k, n)
     }
@@ -92,7 +93,7 @@ impl Case {
     /// The rows and columns of the rank's output.
     pub fn output_extents(&self, rank: usize) -> (usize, usize) {
         let (m, _, n) = self.extents(rank);
-        (reference::kept_rows(self.op, m, &self.groups(rank).1, rank).len(), n)
+        (self.sharding(rank).output_rows(m).len(), n)
     }
 
     /// Whether the ranks' weights differ in shape.
@@ -163,7 +164,8 @@ impl Case {
     }
 
     fn validate_agreement(&self, rank: usize) -> Result<()> {
-        let ((m, k, n), (gathering, summing)) = (self.extents(rank), self.groups(rank));
+        let ((m, k, n), sharding) = (self.extents(rank), self.sharding(rank));
+        let Sharding { gathering, summing, .. } = &sharding;
         let disagree = |what: &str, other: usize, tensor: fn(&RankTensors) -> &HostTensor, name: &str| {
             let shape = |rank: usize| tensor(&self.ranks[rank]).shape();
             format!(
@@ -179,8 +181,7 @@ impl Case {
         })?;
         ensure(n == self.extents(summing[0]).2, || disagree("N", summing[0], |rank| &rank.weight, "weight"))?;
         ensure(!self.op.sums() || rows(rank) == rows(0), || disagree("M", 0, |rank| &rank.input, "input"))?;
-        let due =
-            reference::block(m, gathering.len(), gathering.partition_point(|&other| other < rank)).len();
+        let due = sharding.input_rows(m).len();
         ensure(rows(rank) == due, || {
             format!(
                 "the ranks disagree on their rows: rank{rank}.input has {}, but its block of the {m} gathered rows has {due}",

@@ -11,6 +11,7 @@ use coc_ops::{DType, Error, Grid2d, Op, Result, WeightLayout, f16};
 use safetensors::tensor::TensorView as Stored;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
+use super::write::stored_dtype;
 use super::{Case, RankTensors, ensure};
 use crate::{HostTensor, Values};
 
@@ -28,13 +29,13 @@ struct Metadata<'a> {
 impl Case {
     /// Reads and validates a case file. `supplied` gives, by key, metadata that the file may lack.
     ///
-    /// It also returns the names of the tensors that mean nothing here. Errors name the file.
+    /// It also returns the names of the tensors that it ignored. Errors name the file.
     pub fn read(path: &Path, supplied: &[(&str, String)]) -> Result<(Self, Vec<String>)> {
         let read = || {
             let unreadable = |error| Error::invalid(format!("it cannot be read: {error}"));
             let about = fs::metadata(path).map_err(unreadable)?;
             ensure(about.is_file(), || "it is not a regular file".to_owned())?;
-            // The bytes, and tensors that take up to four times as much.
+            // Reading holds the file's bytes, and tensors that take up to four times as much once widened.
             let limit = MAX_FILE_BYTES.min(available_memory().map_or(u64::MAX, |free| free / 5));
             ensure(about.len() <= limit, || {
                 format!(
@@ -81,6 +82,7 @@ impl Case {
     }
 }
 
+#[expect(clippy::wildcard_enum_match_arm, reason = "the other errors are clear in their own words")]
 fn describe_damage(bytes: &[u8], error: &SafeTensorError) -> Error {
     let starts_well = bytes.get(8) == Some(&b'{');
     Error::invalid(match error {
@@ -184,22 +186,19 @@ fn read_ranks(file: &SafeTensors) -> Result<(Vec<RankTensors>, Vec<String>)> {
 }
 
 fn operand((name, tensor): &(&str, Stored)) -> Result<HostTensor> {
-    let dtype = match tensor.dtype() {
-        Dtype::F16 => DType::F16,
-        Dtype::BF16 => DType::BF16,
-        Dtype::F32 => DType::F32,
-        other => {
-            return Err(Error::invalid(format!("{name} has dtype {other}, but must be F16, BF16 or F32")));
-        }
+    let stored = tensor.dtype();
+    let Some(&dtype) = DType::ALL.iter().find(|&&dtype| stored_dtype(dtype) == stored) else {
+        return Err(Error::invalid(format!("{name} has dtype {stored}, but must be F16, BF16 or F32")));
     };
     Ok(HostTensor::from_bytes(dtype, tensor.shape(), tensor.data()))
 }
 
 fn expected(named @ (name, tensor): &(&str, Stored)) -> Result<Values> {
     let bytes = tensor.data();
+    #[expect(clippy::wildcard_enum_match_arm, reason = "the other dtypes are refused")]
     let values = match tensor.dtype() {
         Dtype::F64 => bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect(),
-        // It is the upper half of an f16.
+        // An e5m2 is the upper byte of an f16.
         Dtype::F8_E5M2 => bytes.iter().map(|&byte| f16::from_le_bytes([0, byte]).to_f64()).collect(),
         Dtype::F8_E4M3 => bytes.iter().map(|&byte| from_e4m3(byte)).collect(),
         Dtype::F16 | Dtype::BF16 | Dtype::F32 => return Ok(operand(named)?.to_values()),
@@ -211,7 +210,7 @@ fn expected(named @ (name, tensor): &(&str, Stored)) -> Result<Values> {
     Ok(Values { shape: tensor.shape().to_vec(), values })
 }
 
-/// Its bits fit an f16, whose exponent's bias is larger by 8. It has no infinities.
+/// An e4m3's bits fit an f16, whose exponent's bias is larger by 8: hence the 256. It has no infinities.
 fn from_e4m3(byte: u8) -> f64 {
     let (sign, magnitude) = (u16::from(byte & 0x80), u16::from(byte & 0x7f));
     if magnitude == 0x7f { f64::NAN } else { 256.0 * f16::from_bits(sign << 8 | magnitude << 7).to_f64() }

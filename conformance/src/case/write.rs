@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use coc_core::Scalar;
 use coc_ops::{DType, Error, ErrorKind, Result};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView as Stored;
@@ -11,6 +12,15 @@ use tempfile::NamedTempFile;
 
 use super::Case;
 use crate::{HostTensor, Values};
+
+/// What safetensors calls `dtype`.
+pub(super) fn stored_dtype(dtype: DType) -> Dtype {
+    match dtype.exhaustive() {
+        Scalar::F16 => Dtype::F16,
+        Scalar::BF16 => Dtype::BF16,
+        Scalar::F32 => Dtype::F32,
+    }
+}
 
 /// A tensor as it is stored.
 pub struct NamedTensor {
@@ -23,12 +33,7 @@ pub struct NamedTensor {
 impl NamedTensor {
     /// From little-endian bytes, which must fill `shape`.
     pub fn new(name: String, dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Self {
-        let dtype = match dtype {
-            DType::F16 => Dtype::F16,
-            DType::BF16 => Dtype::BF16,
-            _ => Dtype::F32,
-        };
-        Self { name, dtype, shape: shape.to_vec(), bytes }
+        Self { name, dtype: stored_dtype(dtype), shape: shape.to_vec(), bytes }
     }
 
     fn of_operand(name: String, tensor: &HostTensor) -> Self {
@@ -62,12 +67,12 @@ impl OutputFile {
         Ok(file)
     }
 
-    /// Where it will be.
+    /// The path, with links resolved.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// Writes it beside its place, and then moves it there.
+    /// Writes a temporary file in the same folder and renames it, so that no reader sees half a file.
     pub fn write(&self, tensors: &[NamedTensor], metadata: Option<HashMap<String, String>>) -> Result<()> {
         let write = || -> io::Result<()> {
             let stored = tensors
@@ -86,7 +91,7 @@ impl OutputFile {
 
     fn draft(&self) -> io::Result<NamedTempFile> {
         let mut builder = tempfile::Builder::new();
-        // As for any new file, the umask decides.
+        // A temporary file is private by default. This one gets the mode of any new file, under the umask.
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
         builder.tempfile_in(

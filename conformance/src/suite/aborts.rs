@@ -6,12 +6,13 @@ use std::{mem, thread};
 use coc_core::wait::poll_for;
 use coc_ops::{Backend, Context, Error, ErrorKind, Result, row_block};
 
-use super::{Listed, Trial, joined};
+use super::check_run::{CheckRun, Listed};
+use super::domains::joined;
 use crate::{HostTensor, Tolerance};
 
 pub(super) const CHECKS: &[Listed] = &[
-    ("an abort frees the rank's own stuck work", |trial| abort_stuck_work(trial, 0)),
-    ("an abort frees its peers' stuck work", |trial| abort_stuck_work(trial, trial.ctx.size() - 1)),
+    ("an abort frees the rank's own stuck work", |run| abort_stuck_work(run, 0)),
+    ("an abort frees its peers' stuck work", |run| abort_stuck_work(run, run.ctx.size() - 1)),
     ("an abort frees a rank that is in its first exchange", abort_first_exchange),
 ];
 
@@ -21,12 +22,12 @@ const SETTLING: Duration = Duration::from_millis(200);
 /// News between hosts may take a while, but far less than this.
 const NEWS_LIMIT: Duration = Duration::from_secs(60);
 
-fn abort_stuck_work(trial: &mut Trial, aborter: usize) -> Result<()> {
-    let (ctx, dtype) = (trial.ctx, trial.dtype);
+fn abort_stuck_work(run: &mut CheckRun, aborter: usize) -> Result<()> {
+    let (ctx, dtype) = (run.ctx, run.dtype);
     let is_stuck = ctx.rank() < ctx.size() - 1;
     // An abort may take all of a stream's work with it, so the stream is this check's own.
-    let engine = (ctx.backend() != Backend::Cpu).then(|| trial.suite.new_stream()).transpose()?;
-    let domain = trial.suite.join()?;
+    let engine = (ctx.backend() != Backend::Cpu).then(|| run.suite.new_stream()).transpose()?;
+    let domain = run.suite.join()?;
     // SAFETY: the stream is of this device, and `engine` is dropped after the domain or never.
     let domain = engine.as_ref().map_or(domain.clone(), |engine| unsafe { domain.on_stream(engine.stream) });
     let mut sum = domain.zeros(dtype, &[8, 64])?;
@@ -46,10 +47,10 @@ fn abort_stuck_work(trial: &mut Trial, aborter: usize) -> Result<()> {
         Some(engine) => engine.owner.synchronize(),
         None => domain.all_reduce_in_place(&mut sum),
     };
-    let waited = abort_during(trial, &domain, aborter, wait)?;
+    let waited = abort_during(run, &domain, aborter, wait)?;
     match (waited, ctx.backend()) {
         (None, _) => {}
-        (Some(waited), Backend::Cpu) => expect_aborted(trial, waited, aborter),
+        (Some(waited), Backend::Cpu) => expect_aborted(run, waited, aborter),
         (Some(Err(error)), _) if error.kind() == ErrorKind::Timeout => {
             // Releasing any of these would wait for the device.
             mem::forget((sum, behind, domain, engine));
@@ -57,32 +58,32 @@ fn abort_stuck_work(trial: &mut Trial, aborter: usize) -> Result<()> {
         }
         // Ascend can abort only a whole stream, so there the engine's work is lost too, and says so.
         (Some(Err(error)), Backend::Ascend) if error.kind() == ErrorKind::Aborted => {}
-        (Some(waited), _) => trial.expect(waited.is_ok(), format_args!("the engine's work gave {waited:?}")),
+        (Some(waited), _) => run.expect(waited.is_ok(), format_args!("the engine's work gave {waited:?}")),
     }
-    expect_working(trial, ctx)
+    expect_working(run, ctx)
 }
 
 /// NCCL connects peers inside the first exchange, so there the call is stuck on the host.
-fn abort_first_exchange(trial: &mut Trial) -> Result<()> {
-    let (ctx, dtype) = (trial.ctx, trial.dtype);
-    let (domain, rows) = (trial.suite.join()?, ctx.size() + 1);
+fn abort_first_exchange(run: &mut CheckRun) -> Result<()> {
+    let (ctx, dtype) = (run.ctx, run.dtype);
+    let (domain, rows) = (run.suite.join()?, ctx.size() + 1);
     let input = domain.zeros(dtype, &[rows, 64])?;
     let mut block = domain.zeros(dtype, &[row_block(rows, ctx.size(), ctx.rank()).len(), 64])?;
     let wait = || domain.reduce_scatter(&input, &mut block).and_then(|()| domain.synchronize());
-    if let Some(waited) = abort_during(trial, &domain, 0, wait)? {
-        expect_aborted(trial, waited, 0);
+    if let Some(waited) = abort_during(run, &domain, 0, wait)? {
+        expect_aborted(run, waited, 0);
     }
-    expect_working(trial, ctx)
+    expect_working(run, ctx)
 }
 
 /// Has `aborter` abort `domain` while all ranks but the last are in `wait`, and returns what that gave.
 fn abort_during(
-    trial: &mut Trial,
+    run: &mut CheckRun,
     domain: &Context,
     aborter: usize,
     wait: impl FnOnce() -> Result<()> + Send,
 ) -> Result<Option<Result<()>>> {
-    let ctx = trial.ctx;
+    let ctx = run.ctx;
     let (ended_early, waited) = thread::scope(|scope| {
         let waiter = (ctx.rank() < ctx.size() - 1).then(|| scope.spawn(wait));
         thread::sleep(SETTLING);
@@ -93,22 +94,22 @@ fn abort_during(
         }
         (ended_early, waiter.map(joined))
     });
-    trial.expect(!ended_early, "the work ended without its last rank");
+    run.expect(!ended_early, "the work ended without its last rank");
     poll_for(NEWS_LIMIT, |_| Ok(domain.status().is_err()))?;
-    expect_aborted(trial, domain.synchronize(), aborter);
+    expect_aborted(run, domain.synchronize(), aborter);
     Ok(waited)
 }
 
-fn expect_aborted(trial: &mut Trial, outcome: Result<()>, aborter: usize) {
-    let kind = if trial.ctx.rank() == aborter { ErrorKind::Aborted } else { ErrorKind::PeerFailed };
-    trial.expect_error(outcome, kind, &[REASON, &format!("rank {aborter}")]);
+fn expect_aborted(run: &mut CheckRun, outcome: Result<()>, aborter: usize) {
+    let kind = if run.ctx.rank() == aborter { ErrorKind::Aborted } else { ErrorKind::PeerFailed };
+    run.expect_error(outcome, kind, &[REASON, &format!("rank {aborter}")]);
 }
 
 /// The device must still serve other domains.
-fn expect_working(trial: &mut Trial, ctx: &Context) -> Result<()> {
-    let mut sum = HostTensor::from_rows(trial.dtype, &[[f32::from(ctx.rank() == 1)]]).upload(ctx)?;
+fn expect_working(run: &mut CheckRun, ctx: &Context) -> Result<()> {
+    let mut sum = HostTensor::from_rows(run.dtype, &[[f32::from(ctx.rank() == 1)]]).upload(ctx)?;
     ctx.all_reduce_in_place(&mut sum)?;
     let actual = HostTensor::download(ctx, sum.view())?;
-    trial.expect_values("a sum after the abort", &actual, &[1.0], Tolerance::NONE);
+    run.expect_values("a sum after the abort", &actual, &[1.0], Tolerance::NONE);
     Ok(())
 }

@@ -1,48 +1,30 @@
-//! Which checks a backend gets, and what it is expected to support.
+//! Which checks a backend gets.
 
 use coc_ops::{Backend, DType, Op};
 
-use super::{
-    Body, Check, Listed, Suite, aborts, collectives, engine, fused, is_exact, kernels, known_faults, refusals,
-};
+use super::check::{Body, Check, Requirements};
+use super::check_run::{Listed, is_exact};
+use super::{Suite, aborts, collectives, engine, fused, kernels, known_faults, refusals};
 
-/// What a check needs.
-#[derive(Clone, Copy)]
-pub(super) struct Needs {
-    /// It multiplies matrices of its dtype.
-    products: bool,
-    /// It tests nothing on one rank.
-    pub peers: bool,
-    /// It runs in the mode that engines use, where a device call does not wait for the other ranks.
-    pub default_mode: bool,
-}
-
-const NOTHING: Needs = Needs { products: false, peers: false, default_mode: false };
-const PRODUCTS: Needs = Needs { products: true, ..NOTHING };
-const PEERS: Needs = Needs { peers: true, ..PRODUCTS };
-const ENGINE: Needs = Needs { default_mode: true, ..PRODUCTS };
-
-impl Check {
-    /// Whether the backend's manual says that it cannot run this check. Anywhere else that is a failure.
-    pub(super) fn may_be_unsupported(&self, backend: Backend) -> bool {
-        backend == Backend::Ascend && self.dtype == DType::F32 && self.needs.products
-    }
-}
+const NOTHING: Requirements = Requirements { products: false, peers: false, default_mode: false };
+const PRODUCTS: Requirements = Requirements { products: true, ..NOTHING };
+const PEERS: Requirements = Requirements { peers: true, ..PRODUCTS };
+const ENGINE: Requirements = Requirements { default_mode: true, ..PRODUCTS };
 
 impl Suite {
     /// The checks that apply to this backend and reduction.
     pub fn checks(&self) -> Vec<Check> {
         let (mut checks, backend) = (Vec::new(), self.ctx.backend());
         for &dtype in DType::ALL {
-            let mut add = |name: &str, needs: Needs, body: Body| {
+            let mut add = |name: &str, needs: Requirements, body: Body| {
                 checks.push(Check { name: format!("{name} {dtype}"), dtype, needs, body });
             };
             for op in Op::FUSED {
-                add(op.name(), PRODUCTS, Box::new(move |trial| fused::random_calls(trial, op)));
+                add(op.name(), PRODUCTS, Box::new(move |run| fused::random_calls(run, op)));
             }
-            // These move much data or close domains, and no dtype takes another path through them.
+            // Some checks are costly or close domains, and take the same path in every dtype. Those run in one.
             let once = dtype == DType::BF16;
-            let families: &[(bool, &[Listed], Needs)] = &[
+            let families: &[(bool, &[Listed], Requirements)] = &[
                 (true, fused::CHECKS, PRODUCTS),
                 (true, fused::OVERLAPPED, PEERS),
                 (true, collectives::CHECKS, NOTHING),
@@ -63,7 +45,7 @@ impl Suite {
                 (
                     once && backend == Backend::Cuda,
                     super::graphs::OVERLAPPED,
-                    Needs { peers: true, ..ENGINE },
+                    Requirements { peers: true, ..ENGINE },
                 ),
                 (once, refusals::BY_ALL, PRODUCTS),
                 (once, refusals::BY_SOME, PEERS),

@@ -4,21 +4,21 @@ use std::ops::Range;
 
 use coc_ops::{Context, Result};
 
-use super::{Listed, Trial};
-use crate::reference::block;
+use super::check_run::{CheckRun, Listed};
+use crate::sharding::block;
 use crate::{HostTensor, Staged, Tolerance};
 
 pub(super) const CHECKS: &[Listed] = &[
-    ("all_reduce", |trial| over_shapes(trial, all_reduce)),
-    ("reduce_scatter", |trial| over_shapes(trial, reduce_scatter)),
-    ("all_gather", |trial| over_shapes(trial, all_gather)),
-    ("all_gather_columns", |trial| over_shapes(trial, all_gather_columns)),
-    ("all_gather_with", |trial| over_shapes(trial, all_gather_with)),
+    ("all_reduce", |run| over_shapes(run, all_reduce)),
+    ("reduce_scatter", |run| over_shapes(run, reduce_scatter)),
+    ("all_gather", |run| over_shapes(run, all_gather)),
+    ("all_gather_columns", |run| over_shapes(run, all_gather_columns)),
+    ("all_gather_with", |run| over_shapes(run, all_gather_with)),
     ("split and barrier", split_and_barrier),
 ];
 
 /// One call on a whole tensor of `[m, n]`.
-struct Round {
+struct Scenario {
     ctx: Context,
     m: usize,
     n: usize,
@@ -26,25 +26,25 @@ struct Round {
     salt: usize,
 }
 
-impl Round {
-    /// A small whole number that depends on everything, so that sums over 64 ranks stay exact.
+impl Scenario {
+    /// A hash of the rank and the position. It is a whole number from -4 to 4, so sums over 64 ranks are exact.
     fn element(&self, rank: usize, row: usize, col: usize) -> f32 {
         let mixed = (self.salt + rank * 7919 + row * 104_729 + col).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
         (mixed % 9) as f32 - 4.0
     }
 
     /// A part of the tensor of `rank`, as this rank's input.
-    fn input(&self, trial: &Trial, rank: usize, rows: Range<usize>, cols: Range<usize>) -> Result<Staged> {
+    fn input(&self, run: &CheckRun, rank: usize, rows: Range<usize>, cols: Range<usize>) -> Result<Staged> {
         let element = |row, col| self.element(rank, rows.start + row, cols.start + col);
         Staged::input(
             &self.ctx,
-            &HostTensor::from_fn(trial.dtype, (rows.len(), cols.len()), element),
+            &HostTensor::from_fn(run.dtype, (rows.len(), cols.len()), element),
             self.margins[0],
         )
     }
 
-    fn output(&self, trial: &Trial, rows: usize) -> Result<Staged> {
-        Staged::output(&self.ctx, trial.dtype, (rows, self.n), self.margins[2])
+    fn output(&self, run: &CheckRun, rows: usize) -> Result<Staged> {
+        Staged::output(&self.ctx, run.dtype, (rows, self.n), self.margins[2])
     }
 
     fn own_rows(&self) -> Range<usize> {
@@ -52,86 +52,86 @@ impl Round {
     }
 
     /// Expects `rows` of the sum of the tensors of `ranks`.
-    fn expect(&self, trial: &mut Trial, actual: &HostTensor, ranks: Range<usize>, rows: Range<usize>) {
+    fn expect(&self, run: &mut CheckRun, actual: &HostTensor, ranks: Range<usize>, rows: Range<usize>) {
         let sum = |row, col| ranks.clone().map(|rank| f64::from(self.element(rank, row, col))).sum();
         let expected: Vec<f64> = rows.flat_map(|row| (0..self.n).map(move |col| sum(row, col))).collect();
-        trial.expect_values(format_args!("[{}, {}]", self.m, self.n), actual, &expected, Tolerance::NONE);
+        run.expect_values(format_args!("[{}, {}]", self.m, self.n), actual, &expected, Tolerance::NONE);
     }
 }
 
-fn over_shapes(trial: &mut Trial, check: fn(&mut Trial, &Round) -> Result<()>) -> Result<()> {
-    let size = trial.ctx.size();
+fn over_shapes(run: &mut CheckRun, check: fn(&mut CheckRun, &Scenario) -> Result<()>) -> Result<()> {
+    let size = run.ctx.size();
     let shapes = [(0, 3), (3, 0), (1, 1), (1, 33), (2 * size, 4 * size), (size + 1, 5), (17, 29), (601, 230)];
     for (index, (m, n)) in shapes.into_iter().chain(shapes.into_iter().skip(2)).enumerate() {
-        let ctx = if index < shapes.len() { trial.ctx.clone() } else { trial.ctx.unfused() };
-        let round = Round { ctx, m, n, margins: trial.margins(), salt: trial.rng.usize(..1 << 20) };
-        check(trial, &round)?;
+        let ctx = if index < shapes.len() { run.ctx.clone() } else { run.ctx.unfused() };
+        let scenario = Scenario { ctx, m, n, margins: run.margins(), salt: run.rng.usize(..1 << 20) };
+        check(run, &scenario)?;
     }
     Ok(())
 }
 
-fn all_reduce(trial: &mut Trial, round @ Round { ctx, m, n, .. }: &Round) -> Result<()> {
-    let mut input = round.input(trial, ctx.rank(), 0..*m, 0..*n)?;
-    let mut output = round.output(trial, *m)?;
+fn all_reduce(run: &mut CheckRun, scenario @ Scenario { ctx, m, n, .. }: &Scenario) -> Result<()> {
+    let mut input = scenario.input(run, ctx.rank(), 0..*m, 0..*n)?;
+    let mut output = scenario.output(run, *m)?;
     ctx.all_reduce(input.view()?, output.view_mut()?)?;
-    round.expect(trial, &output.result(ctx)?, 0..ctx.size(), 0..*m);
+    scenario.expect(run, &output.result(ctx)?, 0..ctx.size(), 0..*m);
     ctx.all_reduce_in_place(input.view_mut()?)?;
-    round.expect(trial, &HostTensor::download(ctx, input.view()?)?, 0..ctx.size(), 0..*m);
+    scenario.expect(run, &HostTensor::download(ctx, input.view()?)?, 0..ctx.size(), 0..*m);
     Ok(())
 }
 
-fn reduce_scatter(trial: &mut Trial, round @ Round { ctx, m, n, .. }: &Round) -> Result<()> {
-    let input = round.input(trial, ctx.rank(), 0..*m, 0..*n)?;
-    let mut output = round.output(trial, round.own_rows().len())?;
+fn reduce_scatter(run: &mut CheckRun, scenario @ Scenario { ctx, m, n, .. }: &Scenario) -> Result<()> {
+    let input = scenario.input(run, ctx.rank(), 0..*m, 0..*n)?;
+    let mut output = scenario.output(run, scenario.own_rows().len())?;
     ctx.reduce_scatter(input.view()?, output.view_mut()?)?;
-    round.expect(trial, &output.result(ctx)?, 0..ctx.size(), round.own_rows());
+    scenario.expect(run, &output.result(ctx)?, 0..ctx.size(), scenario.own_rows());
     Ok(())
 }
 
-fn all_gather(trial: &mut Trial, round @ Round { ctx, m, n, .. }: &Round) -> Result<()> {
-    let input = round.input(trial, 0, round.own_rows(), 0..*n)?;
-    let mut output = round.output(trial, *m)?;
+fn all_gather(run: &mut CheckRun, scenario @ Scenario { ctx, m, n, .. }: &Scenario) -> Result<()> {
+    let input = scenario.input(run, 0, scenario.own_rows(), 0..*n)?;
+    let mut output = scenario.output(run, *m)?;
     ctx.all_gather(input.view()?, output.view_mut()?)?;
-    round.expect(trial, &output.result(ctx)?, 0..1, 0..*m);
+    scenario.expect(run, &output.result(ctx)?, 0..1, 0..*m);
     Ok(())
 }
 
-fn all_gather_columns(trial: &mut Trial, round @ Round { ctx, m, n, .. }: &Round) -> Result<()> {
-    let input = round.input(trial, 0, 0..*m, block(*n, ctx.size(), ctx.rank()))?;
-    let mut output = round.output(trial, *m)?;
+fn all_gather_columns(run: &mut CheckRun, scenario @ Scenario { ctx, m, n, .. }: &Scenario) -> Result<()> {
+    let input = scenario.input(run, 0, 0..*m, block(*n, ctx.size(), ctx.rank()))?;
+    let mut output = scenario.output(run, *m)?;
     ctx.all_gather_columns(input.view()?, output.view_mut()?)?;
-    round.expect(trial, &output.result(ctx)?, 0..1, 0..*m);
+    scenario.expect(run, &output.result(ctx)?, 0..1, 0..*m);
     Ok(())
 }
 
 /// The kernel must be offered each row once.
-fn all_gather_with(trial: &mut Trial, round @ Round { ctx, m, n, .. }: &Round) -> Result<()> {
-    let input = round.input(trial, 0, round.own_rows(), 0..*n)?;
+fn all_gather_with(run: &mut CheckRun, scenario @ Scenario { ctx, m, n, .. }: &Scenario) -> Result<()> {
+    let input = scenario.input(run, 0, scenario.own_rows(), 0..*n)?;
     let mut visits = vec![0; *m];
     ctx.all_gather_with(input.view()?, *m, |rows, piece, _| {
         let fits = (piece.rows(), piece.cols()) == (rows.len(), *n);
         visits[rows].iter_mut().for_each(|count| *count += usize::from(fits));
         Ok(())
     })?;
-    trial.expect(visits.iter().all(|&count| count == 1), format_args!("[{m}, {n}]: visits {visits:?}"));
+    run.expect(visits.iter().all(|&count| count == 1), format_args!("[{m}, {n}]: visits {visits:?}"));
     ctx.synchronize()
 }
 
 /// Odd and even ranks form domains of their own, in reverse order, and use them beside the whole.
-fn split_and_barrier(trial: &mut Trial) -> Result<()> {
-    let (ctx, rank) = (trial.ctx, trial.ctx.rank());
+fn split_and_barrier(run: &mut CheckRun) -> Result<()> {
+    let (ctx, rank) = (run.ctx, run.ctx.rank());
     let part = ctx.split(rank % 2, ctx.size() - rank)?;
     let members: Vec<_> = (0..ctx.size()).rev().filter(|other| other % 2 == rank % 2).collect();
-    trial.expect(
+    run.expect(
         members.get(part.rank()) == Some(&rank),
         format_args!("it became rank {} of its part", part.rank()),
     );
-    let input = HostTensor::from_rows(trial.dtype, &[[(rank % 256) as f32]]).upload(&part)?;
-    let mut output = Staged::output(&part, trial.dtype, (part.size(), 1), 0)?;
+    let input = HostTensor::from_rows(run.dtype, &[[(rank % 256) as f32]]).upload(&part)?;
+    let mut output = Staged::output(&part, run.dtype, (part.size(), 1), 0)?;
     part.all_gather(&input, output.view_mut()?)?;
     part.barrier()?;
     ctx.barrier()?;
     let expected: Vec<_> = members.iter().map(|&member| (member % 256) as f64).collect();
-    trial.expect_values("the part's ranks", &output.result(&part)?, &expected, Tolerance::NONE);
+    run.expect_values("the part's ranks", &output.result(&part)?, &expected, Tolerance::NONE);
     Ok(())
 }

@@ -2,11 +2,9 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::thread;
+use std::thread::{self, ScopedJoinHandle};
 
 use coc_ops::{Backend, Context, ContextBuilder, DType, Device, Domain, Error, Result, Stream};
-
-use super::joined;
 
 /// One rank's part in the suite. Fields drop in order, so the stream outlives the domain that used it.
 pub struct Suite {
@@ -17,10 +15,15 @@ pub struct Suite {
     joins: AtomicUsize,
 }
 
-/// A stream that plays an engine's. It is that of a context of one rank, which every backend can make.
+/// Stands for an engine's own stream. It is borrowed from a context of one rank, so no vendor code is needed.
 pub(super) struct ForeignStream {
     pub stream: Stream,
     pub owner: Context,
+}
+
+/// A thread's result. Its panic goes on in this thread.
+pub(super) fn joined<T>(thread: ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 fn get_or_make<T>(cell: &OnceLock<T>, make: impl FnOnce() -> Result<T>) -> Result<&T> {
@@ -36,9 +39,10 @@ impl Suite {
     /// On a device, some checks also join the launcher's ranks anew, with `builder` in the default mode.
     pub fn new(ctx: Context, builder: ContextBuilder) -> Self {
         let builder = builder.backend(ctx.backend()).reduction(ctx.reduction()).checked(false);
-        let builder = match ctx.device() {
-            Device::Cuda(ordinal) | Device::Ascend(ordinal) => builder.device(ordinal),
-            _ => builder,
+        let builder = if let Device::Cuda(ordinal) | Device::Ascend(ordinal) = ctx.device() {
+            builder.device(ordinal)
+        } else {
+            builder
         };
         Self { ctx, default_mode: OnceLock::new(), engine_stream: OnceLock::new(), builder, joins: 0.into() }
     }
@@ -48,12 +52,13 @@ impl Suite {
         if self.ctx.backend() == Backend::Cpu {
             return self.ctx.split(0, 0);
         }
-        // A split would share this context's stream, and so its fate in an abort.
+        // A split would share this context's stream, so aborting it could drop this context's work too.
         let name = format!("check {} {}", self.ctx.reduction(), self.joins.fetch_add(1, Ordering::Relaxed));
         self.builder.clone().join(Domain::from_env()?.named(&name)?)
     }
 
-    /// Collective: the lasting domain in the default mode. A thread joins it and ends, as a loader does.
+    /// Collective: the domain that all checks of the default mode share. A thread joins it and then exits,
+    /// as an engine's loader does.
     pub(super) fn default_mode(&self) -> Result<&Context> {
         get_or_make(&self.default_mode, || thread::scope(|scope| joined(scope.spawn(|| self.join()))))
     }

@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use coc_ops::{Activation, Context, Linear, Op, Result};
 
-use super::{Extents, Listed, Trial, joined, random_case};
+use super::check_run::{CheckRun, Listed};
+use super::domains::joined;
+use super::random::{CaseSize, random_case};
 use crate::case::Case;
 use crate::runner::StagedCase;
 use crate::{HostTensor, Outputs, Tolerance, run_case};
@@ -17,12 +19,12 @@ pub(super) const CHECKS: &[Listed] = &[
 ];
 pub(super) const STREAMS: &[Listed] = &[("calls stay in order across a stream switch", stream_switch)];
 
-impl Trial<'_> {
+impl CheckRun<'_> {
     /// Cases that share K, N and the layout but not M, so that a backend's cached operators serve them all.
     fn cases_by_rows(&mut self, op: Op, rows_of_a_rank: &[usize]) -> Vec<Case> {
         let (seed, size) = (self.rng.u64(..), self.ctx.size());
         let case = |&rows: &usize| {
-            let extents = Extents { m: rows * size, k: 80, n: 96, uneven: false };
+            let extents = CaseSize { m: rows * size, k: 80, n: 96, uneven: false };
             let mut case =
                 random_case(&mut fastrand::Rng::with_seed(seed), op, self.dtype, size, extents, false);
             case.activation = Activation::Gelu;
@@ -33,41 +35,41 @@ impl Trial<'_> {
 }
 
 /// A vendor's library may keep an operator's state in the storage of the thread that first used it.
-fn threads_in_turn(trial: &mut Trial) -> Result<()> {
-    let ctx = trial.ctx;
+fn threads_in_turn(run: &mut CheckRun) -> Result<()> {
+    let ctx = run.ctx;
     for op in [Op::PureMatmul, Op::MatmulAllReduce, Op::AllGatherMatmul] {
-        let cases = trial.cases_by_rows(op, &[8, 3, 16]);
+        let cases = run.cases_by_rows(op, &[8, 3, 16]);
         for case in &cases[..2] {
             let got = thread::scope(|scope| joined(scope.spawn(|| run_case(ctx, case, [0; 4]))))?;
-            trial.expect_outputs(ctx, case, "on a new thread", &got);
+            run.expect_outputs(ctx, case, "on a new thread", &got);
         }
-        trial.verify(&cases[2])?;
+        run.verify(&cases[2])?;
     }
     Ok(())
 }
 
 /// All ranks must order their collectives alike, so the second thread makes local calls.
-fn threads_at_once(trial: &mut Trial) -> Result<()> {
-    let ctx = trial.ctx;
+fn threads_at_once(run: &mut CheckRun) -> Result<()> {
+    let ctx = run.ctx;
     let cases =
-        [Op::MatmulReduceScatter, Op::PureMatmul].map(|op| trial.cases_by_rows(op, &[4, 1, 8, 2, 4, 5]));
-    let run = |cases: &[Case]| cases.iter().map(|case| run_case(ctx, case, [0; 4])).collect();
+        [Op::MatmulReduceScatter, Op::PureMatmul].map(|op| run.cases_by_rows(op, &[4, 1, 8, 2, 4, 5]));
+    let run_all = |cases: &[Case]| cases.iter().map(|case| run_case(ctx, case, [0; 4])).collect();
     let outputs: [Result<Vec<Outputs>>; 2] =
-        thread::scope(|scope| cases.each_ref().map(|cases| scope.spawn(|| run(cases))).map(joined));
+        thread::scope(|scope| cases.each_ref().map(|cases| scope.spawn(|| run_all(cases))).map(joined));
     for (cases, outputs) in cases.iter().zip(outputs) {
         for (case, got) in cases.iter().zip(&outputs?) {
-            trial.expect_outputs(ctx, case, "beside another thread", got);
+            run.expect_outputs(ctx, case, "beside another thread", got);
         }
     }
     Ok(())
 }
 
 /// Layers of one shape share a plan, which must not keep the first one's bias.
-fn two_biases(trial: &mut Trial) -> Result<()> {
-    let (ctx, dtype, size) = (trial.ctx, trial.dtype, trial.ctx.size());
+fn two_biases(run: &mut CheckRun) -> Result<()> {
+    let (ctx, dtype, size) = (run.ctx, run.dtype, run.ctx.size());
     for op in Op::FUSED {
-        let extents = Extents { m: 8 * size, k: 64, n: 48, uneven: false };
-        let case = random_case(&mut trial.rng, op, dtype, size, extents, true);
+        let extents = CaseSize { m: 8 * size, k: 64, n: 48, uneven: false };
+        let case = run.random_case(op, extents, true);
         let cases = [8.0, 24.0].map(|base| {
             let bias = HostTensor::from_fn(dtype, (1, extents.n), |_, col| base + (col % 7) as f32);
             let mut case = Case { activation: Activation::None, ..case.clone() };
@@ -78,19 +80,19 @@ fn two_biases(trial: &mut Trial) -> Result<()> {
         // Nothing waits between the calls, so both biases are in use at once.
         staged.iter_mut().try_for_each(|staged| staged.call(ctx))?;
         for (case, staged) in cases.iter().zip(&staged) {
-            trial.expect_outputs(ctx, case, "beside another bias", &staged.outputs(ctx)?);
+            run.expect_outputs(ctx, case, "beside another bias", &staged.outputs(ctx)?);
         }
     }
     Ok(())
 }
 
 /// A chain of calls, each on another stream than the call whose output it reads.
-fn stream_switch(trial: &mut Trial) -> Result<()> {
+fn stream_switch(run: &mut CheckRun) -> Result<()> {
     const WIDTH: usize = 64;
     const CALLS: usize = 12;
-    let (ctx, dtype, rows) = (trial.ctx, trial.dtype, 128);
-    let engine = trial.suite.engine_stream()?;
-    // SAFETY: the stream is of this device, and the suite keeps it until this context has gone.
+    let (ctx, dtype, rows) = (run.ctx, run.dtype, 128);
+    let engine = run.suite.engine_stream()?;
+    // SAFETY: the stream is on this device, and the suite drops it only after this context.
     let handles: [Context; 2] = [ctx.clone(), unsafe { ctx.on_stream(engine.stream) }];
 
     // Each call moves the columns one to the left. In a sum, only rank 0 has a weight.
@@ -102,7 +104,8 @@ fn stream_switch(trial: &mut Trial) -> Result<()> {
     let mut input = HostTensor::from_fn(dtype, (rows, WIDTH), element).upload(ctx)?;
     let mut output = ctx.zeros(dtype, &[rows, WIDTH])?;
     ctx.reserve(Op::MatmulAllReduce, &Linear::nk(&summed), rows)?;
-    // The other ranks' first sum waits for this rank, so a call that is not held back would overtake it.
+    // Rank 0 is late, which stalls the peers' first sum. A later call that did not wait for that sum's
+    // stream would then run too early.
     if ctx.rank() == 0 {
         thread::sleep(Duration::from_millis(50));
     }
@@ -117,6 +120,6 @@ fn stream_switch(trial: &mut Trial) -> Result<()> {
     let expected =
         HostTensor::from_fn(dtype, (rows, WIDTH), |row, col| element(row, col + CALLS)).to_values();
     let actual = HostTensor::download(ctx, input.view())?;
-    trial.expect_values("the last output", &actual, &expected.values, Tolerance::NONE);
+    run.expect_values("the last output", &actual, &expected.values, Tolerance::NONE);
     Ok(())
 }

@@ -3,7 +3,8 @@
 use coc_ops::__private::{EngineStream, check_support};
 use coc_ops::{Context, Linear, Op, Result};
 
-use super::{Extents, Listed, Trial, random_case};
+use super::check_run::{CheckRun, Listed};
+use super::random::CaseSize;
 use crate::{HostTensor, Staged, Tolerance, call_op};
 
 pub(super) const CHECKS: &[Listed] = &[
@@ -12,31 +13,31 @@ pub(super) const CHECKS: &[Listed] = &[
 ];
 pub(super) const OVERLAPPED: &[Listed] = &[("graph replay of an overlapped call", overlapped)];
 
-const DECODE: Extents = Extents { m: 8, k: 64, n: 48, uneven: false };
+const DECODE: CaseSize = CaseSize { m: 8, k: 64, n: 48, uneven: false };
 
-fn decode_sizes(trial: &mut Trial) -> Result<()> {
-    let stream = EngineStream::new(trial.ctx.device())?;
-    Op::FUSED.into_iter().try_for_each(|op| replay(trial, trial.ctx, &stream, op, DECODE))
+fn decode_sizes(run: &mut CheckRun) -> Result<()> {
+    let stream = EngineStream::new(run.ctx.device())?;
+    Op::FUSED.into_iter().try_for_each(|op| replay(run, run.ctx, &stream, op, DECODE))
 }
 
-/// On the thread that makes NCCL's connections, this handle would name another stream.
-fn per_thread(trial: &mut Trial) -> Result<()> {
-    let stream = EngineStream::per_thread(trial.ctx.device())?;
-    replay(trial, trial.ctx, &stream, Op::MatmulAllReduce, DECODE)
+/// NCCL connects on a helper thread, where the per-thread handle would name that thread's stream instead.
+fn per_thread(run: &mut CheckRun) -> Result<()> {
+    let stream = EngineStream::per_thread(run.ctx.device())?;
+    replay(run, run.ctx, &stream, Op::MatmulAllReduce, DECODE)
 }
 
-fn overlapped(trial: &mut Trial) -> Result<()> {
-    let stream = EngineStream::new(trial.ctx.device())?;
+fn overlapped(run: &mut CheckRun) -> Result<()> {
+    let stream = EngineStream::new(run.ctx.device())?;
     let (ctx, extents) =
-        (check_support::overlapped(trial.ctx, 2), Extents { m: 16 * trial.ctx.size(), ..DECODE });
+        (check_support::overlapped(run.ctx, 2), CaseSize { m: 16 * run.ctx.size(), ..DECODE });
     [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul]
         .into_iter()
-        .try_for_each(|op| replay(trial, &ctx, &stream, op, extents))
+        .try_for_each(|op| replay(run, &ctx, &stream, op, extents))
 }
 
-fn replay(trial: &mut Trial, ctx: &Context, stream: &EngineStream, op: Op, extents: Extents) -> Result<()> {
-    let (dtype, rank) = (trial.dtype, trial.ctx.rank());
-    let mut case = random_case(&mut trial.rng, op, dtype, trial.ctx.size(), extents, true);
+fn replay(run: &mut CheckRun, ctx: &Context, stream: &EngineStream, op: Op, extents: CaseSize) -> Result<()> {
+    let (dtype, rank) = (run.dtype, run.ctx.rank());
+    let mut case = run.random_case(op, extents, true);
     // SAFETY: the stream is on this device, and outlives the handle and all work; each replay is waited for.
     let ctx = &unsafe { ctx.on_stream(stream.handle()) };
 
@@ -54,7 +55,7 @@ fn replay(trial: &mut Trial, ctx: &Context, stream: &EngineStream, op: Op, exten
     let graph = stream.capture(|| {
         call_op(ctx, (op, case.grid), input.view(), &linear, output.view_mut()?, Some(gathered.view_mut()?))
     })?;
-    trial.expect(output.is_untouched(ctx)?, format_args!("{op} ran while it was being captured"));
+    run.expect(output.is_untouched(ctx)?, format_args!("{op} ran while it was being captured"));
 
     for round in 0..2 {
         for own in &mut case.ranks {
@@ -66,7 +67,7 @@ fn replay(trial: &mut Trial, ctx: &Context, stream: &EngineStream, op: Op, exten
         // SAFETY: the operands and the context outlive the wait, which the watchdog bounds.
         unsafe { graph.launch() }.and_then(|()| stream.synchronize()).and_then(|()| ctx.status())?;
         let (what, expected) = (format!("replay {round} of {op}"), case.reference(rank).output);
-        trial.expect_values(what, &output.result(ctx)?, &expected.values, Tolerance::NONE);
+        run.expect_values(what, &output.result(ctx)?, &expected.values, Tolerance::NONE);
     }
     Ok(())
 }

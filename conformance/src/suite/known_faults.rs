@@ -1,8 +1,10 @@
 //! Faults that libraries of this kind are known for, each with the right answer written out.
 
-use coc_ops::{Activation, DType, Grid2d, Linear, Op, Result, WeightLayout};
+use coc_core::Float;
+use coc_ops::{Activation, Grid2d, Linear, Op, Result, WeightLayout};
 
-use super::{Extents, Listed, Trial, random_case};
+use super::check_run::{CheckRun, Listed};
+use super::random::CaseSize;
 use crate::case::{Case, RankTensors};
 use crate::{HostTensor, Staged, Tolerance, run_case};
 
@@ -28,7 +30,7 @@ fn sums_over_all(size: usize) -> [(Op, Option<Grid2d>); 3] {
     [(Op::MatmulAllReduce, None), (Op::MatmulReduceScatter, None), (Op::AllGatherMatmulReduceScatter, grid)]
 }
 
-impl Trial<'_> {
+impl CheckRun<'_> {
     fn case_of(&self, op: Op, rank: impl Fn(usize) -> RankTensors) -> Case {
         Case::new(op, WeightLayout::Nk, (0..self.ctx.size()).map(rank).collect())
     }
@@ -69,8 +71,8 @@ impl Trial<'_> {
     }
 }
 
-fn bias_is_added_once(trial: &mut Trial) -> Result<()> {
-    let (dtype, size) = (trial.dtype, trial.ctx.size());
+fn bias_is_added_once(run: &mut CheckRun) -> Result<()> {
+    let (dtype, size) = (run.dtype, run.ctx.size());
     let operands = |_| {
         let bias = Some(HostTensor::from_rows(dtype, &[[100.0, 200.0, 300.0]]));
         RankTensors::new(
@@ -81,60 +83,64 @@ fn bias_is_added_once(trial: &mut Trial) -> Result<()> {
     };
     let square = (Op::AllGatherMatmulReduceScatter, Some(Grid2d::new(2, size / 2, true)));
     for (op, grid) in sums_over_all(size).into_iter().chain(size.is_multiple_of(2).then_some(square)) {
-        trial.expect_rows(&Case { grid, ..trial.case_of(op, operands) }, &[100.0, 200.0, 300.0])?;
+        run.expect_rows(&Case { grid, ..run.case_of(op, operands) }, &[100.0, 200.0, 300.0])?;
     }
     Ok(())
 }
 
-fn square_weight(trial: &mut Trial) -> Result<()> {
-    let dtype = trial.dtype;
+fn square_weight(run: &mut CheckRun) -> Result<()> {
+    let dtype = run.dtype;
     let weight = HostTensor::from_rows(dtype, &[[1.0, 2.0], [3.0, 4.0]]);
     let operands = |_| RankTensors::new(HostTensor::from_rows(dtype, &[[1.0, 0.0]]), weight.clone(), None);
     for op in [Op::PureMatmul, Op::AllGatherMatmul] {
-        trial.expect_rows(&Case { layout: WeightLayout::Kn, ..trial.case_of(op, operands) }, &[1.0, 2.0])?;
-        trial.expect_rows(&trial.case_of(op, operands), &[1.0, 3.0])?;
+        run.expect_rows(&Case { layout: WeightLayout::Kn, ..run.case_of(op, operands) }, &[1.0, 2.0])?;
+        run.expect_rows(&run.case_of(op, operands), &[1.0, 3.0])?;
     }
     Ok(())
 }
 
-fn activation_follows_the_sum(trial: &mut Trial) -> Result<()> {
-    let last = trial.ctx.size() - 1;
-    trial.expect_sums(2, Activation::Relu, |rank| [f32::from(rank == 0), -f32::from(rank == last)], 0.0)
+fn activation_follows_the_sum(run: &mut CheckRun) -> Result<()> {
+    let last = run.ctx.size() - 1;
+    run.expect_sums(2, Activation::Relu, |rank| [f32::from(rank == 0), -f32::from(rank == last)], 0.0)
 }
 
-fn partials_are_not_rounded(trial: &mut Trial) -> Result<()> {
-    let (big, last) = (if trial.dtype == DType::F16 { 2048.0 } else { 256.0 }, trial.ctx.size() - 1);
+fn partials_are_not_rounded(run: &mut CheckRun) -> Result<()> {
+    // A partial of `big + 1` loses its 1 if it is rounded to 16 bits.
+    let big = match run.dtype.float()? {
+        Float::F16 => 2048.0,
+        Float::BF16 | Float::F32 => 256.0,
+    };
+    let last = run.ctx.size() - 1;
     let input = |rank| [big * f32::from(rank == 0), f32::from(rank == 0), -big * f32::from(rank == last)];
-    trial.expect_sums(1, Activation::None, input, 1.0)
+    run.expect_sums(1, Activation::None, input, 1.0)
 }
 
 /// From left to right in f32, the first small partial is lost and the second is not.
-fn rank_order(trial: &mut Trial) -> Result<()> {
-    let (big, small) = match trial.dtype {
-        DType::F32 => (1e8, 1.0),
-        _ => (32768.0, 1.0 / 4096.0),
+fn rank_order(run: &mut CheckRun) -> Result<()> {
+    let (big, small) = match run.dtype.float()? {
+        Float::F32 => (1e8, 1.0),
+        Float::F16 | Float::BF16 => (32768.0, 1.0 / 4096.0),
     };
     let partials = [big, small, -big, small];
-    let expected = partials.iter().take(trial.ctx.size()).fold(0.0_f32, |sum, partial| sum + partial);
+    let expected = partials.iter().take(run.ctx.size()).fold(0.0_f32, |sum, partial| sum + partial);
     for rows in [1, 7, 1100] {
         let input = |rank: usize| [partials.get(rank).copied().unwrap_or(0.0)];
-        trial.expect_sums(rows, Activation::None, input, f64::from(expected))?;
+        run.expect_sums(rows, Activation::None, input, f64::from(expected))?;
     }
     Ok(())
 }
 
-fn changing_sizes(trial: &mut Trial) -> Result<()> {
+fn changing_sizes(run: &mut CheckRun) -> Result<()> {
     for m in [2, 1026, 14, 8192, 2] {
-        let extents = Extents { m, k: 8, n: 4, uneven: false };
-        let case =
-            random_case(&mut trial.rng, Op::AllGatherMatmul, trial.dtype, trial.ctx.size(), extents, true);
-        trial.verify(&case)?;
+        let extents = CaseSize { m, k: 8, n: 4, uneven: false };
+        let case = run.random_case(Op::AllGatherMatmul, extents, true);
+        run.verify(&case)?;
     }
     Ok(())
 }
 
-fn gathered_output_is_kept(trial: &mut Trial) -> Result<()> {
-    let (ctx, dtype, size) = (trial.ctx, trial.dtype, trial.ctx.size());
+fn gathered_output_is_kept(run: &mut CheckRun) -> Result<()> {
+    let (ctx, dtype, size) = (run.ctx, run.dtype, run.ctx.size());
     let weight = HostTensor::from_rows(dtype, &[[1.0]]).upload(ctx)?;
     let mut kept = Vec::new();
     for sign in [1.0, -1.0] {
@@ -145,21 +151,21 @@ fn gathered_output_is_kept(trial: &mut Trial) -> Result<()> {
         kept.push(gathered);
     }
     let expected: Vec<_> = (0..size).map(|rank| (rank % 256) as f64).collect();
-    trial.expect_values("the first call's gathered rows", &kept[0].result(ctx)?, &expected, Tolerance::NONE);
+    run.expect_values("the first call's gathered rows", &kept[0].result(ctx)?, &expected, Tolerance::NONE);
     Ok(())
 }
 
 /// Columns 2..6 of a buffer of 8, with NaN on both sides.
-fn row_pitch(trial: &mut Trial) -> Result<()> {
+fn row_pitch(run: &mut CheckRun) -> Result<()> {
     for op in Op::FUSED {
-        let extents = Extents { m: 4 * trial.ctx.size(), k: 4, n: 4, uneven: false };
-        let case = random_case(&mut trial.rng, op, trial.dtype, trial.ctx.size(), extents, true);
-        trial.verify_on(trial.ctx, &case, [2; 4])?;
+        let extents = CaseSize { m: 4 * run.ctx.size(), k: 4, n: 4, uneven: false };
+        let case = run.random_case(op, extents, true);
+        run.verify_on(run.ctx, &case, [2; 4])?;
     }
     Ok(())
 }
 
-fn empty_ranks(trial: &mut Trial) -> Result<()> {
+fn empty_ranks(run: &mut CheckRun) -> Result<()> {
     for op in Op::FUSED {
         for (m, k, n, uneven) in [
             (1, 4, 3, false),
@@ -169,29 +175,22 @@ fn empty_ranks(trial: &mut Trial) -> Result<()> {
             (3, 4, 0, false),
             (5, 4, 3, false),
         ] {
-            let case = random_case(
-                &mut trial.rng,
-                op,
-                trial.dtype,
-                trial.ctx.size(),
-                Extents { m, k, n, uneven },
-                true,
-            );
-            trial.verify(&case)?;
+            let case = run.random_case(op, CaseSize { m, k, n, uneven }, true);
+            run.verify(&case)?;
         }
     }
     Ok(())
 }
 
-fn overwritten_weight(trial: &mut Trial) -> Result<()> {
-    let (ctx, dtype) = (trial.ctx, trial.dtype);
+fn overwritten_weight(run: &mut CheckRun) -> Result<()> {
+    let (ctx, dtype) = (run.ctx, run.dtype);
     let input = HostTensor::from_rows(dtype, &[[f32::from(ctx.rank() == 0), 0.0]]).upload(ctx)?;
     let mut weight = ctx.zeros(dtype, &[1, 2])?;
     for value in [3.0, 6.0] {
         ctx.copy(HostTensor::from_rows(dtype, &[[value, 1.0]]).view()?, &mut weight)?;
         let mut output = Staged::output(ctx, dtype, (1, 1), 0)?;
         ctx.matmul_all_reduce(&input, &Linear::nk(&weight), output.view_mut()?)?;
-        trial.expect_values("the output", &output.result(ctx)?, &[f64::from(value)], Tolerance::NONE);
+        run.expect_values("the output", &output.result(ctx)?, &[f64::from(value)], Tolerance::NONE);
     }
     Ok(())
 }

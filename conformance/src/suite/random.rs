@@ -2,25 +2,24 @@
 
 use coc_ops::{Activation, DType, Grid2d, Op, WeightLayout};
 
-use crate::HostTensor;
 use crate::case::{Case, RankTensors};
-use crate::reference::{block, groups};
+use crate::{HostTensor, Sharding};
 
 /// The size of a case.
 #[derive(Clone, Copy, Debug)]
-pub struct Extents {
+pub struct CaseSize {
     /// All rows. For the 2D op they are rounded up to suit the grid.
     pub m: usize,
     /// The largest K.
     pub k: usize,
     /// The largest N.
     pub n: usize,
-    /// Whether the ranks that may have a smaller K or N do.
+    /// Whether K and N vary between ranks, where the op allows that.
     pub uneven: bool,
 }
 
 /// Any grid of `size` ranks.
-pub(super) fn random_grid(rng: &mut fastrand::Rng, size: usize) -> Grid2d {
+fn random_grid(rng: &mut fastrand::Rng, size: usize) -> Grid2d {
     let divisors: Vec<_> = (1..=size).filter(|&dim| size.is_multiple_of(dim)).collect();
     let ag_dim = divisors[rng.usize(..divisors.len())];
     Grid2d::new(ag_dim, size / ag_dim, rng.bool())
@@ -33,7 +32,7 @@ pub fn random_case(
     op: Op,
     dtype: DType,
     size: usize,
-    extents: Extents,
+    extents: CaseSize,
     integers: bool,
 ) -> Case {
     let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| random_grid(rng, size));
@@ -46,12 +45,12 @@ pub fn random_case(
         (0..size).map(|_| if extents.uneven { most.saturating_sub(rng.usize(..3)) } else { most }).collect()
     };
     let (ks, ns) = (widths(extents.k), widths(extents.n));
-    // With at most 200 factors of 1 in a sum, and the bias, no partial sum can pass 256.
+    // Zeros in the input leave at most 200 terms of 1 or -1 in a sum, so that even with the bias no partial
+    // sum passes 256, up to which bf16 holds every whole number.
     let spacing = (extents.k * size).div_ceil(200).max(1);
     let rank = |rank: usize| {
-        let (gathering, summing) = groups(op, grid, size, rank);
-        let (k, n) = (ks[gathering[0]], ns[summing[0]]);
-        let rows = block(m, gathering.len(), gathering.partition_point(|&other| other < rank)).len();
+        let sharding = Sharding::new(op, grid, size, rank);
+        let (rows, k, n) = (sharding.input_rows(m).len(), ks[sharding.gathering[0]], ns[sharding.summing[0]]);
         let mut draw = |is_zero: bool| match (integers, is_zero) {
             (true, true) => 0.0,
             (true, false) => f32::from(rng.i8(-1..=1)),

@@ -1,8 +1,8 @@
-//! Calls that must fail. Those that close a domain run on a copy of it.
+//! Calls that must fail. Those that close a domain run on a new domain of the same ranks.
 
 use coc_ops::{Context, DType, ErrorKind, Linear, Result, Tensor};
 
-use super::{Listed, Trial};
+use super::check_run::{CheckRun, Listed};
 use crate::Staged;
 
 pub(super) const BY_ALL: &[Listed] = &[("a call that all refuse writes nothing", refused_by_all)];
@@ -14,7 +14,7 @@ pub(super) const BY_SOME: &[Listed] = &[
     ("an abort reaches all", abort_reaches_all),
 ];
 
-/// An all-reduce of zeros. Tensors come from the lasting context.
+/// An all-reduce of zeros. Its tensors belong to the suite's context, so they outlive a closed domain.
 struct Zeros {
     input: Tensor,
     weight: Tensor,
@@ -39,81 +39,81 @@ impl Zeros {
     }
 }
 
-fn refused_by_all(trial: &mut Trial) -> Result<()> {
-    let (ctx, before) = (trial.ctx, trial.ctx.flops());
-    let mut short_bias = Zeros::new(ctx, trial.dtype, [2, 6], Some(2))?;
+fn refused_by_all(run: &mut CheckRun) -> Result<()> {
+    let (ctx, before) = (run.ctx, run.ctx.flops());
+    let mut short_bias = Zeros::new(ctx, run.dtype, [2, 6], Some(2))?;
     let rank = format!("rank {}", ctx.rank());
-    trial.expect_error(
+    run.expect_error(
         short_bias.call(ctx),
         ErrorKind::InvalidArgument,
         &["matmul_all_reduce", &rank, "bias", "[1, 2]", "[1, 3]"],
     );
-    trial.expect(short_bias.output.is_untouched(ctx)?, "a refused call wrote its output");
-    trial.expect(ctx.flops() == before, "a refused call counted FLOPs");
-    Zeros::new(ctx, trial.dtype, [2, 6], Some(3))?.call(ctx)
+    run.expect(short_bias.output.is_untouched(ctx)?, "a refused call wrote its output");
+    run.expect(ctx.flops() == before, "a refused call counted FLOPs");
+    Zeros::new(ctx, run.dtype, [2, 6], Some(3))?.call(ctx)
 }
 
-fn different_calls(trial: &mut Trial) -> Result<()> {
-    let (is_odd_one, dtype) = (trial.ctx.rank() == 1, trial.dtype);
+fn different_calls(run: &mut CheckRun) -> Result<()> {
+    let (is_odd_one, dtype) = (run.ctx.rank() == 1, run.dtype);
     for (difference, words) in [
         ("shape", ["[2, 6]", "[3, 4]"]),
         ("dtype", ["(bf16", "(f16"]),
         ("op", ["matmul_all_reduce", "barrier"]),
     ] {
-        let domain = trial.ctx.split(0, 0)?;
+        let domain = run.ctx.split(0, 0)?;
         let differs = |what: &str| is_odd_one && difference == what;
         let (dtype, shape) = (
             if differs("dtype") { DType::F16 } else { dtype },
             if differs("shape") { [3, 4] } else { [2, 6] },
         );
-        let mut zeros = Zeros::new(trial.ctx, dtype, shape, None)?;
+        let mut zeros = Zeros::new(run.ctx, dtype, shape, None)?;
         let result = if differs("op") { domain.barrier() } else { zeros.call(&domain) };
-        trial.expect_error(result, ErrorKind::Mismatch, &[words[0], words[1], "rank 0", "rank 1"]);
-        trial.expect(zeros.output.is_untouched(trial.ctx)?, "a mismatched call wrote its output");
+        run.expect_error(result, ErrorKind::Mismatch, &[words[0], words[1], "rank 0", "rank 1"]);
+        run.expect(zeros.output.is_untouched(run.ctx)?, "a mismatched call wrote its output");
     }
     Ok(())
 }
 
-/// Only K differs, so the vendor's collectives still match, and nothing but the comparison can tell.
-fn different_calls_by_default(trial: &mut Trial) -> Result<()> {
-    let domain = trial.suite.join()?;
-    let mut zeros = Zeros::new(&domain, trial.dtype, [2, if domain.rank() == 1 { 4 } else { 6 }], None)?;
+/// Only K differs, so the vendor's collectives still match, and only the signatures can show it.
+fn different_calls_by_default(run: &mut CheckRun) -> Result<()> {
+    let domain = run.suite.join()?;
+    let mut zeros = Zeros::new(&domain, run.dtype, [2, if domain.rank() == 1 { 4 } else { 6 }], None)?;
     // No rank may still be making its tensors when the domain closes.
-    trial.ctx.barrier()?;
+    run.ctx.barrier()?;
     let result = zeros.call(&domain).and_then(|()| domain.synchronize());
-    trial.expect_error(result, ErrorKind::Mismatch, &["[2, 6]", "[2, 4]", "rank 1"]);
+    run.expect_error(result, ErrorKind::Mismatch, &["[2, 6]", "[2, 4]", "rank 1"]);
     Ok(())
 }
 
-fn bias_on_one_rank(trial: &mut Trial) -> Result<()> {
-    let domain = trial.ctx.split(0, 0)?;
-    let result = Zeros::new(trial.ctx, trial.dtype, [2, 6], (domain.rank() == 0).then_some(3))?.call(&domain);
-    trial.expect_error(result, ErrorKind::Mismatch, &["give the whole bias to every rank"]);
+fn bias_on_one_rank(run: &mut CheckRun) -> Result<()> {
+    let domain = run.ctx.split(0, 0)?;
+    let result = Zeros::new(run.ctx, run.dtype, [2, 6], (domain.rank() == 0).then_some(3))?.call(&domain);
+    run.expect_error(result, ErrorKind::Mismatch, &["give the whole bias to every rank"]);
     Ok(())
 }
 
 /// Rank 0 passes a short bias, and then makes a valid call of the same shape.
-fn refused_by_one(trial: &mut Trial) -> Result<()> {
-    let domain = trial.ctx.split(0, 0)?;
+fn refused_by_one(run: &mut CheckRun) -> Result<()> {
+    let domain = run.ctx.split(0, 0)?;
     if domain.rank() == 0 {
-        let refused = Zeros::new(trial.ctx, trial.dtype, [2, 6], Some(2))?.call(&domain);
-        trial.expect_error(refused, ErrorKind::InvalidArgument, &["bias"]);
+        let refused = Zeros::new(run.ctx, run.dtype, [2, 6], Some(2))?.call(&domain);
+        run.expect_error(refused, ErrorKind::InvalidArgument, &["bias"]);
     }
-    let mut valid = Zeros::new(trial.ctx, trial.dtype, [2, 6], Some(3))?;
-    trial.expect_error(valid.call(&domain), ErrorKind::PeerFailed, &["rank 0 refused", "bias"]);
-    trial.expect(valid.output.is_untouched(trial.ctx)?, "two different calls were added");
+    let mut valid = Zeros::new(run.ctx, run.dtype, [2, 6], Some(3))?;
+    run.expect_error(valid.call(&domain), ErrorKind::PeerFailed, &["rank 0 refused", "bias"]);
+    run.expect(valid.output.is_untouched(run.ctx)?, "two different calls were added");
     Ok(())
 }
 
-fn abort_reaches_all(trial: &mut Trial) -> Result<()> {
-    let domain = trial.ctx.split(0, 0)?;
+fn abort_reaches_all(run: &mut CheckRun) -> Result<()> {
+    let domain = run.ctx.split(0, 0)?;
     // No rank may still be setting the domain up.
-    trial.ctx.barrier()?;
+    run.ctx.barrier()?;
     if domain.rank() == 0 {
         domain.abort("out of tokens");
     }
     let kind = if domain.rank() == 0 { ErrorKind::Aborted } else { ErrorKind::PeerFailed };
-    trial.expect_error(domain.barrier(), kind, &["rank 0", "out of tokens"]);
-    trial.expect_error(domain.status(), kind, &["out of tokens"]);
+    run.expect_error(domain.barrier(), kind, &["rank 0", "out of tokens"]);
+    run.expect_error(domain.status(), kind, &["out of tokens"]);
     Ok(())
 }

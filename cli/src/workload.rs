@@ -6,12 +6,12 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use coc_conformance::{HostTensor, Staged, Tolerance, call_op, reference};
+use coc_conformance::reference::{add_product, rms};
+use coc_conformance::{HostTensor, Sharding, Staged, Tolerance, all_gather, call_op};
 use coc_ops::{Context, Grid2d, Linear, Op, Tensor, WeightLayout};
 
-use super::Row;
-use crate::ranks::share;
 use crate::report;
+use crate::sweep::SweepRow;
 
 const PATTERNS: usize = 7;
 
@@ -41,9 +41,10 @@ fn recipe(row: usize) -> (usize, f64) {
 
 impl Workload {
     /// Collective.
-    pub fn new(ctx: &Context, row: &Row) -> Result<Self> {
+    pub fn new(ctx: &Context, row: &SweepRow) -> Result<Self> {
         let (rank, dtype, (m, k, n)) = (ctx.rank(), row.dtype, (row.shape.m, row.shape.k, row.shape.n));
-        let (gathering, summing) = reference::groups(row.op, row.grid, ctx.size(), rank);
+        let sharding = Sharding::new(row.op, row.grid, ctx.size(), rank);
+        let Sharding { gathering, summing, .. } = &sharding;
         let random = |seed: usize, extents| {
             let mut rng = fastrand::Rng::with_seed(seed as u64);
             HostTensor::from_fn(dtype, extents, |_, _| rng.f32() - 0.5)
@@ -56,28 +57,27 @@ impl Workload {
         });
 
         let mut own_results = vec![0.0; PATTERNS * n];
-        reference::add_product(&mut own_results, &patterns.to_values().values, &weight, row.layout);
-        let all = share(ctx, &own_results)?;
+        add_product(&mut own_results, &patterns.to_values().values, &weight, row.layout);
+        let all = all_gather(ctx, &own_results)?;
         let results: Vec<f64> =
             (0..PATTERNS * n).map(|index| summing.iter().map(|&member| all[member][index]).sum()).collect();
-        let rms_of = |tensor: &HostTensor| reference::rms((0..tensor.count()).map(|index| tensor.at(index)));
-        let row_rms: Vec<_> =
-            results.chunks(n.max(1)).map(|result| reference::rms(result.iter().copied())).collect();
-        let result_rms = reference::rms(
-            (0..m).map(recipe).filter_map(|(pattern, factor)| Some(factor * row_rms.get(pattern)?)),
-        );
+
+        let row_rms: Vec<_> = results.chunks(n.max(1)).map(|result| rms(result.iter().copied())).collect();
+        let result_rms =
+            rms((0..m).map(recipe).filter_map(|(pattern, factor)| Some(factor * row_rms.get(pattern)?)));
 
         Ok(Self {
             op: (row.op, row.grid),
             layout: row.layout,
             whole_input: input.upload(ctx)?,
-            own_rows: reference::block(m, gathering.len(), gathering.partition_point(|&other| other < rank)),
+            own_rows: sharding.input_rows(m),
             whole_output: Staged::output(ctx, dtype, (m, n), 0)?,
-            kept_rows: reference::kept_rows(row.op, m, &summing, rank),
+            kept_rows: sharding.output_rows(m),
             gathered: (row.op == Op::AllGatherMatmulV2)
                 .then(|| Staged::output(ctx, dtype, (m, k), 0))
                 .transpose()?,
-            scale: result_rms.max(((k * summing.len()) as f64).sqrt() * rms_of(&input) * rms_of(&weight)),
+            scale: result_rms
+                .max(((k * summing.len()) as f64).sqrt() * rms(input.iter()) * rms(weight.iter())),
             weight: weight.upload(ctx)?,
             patterns,
             results,

@@ -1,0 +1,127 @@
+//! The calls that the flags ask for.
+
+use std::fmt;
+
+use anyhow::Result;
+use coc_ops::{Context, DType, Grid2d, Op, WeightLayout};
+
+use crate::args::{Mkn, SweepArgs};
+use crate::ranks::Ranks;
+use crate::report;
+use crate::status::{Status, bad_input};
+
+/// One decode step and one prefill.
+const DEFAULT_SHAPES: [Mkn; 2] = [Mkn { m: 8, k: 2048, n: 4096 }, Mkn { m: 512, k: 1024, n: 2048 }];
+
+/// One call to time or tune: a row of the printed table.
+pub struct SweepRow {
+    pub op: Op,
+    pub grid: Option<Grid2d>,
+    pub shape: Mkn,
+    pub dtype: DType,
+    pub layout: WeightLayout,
+}
+
+pub struct Sweep {
+    rows: Vec<SweepRow>,
+    /// Why rows that were not asked for by name cannot run.
+    left_out: Vec<String>,
+}
+
+impl Sweep {
+    /// Refuses at once any row that cannot run on `ranks`.
+    pub fn new(args: &SweepArgs, ranks: &Ranks) -> Result<Self> {
+        let (mut rows, mut left_out) = (Vec::new(), Vec::new());
+        for &op in if args.op.is_empty() { &Op::FUSED[..] } else { &args.op } {
+            let grid =
+                (op == Op::AllGatherMatmulReduceScatter).then(|| grid(args, ranks.size)).transpose()?;
+            let divides = |m: usize| {
+                grid.is_none_or(|grid| m.is_multiple_of(grid.ag_dim()) && m.is_multiple_of(grid.rs_dim()))
+            };
+            let defaults = DEFAULT_SHAPES
+                .map(|shape| Mkn { m: (shape.m..).find(|&m| divides(m)).unwrap_or(shape.m), ..shape });
+            for &shape in if args.shape.is_empty() { &defaults[..] } else { &args.shape } {
+                if let Some(grid) = grid.filter(|_| !divides(shape.m)) {
+                    let reason = format!(
+                        "{op} at {shape} needs an M that ag_dim {} and rs_dim {} divide",
+                        grid.ag_dim(),
+                        grid.rs_dim()
+                    );
+                    if !args.op.is_empty() {
+                        return Err(bad_input(reason));
+                    }
+                    left_out.push(format!("left out: {reason}"));
+                    continue;
+                }
+                let layout = args.weight_layout;
+                rows.extend(args.dtype.iter().map(|&dtype| SweepRow { op, grid, shape, dtype, layout }));
+            }
+        }
+        rows.iter().try_for_each(|row| ranks.check_memory(row, row.bytes_for_a_rank(ranks.size)))?;
+        Ok(Self { rows, left_out })
+    }
+
+    /// Collective: runs `is_right` for each row, and carries on past those that are unsupported.
+    pub fn for_each(
+        &self,
+        ctx: &Context,
+        mut is_right: impl FnMut(&SweepRow) -> Result<bool>,
+    ) -> Result<Status> {
+        if ctx.rank() == 0 {
+            self.left_out.iter().for_each(report::note);
+        }
+        let (mut any_wrong, mut any_unsupported) = (false, false);
+        for row in &self.rows {
+            match is_right(row) {
+                Ok(right) => any_wrong |= !right,
+                Err(error) if Status::of_error(&error) == Status::Unsupported => {
+                    any_unsupported = true;
+                    if ctx.rank() == 0 {
+                        report::note(format_args!("{row} is unsupported: {error}"));
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        // A launcher ends all ranks when the first fails, so none may end before rank 0 has reported.
+        ctx.barrier()?;
+        Ok(match (any_wrong, any_unsupported) {
+            (true, _) => Status::Failed,
+            (_, true) => Status::Unsupported,
+            _ => Status::Success,
+        })
+    }
+}
+
+/// What the flags give, or else the squarest grid.
+fn grid(args: &SweepArgs, size: usize) -> Result<Grid2d> {
+    let squarest = (1..=size.isqrt()).rfind(|&dim| size.is_multiple_of(dim)).unwrap_or(1);
+    let rs_dim = args.rs_dim.or(args.ag_dim.map(|ag_dim| size.div_ceil(ag_dim))).unwrap_or(squarest);
+    let ag_dim = args.ag_dim.unwrap_or(size.div_ceil(rs_dim));
+    if ag_dim * rs_dim != size {
+        return Err(bad_input(format!(
+            "ag_dim x rs_dim must be the world size {size}, but is {ag_dim} x {rs_dim}"
+        )));
+    }
+    Ok(Grid2d::new(ag_dim, rs_dim, args.inner_dim_is_ag))
+}
+
+impl SweepRow {
+    /// An estimate that counts the operands, their copies on the host, the reference's few rows and
+    /// the unfused plan's f32 partials.
+    fn bytes_for_a_rank(&self, size: usize) -> u128 {
+        let [m, k, n, element] =
+            [self.shape.m, self.shape.k, self.shape.n, self.dtype.size()].map(|it| it as u128);
+        let partials = if self.op.sums() { 12 } else { 0 };
+        m * k * 5 * element
+            + k * n * 2 * element
+            + m * n * (3 * element + partials)
+            + 128 * (k + n * size as u128)
+    }
+}
+
+impl fmt::Display for SweepRow {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at {} in {}", self.op, self.shape, self.dtype)
+    }
+}

@@ -1,0 +1,112 @@
+//! What the body of a check works with.
+
+use std::fmt::Display;
+
+use coc_ops::{Backend, Context, DType, ErrorKind, Op, Reduction, Result};
+
+use super::domains::Suite;
+use super::random::{CaseSize, random_case};
+use crate::case::Case;
+use crate::{HostTensor, Outputs, Tolerance, run_case};
+
+/// A check's name and body.
+pub(super) type Listed = (&'static str, fn(&mut CheckRun) -> Result<()>);
+
+/// One rank's run of a check. A wrong result is recorded, not returned, so that all ranks go on to make
+/// the same calls.
+pub(super) struct CheckRun<'a> {
+    pub suite: &'a Suite,
+    pub ctx: &'a Context,
+    pub dtype: DType,
+    /// The same sequence on all ranks.
+    pub rng: fastrand::Rng,
+    pub fault: Option<String>,
+}
+
+/// Whether sums across ranks are exact, as they always are on the CPU.
+pub(super) fn is_exact(ctx: &Context) -> bool {
+    ctx.reduction() == Reduction::Exact || ctx.backend() == Backend::Cpu
+}
+
+impl CheckRun<'_> {
+    pub fn expect(&mut self, holds: bool, fault: impl Display) {
+        if !holds {
+            self.fault.get_or_insert_with(|| fault.to_string());
+        }
+    }
+
+    pub fn expect_values(
+        &mut self,
+        what: impl Display,
+        actual: &HostTensor,
+        expected: &[f64],
+        tolerance: Tolerance,
+    ) {
+        if actual.count() != expected.len() {
+            return self
+                .expect(false, format_args!("{what}: {} elements, not {}", actual.count(), expected.len()));
+        }
+        let (wrong, first) = tolerance.check(actual, |index| expected[index]);
+        self.expect(
+            wrong == 0,
+            format_args!("{what}: {wrong} wrong elements; {}", first.unwrap_or_default()),
+        );
+    }
+
+    pub fn expect_error(&mut self, result: Result<()>, kind: ErrorKind, words: &[&str]) {
+        let fits = result.as_ref().is_err_and(|error| {
+            error.kind() == kind && words.iter().all(|word| error.to_string().contains(word))
+        });
+        self.expect(fits, format_args!("expected a {kind} error that says {words:?}, but got {result:?}"));
+    }
+
+    /// A seeded case in this check's dtype, the same on all ranks.
+    pub fn random_case(&mut self, op: Op, extents: CaseSize, integers: bool) -> Case {
+        random_case(&mut self.rng, op, self.dtype, self.ctx.size(), extents, integers)
+    }
+
+    pub fn tolerance(&self, scale: f64) -> Tolerance {
+        let reduction = if is_exact(self.ctx) { Reduction::Exact } else { Reduction::Fast };
+        Tolerance::promised(self.dtype, reduction, scale)
+    }
+
+    /// Compares what `case` gave on `ctx` with the reference. `how` says how it was run.
+    pub fn expect_outputs(&mut self, ctx: &Context, case: &Case, how: impl Display, got: &Outputs) {
+        let ((m, k, n), expected) = (case.extents(ctx.rank()), case.reference(ctx.rank()));
+        let (op, layout, activation, bias) =
+            (case.op, case.layout, case.activation, case.ranks[0].bias.is_some());
+        let what =
+            format!("{op} {m}x{k}x{n} {layout}, {activation}, bias {bias}, grid {:?}, {how}", case.grid);
+        let tolerance = if case.exact { Tolerance::NONE } else { self.tolerance(expected.scale) };
+        self.expect_values(&what, &got.output, &expected.output.values, tolerance);
+        if let Some(gathered) = &got.gathered {
+            self.expect_values(
+                format_args!("{what}, gathered"),
+                gathered,
+                &expected.gathered.values,
+                Tolerance::NONE,
+            );
+        }
+    }
+
+    /// Runs `case` on `ctx` and compares results and FLOPs with the reference. Returns the output.
+    pub fn verify_on(&mut self, ctx: &Context, case: &Case, margins: [usize; 4]) -> Result<HostTensor> {
+        let (got, (m, k, n)) = (run_case(ctx, case, margins)?, case.extents(ctx.rank()));
+        self.expect_outputs(ctx, case, format_args!("margins {margins:?}"), &got);
+        self.expect(
+            got.flops == (2 * m * k * n) as u64,
+            format_args!("{} {m}x{k}x{n}: {} FLOPs were counted", case.op, got.flops),
+        );
+        Ok(got.output)
+    }
+
+    pub fn verify(&mut self, case: &Case) -> Result<HostTensor> {
+        self.verify_on(self.ctx, case, [0; 4])
+    }
+
+    /// Margins that differ between ranks. Each rank draws one number from `rng`, which so stays in step.
+    pub fn margins(&mut self) -> [usize; 4] {
+        let mut own = fastrand::Rng::with_seed(self.rng.u64(..) ^ self.ctx.rank() as u64);
+        std::array::from_fn(|_| [0, 0, 1, 4][own.usize(..4)])
+    }
+}
