@@ -35,7 +35,7 @@ pub unsafe fn connect(
     let (hccl, bytes) = (&npu.libraries.hccl, size as usize * BLOCK_BYTES);
     let (memory, end, stream) =
         (npu.allocate(2 * bytes)?, npu.create_event()?, npu.create_stream(StreamRole::Comm)?);
-    // Its abort must not fail the domain that this one is split from.
+    // The stream is not tracked, so that its abort does not fail the domain that this one is split from.
     npu.streams.remove(stream);
     let [from, to] = [memory, memory.wrapping_add(bytes)].map(|start| start.cast::<c_void>());
     let (count, dtype, raw) = (BLOCK as u64, hccl::FP32, stream.as_raw());
@@ -55,13 +55,14 @@ pub unsafe fn connect(
             wait::poll_for(Duration::MAX, |_| Ok(joiner.strong_count() == 0 || npu.is_complete(end)?))?;
             if joiner.strong_count() > 0 {
                 return Ok(());
-            } else if npu.is_ahead(end) {
-                npu.abort(&[stream]);
+            } else if npu.streams.is_ahead(end) {
+                npu.streams.abort(&[stream]);
             }
         }
         Err(Error::backend("joining was given up"))
     };
-    // SAFETY: the caller's promise. Both buffers hold a block for each rank, and go only after the work has ended.
+    // SAFETY: the communicator is live and this thread's. Both buffers hold a block for each rank, and are freed
+    // only after the work has ended.
     unsafe {
         npu.zero(memory, 2 * bytes, stream)?;
         finish(hccl.HcclAllReduce(from, to, count, dtype, hccl::SUM, comm, raw))?;

@@ -12,7 +12,7 @@ pub struct AclContext(acl::Context);
 
 // SAFETY: the handle is never dereferenced here, and ACL lets the threads of a process share a context.
 unsafe impl Send for AclContext {}
-// SAFETY: as for `Send`.
+// SAFETY: sharing it only lets other threads copy the handle.
 unsafe impl Sync for AclContext {}
 
 impl AclContext {

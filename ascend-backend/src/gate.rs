@@ -4,17 +4,15 @@
 //! so, even those of different communicators. A thread may wait for peers in there, so each wait here has a deadline.
 
 use std::collections::BTreeMap;
-use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use coc_core::device::lock;
-use coc_core::wait;
-use coc_core::{Error, ErrorKind, Link, Result, Stopwatch};
+use coc_core::{Error, ErrorKind, Link, Result, Stopwatch, all_gather, wait};
+use parking_lot::Mutex;
 
-/// How long ranks that must all pass try before they let go, and the longest pause before they try again.
+/// How long `enter_together` tries for the gate in one round, and its longest pause between rounds.
 const ATTEMPT: Duration = Duration::from_millis(20);
 
 static GATES: Mutex<BTreeMap<usize, Gates>> = Mutex::new(BTreeMap::new());
@@ -28,7 +26,7 @@ pub struct Gates {
 
 impl Gates {
     pub fn of(device: usize) -> Self {
-        lock(&GATES).entry(device).or_default().clone()
+        GATES.lock().entry(device).or_default().clone()
     }
 }
 
@@ -64,19 +62,18 @@ impl Gate {
                 permit = self.try_enter();
                 Ok(permit.is_some())
             })?;
-            let all =
-                link.all_gather(&[permit.is_some(), stopwatch.elapsed() >= link.timeout()].map(u8::from))?;
-            let Some(rank) = all.iter().position(|state| state.first() != Some(&1)) else {
+            let all = all_gather(link, &(permit.is_some(), stopwatch.elapsed() >= link.timeout()))?;
+            let Some(rank) = all.iter().position(|&(has_entered, _)| !has_entered) else {
                 return permit.ok_or_else(|| link.overdue());
             };
             drop(permit);
-            if all.iter().any(|state| state.get(1) == Some(&1)) {
+            if all.iter().any(|&(_, is_overdue)| is_overdue) {
                 let message =
                     format!("on rank {rank}, another thread has been in HCCL for longer than the timeout");
                 return Err(Error::new(ErrorKind::Timeout, message).with_rank_at_fault(rank));
             }
-            // Domains that collided must not come back in step.
-            thread::sleep(ATTEMPT * u32::from(RandomState::new().hash_one(rank) as u8) / 256);
+            // The pause is random, so that domains which collided do not collide again.
+            thread::sleep(ATTEMPT * (getrandom::u32().unwrap_or(0) % 256) / 256);
         }
     }
 }

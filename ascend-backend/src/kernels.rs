@@ -3,7 +3,9 @@
 //! Whatever must be rounded only once is therefore carried through dense f32 temporaries.
 
 use atb_sys::{LinearParam, Param};
-use coc_core::{Activation, DType, Epilogue, Error, Gemm, Kernel, Reduction, Result, Softmax, Sum};
+use coc_core::{
+    Activation, ActivationFn, DType, Epilogue, Error, Float, Gemm, Kernel, Reduction, Result, Softmax, Sum,
+};
 
 use crate::launcher::Launcher;
 use crate::view::View;
@@ -11,18 +13,20 @@ use crate::view::View;
 const LEAKY_SLOPE: f32 = 0.01;
 const QUICK_GELU_FACTOR: f32 = 1.702;
 
-pub fn refuse_f32(dtype: DType) -> Result<()> {
-    if dtype == DType::F32 {
-        return Err(Error::unsupported("the Ascend backend multiplies f16 and bf16 only: lcoc has no f32"));
+pub fn check_gemm_dtype(dtype: DType) -> Result<()> {
+    match dtype.float()? {
+        Float::F16 | Float::BF16 => Ok(()),
+        Float::F32 => {
+            Err(Error::unsupported("the Ascend backend multiplies f16 and bf16 only: lcoc has no f32"))
+        }
     }
-    Ok(())
 }
 
 pub fn launch(launcher: &mut Launcher, kernel: &Kernel, reduction: Reduction) -> Result<()> {
     match kernel {
-        Kernel::Gemm(matmul) => multiply(launcher, matmul, reduction),
-        Kernel::Sum(sum) => add_parts(launcher, sum),
-        Kernel::Softmax(softmax) => normalise_rows(launcher, softmax),
+        Kernel::Gemm(gemm) => run_gemm(launcher, gemm, reduction),
+        Kernel::Sum(sum) => run_sum(launcher, sum),
+        Kernel::Softmax(softmax) => run_softmax(launcher, softmax),
         Kernel::Copy { from, to } => launcher.copy((*from).into(), (*to).into()),
     }
 }
@@ -32,17 +36,17 @@ pub fn activate(launcher: &mut Launcher, from: View, activation: Activation, to:
     if activation == Activation::None {
         return launcher.copy(from, to);
     }
-    Wide::of(launcher, from)?.finish(Epilogue { bias: None, activation }, to)
+    F32Value::of(launcher, from)?.finish(Epilogue { bias: None, activation }, to)
 }
 
-fn multiply(launcher: &mut Launcher, matmul: &Gemm, reduction: Reduction) -> Result<()> {
-    let &Gemm { batch, epilogue, scale, accumulate, b_transposed, .. } = matmul;
-    let dtype = matmul.a.dtype;
-    refuse_f32(dtype)?;
+fn run_gemm(launcher: &mut Launcher, gemm: &Gemm, reduction: Reduction) -> Result<()> {
+    let &Gemm { batch, epilogue, scale, accumulate, b_transposed, .. } = gemm;
+    let dtype = gemm.a.dtype;
+    check_gemm_dtype(dtype)?;
     // ATB cannot transpose an f16 `a` when it adds into f32, so the staging copy does it.
-    let a = View::stack(matmul.a, batch.count, batch.a_stride).transposed_if(matmul.a_transposed);
-    let b = View::stack(matmul.b, batch.count, batch.b_stride);
-    let out = View::stack(matmul.out, batch.count, batch.out_stride);
+    let a = View::stack(gemm.a, batch.count, batch.a_stride).transposed_if(gemm.a_transposed);
+    let b = View::stack(gemm.b, batch.count, batch.b_stride);
+    let out = View::stack(gemm.out, batch.count, batch.out_stride);
     let linear = LinearParam { transpose_b: b_transposed, ..LinearParam::default() };
 
     // As with lcoc, `fast` lets the product be rounded before its epilogue.
@@ -50,14 +54,11 @@ fn multiply(launcher: &mut Launcher, matmul: &Gemm, reduction: Reduction) -> Res
     let bias_suits = epilogue.bias.is_none_or(|bias| bias.dtype == dtype && batch.count == 1);
     if out.dtype == dtype && scale == 1.0 && may_round && bias_suits {
         let (a, b) = (launcher.dense(a, dtype)?, launcher.dense(b, dtype)?);
-        let product = launcher.dense_place(out, dtype)?;
+        let product = launcher.dense_target(out, dtype)?;
         let inputs = [a, b, epilogue.bias.map_or(a, View::from)];
         let has_bias = epilogue.bias.is_some();
-        launcher.atb(
-            &Param::Linear(LinearParam { has_bias, ..linear }),
-            &inputs[..2 + usize::from(has_bias)],
-            &[product],
-        )?;
+        let param = Param::Linear(LinearParam { has_bias, ..linear });
+        launcher.atb(&param, &inputs[..2 + usize::from(has_bias)], &[product])?;
         return activate(launcher, product, epilogue.activation, out);
     }
 
@@ -65,7 +66,7 @@ fn multiply(launcher: &mut Launcher, matmul: &Gemm, reduction: Reduction) -> Res
     let product = match (in_place, accumulate) {
         (true, _) => launcher.dense(out, DType::F32)?,
         (false, true) => launcher.temporary(DType::F32, out.dims)?,
-        (false, false) => launcher.dense_place(out, DType::F32)?,
+        (false, false) => launcher.dense_target(out, DType::F32)?,
     };
     if launcher.npu.is_a2_or_a3 {
         if !in_place {
@@ -76,19 +77,19 @@ fn multiply(launcher: &mut Launcher, matmul: &Gemm, reduction: Reduction) -> Res
     } else {
         // Widening loses nothing, and is the only way to an f32 product that all releases offer here.
         let (a, b) = (launcher.dense(a, DType::F32)?, launcher.dense(b, DType::F32)?);
-        launcher.multiply_f32(a, b.transposed_if(b_transposed), product)?;
+        launcher.gemm_f32(a, b.transposed_if(b_transposed), product)?;
     }
-    let mut wide = Wide::of(launcher, product)?;
+    let mut result = F32Value::of(launcher, product)?;
     if scale != 1.0 {
-        wide.scale(scale)?;
+        result.scale(scale)?;
     }
     if accumulate && !in_place {
-        wide.add(out)?;
+        result.add(out)?;
     }
-    wide.finish(epilogue, out)
+    result.finish(epilogue, out)
 }
 
-fn add_parts(launcher: &mut Launcher, sum: &Sum) -> Result<()> {
+fn run_sum(launcher: &mut Launcher, sum: &Sum) -> Result<()> {
     let out = View::from(sum.out);
     let part = |index: usize| View::from(sum.first.offset(index * sum.stride));
     let first = match (sum.count, sum.epilogue.is_none()) {
@@ -100,17 +101,17 @@ fn add_parts(launcher: &mut Launcher, sum: &Sum) -> Result<()> {
         }
         _ => part(0),
     };
-    let mut wide = Wide::of(launcher, first)?;
-    (1..sum.count).try_for_each(|index| wide.add(part(index)))?;
-    wide.finish(sum.epilogue, out)
+    let mut result = F32Value::of(launcher, first)?;
+    (1..sum.count).try_for_each(|index| result.add(part(index)))?;
+    result.finish(sum.epilogue, out)
 }
 
-fn normalise_rows(launcher: &mut Launcher, softmax: &Softmax) -> Result<()> {
+fn run_softmax(launcher: &mut Launcher, softmax: &Softmax) -> Result<()> {
     let (scores, cols) = (View::from(softmax.scores), softmax.scores.cols);
     let Some(queries) = softmax.causal_queries.filter(|&queries| queries > 1) else {
-        let mut wide = Wide::of(launcher, scores)?;
-        wide.apply(&Param::Softmax(-1))?;
-        return wide.finish(Epilogue::NONE, softmax.out.into());
+        let mut result = F32Value::of(launcher, scores)?;
+        result.apply(&Param::Softmax(-1))?;
+        return result.finish(Epilogue::NONE, softmax.out.into());
     };
     let runs = |view: View| View::dense(view.ptr, view.dtype, [scores.dims[1] / queries, queries, cols]);
     let seen_by_first = cols - queries;
@@ -121,35 +122,36 @@ fn normalise_rows(launcher: &mut Launcher, softmax: &Softmax) -> Result<()> {
     let mask = launcher.temporary(DType::F32, [1, queries, cols])?;
     launcher.fill(mask, f32::NEG_INFINITY)?;
     launcher.keep_upper(mask, seen_by_first + 1)?;
-    let mut wide = Wide::of(launcher, visible)?;
-    wide.add_to_each(mask)?;
-    wide.apply(&Param::Softmax(-1))?;
+    let mut result = F32Value::of(launcher, visible)?;
+    result.add_to_each(mask)?;
+    result.apply(&Param::Softmax(-1))?;
     // A NaN among a row's visible scores has spread to its masked columns.
-    wide.launcher.keep_lower(runs(wide.value), seen_by_first)?;
-    wide.finish(Epilogue::NONE, softmax.out.into())
+    result.launcher.keep_lower(runs(result.value), seen_by_first)?;
+    result.finish(Epilogue::NONE, softmax.out.into())
 }
 
 /// A dense f32 value on its way through operators, none of which may write what it reads.
-struct Wide<'l, 'a, 'q> {
+struct F32Value<'l, 'a, 'q> {
     launcher: &'l mut Launcher<'a, 'q>,
     value: View,
-    /// The temporaries that take turns: no step has more than two inputs and one output.
-    places: [Option<View>; 3],
+    /// Three temporaries are enough, since no step has more than two inputs and one output.
+    buffers: [Option<View>; 3],
 }
 
-impl<'l, 'a, 'q> Wide<'l, 'a, 'q> {
+impl<'l, 'a, 'q> F32Value<'l, 'a, 'q> {
     fn of(launcher: &'l mut Launcher<'a, 'q>, source: View) -> Result<Self> {
         let value = launcher.dense(source, DType::F32)?;
-        Ok(Self { launcher, value, places: [Some(value).filter(|&value| value != source), None, None] })
+        Ok(Self { launcher, value, buffers: [Some(value).filter(|&value| value != source), None, None] })
     }
 
     /// A temporary that holds neither the value nor `busy`.
     fn spare(&mut self, busy: View) -> Result<View> {
-        let is_free = |place: &Option<View>| place.is_none_or(|place| place != self.value && place != busy);
-        let index = self.places.iter().position(is_free).unwrap_or_default();
-        match self.places[index] {
-            Some(place) => Ok(place),
-            None => Ok(*self.places[index].insert(self.launcher.temporary(DType::F32, self.value.dims)?)),
+        let is_free =
+            |buffer: &Option<View>| buffer.is_none_or(|buffer| buffer != self.value && buffer != busy);
+        let index = self.buffers.iter().position(is_free).unwrap_or_default();
+        match self.buffers[index] {
+            Some(buffer) => Ok(buffer),
+            None => Ok(*self.buffers[index].insert(self.launcher.temporary(DType::F32, self.value.dims)?)),
         }
     }
 
@@ -186,23 +188,22 @@ impl<'l, 'a, 'q> Wide<'l, 'a, 'q> {
     /// and no ReLU on Ascend 950.
     fn activate(&mut self, activation: Activation) -> Result<()> {
         let x = self.value;
-        match activation {
-            Activation::None => Ok(()),
-            Activation::Relu => self.step(x, |launcher, x, out| launcher.relu(x, out)),
-            Activation::Gelu => self.apply(&Param::Gelu),
-            Activation::GeluTanh => self.apply(&Param::GeluTanh),
-            Activation::LeakyRelu => {
+        match activation.exhaustive() {
+            ActivationFn::None => Ok(()),
+            ActivationFn::Relu => self.step(x, |launcher, x, out| launcher.relu(x, out)),
+            ActivationFn::Gelu => self.apply(&Param::Gelu),
+            ActivationFn::GeluTanh => self.apply(&Param::GeluTanh),
+            ActivationFn::LeakyRelu => {
                 self.step(x, |launcher, x, out| launcher.leaky_relu(x, LEAKY_SLOPE, out))
             }
-            Activation::Sigmoid => self.step(x, |launcher, x, out| launcher.sigmoid(x, out)),
-            Activation::Silu | Activation::QuickGelu => {
+            ActivationFn::Sigmoid => self.step(x, |launcher, x, out| launcher.sigmoid(x, out)),
+            ActivationFn::Silu | ActivationFn::QuickGelu => {
                 if activation == Activation::QuickGelu {
                     self.scale(QUICK_GELU_FACTOR)?;
                 }
                 self.step(x, |launcher, gate, out| launcher.sigmoid(gate, out))?;
                 self.step(x, |launcher, gate, out| launcher.multiply_elements(x, gate, out))
             }
-            other => Err(Error::unsupported(format!("the Ascend backend has no activation {other}"))),
         }
     }
 

@@ -1,4 +1,4 @@
-//! Queues single operators of ATB and aclnn on one lane, and hands out its scratch memory.
+//! Queues single operators of ATB and aclnn on one stream, and hands out its scratch memory.
 
 use std::ffi::c_void;
 use std::ptr;
@@ -20,13 +20,14 @@ const ACLNN_MARGIN: usize = 32 << 20;
 
 /// An ATB context with its operations, the most recently used last.
 ///
-/// Most operations serve one thread only, so each living thread has its own. The parameters are few.
-pub struct Operations {
+/// Most operations serve one thread only, so each living thread has its own. The cache needs no limit, since
+/// there are few distinct parameters.
+pub struct OperationCache {
     cache: Vec<Operation>,
     context: Context,
 }
 
-impl Operations {
+impl OperationCache {
     pub fn new(npu: &Npu) -> Result<Self> {
         Ok(Self { cache: Vec::new(), context: Context::new(&npu.libraries.atb).checked()? })
     }
@@ -52,67 +53,67 @@ impl Operations {
         };
         let last = self.cache.len();
         self.cache.push(operation);
-        // SAFETY: the caller's promise; no parameter here holds a communicator.
+        // SAFETY: the caller has made the device current, and no parameter here holds a communicator.
         unsafe { self.cache[last].setup(&mut self.context, inputs, outputs) }
     }
 }
 
 /// The second call of an aclnn operator.
-type Run = unsafe fn(&Aclnn, *mut c_void, u64, Executor, acl::Stream) -> atb_sys::Result<()>;
+type AclnnRun = unsafe fn(&Aclnn, *mut c_void, u64, Executor, acl::Stream) -> atb_sys::Result<()>;
 
-/// Runs an aclnn operator on `views`, which the closure gets as handles and puts in order.
+/// Runs an aclnn operator. In the arguments of its first call, each view's name stands for its descriptor.
 macro_rules! run_aclnn {
-    ($launcher:expr, $plan:ident, $run:ident, $views:expr, |$handles:pat_param| ($($arg:expr),*)) => {
-        $launcher.aclnn($views, Aclnn::$run, |aclnn, $handles, bytes, executor| {
+    ($launcher:expr, [$($view:ident),*], $plan:ident($($argument:expr),*), $run:ident) => {
+        $launcher.aclnn([$($view),*], Aclnn::$run, |aclnn, [$($view),*], bytes, executor| {
             // SAFETY: the descriptors are live, and in the order of Huawei's manual.
-            unsafe { aclnn.$plan($($arg,)* bytes, executor) }
+            unsafe { aclnn.$plan($($argument,)* bytes, executor) }
         })
     };
 }
 
 pub struct Launcher<'a, 'q> {
     pub npu: &'a Npu,
-    operations: &'a mut Operations,
-    queue: &'a mut CallScope<'q, Npu>,
+    operations: &'a mut OperationCache,
+    scope: &'a mut CallScope<'q, Npu>,
     /// The bytes of scratch that are handed out.
     used: usize,
-    /// Nothing is queued; operations are only created, and scratch grown.
-    rehearsal: bool,
+    /// A dry run queues nothing. It only creates the operations and grows the scratch.
+    dry_run: bool,
 }
 
 impl<'a, 'q> Launcher<'a, 'q> {
     /// # Safety
     ///
-    /// The device must be current. Unless this is a rehearsal, every view that it is given must be
+    /// The device must be current. Unless this is a dry run, every view that it is given must be
     /// memory of the device until the call's work has ended, and no peer may meet an lcoc operation that it
     /// runs with a different one.
     pub unsafe fn new(
         npu: &'a Npu,
-        operations: &'a mut Operations,
-        queue: &'a mut CallScope<'q, Npu>,
-        rehearsal: bool,
+        operations: &'a mut OperationCache,
+        scope: &'a mut CallScope<'q, Npu>,
+        dry_run: bool,
     ) -> Result<Self> {
-        // SAFETY: the queue's stream is valid for its call.
-        unsafe { operations.context.set_stream(queue.stream().as_raw()) }.checked()?;
-        Ok(Self { npu, operations, queue, used: 0, rehearsal })
+        // SAFETY: the scope's stream is valid for its call.
+        unsafe { operations.context.set_stream(scope.stream().as_raw()) }.checked()?;
+        Ok(Self { npu, operations, scope, used: 0, dry_run })
     }
 
     /// A dense view in scratch, which is this launcher's until it is dropped.
     pub fn temporary(&mut self, dtype: DType, dims: [usize; 3]) -> Result<View> {
         let bytes = View::dense(ptr::null_mut(), dtype, dims).bytes();
-        let ptr = free_scratch(self.queue, self.used, bytes)?;
+        let ptr = free_scratch(self.scope, self.used, bytes)?;
         self.used += bytes.next_multiple_of(SCRATCH_ALIGNMENT);
         Ok(View::dense(ptr, dtype, dims))
     }
 
     /// `view` itself if it is dense and of `dtype`; otherwise room for it.
-    pub fn dense_place(&mut self, view: View, dtype: DType) -> Result<View> {
+    pub fn dense_target(&mut self, view: View, dtype: DType) -> Result<View> {
         if view.is_dense() && view.dtype == dtype { Ok(view) } else { self.temporary(dtype, view.dims) }
     }
 
     /// The values of `view`, dense and of `dtype`.
     pub fn dense(&mut self, view: View, dtype: DType) -> Result<View> {
-        let place = self.dense_place(view, dtype)?;
+        let place = self.dense_target(view, dtype)?;
         self.copy(view, place).map(|()| place)
     }
 
@@ -123,13 +124,13 @@ impl<'a, 'q> Launcher<'a, 'q> {
             *tensor = view.for_atb()?;
         }
         let (inputs, outputs) = tensors[..inputs.len() + outputs.len()].split_at(inputs.len());
-        // SAFETY: `new` was promised the device.
+        // SAFETY: the device is current, as `new` requires.
         let ready = unsafe { self.operations.setup(param, inputs, outputs) }.checked()?;
-        let workspace = free_scratch(self.queue, self.used, ready.workspace_bytes() as usize)?;
-        // SAFETY: `new` was promised the tensors; the queue keeps scratch, and orders its uses. lcoc also needs
+        let workspace = free_scratch(self.scope, self.used, ready.workspace_bytes() as usize)?;
+        // SAFETY: the views are valid, as `new` requires, and the scope keeps the scratch. lcoc also needs
         // equal calls on all ranks. The core compares each call's signature before it is queued, so two ranks
         // that differ never both get here, and equal signatures give equal plans.
-        if self.rehearsal { Ok(()) } else { unsafe { ready.execute(workspace.cast()) }.checked() }
+        if self.dry_run { Ok(()) } else { unsafe { ready.execute(workspace.cast()) }.checked() }
     }
 
     /// Copies between any strides and dtypes. Extents of 1 in `from` are stretched.
@@ -138,90 +139,73 @@ impl<'a, 'q> Launcher<'a, 'q> {
             return Ok(());
         }
         let alike = from.dims == to.dims && from.dtype == to.dtype && from.is_dense() && to.is_dense();
-        if alike && !self.rehearsal && (from.ptr.addr() | to.ptr.addr()).is_multiple_of(COPY_ALIGNMENT) {
-            let (bytes, kind, stream) =
-                (to.bytes(), acl::MEMCPY_DEVICE_TO_DEVICE, self.queue.stream().as_raw());
-            // SAFETY: `new` was promised both, and each is one run of `bytes`.
-            return unsafe {
-                self.npu.acl().aclrtMemcpyAsync(to.ptr.cast(), bytes, from.ptr.cast(), bytes, kind, stream)
-            }
-            .checked();
+        if alike && !self.dry_run && (from.ptr.addr() | to.ptr.addr()).is_multiple_of(COPY_ALIGNMENT) {
+            let (from, bytes, to) = (from.ptr.cast(), to.bytes(), to.ptr.cast());
+            let (kind, stream) = (acl::MEMCPY_DEVICE_TO_DEVICE, self.scope.stream().as_raw());
+            // SAFETY: both views are valid, as `new` requires, and each is one run of `bytes`.
+            return unsafe { self.npu.acl().aclrtMemcpyAsync(to, bytes, from, bytes, kind, stream) }
+                .checked();
         }
-        run_aclnn!(self, aclnnInplaceCopyGetWorkspaceSize, aclnnInplaceCopy, [from, to], |[from, to]| (
-            to, from
-        ))
+        run_aclnn!(self, [from, to], aclnnInplaceCopyGetWorkspaceSize(to, from), aclnnInplaceCopy)
     }
 
     pub fn fill(&mut self, to: View, value: f32) -> Result<()> {
         let value = self.npu.libraries.aclnn.scalar(value).checked()?;
-        run_aclnn!(self, aclnnInplaceFillScalarGetWorkspaceSize, aclnnInplaceFillScalar, [to], |[to]| (
-            to,
-            value.raw()
-        ))
+        run_aclnn!(
+            self,
+            [to],
+            aclnnInplaceFillScalarGetWorkspaceSize(to, value.raw()),
+            aclnnInplaceFillScalar
+        )
     }
 
     /// Zeroes each element whose column exceeds its row by more than `diagonal`.
-    pub fn keep_lower(&mut self, matrices: View, diagonal: usize) -> Result<()> {
-        run_aclnn!(self, aclnnInplaceTrilGetWorkspaceSize, aclnnInplaceTril, [matrices], |[x]| (
-            x,
-            diagonal as i64
-        ))
+    pub fn keep_lower(&mut self, x: View, diagonal: usize) -> Result<()> {
+        run_aclnn!(self, [x], aclnnInplaceTrilGetWorkspaceSize(x, diagonal as i64), aclnnInplaceTril)
     }
 
     /// Zeroes each element whose column exceeds its row by less than `diagonal`.
-    pub fn keep_upper(&mut self, matrices: View, diagonal: usize) -> Result<()> {
-        run_aclnn!(self, aclnnInplaceTriuGetWorkspaceSize, aclnnInplaceTriu, [matrices], |[x]| (
-            x,
-            diagonal as i64
-        ))
+    pub fn keep_upper(&mut self, x: View, diagonal: usize) -> Result<()> {
+        run_aclnn!(self, [x], aclnnInplaceTriuGetWorkspaceSize(x, diagonal as i64), aclnnInplaceTriu)
     }
 
     pub fn sigmoid(&mut self, x: View, out: View) -> Result<()> {
-        run_aclnn!(self, aclnnSigmoidGetWorkspaceSize, aclnnSigmoid, [x, out], |[x, out]| (x, out))
+        run_aclnn!(self, [x, out], aclnnSigmoidGetWorkspaceSize(x, out), aclnnSigmoid)
     }
 
     pub fn relu(&mut self, x: View, out: View) -> Result<()> {
-        run_aclnn!(self, aclnnReluGetWorkspaceSize, aclnnRelu, [x, out], |[x, out]| (x, out))
+        run_aclnn!(self, [x, out], aclnnReluGetWorkspaceSize(x, out), aclnnRelu)
     }
 
-    /// ATB's own would take a cached factor that lies within 1e-6 of this one.
+    /// This is aclnn's, since ATB's operation would reuse a cached factor that lies within 1e-6 of this one.
     pub fn scale(&mut self, x: View, factor: f32, out: View) -> Result<()> {
         let factor = self.npu.libraries.aclnn.scalar(factor).checked()?;
-        run_aclnn!(self, aclnnMulsGetWorkspaceSize, aclnnMuls, [x, out], |[x, out]| (x, factor.raw(), out))
+        run_aclnn!(self, [x, out], aclnnMulsGetWorkspaceSize(x, factor.raw(), out), aclnnMuls)
     }
 
     pub fn leaky_relu(&mut self, x: View, slope: f32, out: View) -> Result<()> {
         let slope = self.npu.libraries.aclnn.scalar(slope).checked()?;
-        run_aclnn!(self, aclnnLeakyReluGetWorkspaceSize, aclnnLeakyRelu, [x, out], |[x, out]| (
-            x,
-            slope.raw(),
-            out
-        ))
+        run_aclnn!(self, [x, out], aclnnLeakyReluGetWorkspaceSize(x, slope.raw(), out), aclnnLeakyRelu)
     }
 
     pub fn multiply_elements(&mut self, x: View, y: View, out: View) -> Result<()> {
-        run_aclnn!(self, aclnnMulGetWorkspaceSize, aclnnMul, [x, y, out], |[x, y, out]| (x, y, out))
+        run_aclnn!(self, [x, y, out], aclnnMulGetWorkspaceSize(x, y, out), aclnnMul)
     }
 
     /// The product of f32 matrices, in full precision.
-    pub fn multiply_f32(&mut self, a: View, b: View, out: View) -> Result<()> {
-        run_aclnn!(self, aclnnMatmulGetWorkspaceSize, aclnnMatmul, [a, b, out], |[a, b, out]| (
-            a,
-            b,
-            out,
-            aclnn::KEEP_DTYPE
-        ))
+    pub fn gemm_f32(&mut self, a: View, b: View, out: View) -> Result<()> {
+        run_aclnn!(self, [a, b, out], aclnnMatmulGetWorkspaceSize(a, b, out, aclnn::KEEP_DTYPE), aclnnMatmul)
     }
 
     fn aclnn<const N: usize>(
         &mut self,
         views: [View; N],
-        run: Run,
+        run: AclnnRun,
         plan: impl FnOnce(&Aclnn, [Operand; N], &mut u64, &mut Executor) -> atb_sys::Result<()>,
     ) -> Result<()> {
-        if self.rehearsal {
+        if self.dry_run {
             let largest = views.iter().map(View::elements).max().unwrap_or(0) * DType::F32.size();
-            return free_scratch(self.queue, self.used, N * largest + ACLNN_MARGIN).map(drop);
+            return free_scratch(self.scope, self.used, N * largest + ACLNN_MARGIN).map(drop);
         }
         let aclnn = &self.npu.libraries.aclnn;
         let (mut descriptors, mut handles) = ([const { None }; N], [ptr::null_mut(); N]);
@@ -230,18 +214,18 @@ impl<'a, 'q> Launcher<'a, 'q> {
         }
         let (mut bytes, mut executor) = (0, ptr::null_mut());
         plan(aclnn, handles, &mut bytes, &mut executor).checked()?;
-        let workspace = free_scratch(self.queue, self.used, bytes as usize)?;
-        // SAFETY: as in `atb`; the executor is new, and used once.
-        unsafe { run(aclnn, workspace.cast(), bytes, executor, self.queue.stream().as_raw()) }.checked()
+        let workspace = free_scratch(self.scope, self.used, bytes as usize)?;
+        // SAFETY: the views are valid, as `new` requires, the scope keeps the scratch, and the new executor is used once.
+        unsafe { run(aclnn, workspace.cast(), bytes, executor, self.scope.stream().as_raw()) }.checked()
     }
 }
 
-/// `bytes` of the lane's scratch after the first `used`. If that makes it grow, the queue keeps the
+/// `bytes` of the stream's scratch after the first `used`. If that makes it grow, the scope keeps the
 /// old memory until the call has ended, so what was handed out before stays valid.
-fn free_scratch(queue: &mut CallScope<Npu>, used: usize, bytes: usize) -> Result<*mut u8> {
+fn free_scratch(scope: &mut CallScope<Npu>, used: usize, bytes: usize) -> Result<*mut u8> {
     if bytes == 0 {
         Ok(ptr::null_mut())
     } else {
-        Ok(queue.scratch(used.saturating_add(bytes))?.wrapping_add(used))
+        Ok(scope.scratch(used.saturating_add(bytes))?.wrapping_add(used))
     }
 }

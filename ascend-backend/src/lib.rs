@@ -3,6 +3,8 @@
 //!
 //! This crate is an internal of `coc-ops`. Only what `coc-ops` re-exports is stable.
 
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 mod aborts;
 mod collectives;
 mod connect;
@@ -13,8 +15,8 @@ mod launcher;
 mod lcoc;
 mod libraries;
 mod npu;
-mod rank;
 mod streams;
+mod vendor;
 mod view;
 
 use std::sync::Arc;
@@ -24,7 +26,7 @@ use coc_core::{Backend, BackendInfo, Link, Result, Settings};
 
 use libraries::{Checked, Libraries};
 use npu::Npu;
-use rank::Rank;
+use vendor::Ascend;
 
 /// The devices and libraries of this host.
 pub fn info() -> Result<BackendInfo> {
@@ -52,7 +54,7 @@ pub fn probe(settings: &Settings) -> Result<()> {
 pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>> {
     let npu = Arc::new(Npu::open(settings).inspect_err(|error| link.close(error))?);
     npu.with_current(|| {
-        let rank = Rank::join(&npu, &link, settings.reduction, settings.lcoc_domain)?;
-        device::open(npu.clone(), rank, link)
+        let vendor = Ascend::join(&npu, &link, settings.reduction, settings.lcoc_domain)?;
+        device::open(npu.clone(), vendor, link)
     })
 }

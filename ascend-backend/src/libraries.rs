@@ -15,11 +15,9 @@ pub struct Libraries {
 
 impl Libraries {
     pub fn load() -> Result<Self> {
-        let load = || {
-            let acl = Acl::load()?;
-            Ok(Self { atb: Atb::load()?, hccl: Hccl::load(&acl)?, aclnn: Aclnn::load(&acl)?, acl })
-        };
-        load().map_err(unavailable)
+        let acl = Acl::load().map_err(unavailable)?;
+        let (atb, hccl) = (Atb::load().map_err(unavailable)?, Hccl::load(&acl).map_err(unavailable)?);
+        Ok(Self { atb, hccl, aclnn: Aclnn::load(&acl).map_err(unavailable)?, acl })
     }
 
     /// The number of visible devices, which is not 0.

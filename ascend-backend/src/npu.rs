@@ -11,7 +11,7 @@ use coc_core::{Device, Direction, Error, Link, Result, Settings, Stream, StreamR
 
 use crate::context::AclContext;
 use crate::libraries::{Checked, Libraries};
-use crate::streams::Streams;
+use crate::streams::StreamTracker;
 
 /// The Atlas A2 and A3 models, after `Ascend910`.
 const A2_AND_A3: [&str; 13] =
@@ -23,12 +23,12 @@ const FOREIGN_STREAM: i32 = 107_003;
 pub struct Npu {
     pub libraries: Arc<Libraries>,
     pub ordinal: usize,
-    pub context: AclContext,
+    context: AclContext,
     pub visible_devices: usize,
     pub chip: String,
     /// Only these chips have lcoc, and a Linear that adds into f32.
     pub is_a2_or_a3: bool,
-    pub streams: Streams,
+    pub streams: StreamTracker,
 }
 
 impl Npu {
@@ -47,7 +47,7 @@ impl Npu {
             .and_then(|context| context.run(acl, || Ok((context, acl.soc_name()))))
             .map_err(|error| Error::unavailable(error.to_string()))?;
         let is_a2_or_a3 = chip.strip_prefix("Ascend910").is_some_and(|model| A2_AND_A3.contains(&model));
-        let streams = Streams::of(ordinal);
+        let streams = StreamTracker::new(&libraries, ordinal, context);
         Ok(Self { libraries, ordinal, context, visible_devices: count, chip, is_a2_or_a3, streams })
     }
 
@@ -88,9 +88,10 @@ impl<T> Started<T> {
     }
 }
 
-// In each `unsafe` block below, pointers are to locals or are what the trait's callers vouch for.
+// SAFETY: each method is ACL's call of that meaning, and work that an abort left running never counts as ended.
+// In each `unsafe` block below, a pointer is to a local, or is a live handle or address that the caller gave.
 #[expect(clippy::undocumented_unsafe_blocks, reason = "one reason holds for all, and is stated above")]
-impl Runtime for Npu {
+unsafe impl Runtime for Npu {
     fn device(&self) -> Device {
         Device::Ascend(self.ordinal)
     }
@@ -118,10 +119,10 @@ impl Runtime for Npu {
         from: *const u8,
         to: *mut u8,
         bytes: usize,
-        way: Direction,
+        direction: Direction,
         _: Stream,
     ) -> Result<()> {
-        let kind = match way {
+        let kind = match direction {
             Direction::Upload => acl::MEMCPY_HOST_TO_DEVICE,
             Direction::Download => acl::MEMCPY_DEVICE_TO_HOST,
         };
@@ -169,9 +170,7 @@ impl Runtime for Npu {
     }
 
     fn create_event(&self) -> Result<Event> {
-        let mut event = ptr::null_mut();
-        unsafe { self.acl().aclrtCreateEventExWithFlag(&mut event, acl::EVENT_SYNC) }.checked()?;
-        Ok(Event(event))
+        self.streams.create_event()
     }
 
     unsafe fn destroy_event(&self, event: Event) -> Result<()> {
@@ -180,14 +179,14 @@ impl Runtime for Npu {
     }
 
     unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
-        unsafe { self.record_in_ledger(event, stream) }
+        unsafe { self.streams.record(event, stream) }
     }
 
-    unsafe fn wait(&self, event: Event, stream: Stream) -> Result<()> {
-        unsafe { self.wait_in_ledger(event, stream) }
+    unsafe fn stream_wait(&self, event: Event, stream: Stream) -> Result<()> {
+        unsafe { self.streams.stream_wait(event, stream) }
     }
 
     unsafe fn is_complete(&self, event: Event) -> Result<bool> {
-        unsafe { self.has_ended(event) }
+        unsafe { self.streams.is_complete(event) }
     }
 }

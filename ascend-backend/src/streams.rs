@@ -2,21 +2,21 @@
 //!
 //! An abort drops a stream's event records with the rest of its work. The device never fires them, so each
 //! stream that waits for one must be aborted too, and none may begin to wait for one. ACL shows them to the host
-//! as complete, so only the ledger knows that the work was lost.
+//! as complete, so only this module knows that the work was lost.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Weak};
-use std::thread;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
+use std::{ptr, thread};
 
-use atb_sys::acl;
-use coc_core::device::{Event, Runtime, lock};
-use coc_core::{Error, ErrorKind, Result, Stopwatch, Stream};
+use atb_sys::acl::{self, Acl};
+use coc_core::device::Event;
+use coc_core::{Error, ErrorKind, Result, Stream, wait};
+use parking_lot::Mutex;
 
 use crate::context::AclContext;
-use crate::libraries::Checked;
-use crate::npu::Npu;
+use crate::libraries::{Checked, Libraries};
 
 /// With more waits than this, those that have been passed are forgotten: an engine may keep making streams.
 const MAX_WAITS: usize = 64;
@@ -24,31 +24,31 @@ const MAX_WAITS: usize = 64;
 /// An abort takes milliseconds, unless an engine's wait for the whole device is stuck on a stream that we do not know.
 const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
 
-/// By device. Contexts share streams and tensors, so this is the process's.
-static LEDGERS: Mutex<BTreeMap<usize, Arc<Mutex<Ledger>>>> = Mutex::new(BTreeMap::new());
+/// One for each device. They belong to the process, since contexts share streams and tensors.
+static STREAM_DEPS: Mutex<BTreeMap<usize, Arc<Mutex<StreamDeps>>>> = Mutex::new(BTreeMap::new());
 
 /// It is locked throughout an abort, but never while work is queued: a full stream blocks until it is aborted.
 #[derive(Default)]
-struct Ledger {
+struct StreamDeps {
     /// The flags by which users of a stream learn that it was aborted.
     users: Vec<(Stream, Weak<AtomicBool>)>,
     /// Each event's latest record, by the event's address.
-    records: HashMap<usize, Record>,
-    waits: Vec<Wait>,
+    records: HashMap<usize, EventRecord>,
+    waits: Vec<StreamWait>,
     /// Every abort so far, so that a thread can tell whether one overtook what it was queueing.
     aborted: Vec<Stream>,
 }
 
 #[derive(Clone, Copy)]
-struct Record {
+struct EventRecord {
     event: Event,
     stream: Stream,
     context: AclContext,
-    fate: Fate,
+    state: RecordState,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Fate {
+enum RecordState {
     Queued,
     /// Aborted, with all the work before it.
     Dropped,
@@ -57,22 +57,24 @@ enum Fate {
 }
 
 /// The waits of one stream for another.
-struct Wait {
+struct StreamWait {
     /// The flag of the context that the awaited events belong to.
     owner: Weak<AtomicBool>,
-    /// Of `stream` and `passed`.
+    /// The ACL context of `stream` and `passed`.
     context: AclContext,
     stream: Stream,
     source: Stream,
-    /// Recorded behind the last. Only a stream that has not reached it is known to exist still.
+    /// Recorded behind the last wait. Once `stream` has reached it, the engine may have destroyed the stream.
     passed: Event,
-    /// The threads that are queueing one now.
+    /// How many threads are queueing such a wait now.
     queueing: usize,
 }
 
-/// The part of the ledger that belongs to a context and to those split from it.
-pub struct Streams {
-    ledger: Arc<Mutex<Ledger>>,
+/// Records events and queues waits for a context and those split from it, and notes them in `StreamDeps`.
+pub struct StreamTracker {
+    libraries: Arc<Libraries>,
+    context: AclContext,
+    deps: Arc<Mutex<StreamDeps>>,
     lost_work: Arc<AtomicBool>,
 }
 
@@ -85,48 +87,18 @@ fn aborted() -> Error {
     Error::new(ErrorKind::Aborted, message)
 }
 
-impl Streams {
-    pub fn of(device: usize) -> Self {
-        Self { ledger: lock(&LEDGERS).entry(device).or_default().clone(), lost_work: Arc::default() }
-    }
-
-    fn is_own(&self, flag: &Weak<AtomicBool>) -> bool {
-        flag.as_ptr() == Arc::as_ptr(&self.lost_work)
-    }
-
-    pub fn add(&self, stream: Stream) {
-        let users = &mut lock(&self.ledger).users;
-        if !users.iter().any(|(used, flag)| *used == stream && self.is_own(flag)) {
-            users.retain(|(_, flag)| flag.strong_count() > 0);
-            users.push((stream, Arc::downgrade(&self.lost_work)));
-        }
-    }
-
-    pub fn remove(&self, destroyed: Stream) {
-        lock(&self.ledger).users.retain(|&(stream, _)| stream != destroyed);
-    }
-
-    pub fn forget(&self, destroyed: Event) {
-        lock(&self.ledger).records.remove(&key(destroyed));
-    }
-
-    pub fn check(&self) -> Result<()> {
-        if self.lost_work.load(Ordering::Acquire) { Err(aborted()) } else { Ok(()) }
-    }
-}
-
-impl Ledger {
+impl StreamDeps {
     /// Whether the event has a record that is neither reached nor dropped.
-    fn is_ahead(&self, npu: &Npu, event: Event) -> bool {
+    fn is_ahead(&self, tracker: &StreamTracker, event: Event) -> bool {
         self.records.get(&key(event)).is_some_and(|record| {
-            // SAFETY: an event leaves the ledger before it is destroyed.
-            let reached = || record.context.run(npu.acl(), || unsafe { npu.query(event) });
-            record.fate == Fate::Queued && !reached().unwrap_or(false)
+            // SAFETY: an event leaves `records` before it is destroyed.
+            let reached = || record.context.run(tracker.acl(), || unsafe { tracker.query(event) });
+            record.state == RecordState::Queued && !reached().unwrap_or(false)
         })
     }
 
-    fn is_waiting(&self, npu: &Npu, wait: &Wait) -> bool {
-        wait.queueing > 0 || self.is_ahead(npu, wait.passed)
+    fn is_waiting(&self, tracker: &StreamTracker, wait: &StreamWait) -> bool {
+        wait.queueing > 0 || self.is_ahead(tracker, wait.passed)
     }
 
     fn tell_users(&self, stream: Stream) {
@@ -135,15 +107,15 @@ impl Ledger {
         }
     }
 
-    /// Forgets the waits of `npu` that `is_over` picks.
-    fn forget_waits(&mut self, npu: &Npu, is_over: impl Fn(&Self, &Wait) -> bool) {
+    /// Forgets the waits of `tracker` that `is_over` picks.
+    fn forget_waits(&mut self, tracker: &StreamTracker, is_over: impl Fn(&Self, &StreamWait) -> bool) {
         for index in (0..self.waits.len()).rev() {
-            if npu.streams.is_own(&self.waits[index].owner) && is_over(self, &self.waits[index]) {
-                let Wait { passed, context, .. } = self.waits.swap_remove(index);
+            if tracker.is_own(&self.waits[index].owner) && is_over(self, &self.waits[index]) {
+                let StreamWait { passed, context, .. } = self.waits.swap_remove(index);
                 self.records.remove(&key(passed));
                 // SAFETY: the wait owned the event.
-                let destroy = || unsafe { npu.acl().aclrtDestroyEvent(passed.0) }.checked();
-                if let Err(error) = context.run(npu.acl(), destroy) {
+                let destroy = || unsafe { tracker.acl().aclrtDestroyEvent(passed.0) }.checked();
+                if let Err(error) = context.run(tracker.acl(), destroy) {
                     tracing::warn!("releasing an event: {error}");
                 }
             }
@@ -153,56 +125,59 @@ impl Ledger {
     /// Notes that a wait is about to be queued, and returns the event to record behind it.
     fn begin_wait(
         &mut self,
-        npu: &Npu,
+        tracker: &StreamTracker,
         context: AclContext,
         stream: Stream,
         source: Stream,
     ) -> Result<Event> {
-        let is_same = |wait: &&mut Wait| {
-            (wait.stream, wait.source) == (stream, source) && npu.streams.is_own(&wait.owner)
+        let is_same = |wait: &&mut StreamWait| {
+            (wait.stream, wait.source) == (stream, source) && tracker.is_own(&wait.owner)
         };
         if let Some(wait) = self.waits.iter_mut().find(is_same) {
             wait.queueing += 1;
             return Ok(wait.passed);
         }
         if self.waits.len() >= MAX_WAITS {
-            self.forget_waits(npu, |ledger, wait| !ledger.is_waiting(npu, wait));
+            self.forget_waits(tracker, |deps, wait| !deps.is_waiting(tracker, wait));
         }
-        let (owner, passed) = (Arc::downgrade(&npu.streams.lost_work), npu.create_event()?);
-        self.waits.push(Wait { owner, context, stream, source, passed, queueing: 1 });
+        let (owner, passed) = (Arc::downgrade(&tracker.lost_work), tracker.create_event()?);
+        self.waits.push(StreamWait { owner, context, stream, source, passed, queueing: 1 });
         Ok(passed)
     }
 
     /// # Safety
     ///
-    /// As for `Npu::abort`.
-    unsafe fn abort(&mut self, npu: &Npu, context: AclContext, stuck: &[Stream]) {
-        let waits: Vec<_> = self.waits.iter().filter(|wait| self.is_waiting(npu, wait)).collect();
-        let mut doomed: Vec<_> = stuck.iter().map(|&stream| (stream, context)).collect();
-        let has = |doomed: &[(Stream, AclContext)], stream| doomed.iter().any(|&(other, _)| other == stream);
+    /// The streams must be of `context`, and have work that has not ended.
+    unsafe fn abort(&mut self, tracker: &StreamTracker, context: AclContext, stuck: &[Stream]) {
+        let waits: Vec<_> = self.waits.iter().filter(|wait| self.is_waiting(tracker, wait)).collect();
+        let mut to_abort: Vec<_> = stuck.iter().map(|&stream| (stream, context)).collect();
+        let has =
+            |to_abort: &[(Stream, AclContext)], stream| to_abort.iter().any(|&(other, _)| other == stream);
         while let Some(wait) =
-            waits.iter().find(|wait| has(&doomed, wait.source) && !has(&doomed, wait.stream))
+            waits.iter().find(|wait| has(&to_abort, wait.source) && !has(&to_abort, wait.stream))
         {
-            doomed.push((wait.stream, wait.context));
+            to_abort.push((wait.stream, wait.context));
         }
-        let is_orphaned = waits.iter().any(|wait| has(&doomed, wait.stream) && !has(&doomed, wait.source));
-        let is_lost = |record: &&Record| has(&doomed, record.stream) && self.is_ahead(npu, record.event);
+        let is_orphaned =
+            waits.iter().any(|wait| has(&to_abort, wait.stream) && !has(&to_abort, wait.source));
+        let is_lost =
+            |record: &&EventRecord| has(&to_abort, record.stream) && self.is_ahead(tracker, record.event);
         let lost: Vec<_> = self.records.values().filter(is_lost).map(|record| key(record.event)).collect();
-        // First, so that whoever sees the work end also sees that it was lost.
-        doomed.iter().for_each(|&(stream, _)| self.tell_users(stream));
-        let mut fate = if is_orphaned { Fate::Orphaned } else { Fate::Dropped };
-        // SAFETY: the caller's promise, and a stream that waits for one of those has work too.
-        for (&(stream, _), outcome) in doomed.iter().zip(unsafe { abort_at_once(npu, &doomed) }) {
+        // Users are told first, so that whoever sees the work end also sees that it was lost.
+        to_abort.iter().for_each(|&(stream, _)| self.tell_users(stream));
+        let mut state = if is_orphaned { RecordState::Orphaned } else { RecordState::Dropped };
+        // SAFETY: the caller's streams have unfinished work, and so has each stream that waits for one of them.
+        for (&(stream, _), outcome) in to_abort.iter().zip(unsafe { abort_at_once(tracker, &to_abort) }) {
             match outcome {
                 Ok(()) => self.aborted.push(stream),
                 Err(error) => {
                     tracing::warn!("work that waits for peers stays on its stream: {error}");
-                    fate = Fate::Orphaned;
+                    state = RecordState::Orphaned;
                 }
             }
         }
         for event in lost {
-            self.records.entry(event).and_modify(|record| record.fate = fate);
+            self.records.entry(event).and_modify(|record| record.state = state);
         }
     }
 }
@@ -215,9 +190,9 @@ impl Ledger {
 /// # Safety
 ///
 /// Each stream must be of its context, and have work that has not ended.
-unsafe fn abort_at_once(npu: &Npu, streams: &[(Stream, AclContext)]) -> Vec<Result<()>> {
+unsafe fn abort_at_once(tracker: &StreamTracker, streams: &[(Stream, AclContext)]) -> Vec<Result<()>> {
     let start = |&(stream, context): &(Stream, AclContext)| {
-        let libraries = npu.libraries.clone();
+        let libraries = tracker.libraries.clone();
         let abort = move || {
             let acl = &libraries.acl;
             // SAFETY: a stream is valid until its work has ended, and only this abort ends it.
@@ -225,11 +200,9 @@ unsafe fn abort_at_once(npu: &Npu, streams: &[(Stream, AclContext)]) -> Vec<Resu
         };
         thread::Builder::new().name("coc-ascend-abort".into()).spawn(abort)
     };
-    let (threads, mut stopwatch) = (Vec::from_iter(streams.iter().map(start)), Stopwatch::start());
-    while threads.iter().flatten().any(|thread| !thread.is_finished()) && stopwatch.elapsed() < ABORT_TIMEOUT
-    {
-        thread::sleep(Duration::from_millis(1));
-    }
+    let threads = Vec::from_iter(streams.iter().map(start));
+    let _ =
+        wait::poll_for(ABORT_TIMEOUT, |_| Ok(threads.iter().flatten().all(thread::JoinHandle::is_finished)));
     let outcomes = threads.into_iter().map(|thread| match thread {
         Ok(thread) if thread.is_finished() => {
             thread.join().map_err(|_| Error::backend("its abort panicked"))?
@@ -240,7 +213,47 @@ unsafe fn abort_at_once(npu: &Npu, streams: &[(Stream, AclContext)]) -> Vec<Resu
     outcomes.collect()
 }
 
-impl Npu {
+impl StreamTracker {
+    pub fn new(libraries: &Arc<Libraries>, device: usize, context: AclContext) -> Self {
+        let deps = STREAM_DEPS.lock().entry(device).or_default().clone();
+        Self { libraries: libraries.clone(), context, deps, lost_work: Arc::default() }
+    }
+
+    fn acl(&self) -> &Acl {
+        &self.libraries.acl
+    }
+
+    fn is_own(&self, flag: &Weak<AtomicBool>) -> bool {
+        flag.as_ptr() == Arc::as_ptr(&self.lost_work)
+    }
+
+    pub fn add(&self, stream: Stream) {
+        let users = &mut self.deps.lock().users;
+        if !users.iter().any(|(used, flag)| *used == stream && self.is_own(flag)) {
+            users.retain(|(_, flag)| flag.strong_count() > 0);
+            users.push((stream, Arc::downgrade(&self.lost_work)));
+        }
+    }
+
+    pub fn remove(&self, destroyed: Stream) {
+        self.deps.lock().users.retain(|&(stream, _)| stream != destroyed);
+    }
+
+    pub fn create_event(&self) -> Result<Event> {
+        let mut event = ptr::null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { self.acl().aclrtCreateEventExWithFlag(&mut event, acl::EVENT_SYNC) }.checked()?;
+        Ok(Event(event))
+    }
+
+    pub fn forget(&self, destroyed: Event) {
+        self.deps.lock().records.remove(&key(destroyed));
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.lost_work.load(Ordering::Acquire) { Err(aborted()) } else { Ok(()) }
+    }
+
     /// Aborts the streams, and all that wait for them. Every context that has used one is told.
     ///
     /// # Safety
@@ -248,25 +261,22 @@ impl Npu {
     /// The streams must be of this context, and have work that has not ended.
     pub unsafe fn abort(&self, stuck: &[Stream]) {
         if !stuck.is_empty() {
-            // SAFETY: the caller's promise.
-            unsafe { lock(&self.streams.ledger).abort(self, self.context, stuck) }
+            // SAFETY: the caller gives streams of this context that have unfinished work.
+            unsafe { self.deps.lock().abort(self, self.context, stuck) }
         }
     }
 
     /// # Safety
     ///
-    /// As for `Runtime::record`.
-    pub unsafe fn record_in_ledger(&self, event: Event, stream: Stream) -> Result<()> {
-        let aborts = lock(&self.streams.ledger).aborted.len();
-        // SAFETY: the caller's promise.
+    /// The event and the stream must be live, here and in the methods below.
+    pub unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        let aborts = self.deps.lock().aborted.len();
+        // SAFETY: the caller gives a live event and stream.
         unsafe { self.record_since(aborts, self.context, event, stream) }
     }
 
-    /// What an abort after the first `aborts` has dropped of this thread's work is unknown, so it is repeated.
-    ///
-    /// # Safety
-    ///
-    /// As for `Runtime::record`.
+    /// Records the event. If the stream has been aborted since the first `aborts` aborts, it is aborted again,
+    /// because nothing tells how much of this thread's work that abort dropped.
     unsafe fn record_since(
         &self,
         aborts: usize,
@@ -274,85 +284,75 @@ impl Npu {
         event: Event,
         stream: Stream,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller gives a live event and stream.
         unsafe { self.acl().aclrtRecordEvent(event.0, stream.as_raw()) }.checked()?;
-        let mut ledger = lock(&self.streams.ledger);
-        ledger.records.insert(key(event), Record { event, stream, context, fate: Fate::Queued });
-        if ledger.aborted[aborts..].contains(&stream) {
+        let mut deps = self.deps.lock();
+        deps.records.insert(key(event), EventRecord { event, stream, context, state: RecordState::Queued });
+        if deps.aborted[aborts..].contains(&stream) {
             // SAFETY: the caller's call is still using the stream.
-            unsafe { ledger.abort(self, context, &[stream]) };
+            unsafe { deps.abort(self, context, &[stream]) };
         }
         Ok(())
     }
 
-    /// # Safety
-    ///
-    /// As for `Runtime::wait`.
-    pub unsafe fn wait_in_ledger(&self, event: Event, stream: Stream) -> Result<()> {
+    pub unsafe fn stream_wait(&self, event: Event, stream: Stream) -> Result<()> {
         // The event is this context's, but the stream is that of whichever context is making a call.
         let context = AclContext::current(self.acl())?;
         let (aborts, passed) = {
-            let mut ledger = lock(&self.streams.ledger);
-            let record = ledger.records.get(&key(event)).copied();
+            let mut deps = self.deps.lock();
+            let record = deps.records.get(&key(event)).copied();
             match record.ok_or_else(|| Error::backend("an event is awaited before it is recorded"))? {
-                Record { fate: Fate::Orphaned, .. } => return Err(aborted()),
-                Record { fate: Fate::Dropped, .. } => {
+                EventRecord { state: RecordState::Orphaned, .. } => return Err(aborted()),
+                EventRecord { state: RecordState::Dropped, .. } => {
                     // Nothing is left to wait for, but what follows builds on lost work.
-                    ledger.tell_users(stream);
+                    deps.tell_users(stream);
                     return Ok(());
                 }
-                Record { stream: source, .. } if source == stream => return Ok(()),
-                Record { stream: source, .. } => {
-                    (ledger.aborted.len(), ledger.begin_wait(self, context, stream, source)?)
+                EventRecord { stream: source, .. } if source == stream => return Ok(()),
+                EventRecord { stream: source, .. } => {
+                    (deps.aborted.len(), deps.begin_wait(self, context, stream, source)?)
                 }
             }
         };
-        // SAFETY: the caller's promise; `passed` is kept while a thread is queueing.
+        // SAFETY: the caller gives a live event and stream, and `passed` is kept while a thread is queueing.
         let queued = unsafe {
             let waited = self.acl().aclrtStreamWaitEvent(stream.as_raw(), event.0).checked();
             waited.and_then(|()| self.record_since(aborts, context, passed, stream))
         };
-        let waits = &mut lock(&self.streams.ledger).waits;
+        let waits = &mut self.deps.lock().waits;
         waits.iter_mut().filter(|wait| wait.passed.0 == passed.0).for_each(|wait| wait.queueing -= 1);
         queued
     }
 
     /// Whether the work before the event's record has ended or was dropped, so that its memory can go.
-    /// If it was dropped, `Streams::check` already fails.
-    ///
-    /// # Safety
-    ///
-    /// As for `Runtime::is_complete`.
-    pub unsafe fn has_ended(&self, event: Event) -> Result<bool> {
-        // ACL is asked first, so that the ledger knows of any abort that made the event complete.
-        // SAFETY: the caller's promise.
+    /// If it was dropped, `StreamTracker::check` already fails.
+    pub unsafe fn is_complete(&self, event: Event) -> Result<bool> {
+        // ACL is asked first, so that any abort which made the event complete shows in its record.
+        // SAFETY: the caller gives a live event.
         let reached = unsafe { self.query(event) };
-        let fate = lock(&self.streams.ledger).records.get(&key(event)).map(|record| record.fate);
-        match fate {
-            Some(Fate::Dropped) => Ok(true),
-            Some(Fate::Orphaned) => Ok(false),
-            Some(Fate::Queued) | None => reached,
+        let state = self.deps.lock().records.get(&key(event)).map(|record| record.state);
+        match state {
+            Some(RecordState::Dropped) => Ok(true),
+            Some(RecordState::Orphaned) => Ok(false),
+            Some(RecordState::Queued) | None => reached,
         }
     }
 
     /// Whether the event's record is still to be reached, which proves that its stream exists.
     pub fn is_ahead(&self, event: Event) -> bool {
-        lock(&self.streams.ledger).is_ahead(self, event)
+        self.deps.lock().is_ahead(self, event)
     }
 
-    /// # Safety
-    ///
-    /// The event must be live.
     unsafe fn query(&self, event: Event) -> Result<bool> {
         let mut status = 0;
-        // SAFETY: the caller's promise, and the pointer is to a local.
+        // SAFETY: the caller gives a live event, and the pointer is to a local.
         unsafe { self.acl().aclrtQueryEventStatus(event.0, &mut status) }.checked()?;
         Ok(status == acl::EVENT_COMPLETE)
     }
 }
 
-impl Drop for Npu {
+impl Drop for StreamTracker {
     fn drop(&mut self) {
-        lock(&self.streams.ledger).forget_waits(self, |_, _| true);
+        self.deps.lock().forget_waits(self, |_, _| true);
     }
 }

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use atb_sys::aclnn::{Aclnn, Descriptor};
 use atb_sys::{DataType, Tensor, hccl};
-use coc_core::{DType, Error, Matrix, Result};
+use coc_core::{DType, Error, Matrix, Result, Scalar};
 
 use crate::libraries::Checked;
 
@@ -67,34 +67,28 @@ impl View {
     /// A dense view as ATB takes it: a single matrix has two dimensions.
     pub fn for_atb(&self) -> Result<Tensor> {
         debug_assert!(self.is_dense());
-        Tensor::new(self.ptr.cast(), self.data_type()?, &self.dims[usize::from(self.dims[0] == 1)..])
-            .checked()
+        let dims = &self.dims[usize::from(self.dims[0] == 1)..];
+        Tensor::new(self.ptr.cast(), vendor_types(self.dtype).0, dims).checked()
     }
 
     pub fn for_aclnn(&self, aclnn: &Aclnn) -> Result<Descriptor> {
         let data =
             NonNull::new(self.ptr.cast()).ok_or_else(|| Error::invalid("an operand's address is null"))?;
         let signed = |values: [usize; 3]| values.map(|value| value as i64);
-        aclnn.tensor(data, self.data_type()?, signed(self.dims), signed(self.strides)).checked()
-    }
-
-    fn data_type(&self) -> Result<DataType> {
-        vendor_types(self.dtype).map(|(acl, _)| acl)
+        aclnn.tensor(data, vendor_types(self.dtype).0, signed(self.dims), signed(self.strides)).checked()
     }
 }
 
 /// ACL's and HCCL's numbers for a dtype.
-pub fn vendor_types(dtype: DType) -> Result<(DataType, i32)> {
-    match dtype {
-        DType::F16 => Ok((DataType::FLOAT16, hccl::FP16)),
-        DType::BF16 => Ok((DataType::BF16, hccl::BFP16)),
-        DType::F32 => Ok((DataType::FLOAT, hccl::FP32)),
-        other => Err(Error::unsupported(format!("the Ascend backend has no {other}"))),
+pub fn vendor_types(dtype: DType) -> (DataType, i32) {
+    match dtype.exhaustive() {
+        Scalar::F16 => (DataType::FLOAT16, hccl::FP16),
+        Scalar::BF16 => (DataType::BF16, hccl::BFP16),
+        Scalar::F32 => (DataType::FLOAT, hccl::FP32),
     }
 }
 
-/// An operand for operations that are set up but not run: it has a shape, and an address, by `index`,
-/// that is never used.
+/// An operand for operations that are set up but not run. Its address is never read, and differs for each `index`.
 pub fn placeholder(index: usize, dtype: DType, (rows, cols): (usize, usize), packed: bool) -> Matrix {
     let ptr = std::ptr::without_provenance_mut((index + 1) << 12);
     Matrix { ptr, dtype, rows, cols, pitch: cols + usize::from(!packed) }

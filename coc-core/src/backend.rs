@@ -39,7 +39,11 @@ pub struct BackendInfo {
 }
 
 /// Memory of a backend. It is freed on drop, unless stuck work may still touch it.
-pub trait Allocation: Any + Send + Sync {
+///
+/// # Safety
+///
+/// `ptr` must always give the same address, which stays valid for the size that was allocated until the drop.
+pub unsafe trait Allocation: Any + Send + Sync {
     /// The first byte, aligned to at least 64.
     fn ptr(&self) -> *mut u8;
 }
@@ -51,7 +55,8 @@ pub type Owner = Arc<dyn Allocation>;
 /// within that call, so a queueing device refuses them in any other.
 pub struct BorrowedWorkspace;
 
-impl Allocation for BorrowedWorkspace {
+// SAFETY: it stands for no bytes, so its null address is never read.
+unsafe impl Allocation for BorrowedWorkspace {
     fn ptr(&self) -> *mut u8 {
         std::ptr::null_mut()
     }

@@ -61,7 +61,8 @@ impl HostMemory {
     }
 }
 
-impl Allocation for HostMemory {
+// SAFETY: the address is fixed, and the allocation is freed only on drop.
+unsafe impl Allocation for HostMemory {
     fn ptr(&self) -> *mut u8 {
         self.start.as_ptr().map_addr(|address| address.next_multiple_of(self.alignment))
     }

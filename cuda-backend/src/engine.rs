@@ -1,4 +1,4 @@
-//! A stream and graphs of its own, as an engine has. With these, checks play the engine's part.
+//! A stream and graphs outside the backend, with which checks play the part of an engine.
 
 use std::ptr;
 use std::sync::{Arc, Weak};
@@ -8,7 +8,7 @@ use coc_core::{Device, Error, Result, Stream, StreamRole};
 use cudarc::driver::sys::{CUgraphExec, CUstreamCaptureMode};
 
 use crate::api::{Driver, call};
-use crate::gpu::{Card, Gpu, per_thread_stream, raw_stream};
+use crate::gpu::{DeviceProps, Gpu, per_thread_stream, raw_stream};
 
 /// A stream that is not the backend's, in the device's primary context.
 pub struct EngineStream {
@@ -36,8 +36,8 @@ impl EngineStream {
             return Err(Error::invalid(format!("{device} is not a CUDA device")));
         };
         let driver = Driver::load()?;
-        let card = Card::query(&driver, ordinal)?;
-        Ok(Self { gpu: Arc::new(Gpu::open(driver, card, false)?), stream: per_thread_stream() })
+        let props = DeviceProps::query(&driver, ordinal)?;
+        Ok(Self { gpu: Arc::new(Gpu::open(driver, props, false)?), stream: per_thread_stream() })
     }
 
     /// Its handle, valid until this is dropped.
@@ -47,9 +47,9 @@ impl EngineStream {
 
     /// Waits for it with no deadline.
     pub fn synchronize(&self) -> Result<()> {
+        let Self { gpu, stream } = self;
         // SAFETY: the stream is live.
-        self.gpu
-            .with_current(|| unsafe { call!(self.gpu.driver, cuStreamSynchronize(raw_stream(self.stream))) })
+        gpu.with_current(|| unsafe { call!(gpu.driver, cuStreamSynchronize(raw_stream(*stream))) })
     }
 
     /// During a capture: a handle that is alive for as long as the graph can run.
@@ -94,7 +94,7 @@ impl Graph<'_> {
     /// All that the captured work uses must be valid until the replay has ended.
     pub unsafe fn launch(&self) -> Result<()> {
         let EngineStream { gpu, stream } = self.stream;
-        // SAFETY: the caller's promise.
+        // SAFETY: the graph and its stream are live, and the caller keeps what the graph uses.
         gpu.with_current(|| unsafe { call!(gpu.driver, cuGraphLaunch(self.executable, raw_stream(*stream))) })
     }
 }

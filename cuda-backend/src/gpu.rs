@@ -19,7 +19,7 @@ use crate::api::{Driver, call};
 use crate::graphs::GraphLifetimes;
 
 /// What can be known of a GPU without making a context on it.
-pub(crate) struct Card {
+pub(crate) struct DeviceProps {
     handle: CUdevice,
     pub(crate) ordinal: usize,
     pub(crate) name: String,
@@ -29,7 +29,7 @@ pub(crate) struct Card {
     pub(crate) multiprocessors: u32,
 }
 
-impl Card {
+impl DeviceProps {
     pub(crate) fn count(driver: &Driver) -> Result<usize> {
         let mut count = 0;
         // SAFETY: it writes one integer.
@@ -69,7 +69,7 @@ impl Card {
 
 pub(crate) struct Gpu {
     pub(crate) driver: Driver,
-    pub(crate) card: Card,
+    pub(crate) props: DeviceProps,
     context: CUcontext,
     pub(crate) is_primary: bool,
     graphs: GraphLifetimes,
@@ -77,25 +77,25 @@ pub(crate) struct Gpu {
 
 // SAFETY: a context may be current on any number of threads.
 unsafe impl Send for Gpu {}
-// SAFETY: as for `Send`.
+// SAFETY: the driver's functions are thread-safe.
 unsafe impl Sync for Gpu {}
 
 impl Gpu {
-    /// Uses the primary context, which it retains. With `adopt`, it uses this thread's if that is on the card;
-    /// nothing can keep that one alive, so its owner must have promised to.
-    pub(crate) fn open(driver: Driver, card: Card, adopt: bool) -> Result<Self> {
+    /// Uses the primary context, which it retains. With `adopt`, it uses this thread's context if that is on the
+    /// GPU. Nothing can retain such a context, so its owner must have promised to keep it.
+    pub(crate) fn open(driver: Driver, props: DeviceProps, adopt: bool) -> Result<Self> {
         let (mut primary, mut current, mut current_device) = (ptr::null_mut(), ptr::null_mut(), -1);
         // SAFETY: each writes one handle. With no current context, the device stays -1.
         unsafe {
             call!(driver, cuCtxGetCurrent(&mut current))?;
             (driver.cuCtxGetDevice)(&mut current_device);
-            call!(driver, cuDevicePrimaryCtxRetain(&mut primary, card.handle))?;
+            call!(driver, cuDevicePrimaryCtxRetain(&mut primary, props.handle))?;
         }
-        let context = if adopt && current_device == card.handle { current } else { primary };
-        Ok(Self { driver, card, context, is_primary: context == primary, graphs: GraphLifetimes::default() })
+        let context = if adopt && current_device == props.handle { current } else { primary };
+        Ok(Self { driver, props, context, is_primary: context == primary, graphs: GraphLifetimes::default() })
     }
 
-    /// Whether the caller had another context on this card current before `with_current`.
+    /// Whether the caller had another context on this GPU current before `with_current`.
     fn hides_another_context(&self) -> Result<bool> {
         let (driver, mut callers, mut device) = (&self.driver, ptr::null_mut(), -1);
         // SAFETY: our context is on top of the thread's stack, and is put back. Each call writes one value; with no
@@ -106,10 +106,10 @@ impl Gpu {
             (driver.cuCtxGetDevice)(&mut device);
             call!(driver, cuCtxPushCurrent_v2(self.context))?;
         }
-        Ok(device == self.card.handle && callers != self.context)
+        Ok(device == self.props.handle && callers != self.context)
     }
 
-    /// Whether `stream`, whose context is `context`, is that of a green context on this card. Such a context is a
+    /// Whether `stream`, whose context is `context`, is that of a green context on this GPU. Such a context is a
     /// share of the primary one's multiprocessors, and has its memory and kernels.
     ///
     /// # Safety
@@ -132,14 +132,14 @@ impl Gpu {
             let asked = call!(driver, cuCtxGetDevice(&mut device));
             call!(driver, cuCtxPopCurrent_v2(&mut ptr::null_mut())).and(asked)?;
         }
-        Ok(device == self.card.handle)
+        Ok(device == self.props.handle)
     }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
         // SAFETY: `open` retained it, and all that lives in it holds this `Gpu`.
-        unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.card.handle) };
+        unsafe { (self.driver.cuDevicePrimaryCtxRelease_v2)(self.props.handle) };
     }
 }
 
@@ -169,9 +169,10 @@ impl Drop for Entered<'_> {
     }
 }
 
-impl Runtime for Gpu {
+// SAFETY: each method is the driver's call of that meaning, in a context that lives as long as this.
+unsafe impl Runtime for Gpu {
     fn device(&self) -> Device {
-        Device::Cuda(self.card.ordinal)
+        Device::Cuda(self.props.ordinal)
     }
 
     fn with_current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -194,12 +195,12 @@ impl Runtime for Gpu {
     }
 
     unsafe fn free(&self, pointer: *mut u8) -> Result<()> {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller gives memory of this runtime that no work uses.
         unsafe { call!(self.driver, cuMemFree_v2(device_pointer(pointer))) }
     }
 
     unsafe fn zero(&self, pointer: *mut u8, bytes: usize, stream: Stream) -> Result<()> {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller gives this many bytes of device memory, and a valid stream.
         unsafe { call!(self.driver, cuMemsetD8Async(device_pointer(pointer), 0, bytes, raw_stream(stream))) }
     }
 
@@ -208,13 +209,13 @@ impl Runtime for Gpu {
         from: *const u8,
         to: *mut u8,
         bytes: usize,
-        way: Direction,
+        direction: Direction,
         stream: Stream,
     ) -> Result<()> {
         let (driver, stream) = (&self.driver, raw_stream(stream));
-        // SAFETY: the trait's condition.
+        // SAFETY: both sides hold `bytes`, the stream is valid, and the wait ends the use of the host's side.
         unsafe {
-            match way {
+            match direction {
                 Direction::Upload => {
                     call!(driver, cuMemcpyHtoDAsync_v2(device_pointer(to), from.cast(), bytes, stream))?
                 }
@@ -226,13 +227,13 @@ impl Runtime for Gpu {
         }
     }
 
-    fn create_stream(&self, lane: StreamRole) -> Result<Stream> {
+    fn create_stream(&self, role: StreamRole) -> Result<Stream> {
         let (mut least, mut greatest, mut stream) = (0, 0, ptr::null_mut());
         // SAFETY: each writes the values that it is given.
         unsafe {
             call!(self.driver, cuCtxGetStreamPriorityRange(&mut least, &mut greatest))?;
-            // A transfer that waits behind a matmul's blocks holds up every peer.
-            let priority = if lane == StreamRole::Comm { greatest } else { least };
+            // A collective that waits behind a GEMM's blocks holds up every peer.
+            let priority = if role == StreamRole::Comm { greatest } else { least };
             let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             call!(self.driver, cuStreamCreateWithPriority(&mut stream, flags, priority))?;
         }
@@ -240,7 +241,7 @@ impl Runtime for Gpu {
     }
 
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()> {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller gives a stream of `create_stream`, and does not use it again.
         unsafe { call!(self.driver, cuStreamDestroy_v2(raw_stream(stream))) }
     }
 
@@ -254,9 +255,9 @@ impl Runtime for Gpu {
             )));
         }
         let mut context = ptr::null_mut();
-        // SAFETY: the trait's condition.
+        // SAFETY: the stream is valid, and the call writes one handle.
         unsafe { call!(self.driver, cuStreamGetCtx(raw_stream(stream), &mut context))? };
-        // SAFETY: the trait's condition.
+        // SAFETY: the stream is valid, and `context` is its own.
         let is_green = || unsafe { self.is_green(raw_stream(stream), context) };
         if context == self.context || (self.is_primary && is_green()?) {
             return Ok(());
@@ -270,42 +271,40 @@ impl Runtime for Gpu {
     unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {
         // An integer, in case a newer driver has more states than the enum.
         let mut status: u32 = 0;
-        // SAFETY: the trait's condition; the enum is 32 bits wide.
+        // SAFETY: the stream is valid, and the enum is 32 bits wide.
         unsafe { call!(self.driver, cuStreamIsCapturing(raw_stream(stream), (&raw mut status).cast()))? };
         Ok(status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE as u32)
     }
 
     unsafe fn graph_lifetime(&self, stream: Stream) -> Result<Weak<()>> {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller gives a valid stream.
         unsafe { self.graphs.of_capture(&self.driver, raw_stream(stream)) }
     }
 
     fn create_event(&self) -> Result<Event> {
-        let mut event = ptr::null_mut();
+        let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
         // SAFETY: it writes one handle.
-        unsafe {
-            call!(self.driver, cuEventCreate(&mut event, CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?
-        };
+        unsafe { call!(self.driver, cuEventCreate(&mut event, flags))? };
         Ok(Event(event.cast()))
     }
 
     unsafe fn destroy_event(&self, event: Event) -> Result<()> {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller gives a live event, and does not use it again.
         unsafe { call!(self.driver, cuEventDestroy_v2(event.0.cast())) }
     }
 
     unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller gives a live event and a valid stream.
         unsafe { call!(self.driver, cuEventRecord(event.0.cast(), raw_stream(stream))) }
     }
 
-    unsafe fn wait(&self, event: Event, stream: Stream) -> Result<()> {
-        // SAFETY: the trait's condition.
+    unsafe fn stream_wait(&self, event: Event, stream: Stream) -> Result<()> {
+        // SAFETY: the caller gives a live event and a valid stream.
         unsafe { call!(self.driver, cuStreamWaitEvent(raw_stream(stream), event.0.cast(), 0)) }
     }
 
     unsafe fn is_complete(&self, event: Event) -> Result<bool> {
-        // SAFETY: the trait's condition.
+        // SAFETY: the caller gives a live event.
         let status = unsafe { (self.driver.cuEventQuery)(event.0.cast()) };
         if status == CUresult::CUDA_ERROR_NOT_READY as c_int {
             return Ok(false);

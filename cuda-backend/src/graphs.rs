@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
-use coc_core::device::lock;
 use coc_core::{Error, Result};
 use cudarc::driver::sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
 use cudarc::driver::sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE;
 use cudarc::driver::sys::{CUstream, CUstreamCaptureStatus};
+use parking_lot::Mutex;
 
 use crate::api::{Driver, call};
 
@@ -31,26 +31,17 @@ impl GraphLifetimes {
     /// The stream must be valid.
     pub(crate) unsafe fn of_capture(&self, driver: &Driver, stream: CUstream) -> Result<Weak<()>> {
         let (mut status, mut id, mut graph) = (0, 0, ptr::null_mut());
-        // SAFETY: the caller vouches for the stream, and the last two results are optional.
+        let (edges, count) = (ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the caller vouches for the stream, and the last two results may be null.
         unsafe {
-            call!(
-                driver,
-                cuStreamGetCaptureInfo_v2(
-                    stream,
-                    &mut status,
-                    &mut id,
-                    &mut graph,
-                    ptr::null_mut(),
-                    ptr::null_mut()
-                )
-            )?
+            call!(driver, cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, edges, count))?
         };
         if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as u32 {
             return Err(Error::invalid(
                 "the stream's graph capture has ended, or an earlier error invalidated it",
             ));
         }
-        let mut known = lock(&self.0);
+        let mut known = self.0.lock();
         if let Some(lifetime) = known.get(&id) {
             return Ok(lifetime.clone());
         }

@@ -1,17 +1,20 @@
-//! The CUDA backend: cuBLASLt for products, NCCL for collectives, and a few kernels compiled by NVRTC.
+//! The CUDA backend: cuBLASLt for GEMMs, NCCL for collectives, and a few kernels compiled by NVRTC.
 //! All four libraries are loaded at run time.
 //!
 //! This crate is an internal of `coc-ops`. Only what `coc-ops` re-exports is stable.
 
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 mod api;
+mod capabilities;
 mod communicators;
 mod engine;
 mod fallback;
+mod gemm;
 mod gpu;
 mod graphs;
 mod join;
 mod kernels;
-mod products;
 #[cfg(all(test, feature = "test-real-libraries"))]
 mod real_libraries;
 mod vendor;

@@ -1,51 +1,52 @@
-//! One rank's kernels and collectives, as the shared queue asks for them.
+//! One rank's kernels and collectives, as the device layer asks for them.
 
 use std::convert::Infallible;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex};
 
-use coc_core::device::{CallScope, Vendor, lock};
+use coc_core::device::{CallScope, Vendor};
 use coc_core::schedule::{Action, BackendCaps, Buffers, Schedule};
 use coc_core::{
     Activation, Collective, DType, Epilogue, Error, Gemm, Group, Kernel, Link, Matrix, Op, Operands, Problem,
     Result, Strategy, Stream, StreamRole, Sum,
 };
 use cudarc::driver::sys::CU_MEMHOSTALLOC_DEVICEMAP;
+use parking_lot::Mutex;
 
 use crate::api::{Blas, Nccl, call};
+use crate::capabilities::CommonCapabilities;
 use crate::communicators::Communicators;
+use crate::gemm::{ALGORITHMS, GemmCache, GemmClass, GemmConfig};
 use crate::gpu::{Gpu, per_thread_stream};
-use crate::join::Census;
-use crate::kernels::Kernels;
-use crate::products::{ALGORITHMS, GemmClass, Products, Tuning};
+use crate::kernels::KernelModule;
 
 /// The most f32 results that wait for their epilogue at one time.
 const STAGING_BYTES: usize = 64 << 20;
 
-/// The multiprocessors that a matmul leaves to NCCL's kernels when they run side by side.
+/// The multiprocessors that a GEMM leaves to NCCL's kernels when they run side by side.
 const MULTIPROCESSORS_FOR_NCCL: u32 = 16;
 
 /// What the ranks of all domains on one GPU can share.
 #[derive(Clone)]
-pub(crate) struct Toolkit {
+pub(crate) struct CudaHandles {
     pub(crate) gpu: Arc<Gpu>,
     pub(crate) blas: Arc<Blas>,
-    pub(crate) kernels: Arc<Kernels>,
+    pub(crate) kernels: Arc<KernelModule>,
     /// Absent in a domain of one rank.
     pub(crate) nccl: Option<Arc<Nccl>>,
 }
 
 pub(crate) struct Cuda {
     communicators: Option<Communicators>,
-    products: Mutex<Products>,
+    gemms: Mutex<GemmCache>,
     replay_word: MappedWord,
-    profile: BackendCaps,
-    census: Census,
-    toolkit: Toolkit,
+    caps: BackendCaps,
+    common: CommonCapabilities,
+    handles: CudaHandles,
 }
 
-/// The rows of an `[m, n]` product that are staged at one time.
+/// The rows of an `[m, n]` result that are staged at one time.
 fn staged_rows(m: usize, n: usize) -> usize {
     let fitting = (STAGING_BYTES / (4 * n.max(1))).max(1);
     // Whole tiles, so that no piece but the last ends in a partial one.
@@ -54,15 +55,19 @@ fn staged_rows(m: usize, n: usize) -> usize {
 
 impl Cuda {
     /// Collective.
-    pub(crate) fn join(toolkit: Toolkit, census: Census, link: &Arc<dyn Link>) -> Result<Self> {
-        let nccl = toolkit.nccl.as_ref().filter(|_| link.size() > 1);
+    pub(crate) fn join(
+        handles: CudaHandles,
+        common: CommonCapabilities,
+        link: &Arc<dyn Link>,
+    ) -> Result<Self> {
+        let nccl = handles.nccl.as_ref().filter(|_| link.size() > 1);
         Ok(Self {
-            communicators: nccl.map(|nccl| Communicators::join(nccl, &toolkit.gpu, link)).transpose()?,
-            products: Mutex::new(Products::new(&toolkit.blas)?),
-            replay_word: MappedWord::new(&toolkit.gpu)?,
-            profile: census.profile(link.on_one_host()),
-            census,
-            toolkit,
+            communicators: nccl.map(|nccl| Communicators::join(nccl, &handles.gpu, link)).transpose()?,
+            gemms: Mutex::new(GemmCache::new(&handles.blas)?),
+            replay_word: MappedWord::new(&handles.gpu)?,
+            caps: common.caps(link.on_one_host()),
+            common,
+            handles,
         })
     }
 
@@ -70,90 +75,91 @@ impl Cuda {
         self.communicators.as_ref().ok_or_else(|| Error::backend("a domain of one rank has no communicator"))
     }
 
-    /// What NVIDIA recommends for each stream.
+    /// The size that NVIDIA recommends for each stream's cuBLASLt workspace.
     fn blas_workspace_bytes(&self) -> usize {
-        if self.toolkit.gpu.card.architecture >= 90 { 32 << 20 } else { 4 << 20 }
+        if self.handles.gpu.props.architecture >= 90 { 32 << 20 } else { 4 << 20 }
     }
 
-    fn tuning(&self, algorithm: u32, is_overlapped: bool) -> Tuning {
-        let all = self.toolkit.gpu.card.multiprocessors;
+    fn config(&self, algorithm: u32, is_overlapped: bool) -> GemmConfig {
+        let all = self.handles.gpu.props.multiprocessors;
         let multiprocessors = if is_overlapped { all - MULTIPROCESSORS_FOR_NCCL.min(all / 4) } else { 0 };
-        Tuning { algorithm, multiprocessors, workspace_bytes: self.blas_workspace_bytes() }
+        GemmConfig { algorithm, multiprocessors, workspace_bytes: self.blas_workspace_bytes() }
     }
 
-    /// Whether cuBLASLt took the product. Its workspace is the start of the lane's scratch.
-    unsafe fn try_blas(&self, matmul: &Gemm, queue: &mut CallScope<Gpu>) -> Result<bool> {
-        let tuning = self.tuning(queue.algorithm(), queue.is_overlapped());
-        let workspace = queue.scratch(tuning.workspace_bytes)?;
-        // SAFETY: the caller's promise, here and in the two below: that of `launch`.
-        unsafe { lock(&self.products).launch(matmul, tuning, workspace, queue.stream()) }
+    /// Whether cuBLASLt took the GEMM. Its workspace is the start of the stream's scratch.
+    ///
+    /// # Safety
+    ///
+    /// The operands must be valid until the work has ended, here and in the two methods below.
+    unsafe fn try_blas(&self, gemm: &Gemm, scope: &mut CallScope<Gpu>) -> Result<bool> {
+        let config = self.config(scope.algorithm(), scope.is_overlapped());
+        let workspace = scope.scratch(config.workspace_bytes)?;
+        // SAFETY: the operands are valid, the epilogue is one that cuBLASLt takes, and the scope keeps the scratch.
+        unsafe { self.gemms.lock().launch(gemm, config, workspace, scope.stream()) }
     }
 
-    unsafe fn matmul(&self, matmul: &Gemm, queue: &mut CallScope<Gpu>) -> Result<()> {
-        let Gemm { a, out, epilogue, batch, .. } = *matmul;
+    unsafe fn gemm(&self, gemm: &Gemm, scope: &mut CallScope<Gpu>) -> Result<()> {
+        let Gemm { a, out, epilogue, batch, .. } = *gemm;
         // cuBLASLt's own activations promise nothing about NaN, and its GELU is approximate.
         let fusable = epilogue.activation == Activation::None
             && epilogue
                 .bias
                 .is_none_or(|bias| bias.dtype == out.dtype && a.dtype == out.dtype && batch.count == 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: each branch works on the caller's valid operands, or on parts of them.
         unsafe {
-            if fusable && self.try_blas(matmul, queue)? {
+            if fusable && self.try_blas(gemm, scope)? {
                 Ok(())
             } else if batch.count > 1 {
-                (0..batch.count).try_for_each(|index| self.matmul(&matmul.single(index), queue))
+                (0..batch.count).try_for_each(|index| self.gemm(&gemm.single(index), scope))
             } else if epilogue.is_none() {
-                self.toolkit.kernels.matmul(matmul, queue.stream())
+                self.handles.kernels.gemm(gemm, scope.stream())
             } else {
-                self.matmul_then_epilogue(matmul, queue)
+                self.gemm_then_epilogue(gemm, scope)
             }
         }
     }
 
-    /// The product stays in f32 until after the epilogue, so that it is rounded once.
-    unsafe fn matmul_then_epilogue(&self, matmul: &Gemm, queue: &mut CallScope<Gpu>) -> Result<()> {
-        let (m, _, n) = matmul.extents();
+    /// The result stays in f32 until after the epilogue, so that it is rounded once.
+    unsafe fn gemm_then_epilogue(&self, gemm: &Gemm, scope: &mut CallScope<Gpu>) -> Result<()> {
+        let (m, _, n) = gemm.extents();
         let (piece, skipped) = (staged_rows(m, n), self.blas_workspace_bytes());
-        let staging = queue.scratch(skipped + 4 * piece * n)?.wrapping_add(skipped);
+        let staging = scope.scratch(skipped + 4 * piece * n)?.wrapping_add(skipped);
         for rows in (0..m).step_by(piece).map(|start| start..m.min(start + piece)) {
             let staged = Matrix::packed(staging, DType::F32, rows.len(), n);
-            let a = if matmul.a_transposed {
-                matmul.a.slice_cols(rows.clone())
+            let a = if gemm.a_transposed {
+                gemm.a.slice_cols(rows.clone())
             } else {
-                matmul.a.slice_rows(rows.clone())
+                gemm.a.slice_rows(rows.clone())
             };
-            let finish = Sum::convert(staged, matmul.epilogue, matmul.out.slice_rows(rows));
-            // SAFETY: the caller's promise, and the staging is this lane's own.
+            let finish = Sum::convert(staged, gemm.epilogue, gemm.out.slice_rows(rows));
+            // SAFETY: these are rows of the caller's valid operands, and the staging is this stream's own.
             unsafe {
-                self.matmul(&Gemm { a, out: staged, epilogue: Epilogue::NONE, ..*matmul }, queue)?;
-                self.toolkit.kernels.sum(&finish, queue.stream())?;
+                self.gemm(&Gemm { a, out: staged, epilogue: Epilogue::NONE, ..*gemm }, scope)?;
+                self.handles.kernels.sum(&finish, scope.stream())?;
             }
         }
         Ok(())
     }
 
-    /// Loads the kernels that `matmul` will launch for the products of `schedules`, at any rows up to theirs.
-    fn preload_kernels(&self, schedules: &[Schedule], queue: &mut CallScope<Gpu>) -> Result<()> {
-        let mut products = lock(&self.products);
-        let mut preload = |gemm, rows| products.preload(gemm, rows, queue);
+    /// Loads the kernels that `gemm` will launch for the GEMMs of `schedules`, at any rows up to theirs.
+    fn preload_kernels(&self, schedules: &[Schedule], scope: &mut CallScope<Gpu>) -> Result<()> {
+        let mut gemms = self.gemms.lock();
         for schedule in schedules {
-            let tuning = self.tuning(0, schedule.strategy() != Strategy::Unfused);
+            let config = self.config(0, schedule.strategy() != Strategy::Unfused);
             for step in schedule.steps() {
-                let Action::Kernel(Kernel::Gemm(matmul)) = step.action else { continue };
-                let Gemm { a, out, b_transposed, epilogue, .. } = matmul;
+                let Action::Kernel(Kernel::Gemm(gemm)) = step.action else { continue };
+                let Gemm { a, out, b_transposed, epilogue, .. } = gemm;
                 let (m, k, n, has_bias) = (out.rows, a.cols, out.cols, epilogue.bias.is_some());
-                let gemm =
-                    GemmClass { dtype: a.dtype, out_dtype: out.dtype, k, n, b_transposed, has_bias, tuning };
-                let unfused_rows = match epilogue.activation {
-                    _ if k == 0 => 0,
-                    Activation::None => preload(gemm, m)?,
-                    _ => m,
-                };
+                let class =
+                    GemmClass { dtype: a.dtype, out_dtype: out.dtype, k, n, b_transposed, has_bias, config };
+                if k == 0 {
+                    continue;
+                }
+                let may_fuse = epilogue.activation == Activation::None;
+                let unfused_rows = if may_fuse { gemms.preload(class, m, scope)? } else { m };
                 if !epilogue.is_none() {
-                    preload(
-                        GemmClass { out_dtype: DType::F32, has_bias: false, ..gemm },
-                        staged_rows(unfused_rows, n),
-                    )?;
+                    let staged = GemmClass { out_dtype: DType::F32, has_bias: false, ..class };
+                    gemms.preload(staged, staged_rows(unfused_rows, n), scope)?;
                 }
             }
         }
@@ -161,12 +167,13 @@ impl Cuda {
     }
 }
 
-impl Vendor for Cuda {
+// SAFETY: cuBLASLt, NCCL and our kernels get only the operands and the scope's memory, on the given stream.
+unsafe impl Vendor for Cuda {
     type Runtime = Gpu;
     type Fused = Infallible;
 
-    fn profile(&self) -> BackendCaps {
-        self.profile
+    fn caps(&self) -> BackendCaps {
+        self.caps
     }
 
     fn algorithms(&self) -> u32 {
@@ -177,49 +184,48 @@ impl Vendor for Cuda {
         match *plan {}
     }
 
-    fn reserve(&self, problem: &Problem, schedules: &[Schedule], queue: &mut CallScope<Gpu>) -> Result<()> {
-        if problem.op().has_matmul() && queue.lane() != StreamRole::Comm {
+    fn reserve(&self, problem: &Problem, schedules: &[Schedule], scope: &mut CallScope<Gpu>) -> Result<()> {
+        if problem.op().has_matmul() && scope.stream_role() != StreamRole::Comm {
             let (m, _, n) = problem.extents();
             // Where partials are summed, the sum applies the epilogue.
             let has_epilogue = (problem.has_bias() || problem.activation() != Activation::None)
                 && !(problem.op().sums() && problem.place().size > 1);
-            queue.scratch(
-                self.blas_workspace_bytes() + if has_epilogue { 4 * staged_rows(m, n) * n } else { 0 },
-            )?;
+            let staging_bytes = if has_epilogue { 4 * staged_rows(m, n) * n } else { 0 };
+            scope.scratch(self.blas_workspace_bytes() + staging_bytes)?;
         }
-        if queue.lane() != StreamRole::Main {
+        if scope.stream_role() != StreamRole::Main {
             return Ok(());
         }
-        self.preload_kernels(schedules, queue)?;
+        self.preload_kernels(schedules, scope)?;
         let Some(communicators) = self.communicators.as_ref().filter(|_| problem.op() != Op::PureMatmul)
         else {
             return Ok(());
         };
-        let stream = queue.stream();
-        // SAFETY: the queue keeps its workspace and stream until the work has ended.
-        unsafe { communicators.warm_up(schedules, |bytes| queue.workspace(bytes), stream) }
+        let stream = scope.stream();
+        // SAFETY: the scope keeps its workspace and stream until the work has ended.
+        unsafe { communicators.warm_up(schedules, |bytes| scope.workspace(bytes), stream) }
     }
 
-    unsafe fn launch(&self, kernel: &Kernel, queue: &mut CallScope<Gpu>) -> Result<()> {
-        let kernels = &self.toolkit.kernels;
-        // SAFETY: the caller's promise.
+    unsafe fn launch(&self, kernel: &Kernel, scope: &mut CallScope<Gpu>) -> Result<()> {
+        let kernels = &self.handles.kernels;
+        // SAFETY: the caller keeps the kernel's rules and its operands, and the scope keeps the stream.
         unsafe {
             match kernel {
-                Kernel::Gemm(matmul) => self.matmul(matmul, queue),
-                Kernel::Sum(sum) => kernels.sum(sum, queue.stream()),
-                Kernel::Softmax(softmax) => kernels.softmax(softmax, queue.stream()),
-                Kernel::Copy { from, to } => kernels.copy(*from, *to, queue.stream()),
+                Kernel::Gemm(gemm) => self.gemm(gemm, scope),
+                Kernel::Sum(sum) => kernels.sum(sum, scope.stream()),
+                Kernel::Softmax(softmax) => kernels.softmax(softmax, scope.stream()),
+                Kernel::Copy { from, to } => kernels.copy(*from, *to, scope.stream()),
             }
         }
     }
 
     fn can_communicate_on(&self, stream: Stream) -> bool {
-        // A call that may connect is made on another thread.
+        // A call that may connect is made on a helper thread, where this handle names another stream.
         stream != per_thread_stream()
     }
 
     unsafe fn communicate(&self, collective: &Collective, buffers: &Buffers, stream: Stream) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the regions and the stream valid until the work has ended.
         unsafe { self.communicators()?.run(collective, buffers, stream) }
     }
 
@@ -230,7 +236,7 @@ impl Vendor for Cuda {
 
     unsafe fn signal(&self, value: u32, stream: Stream) -> Result<()> {
         // SAFETY: the word is mapped, and graphs must not outlive the context.
-        unsafe { self.toolkit.kernels.signal(self.replay_word.word.as_ptr().cast(), value, stream) }
+        unsafe { self.handles.kernels.signal(self.replay_word.word.as_ptr().cast(), value, stream) }
     }
 
     fn connect(&self, group: Group) -> Result<()> {
@@ -238,7 +244,7 @@ impl Vendor for Cuda {
     }
 
     fn split(&self, link: &Arc<dyn Link>) -> Result<Self> {
-        Self::join(self.toolkit.clone(), self.census, link)
+        Self::join(self.handles.clone(), self.common, link)
     }
 
     fn health(&self) -> Result<()> {
@@ -264,7 +270,7 @@ struct MappedWord {
 
 // SAFETY: it owns an atomic.
 unsafe impl Send for MappedWord {}
-// SAFETY: as for `Send`.
+// SAFETY: shared access is only to the atomic.
 unsafe impl Sync for MappedWord {}
 
 impl MappedWord {

@@ -1,18 +1,17 @@
 //! How the ranks of a domain get an lcoc group, or agree to do without.
 
-use std::hash::{BuildHasher, RandomState};
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::Duration;
 use std::{env, process};
 
 use atb_sys::{ParallelType, Param};
-use coc_core::{DType, Error, Link, Result, wait};
+use coc_core::{DType, Error, Link, Result, all_gather, wait};
 
-use super::Group;
-use super::hello::{Hello, Verdict, judge};
-use super::registry::{self, Borrowed, Seat};
-use crate::launcher::Operations;
+use super::LcocGroup;
+use super::hello::{Hello, LcocMode, select_mode};
+use super::registry::{self, IdleGroups, Membership};
+use crate::launcher::OperationCache;
 use crate::libraries::Checked;
 use crate::npu::Npu;
 use crate::view::{View, placeholder};
@@ -25,7 +24,7 @@ const BASE_PORT: u16 = 10_067;
 const LAST_OLD_ID: u16 = 63;
 /// Higher ids would reach the ports that Linux hands to outgoing connections.
 const LAST_ID: u16 = 20_000;
-/// Setup accepts 16 there too, but with tilings that are made for 8.
+/// On an Atlas A2, Setup accepts 16 ranks too, but with tilings that are made for 8.
 const MAX_RANKS_ON_A2: usize = 8;
 /// How long a rank waits for its first Setup before it asks whether a peer's was refused.
 const REFUSAL_WAIT: Duration = Duration::from_secs(5);
@@ -35,61 +34,55 @@ pub fn join(
     npu: &Arc<Npu>,
     link: &dyn Link,
     wanted: Option<u16>,
-    operations: Operations,
-) -> Result<(Option<Group>, Operations)> {
+    operations: OperationCache,
+) -> Result<(Option<LcocGroup>, OperationCache)> {
     let (rank, size) = (link.rank(), link.size());
-    let mut idle = Borrowed::take(rank, size, npu.ordinal);
-    let own = greet(npu, size, wanted, &idle)?;
-    let all = link
-        .all_gather(&own.to_bytes())?
-        .iter()
-        .map(|bytes| Hello::from_bytes(bytes))
-        .collect::<Option<Vec<_>>>();
-    let all = all.ok_or_else(|| Error::setup("the ranks run different versions of coc-ops"))?;
-    let threads = match judge(&all, link.on_one_host())? {
-        Verdict::Processes => false,
-        Verdict::Threads if wants_determinism() => {
+    let mut idle = IdleGroups::take(rank, size, npu.ordinal);
+    let all = all_gather(link, &own_hello(npu, size, wanted, &idle)?)?;
+    let threads = match select_mode(&all, link.on_one_host())? {
+        LcocMode::Processes => false,
+        LcocMode::Threads if wants_determinism() => {
             tracing::info!("not using lcoc: LCCL_DETERMINISTIC does not work between threads");
             return Ok((None, operations));
         }
-        Verdict::Threads => true,
-        Verdict::NotAtAll(reason) => {
+        LcocMode::Threads => true,
+        LcocMode::Off(reason) => {
             tracing::info!("not using lcoc: {reason}");
             return Ok((None, operations));
         }
     };
-    let group = |seat| Some(Group { seat, has_two_dim: npu.libraries.atb.has_two_dim() });
+    let group = |member| Some(LcocGroup { member, has_two_dim: npu.libraries.atb.has_two_dim() });
     let common = all[0].idle.iter().find(|&nonce| all.iter().all(|hello| hello.idle.contains(nonce)));
-    if let Some(index) = idle.0.iter().position(|seat| Some(&seat.nonce.to_string()) == common) {
+    if let Some(index) = idle.0.iter().position(|member| Some(&member.nonce) == common) {
         return Ok((group(idle.0.swap_remove(index)), operations));
     }
     drop(idle);
 
     let (domain, nonce) = share_name(link, &all, threads)?;
-    let seat = Seat { domain, nonce, rank, size, device: npu.ordinal, threads };
-    registry::register(&seat)?;
-    let what = format!("forming the lcoc group {} ({SWITCH}=off does without one)", seat.domain);
-    let (operations, refusal) = form(npu, link, &seat, operations).map_err(|error| error.context(what))?;
+    let member = Membership { domain, nonce, rank, size, device: npu.ordinal, threads };
+    registry::register(&member)?;
+    let what = format!("forming the lcoc group {} ({SWITCH}=off does without one)", member.domain);
+    let (operations, refusal) = form(npu, link, &member, operations).map_err(|error| error.context(what))?;
     if let Some(refusal) = refusal {
         tracing::warn!("not using lcoc: {refusal}");
         return Ok((None, operations));
     }
-    Ok((group(seat), operations))
+    Ok((group(member), operations))
 }
 
 fn wants_determinism() -> bool {
     env::var("LCCL_DETERMINISTIC").is_ok_and(|value| value == "1" || value.eq_ignore_ascii_case("true"))
 }
 
-fn random() -> u64 {
-    RandomState::new().hash_one(process::id())
+fn random() -> Result<u64> {
+    getrandom::u64().map_err(|error| Error::setup(format!("the system gave no random number: {error}")))
 }
 
-fn greet(npu: &Npu, size: usize, wanted: Option<u16>, idle: &Borrowed) -> Result<Hello> {
+fn own_hello(npu: &Npu, size: usize, wanted: Option<u16>, idle: &IdleGroups) -> Result<Hello> {
     // Process ids alone repeat across containers.
-    static PROCESS: LazyLock<u64> = LazyLock::new(random);
+    static PROCESS: LazyLock<Result<u64>> = LazyLock::new(random);
     let (atb, visible) = (&npu.libraries.atb, npu.visible_devices);
-    let objection = match env::var(SWITCH).unwrap_or_default().as_str() {
+    let unsupported_reason = match env::var(SWITCH).unwrap_or_default().as_str() {
         "off" => format!("{SWITCH} is off"),
         "" | "on" if !npu.is_a2_or_a3 => format!("the chip is {}, not an Atlas A2 or A3", npu.chip),
         "" | "on" if size > MAX_RANKS_ON_A2 && !npu.is_a3() => {
@@ -102,18 +95,23 @@ fn greet(npu: &Npu, size: usize, wanted: Option<u16>, idle: &Borrowed) -> Result
         other => return Err(Error::invalid(format!("{SWITCH} must be `on` or `off`, not {other:?}"))),
     };
     let wanted = wanted.map(|id| id.to_string()).unwrap_or_default();
-    let suits = |seat: &&Seat| wanted.is_empty() || seat.domain == wanted;
+    let suits = |member: &&Membership| wanted.is_empty() || member.domain == wanted;
     // The variable renumbers the devices. A container may too, which only HCCL can find out.
     let listed = env::var("ASCEND_RT_VISIBLE_DEVICES").unwrap_or_default();
     let number = listed.split(',').nth(npu.ordinal).filter(|number| !number.is_empty());
     let devices = std::fs::read_link("/proc/self/ns/mnt").unwrap_or_default();
     Ok(Hello {
-        process: format!("{} {}", process::id(), *PROCESS),
+        process: format!("{} {}", process::id(), PROCESS.clone()?),
         device: format!("{} in {}", number.map_or(npu.ordinal.to_string(), Into::into), devices.display()),
-        make: format!("{} with ATB {} (2D: {})", npu.chip, atb.version().checked()?, atb.has_two_dim()),
-        objection,
+        fingerprint: format!(
+            "{} with ATB {} (2D: {})",
+            npu.chip,
+            atb.version().checked()?,
+            atb.has_two_dim()
+        ),
+        unsupported_reason,
         used: registry::names(),
-        idle: idle.0.iter().filter(suits).map(|seat| seat.nonce.to_string()).collect(),
+        idle: idle.0.iter().filter(suits).map(|member| member.nonce).collect(),
         wanted,
     })
 }
@@ -125,35 +123,32 @@ fn share_name(link: &dyn Link, all: &[Hello], threads: bool) -> Result<(String, 
     if is_used(wanted) {
         return Err(registry::in_use(wanted));
     }
-    let propose = || {
-        let nonce = random();
-        let name = match (wanted.parse().ok(), threads) {
-            (None, true) => format!("coc-ops-{nonce}"),
-            (Some(_), true) => wanted.clone(),
-            (Some(id), false) => claim(id).map(|()| wanted.clone())?,
-            // From the top, since other users of ATB count from 0.
-            (None, false) => (1..=LAST_OLD_ID)
-                .rev()
-                .chain(LAST_OLD_ID + 1..=LAST_ID)
-                .find(|&id| !is_used(&id.to_string()) && claim(id).is_ok())
-                .ok_or("no lcoc domain id has a free loopback port")?
-                .to_string(),
-        };
-        Ok::<_, String>(format!("{nonce} {name}"))
+    let proposal = if link.rank() == 0 { propose(wanted, threads, is_used) } else { Ok(Default::default()) };
+    all_gather(link, &proposal)?.swap_remove(0)
+}
+
+fn propose(wanted: &str, threads: bool, is_used: impl Fn(&String) -> bool) -> Result<(String, u64)> {
+    let nonce = random()?;
+    let name = match (wanted.parse().ok(), threads) {
+        (None, true) => format!("coc-ops-{nonce}"),
+        (Some(_), true) => wanted.into(),
+        (Some(id), false) => claim(id).map(|()| wanted.into()).map_err(Error::setup)?,
+        // The old ids are tried from the top, since other users of ATB count from 0.
+        (None, false) => (1..=LAST_OLD_ID)
+            .rev()
+            .chain(LAST_OLD_ID + 1..=LAST_ID)
+            .find(|&id| !is_used(&id.to_string()) && claim(id).is_ok())
+            .ok_or_else(|| Error::setup("no lcoc domain id has a free loopback port"))?
+            .to_string(),
     };
-    let proposal = if link.rank() == 0 { propose().unwrap_or_else(|reason| reason) } else { String::new() };
-    let proposal = String::from_utf8_lossy(&link.all_gather(proposal.as_bytes())?[0]).into_owned();
-    let parsed = proposal.split_once(' ').and_then(|(nonce, name)| Some((name.into(), nonce.parse().ok()?)));
-    parsed.ok_or_else(|| Error::setup(proposal))
+    Ok((name, nonce))
 }
 
 /// Takes an id for the life of this process, if its port is free.
 fn claim(id: u16) -> Result<(), String> {
     let base = env::var("LCAL_COMM_ID").ok().and_then(|address| address.rsplit_once(':')?.1.parse().ok());
-    let port = base
-        .unwrap_or(BASE_PORT)
-        .checked_add(id)
-        .ok_or(format!("lcoc domain {id} has a port above 65535"))?;
+    let port = base.unwrap_or(BASE_PORT).checked_add(id);
+    let port = port.ok_or(format!("lcoc domain {id} has a port above 65535"))?;
     let taken = |error| format!("lcoc domain {id} needs the loopback port {port}, which is taken: {error}");
     let lock = lock_port(port).map_err(taken)?;
     TcpListener::bind((Ipv4Addr::LOCALHOST, port)).map_err(taken)?;
@@ -180,10 +175,10 @@ fn lock_port(_port: u16) -> std::io::Result<Box<()>> {
 fn form(
     npu: &Arc<Npu>,
     link: &dyn Link,
-    seat: &Seat,
-    mut operations: Operations,
-) -> Result<(Operations, Option<String>)> {
-    let (param, rank) = (Param::LinearParallel(seat.param(ParallelType::LINEAR_ALL_REDUCE)), seat.rank);
+    member: &Membership,
+    mut operations: OperationCache,
+) -> Result<(OperationCache, Option<String>)> {
+    let (param, rank) = (Param::LinearParallel(member.param(ParallelType::LINEAR_ALL_REDUCE)), member.rank);
     let own = Arc::new(OnceLock::new());
     let refusal = own.clone();
     let setup = npu.start(move |_| {
@@ -194,17 +189,14 @@ fn form(
         }
         Ok(operations)
     })?;
-    let share = || -> Result<_> {
-        let all = link.all_gather(own.get().map_or(&[][..], String::as_bytes))?;
-        Ok(all.iter().find(|text| !text.is_empty()).map(|text| String::from_utf8_lossy(text).into_owned()))
-    };
+    let share = || all_gather(link, &own.get().cloned()).map(|all| all.into_iter().flatten().next());
     let explain = |error: Error, shared: Option<&String>| match own.get().or(shared) {
         Some(refusal) if !error.to_string().contains(refusal) => error.context(refusal),
         _ => error,
     };
     // A refusal on one rank holds the others in Setup until the timeout closes the link, so it is shared first.
-    let patience = (link.timeout() / 4).min(REFUSAL_WAIT);
-    wait::poll_for(patience, |_| Ok(setup.has_ended() || link.known_failure().is_some()))?;
+    let limit = (link.timeout() / 4).min(REFUSAL_WAIT);
+    wait::poll_for(limit, |_| Ok(setup.has_ended() || link.known_failure().is_some()))?;
     let early = share().map_err(|error| explain(error, None))?;
     let ended = setup.wait(link).and_then(|operations| Ok((operations, share()?)));
     ended.map_err(|error| explain(error, early.as_ref()))

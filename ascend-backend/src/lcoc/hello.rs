@@ -3,54 +3,38 @@
 use std::collections::HashSet;
 
 use coc_core::{Error, Result};
+use serde::{Deserialize, Serialize};
 
 /// Larger groups are untested by Huawei.
 const MAX_RANKS: usize = 16;
 
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Hello {
     pub process: String,
     /// Equal for two ranks of one host only if they share a device.
     pub device: String,
     /// All that decides which shapes lcoc takes: the chip, the library, the headers.
-    pub make: String,
+    pub fingerprint: String,
     /// Why this rank cannot use lcoc; empty if it can.
-    pub objection: String,
+    pub unsupported_reason: String,
     /// The id that the caller gave; empty if none.
     pub wanted: String,
-    /// The names that its process has used.
+    /// The group names that its process has used.
     pub used: Vec<String>,
-    /// The nonces of the groups in which it has an idle seat.
-    pub idle: Vec<String>,
+    /// The nonces of the idle groups that this rank is a member of.
+    pub idle: Vec<u64>,
 }
 
 /// How the ranks can use lcoc.
 #[derive(Debug, PartialEq)]
-pub enum Verdict {
+pub enum LcocMode {
     Processes,
     Threads,
-    NotAtAll(String),
-}
-
-impl Hello {
-    pub fn to_bytes(&self) -> Vec<u8> {
-        let Self { process, device, make, objection, wanted, used, idle } = self;
-        [process, device, make, objection, wanted, &used.join(" "), &idle.join(" ")]
-            .map(String::as_str)
-            .join("\0")
-            .into()
-    }
-
-    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let fields: Vec<String> = str::from_utf8(bytes).ok()?.split('\0').map(Into::into).collect();
-        let [process, device, make, objection, wanted, used, idle] = fields.try_into().ok()?;
-        let list = |text: String| text.split_whitespace().map(Into::into).collect();
-        Some(Self { process, device, make, objection, wanted, used: list(used), idle: list(idle) })
-    }
+    Off(String),
 }
 
 /// An error if the ranks cannot work together at all.
-pub fn judge(all: &[Hello], on_one_host: bool) -> Result<Verdict> {
+pub fn select_mode(all: &[Hello], on_one_host: bool) -> Result<LcocMode> {
     let size = all.len();
     if let Some(rank) = all.iter().position(|hello| hello.wanted != all[0].wanted) {
         let [first, other] = [0, rank].map(|rank| &all[rank].wanted);
@@ -70,18 +54,18 @@ pub fn judge(all: &[Hello], on_one_host: bool) -> Result<Verdict> {
         format!("it takes 2, 4, 8 or 16 ranks, not {size}")
     } else if !on_one_host {
         "the ranks are on several hosts".into()
-    } else if let Some(rank) = all.iter().position(|hello| !hello.objection.is_empty()) {
-        format!("on rank {rank}, {}", all[rank].objection)
-    } else if let Some(rank) = all.iter().position(|hello| hello.make != all[0].make) {
-        format!("rank 0 has {}, but rank {rank} has {}", all[0].make, all[rank].make)
+    } else if let Some(rank) = all.iter().position(|hello| !hello.unsupported_reason.is_empty()) {
+        format!("on rank {rank}, {}", all[rank].unsupported_reason)
+    } else if let Some(rank) = all.iter().position(|hello| hello.fingerprint != all[0].fingerprint) {
+        format!("rank 0 has {}, but rank {rank} has {}", all[0].fingerprint, all[rank].fingerprint)
     } else if processes == size {
-        return Ok(Verdict::Processes);
+        return Ok(LcocMode::Processes);
     } else if processes == 1 {
-        return Ok(Verdict::Threads);
+        return Ok(LcocMode::Threads);
     } else {
         "only some of the ranks share a process".into()
     };
-    Ok(Verdict::NotAtAll(reason))
+    Ok(LcocMode::Off(reason))
 }
 
 #[cfg(test)]
@@ -92,7 +76,7 @@ mod tests {
         let hello = |rank: usize| {
             let mut hello = Hello { process: rank.to_string(), device: rank.to_string(), ..Hello::default() };
             change(rank, &mut hello);
-            Hello::from_bytes(&hello.to_bytes()).filter(|copy| *copy == hello).unwrap()
+            coc_core::decode::<Hello>(&coc_core::encode(&hello)).filter(|copy| *copy == hello).unwrap()
         };
         (0..size).map(hello).collect()
     }
@@ -102,25 +86,28 @@ mod tests {
         let plain = |size| ranks(size, |_, hello| hello.used = vec!["1".into(), "63".into()]);
         for size in 1..=32 {
             assert_eq!(
-                judge(&plain(size), true).unwrap() == Verdict::Processes,
+                select_mode(&plain(size), true).unwrap() == LcocMode::Processes,
                 [2, 4, 8, 16].contains(&size)
             );
         }
-        assert_eq!(judge(&ranks(4, |_, hello| hello.process.clear()), true).unwrap(), Verdict::Threads);
+        assert_eq!(
+            select_mode(&ranks(4, |_, hello| hello.process.clear()), true).unwrap(),
+            LcocMode::Threads
+        );
         for (all, on_one_host, reason) in [
             (ranks(4, |rank, hello| hello.device = (rank % 2).to_string()), false, "several hosts"),
             (ranks(4, |rank, hello| hello.process = (rank / 2).to_string()), true, "share a process"),
-            (ranks(4, |rank, hello| hello.make = (rank / 3).to_string()), true, "rank 3 has 1"),
-            (ranks(2, |rank, hello| hello.objection = "no".repeat(rank)), true, "on rank 1, no"),
+            (ranks(4, |rank, hello| hello.fingerprint = (rank / 3).to_string()), true, "rank 3 has 1"),
+            (ranks(2, |rank, hello| hello.unsupported_reason = "no".repeat(rank)), true, "on rank 1, no"),
         ] {
-            let verdict = judge(&all, on_one_host).unwrap();
-            assert!(matches!(&verdict, Verdict::NotAtAll(given) if given.contains(reason)), "{verdict:?}");
+            let mode = select_mode(&all, on_one_host).unwrap();
+            assert!(matches!(&mode, LcocMode::Off(given) if given.contains(reason)), "{mode:?}");
         }
     }
 
     #[test]
     fn a_shared_device_and_differing_ids_are_errors() {
-        let error = |all: Vec<Hello>| judge(&all, true).unwrap_err().to_string();
+        let error = |all: Vec<Hello>| select_mode(&all, true).unwrap_err().to_string();
         assert!(
             error(ranks(3, |rank, hello| hello.device = (rank % 2).to_string()))
                 .contains("rank 0 and rank 2")

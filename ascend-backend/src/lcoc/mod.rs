@@ -12,7 +12,7 @@ use coc_core::{Activation, Matrix, Op, Problem, Reduction, Result, WeightLayout}
 pub use forming::join;
 
 use crate::kernels;
-use crate::launcher::{Launcher, Operations};
+use crate::launcher::{Launcher, OperationCache};
 use crate::libraries::Checked;
 use crate::view::{View, placeholder};
 
@@ -22,19 +22,19 @@ const SHAPE_REFUSALS: [i32; 2] = [4, 17];
 const ROW_ALIGNMENT: usize = 256;
 
 /// A group that lcoc has formed.
-pub struct Group {
-    seat: registry::Seat,
+pub struct LcocGroup {
+    member: registry::Membership,
     has_two_dim: bool,
 }
 
-impl Group {
+impl LcocGroup {
     /// Lets a later domain of the same ranks use it. A group that is only dropped is never used again.
     pub fn release(self) {
-        registry::release(self.seat);
+        registry::release(self.member);
     }
 }
 
-impl registry::Seat {
+impl registry::Membership {
     fn param(&self, parallel_type: ParallelType) -> LinearParallelParam {
         let mut param =
             LinearParallelParam::lcoc(parallel_type, self.rank as i32, self.size as i32, &self.domain);
@@ -56,15 +56,16 @@ fn is_small_all_reduce(ranks: usize, (m, k, n): (usize, usize, usize)) -> bool {
     }
 }
 
-pub struct Plan {
+pub struct LcocPlan {
     problem: Problem,
     /// Always `Param::LinearParallel`.
     param: Param,
 }
 
-impl Plan {
+impl LcocPlan {
     /// The plan, unless lcoc cannot or must not run `problem`. All ranks decide alike.
-    pub fn new(group: &Group, problem: &Problem) -> Option<Self> {
+    #[allow(clippy::wildcard_enum_match_arm, reason = "an op that lcoc lacks takes a composed plan")]
+    pub fn new(group: &LcocGroup, problem: &Problem) -> Option<Self> {
         let (op, (m, k, n), place) = (problem.op(), problem.extents(), problem.place());
         let parallel_type = match op {
             Op::MatmulAllReduce if !is_small_all_reduce(place.size, (m, k, n)) => {
@@ -90,7 +91,7 @@ impl Plan {
             && (rounds_once || place.reduction == Reduction::Fast)
             && i32::try_from(largest).is_ok();
         suits.then(|| {
-            let mut param = group.seat.param(parallel_type);
+            let mut param = group.member.param(parallel_type);
             param.trans_weight = problem.layout() == WeightLayout::Nk;
             param.has_residual = problem.has_bias();
             param.keep_intermediate = op == Op::AllGatherMatmulV2;
@@ -109,14 +110,14 @@ impl Plan {
     /// # Safety
     ///
     /// The device must be current.
-    pub unsafe fn is_accepted(&self, operations: &mut Operations) -> Result<bool> {
+    pub unsafe fn is_accepted(&self, operations: &mut OperationCache) -> Result<bool> {
         let (inputs, outputs) = self.counts();
         let tensors = |matrices: &[Matrix]| -> Result<Vec<_>> {
             matrices.iter().map(|&matrix| View::from(matrix).for_atb()).collect()
         };
         let operands = self.placeholders(true);
         let (inputs, outputs) = (tensors(&operands[..inputs])?, tensors(&operands[3..3 + outputs])?);
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller has made the device current.
         let error = match unsafe { operations.setup(&self.param, &inputs, &outputs) } {
             Ok(_) => return Ok(true),
             Err(error) => error,
@@ -152,24 +153,22 @@ impl Plan {
             (operands.map(View::from), self.problem.dtype());
         let (input_count, output_count) = self.counts();
         let inputs = [launcher.dense(input, dtype)?, launcher.dense(weight, dtype)?, bias];
-        let product = launcher.dense_place(output, dtype)?;
-        let stack = if output_count == 2 { launcher.dense_place(gathered, dtype)? } else { gathered };
+        let product = launcher.dense_target(output, dtype)?;
+        let stack = if output_count == 2 { launcher.dense_target(gathered, dtype)? } else { gathered };
         launcher.atb(&self.param, &inputs[..input_count], &[product, stack][..output_count])?;
         launcher.copy(stack, gathered)?;
         kernels::activate(launcher, product, self.problem.activation(), output)
     }
 }
 
-impl fmt::Display for Plan {
+impl fmt::Display for LcocPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "fused: lcoc")?;
         if let Param::LinearParallel(param) = &self.param {
             write!(f, " type {} in domain {}", param.parallel_type.0, param.comm_domain)?;
         }
-        match self.problem.activation() {
-            Activation::None => Ok(()),
-            activation => write!(f, ", then {activation}"),
-        }
+        let activation = self.problem.activation();
+        if activation == Activation::None { Ok(()) } else { write!(f, ", then {activation}") }
     }
 }
 
@@ -182,8 +181,9 @@ mod tests {
     /// Whether an all-reduce of this shape is left to lcoc, for each layout.
     fn takes(size: usize, m: usize, k: usize, n: usize) -> [bool; 2] {
         let place = RankInfo { rank: 0, size, device: Device::Ascend(0), reduction: Reduction::Fast };
-        let seat = registry::Seat { domain: "1".into(), nonce: 0, rank: 0, size, device: 0, threads: false };
-        let group = Group { seat, has_two_dim: true };
+        let member =
+            registry::Membership { domain: "1".into(), nonce: 0, rank: 0, size, device: 0, threads: false };
+        let group = LcocGroup { member, has_two_dim: true };
         [(WeightLayout::Kn, (k, n)), (WeightLayout::Nk, (n, k))].map(|(layout, shape)| {
             // SAFETY: only its shape is used.
             let weight = unsafe {
@@ -191,7 +191,7 @@ mod tests {
             };
             let problem =
                 Problem::of_linear(place, Op::MatmulAllReduce, &Linear::new(weight, layout), m, None);
-            Plan::new(&group, &problem.unwrap()).is_some()
+            LcocPlan::new(&group, &problem.unwrap()).is_some()
         })
     }
 

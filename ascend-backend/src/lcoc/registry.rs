@@ -4,14 +4,12 @@
 //! alone, and would run a new domain of that name with the old one's size and peers. So a name is
 //! formed once, and used again only by the very same ranks.
 
-use std::sync::Mutex;
-
-use coc_core::device::lock;
 use coc_core::{Error, Result};
+use parking_lot::Mutex;
 
 /// One rank's place in a group.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Seat {
+pub struct Membership {
     pub domain: String,
     /// Tells this group from others that had its name in other processes.
     pub nonce: u64,
@@ -24,22 +22,22 @@ pub struct Seat {
 struct Registry {
     /// Each name that was handed to ATB, with its group's nonce.
     names: Vec<(String, u64)>,
-    idle: Vec<Seat>,
+    idle: Vec<Membership>,
 }
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry { names: Vec::new(), idle: Vec::new() });
 
 pub fn names() -> Vec<String> {
-    lock(&REGISTRY).names.iter().map(|(name, _)| name.clone()).collect()
+    REGISTRY.lock().names.iter().map(|(name, _)| name.clone()).collect()
 }
 
 /// Notes that a new group is about to be formed.
-pub fn register(seat: &Seat) -> Result<()> {
-    let names = &mut lock(&REGISTRY).names;
-    match names.iter().find(|(name, _)| *name == seat.domain) {
-        Some(&(_, nonce)) if nonce != seat.nonce => return Err(in_use(&seat.domain)),
+pub fn register(member: &Membership) -> Result<()> {
+    let names = &mut REGISTRY.lock().names;
+    match names.iter().find(|(name, _)| *name == member.domain) {
+        Some(&(_, nonce)) if nonce != member.nonce => return Err(in_use(&member.domain)),
         Some(_) => {}
-        None => names.push((seat.domain.clone(), seat.nonce)),
+        None => names.push((member.domain.clone(), member.nonce)),
     }
     Ok(())
 }
@@ -51,22 +49,23 @@ pub fn in_use(domain: &str) -> Error {
     ))
 }
 
-pub fn release(seat: Seat) {
-    lock(&REGISTRY).idle.push(seat);
+pub fn release(member: Membership) {
+    REGISTRY.lock().idle.push(member);
 }
 
-/// Idle seats that no other thread can take meanwhile. Those left in it go back on drop.
-pub struct Borrowed(pub Vec<Seat>);
+/// Idle memberships that no other thread can take meanwhile. Those left in it go back on drop.
+pub struct IdleGroups(pub Vec<Membership>);
 
-impl Borrowed {
+impl IdleGroups {
     pub fn take(rank: usize, size: usize, device: usize) -> Self {
-        let fits = |seat: &mut Seat| (seat.rank, seat.size, seat.device) == (rank, size, device);
-        Self(lock(&REGISTRY).idle.extract_if(.., fits).collect())
+        let fits =
+            |member: &mut Membership| (member.rank, member.size, member.device) == (rank, size, device);
+        Self(REGISTRY.lock().idle.extract_if(.., fits).collect())
     }
 }
 
-impl Drop for Borrowed {
+impl Drop for IdleGroups {
     fn drop(&mut self) {
-        lock(&REGISTRY).idle.append(&mut self.0);
+        REGISTRY.lock().idle.append(&mut self.0);
     }
 }

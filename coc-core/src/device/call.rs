@@ -5,34 +5,31 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
-use super::handles::{OwnedEvent, OwnedStream, Timeline};
-use super::memory::{Access, Block, Pool};
-use super::{Runtime, Vendor};
-use crate::schedule::Buffers;
-use crate::{Allocation, Collective, Error, Kernel, Matrix, Owner, Primitives, Result, Stream, StreamRole};
+use super::handles::{CompletionEvent, OwnedEvent, OwnedStream};
+use super::memory::{BlockAccess, MemoryBlock, MemoryPool};
+use super::runtime::Runtime;
+use crate::{Allocation, Error, Matrix, Owner, Result, Stream, StreamRole};
 
-/// What the calls of one backend use in turn.
+/// What the calls of one backend use, one call at a time.
 pub(super) struct Resources<R: Runtime> {
-    /// Each lane's scratch, then the workspace.
-    areas: [Option<Arc<Block<R>>>; WORKSPACE + 1],
-    graphs: Vec<Graph>,
-    /// Held until the call's end is on the timeline.
+    /// Each stream's scratch, then the workspace.
+    areas: [Option<Arc<MemoryBlock<R>>>; WORKSPACE + 1],
+    graphs: Vec<GraphMemory>,
+    /// Held until the call has recorded the completion event.
     held_for_call: Vec<Owner>,
-    /// Owners of another make, held until the next synchronisation.
-    pub foreign: HashMap<usize, Owner>,
     events: Vec<OwnedEvent<R>>,
-    /// For the edges between lanes that are not a schedule's.
+    /// Orders two streams where the schedule has no event for that.
     handover: OwnedEvent<R>,
     side: OwnedStream<R>,
     comm: OwnedStream<R>,
-    /// The thread counts, since one handle can name a stream for each thread.
+    /// The last call's stream and thread. CUDA's per-thread handle names another stream on each thread.
     last_stream: Option<(Stream, ThreadId)>,
-    timeline: Arc<Timeline<R>>,
-    pool: Arc<Pool<R>>,
+    completion: Arc<CompletionEvent<R>>,
+    pool: Arc<MemoryPool<R>>,
 }
 
 /// What a captured graph uses.
-struct Graph {
+struct GraphMemory {
     lifetime: Weak<()>,
     /// By address.
     memory: HashMap<usize, Owner>,
@@ -41,18 +38,17 @@ struct Graph {
 const WORKSPACE: usize = StreamRole::ALL.len();
 
 impl<R: Runtime> Resources<R> {
-    pub fn new(pool: &Arc<Pool<R>>, timeline: &Arc<Timeline<R>>) -> Result<Self> {
+    pub fn new(pool: &Arc<MemoryPool<R>>, completion: &Arc<CompletionEvent<R>>) -> Result<Self> {
         Ok(Self {
             areas: Default::default(),
             graphs: Vec::new(),
             held_for_call: Vec::new(),
-            foreign: HashMap::new(),
             events: Vec::new(),
             handover: OwnedEvent::new(&pool.runtime)?,
             side: OwnedStream::new(&pool.runtime, StreamRole::Side)?,
             comm: OwnedStream::new(&pool.runtime, StreamRole::Comm)?,
             last_stream: None,
-            timeline: timeline.clone(),
+            completion: completion.clone(),
             pool: pool.clone(),
         })
     }
@@ -64,23 +60,24 @@ impl<R: Runtime> Resources<R> {
 
     fn graph_index(&mut self, lifetime: Weak<()>) -> usize {
         self.graphs.iter().rposition(|graph| graph.lifetime.ptr_eq(&lifetime)).unwrap_or_else(|| {
-            self.graphs.push(Graph { lifetime, memory: HashMap::new() });
+            self.graphs.push(GraphMemory { lifetime, memory: HashMap::new() });
             self.graphs.len() - 1
         })
     }
 }
 
-/// One lane of a call in progress.
+/// A call in progress, pointed at one of its streams.
 pub struct CallScope<'a, R: Runtime> {
     resources: &'a mut Resources<R>,
-    main: Stream,
-    lane: StreamRole,
+    pub(super) main: Stream,
+    role: StreamRole,
     /// The index of the graph that the call is being captured into.
     graph: Option<usize>,
     pub(super) algorithm: u32,
     pub(super) overlapped: bool,
-    /// The call has not reached its end: lanes may be unjoined.
+    /// Until the call reaches its end, the main stream may not have waited for the others.
     unfinished: bool,
+    /// By role: whether this call has made the stream wait for another, and so must join it.
     forked: [bool; StreamRole::ALL.len()],
 }
 
@@ -97,38 +94,38 @@ impl<'a, R: Runtime> CallScope<'a, R> {
         let capturing = stream.is_some() && unsafe { runtime.is_capturing(main)? };
         let current = Some((main, thread::current().id()));
         if !capturing && resources.last_stream != current {
-            // SAFETY: as above.
+            // SAFETY: the stream is the caller's valid one, or the pool's.
             unsafe { runtime.check_stream(main)? };
-            resources.timeline.hold_back(main)?;
+            resources.completion.stream_wait(main)?;
             resources.last_stream = current;
         }
         // SAFETY: the caller vouches for the stream, which is being captured.
         let lifetime = capturing.then(|| unsafe { runtime.graph_lifetime(main) }).transpose()?;
         let graph = lifetime.map(|lifetime| resources.graph_index(lifetime));
-        let (lane, forked) = (StreamRole::Main, Default::default());
-        Ok(Self { resources, main, lane, graph, algorithm: 0, overlapped: false, unfinished: true, forked })
+        let (role, forked) = (StreamRole::Main, Default::default());
+        Ok(Self { resources, main, role, graph, algorithm: 0, overlapped: false, unfinished: true, forked })
     }
 
-    /// Ends a call whose lanes are joined.
+    /// Ends a call whose main stream has waited for the others.
     pub(super) fn finish(mut self) -> Result<()> {
         self.mark_end()?;
         self.unfinished = false;
         Ok(())
     }
 
-    /// Puts what has been queued on the main lane so far on the timeline.
+    /// Records the completion event behind all that is on the main stream so far.
     pub(super) fn mark_end(&self) -> Result<()> {
-        if self.is_capturing() { Ok(()) } else { self.resources.timeline.extend(self.main) }
+        if self.is_capturing() { Ok(()) } else { self.resources.completion.record(self.main) }
     }
 
-    /// The lane.
-    pub fn lane(&self) -> StreamRole {
-        self.lane
+    /// Which of the call's streams this is.
+    pub fn stream_role(&self) -> StreamRole {
+        self.role
     }
 
-    /// The lane's stream.
+    /// That stream's handle.
     pub fn stream(&self) -> Stream {
-        match self.lane {
+        match self.role {
             StreamRole::Main => self.main,
             StreamRole::Side => self.resources.side.raw,
             StreamRole::Comm => self.resources.comm.raw,
@@ -140,22 +137,22 @@ impl<'a, R: Runtime> CallScope<'a, R> {
         self.graph.is_some()
     }
 
-    /// The plan's matmul algorithm.
+    /// The plan's GEMM algorithm.
     pub fn algorithm(&self) -> u32 {
         self.algorithm
     }
 
-    /// Whether collectives may be running beside this lane.
+    /// Whether collectives may be running beside this stream.
     pub fn is_overlapped(&self) -> bool {
         self.overlapped
     }
 
-    /// Memory that only this lane uses, aligned to 256. Asking again may give the same bytes.
+    /// Memory that only this stream uses, aligned to 256. Asking again may give the same bytes.
     pub fn scratch(&mut self, bytes: usize) -> Result<*mut u8> {
-        self.area(self.lane as usize, bytes)
+        self.area(self.role as usize, bytes)
     }
 
-    /// The call's workspace, aligned to 256. Only a fused kernel and `reserve` may ask for it, on the main lane.
+    /// The call's workspace, aligned to 256. Only a fused kernel and `reserve` may ask for it, on the main stream.
     pub fn workspace(&mut self, bytes: usize) -> Result<*mut u8> {
         self.area(WORKSPACE, bytes)
     }
@@ -174,7 +171,7 @@ impl<'a, R: Runtime> CallScope<'a, R> {
             self.refuse_during_capture(format_args!("grow the workspace from {present} to {bytes} bytes"))?;
             self.resources.release_dead_graphs();
             let grown = self.resources.pool.allocate(bytes.max(present + present / 2))?;
-            grown.pass_to(&self.resources.timeline, Access::Write, self.stream())?;
+            grown.record_use(&self.resources.completion, BlockAccess::Write, self.stream())?;
             let outgrown = self.resources.areas[index].replace(grown);
             self.resources.held_for_call.extend(outgrown.map(|block| block as Owner));
         }
@@ -185,8 +182,8 @@ impl<'a, R: Runtime> CallScope<'a, R> {
         Ok(block.ptr())
     }
 
-    pub(super) fn on(&mut self, lane: StreamRole) -> &mut Self {
-        self.lane = lane;
+    pub(super) fn on(&mut self, role: StreamRole) -> &mut Self {
+        self.role = role;
         self
     }
 
@@ -195,105 +192,61 @@ impl<'a, R: Runtime> CallScope<'a, R> {
         (events.len()..count).try_for_each(|_| OwnedEvent::new(&pool.runtime).map(|event| events.push(event)))
     }
 
+    pub(super) fn record(&self, event: usize) -> Result<()> {
+        self.resources.events[event].record(self.stream())
+    }
+
+    pub(super) fn stream_wait(&mut self, event: usize) -> Result<()> {
+        self.forked[self.role as usize] = true;
+        self.resources.events[event].stream_wait(self.stream())
+    }
+
+    /// `use_tensor` for a tensor that the caller's kernel brings, and may drop before the call has ended.
+    pub(super) fn retain(&mut self, owner: &Owner, output: Matrix) -> Result<()> {
+        self.resources.held_for_call.push(owner.clone());
+        self.use_tensor(owner, &[output])
+    }
+
     /// Orders this call, which writes `outputs`, after the tensor's other users. The memory is kept until
     /// this call has ended.
     pub(super) fn use_tensor(&mut self, owner: &Owner, outputs: &[Matrix]) -> Result<()> {
-        let allocation: &dyn Any = &**owner;
-        let holders = match (self.graph, allocation.downcast_ref::<Block<R>>()) {
-            (Some(graph), _) => &mut self.resources.graphs[graph].memory,
-            (None, Some(block)) => {
-                return block.pass_to(&self.resources.timeline, block.access(outputs), self.main);
-            }
-            (None, None) => &mut self.resources.foreign,
-        };
-        holders.entry(Arc::as_ptr(owner).addr()).or_insert_with(|| owner.clone());
+        if let Some(graph) = self.graph {
+            let memory = &mut self.resources.graphs[graph].memory;
+            memory.entry(Arc::as_ptr(owner).addr()).or_insert_with(|| owner.clone());
+        } else if let Some(block) = (&**owner as &dyn Any).downcast_ref::<MemoryBlock<R>>() {
+            block.record_use(&self.resources.completion, block.access(outputs), self.main)?;
+        }
         Ok(())
     }
 
-    /// Holds back `later` until the point that `earlier` has reached.
-    fn order(&mut self, earlier: StreamRole, later: StreamRole) -> Result<()> {
-        let [from, to] = [earlier, later].map(|lane| self.on(lane).stream());
+    /// Makes `later` wait for the point that `earlier` has reached.
+    pub(super) fn order(&mut self, earlier: StreamRole, later: StreamRole) -> Result<()> {
+        let [from, to] = [earlier, later].map(|role| self.on(role).stream());
         self.resources.handover.record(from)?;
         self.forked[later as usize] = true;
-        self.resources.handover.hold_back(to)
+        self.resources.handover.stream_wait(to)
     }
 
-    /// Joins the lanes of a call that failed half-way, so that the timeline covers what it queued.
-    fn join_lanes(&mut self) -> Result<()> {
-        for lane in [StreamRole::Side, StreamRole::Comm] {
-            if self.forked[lane as usize] {
-                self.order(lane, StreamRole::Main)?;
+    /// Joins the streams of a call that failed half-way, so that the completion event covers what it queued.
+    fn join_streams(&mut self) -> Result<()> {
+        for role in [StreamRole::Side, StreamRole::Comm] {
+            if self.forked[role as usize] {
+                self.order(role, StreamRole::Main)?;
             }
         }
         self.mark_end()
     }
 
     pub(super) fn mark_stuck(&self) {
-        self.resources.timeline.mark_stuck();
+        self.resources.completion.mark_stuck();
     }
 }
 
 impl<R: Runtime> Drop for CallScope<'_, R> {
     fn drop(&mut self) {
-        if self.unfinished && self.join_lanes().is_err() && !self.is_capturing() {
+        if self.unfinished && self.join_streams().is_err() && !self.is_capturing() {
             self.mark_stuck();
         }
         self.resources.held_for_call.clear();
-    }
-}
-
-/// A call as the schedules see it.
-pub(super) struct Lanes<'a, 'b, V: Vendor> {
-    pub vendor: &'a V,
-    pub queue: &'a mut CallScope<'b, V::Runtime>,
-    /// What went wrong in `retain`, which cannot say so itself.
-    pub deferred: Result<()>,
-}
-
-impl<V: Vendor> Primitives for Lanes<'_, '_, V> {
-    unsafe fn launch(&mut self, lane: StreamRole, kernel: &Kernel) -> Result<()> {
-        self.deferred.clone()?;
-        // SAFETY: the caller's promise.
-        unsafe { self.vendor.launch(kernel, self.queue.on(lane)) }
-    }
-
-    unsafe fn communicate(
-        &mut self,
-        lane: StreamRole,
-        collective: &Collective,
-        buffers: &Buffers,
-    ) -> Result<()> {
-        if lane == StreamRole::Main && !self.vendor.can_communicate_on(self.queue.main) {
-            self.queue.order(StreamRole::Main, StreamRole::Comm)?;
-            // SAFETY: the caller's promise, and the two events give it the same place in the main lane's order.
-            unsafe { self.communicate(StreamRole::Comm, collective, buffers)? };
-            return self.queue.order(StreamRole::Comm, StreamRole::Main);
-        }
-        // SAFETY: the caller's promise.
-        unsafe { self.vendor.communicate(collective, buffers, self.queue.on(lane).stream()) }
-            // A thread of the vendor's may still put it on the stream.
-            .inspect_err(|_| self.queue.mark_stuck())
-    }
-
-    fn record(&mut self, lane: StreamRole, event: usize) -> Result<()> {
-        let stream = self.queue.on(lane).stream();
-        self.queue.resources.events[event].record(stream)
-    }
-
-    fn wait(&mut self, lane: StreamRole, event: usize) -> Result<()> {
-        let stream = self.queue.on(lane).stream();
-        self.queue.forked[lane as usize] = true;
-        self.queue.resources.events[event].hold_back(stream)
-    }
-
-    fn retain(&mut self, owner: &Owner, output: Matrix) {
-        self.queue.resources.held_for_call.push(owner.clone());
-        if let Err(error) = self.queue.use_tensor(owner, &[output]) {
-            self.deferred = Err(error);
-        }
-    }
-
-    fn stream(&self) -> Option<Stream> {
-        Some(self.queue.main)
     }
 }

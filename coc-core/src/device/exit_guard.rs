@@ -5,12 +5,14 @@
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, Once, OnceLock, Weak};
+use std::sync::{Arc, Once, OnceLock, Weak};
 use std::time::Duration;
 use std::{mem, process, thread};
 
-use super::lock;
-use crate::{Error, Stopwatch};
+use parking_lot::Mutex;
+
+use crate::Error;
+use crate::wait::poll_for;
 
 /// How long the program has to make a call that returns the error.
 const GRACE: Duration = Duration::from_secs(10);
@@ -29,7 +31,7 @@ pub(super) trait LostWork: Send + Sync {
 #[derive(Default)]
 pub struct Reported {
     flag: AtomicBool,
-    /// For a domain that a layer made: its user may know only the one that it was split from.
+    /// The flag of the domain that a layer split this one from. The program may know only that one.
     parent: Option<Arc<Self>>,
 }
 
@@ -63,7 +65,7 @@ impl ExitGuard {
         // SAFETY: the function takes nothing, does not unwind, and uses only statics.
         HOOK.call_once(|| _ = unsafe { libc::atexit(check_at_exit) });
         let guard = Arc::new(Self { backend, reported, cause: OnceLock::new(), process: process::id() });
-        let mut guards = lock(&GUARDS);
+        let mut guards = GUARDS.lock();
         guards.retain(|guard| guard.strong_count() > 0);
         guards.push(Arc::downgrade(&guard));
         GUARDED_PROCESS.store(guard.process, Ordering::Relaxed);
@@ -72,27 +74,19 @@ impl ExitGuard {
 
     /// Starts the countdown, unless it runs already. It goes on after the backend is dropped.
     pub fn arm(self: &Arc<Self>, cause: Error) {
-        if self.is_reported() || self.cause.set(cause.clone()).is_err() {
+        if self.reported.get() || self.cause.set(cause.clone()).is_err() {
             return;
         }
         let guard = self.clone();
         let count_down = move || {
-            let mut stopwatch = Stopwatch::start();
-            while !guard.is_reported() {
-                if stopwatch.elapsed() >= GRACE {
-                    end_process(&cause, format_args!("within {GRACE:?}"));
-                }
-                thread::sleep(Stopwatch::LONGEST_GAP / 2);
+            if !poll_for(GRACE, |_| Ok(guard.reported.get())).unwrap_or(false) {
+                end_process(&cause, format_args!("within {GRACE:?}"));
             }
         };
         if thread::Builder::new().name("coc-lost-work".into()).spawn(count_down).is_err() {
-            // The exit must still find it.
+            // With no thread to hold the guard, a leaked share keeps it for the check at exit.
             mem::forget(self.clone());
         }
-    }
-
-    fn is_reported(&self) -> bool {
-        self.reported.get()
     }
 }
 
@@ -100,11 +94,11 @@ extern "C" fn check_at_exit() {
     if GUARDED_PROCESS.load(Ordering::Relaxed) != process::id() {
         return;
     }
-    for guard in lock(&GUARDS).iter().filter_map(Weak::upgrade) {
-        if guard.process != process::id() || guard.is_reported() {
+    for guard in GUARDS.lock().iter().filter_map(Weak::upgrade) {
+        if guard.process != process::id() || guard.reported.get() {
             continue;
         }
-        // Dropping the last share would call the vendor's libraries.
+        // Dropping the last share of the backend would call the vendor's libraries.
         let backend = guard.backend.upgrade().map(mem::ManuallyDrop::new);
         if let Some(cause) = guard.cause.get().cloned().or_else(|| backend?.lost_work()) {
             // SAFETY: a null stream means all of C's streams, which this exit was about to flush.

@@ -1,14 +1,16 @@
 //! Streams and events that are destroyed on drop.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
-use super::milestones::{MILESTONES, Milestone, Milestones};
-use super::{Event, Runtime, lock};
+use parking_lot::Mutex;
+
+use super::progress::{PROGRESS_EVENTS, ProgressEvents, ProgressMark};
+use super::runtime::{Event, Runtime};
 use crate::{Result, Stream, StreamRole};
 
-/// Runs a step of clean-up, whose failure nobody can be told of.
+/// Runs a step of clean-up. A failure is only logged, since there is no caller to return it to.
 pub(super) fn clean_up<R: Runtime>(runtime: &R, step: impl FnOnce() -> Result<()>) {
     if let Err(error) = runtime.with_current(step) {
         tracing::warn!("releasing a resource of {}: {error}", runtime.device());
@@ -21,8 +23,8 @@ pub(super) struct OwnedStream<R: Runtime> {
 }
 
 impl<R: Runtime> OwnedStream<R> {
-    pub fn new(runtime: &Arc<R>, lane: StreamRole) -> Result<Self> {
-        Ok(Self { raw: runtime.create_stream(lane)?, runtime: runtime.clone() })
+    pub fn new(runtime: &Arc<R>, role: StreamRole) -> Result<Self> {
+        Ok(Self { raw: runtime.create_stream(role)?, runtime: runtime.clone() })
     }
 }
 
@@ -43,15 +45,15 @@ impl<R: Runtime> OwnedEvent<R> {
         Ok(Self { raw: runtime.create_event()?, runtime: runtime.clone() })
     }
 
-    /// `stream` is one of a call in progress, or an owned one; so too for `hold_back`.
+    /// Here and in `stream_wait`, `stream` is an owned one or that of a call in progress.
     pub fn record(&self, stream: Stream) -> Result<()> {
         // SAFETY: this owns the event, and the caller of the call vouches for its stream.
         unsafe { self.runtime.record(self.raw, stream) }
     }
 
-    pub fn hold_back(&self, stream: Stream) -> Result<()> {
-        // SAFETY: as in `record`.
-        unsafe { self.runtime.wait(self.raw, stream) }
+    pub fn stream_wait(&self, stream: Stream) -> Result<()> {
+        // SAFETY: this owns the event, and the caller of the call vouches for its stream.
+        unsafe { self.runtime.stream_wait(self.raw, stream) }
     }
 
     fn is_complete(&self) -> Result<bool> {
@@ -67,45 +69,45 @@ impl<R: Runtime> Drop for OwnedEvent<R> {
     }
 }
 
-/// The end of all that one backend has queued. It is never recorded in a capture.
-pub(super) struct Timeline<R: Runtime> {
+/// The event behind all that one backend has queued. It is never recorded in a capture.
+pub(super) struct CompletionEvent<R: Runtime> {
     end: OwnedEvent<R>,
-    /// For earlier ends, left in place until they are seen to pass: a busy engine keeps `end` itself out of reach.
+    /// Events behind earlier calls. They show progress while a busy engine keeps moving `end` out of reach.
     earlier: Vec<OwnedEvent<R>>,
     /// Never held during a record, which blocks on a full queue that only the watchdog may be able to free.
-    milestones: Mutex<Milestones>,
+    progress: Mutex<ProgressEvents>,
     /// Some work may not be covered by `end`, or may still be written to by peers.
     stuck: AtomicBool,
     retired: AtomicBool,
 }
 
-impl<R: Runtime> Timeline<R> {
+impl<R: Runtime> CompletionEvent<R> {
     /// `watched` says whether a watchdog will ask for its progress.
     pub fn new(runtime: &Arc<R>, stream: Stream, watched: bool) -> Result<Arc<Self>> {
-        let events = if watched { MILESTONES } else { 0 };
-        let timeline = Self {
+        let events = if watched { PROGRESS_EVENTS } else { 0 };
+        let completion = Self {
             end: OwnedEvent::new(runtime)?,
             earlier: (0..events).map(|_| OwnedEvent::new(runtime)).collect::<Result<_>>()?,
-            milestones: Mutex::new(Milestones::new(events)),
+            progress: Mutex::new(ProgressEvents::new(events)),
             stuck: false.into(),
             retired: false.into(),
         };
-        timeline.extend(stream).map(|()| Arc::new(timeline))
+        completion.record(stream).map(|()| Arc::new(completion))
     }
 
-    /// Moves the end to the point that `stream` has reached.
-    pub fn extend(&self, stream: Stream) -> Result<()> {
+    /// Moves the event to the point that `stream` has reached, and counts a call.
+    pub fn record(&self, stream: Stream) -> Result<()> {
         self.end.record(stream)?;
-        let due = lock(&self.milestones).count_call();
-        if let Some(milestone) = due {
-            self.earlier[milestone.event].record(stream)?;
-            lock(&self.milestones).set(milestone);
+        let due = self.progress.lock().count_call();
+        if let Some(mark) = due {
+            self.earlier[mark.event].record(stream)?;
+            self.progress.lock().set(mark);
         }
         Ok(())
     }
 
-    pub fn hold_back(&self, stream: Stream) -> Result<()> {
-        self.end.hold_back(stream)
+    pub fn stream_wait(&self, stream: Stream) -> Result<()> {
+        self.end.stream_wait(stream)
     }
 
     pub fn has_ended(&self) -> Result<bool> {
@@ -114,13 +116,13 @@ impl<R: Runtime> Timeline<R> {
 
     /// The numbers, from 0, of the calls that have not been seen to end. It asks no vendor library.
     pub fn backlog(&self) -> Range<usize> {
-        lock(&self.milestones).backlog()
+        self.progress.lock().backlog()
     }
 
     /// Asks the device how many calls have ended.
     pub fn ended_calls(&self) -> Result<usize> {
-        let is_passed = |milestone: Milestone| self.earlier[milestone.event].is_complete();
-        lock(&self.milestones).advance(is_passed, || self.has_ended())
+        let is_passed = |mark: ProgressMark| self.earlier[mark.event].is_complete();
+        self.progress.lock().advance(is_passed, || self.has_ended())
     }
 
     /// Notes that its backend is gone, and that all its work has ended.
@@ -132,7 +134,7 @@ impl<R: Runtime> Timeline<R> {
         self.retired.load(Ordering::Acquire)
     }
 
-    /// From now on, all memory that its work has used is leaked.
+    /// From now on, all memory that the backend's work has used is leaked.
     pub fn mark_stuck(&self) {
         self.stuck.store(true, Ordering::Release);
     }

@@ -3,33 +3,24 @@
 //! Aborted work ends too, here or on a peer, and so can calls that differ between ranks. Work counts only if,
 //! after it was seen to end, the peers' news shows that the domain is open and that their calls were the same.
 
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::backend::Rank;
-use super::exit_guard::{ExitGuard, LostWork};
-use super::work::{Snapshot, Work};
-use super::{Backoff, Runtime, Vendor, poll_for};
+use super::exit_guard::LostWork;
+use super::runtime::Runtime;
+use super::shared::DeviceShared;
+use super::vendor::Vendor;
+use super::work::Snapshot;
+use crate::wait::{Backoff, poll_for};
 use crate::{Deadline, Error, ErrorKind, Result, interrupt};
 
-#[derive(Default)]
-pub(super) struct Health {
-    pub work: Work,
-    pub exit_guard: OnceLock<Arc<ExitGuard>>,
-    /// It changes when the watchdog sees queued or replayed work end.
-    pub progress: AtomicU64,
-    /// The calls on the timeline that peers are waiting for, the collective itself included.
-    pub awaited_calls: AtomicUsize,
-}
-
-impl<V: Vendor> Rank<V> {
+impl<V: Vendor> DeviceShared<V> {
     /// Closes the domain and then frees its work, so that whoever sees the work end also sees why.
     pub(super) fn fail(&self, error: Error) -> Error {
         // A vendor's report of a lost connection says less than the link's, which names the rank.
         let cause = self.link.failure().unwrap_or(error);
         if cause.kind() == ErrorKind::Timeout {
-            self.timeline.mark_stuck();
+            self.completion.mark_stuck();
         }
         // Another context's abort may have dropped local work since the watchdog last looked.
         let was_aborted = self.vendor().health().is_err_and(|error| error.kind() == ErrorKind::Aborted);
@@ -42,37 +33,39 @@ impl<V: Vendor> Rank<V> {
     }
 
     pub(super) fn mark_awaited(&self) {
-        self.health.awaited_calls.store(self.timeline.backlog().end + 1, Ordering::Relaxed);
+        self.health.awaited_calls.store(self.completion.backlog().end + 1, Ordering::Relaxed);
     }
 
-    pub(super) fn wait_for_timeline(&self) -> Result<()> {
-        self.wait_at(Backoff::DEFAULT)
+    pub(super) fn wait_for_completion(&self) -> Result<()> {
+        self.wait_with(Backoff::DEFAULT)
     }
 
     /// Waits until the queued work has ended, and fails unless it ended well.
-    pub(super) fn wait_at(&self, pace: Backoff) -> Result<()> {
-        let wait = || {
-            self.poll(pace, || {
-                if self.has_ended()? { Ok(true) } else { self.vendor().health().map(|()| false) }
-            })?;
-            // Only now, since a replay may have been queued ahead of the end. No other call can be queued meanwhile.
-            let work = self.snapshot();
-            if !self.health.work.is_vouched_for(work) {
-                let question = self.link.ask();
-                // A call with no rows ends without the peers, and may still differ from theirs.
-                self.poll(pace, || Ok(self.link.is_answered(question) && self.link.is_confirmed()))?;
-                self.vouch_if_sound(work, question)?;
-            }
-            self.check_domain()
-        };
-        wait().map_err(|error| self.fail(error))
+    pub(super) fn wait_with(&self, backoff: Backoff) -> Result<()> {
+        self.wait_and_vouch(backoff).map_err(|error| self.fail(error))
     }
 
-    /// A closed domain can still give memory, unless its work is stuck.
+    fn wait_and_vouch(&self, backoff: Backoff) -> Result<()> {
+        self.poll(backoff, || {
+            if self.has_ended()? { Ok(true) } else { self.vendor().health().map(|()| false) }
+        })?;
+        // The snapshot follows the wait, since a replay may have been queued ahead of the completion event.
+        // No other call can be queued meanwhile.
+        let work = self.snapshot();
+        if !self.health.work.is_vouched_for(work) {
+            let question = self.link.ask();
+            // A call with no rows ends without the peers, and may still differ from theirs.
+            self.poll(backoff, || Ok(self.link.is_answered(question) && self.link.is_confirmed()))?;
+            self.vouch_if_sound(work, question)?;
+        }
+        self.check_domain()
+    }
+
+    /// Waits until new tensors are zeroed. That works on a closed domain too, unless its work is stuck.
     pub(super) fn wait_for_zeroing(&self) -> Result<()> {
         let mut deadline = Deadline::new(self.link.timeout());
         let ended = |_| match self.link.known_failure() {
-            Some(cause) if self.timeline.is_stuck() => Err(cause),
+            Some(cause) if self.completion.is_stuck() => Err(cause),
             _ if self.pool.zeroing.has_ended()? => Ok(true),
             _ if deadline.has_passed(self.progress()) => Err(self.link.overdue()),
             _ => interrupt::check().map(|()| false),
@@ -80,21 +73,18 @@ impl<V: Vendor> Rank<V> {
         poll_for(Duration::MAX, ended).map(drop).map_err(|error| self.fail(error))
     }
 
-    /// Fails unless the work that has ended so far ended well.
-    pub(super) fn status(&self) -> Result<()> {
-        let look = || {
-            let work = self.snapshot();
-            let has_ended = self.has_ended()?;
-            if !self.health.work.is_vouched_for(work) {
-                let question = self.link.ask();
-                self.poll(Backoff::DEFAULT, || Ok(self.link.is_answered(question)))?;
-                if has_ended {
-                    self.vouch_if_sound(work, question)?;
-                }
+    /// Fails unless the work that has ended so far ended well. The caller passes an error on to `fail`.
+    pub(super) fn check_ended_work(&self) -> Result<()> {
+        let work = self.snapshot();
+        let has_ended = self.has_ended()?;
+        if !self.health.work.is_vouched_for(work) {
+            let question = self.link.ask();
+            self.poll(Backoff::DEFAULT, || Ok(self.link.is_answered(question)))?;
+            if has_ended {
+                self.vouch_if_sound(work, question)?;
             }
-            self.check_domain()
-        };
-        look().map_err(|error| self.fail(error))
+        }
+        self.check_domain()
     }
 
     pub(super) fn guard_lost_work(&self) {
@@ -105,8 +95,8 @@ impl<V: Vendor> Rank<V> {
         }
     }
 
-    /// `ended` had ended when `question` was asked. This comes before any search for dead peers, since work
-    /// that ended before a death is sound.
+    /// Vouches for the work that had ended when `question` was asked, once the peers' answers show no fault.
+    /// Callers do this before they look for dead peers, since work that ended before a death is sound.
     pub(super) fn vouch_if_sound(&self, ended: Snapshot, question: u64) -> Result<()> {
         if self.link.is_answered(question) && self.link.is_confirmed() {
             self.link.known_failure().map_or_else(|| self.vendor().health(), Err)?;
@@ -124,12 +114,13 @@ impl<V: Vendor> Rank<V> {
     }
 
     fn has_ended(&self) -> Result<bool> {
-        self.timeline.has_ended().inspect_err(|_| self.count_backlog())
+        self.completion.has_ended().inspect_err(|_| self.count_backlog())
     }
 
-    /// A faulty or stuck device loses local work too, which no failure of a peer does.
+    /// Counts unfinished local calls as work that can be lost. A faulty or stuck device loses them, while a
+    /// peer's failure does not.
     fn count_backlog(&self) {
-        if !self.timeline.backlog().is_empty() {
+        if !self.completion.backlog().is_empty() {
             self.health.work.add();
         }
     }
@@ -138,12 +129,12 @@ impl<V: Vendor> Rank<V> {
         self.health.progress.load(Ordering::Relaxed).wrapping_add(self.link.peers_progress())
     }
 
-    fn poll(&self, pace: Backoff, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
-        pace.poll(&*self.link, || self.progress(), is_done)
+    fn poll(&self, backoff: Backoff, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
+        backoff.poll(&*self.link, || self.progress(), is_done)
     }
 }
 
-impl<V: Vendor> LostWork for Rank<V> {
+impl<V: Vendor> LostWork for DeviceShared<V> {
     fn lost_work(&self) -> Option<Error> {
         if self.health.work.is_vouched_for(self.snapshot()) {
             return None;

@@ -3,11 +3,14 @@
 //! Freeing waits for the whole device, so a dropped block is kept as a spare. It can be used again at once,
 //! since its next user waits for the earlier ones, and is freed only after their work has ended.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::handles::{OwnedStream, Timeline, clean_up};
-use super::{Runtime, lock, poll_for};
+use parking_lot::Mutex;
+
+use super::handles::{CompletionEvent, OwnedStream, clean_up};
+use super::runtime::Runtime;
+use crate::wait::poll_for;
 use crate::{Allocation, Error, ErrorKind, Matrix, Result, Stream, StreamRole};
 
 /// Spares beyond this are freed as soon as their work has ended.
@@ -17,14 +20,14 @@ const SPARE_BYTES: usize = 256 << 20;
 pub(super) const DRAIN_LIMIT: Duration = Duration::from_secs(2);
 
 /// What a backend shares with those that are split from it, and with its tensors.
-pub(super) struct Pool<R: Runtime> {
+pub(super) struct MemoryPool<R: Runtime> {
     pub runtime: Arc<R>,
-    /// For calls that are given none.
+    /// The stream of calls that are given none.
     pub stream: OwnedStream<R>,
-    /// Of the zeroing of new tensors.
-    pub zeroing: Arc<Timeline<R>>,
-    /// Of the backends that share it, whose work is often on one stream.
-    pub timelines: Mutex<Vec<Weak<Timeline<R>>>>,
+    /// The event behind the zeroing of new tensors.
+    pub zeroing: Arc<CompletionEvent<R>>,
+    /// The events of the backends that share the pool. Their work is often on one stream.
+    pub completions: Mutex<Vec<Weak<CompletionEvent<R>>>>,
     /// The oldest first.
     spares: Mutex<Vec<Spare<R>>>,
 }
@@ -38,107 +41,118 @@ struct Spare<R: Runtime> {
 /// The backends whose queued work may touch a block.
 ///
 /// Readers can be in the middle of calls on several threads, so each is kept. A writer borrows the tensor
-/// exclusively, so the end of every earlier call is on its timeline by then, and the writer replaces them all.
+/// exclusively, so every earlier call has recorded its completion event by then, and the writer replaces them all.
 struct Users<R: Runtime> {
-    writer: Option<Arc<Timeline<R>>>,
+    writer: Option<Arc<CompletionEvent<R>>>,
     /// Those that have read it since. Each has waited for the writer.
-    readers: Vec<Arc<Timeline<R>>>,
+    readers: Vec<Arc<CompletionEvent<R>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Access {
+pub(super) enum BlockAccess {
     Read,
     Write,
 }
 
 impl<R: Runtime> Users<R> {
-    /// `readers` says how many it can take before it allocates.
+    /// Room for `readers` is made now, so that a warm call does not allocate.
     fn with_room(readers: usize) -> Self {
         Self { writer: None, readers: Vec::with_capacity(readers) }
     }
 
-    fn all(&self) -> impl Iterator<Item = &Arc<Timeline<R>>> {
+    fn all(&self) -> impl Iterator<Item = &Arc<CompletionEvent<R>>> {
         self.writer.iter().chain(&self.readers)
     }
 
     fn are_stuck(&self) -> bool {
         self.all().any(|user| user.is_stuck())
     }
+
+    fn have_ended(&self) -> bool {
+        self.all().all(|user| !user.is_stuck() && user.has_ended().unwrap_or(false))
+    }
 }
 
-pub(super) struct Block<R: Runtime> {
-    pool: Arc<Pool<R>>,
+pub(super) struct MemoryBlock<R: Runtime> {
+    pool: Arc<MemoryPool<R>>,
     address: usize,
     pub bytes: usize,
     users: Mutex<Users<R>>,
 }
 
-impl<R: Runtime> Pool<R> {
+impl<R: Runtime> MemoryPool<R> {
     pub fn new(runtime: Arc<R>) -> Result<Arc<Self>> {
         let stream = OwnedStream::new(&runtime, StreamRole::Main)?;
-        let zeroing = Timeline::new(&runtime, stream.raw, false)?;
-        Ok(Arc::new(Self { runtime, stream, zeroing, timelines: Mutex::default(), spares: Mutex::default() }))
+        let zeroing = CompletionEvent::new(&runtime, stream.raw, false)?;
+        Ok(Arc::new(Self {
+            runtime,
+            stream,
+            zeroing,
+            completions: Mutex::default(),
+            spares: Mutex::default(),
+        }))
     }
 
-    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block<R>>> {
-        let bytes = bytes.max(1).checked_next_multiple_of(512).ok_or_else(|| too_large(bytes))?;
-        let spare = {
-            let mut spares = lock(&self.spares);
-            spares.retain(|spare| !spare.users.are_stuck());
-            let fits =
-                |spare: &Spare<R>| spare.bytes.checked_sub(bytes).is_some_and(|waste| waste <= bytes / 4);
-            spares.iter().rposition(fits).map(|index| spares.remove(index))
-        };
-        let Spare { address, bytes, users } = match spare {
+    pub fn add_backend(&self, completion: &Arc<CompletionEvent<R>>) {
+        let mut completions = self.completions.lock();
+        completions.retain(|known| known.strong_count() > 0);
+        completions.push(Arc::downgrade(completion));
+    }
+
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Arc<MemoryBlock<R>>> {
+        let too_large = || Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {bytes} bytes"));
+        let bytes = bytes.max(1).checked_next_multiple_of(512).ok_or_else(too_large)?;
+        let Spare { address, bytes, users } = match self.take_spare(bytes) {
             Some(spare) => spare,
-            None => Spare {
-                address: self.allocate_anew(bytes)?.expose_provenance(),
-                bytes,
-                users: Users::with_room(4),
-            },
+            None => Spare { address: self.allocate_anew(bytes)?, bytes, users: Users::with_room(4) },
         };
-        Ok(Arc::new(Block { pool: self.clone(), address, bytes, users: Mutex::new(users) }))
+        Ok(Arc::new(MemoryBlock { pool: self.clone(), address, bytes, users: Mutex::new(users) }))
     }
 
-    fn allocate_anew(&self, bytes: usize) -> Result<*mut u8> {
+    /// The newest spare that holds `bytes` and wastes at most a quarter as much.
+    fn take_spare(&self, bytes: usize) -> Option<Spare<R>> {
+        let mut spares = self.spares.lock();
+        spares.retain(|spare| !spare.users.are_stuck());
+        let fits = |spare: &Spare<R>| spare.bytes.checked_sub(bytes).is_some_and(|waste| waste <= bytes / 4);
+        spares.iter().rposition(fits).map(|index| spares.remove(index))
+    }
+
+    /// Returns the address. If the device is full, it frees the spares and tries once more.
+    fn allocate_anew(&self, bytes: usize) -> Result<usize> {
         self.trim_to_limit();
-        self.runtime.allocate(bytes).or_else(|error| {
-            if error.kind() != ErrorKind::OutOfMemory {
-                return Err(error);
-            }
+        let mut memory = self.runtime.allocate(bytes);
+        if memory.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
             self.drain();
-            let context = || format!("allocating {bytes} bytes on {}", self.runtime.device());
-            self.runtime.allocate(bytes).map_err(|error| error.context(context()))
-        })
+            let context = format!("allocating {bytes} bytes on {}", self.runtime.device());
+            memory = self.runtime.allocate(bytes).map_err(|error| error.context(context));
+        }
+        Ok(memory?.expose_provenance())
     }
 
-    pub fn allocate_zeroed(self: &Arc<Self>, bytes: usize) -> Result<Arc<Block<R>>> {
+    pub fn allocate_zeroed(self: &Arc<Self>, bytes: usize) -> Result<Arc<MemoryBlock<R>>> {
         let block = self.allocate(bytes)?;
-        block.pass_to(&self.zeroing, Access::Write, self.stream.raw)?;
+        block.record_use(&self.zeroing, BlockAccess::Write, self.stream.raw)?;
         // SAFETY: the block is this large, and is not freed before `zeroing` has ended.
         unsafe { self.runtime.zero(block.ptr(), bytes.max(1), self.stream.raw) }
-            .and_then(|()| self.zeroing.extend(self.stream.raw))
+            .and_then(|()| self.zeroing.record(self.stream.raw))
             .inspect_err(|_| self.zeroing.mark_stuck())?;
         Ok(block)
     }
 
     /// Frees spares whose work has ended, until at most `keep` bytes are left.
     fn trim(&self, keep: usize) {
-        let mut excess = {
-            let spares = lock(&self.spares);
-            spares.iter().map(|spare| spare.bytes).sum::<usize>().saturating_sub(keep)
-        };
+        let held: usize = self.spares.lock().iter().map(|spare| spare.bytes).sum();
+        let mut excess = held.saturating_sub(keep);
         if excess == 0 {
             return;
         }
+        let take = |spare: &mut Spare<R>| {
+            let take = excess > 0 && spare.users.have_ended();
+            excess = excess.saturating_sub(if take { spare.bytes } else { 0 });
+            take
+        };
         clean_up(&*self.runtime, || {
-            let take = |spare: &mut Spare<R>| {
-                let ended = |user: &Arc<Timeline<R>>| !user.is_stuck() && user.has_ended().unwrap_or(false);
-                let take = excess > 0 && spare.users.all().all(ended);
-                excess = excess.saturating_sub(if take { spare.bytes } else { 0 });
-                take
-            };
-            let unused: Vec<_> = lock(&self.spares).extract_if(.., take).collect();
+            let unused: Vec<_> = self.spares.lock().extract_if(.., take).collect();
             let pointer = |spare: &Spare<R>| std::ptr::with_exposed_provenance_mut(spare.address);
             // SAFETY: nothing owns them, and their work has ended.
             unused.iter().try_for_each(|spare| unsafe { self.runtime.free(pointer(spare)) })
@@ -153,45 +167,46 @@ impl<R: Runtime> Pool<R> {
     fn drain(&self) {
         let _ = poll_for(DRAIN_LIMIT, |_| {
             self.trim(0);
-            Ok(lock(&self.spares).iter().all(|spare| spare.users.are_stuck()))
+            Ok(self.spares.lock().iter().all(|spare| spare.users.are_stuck()))
         });
     }
 }
 
-impl<R: Runtime> Drop for Pool<R> {
+impl<R: Runtime> Drop for MemoryPool<R> {
     fn drop(&mut self) {
         self.drain();
     }
 }
 
-impl<R: Runtime> Block<R> {
+impl<R: Runtime> MemoryBlock<R> {
     /// How a call that writes `outputs` uses this block.
-    pub fn access(&self, outputs: &[Matrix]) -> Access {
-        let is_inside =
-            |output: &Matrix| (self.address..self.address + self.bytes).contains(&output.ptr.addr());
-        if outputs.iter().any(|output| !output.is_empty() && is_inside(output)) {
-            Access::Write
-        } else {
-            Access::Read
-        }
+    pub fn access(&self, outputs: &[Matrix]) -> BlockAccess {
+        let addresses = self.address..self.address + self.bytes;
+        let is_inside = |output: &Matrix| !output.is_empty() && addresses.contains(&output.ptr.addr());
+        if outputs.iter().any(is_inside) { BlockAccess::Write } else { BlockAccess::Read }
     }
 
-    /// Adds `user`, and holds back its `stream` until the work that conflicts with `access` has ended.
-    pub fn pass_to(&self, user: &Arc<Timeline<R>>, access: Access, stream: Stream) -> Result<()> {
-        let users = &mut *lock(&self.users);
+    /// Adds `user`, and makes its `stream` wait for the work that conflicts with `access`.
+    pub fn record_use(
+        &self,
+        user: &Arc<CompletionEvent<R>>,
+        access: BlockAccess,
+        stream: Stream,
+    ) -> Result<()> {
+        let users = &mut *self.users.lock();
         let is_known = users.all().any(|known| Arc::ptr_eq(known, user));
-        // A write waits for the writer again, which may have gone on to read.
-        let writer = users.writer.iter().filter(|_| access == Access::Write || !is_known);
-        let readers = users.readers.iter().filter(|_| access == Access::Write);
+        // A known user has waited for the writer already. A write waits again, since the writer may have read since.
+        let writer = users.writer.iter().filter(|_| access == BlockAccess::Write || !is_known);
+        let readers = users.readers.iter().filter(|_| access == BlockAccess::Write);
         for earlier in writer.chain(readers).filter(|earlier| !Arc::ptr_eq(earlier, user)) {
             if earlier.is_stuck() {
                 return Err(Error::invalid(
                     "a tensor is still held by the work of a context that has failed",
                 ));
             }
-            earlier.hold_back(stream)?;
+            earlier.stream_wait(stream)?;
         }
-        if access == Access::Write {
+        if access == BlockAccess::Write {
             users.readers.clear();
             users.writer = Some(user.clone());
         } else if !is_known {
@@ -202,23 +217,20 @@ impl<R: Runtime> Block<R> {
     }
 }
 
-impl<R: Runtime> Allocation for Block<R> {
+// SAFETY: the runtime aligns memory to 256, and the pool frees or reuses it only after the block is dropped.
+unsafe impl<R: Runtime> Allocation for MemoryBlock<R> {
     fn ptr(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.address)
     }
 }
 
-impl<R: Runtime> Drop for Block<R> {
+impl<R: Runtime> Drop for MemoryBlock<R> {
     fn drop(&mut self) {
-        let users = std::mem::replace(&mut *lock(&self.users), Users::with_room(0));
+        let users = std::mem::replace(&mut *self.users.lock(), Users::with_room(0));
         if users.are_stuck() {
             return tracing::debug!("leaking {} bytes that stuck work may touch", self.bytes);
         }
-        lock(&self.pool.spares).push(Spare { address: self.address, bytes: self.bytes, users });
+        self.pool.spares.lock().push(Spare { address: self.address, bytes: self.bytes, users });
         self.pool.trim_to_limit();
     }
-}
-
-fn too_large(bytes: usize) -> Error {
-    Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {bytes} bytes"))
 }

@@ -1,97 +1,34 @@
-//! What a vendor's backend implements.
+//! A vendor's kernels and collectives.
 
-use std::ffi::c_void;
 use std::fmt;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Weak};
 
-use super::CallScope;
+use super::call::CallScope;
+use super::runtime::Runtime;
 use crate::schedule::{BackendCaps, Buffers, Schedule};
-use crate::{
-    Collective, Device, Direction, Error, Group, Kernel, Link, Operands, Problem, Result, Stream, StreamRole,
-};
-
-/// A vendor's event handle.
-#[derive(Clone, Copy, Debug)]
-pub struct Event(pub *mut c_void);
-
-// SAFETY: the handle is never dereferenced here, and both vendors allow its use from any thread.
-unsafe impl Send for Event {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Event {}
-
-/// One device's memory, streams and events. Any thread may call it, also while a stream is being captured.
-///
-/// Every method but `device` is called inside `with_current`. The `unsafe` ones need live handles and
-/// addresses of this runtime, or a stream that the engine vouches for.
-#[expect(clippy::missing_safety_doc, reason = "one condition holds for all, and is stated above")]
-pub trait Runtime: Send + Sync + 'static {
-    /// The device.
-    fn device(&self) -> Device;
-    /// Runs `work` with the device current on this thread, and restores what was. Calls may nest.
-    fn with_current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T>;
-
-    /// Device memory, aligned to 256. `bytes` is not 0. A full device is `OutOfMemory`.
-    fn allocate(&self, bytes: usize) -> Result<*mut u8>;
-    /// Frees device memory that no work uses.
-    unsafe fn free(&self, pointer: *mut u8) -> Result<()>;
-    /// Queues the zeroing of device memory.
-    unsafe fn zero(&self, pointer: *mut u8, bytes: usize, stream: Stream) -> Result<()>;
-    /// Copies between the host and the device, and returns when that has ended. The stream is idle.
-    unsafe fn copy(
-        &self,
-        from: *const u8,
-        to: *mut u8,
-        bytes: usize,
-        way: Direction,
-        stream: Stream,
-    ) -> Result<()>;
-
-    /// A stream for `lane` that no other stream implicitly waits for.
-    fn create_stream(&self, lane: StreamRole) -> Result<Stream>;
-    /// Destroys a stream of `create_stream`.
-    unsafe fn destroy_stream(&self, stream: Stream) -> Result<()>;
-    /// Refuses an engine's stream that this runtime cannot use. It is asked when the stream changes, outside
-    /// captures.
-    unsafe fn check_stream(&self, _stream: Stream) -> Result<()> {
-        Ok(())
-    }
-    /// Whether an engine's stream is being captured into a graph.
-    unsafe fn is_capturing(&self, stream: Stream) -> Result<bool>;
-    /// A handle that is alive for as long as the graph that `stream` is being captured into can run: until
-    /// it and its copies are destroyed, and their launches have ended. It dies a moment after
-    /// that, on a thread of the vendor's. One capture gives one handle.
-    unsafe fn graph_lifetime(&self, _stream: Stream) -> Result<Weak<()>> {
-        Err(Error::unsupported("this backend cannot be captured in a graph"))
-    }
-
-    /// An event that can be recorded again and again, and waited for by many streams.
-    fn create_event(&self) -> Result<Event>;
-    /// Destroys an event.
-    unsafe fn destroy_event(&self, event: Event) -> Result<()>;
-    /// Marks the point that `stream` has reached.
-    unsafe fn record(&self, event: Event, stream: Stream) -> Result<()>;
-    /// Holds back `stream` until the event's latest record, as of now. There is one.
-    unsafe fn wait(&self, event: Event, stream: Stream) -> Result<()>;
-    /// Whether the latest record, and there is one, has been reached. A fault of the device is an error.
-    unsafe fn is_complete(&self, event: Event) -> Result<bool>;
-}
+use crate::{Collective, Group, Kernel, Link, Operands, Problem, Result, Stream};
 
 /// One rank's kernels and communicators.
 ///
 /// `health` and `abort` come from any thread at any time; the others one at a time. All that may touch the
-/// device are called inside [`Runtime::with_current`]. Host waits for peers go through [`poll`](super::poll).
+/// device are called inside [`Runtime::with_current`]. Host waits for peers go through [`poll`](crate::wait::poll).
 /// It is dropped only if all its work has ended.
-pub trait Vendor: Sized + Send + Sync + 'static {
+///
+/// # Safety
+///
+/// Its work must touch only the operands, the scope's memory and its own, and must end no later than the
+/// stream that it was given. Memory is reused or freed as soon as that stream has passed the call.
+pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     /// Its device.
     type Runtime: Runtime;
     /// A plan for the vendor's own fused kernel; `Infallible` if there is none.
     type Fused: fmt::Display + Send + Sync;
 
     /// What the schedules may use. The same on all ranks.
-    fn profile(&self) -> BackendCaps;
+    fn caps(&self) -> BackendCaps;
 
-    /// The matmul algorithms that a tuner may try.
+    /// The GEMM algorithms that a tuner may try.
     fn algorithms(&self) -> u32 {
         1
     }
@@ -107,7 +44,7 @@ pub trait Vendor: Sized + Send + Sync + 'static {
         Ok(None)
     }
 
-    /// Queues a fused plan on `queue`, which is the main lane. The workspace is its own to use.
+    /// Queues a fused plan on the main stream. The plan may use the whole workspace.
     ///
     /// # Safety
     ///
@@ -116,17 +53,17 @@ pub trait Vendor: Sized + Send + Sync + 'static {
         &self,
         plan: &Self::Fused,
         operands: &Operands,
-        queue: &mut CallScope<Self::Runtime>,
+        scope: &mut CallScope<Self::Runtime>,
     ) -> Result<()>;
 
     /// Collective: prepares what `problem` needs beyond the schedules' workspace, events and groups, such
-    /// as the lane's scratch, at any M up to its own. It is called for the main lane, and for each other
-    /// that `schedules`, the largest ones, use.
+    /// as the stream's scratch, at any M up to its own. It is called for the main stream, and for each other
+    /// one that `schedules`, the largest ones, use.
     fn reserve(
         &self,
         problem: &Problem,
         schedules: &[Schedule],
-        queue: &mut CallScope<Self::Runtime>,
+        scope: &mut CallScope<Self::Runtime>,
     ) -> Result<()>;
 
     /// Queues a kernel.
@@ -134,7 +71,7 @@ pub trait Vendor: Sized + Send + Sync + 'static {
     /// # Safety
     ///
     /// As for [`Primitives::launch`](crate::Primitives::launch).
-    unsafe fn launch(&self, kernel: &Kernel, queue: &mut CallScope<Self::Runtime>) -> Result<()>;
+    unsafe fn launch(&self, kernel: &Kernel, scope: &mut CallScope<Self::Runtime>) -> Result<()>;
 
     /// Whether `communicate` can be given this stream of an engine's. If not, it gets one of the backend's,
     /// between two events.
@@ -158,7 +95,7 @@ pub trait Vendor: Sized + Send + Sync + 'static {
     ///
     /// # Safety
     ///
-    /// The stream must be valid.
+    /// The stream must be valid, and no graph may be replayed after the vendor is dropped.
     unsafe fn signal(&self, _value: u32, _stream: Stream) -> Result<()> {
         Ok(())
     }

@@ -7,11 +7,12 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::backend::Rank;
-use super::handles::Timeline;
+use super::handles::CompletionEvent;
+use super::runtime::Runtime;
+use super::shared::DeviceShared;
+use super::vendor::Vendor;
 use super::work::Snapshot;
-use super::{Runtime, Vendor, lock};
-use crate::{Deadline, Error, Link, Result};
+use crate::{Deadline, Error, Result};
 
 const TICK: Duration = Duration::from_millis(25);
 
@@ -19,12 +20,12 @@ const TICK: Duration = Duration::from_millis(25);
 pub(super) struct Watchdog(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 
 impl Watchdog {
-    pub fn start<V: Vendor>(rank: Arc<Rank<V>>) -> Result<Self> {
+    pub fn start<V: Vendor>(shared: Arc<DeviceShared<V>>) -> Result<Self> {
         let (stop, stopped) = mpsc::channel();
         let watch = move || {
-            let mut watch = Watch::new(&*rank.link);
+            let mut watch = WatchState::new(shared.link.timeout());
             while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
-                rank.watch(&mut watch);
+                shared.watch(&mut watch);
             }
         };
         match thread::Builder::new().name("coc-watchdog".into()).spawn(watch) {
@@ -44,7 +45,7 @@ impl Drop for Watchdog {
 }
 
 /// What the watchdog remembers from one look to the next.
-struct Watch<R: Runtime> {
+struct WatchState<R: Runtime> {
     deadline: Deadline,
     ended_calls: usize,
     /// The backlogs of related backends when this one's work stalled. It may be queued behind them.
@@ -55,46 +56,41 @@ struct Watch<R: Runtime> {
     has_failed: bool,
 }
 
-impl<R: Runtime> Watch<R> {
-    fn new(link: &dyn Link) -> Self {
-        Self {
-            deadline: Deadline::new(link.timeout()),
-            ended_calls: 0,
-            ahead: None,
-            last: None,
-            ended: None,
-            has_failed: false,
-        }
+impl<R: Runtime> WatchState<R> {
+    fn new(timeout: Duration) -> Self {
+        let deadline = Deadline::new(timeout);
+        Self { deadline, ended_calls: 0, ahead: None, last: None, ended: None, has_failed: false }
     }
 }
 
 /// Calls of a backend that had not ended at some moment.
 struct Backlog<R: Runtime> {
-    timeline: Weak<Timeline<R>>,
+    completion: Weak<CompletionEvent<R>>,
     calls: Range<usize>,
 }
 
 impl<R: Runtime> Backlog<R> {
     /// Takes away the calls that have ended since, and says whether there were any.
     fn shrink(&mut self) -> bool {
-        let ended = self.timeline.upgrade().map_or(usize::MAX, |timeline| timeline.backlog().start);
+        let ended = self.completion.upgrade().map_or(usize::MAX, |completion| completion.backlog().start);
         let start = ended.min(self.calls.end);
         std::mem::replace(&mut self.calls.start, start) != start
     }
 }
 
-impl<V: Vendor> Rank<V> {
-    fn watch(&self, watch: &mut Watch<V::Runtime>) {
+impl<V: Vendor> DeviceShared<V> {
+    fn watch(&self, watch: &mut WatchState<V::Runtime>) {
         if !watch.has_failed {
-            watch.has_failed = self.current(|| self.look(watch).map_err(|error| self.fail(error))).is_err();
+            watch.has_failed =
+                self.with_current(|| self.look(watch).map_err(|error| self.fail(error))).is_err();
         }
-        // A graph can be replayed long after the failure.
+        // This goes on after a failure, since a graph can be replayed long afterwards.
         self.guard_lost_work();
     }
 
-    fn look(&self, watch: &mut Watch<V::Runtime>) -> Result<()> {
-        let (work, calls) = (self.snapshot(), self.timeline.backlog().end);
-        let ended = self.timeline.ended_calls().and_then(|ended| self.vendor().health().map(|()| ended));
+    fn look(&self, watch: &mut WatchState<V::Runtime>) -> Result<()> {
+        let (work, calls) = (self.snapshot(), self.completion.backlog().end);
+        let ended = self.completion.ended_calls().and_then(|ended| self.vendor().health().map(|()| ended));
         // A fault of the device, or another context's abort of a shared stream, loses local work too.
         if ended.is_err() && watch.ended_calls < calls && self.link.failure().is_none() {
             self.health.work.add();
@@ -118,7 +114,7 @@ impl<V: Vendor> Rank<V> {
         }
         watch.ended_calls = ended_calls;
 
-        // Between hosts a question costs messages, which a busy rank is spared.
+        // Between hosts a question costs messages, so a rank asks only after a whole tick without new work.
         let may_ask = watch.last.replace(work) == Some(work) || self.link.on_one_host();
         let is_asked_for = watch.ended.is_some_and(|(ended, _)| ended == work);
         if is_idle && may_ask && !is_asked_for && !self.health.work.is_vouched_for(work) {
@@ -137,9 +133,10 @@ impl<V: Vendor> Rank<V> {
     }
 
     fn related_backlogs(&self) -> Vec<Backlog<V::Runtime>> {
-        let timelines = lock(&self.pool.timelines).clone();
-        let backlog =
-            |timeline: Weak<Timeline<_>>| Some(Backlog { calls: timeline.upgrade()?.backlog(), timeline });
-        timelines.into_iter().filter_map(backlog).collect()
+        let completions = self.pool.completions.lock().clone();
+        let backlog = |completion: Weak<CompletionEvent<_>>| {
+            Some(Backlog { calls: completion.upgrade()?.backlog(), completion })
+        };
+        completions.into_iter().filter_map(backlog).collect()
     }
 }

@@ -1,9 +1,8 @@
 //! Counts a backend's work, to tell which of it is known to have ended well.
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 
-use super::lock;
+use parking_lot::Mutex;
 
 // We never see a graph launched, so a captured call writes these to a word of host memory, at its start and end.
 pub(super) const STARTED: u32 = 1;
@@ -32,13 +31,13 @@ pub(super) struct Snapshot {
 }
 
 impl Work {
-    /// Counts a call whose end is on the timeline.
+    /// Counts a call that has recorded the completion event.
     pub fn add(&self) {
         self.count.fetch_add(1, Ordering::Release);
     }
 
     pub fn snapshot(&self, replay_word: Option<&AtomicU32>) -> Snapshot {
-        let mut replays = lock(&self.replays);
+        let mut replays = self.replays.lock();
         let seen =
             |word| [(STARTED, RUNNING), (ENDED, IDLE)].iter().find(|pair| pair.0 == word).map(|pair| pair.1);
         let read = replay_word

@@ -1,6 +1,6 @@
 //! cuBLASLt.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 
 use coc_core::{Error, ErrorKind, Result};
 use cudarc::cublaslt::sys::{
@@ -10,7 +10,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatrixLayoutAttribute_t, cublasStatus_t, cudaDataType_t, cudaStream_t,
 };
 
-use super::{Library, text_of};
+use super::library::Library;
 
 function_table! {
     Blas as sys {
@@ -103,15 +103,8 @@ impl Blas {
             }
             _ => ErrorKind::Backend,
         };
-        type Lookup = unsafe extern "C" fn(c_int) -> *const c_char;
-        // SAFETY: it takes any status, which cudarc's enum could not, and gives a static string.
-        let name = unsafe {
-            text_of(
-                self.library
-                    .function::<Lookup>("cublasLtGetStatusName")
-                    .map_or(std::ptr::null(), |f| f(status)),
-            )
-        };
+        // SAFETY: it takes any status, and gives a static string.
+        let name = unsafe { self.library.status_name("cublasLtGetStatusName", status) };
         Err(Error::new(kind, format!("{function} failed with status {status} ({name})")))
     }
 }

@@ -9,7 +9,7 @@ use cudarc::driver::sys::{
     CUhostFn, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus, CUuserObject, CUuuid,
 };
 
-use super::{Library, text_of};
+use super::library::{Library, text_of};
 
 const OLDEST_VERSION: c_int = 12000;
 
@@ -78,10 +78,8 @@ impl Driver {
         unsafe { call!(driver, cuInit(0)) }
             .map_err(|error| Error::unavailable(format!("{path}: {error}")))?;
         if driver.version_code() < OLDEST_VERSION {
-            return Err(Error::unavailable(format!(
-                "{path} supports CUDA {}; 12.0 is needed",
-                driver.version()
-            )));
+            let version = driver.version();
+            return Err(Error::unavailable(format!("{path} supports CUDA {version}; 12.0 is needed")));
         }
         Ok(driver)
     }

@@ -2,7 +2,7 @@
 
 use std::env;
 use std::error::Error as _;
-use std::ffi::c_void;
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::{Path, PathBuf};
 
 use coc_core::{Error, Result};
@@ -57,22 +57,28 @@ impl Library {
         // SAFETY: the initialisers of NVIDIA's libraries have no preconditions.
         match unsafe { unix::Library::open(Some(path), RTLD_LAZY | RTLD_LOCAL | libc::RTLD_NODELETE) } {
             Ok(handle) => Ok(Self { handle, path: path.to_owned() }),
-            Err(error) => Err(error
-                .source()
-                .map_or_else(|| format!("{}: {error}", path.display()), ToString::to_string)),
+            Err(error) => {
+                Err(error.source().map_or(format!("{}: {error}", path.display()), ToString::to_string))
+            }
         }
     }
 
     /// # Safety
     /// `F` is a pointer of the symbol's type.
     pub(crate) unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
-        // SAFETY: the caller's promise; the pointer stays valid because the library is never unloaded.
+        // SAFETY: `F` is the symbol's type, and the pointer stays valid because the library is never unloaded.
         unsafe { self.handle.get::<F>(name) }.map(|symbol| *symbol).map_err(|_| {
-            Error::unavailable(format!(
-                "{} has no function {name}: it is too old, or another library",
-                self.path.display()
-            ))
+            let path = self.path.display();
+            Error::unavailable(format!("{path} has no function {name}: it is too old, or another library"))
         })
+    }
+
+    /// # Safety
+    /// `lookup`, if the library has it, takes any status and gives a static string or null.
+    pub(super) unsafe fn status_name(&self, lookup: &str, status: c_int) -> String {
+        type Lookup = unsafe extern "C" fn(c_int) -> *const c_char;
+        // SAFETY: the function has this type. It gets an integer, since cudarc's enum may lack the status.
+        unsafe { text_of(self.function::<Lookup>(lookup).map_or(std::ptr::null(), |lookup| lookup(status))) }
     }
 
     /// Whether it is one of the project's test libraries.
@@ -80,6 +86,13 @@ impl Library {
         // SAFETY: the address is not used.
         unsafe { self.function::<*const c_void>("coc_stand_in_count") }.is_ok()
     }
+}
+
+/// # Safety
+/// `text` is null or a C string.
+pub(super) unsafe fn text_of(text: *const c_char) -> String {
+    // SAFETY: it is not null, so it is a C string.
+    if text.is_null() { "unknown".into() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().into() }
 }
 
 fn folders_in(variable: &str) -> Vec<PathBuf> {
@@ -91,7 +104,7 @@ fn file_holding(address: *const c_void) -> Option<PathBuf> {
     // SAFETY: `Dl_info` holds only pointers, and `dladdr` accepts any address and gives a C string.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
-        (libc::dladdr(address, &mut info) != 0).then(|| super::text_of(info.dli_fname).into())
+        (libc::dladdr(address, &mut info) != 0).then(|| text_of(info.dli_fname).into())
     }
 }
 

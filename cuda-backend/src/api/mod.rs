@@ -4,8 +4,6 @@
 //! library or symbol, cannot be given a path, and returns statuses as enums, for which a newer library's
 //! code is undefined behaviour.
 
-use std::ffi::{CStr, c_char};
-
 /// Declares a table. Each function returns an `int` unless it says otherwise, and `as MODULE` has the
 /// compiler compare its parameters with those of cudarc's function in that module. The functions under
 /// `unchecked` are those that cudarc declares for only some releases of CUDA.
@@ -62,13 +60,3 @@ pub(crate) use driver::Driver;
 pub(crate) use library::Library;
 pub(crate) use nccl::Nccl;
 pub(crate) use nvrtc::Nvrtc;
-
-/// # Safety
-/// `text` is null or a C string.
-unsafe fn text_of(text: *const c_char) -> String {
-    if text.is_null() {
-        return "unknown".into();
-    }
-    // SAFETY: the caller's promise.
-    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
-}

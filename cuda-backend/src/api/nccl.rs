@@ -3,12 +3,12 @@
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::{env, ptr};
 
-use coc_core::{DType, Error, ErrorKind, Result};
+use coc_core::{DType, Error, ErrorKind, Result, Scalar};
 use cudarc::driver::sys::CUstream;
 
-use super::{Library, text_of};
+use super::library::{Library, text_of};
 
-/// The first that reports a failure of its proxy thread, such as a lost connection.
+/// The first release that reports a failure of its proxy thread, such as a lost connection.
 const OLDEST_VERSION: c_int = 21900;
 
 const REMOTE_ERROR: c_int = 6;
@@ -71,11 +71,12 @@ pub(crate) fn refuse_overrides() -> Result<()> {
     Ok(())
 }
 
+/// The `ncclDataType_t`.
 pub(crate) fn data_type(dtype: DType) -> c_int {
-    match dtype {
-        DType::F16 => 6,
-        DType::F32 => 7,
-        _ => 9,
+    match dtype.exhaustive() {
+        Scalar::F16 => 6,
+        Scalar::F32 => 7,
+        Scalar::BF16 => 9,
     }
 }
 

@@ -6,7 +6,7 @@ use std::ptr;
 use coc_core::{Error, Result};
 use cudarc::nvrtc::sys::{self, nvrtcProgram};
 
-use super::{Library, text_of};
+use super::library::Library;
 
 function_table! {
     Nvrtc as sys {
@@ -29,9 +29,8 @@ impl Nvrtc {
         let nvrtc = Self::resolve(Library::find("NVRTC", &names, "nvrtcVersion")?)?;
         // NVRTC opens its built-ins by bare name, which misses a wheel's folder. If they are not here
         // either, compiling says so.
-        let _ = Library::open(
-            &nvrtc.library.path.with_file_name(format!("libnvrtc-builtins.so.{}", nvrtc.version())),
-        );
+        let builtins = format!("libnvrtc-builtins.so.{}", nvrtc.version());
+        let _ = Library::open(&nvrtc.library.path.with_file_name(builtins));
         Ok(nvrtc)
     }
 
@@ -46,31 +45,29 @@ impl Nvrtc {
     pub(crate) fn compile(&self, source: &str, architecture: u32) -> Result<Vec<u8>> {
         let text = |text: String| CString::new(text).map_err(|error| Error::backend(error.to_string()));
         let (source, target) = (text(source.into())?, text(format!("--gpu-architecture=sm_{architecture}"))?);
-        let options = [target.as_ptr(), c"--std=c++17".as_ptr()];
-        let mut program = ptr::null_mut();
-        // SAFETY: the strings outlive the program, and each buffer has the size that NVRTC asked for.
-        unsafe {
-            let name = c"kernels.cu".as_ptr();
-            call!(
-                self,
-                nvrtcCreateProgram(&mut program, source.as_ptr(), name, 0, ptr::null(), ptr::null())
-            )?;
-            let compiled =
-                call!(self, nvrtcCompileProgram(program, options.len() as c_int, options.as_ptr()))
-                    .map_err(|error| Error::backend(format!("{error}: {}", self.log(program))))
-                    .and_then(|()| {
-                        let mut size = 0;
-                        call!(self, nvrtcGetCUBINSize(program, &mut size))?;
-                        let mut code = vec![0u8; size];
-                        call!(self, nvrtcGetCUBIN(program, code.as_mut_ptr().cast())).map(|()| code)
-                    });
+        let (name, none, mut program) = (c"kernels.cu".as_ptr(), ptr::null(), ptr::null_mut());
+        // SAFETY: the strings outlive the program, which is live from its creation until it is destroyed.
+        let code = unsafe {
+            call!(self, nvrtcCreateProgram(&mut program, source.as_ptr(), name, 0, none, none))?;
+            let code = self.build(program, &target);
             (self.nvrtcDestroyProgram)(&mut program);
-            compiled.map_err(|error| {
-                Error::unavailable(format!(
-                    "NVRTC {} cannot compile for sm_{architecture}: {error}",
-                    self.version()
-                ))
-            })
+            code
+        };
+        let failure = format!("NVRTC {} cannot compile for sm_{architecture}", self.version());
+        code.map_err(|error| Error::unavailable(format!("{failure}: {error}")))
+    }
+
+    /// # Safety
+    /// `program` is live.
+    unsafe fn build(&self, program: nvrtcProgram, target: &CStr) -> Result<Vec<u8>> {
+        let (options, mut size) = ([target.as_ptr(), c"--std=c++17".as_ptr()], 0);
+        // SAFETY: the program is live, and the buffer has the size that NVRTC asked for.
+        unsafe {
+            call!(self, nvrtcCompileProgram(program, options.len() as c_int, options.as_ptr()))
+                .map_err(|error| Error::backend(format!("{error}: {}", self.log(program))))?;
+            call!(self, nvrtcGetCUBINSize(program, &mut size))?;
+            let mut code = vec![0u8; size];
+            call!(self, nvrtcGetCUBIN(program, code.as_mut_ptr().cast())).map(|()| code)
         }
     }
 
@@ -92,11 +89,8 @@ impl Nvrtc {
         if status == 0 {
             return Ok(());
         }
-        type Lookup = unsafe extern "C" fn(c_int) -> *const c_char;
-        // SAFETY: it takes any status, which cudarc's enum could not, and gives a static string.
-        let name = unsafe {
-            text_of(self.library.function::<Lookup>("nvrtcGetErrorString").map_or(ptr::null(), |f| f(status)))
-        };
+        // SAFETY: it takes any status, and gives a static string.
+        let name = unsafe { self.library.status_name("nvrtcGetErrorString", status) };
         Err(Error::backend(format!("{function} failed with status {status} ({name})")))
     }
 }

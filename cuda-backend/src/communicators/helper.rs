@@ -16,33 +16,31 @@ pub(super) struct Helper {
 }
 
 /// A job that was handed to a helper.
-pub(super) struct Pending(Receiver<Result<()>>);
+pub(super) struct HelperJob(Receiver<Result<()>>);
 
 impl Helper {
     pub(super) fn start(gpu: &Arc<Gpu>) -> Result<Self> {
         let (jobs, received) = mpsc::channel::<Box<dyn FnOnce() + Send>>();
-        match thread::Builder::new()
-            .name("coc-nccl".into())
-            .spawn(|| received.into_iter().for_each(|job| job()))
-        {
+        let thread = thread::Builder::new().name("coc-nccl".into());
+        match thread.spawn(|| received.into_iter().for_each(|job| job())) {
             Ok(_) => Ok(Self { gpu: gpu.clone(), jobs }),
             Err(error) => Err(Error::setup(format!("cannot start a thread for NCCL: {error}"))),
         }
     }
 
-    pub(super) fn submit(&self, job: impl FnOnce() -> Result<()> + Send + 'static) -> Pending {
+    pub(super) fn submit(&self, job: impl FnOnce() -> Result<()> + Send + 'static) -> HelperJob {
         let (gpu, (outcome, pending)) = (self.gpu.clone(), mpsc::channel());
-        // If either side is gone, `Pending` reports it or nobody is waiting.
+        // A failed send needs no handling: `has_ended` reports a dead thread, and a dropped job has no waiter.
         let _ = self.jobs.send(Box::new(move || {
             let result = gpu.with_current(job);
             drop(gpu);
             let _ = outcome.send(result);
         }));
-        Pending(pending)
+        HelperJob(pending)
     }
 }
 
-impl Pending {
+impl HelperJob {
     /// Whether the job has ended well. A failure is an error, and so is asking again after the end.
     pub(super) fn has_ended(&self) -> Result<bool> {
         match self.0.try_recv() {

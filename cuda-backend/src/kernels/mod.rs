@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use coc_core::device::Runtime;
-use coc_core::{Activation, DType, Epilogue, Error, Gemm, Matrix, Result, Softmax, Stream, Sum};
+use coc_core::{ActivationFn, Epilogue, Error, Float, Gemm, Matrix, Result, Scalar, Softmax, Stream, Sum};
 use cudarc::driver::sys::{CUfunction, CUmodule};
 
 use crate::api::{Nvrtc, call};
@@ -108,14 +108,17 @@ struct SignalArguments {
 
 const _: () = assert!(usize::BITS == 64, "CUDA needs a 64-bit target");
 
-impl From<Matrix> for Operand {
-    fn from(matrix: Matrix) -> Self {
-        let dtype = match matrix.dtype {
-            DType::F16 => 0,
-            DType::BF16 => 1,
-            _ => 2,
+impl TryFrom<Matrix> for Operand {
+    type Error = Error;
+
+    fn try_from(matrix: Matrix) -> Result<Self> {
+        // `load` and `store` in `kernels.cu` need a branch for each code.
+        let dtype = match matrix.dtype.float()? {
+            Float::F16 => 0,
+            Float::BF16 => 1,
+            Float::F32 => 2,
         };
-        Self { address: matrix.ptr.addr(), dtype, pitch: matrix.pitch }
+        Ok(Self { address: matrix.ptr.addr(), dtype, pitch: matrix.pitch })
     }
 }
 
@@ -123,18 +126,18 @@ impl TryFrom<Epilogue> for EpilogueArguments {
     type Error = Error;
 
     fn try_from(epilogue: Epilogue) -> Result<Self> {
-        let activation = match epilogue.activation {
-            Activation::None => 0,
-            Activation::Relu => 1,
-            Activation::LeakyRelu => 2,
-            Activation::Gelu => 3,
-            Activation::GeluTanh => 4,
-            Activation::QuickGelu => 5,
-            Activation::Sigmoid => 6,
-            Activation::Silu => 7,
-            other => return Err(Error::backend(format!("the CUDA kernels lack {other}"))),
+        // `activate` in `kernels.cu` needs a case for each code.
+        let activation = match epilogue.activation.exhaustive() {
+            ActivationFn::None => 0,
+            ActivationFn::Relu => 1,
+            ActivationFn::LeakyRelu => 2,
+            ActivationFn::Gelu => 3,
+            ActivationFn::GeluTanh => 4,
+            ActivationFn::QuickGelu => 5,
+            ActivationFn::Sigmoid => 6,
+            ActivationFn::Silu => 7,
         };
-        Ok(Self { bias: epilogue.bias.map(Operand::from).unwrap_or_default(), activation })
+        Ok(Self { bias: epilogue.bias.map_or(Ok(Operand::default()), Operand::try_from)?, activation })
     }
 }
 
@@ -149,20 +152,20 @@ fn has_wide_rows(matrix: Matrix) -> bool {
 }
 
 /// The kernels, loaded on one GPU. To launch one, its operands and stream must be valid until it has ended.
-pub(crate) struct Kernels {
+pub(crate) struct KernelModule {
     gpu: Arc<Gpu>,
     module: CUmodule,
     functions: [CUfunction; NAMES.len()],
 }
 
 // SAFETY: the driver lets any thread use a module and its functions.
-unsafe impl Send for Kernels {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Kernels {}
+unsafe impl Send for KernelModule {}
+// SAFETY: launches only read the handles, and may run on several threads at once.
+unsafe impl Sync for KernelModule {}
 
-impl Kernels {
+impl KernelModule {
     pub(crate) fn load(gpu: &Arc<Gpu>, nvrtc: &Nvrtc) -> Result<Self> {
-        let (code, mut module) = (nvrtc.compile(SOURCE, gpu.card.architecture)?, ptr::null_mut());
+        let (code, mut module) = (nvrtc.compile(SOURCE, gpu.props.architecture)?, ptr::null_mut());
         // SAFETY: the code is a whole image from NVRTC.
         unsafe { call!(gpu.driver, cuModuleLoadData(&mut module, code.as_ptr().cast()))? };
         let mut kernels = Self { gpu: gpu.clone(), module, functions: [ptr::null_mut(); NAMES.len()] };
@@ -182,29 +185,17 @@ impl Kernels {
         threads: usize,
         stream: Stream,
     ) -> Result<()> {
-        let most_blocks = self.gpu.card.multiprocessors as usize * BLOCKS_PER_MULTIPROCESSOR;
-        let blocks = threads.div_ceil(BLOCK_THREADS).min(most_blocks) as u32;
+        let max_blocks = self.gpu.props.multiprocessors as usize * BLOCKS_PER_MULTIPROCESSOR;
+        let blocks = threads.div_ceil(BLOCK_THREADS).min(max_blocks) as u32;
         let block_threads = threads.min(BLOCK_THREADS) as u32;
         let (function, stream) = (self.functions[function as usize], raw_stream(stream));
         let mut parameters = [(&raw mut arguments).cast::<c_void>()];
-        // SAFETY: the type's condition. The driver copies the arguments before it returns.
+        // SAFETY: the caller gives the function's own arguments, with valid operands and a valid stream. The
+        // driver copies the arguments before it returns.
         unsafe {
-            call!(
-                self.gpu.driver,
-                cuLaunchKernel(
-                    function,
-                    blocks,
-                    1,
-                    1,
-                    block_threads,
-                    1,
-                    1,
-                    0,
-                    stream,
-                    parameters.as_mut_ptr(),
-                    ptr::null_mut()
-                )
-            )
+            call! { self.gpu.driver, cuLaunchKernel(
+                function, blocks, 1, 1, block_threads, 1, 1, 0, stream, parameters.as_mut_ptr(), ptr::null_mut()
+            ) }
         }
     }
 
@@ -215,9 +206,9 @@ impl Kernels {
             && stride.is_multiple_of(WIDE_ELEMENTS)
             && [first, out].into_iter().chain(epilogue.bias).all(has_wide_rows);
         let (function, each) = if wide { (Function::SumWide, WIDE_ELEMENTS) } else { (Function::Sum, 1) };
-        let (first, out, epilogue) = (first.into(), out.into(), epilogue.try_into()?);
+        let (first, out, epilogue) = (first.try_into()?, out.try_into()?, epilogue.try_into()?);
         let arguments = SumArguments { first, out, epilogue, rows, cols, count, stride };
-        // SAFETY: the type's condition.
+        // SAFETY: the operands are valid, and the wide kernel is used only on aligned ones.
         unsafe { self.launch(function, arguments, rows * cols / each, stream) }
     }
 
@@ -227,7 +218,11 @@ impl Kernels {
         let (from, to) =
             if from.is_packed() && to.is_packed() { (as_one_row(from), as_one_row(to)) } else { (from, to) };
         let wide = to.row_bytes().is_multiple_of(WIDE_BYTES) && has_wide_rows(from) && has_wide_rows(to);
-        let (function, each) = if wide { (Function::CopyWide, WIDE_BYTES) } else { (Function::Copy, 2) };
+        // `coc_copy` moves two bytes at a time, so it would drop the odd byte of a smaller dtype's row.
+        let narrow = match to.dtype.exhaustive() {
+            Scalar::F16 | Scalar::BF16 | Scalar::F32 => (Function::Copy, 2),
+        };
+        let (function, each) = if wide { (Function::CopyWide, WIDE_BYTES) } else { narrow };
         let arguments = CopyArguments {
             from: from.ptr.addr(),
             from_pitch_bytes: pitch_bytes(from),
@@ -236,48 +231,48 @@ impl Kernels {
             rows: to.rows,
             row_bytes: to.row_bytes(),
         };
-        // SAFETY: the type's condition.
+        // SAFETY: the operands are valid, and the wide kernel is used only on aligned ones.
         unsafe { self.launch(function, arguments, to.bytes() / each, stream) }
     }
 
     pub(crate) unsafe fn softmax(&self, softmax: &Softmax, stream: Stream) -> Result<()> {
         let Matrix { rows, cols, .. } = softmax.out;
-        let (scores, out) = (softmax.scores.into(), softmax.out.into());
+        let (scores, out) = (softmax.scores.try_into()?, softmax.out.try_into()?);
         let arguments =
             SoftmaxArguments { scores, out, rows, cols, causal_queries: softmax.causal_queries.unwrap_or(0) };
-        // SAFETY: the type's condition.
+        // SAFETY: the caller keeps the operands and the stream valid.
         unsafe { self.launch(Function::Softmax, arguments, rows * 32, stream) }
     }
 
-    /// One product, not a batch.
-    pub(crate) unsafe fn matmul(&self, matmul: &Gemm, stream: Stream) -> Result<()> {
-        let (m, k, n) = matmul.extents();
+    /// The fallback for cuBLASLt. It takes one GEMM, not a batch.
+    pub(crate) unsafe fn gemm(&self, gemm: &Gemm, stream: Stream) -> Result<()> {
+        let (m, k, n) = gemm.extents();
         let arguments = MatmulArguments {
-            a: matmul.a.into(),
-            b: matmul.b.into(),
-            out: matmul.out.into(),
-            epilogue: matmul.epilogue.try_into()?,
+            a: gemm.a.try_into()?,
+            b: gemm.b.try_into()?,
+            out: gemm.out.try_into()?,
+            epilogue: gemm.epilogue.try_into()?,
             m,
             k,
             n,
-            a_transposed: matmul.a_transposed.into(),
-            b_transposed: matmul.b_transposed.into(),
-            accumulate: matmul.accumulate.into(),
-            scale: matmul.scale,
+            a_transposed: gemm.a_transposed.into(),
+            b_transposed: gemm.b_transposed.into(),
+            accumulate: gemm.accumulate.into(),
+            scale: gemm.scale,
         };
-        // SAFETY: the type's condition.
+        // SAFETY: the caller keeps the operands and the stream valid.
         unsafe { self.launch(Function::Gemm, arguments, m * n, stream) }
     }
 
     /// `word` is in mapped host memory.
     pub(crate) unsafe fn signal(&self, word: *mut u32, value: u32, stream: Stream) -> Result<()> {
         let arguments = SignalArguments { address: word.expose_provenance(), value: value as usize };
-        // SAFETY: the type's condition.
+        // SAFETY: the caller keeps the word mapped and the stream valid.
         unsafe { self.launch(Function::Signal, arguments, 1, stream) }
     }
 }
 
-impl Drop for Kernels {
+impl Drop for KernelModule {
     fn drop(&mut self) {
         // SAFETY: this owns the module, and is dropped only when no work is left.
         let _ = self.gpu.with_current(|| unsafe { call!(self.gpu.driver, cuModuleUnload(self.module)) });

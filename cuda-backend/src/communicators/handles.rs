@@ -6,11 +6,11 @@
 
 use std::ffi::c_int;
 use std::ptr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Arc, Mutex};
 
-use coc_core::device::lock;
 use coc_core::{Error, ErrorKind, Group, Result};
+use parking_lot::Mutex;
 
 use crate::api::nccl::{Comm, Config, UniqueId, refuse_overrides};
 use crate::api::{Nccl, call};
@@ -24,7 +24,7 @@ struct Member {
 unsafe impl Send for Member {}
 
 /// Every method needs the GPU to be current, and all but `health` may block until the spare is aborted.
-pub(super) struct Family {
+pub(super) struct CommHandles {
     pub(super) nccl: Arc<Nccl>,
     pub(super) world: Group,
     /// Locked for as long as a thread is inside NCCL with one of them.
@@ -48,7 +48,7 @@ pub(super) fn aborted() -> Error {
     Error::new(ErrorKind::Aborted, "NCCL's communicator was aborted")
 }
 
-impl Family {
+impl CommHandles {
     pub(super) fn new(nccl: &Arc<Nccl>, world: Group) -> Self {
         Self { nccl: nccl.clone(), world, members: Mutex::default(), spare: AtomicPtr::default() }
     }
@@ -56,7 +56,7 @@ impl Family {
     /// Collective: makes the domain's communicator and the spare.
     pub(super) fn init(&self, id: UniqueId) -> Result<()> {
         let (rank, size) = (self.world.index as c_int, self.world.size as c_int);
-        let (mut members, mut world, mut config) = (lock(&self.members), ptr::null_mut(), Config::new());
+        let (mut members, mut world, mut config) = (self.members.lock(), ptr::null_mut(), Config::new());
         // SAFETY: it reads the configuration and writes one handle, both before it returns.
         let made =
             unsafe { call!(self.nccl, ncclCommInitRankConfig(&mut world, size, id, rank, &mut config)) };
@@ -65,14 +65,14 @@ impl Family {
         }
         // NCCL has by now copied its configuration files into the environment.
         refuse_overrides().and(made)?;
-        // Alone in its colour, the spare connects to nobody.
+        // Each rank gives its own colour, so the spare has no peer and makes no connection.
         self.spare.store(self.split_world(&members, rank, 0)?, Ordering::Release);
         Ok(())
     }
 
     /// Collective over the whole domain: makes the communicator of `group`.
     pub(super) fn split(&self, group: Group) -> Result<()> {
-        let mut members = lock(&self.members);
+        let mut members = self.members.lock();
         let raw = self.split_world(&members, group.first as c_int, group.index as c_int)?;
         members.push(Member { group, raw });
         Ok(())
@@ -87,13 +87,13 @@ impl Family {
 
     /// Runs `work` with the communicator of `group`, which nobody else can use or free meanwhile.
     pub(super) fn with(&self, group: Group, work: impl FnOnce(Comm) -> Result<()>) -> Result<()> {
-        let members = lock(&self.members);
+        let members = self.members.lock();
         work(find(&members, group)?)
     }
 
-    /// A fault that a communicator has reported. A thread that is inside NCCL hears of it there.
+    /// A fault that a communicator has reported. While a thread is inside NCCL, its own call returns the fault.
     pub(super) fn health(&self) -> Result<()> {
-        let Ok(members) = self.members.try_lock() else { return Ok(()) };
+        let Some(members) = self.members.try_lock() else { return Ok(()) };
         members.iter().try_for_each(|member| {
             let mut state = 0;
             // SAFETY: the lock keeps the communicator live and ours alone.
@@ -107,7 +107,7 @@ impl Family {
         !self.spare.load(Ordering::Acquire).is_null()
     }
 
-    /// Aborting the spare ends the calls and kernels of all.
+    /// Aborting the spare ends the calls and kernels of all the communicators.
     pub(super) fn close_spare(&self, closing: Closing) {
         let spare = self.spare.swap(ptr::null_mut(), Ordering::AcqRel);
         if !spare.is_null() {
@@ -119,7 +119,7 @@ impl Family {
     /// Waits until no thread is inside NCCL and until the graphs that use the communicators are destroyed.
     pub(super) fn close_all(&self, closing: Closing) {
         self.close_spare(closing);
-        let members = std::mem::take(&mut *lock(&self.members));
+        let members = std::mem::take(&mut *self.members.lock());
         for member in members.into_iter().rev() {
             // SAFETY: no thread was using it when it left the list, and none can find it now.
             unsafe { self.close(member.raw, closing) }
@@ -130,7 +130,7 @@ impl Family {
     ///
     /// `comm` is live, and no thread uses it now or later.
     unsafe fn close(&self, comm: Comm, closing: Closing) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the communicator is live, and nobody uses it during or after this call.
         let closed = unsafe {
             match closing {
                 Closing::Destroy => call!(self.nccl, ncclCommDestroy(comm)),

@@ -1,7 +1,7 @@
 //! Loads the kernels that cuBLASLt will pick for a linear, at any number of rows.
 //!
 //! CUDA loads a kernel on its first launch, which can wait for all work on the GPU. So each algorithm that the
-//! heuristic suggests is launched once, on a small product in the call's workspace.
+//! heuristic suggests is launched once, on a small GEMM in the call's workspace.
 
 use std::collections::HashSet;
 use std::ptr;
@@ -9,13 +9,9 @@ use std::ptr;
 use coc_core::device::CallScope;
 use coc_core::{Activation, DType, Epilogue, Gemm, Matrix, Result};
 use cudarc::cublaslt::sys::cublasLtMatmulAlgo_t;
-use cudarc::cublaslt::sys::cublasLtMatmulAlgoConfigAttributes_t::{
-    CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID, CUBLASLT_ALGO_CONFIG_CTA_SWIZZLING,
-    CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION, CUBLASLT_ALGO_CONFIG_ID, CUBLASLT_ALGO_CONFIG_INNER_SHAPE_ID,
-    CUBLASLT_ALGO_CONFIG_REDUCTION_SCHEME, CUBLASLT_ALGO_CONFIG_STAGES_ID, CUBLASLT_ALGO_CONFIG_TILE_ID,
-};
+use cudarc::cublaslt::sys::cublasLtMatmulAlgoConfigAttributes_t::*;
 
-use super::{ALGORITHMS, Descriptors, Products, Shape, Tuning, if_accepted, suggest};
+use super::cublaslt::{ALGORITHMS, Descriptors, GemmConfig, GemmKey, LtHandle};
 use crate::api::{Blas, call};
 use crate::gpu::Gpu;
 
@@ -23,7 +19,7 @@ const ALIGNMENT: usize = 256;
 /// A longer extent is cut to about this for the launch.
 const LAUNCHED_EXTENT: usize = 1024;
 
-/// A product of packed, aligned operands, but for its rows.
+/// The GEMMs of packed, aligned operands that differ only in their number of rows.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct GemmClass {
     pub(crate) dtype: DType,
@@ -32,7 +28,7 @@ pub(crate) struct GemmClass {
     pub(crate) n: usize,
     pub(crate) b_transposed: bool,
     pub(crate) has_bias: bool,
-    pub(crate) tuning: Tuning,
+    pub(crate) config: GemmConfig,
 }
 
 /// A small extent that is as aligned as `extent`, so that the same kernel serves it.
@@ -61,6 +57,46 @@ impl GemmClass {
             ..Gemm::new(input(m, k), b, self.b_transposed, Matrix::packed(output, self.out_dtype, m, n))
         }
     }
+
+    /// Loads the kernels for more than `done` and up to `rows` rows. Returns the most rows that have none, or 0.
+    pub(super) fn load_kernels(
+        &self,
+        lt: &LtHandle,
+        done: usize,
+        rows: usize,
+        scope: &mut CallScope<Gpu>,
+    ) -> Result<usize> {
+        let (config, (input_bytes, output_bytes)) = (self.config, self.launch_bytes(rows));
+        let workspace = (scope.scratch(config.workspace_bytes)?, config.workspace_bytes);
+        let (inputs, stream) = (scope.workspace(input_bytes + output_bytes)?, scope.stream());
+        let describe = |extents| {
+            let gemm = self.at(extents, inputs, inputs.wrapping_add(input_bytes));
+            let key = GemmKey::of(&gemm, config);
+            Descriptors::new(&lt.blas, &key).map(|descriptors| (gemm, key, descriptors))
+        };
+        let (mut loaded, mut refused) = (HashSet::new(), 0);
+        for m in sampled_rows(done, rows) {
+            // The heuristic reads no operand, so this GEMM need not fit that memory.
+            let (gemm, key, descriptors) = describe((m, self.k, self.n))?;
+            let suggested = lt.suggest(&descriptors, &key, &gemm, ALGORITHMS)?;
+            if suggested.is_empty() {
+                refused = m;
+            }
+            for algorithm in &suggested {
+                let kernel = kernel_of(&lt.blas, algorithm)?;
+                if loaded.contains(&kernel) {
+                    continue;
+                }
+                let (small, _, descriptors) = describe([m, self.k, self.n].map(shortened).into())?;
+                // SAFETY: the scope keeps both areas and the stream until the work has ended, and their contents
+                // do not matter.
+                if unsafe { lt.launch(&descriptors, algorithm, &small, workspace, stream)? } {
+                    loaded.insert(kernel);
+                }
+            }
+        }
+        Ok(refused)
+    }
 }
 
 /// The attributes that tell one kernel from another.
@@ -84,55 +120,6 @@ fn kernel_of(blas: &Blas, algorithm: &cublasLtMatmulAlgo_t) -> Result<[u32; 8]> 
         };
     }
     Ok(values)
-}
-
-impl Products {
-    /// Loads the kernels of `gemm` at up to `rows` rows, for each algorithm that a tuner may pick. Returns the most
-    /// rows, among those not seen before, for which cuBLASLt has none; else 0.
-    pub(crate) fn preload(
-        &mut self,
-        gemm: GemmClass,
-        rows: usize,
-        queue: &mut CallScope<Gpu>,
-    ) -> Result<usize> {
-        let done = self.preloaded.get(&gemm).copied().unwrap_or(0);
-        if rows <= done {
-            return Ok(0);
-        }
-        let (blas, handle) = (&*self.blas, &self.handle);
-        let (tuning, (input_bytes, output_bytes)) = (gemm.tuning, gemm.launch_bytes(rows));
-        let workspace = queue.scratch(tuning.workspace_bytes)?;
-        let (inputs, stream) = (queue.workspace(input_bytes + output_bytes)?, queue.stream());
-        let describe = |extents| {
-            let matmul = gemm.at(extents, inputs, inputs.wrapping_add(input_bytes));
-            let shape = Shape::of(&matmul, tuning);
-            Descriptors::new(blas, &shape).map(|descriptors| (matmul, shape, descriptors))
-        };
-        let (mut loaded, mut refused) = (HashSet::new(), 0);
-        for m in sampled_rows(done, rows) {
-            // The heuristic reads no operand, so this product need not fit that memory.
-            let (matmul, shape, descriptors) = describe((m, gemm.k, gemm.n))?;
-            let suggested = suggest(blas, handle, &descriptors, &shape, &matmul, ALGORITHMS)?;
-            if suggested.is_empty() {
-                refused = m;
-            }
-            for algorithm in &suggested {
-                let kernel = kernel_of(blas, algorithm)?;
-                if loaded.contains(&kernel) {
-                    continue;
-                }
-                let (small, _, descriptors) = describe([m, gemm.k, gemm.n].map(shortened).into())?;
-                // SAFETY: the queue keeps both areas and the stream until the work has ended, and their contents
-                // do not matter.
-                let launched = unsafe {
-                    descriptors.launch(blas, handle, algorithm, &small, (workspace, tuning), stream)
-                };
-                loaded.extend(if_accepted(launched)?.map(|()| kernel));
-            }
-        }
-        self.preloaded.insert(gemm, rows);
-        Ok(refused)
-    }
 }
 
 #[cfg(test)]

@@ -1,33 +1,35 @@
 //! One rank's kernels and communicators.
 
 use std::cell::Cell;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use coc_core::device::{CallScope, Vendor, lock};
+use coc_core::device::{CallScope, Vendor};
 use coc_core::schedule::{Action, BackendCaps, Buffers, Region, Schedule};
 use coc_core::{
     Collective, Error, Group, Kernel, Link, Operands, Problem, Reduction, Result, Stream, StreamRole,
 };
+use parking_lot::Mutex;
 
-use crate::aborts::Pending;
+use crate::aborts::PendingCollectives;
 use crate::collectives::Communicator;
-use crate::launcher::{Launcher, Operations};
+use crate::kernels;
+use crate::launcher::{Launcher, OperationCache};
+use crate::lcoc::{self, LcocGroup, LcocPlan};
 use crate::npu::Npu;
 use crate::view::placeholder;
-use crate::{kernels, lcoc};
 
-pub struct Rank {
+pub struct Ascend {
     npu: Arc<Npu>,
     reduction: Reduction,
-    /// By lane, made on first use: a context's buffers are safe to reuse only along one stream.
-    operations: [Mutex<Option<Operations>>; StreamRole::ALL.len()],
+    /// One for each stream role, made on first use: an ATB context's buffers are safe to reuse only along one stream.
+    operations: [Mutex<Option<OperationCache>>; StreamRole::ALL.len()],
     /// Absent if the rank is alone.
     communicator: Option<Communicator>,
-    lcoc: Option<lcoc::Group>,
-    pending: Pending,
+    lcoc: Option<LcocGroup>,
+    pending: PendingCollectives,
 }
 
-impl Rank {
+impl Ascend {
     /// Collective. The device must be current.
     pub fn join(
         npu: &Arc<Npu>,
@@ -35,60 +37,61 @@ impl Rank {
         reduction: Reduction,
         lcoc_domain: Option<u16>,
     ) -> Result<Self> {
-        let (lcoc, operations) = lcoc::join(npu, &**link, lcoc_domain, Operations::new(npu)?)?;
+        let (lcoc, operations) = lcoc::join(npu, &**link, lcoc_domain, OperationCache::new(npu)?)?;
         Ok(Self {
             npu: npu.clone(),
             reduction,
             operations: [Some(operations), None, None].map(Mutex::new),
             communicator: (link.size() > 1).then(|| Communicator::join(npu, link)).transpose()?,
             lcoc,
-            pending: Pending::new(npu.clone()),
+            pending: PendingCollectives::new(npu.clone()),
         })
     }
 
     fn with_operations<T>(
         &self,
-        lane: StreamRole,
-        work: impl FnOnce(&mut Operations) -> Result<T>,
+        role: StreamRole,
+        work: impl FnOnce(&mut OperationCache) -> Result<T>,
     ) -> Result<T> {
-        match &mut *lock(&self.operations[lane as usize]) {
+        match &mut *self.operations[role as usize].lock() {
             Some(operations) => work(operations),
-            none => work(none.insert(Operations::new(&self.npu)?)),
+            none => work(none.insert(OperationCache::new(&self.npu)?)),
         }
     }
 
     /// # Safety
     ///
-    /// As for `Launcher::new`, for the views that `work` uses.
+    /// The conditions of `Launcher::new` must hold for the views that `work` uses.
     unsafe fn with_launcher(
         &self,
-        queue: &mut CallScope<Npu>,
-        rehearsal: bool,
+        scope: &mut CallScope<Npu>,
+        dry_run: bool,
         work: impl FnOnce(&mut Launcher) -> Result<()>,
     ) -> Result<()> {
-        self.with_operations(queue.lane(), |operations| {
-            // SAFETY: the caller's promise.
-            work(&mut unsafe { Launcher::new(&self.npu, operations, queue, rehearsal)? })
+        self.with_operations(scope.stream_role(), |operations| {
+            // SAFETY: the caller has made the device current, and keeps the views valid.
+            work(&mut unsafe { Launcher::new(&self.npu, operations, scope, dry_run)? })
         })
     }
 
-    fn rehearse(
+    fn dry_run(
         &self,
-        queue: &mut CallScope<Npu>,
+        scope: &mut CallScope<Npu>,
         work: impl FnOnce(&mut Launcher) -> Result<()>,
     ) -> Result<()> {
-        // SAFETY: a vendor's methods are called with the device current, and a rehearsal touches no view.
-        unsafe { self.with_launcher(queue, true, work) }
+        // SAFETY: a vendor's methods are called with the device current, and a dry run touches no view.
+        unsafe { self.with_launcher(scope, true, work) }
     }
 }
 
-impl Vendor for Rank {
+// SAFETY: ATB, aclnn and HCCL get only the operands and the scope's memory, on the given stream.
+unsafe impl Vendor for Ascend {
     type Runtime = Npu;
-    type Fused = lcoc::Plan;
+    type Fused = LcocPlan;
 
-    /// Overlap is left to lcoc and to the tuner: its pieces travel one link at a time, while HCCL's
+    /// Overlap is left to lcoc and to the tuner. An overlapped schedule's pieces travel one link at a time, while HCCL's
     /// own collectives use all links of the mesh at once.
-    fn profile(&self) -> BackendCaps {
+    fn caps(&self) -> BackendCaps {
         BackendCaps {
             native_world: true,
             native_groups: false,
@@ -100,11 +103,11 @@ impl Vendor for Rank {
     }
 
     fn check_supported(&self, problem: &Problem) -> Result<()> {
-        if problem.op().has_matmul() { kernels::refuse_f32(problem.dtype()) } else { Ok(()) }
+        if problem.op().has_matmul() { kernels::check_gemm_dtype(problem.dtype()) } else { Ok(()) }
     }
 
-    fn plan_fused(&self, problem: &Problem) -> Result<Option<lcoc::Plan>> {
-        let Some(plan) = self.lcoc.as_ref().and_then(|group| lcoc::Plan::new(group, problem)) else {
+    fn plan_fused(&self, problem: &Problem) -> Result<Option<LcocPlan>> {
+        let Some(plan) = self.lcoc.as_ref().and_then(|group| LcocPlan::new(group, problem)) else {
             return Ok(None);
         };
         // SAFETY: a vendor's methods are called with the device current.
@@ -115,43 +118,43 @@ impl Vendor for Rank {
 
     unsafe fn run_fused(
         &self,
-        plan: &lcoc::Plan,
+        plan: &LcocPlan,
         operands: &Operands,
-        queue: &mut CallScope<Npu>,
+        scope: &mut CallScope<Npu>,
     ) -> Result<()> {
         let Operands { input, weight, bias, output, gathered, .. } = *operands;
-        let stream = queue.stream();
-        // SAFETY: the caller's promise.
+        let stream = scope.stream();
+        // SAFETY: the caller keeps the operands valid, the scope keeps the stream, and the device is current.
         unsafe {
             let run = |launcher: &mut Launcher| plan.run(launcher, [input, weight, bias, output, gathered]);
-            self.pending.watch(stream, || self.with_launcher(queue, false, run))
+            self.pending.watch(stream, || self.with_launcher(scope, false, run))
         }
     }
 
-    fn reserve(&self, problem: &Problem, schedules: &[Schedule], queue: &mut CallScope<Npu>) -> Result<()> {
-        let lane = queue.lane();
-        for step in schedules.iter().flat_map(Schedule::steps).filter(|step| step.stream == lane) {
+    fn reserve(&self, problem: &Problem, schedules: &[Schedule], scope: &mut CallScope<Npu>) -> Result<()> {
+        let role = scope.stream_role();
+        for step in schedules.iter().flat_map(Schedule::steps).filter(|step| step.stream == role) {
             let Action::Kernel(kernel) = step.action else { continue };
             let index = Cell::new(0);
             let matrix = |Region { dtype, rows, cols, packed, .. }| {
                 placeholder(index.replace(index.get() + 1), dtype, (rows, cols), packed)
             };
             kernel.map(matrix).without_empty_extents(|kernel| {
-                self.rehearse(queue, |launcher| kernels::launch(launcher, kernel, self.reduction))
+                self.dry_run(scope, |launcher| kernels::launch(launcher, kernel, self.reduction))
             })?;
         }
         // lcoc may take the nearest even M, even if it cannot take this one.
         let even = problem.with_rows(problem.extents().0.next_multiple_of(problem.place().size));
-        match self.plan_fused(&even)?.filter(|_| lane == StreamRole::Main) {
-            Some(plan) => self.rehearse(queue, |launcher| plan.run(launcher, plan.placeholders(false))),
+        match self.plan_fused(&even)?.filter(|_| role == StreamRole::Main) {
+            Some(plan) => self.dry_run(scope, |launcher| plan.run(launcher, plan.placeholders(false))),
             None => Ok(()),
         }
     }
 
-    unsafe fn launch(&self, kernel: &Kernel, queue: &mut CallScope<Npu>) -> Result<()> {
-        // SAFETY: the caller's promise.
+    unsafe fn launch(&self, kernel: &Kernel, scope: &mut CallScope<Npu>) -> Result<()> {
+        // SAFETY: the caller keeps the operands valid, and the device is current.
         unsafe {
-            self.with_launcher(queue, false, |launcher| kernels::launch(launcher, kernel, self.reduction))
+            self.with_launcher(scope, false, |launcher| kernels::launch(launcher, kernel, self.reduction))
         }
     }
 
@@ -159,8 +162,8 @@ impl Vendor for Rank {
         let communicator =
             self.communicator.as_ref().ok_or_else(|| Error::backend("one rank has no collectives"))?;
         let permit = communicator.wait_for_permit()?;
-        // SAFETY: the caller's promise.
-        unsafe { self.pending.watch(stream, || communicator.queue(permit, collective, buffers, stream)) }
+        // SAFETY: the caller keeps the regions and the stream valid until the work has ended.
+        unsafe { self.pending.watch(stream, || communicator.enqueue(permit, collective, buffers, stream)) }
     }
 
     fn connect(&self, _: Group) -> Result<()> {
@@ -180,11 +183,11 @@ impl Vendor for Rank {
     }
 }
 
-impl Drop for Rank {
+impl Drop for Ascend {
     fn drop(&mut self) {
         if !self.pending.was_aborted() && self.health().is_ok() {
             self.communicator.take().into_iter().for_each(Communicator::destroy);
-            self.lcoc.take().into_iter().for_each(lcoc::Group::release);
+            self.lcoc.take().into_iter().for_each(LcocGroup::release);
         }
     }
 }
