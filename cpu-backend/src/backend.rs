@@ -131,8 +131,7 @@ impl Backend for Cpu {
 
     unsafe fn launch(&self, kernel: &Kernel, _: &[Option<&Owner>], _: Option<Stream>) -> Result<()> {
         // SAFETY: the caller vouches for the operands.
-        unsafe { self.0.state.lock().compute.run(kernel) };
-        Ok(())
+        unsafe { self.0.state.lock().compute.run(kernel) }
     }
 
     fn plan(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<Box<dyn Plan>> {

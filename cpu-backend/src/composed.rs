@@ -45,8 +45,7 @@ impl Primitives for Host<'_> {
             self.settle()?;
         }
         // SAFETY: the caller vouches for the operands.
-        unsafe { self.compute.run(kernel) };
-        Ok(())
+        unsafe { self.compute.run(kernel) }
     }
 
     unsafe fn communicate(

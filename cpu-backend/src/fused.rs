@@ -75,8 +75,7 @@ impl Tiling {
             kernel.without_empty_extents(|kernel| {
                 // SAFETY: each kernel keeps to the operands and to a tile of a stage, which the
                 // rounds give to this rank alone for writing, and then to all for reading.
-                unsafe { compute.run(kernel) };
-                Ok(())
+                unsafe { compute.run(kernel) }
             })
         };
         stages.run_pipelined(self.row_tiles * self.col_tiles, &mut |step, tile, stage| match step {

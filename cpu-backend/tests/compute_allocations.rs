@@ -46,7 +46,7 @@ fn kernels_allocate_nothing() {
     let mut count_a_round = || {
         let before = ALLOCATIONS.load(Relaxed);
         // SAFETY: the buffers are alive and distinct.
-        kernels.iter().for_each(|kernel| unsafe { compute.run(kernel) });
+        kernels.iter().for_each(|kernel| unsafe { compute.run(kernel) }.unwrap());
         ALLOCATIONS.load(Relaxed) - before
     };
     // A thread's start allocates, and may come late. A kernel that allocated would do so in every round.

@@ -114,7 +114,7 @@ fn compare(backend: &dyn Backend, rng: &mut Rng) {
         [actual.as_mut_ptr().cast(), memory.ptr()].map(|ptr| Matrix::packed(ptr, DType::F32, 1, WORDS));
     // SAFETY: the arena keeps all operands within the buffer and apart, and the download waits for the kernel.
     unsafe {
-        Compute::new(1).unwrap().run(&at(expected.as_mut_ptr().cast()));
+        Compute::new(1).unwrap().run(&at(expected.as_mut_ptr().cast())).unwrap();
         backend.transfer(host, device, Direction::Upload, Some(&memory), None).unwrap();
         backend.launch(&at(memory.ptr()), &[Some(&memory)], None).unwrap();
         backend.transfer(device, host, Direction::Download, Some(&memory), None).unwrap();

@@ -5,32 +5,31 @@
 
 use std::f32::consts::LOG2_E;
 
-use coc_core::Activation;
+use coc_core::ActivationFn;
 
 use super::simd::Simd;
 
 #[inline(always)]
-pub unsafe fn activate<S: Simd>(activation: Activation, x: S) -> S {
+pub unsafe fn activate<S: Simd>(activation: ActivationFn, x: S) -> S {
     /// `2 sqrt(2 / pi)`, since `(1 + tanh(u)) / 2 = sigmoid(2 u)`.
     const TANH_SCALE: f32 = 1.595_769;
     let sigmoid_of = match activation {
-        Activation::None => return x,
-        Activation::Relu => return x.if_less(S::zero(), S::zero(), x),
-        Activation::LeakyRelu => return x.if_less(S::zero(), x.mul(S::splat(0.01)), x),
-        Activation::Gelu => return x.mul(normal_cdf(x)),
-        Activation::GeluTanh => x.mul(polynomial(x.mul(x), [TANH_SCALE * 0.044715, TANH_SCALE])),
-        Activation::QuickGelu => x.mul(S::splat(1.702)),
-        Activation::Sigmoid | Activation::Silu => x,
-        _ => unreachable!("the CPU kernels lack an activation"),
+        ActivationFn::None => return x,
+        ActivationFn::Relu => return x.if_less(S::zero(), S::zero(), x),
+        ActivationFn::LeakyRelu => return x.if_less(S::zero(), x.mul(S::splat(0.01)), x),
+        ActivationFn::Gelu => return x.mul(normal_cdf(x)),
+        ActivationFn::GeluTanh => x.mul(polynomial(x.mul(x), [TANH_SCALE * 0.044715, TANH_SCALE])),
+        ActivationFn::QuickGelu => x.mul(S::splat(1.702)),
+        ActivationFn::Sigmoid | ActivationFn::Silu => x,
     };
     let gate = sigmoid(sigmoid_of);
-    if matches!(activation, Activation::Sigmoid) { gate } else { x.mul(gate) }
+    if matches!(activation, ActivationFn::Sigmoid) { gate } else { x.mul(gate) }
 }
 
 /// `exp(x)` for `x <= 0`, down through the subnormals to 0. NaN stays NaN.
 #[inline(always)]
 pub unsafe fn exp_of_negative<S: Simd>(x: S) -> S {
-    /// Its exponential rounds to 0.
+    /// At this `x` and below, the exponential rounds to 0.
     const FLOOR: f32 = -104.5;
     /// Keeps the power of two normal, so that only the last product can be subnormal.
     const LIFT: u32 = 64;

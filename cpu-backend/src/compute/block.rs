@@ -2,24 +2,20 @@
 
 use coc_core::Matrix;
 
-/// The address of an element, which need not exist.
-#[inline(always)]
-pub fn address(matrix: &Matrix, row: usize, col: usize) -> *mut u8 {
-    matrix.offset(row.wrapping_mul(matrix.pitch).wrapping_add(col)).ptr
-}
+use super::float_matrix::FloatMatrix;
 
 #[derive(Clone, Copy)]
-pub struct Block {
+pub struct Rect {
     pub row: usize,
     pub rows: usize,
     pub col: usize,
     pub cols: usize,
 }
 
-impl Block {
+impl Rect {
     #[inline(always)]
-    pub fn of(self, matrix: Matrix) -> Matrix {
-        Matrix { ptr: address(&matrix, self.row, self.col), rows: self.rows, cols: self.cols, ..matrix }
+    pub fn of(self, matrix: FloatMatrix) -> FloatMatrix {
+        FloatMatrix { ptr: matrix.address(self.row, self.col), rows: self.rows, cols: self.cols, ..matrix }
     }
 
     #[inline(always)]
@@ -52,7 +48,7 @@ pub struct Cut {
 }
 
 impl Cut {
-    /// Into about `count` pieces, which start at multiples of `unit`. The extent is not 0.
+    /// Cuts into about `count` pieces, which start at multiples of `unit`. The extent is not 0.
     #[inline]
     pub fn new(extent: usize, count: usize, unit: usize) -> Self {
         if count == 1 {
@@ -77,7 +73,7 @@ pub struct Grid {
 }
 
 impl Grid {
-    /// At least `count` blocks if there is room, of whole rows where there are enough of those.
+    /// Makes at least `count` blocks if there is room. It cuts columns only if there are too few rows.
     #[inline]
     pub fn of_rows(matrix: &Matrix, count: usize) -> Self {
         let rows = Cut::new(matrix.rows, count.min(matrix.rows), 1);
@@ -90,9 +86,9 @@ impl Grid {
     }
 
     #[inline]
-    pub fn block(&self, index: usize) -> Block {
+    pub fn block(&self, index: usize) -> Rect {
         let (row, rows) = self.rows.piece(index / self.cols.count);
         let (col, cols) = self.cols.piece(index % self.cols.count);
-        Block { row, rows, col, cols }
+        Rect { row, rows, col, cols }
     }
 }

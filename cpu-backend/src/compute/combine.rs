@@ -1,35 +1,39 @@
-//! The one element-wise loop: it serves as the sum of partials, as a matmul's last step and to widen.
+//! The one element-wise loop: it sums partials, finishes a GEMM, and converts.
 
-use coc_core::{Activation, Element, Epilogue, Matrix, Sum};
+use coc_core::{ActivationFn, Epilogue, Result, Sum};
 
 use super::activation::activate;
-use super::simd::{Routine, Simd};
-use super::{Block, address};
+use super::block::Rect;
+use super::float_matrix::FloatMatrix;
+use super::simd::{FloatElement, Routine, Simd, with_element};
 
 /// `out = activation(scale * (part 0 + part 1 + ...) + addend)`. All have `out`'s extents, and `out`
 /// may be the first part or the addend.
 #[derive(Clone, Copy)]
 pub struct Combine {
-    pub first: Matrix,
+    pub first: FloatMatrix,
     pub count: usize,
     pub stride: usize,
     pub scale: f32,
     /// A bias is an addend whose pitch is 0.
-    pub addend: Option<Matrix>,
-    pub activation: Activation,
-    pub out: Matrix,
+    pub addend: Option<FloatMatrix>,
+    pub activation: ActivationFn,
+    pub out: FloatMatrix,
 }
 
 impl Combine {
-    pub fn new(sum: &Sum) -> Self {
+    /// Fails if an operand is no float.
+    #[inline]
+    pub fn new(sum: &Sum) -> Result<Self> {
         let Sum { first, count, stride, epilogue: Epilogue { bias, activation }, out } = *sum;
-        let addend = bias.map(|bias| Matrix { pitch: 0, ..bias });
-        Self { first, count, stride, scale: 1.0, addend, activation, out }
+        let (first, out) = (FloatMatrix::new(first)?, FloatMatrix::new(out)?);
+        let addend = bias.map(FloatMatrix::new).transpose()?.map(|bias| FloatMatrix { pitch: 0, ..bias });
+        Ok(Self { first, count, stride, scale: 1.0, addend, activation: activation.exhaustive(), out })
     }
 
     /// The part of the work that writes `block` of the output.
     #[inline]
-    pub fn within(&self, block: Block) -> Self {
+    pub fn within(&self, block: Rect) -> Self {
         let addend = self.addend.map(|addend| block.of(addend));
         Self { first: block.of(self.first), addend, out: block.of(self.out), ..*self }
     }
@@ -52,7 +56,7 @@ impl Combine {
             if let Some(addend) = &self.addend {
                 add(&mut values, load(addend, row, col, count));
             }
-            if !matches!(self.activation, Activation::None) {
+            if !matches!(self.activation, ActivationFn::None) {
                 // A copy, so that `values` stays in registers even if this long loop is not unrolled.
                 let mut activated = values;
                 for value in &mut activated {
@@ -68,7 +72,7 @@ impl Combine {
 impl Routine for Combine {
     #[inline(always)]
     unsafe fn run<S: Simd>(&mut self) {
-        // As wide as a matmul's tile.
+        // As wide as a GEMM's register tile.
         const VECTORS: usize = 3;
         let this = *self;
         let cols = this.out.cols;
@@ -91,15 +95,15 @@ impl Routine for Combine {
 #[inline(always)]
 unsafe fn add<S: Simd, const N: usize>(values: &mut [S; N], others: [S; N]) {
     for i in 0..N {
-        // SAFETY: the caller has `S`'s instructions.
+        // SAFETY: a routine runs only on a processor that has `S`'s instructions.
         values[i] = unsafe { values[i].add(others[i]) };
     }
 }
 
 #[inline(always)]
-unsafe fn load<S: Simd, const N: usize>(from: &Matrix, row: usize, col: usize, count: usize) -> [S; N] {
-    let start = address(from, row, col);
-    // SAFETY: as for `span`.
+unsafe fn load<S: Simd, const N: usize>(from: &FloatMatrix, row: usize, col: usize, count: usize) -> [S; N] {
+    let start = from.address(row, col);
+    // SAFETY: `span` asks only for elements within `from`.
     unsafe {
         if N == 1 {
             return [S::load_first(from.dtype, start, count); N];
@@ -113,9 +117,15 @@ unsafe fn load<S: Simd, const N: usize>(from: &Matrix, row: usize, col: usize, c
 }
 
 #[inline(always)]
-unsafe fn store<S: Simd, const N: usize>(values: [S; N], to: &Matrix, row: usize, col: usize, count: usize) {
-    let start = address(to, row, col);
-    // SAFETY: as for `span`.
+unsafe fn store<S: Simd, const N: usize>(
+    values: [S; N],
+    to: &FloatMatrix,
+    row: usize,
+    col: usize,
+    count: usize,
+) {
+    let start = to.address(row, col);
+    // SAFETY: `span` asks only for elements within `to`.
     unsafe {
         if N == 1 {
             return values[0].store_first(to.dtype, start, count);

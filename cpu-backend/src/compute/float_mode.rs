@@ -1,6 +1,7 @@
 //! A thread's floating-point mode: how it rounds, whether it flushes subnormals, and what traps.
 //!
-//! Other code in the process may set it, as `torch.set_flush_denormal` does. Results must not follow.
+//! Other code in the process may set it, as `torch.set_flush_denormal` does. Our results must not
+//! depend on that.
 
 /// Runs `work` in the processor's default mode, and then gives the thread its own back.
 #[inline]
@@ -8,15 +9,15 @@ pub fn in_default_float_mode<T>(work: impl FnOnce() -> T) -> T {
     let own = register::read();
     let _restore = (own & register::MODE != register::DEFAULT).then(|| {
         register::write(register::DEFAULT);
-        Restore(own)
+        RestoreMode(own)
     });
     // The compiler knows nothing of the mode, and must not move arithmetic across its changes.
     std::hint::black_box(std::hint::black_box(work)())
 }
 
-struct Restore(register::Bits);
+struct RestoreMode(register::Bits);
 
-impl Drop for Restore {
+impl Drop for RestoreMode {
     fn drop(&mut self) {
         register::write(self.0);
     }

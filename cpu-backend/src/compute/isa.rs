@@ -85,15 +85,7 @@ impl Isa {
     }
 
     pub fn name(self) -> &'static str {
-        match self.0 {
-            #[cfg(target_arch = "x86_64")]
-            Set::Avx512 => "avx512",
-            #[cfg(target_arch = "x86_64")]
-            Set::Avx2 => "avx2",
-            #[cfg(target_arch = "aarch64")]
-            Set::Neon => "neon",
-            Set::Portable => "portable",
-        }
+        with_simd!(self, S => S::NAME)
     }
 
     pub fn lanes(self) -> usize {
@@ -113,7 +105,7 @@ impl Isa {
         false
     }
 
-    /// Whether this is AVX-512 with its bf16 dot product, on a maker's processor where that measured faster.
+    /// Whether this is AVX-512 with its bf16 dot product, except on Intel, where it was not measured.
     #[cfg(target_arch = "x86_64")]
     pub fn has_fast_bf16_dot(self) -> bool {
         self.0 == Set::Avx512 && is_x86_feature_detected!("avx512bf16") && !simd::avx512::is_intel()

@@ -8,31 +8,31 @@ use std::time::{Duration, Instant};
 
 use coc_core::{Error, Result};
 
-use super::in_default_float_mode;
-use super::scratch::Scratch;
+use super::float_mode::in_default_float_mode;
+use super::scratch::ThreadScratch;
 
-/// Long enough to bridge the gap between two kernels of one op.
+/// How long an idle thread spins: enough to bridge the gap between two kernels of one op.
 const SPIN: Duration = Duration::from_micros(50);
 
-type Task<'a> = dyn Fn(usize, &mut Scratch) + Sync + 'a;
+type Task<'a> = dyn Fn(usize, &mut ThreadScratch) + Sync + 'a;
 
 /// The calling thread and its workers.
-pub struct Pool {
-    scratch: Scratch,
-    board: Arc<Board>,
+pub struct ThreadPool {
+    scratch: ThreadScratch,
+    queue: Arc<TaskQueue>,
     workers: Vec<JoinHandle<()>>,
 }
 
-/// Threads claim tasks, not jobs, so nobody waits for a worker that was slow to wake.
+/// Threads claim a job's tasks one at a time, so nobody waits for a worker that was slow to wake.
 #[derive(Default)]
-struct Board {
-    job: AtomicPtr<Job<'static>>,
+struct TaskQueue {
+    job: AtomicPtr<ParallelFor<'static>>,
     unclaimed: AtomicUsize,
     unfinished: AtomicUsize,
     closed: AtomicBool,
 }
 
-struct Job<'a> {
+struct ParallelFor<'a> {
     task: &'a Task<'a>,
     count: usize,
     caller: Thread,
@@ -47,17 +47,17 @@ impl Drop for AbortOnUnwind {
     }
 }
 
-impl Pool {
+impl ThreadPool {
     pub fn new(threads: usize) -> Result<Self> {
-        let mut pool = Self { scratch: Scratch::new()?, board: Arc::default(), workers: Vec::new() };
+        let mut pool = Self { scratch: ThreadScratch::new()?, queue: Arc::default(), workers: Vec::new() };
         for index in 1..threads {
-            let (board, mut scratch) = (Arc::clone(&pool.board), Scratch::new()?);
+            let (queue, mut scratch) = (Arc::clone(&pool.queue), ThreadScratch::new()?);
             let worker = thread::Builder::new().name(format!("coc-compute-{index}")).spawn(move || {
-                // A thread starts in its creator's mode.
+                // A thread inherits its creator's floating-point mode, which may not be the default.
                 in_default_float_mode(|| {
-                    while !board.closed.load(Acquire) {
-                        wait_until(|| board.unclaimed.load(Relaxed) > 0 || board.closed.load(Relaxed));
-                        board.work(&mut scratch);
+                    while !queue.closed.load(Acquire) {
+                        wait_until(|| queue.unclaimed.load(Relaxed) > 0 || queue.closed.load(Relaxed));
+                        queue.work(&mut scratch);
                     }
                 });
             });
@@ -70,8 +70,8 @@ impl Pool {
         Ok(pool)
     }
 
-    /// The calling thread's.
-    pub fn scratch(&mut self) -> &mut Scratch {
+    /// The calling thread's scratch.
+    pub fn scratch(&mut self) -> &mut ThreadScratch {
         &mut self.scratch
     }
 
@@ -83,7 +83,12 @@ impl Pool {
 
     /// Calls `task` once with each index below `count`, waking at most `threads - 1` workers to help.
     #[inline]
-    pub fn for_each(&mut self, threads: usize, count: usize, task: impl Fn(usize, &mut Scratch) + Sync) {
+    pub fn for_each(
+        &mut self,
+        threads: usize,
+        count: usize,
+        task: impl Fn(usize, &mut ThreadScratch) + Sync,
+    ) {
         match threads.min(count) {
             0 | 1 => (0..count).for_each(|index| task(index, &mut self.scratch)),
             threads => self.share(threads, count, &task),
@@ -91,18 +96,18 @@ impl Pool {
     }
 
     fn share(&mut self, threads: usize, count: usize, task: &Task) {
-        let job = Job { task, count, caller: thread::current() };
-        self.board.job.store((&raw const job).cast_mut().cast(), Relaxed);
-        self.board.unfinished.store(count, Relaxed);
-        self.board.unclaimed.store(count, Release);
+        let job = ParallelFor { task, count, caller: thread::current() };
+        self.queue.job.store((&raw const job).cast_mut().cast(), Relaxed);
+        self.queue.unfinished.store(count, Relaxed);
+        self.queue.unclaimed.store(count, Release);
         self.workers.iter().take(threads - 1).for_each(|worker| worker.thread().unpark());
-        self.board.work(&mut self.scratch);
-        wait_until(|| self.board.unfinished.load(Acquire) == 0);
+        self.queue.work(&mut self.scratch);
+        wait_until(|| self.queue.unfinished.load(Acquire) == 0);
     }
 }
 
-impl Board {
-    fn work(&self, scratch: &mut Scratch) {
+impl TaskQueue {
+    fn work(&self, scratch: &mut ThreadScratch) {
         let guard = AbortOnUnwind;
         while let Ok(left) = self.unclaimed.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1)) {
             // SAFETY: the claim synchronises with the job's publication, and `share` keeps the job
@@ -118,9 +123,9 @@ impl Board {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.board.closed.store(true, Release);
+        self.queue.closed.store(true, Release);
         for worker in self.workers.drain(..) {
             worker.thread().unpark();
             let _ = worker.join();
@@ -142,7 +147,7 @@ mod tests {
 
     #[test]
     fn every_task_runs_once_whether_workers_spin_or_sleep() {
-        let (mut pool, mut rng) = (Pool::new(4).unwrap(), fastrand::Rng::with_seed(1));
+        let (mut pool, mut rng) = (ThreadPool::new(4).unwrap(), fastrand::Rng::with_seed(1));
         for round in 0..2000 {
             let runs: Vec<_> = (0..rng.usize(..9)).map(|_| AtomicUsize::new(0)).collect();
             pool.for_each(rng.usize(1..=4), runs.len(), |index, _| _ = runs[index].fetch_add(1, Relaxed));
@@ -155,7 +160,7 @@ mod tests {
 
     #[test]
     fn sleeping_workers_wake_and_run_at_the_same_time() {
-        let (mut pool, all_here) = (Pool::new(3).unwrap(), AtomicUsize::new(0));
+        let (mut pool, all_here) = (ThreadPool::new(3).unwrap(), AtomicUsize::new(0));
         thread::sleep(20 * SPIN);
         let (start, met) = (Instant::now(), AtomicUsize::new(0));
         pool.for_each(3, 3, |_, _| {

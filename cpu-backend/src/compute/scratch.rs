@@ -1,4 +1,4 @@
-//! One thread's working memory, whose size depends on no problem.
+//! One thread's working memory, which has one size whatever the shapes.
 
 use coc_core::{Allocation, Result};
 
@@ -6,9 +6,9 @@ use crate::memory::HostMemory;
 
 /// Three areas of f32, each aligned to a cache line. They always hold initialised values, so a
 /// kernel may compute on padding and drop the result.
-pub struct Scratch(HostMemory);
+pub struct ThreadScratch(HostMemory);
 
-impl Scratch {
+impl ThreadScratch {
     pub const A_LEN: usize = 272 << 10;
     pub const B_LEN: usize = 64 << 10;
     pub const SUMS_LEN: usize = 800 << 10;
@@ -27,7 +27,7 @@ impl Scratch {
         self.a().wrapping_add(Self::A_LEN)
     }
 
-    /// For a block of the product, before its epilogue.
+    /// For a block of the result, before its epilogue.
     pub fn sums(&mut self) -> *mut f32 {
         self.b().wrapping_add(Self::B_LEN)
     }

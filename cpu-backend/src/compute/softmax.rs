@@ -2,18 +2,18 @@
 
 use std::ops::Range;
 
-use coc_core::{DType, Softmax};
+use coc_core::{Float, Softmax};
 
 use super::activation::exp_of_negative;
-use super::address;
-use super::scratch::Scratch;
-use super::simd::{MAX_LANES, Routine, Simd};
+use super::float_matrix::FloatMatrix;
+use super::scratch::ThreadScratch;
+use super::simd::{MAX_LANES, Routine, Simd, element_size};
 
 /// A row's first weights are kept from the pass that sums them. Any others are computed again.
-const KEPT: usize = Scratch::B_LEN;
+const KEPT: usize = ThreadScratch::B_LEN;
 
 pub struct SoftmaxRows<'a> {
-    pub softmax: &'a Softmax,
+    pub softmax: &'a Softmax<FloatMatrix>,
     pub rows: Range<usize>,
     /// Room for `KEPT` weights.
     pub kept: *mut f32,
@@ -26,7 +26,7 @@ impl Routine for SoftmaxRows<'_> {
         for row in self.rows.clone() {
             let masked = causal_queries.map_or(0, |queries| queries - 1 - row % queries);
             let visible = out.cols - masked;
-            let scores = Scores { start: address(&scores, row, 0).cast(), visible };
+            let scores = Scores { start: scores.address(row, 0).cast(), visible };
             // SAFETY: only the row's own columns are read and written.
             unsafe {
                 let largest = scores.largest::<S>();
@@ -38,9 +38,9 @@ impl Routine for SoftmaxRows<'_> {
                         scores.weights(col, largest)
                     };
                     let share = weights.mul(factor);
-                    share.store_first(out.dtype, address(&out, row, col), S::LANES.min(visible - col));
+                    share.store_first(out.dtype, out.address(row, col), S::LANES.min(visible - col));
                 }
-                address(&out, row, visible).write_bytes(0, masked * out.dtype.size());
+                out.address(row, visible).write_bytes(0, masked * element_size(out.dtype));
             }
         }
     }
@@ -53,7 +53,7 @@ struct Scores {
 }
 
 impl Scores {
-    /// Lanes past the end hold minus infinity, which weighs nothing.
+    /// Lanes past the end hold minus infinity, whose weight is 0.
     #[inline(always)]
     unsafe fn load<S: Simd>(&self, col: usize) -> S {
         const LANE: [f32; MAX_LANES] = [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
@@ -63,7 +63,7 @@ impl Scores {
             if left >= S::LANES {
                 return S::load(from);
             }
-            let scores = S::load_first(DType::F32, from.cast(), left);
+            let scores = S::load_first(Float::F32, from.cast(), left);
             S::load(LANE.as_ptr()).if_less(S::splat(left as f32), scores, S::splat(f32::NEG_INFINITY))
         }
     }
@@ -71,7 +71,7 @@ impl Scores {
     /// A NaN is passed over here, and reaches the whole row through the total.
     #[inline(always)]
     unsafe fn largest<S: Simd>(&self) -> S {
-        // SAFETY: as for `load`.
+        // SAFETY: `load` reads only visible columns.
         unsafe {
             let mut largest = S::splat(f32::NEG_INFINITY);
             for col in (0..self.visible).step_by(S::LANES) {
@@ -84,16 +84,16 @@ impl Scores {
 
     #[inline(always)]
     unsafe fn weights<S: Simd>(&self, col: usize, largest: S) -> S {
-        // SAFETY: as for `load`.
+        // SAFETY: `load` reads only visible columns.
         unsafe { exp_of_negative(self.load::<S>(col).sub(largest)) }
     }
 
-    /// Added in runs, so that the rounding error of a long row stays small.
+    /// Adds the weights in runs, so that the rounding error of a long row stays small.
     #[inline(always)]
     unsafe fn total_weight<S: Simd>(&self, largest: S, kept: *mut f32) -> f32 {
         let (run, mut total) = (64 * S::LANES, 0.0);
         for start in (0..self.visible).step_by(run) {
-            // SAFETY: as for `load`, and `KEPT` is a whole number of vectors.
+            // SAFETY: only visible columns are read, and `kept` holds `KEPT` weights in whole vectors.
             unsafe {
                 let mut sum = S::zero();
                 for col in (start..self.visible.min(start + run)).step_by(S::LANES) {

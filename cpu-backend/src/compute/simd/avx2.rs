@@ -32,6 +32,7 @@ unsafe fn regroup_halves(a: __m256, b: __m256) -> [Avx2; 2] {
 }
 
 impl Simd for Avx2 {
+    const NAME: &str = "avx2";
     const LANES: usize = 8;
     const MANY_REGISTERS: bool = false;
 

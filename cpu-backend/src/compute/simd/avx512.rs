@@ -1,10 +1,10 @@
-//! AVX-512. Its conversions to bf16 are left alone, since they flush subnormals to zero.
+//! AVX-512. Its own conversions to bf16 are not used, since they flush subnormals to zero.
 
 use std::arch::x86_64::*;
 use std::mem::transmute;
 use std::sync::LazyLock;
 
-use coc_core::DType;
+use coc_core::Float;
 
 use super::{Routine, Simd};
 
@@ -58,6 +58,7 @@ impl Avx512 {
 }
 
 impl Simd for Avx512 {
+    const NAME: &str = "avx512";
     const LANES: usize = 16;
     const MANY_REGISTERS: bool = true;
 
@@ -150,19 +151,19 @@ impl Simd for Avx512 {
         ))
     }
     #[inline(always)]
-    unsafe fn load_first(dtype: DType, from: *const u8, count: usize) -> Self {
+    unsafe fn load_first(dtype: Float, from: *const u8, count: usize) -> Self {
         match dtype {
-            DType::F16 => Self(_mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first_lanes(count), from.cast()))),
-            DType::BF16 => Self::from_bf16(_mm256_maskz_loadu_epi16(first_lanes(count), from.cast())),
-            _ => Self(_mm512_maskz_loadu_ps(first_lanes(count), from.cast())),
+            Float::F16 => Self(_mm512_cvtph_ps(_mm256_maskz_loadu_epi16(first_lanes(count), from.cast()))),
+            Float::BF16 => Self::from_bf16(_mm256_maskz_loadu_epi16(first_lanes(count), from.cast())),
+            Float::F32 => Self(_mm512_maskz_loadu_ps(first_lanes(count), from.cast())),
         }
     }
     #[inline(always)]
-    unsafe fn store_first(self, dtype: DType, to: *mut u8, count: usize) {
+    unsafe fn store_first(self, dtype: Float, to: *mut u8, count: usize) {
         match dtype {
-            DType::F16 => _mm256_mask_storeu_epi16(to.cast(), first_lanes(count), self.to_f16()),
-            DType::BF16 => _mm256_mask_storeu_epi16(to.cast(), first_lanes(count), self.to_bf16()),
-            _ => _mm512_mask_storeu_ps(to.cast(), first_lanes(count), self.0),
+            Float::F16 => _mm256_mask_storeu_epi16(to.cast(), first_lanes(count), self.to_f16()),
+            Float::BF16 => _mm256_mask_storeu_epi16(to.cast(), first_lanes(count), self.to_bf16()),
+            Float::F32 => _mm512_mask_storeu_ps(to.cast(), first_lanes(count), self.0),
         }
     }
 }

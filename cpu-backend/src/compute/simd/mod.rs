@@ -7,11 +7,14 @@
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+mod element;
 #[cfg(target_arch = "aarch64")]
 pub mod neon;
 pub mod portable;
 
-use coc_core::{DType, Element};
+use coc_core::Float;
+
+pub(crate) use self::element::{FloatElement, element_size, widens_in_pairs, with_element};
 
 /// The most lanes of any instruction set.
 pub const MAX_LANES: usize = 16;
@@ -33,6 +36,7 @@ pub trait Routine {
 /// Every function requires that the processor has the instruction set, and that a pointer is valid
 /// for the elements that it reads or writes. Pointers need only their element's alignment.
 pub trait Simd: Copy {
+    const NAME: &str;
     const LANES: usize;
     /// Whether there are 32 vector registers and not 16.
     const MANY_REGISTERS: bool;
@@ -63,7 +67,7 @@ pub trait Simd: Copy {
     /// Each lane's bits, shifted left by 23.
     unsafe fn low_bits_to_exponent(self) -> Self;
 
-    /// The lanes of the two, taken in turn.
+    /// The lanes of the two, interleaved.
     unsafe fn zip(self, other: Self) -> [Self; 2];
     /// The sum of each vector's lanes, added in the same order for all four.
     unsafe fn sum_each(vectors: [Self; 4]) -> [f32; 4];
@@ -95,61 +99,61 @@ pub trait Simd: Copy {
     }
 
     #[inline(always)]
-    unsafe fn load_as(dtype: DType, from: *const u8) -> Self {
+    unsafe fn load_as(dtype: Float, from: *const u8) -> Self {
         match dtype {
-            DType::F16 => Self::load_f16(from.cast()),
-            DType::BF16 => Self::load_bf16(from.cast()),
-            _ => Self::load(from.cast()),
+            Float::F16 => Self::load_f16(from.cast()),
+            Float::BF16 => Self::load_bf16(from.cast()),
+            Float::F32 => Self::load(from.cast()),
         }
     }
 
     /// Rounds to nearest, ties to even.
     #[inline(always)]
-    unsafe fn store_as(self, dtype: DType, to: *mut u8) {
+    unsafe fn store_as(self, dtype: Float, to: *mut u8) {
         match dtype {
-            DType::F16 => self.store_f16(to.cast()),
-            DType::BF16 => self.store_bf16(to.cast()),
-            _ => self.store(to.cast()),
+            Float::F16 => self.store_f16(to.cast()),
+            Float::BF16 => self.store_bf16(to.cast()),
+            Float::F32 => self.store(to.cast()),
         }
     }
 
     /// Reads `count <= LANES` elements. The other lanes are 0.
     #[inline(always)]
-    unsafe fn load_first(dtype: DType, from: *const u8, count: usize) -> Self {
+    unsafe fn load_first(dtype: Float, from: *const u8, count: usize) -> Self {
         if count == Self::LANES {
             return Self::load_as(dtype, from);
         }
         let mut padded = [0f32; MAX_LANES];
-        from.copy_to_nonoverlapping(padded.as_mut_ptr().cast(), count * dtype.size());
+        from.copy_to_nonoverlapping(padded.as_mut_ptr().cast(), count * element_size(dtype));
         Self::load_as(dtype, padded.as_ptr().cast())
     }
 
     /// Writes `count <= LANES` elements.
     #[inline(always)]
-    unsafe fn store_first(self, dtype: DType, to: *mut u8, count: usize) {
+    unsafe fn store_first(self, dtype: Float, to: *mut u8, count: usize) {
         if count == Self::LANES {
             return self.store_as(dtype, to);
         }
         let mut padded = [0f32; MAX_LANES];
         self.store_as(dtype, padded.as_mut_ptr().cast());
-        to.copy_from_nonoverlapping(padded.as_ptr().cast(), count * dtype.size());
+        to.copy_from_nonoverlapping(padded.as_ptr().cast(), count * element_size(dtype));
     }
 
     /// Vector `which` (0 or 1) of a pair, which is `2 * LANES` elements in the order that is cheapest
     /// to widen: for bf16 the even elements and then the odd ones, at one instruction each.
     #[inline(always)]
-    unsafe fn load_of_pair<T: Element>(pair: *const T, which: usize) -> Self {
-        match (T::DTYPE, which) {
-            (DType::BF16, 0) => Self::load(pair.cast()).low_half_up(),
-            (DType::BF16, _) => Self::load(pair.cast()).and_bits(0xffff_0000),
-            _ => Self::load_as(T::DTYPE, pair.wrapping_add(which * Self::LANES).cast()),
+    unsafe fn load_of_pair<T: FloatElement>(pair: *const T, which: usize) -> Self {
+        match (widens_in_pairs(T::DTYPE), which) {
+            (true, 0) => Self::load(pair.cast()).low_half_up(),
+            (true, _) => Self::load(pair.cast()).and_bits(0xffff_0000),
+            (false, _) => Self::load_as(T::DTYPE, pair.wrapping_add(which * Self::LANES).cast()),
         }
     }
 
     /// Undoes the order of [`Self::load_of_pair`].
     #[inline(always)]
-    unsafe fn pair_in_order<T: Element>(pair: [Self; 2]) -> [Self; 2] {
-        if matches!(T::DTYPE, DType::BF16) { pair[0].zip(pair[1]) } else { pair }
+    unsafe fn pair_in_order<T: FloatElement>(pair: [Self; 2]) -> [Self; 2] {
+        if widens_in_pairs(T::DTYPE) { pair[0].zip(pair[1]) } else { pair }
     }
 
     /// The lanes, followed by zeros.

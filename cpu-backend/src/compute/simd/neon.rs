@@ -10,6 +10,7 @@ use super::{Routine, Simd};
 pub struct Neon(float32x4_t);
 
 impl Simd for Neon {
+    const NAME: &str = "neon";
     const LANES: usize = 4;
     const MANY_REGISTERS: bool = true;
 

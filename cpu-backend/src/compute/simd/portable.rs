@@ -26,6 +26,7 @@ impl Portable {
 }
 
 impl Simd for Portable {
+    const NAME: &str = "portable";
     const LANES: usize = 4;
     const MANY_REGISTERS: bool = false;
 

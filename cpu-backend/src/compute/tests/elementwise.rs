@@ -40,9 +40,10 @@ fn sums_add_from_left_to_right_and_round_once() {
             let bias = bias_values.as_ref().map(|bias| bias[index % cols]);
             parts.chain(bias).reduce(|sum, part| sum + part).unwrap_or(0.0)
         });
-        let expected: Vec<f64> = match activation {
-            Activation::None => sums.map(|sum| round(to, sum).into()).collect(),
-            _ => sums.map(|sum| activate(activation, sum.into())).collect(),
+        let expected: Vec<f64> = if activation == Activation::None {
+            sums.map(|sum| round(to, sum).into()).collect()
+        } else {
+            sums.map(|sum| activate(activation, sum.into())).collect()
         };
         let bias = bias_values.map(|values| Operand::new(&mut rng, bias_dtype, 1, 1, cols).holding(&values));
         let epilogue = Epilogue { bias: bias.as_ref().map(|bias| bias.matrix), activation };
@@ -54,9 +55,10 @@ fn sums_add_from_left_to_right_and_round_once() {
             let sum = Sum { first, count, stride, epilogue, out: out.matrix };
             run(compute, Kernel::Sum(sum));
             let case = format!("{} {sum:?}", compute.isa.name());
-            match activation {
-                Activation::None => assert_same(&out.into_result(), &expected, &case),
-                _ => assert_close(&out.into_result(), &expected, to, |v| 1e-6 * (v.abs() + 0.01), &case),
+            if activation == Activation::None {
+                assert_same(&out.into_result(), &expected, &case);
+            } else {
+                assert_close(&out.into_result(), &expected, to, |v| 1e-6 * (v.abs() + 0.01), &case);
             }
         }
     }

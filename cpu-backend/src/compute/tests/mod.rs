@@ -1,22 +1,22 @@
 //! Every kernel, on every instruction set of this processor, against f64.
 
 mod elementwise;
-mod matmul;
+mod gemm;
 mod operand;
 
-use coc_core::{Activation, DType, Kernel};
+use coc_core::{Activation, ActivationFn, DType, Float, Kernel};
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use super::{Compute, Isa, Pool};
+use super::{Compute, Isa, ThreadPool};
 
 fn computes(threads: usize) -> Vec<Compute> {
-    Isa::available().map(|isa| Compute { isa, pool: Pool::new(threads).unwrap() }).collect()
+    Isa::available().map(|isa| Compute { isa, pool: ThreadPool::new(threads).unwrap() }).collect()
 }
 
 fn run(compute: &mut Compute, kernel: Kernel) {
     // SAFETY: tests build kernels from live `Operand`s of matching extents.
-    unsafe { compute.run(&kernel) }
+    kernel.without_empty_extents(|kernel| unsafe { compute.run(kernel) }).unwrap();
 }
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
@@ -29,10 +29,10 @@ fn random(rng: &mut Rng, dtype: DType, len: usize) -> Vec<f32> {
 }
 
 fn round(dtype: DType, value: f32) -> f32 {
-    match dtype {
-        DType::F16 => f16::from_f32(value).to_f32(),
-        DType::BF16 => bf16::from_f32(value).to_f32(),
-        _ => value,
+    match dtype.float().unwrap() {
+        Float::F16 => f16::from_f32(value).to_f32(),
+        Float::BF16 => bf16::from_f32(value).to_f32(),
+        Float::F32 => value,
     }
 }
 
@@ -41,26 +41,27 @@ fn activate(activation: Activation, x: f64) -> f64 {
         safe fn erfc(x: f64) -> f64;
     }
     let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
-    match activation {
-        Activation::None => x,
-        Activation::Relu if x < 0.0 => 0.0,
-        Activation::LeakyRelu if x < 0.0 => 0.01 * x,
-        Activation::Relu | Activation::LeakyRelu => x,
-        Activation::Gelu => x * erfc(-x / 2f64.sqrt()) / 2.0,
-        Activation::GeluTanh => x * sigmoid((8.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))),
-        Activation::QuickGelu => x * sigmoid(1.702 * x),
-        Activation::Sigmoid => sigmoid(x),
-        Activation::Silu => x * sigmoid(x),
-        _ => panic!("no reference for {activation}"),
+    match activation.exhaustive() {
+        ActivationFn::None => x,
+        ActivationFn::Relu if x < 0.0 => 0.0,
+        ActivationFn::LeakyRelu if x < 0.0 => 0.01 * x,
+        ActivationFn::Relu | ActivationFn::LeakyRelu => x,
+        ActivationFn::Gelu => x * erfc(-x / 2f64.sqrt()) / 2.0,
+        ActivationFn::GeluTanh => {
+            x * sigmoid((8.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3)))
+        }
+        ActivationFn::QuickGelu => x * sigmoid(1.702 * x),
+        ActivationFn::Sigmoid => sigmoid(x),
+        ActivationFn::Silu => x * sigmoid(x),
     }
 }
 
 /// Allows one rounding to `dtype`, on top of an error of `slack(expected)` in f32.
 fn assert_close(got: &[f64], expected: &[f64], dtype: DType, slack: impl Fn(f64) -> f64, case: &str) {
-    let (half_ulp, smallest) = match dtype {
-        DType::F16 => (2f64.powi(-11), 2f64.powi(-24)),
-        DType::BF16 => (2f64.powi(-8), 2f64.powi(-133)),
-        _ => (2f64.powi(-24), 2f64.powi(-149)),
+    let (half_ulp, smallest) = match dtype.float().unwrap() {
+        Float::F16 => (2f64.powi(-11), 2f64.powi(-24)),
+        Float::BF16 => (2f64.powi(-8), 2f64.powi(-133)),
+        Float::F32 => (2f64.powi(-24), 2f64.powi(-149)),
     };
     assert_eq!(got.len(), expected.len());
     for (index, (&got, &expected)) in got.iter().zip(expected).enumerate() {

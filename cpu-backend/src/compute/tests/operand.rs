@@ -1,10 +1,8 @@
 //! Test operands: NaN in every gap, and a page that faults right after the last element.
 
-use coc_core::{DType, Matrix};
+use coc_core::{DType, Float, Matrix};
 use fastrand::Rng;
 use half::{bf16, f16};
-
-use crate::compute::block::address;
 
 /// A multiple of every page size in use.
 const GUARD: usize = 1 << 16;
@@ -60,7 +58,8 @@ impl Operand {
     /// The addresses of all elements: by matrix, then row, then column.
     fn elements(&self) -> impl Iterator<Item = *mut u8> {
         let rows = (0..self.count).flat_map(move |index| {
-            (0..self.matrix.rows).map(move |row| address(&self.matrix, row, index * self.stride))
+            (0..self.matrix.rows)
+                .map(move |row| self.matrix.offset(row * self.matrix.pitch + index * self.stride).ptr)
         });
         let size = self.matrix.dtype.size();
         rows.flat_map(move |row| (0..self.matrix.cols).map(move |col| row.wrapping_add(col * size)))
@@ -70,10 +69,10 @@ impl Operand {
         for element in self.elements() {
             // SAFETY: every element is mapped and aligned.
             unsafe {
-                match self.matrix.dtype {
-                    DType::F16 => *element.cast() = f16::from_f32(value()),
-                    DType::BF16 => *element.cast() = bf16::from_f32(value()),
-                    _ => *element.cast() = value(),
+                match self.matrix.dtype.float().unwrap() {
+                    Float::F16 => *element.cast() = f16::from_f32(value()),
+                    Float::BF16 => *element.cast() = bf16::from_f32(value()),
+                    Float::F32 => *element.cast() = value(),
                 }
             }
         }
@@ -88,10 +87,10 @@ impl Operand {
     pub fn values(&self) -> Vec<f64> {
         // SAFETY: every element is mapped and aligned.
         let read = |element: *mut u8| unsafe {
-            match self.matrix.dtype {
-                DType::F16 => element.cast::<f16>().read().to_f64(),
-                DType::BF16 => element.cast::<bf16>().read().to_f64(),
-                _ => f64::from(element.cast::<f32>().read()),
+            match self.matrix.dtype.float().unwrap() {
+                Float::F16 => element.cast::<f16>().read().to_f64(),
+                Float::BF16 => element.cast::<bf16>().read().to_f64(),
+                Float::F32 => f64::from(element.cast::<f32>().read()),
             }
         };
         self.elements().map(read).collect()

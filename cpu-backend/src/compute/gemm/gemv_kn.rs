@@ -1,16 +1,14 @@
 //! Few rows and `kn` weights: a strip of the weight's own rows is swept from left to right.
 
-use coc_core::{Element, Matrix};
-
-use super::{Method, PAD, Product, stream_fetch_distance};
-use crate::compute::block::{Block, pieces};
-use crate::compute::copy;
+use super::method::{BlockGemm, Method, PAD, stream_fetch_distance};
+use crate::compute::block::{Rect, pieces};
+use crate::compute::float_matrix::FloatMatrix;
 use crate::compute::isa::Isa;
-use crate::compute::scratch::Scratch;
-use crate::compute::simd::{LINE, MAX_LANES, Routine, Simd, prefetch};
+use crate::compute::scratch::ThreadScratch;
+use crate::compute::simd::{FloatElement, LINE, MAX_LANES, Routine, Simd, prefetch, with_element};
 
 pub const METHOD: Method = Method { max_rows: 32, max_cols: 4096, row_unit: 32, col_unit: 64, multiply };
-/// So few rows of sums stay in cache even when wide, and whole rows of the weight make unbroken streams.
+/// One or two rows of sums stay in cache even when wide, so the weight's rows are read whole, as streams.
 pub const WIDE_METHOD: Method = Method { max_rows: 2, max_cols: 16 << 10, ..METHOD };
 
 /// The part of K for which `a` is widened at a time.
@@ -21,38 +19,40 @@ const UNIT_VECTORS: usize = 4;
 /// Keeps the lines being fetched out of the cache sets being read, when the pitch is a power of two.
 const FETCH_SKEW: usize = 8 * LINE;
 
-const _: () = assert!(METHOD.max_rows * A_PITCH <= Scratch::A_LEN);
-const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + PAD) <= Scratch::SUMS_LEN);
-const _: () = assert!(WIDE_METHOD.max_rows * (WIDE_METHOD.max_cols + PAD) <= Scratch::SUMS_LEN);
-const _: () = assert!(DEPTH * UNIT_VECTORS * MAX_LANES <= Scratch::B_LEN);
+const _: () = assert!(METHOD.max_rows * A_PITCH <= ThreadScratch::A_LEN);
+const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + PAD) <= ThreadScratch::SUMS_LEN);
+const _: () = assert!(WIDE_METHOD.max_rows * (WIDE_METHOD.max_cols + PAD) <= ThreadScratch::SUMS_LEN);
+const _: () = assert!(DEPTH * UNIT_VECTORS * MAX_LANES <= ThreadScratch::B_LEN);
 
 pub fn suits(isa: Isa, m: usize) -> bool {
     m <= if isa.has_many_registers() { METHOD.max_rows } else { METHOD.max_rows / 2 }
 }
 
-unsafe fn multiply(isa: Isa, product: &Product, scratch: &mut Scratch) {
-    let (Block { rows, cols, .. }, unit) = (product.block, UNIT_VECTORS * isa.lanes());
+unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
+    let (Rect { rows, cols, .. }, unit) = (gemm.block, UNIT_VECTORS * isa.lanes());
     let (a, sums, sums_pitch) = (scratch.a(), scratch.sums(), cols.next_multiple_of(unit) + PAD);
     // A ragged end is computed as one more unit, moved left until it fits in the row.
     let rest = cols & (unit - 1);
     let (whole, moved_by) = (cols - rest, if cols > unit && rest > 0 { unit - rest } else { 0 });
     // SAFETY: the assertions above show that scratch holds the block's rows of `a` and its sums.
     unsafe {
-        for (k, depth) in pieces(product.depth, DEPTH) {
-            product.a_packing(k, depth, a, A_PITCH).widen(isa);
-            let (b, first, last) = (product.b(k, depth, 0, whole), k == 0, k + depth == product.depth);
-            let mut strips = Strips { a, rows, b, sums, sums_pitch, first, last };
+        for (k, depth) in pieces(gemm.depth, DEPTH) {
+            gemm.a_packing(k, depth, a, A_PITCH).widen(isa);
+            let (b, first, last) = (gemm.b(k, depth, 0, whole), k == 0, k + depth == gemm.depth);
+            let mut gemv = GemvKn { a, rows, b, sums, sums_pitch, first, last };
             if whole > 0 {
-                isa.run(&mut strips);
+                isa.run(&mut gemv);
             }
             if rest > 0 {
-                let mut end = product.b(k, depth, whole - moved_by, rest + moved_by);
+                let mut end = gemm.b(k, depth, whole - moved_by, rest + moved_by);
                 if whole == 0 {
-                    let padded = Matrix::packed(scratch.b().cast(), b.dtype, depth, unit);
-                    copy(&end, &padded);
+                    let padded = FloatMatrix { ptr: scratch.b().cast(), cols: unit, pitch: unit, ..end };
+                    for row in 0..depth {
+                        end.address(row, 0).copy_to_nonoverlapping(padded.address(row, 0), end.row_bytes());
+                    }
                     end = padded;
                 }
-                isa.run(&mut Strips { b: end, sums: sums.add(whole), ..strips });
+                isa.run(&mut GemvKn { b: end, sums: sums.add(whole), ..gemv });
             }
         }
         if moved_by > 0 {
@@ -60,16 +60,16 @@ unsafe fn multiply(isa: Isa, product: &Product, scratch: &mut Scratch) {
                 end.add(moved_by).copy_to(end, rest);
             }
         }
-        isa.run(&mut product.finish(sums, sums_pitch));
+        isa.run(&mut gemm.finish(sums, sums_pitch));
     }
 }
 
 /// Adds `a b` to `sums`. The rows of `b` are whole units, and scratch has room for whole register tiles.
 #[derive(Clone, Copy)]
-struct Strips {
+struct GemvKn {
     a: *const f32,
     rows: usize,
-    b: Matrix,
+    b: FloatMatrix,
     sums: *mut f32,
     sums_pitch: usize,
     /// Whether `sums` holds nothing yet.
@@ -78,10 +78,10 @@ struct Strips {
     last: bool,
 }
 
-impl Routine for Strips {
+impl Routine for GemvKn {
     #[inline(always)]
     unsafe fn run<S: Simd>(&mut self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `b` is whole units wide, and `a` and `sums` have room for whole register tiles.
         unsafe {
             with_element!(self.b.dtype, T => match (self.rows, S::MANY_REGISTERS) {
                 (1, _) => self.sweep::<S, T, 1, 2>(),
@@ -94,9 +94,9 @@ impl Routine for Strips {
     }
 }
 
-impl Strips {
+impl GemvKn {
     #[inline(always)]
-    unsafe fn sweep<S: Simd, T: Element, const ROWS: usize, const PAIRS: usize>(self) {
+    unsafe fn sweep<S: Simd, T: FloatElement, const ROWS: usize, const PAIRS: usize>(self) {
         let (b, pair) = (self.b, 2 * S::LANES);
         let tile_bytes = PAIRS * pair * size_of::<T>();
         // While a strip meets all rows of `a`, the next one is fetched at an even pace.
@@ -133,8 +133,13 @@ impl Strips {
                     // SAFETY: the pairs lie within `b`, and the tile within scratch.
                     unsafe {
                         let mut totals = [[[S::zero(); 2]; PAIRS]; ROWS];
-                        let tile =
-                            Tile { a, weights: strip.wrapping_add(col), row_step, pitch: b.pitch, ahead };
+                        let tile = StripTile {
+                            a,
+                            weights: strip.wrapping_add(col),
+                            row_step,
+                            pitch: b.pitch,
+                            ahead,
+                        };
                         // With constants, the loop loses its branches.
                         match (depth == strip_depth, fetch) {
                             (true, 0) => tile.add_to(&mut totals, strip_depth, 0),
@@ -157,7 +162,7 @@ impl Strips {
 
 /// Where a register tile meets a strip.
 #[derive(Clone, Copy)]
-struct Tile<T> {
+struct StripTile<T> {
     a: *const f32,
     weights: *const T,
     /// From one of the strip's rows to the next.
@@ -166,7 +171,7 @@ struct Tile<T> {
     ahead: *const T,
 }
 
-impl<T: Element> Tile<T> {
+impl<T: FloatElement> StripTile<T> {
     /// Adds `depth` outer products, and for each requests `fetch` bytes ahead.
     #[inline(always)]
     unsafe fn add_to<S: Simd, const ROWS: usize, const PAIRS: usize>(
@@ -183,7 +188,7 @@ impl<T: Element> Tile<T> {
                     prefetch(self.ahead.wrapping_add(offset).wrapping_byte_add(line * LINE));
                 }
             }
-            // SAFETY: as for `Strips::sweep`.
+            // SAFETY: row `k` is one of the strip, and the tile lies within its columns.
             unsafe { add_step(totals, self.a.wrapping_add(k), self.weights.wrapping_add(offset)) };
         }
     }
@@ -191,12 +196,12 @@ impl<T: Element> Tile<T> {
 
 /// Adds one outer product.
 #[inline(always)]
-unsafe fn add_step<S: Simd, T: Element, const ROWS: usize, const PAIRS: usize>(
+unsafe fn add_step<S: Simd, T: FloatElement, const ROWS: usize, const PAIRS: usize>(
     totals: &mut [[[S; 2]; PAIRS]; ROWS],
     a: *const f32,
     weights: *const T,
 ) {
-    // SAFETY: as for `Strips::sweep`.
+    // SAFETY: `weights` has `PAIRS` whole pairs, and scratch has `ROWS` rows of `a`.
     unsafe {
         let mut widened = [[S::zero(); 2]; PAIRS];
         for (i, widened) in widened.iter_mut().enumerate() {
@@ -216,9 +221,9 @@ unsafe fn add_step<S: Simd, T: Element, const ROWS: usize, const PAIRS: usize>(
 }
 
 #[inline(always)]
-unsafe fn add_to_sums<S: Simd, T: Element>(mut pair: [S; 2], sums: *mut f32, first: bool, last: bool) {
+unsafe fn add_to_sums<S: Simd, T: FloatElement>(mut pair: [S; 2], sums: *mut f32, first: bool, last: bool) {
     let (low, high) = (sums, sums.wrapping_add(S::LANES));
-    // SAFETY: as for `Strips::sweep`.
+    // SAFETY: `sums` points to a whole pair in scratch.
     unsafe {
         if !first {
             pair = [pair[0].add(S::load(low)), pair[1].add(S::load(high))];

@@ -1,100 +1,98 @@
 //! Many rows: both operands are packed into scratch, and register tiles sum outer products.
 
-use coc_core::Matrix;
-
+use super::method::{BlockGemm, Method, PAD};
 use super::pack::Packing;
-use super::register_tile::{A_PITCH, DEPTH, Prefetcher, STEPS_PER_TURN, TILE_VECTORS, Tile, tile_rows};
-use super::{Method, PAD, Product};
-use crate::compute::block::{Block, pieces};
+use super::register_tile::{
+    A_PITCH, DEPTH, Prefetcher, RegisterTile, STEPS_PER_BURST, TILE_VECTORS, tile_rows,
+};
+use crate::compute::block::{Rect, pieces};
+use crate::compute::float_matrix::FloatMatrix;
 use crate::compute::isa::Isa;
-use crate::compute::scratch::Scratch;
+use crate::compute::scratch::ThreadScratch;
 
 pub const METHOD: Method = method::<Widened>();
 
-pub const fn method<F: Format>() -> Method {
+pub const fn method<F: PackFormat>() -> Method {
     Method { max_rows: 512, max_cols: 1536, row_unit: 8, col_unit: 48, multiply: multiply::<F> }
 }
 
 /// The columns of `b` that are packed at a time, to stay in the second-level cache.
 const SLAB_COLS: usize = 96;
 
-const _: () = assert!(METHOD.max_rows * A_PITCH <= Scratch::A_LEN);
-const _: () = assert!((DEPTH + 1) * SLAB_COLS <= Scratch::B_LEN);
-const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + PAD) <= Scratch::SUMS_LEN);
+const _: () = assert!(METHOD.max_rows * A_PITCH <= ThreadScratch::A_LEN);
+const _: () = assert!((DEPTH + 1) * SLAB_COLS <= ThreadScratch::B_LEN);
+const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + PAD) <= ThreadScratch::SUMS_LEN);
 
 /// What a 32-bit lane of the packed operands holds.
-pub trait Format {
+pub trait PackFormat {
     /// The elements along K in a lane, and so in one step of a tile.
     const PER_LANE: usize;
 
     /// Returns whether a tile that reads these values must take care over subnormals.
     unsafe fn pack(isa: Isa, packing: Packing) -> bool;
-    unsafe fn sum(isa: Isa, tile: &mut Tile, needs_care: bool);
+    unsafe fn sum(isa: Isa, tile: &mut RegisterTile, needs_care: bool);
 }
 
 /// One element in each lane, as f32.
 struct Widened;
 
-impl Format for Widened {
+impl PackFormat for Widened {
     const PER_LANE: usize = 1;
 
     #[inline]
     unsafe fn pack(isa: Isa, packing: Packing) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: the source lies in an operand, and the target is scratch with room for whole vectors.
         unsafe { packing.widen(isa) };
         false
     }
 
     #[inline]
-    unsafe fn sum(isa: Isa, tile: &mut Tile, _: bool) {
-        // SAFETY: the caller's promise.
+    unsafe fn sum(isa: Isa, tile: &mut RegisterTile, _: bool) {
+        // SAFETY: the tile's operands and sums are whole tiles in scratch.
         unsafe { isa.run(tile) }
     }
 }
 
-unsafe fn multiply<F: Format>(isa: Isa, product: &Product, scratch: &mut Scratch) {
-    let Block { rows: m, cols: n, .. } = product.block;
+unsafe fn multiply<F: PackFormat>(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
+    let Rect { rows: m, cols: n, .. } = gemm.block;
     let (tile_rows, tile_cols) = (tile_rows(isa.has_many_registers()), TILE_VECTORS * isa.lanes());
     let (a, slab, all_sums) = (scratch.a(), scratch.b(), scratch.sums());
-    let finish = product.finish(all_sums, tile_cols);
+    let finish = gemm.finish(all_sums, tile_cols);
     // A row of padding, so that the panels start in different cache sets.
     let panel_len = (DEPTH + 1) * tile_cols;
-    let most_depth = DEPTH * F::PER_LANE;
+    let max_depth = DEPTH * F::PER_LANE;
 
-    for (k, depth) in pieces(product.depth, most_depth) {
-        let (first, last, steps) = (k == 0, k + depth == product.depth, depth.div_ceil(F::PER_LANE));
+    for (k, depth) in pieces(gemm.depth, max_depth) {
+        let (first, last, steps) = (k == 0, k + depth == gemm.depth, depth.div_ceil(F::PER_LANE));
         // SAFETY: the assertions above show that scratch holds a block of `a`.
-        let a_needs_care = unsafe { F::pack(isa, product.a_packing(k, depth, a, A_PITCH)) };
+        let a_needs_care = unsafe { F::pack(isa, gemm.a_packing(k, depth, a, A_PITCH)) };
         // Each pass over K meets the tiles in the same order, so their sums simply follow each other.
         let mut sums = all_sums;
         for (slab_col, slab_cols) in pieces(n, SLAB_COLS) {
-            let source = product.b(k, depth, slab_col, slab_cols);
-            // SAFETY: likewise for a slab of `b`.
+            let source = gemm.b(k, depth, slab_col, slab_cols);
+            // SAFETY: the assertions above show that scratch holds a slab of `b`.
             let b_needs_care =
-                unsafe { pack_slab::<F>(isa, source, product.matmul.b_transposed, slab, panel_len) };
+                unsafe { pack_slab::<F>(isa, source, gemm.whole.b_transposed, slab, panel_len) };
 
             let (next_k, next_col) =
                 if slab_col + slab_cols < n { (k, slab_col + slab_cols) } else { (k + depth, 0) };
-            let next = product.b(
-                next_k,
-                most_depth.min(product.depth - next_k),
-                next_col,
-                SLAB_COLS.min(n - next_col),
-            );
-            let turns =
-                m.div_ceil(tile_rows) * slab_cols.div_ceil(tile_cols) * steps.div_ceil(STEPS_PER_TURN);
-            let mut ahead = Prefetcher::new(&next, turns);
+            let next =
+                gemm.b(next_k, max_depth.min(gemm.depth - next_k), next_col, SLAB_COLS.min(n - next_col));
+            let bursts =
+                m.div_ceil(tile_rows) * slab_cols.div_ceil(tile_cols) * steps.div_ceil(STEPS_PER_BURST);
+            let mut ahead = Prefetcher::new(&next, bursts);
 
             for (row, rows) in pieces(m, tile_rows) {
                 for (panel, (col, cols)) in pieces(slab_cols, tile_cols).enumerate() {
                     let (a, b) = (a.wrapping_add(row * A_PITCH), slab.wrapping_add(panel * panel_len));
-                    let block = Block { row, rows, col: slab_col + col, cols };
+                    let block = Rect { row, rows, col: slab_col + col, cols };
                     if last {
-                        Prefetcher::new(&block.of(finish.out), 1).turn();
+                        Prefetcher::new(&block.of(finish.out), 1).burst();
                     }
                     // SAFETY: the tile stays in scratch, and only its part within the block is written out.
                     unsafe {
-                        let mut tile = Tile { a, b, steps, rows, cols, sums, first, ahead: &mut ahead };
+                        let mut tile =
+                            RegisterTile { a, b, steps, rows, cols, sums, first, ahead: &mut ahead };
                         F::sum(isa, &mut tile, a_needs_care || b_needs_care);
                         if last {
                             let mut finish = finish.within(block);
@@ -112,10 +110,10 @@ unsafe fn multiply<F: Format>(isa: Isa, product: &Product, scratch: &mut Scratch
 }
 
 /// Packs `source` as panels of one tile's width, in which the steps along K follow each other.
-/// Returns what [`Format::pack`] does.
-unsafe fn pack_slab<F: Format>(
+/// Returns what [`PackFormat::pack`] does.
+unsafe fn pack_slab<F: PackFormat>(
     isa: Isa,
-    source: Matrix,
+    source: FloatMatrix,
     transposed: bool,
     slab: *mut f32,
     panel_len: usize,
@@ -126,7 +124,7 @@ unsafe fn pack_slab<F: Format>(
     // Their number is even, so that no lane is split.
     for (row, rows) in pieces(depth, if transposed { depth } else { 8 }) {
         for (panel, (col, cols)) in pieces(slab_cols, pitch).enumerate() {
-            let from = Block { row, rows, col, cols }.transposed_if(transposed).of(source);
+            let from = Rect { row, rows, col, cols }.transposed_if(transposed).of(source);
             let to = slab.wrapping_add(panel * panel_len + row / F::PER_LANE * pitch);
             let packing = Packing { from, k_along_rows: transposed, transpose: transposed, to, pitch };
             // SAFETY: the block lies in `source`, and a panel's rows are whole vectors.

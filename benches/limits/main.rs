@@ -1,15 +1,22 @@
 //! One core's own limits, as a line of JSON: its FMA peak, and how fast it reads memory.
 
+// The kernels' own sources, so that the peak is that of the instructions they use. The library exports neither.
+#[allow(unused)]
+#[path = "../../cpu-backend/src/compute/isa.rs"]
+mod isa;
+mod peak;
+#[allow(unused)]
+#[path = "../../cpu-backend/src/compute/simd/mod.rs"]
+mod simd;
+
 use std::hint::black_box;
 use std::time::Instant;
-
-use coc_cpu_backend::Compute;
 
 /// Far more than any cache holds.
 const WORDS: usize = 64 << 20;
 
 fn main() -> coc_ops::Result<()> {
-    let peak_flops = Compute::new(1)?.measure_peak_flops();
+    let peak_flops = peak::measure(isa::Isa::from_env()?);
     let words = vec![1_u64; WORDS];
     let read_all = |_| {
         let started = Instant::now();

@@ -106,7 +106,7 @@ impl Case {
         let out = Operand::new(rng, shape.out, batch, m, n);
         let out = if shape.accumulate { out.holding(&self.old_out) } else { out };
         let b_stride = if shape.shared_b { 0 } else { b.stride };
-        let matmul = Gemm {
+        let gemm = Gemm {
             a_transposed: shape.a_transposed,
             scale: shape.scale,
             accumulate: shape.accumulate,
@@ -114,7 +114,7 @@ impl Case {
             batch: Batch { count: batch, a_stride: a.stride, b_stride, out_stride: out.stride },
             ..Gemm::new(a.matrix, b.matrix, shape.b_transposed, out.matrix)
         };
-        run(compute, Kernel::Gemm(matmul));
+        run(compute, Kernel::Gemm(gemm));
         out.into_result()
     }
 
@@ -214,10 +214,10 @@ fn nan_and_infinities_reach_only_their_own_row_or_column() {
 fn subnormals_are_kept() {
     let (mut computes, mut rng) = (computes(1), Rng::with_seed(5));
     for shape in variants(&EACH_METHOD) {
-        let smallest = match shape.dtype {
-            DType::F16 => f16::from_bits(1).to_f32(),
-            DType::BF16 => bf16::from_bits(1).to_f32(),
-            _ => f32::from_bits(1),
+        let smallest = match shape.dtype.float().unwrap() {
+            Float::F16 => f16::from_bits(1).to_f32(),
+            Float::BF16 => bf16::from_bits(1).to_f32(),
+            Float::F32 => f32::from_bits(1),
         };
         let mut case = Case::new(&mut rng, Shape { out: shape.dtype, ..shape });
         let (tiny, signs) = if rng.bool() { (&mut case.a, &mut case.b) } else { (&mut case.b, &mut case.a) };

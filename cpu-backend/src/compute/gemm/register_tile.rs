@@ -1,17 +1,15 @@
-//! The inner loop of tiles: outer products of packed operands, summed in registers.
+//! The inner loop of the packed GEMM: outer products of packed operands, summed in registers.
 
-use coc_core::Matrix;
-
-use super::PAD;
-use crate::compute::block::address;
-use crate::compute::simd::{LINE, Routine, Simd, prefetch};
+use super::method::PAD;
+use crate::compute::float_matrix::FloatMatrix;
+use crate::compute::simd::{LINE, Routine, Simd, element_size, prefetch};
 
 /// The steps along K that a tile sums in one go.
 pub const DEPTH: usize = 512;
 pub const A_PITCH: usize = DEPTH + PAD;
 pub const TILE_VECTORS: usize = 3;
 /// The steps along K between two prefetches of the next slab.
-pub const STEPS_PER_TURN: usize = 8;
+pub const STEPS_PER_BURST: usize = 8;
 
 pub const fn tile_rows(many_registers: bool) -> usize {
     if many_registers { 8 } else { 4 }
@@ -27,12 +25,12 @@ struct Fma;
 impl<S: Simd> Arithmetic<S> for Fma {
     #[inline(always)]
     unsafe fn add_product(total: S, a: S, b: S) -> S {
-        // SAFETY: the caller's promise.
+        // SAFETY: a routine runs only on a processor that has `S`'s instructions.
         unsafe { total.add_product(a, b) }
     }
 }
 
-/// Fetches a matrix a few lines at a time, so that memory is read while the FMA units are busy.
+/// Fetches a matrix in bursts of a few lines, so that memory is read while the FMA units are busy.
 #[derive(Clone, Copy)]
 pub struct Prefetcher {
     row: *const u8,
@@ -40,29 +38,22 @@ pub struct Prefetcher {
     row_bytes: usize,
     pitch_bytes: usize,
     lines_left: usize,
-    lines_per_turn: usize,
+    lines_per_burst: usize,
 }
 
 impl Prefetcher {
     #[inline(always)]
-    pub fn new(matrix: &Matrix, turns: usize) -> Self {
-        let start = address(matrix, 0, 0);
-        let row_bytes = matrix.row_bytes() + start.addr() % LINE;
-        let lines_left = if matrix.is_empty() { 0 } else { matrix.rows * row_bytes.div_ceil(LINE) };
-        let pitch_bytes = matrix.pitch.wrapping_mul(matrix.dtype.size());
-        Self {
-            row: start,
-            offset: 0,
-            row_bytes,
-            pitch_bytes,
-            lines_left,
-            lines_per_turn: lines_left.div_ceil(turns),
-        }
+    pub fn new(matrix: &FloatMatrix, bursts: usize) -> Self {
+        let row_bytes = matrix.row_bytes() + matrix.ptr.addr() % LINE;
+        let lines_left = if matrix.cols == 0 { 0 } else { matrix.rows * row_bytes.div_ceil(LINE) };
+        let pitch_bytes = matrix.pitch.wrapping_mul(element_size(matrix.dtype));
+        let lines_per_burst = lines_left.div_ceil(bursts);
+        Self { row: matrix.ptr, offset: 0, row_bytes, pitch_bytes, lines_left, lines_per_burst }
     }
 
     #[inline(always)]
-    pub fn turn(&mut self) {
-        for _ in 0..self.lines_per_turn.min(self.lines_left) {
+    pub fn burst(&mut self) {
+        for _ in 0..self.lines_per_burst.min(self.lines_left) {
             prefetch(self.row.wrapping_add(self.offset));
             self.lines_left -= 1;
             self.offset += LINE;
@@ -74,7 +65,7 @@ impl Prefetcher {
 }
 
 /// Adds the product of a tile's rows of `a` and one panel to the tile's packed `sums`.
-pub struct Tile<'a> {
+pub struct RegisterTile<'a> {
     pub a: *const f32,
     pub b: *const f32,
     pub steps: usize,
@@ -86,18 +77,18 @@ pub struct Tile<'a> {
     pub ahead: &'a mut Prefetcher,
 }
 
-impl Routine for Tile<'_> {
+impl Routine for RegisterTile<'_> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&mut self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `a` and `b` hold one f32 in each lane, which is what `Fma` multiplies.
         unsafe { self.run_with::<S, Fma>() }
     }
 }
 
-impl Tile<'_> {
+impl RegisterTile<'_> {
     #[inline(always)]
     pub unsafe fn run_with<S: Simd, A: Arithmetic<S>>(&mut self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: each arm stays within a whole tile, which `a`, `b` and `sums` hold.
         unsafe {
             match (S::MANY_REGISTERS && self.rows > tile_rows(false), self.cols.div_ceil(S::LANES)) {
                 (true, 1) => self.sum::<S, A, { tile_rows(true) }, 1>(),
@@ -118,17 +109,17 @@ impl Tile<'_> {
         // SAFETY: `a` and `b` hold all steps of a whole tile, and `sums` a whole tile.
         unsafe {
             let mut totals = [[S::zero(); VECTORS]; ROWS];
-            for _ in 0..steps / STEPS_PER_TURN {
-                ahead.turn();
+            for _ in 0..steps / STEPS_PER_BURST {
+                ahead.burst();
                 // Written out, since the compiler does not unroll a body this long.
-                for _ in 0..STEPS_PER_TURN / 4 {
+                for _ in 0..STEPS_PER_BURST / 4 {
                     step::<S, A, ROWS, VECTORS>(&mut totals, &mut a, &mut b);
                     step::<S, A, ROWS, VECTORS>(&mut totals, &mut a, &mut b);
                     step::<S, A, ROWS, VECTORS>(&mut totals, &mut a, &mut b);
                     step::<S, A, ROWS, VECTORS>(&mut totals, &mut a, &mut b);
                 }
             }
-            for _ in 0..steps % STEPS_PER_TURN {
+            for _ in 0..steps % STEPS_PER_BURST {
                 step::<S, A, ROWS, VECTORS>(&mut totals, &mut a, &mut b);
             }
             for (row, totals) in totals.iter().enumerate() {
@@ -149,7 +140,7 @@ unsafe fn step<S: Simd, A: Arithmetic<S>, const ROWS: usize, const VECTORS: usiz
     a: &mut *const f32,
     b: &mut *const f32,
 ) {
-    // SAFETY: as for `Tile::sum`.
+    // SAFETY: `a` and `b` point to a step that was packed for a whole tile.
     unsafe {
         let mut weights = [S::zero(); VECTORS];
         for (i, weight) in weights.iter_mut().enumerate() {

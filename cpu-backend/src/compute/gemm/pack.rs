@@ -1,16 +1,15 @@
 //! Copies of operand blocks into scratch.
 
-use coc_core::{DType, Element, Matrix};
-
-use crate::compute::block::{address, pieces};
+use crate::compute::block::pieces;
+use crate::compute::float_matrix::FloatMatrix;
 use crate::compute::isa::Isa;
-use crate::compute::simd::{MAX_LANES, Routine, Simd};
+use crate::compute::simd::{FloatElement, MAX_LANES, Routine, Simd, widens_in_pairs, with_element};
 
 /// A copy of `from` to rows of scratch, which have room for whole vectors.
 pub struct Packing {
-    pub from: Matrix,
+    pub from: FloatMatrix,
     /// Whether K runs along each row of `from`, and not down its columns.
-    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only pairs read it"))]
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only bf16_dot reads it"))]
     pub k_along_rows: bool,
     pub transpose: bool,
     pub to: *mut f32,
@@ -21,33 +20,28 @@ impl Packing {
     /// Copies as f32.
     #[inline]
     pub unsafe fn widen(self, isa: Isa) {
-        let Self { from, to, pitch, .. } = self;
-        // SAFETY: the caller's promise.
+        // SAFETY: `from` is valid, and each row of `to` has room for whole vectors.
         unsafe {
             match self.transpose {
-                true => isa.run(&mut Transpose { from, to, pitch }),
-                false => isa.run(&mut Widen { from, to, pitch }),
+                true => isa.run(&mut Transpose(self)),
+                false => isa.run(&mut Widen(self)),
             }
         }
     }
 }
 
 /// Copies rows. `to` has room for whole vectors, whose spare lanes become 0.
-struct Widen {
-    from: Matrix,
-    to: *mut f32,
-    pitch: usize,
-}
+struct Widen(Packing);
 
 impl Routine for Widen {
     #[inline(always)]
     unsafe fn run<S: Simd>(&mut self) {
-        let Self { from, to, pitch } = *self;
+        let Packing { from, to, pitch, .. } = self.0;
         let whole = from.cols / S::LANES * S::LANES;
         // SAFETY: only `from`'s columns are read, and `to` has room.
         unsafe {
             with_element!(from.dtype, T => for row in 0..from.rows {
-                let (source, target) = (address(&from, row, 0).cast::<T>(), to.wrapping_add(row * pitch));
+                let (source, target) = (from.address(row, 0).cast::<T>(), to.wrapping_add(row * pitch));
                 for col in (0..whole).step_by(S::LANES) {
                     S::load_as(T::DTYPE, source.wrapping_add(col).cast()).store(target.wrapping_add(col));
                 }
@@ -61,24 +55,20 @@ impl Routine for Widen {
 }
 
 /// Copies columns to rows. `to` has room for whole vectors, whose spare lanes repeat the last one.
-struct Transpose {
-    from: Matrix,
-    to: *mut f32,
-    pitch: usize,
-}
+struct Transpose(Packing);
 
 impl Routine for Transpose {
     #[inline(always)]
     unsafe fn run<S: Simd>(&mut self) {
-        // SAFETY: the caller's promise.
-        unsafe { with_element!(self.from.dtype, T => transpose::<S, T>(self.from, self.to, self.pitch)) }
+        // SAFETY: `from` is valid, and `to` has a row of whole vectors for each of its columns.
+        unsafe { with_element!(self.0.from.dtype, T => transpose::<S, T>(&self.0)) }
     }
 }
 
 #[inline(always)]
-unsafe fn transpose<S: Simd, T: Element>(from: Matrix, to: *mut f32, pitch: usize) {
+unsafe fn transpose<S: Simd, T: FloatElement>(&Packing { from, to, pitch, .. }: &Packing) {
     // Two bf16 move through the shuffles as one lane, which halves their number.
-    let paired = matches!(T::DTYPE, DType::BF16);
+    let paired = widens_in_pairs(T::DTYPE);
     let width = if paired { 2 * S::LANES } else { S::LANES };
     for (row, rows) in pieces(from.rows, S::LANES) {
         let whole = if rows == S::LANES { from.cols / width * width } else { 0 };
@@ -86,7 +76,7 @@ unsafe fn transpose<S: Simd, T: Element>(from: Matrix, to: *mut f32, pitch: usiz
         unsafe {
             for col in (0..whole).step_by(width) {
                 let (source, target) =
-                    (address(&from, row, col).cast::<T>(), to.wrapping_add(col * pitch + row));
+                    (from.address(row, col).cast::<T>(), to.wrapping_add(col * pitch + row));
                 let mut square = [S::zero(); MAX_LANES];
                 for (i, vector) in square[..S::LANES].iter_mut().enumerate() {
                     let source = source.wrapping_add(i.wrapping_mul(from.pitch));
@@ -107,7 +97,7 @@ unsafe fn transpose<S: Simd, T: Element>(from: Matrix, to: *mut f32, pitch: usiz
                 let cols = S::LANES.min(from.cols - col);
                 let mut square = [S::zero(); MAX_LANES];
                 for (i, vector) in square[..S::LANES].iter_mut().enumerate() {
-                    *vector = S::load_first(T::DTYPE, address(&from, row + i.min(rows - 1), col), cols);
+                    *vector = S::load_first(T::DTYPE, from.address(row + i.min(rows - 1), col), cols);
                 }
                 S::transpose(&mut square);
                 for (i, vector) in square[..cols].iter().enumerate() {

@@ -2,13 +2,14 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use coc_core::{DType, Element, Matrix};
-
-use super::{Method, PAD, Product, stream_fetch_distance};
-use crate::compute::block::{Block, address, pieces};
+use super::method::{BlockGemm, Method, PAD, stream_fetch_distance};
+use crate::compute::block::{Rect, pieces};
+use crate::compute::float_matrix::FloatMatrix;
 use crate::compute::isa::Isa;
-use crate::compute::scratch::Scratch;
-use crate::compute::simd::{LINE, MAX_LANES, Routine, Simd, prefetch};
+use crate::compute::scratch::ThreadScratch;
+use crate::compute::simd::{
+    FloatElement, LINE, MAX_LANES, Routine, Simd, prefetch, widens_in_pairs, with_element,
+};
 
 pub const METHOD: Method = Method { max_rows: 64, max_cols: 6144, row_unit: 64, col_unit: 24, multiply };
 
@@ -26,51 +27,51 @@ const fn a_pitch(rows: usize) -> usize {
     PAD + if rows <= STREAMING_ROWS { STREAMING_DEPTH } else { DEPTH }
 }
 
-const _: () = assert!(METHOD.max_rows * a_pitch(METHOD.max_rows) <= Scratch::A_LEN);
-const _: () = assert!(STREAMING_ROWS * a_pitch(STREAMING_ROWS) <= Scratch::A_LEN);
-const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + SPARE_COLS) <= Scratch::SUMS_LEN);
+const _: () = assert!(METHOD.max_rows * a_pitch(METHOD.max_rows) <= ThreadScratch::A_LEN);
+const _: () = assert!(STREAMING_ROWS * a_pitch(STREAMING_ROWS) <= ThreadScratch::A_LEN);
+const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + SPARE_COLS) <= ThreadScratch::SUMS_LEN);
 
 /// Each result costs a sum across lanes, which a short K does not repay.
 pub fn suits(isa: Isa, m: usize, k: usize) -> bool {
-    // Where tiles overtake dots, which they do early on Intel's AVX-512 (measured on Skylake).
-    let most_rows = match (isa.is_intel_avx512(), isa.has_many_registers()) {
+    // With more rows the packed GEMM is faster. That comes early on Intel's AVX-512 (measured on Skylake).
+    let max_rows = match (isa.is_intel_avx512(), isa.has_many_registers()) {
         (true, _) => 20,
         (false, true) => METHOD.max_rows,
         (false, false) => 40,
     };
-    m <= 4 || (m <= most_rows && m * isa.lanes() <= 4 * k)
+    m <= 4 || (m <= max_rows && m * isa.lanes() <= 4 * k)
 }
 
-unsafe fn multiply(isa: Isa, product: &Product, scratch: &mut Scratch) {
-    let Block { rows, cols, .. } = product.block;
+unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
+    let Rect { rows, cols, .. } = gemm.block;
     let (a, sums, sums_pitch) = (scratch.a(), scratch.sums(), cols + SPARE_COLS);
     // SAFETY: the assertions above show that scratch holds the block's rows of `a` and its sums.
     unsafe {
-        for (k, depth) in pieces(product.depth, if rows <= 32 { a_pitch(rows) - PAD } else { DEPTH / 2 }) {
-            product.a_packing(k, depth, a, a_pitch(rows)).widen(isa);
-            isa.run(&mut Dots { a, rows, b: product.b(k, depth, 0, cols), sums, sums_pitch, first: k == 0 });
+        for (k, depth) in pieces(gemm.depth, if rows <= 32 { a_pitch(rows) - PAD } else { DEPTH / 2 }) {
+            gemm.a_packing(k, depth, a, a_pitch(rows)).widen(isa);
+            isa.run(&mut GemvNk { a, rows, b: gemm.b(k, depth, 0, cols), sums, sums_pitch, first: k == 0 });
         }
-        isa.run(&mut product.finish(sums, sums_pitch));
+        isa.run(&mut gemm.finish(sums, sums_pitch));
     }
 }
 
-/// Adds the dot product of each row of `a` with each row of `b` to `sums`. Scratch has room for whole
+/// Adds the dot product of each row of `a` with each row of `b` to `sums`. ThreadScratch has room for whole
 /// register tiles.
 #[derive(Clone, Copy)]
-struct Dots {
+struct GemvNk {
     a: *mut f32,
     rows: usize,
-    b: Matrix,
+    b: FloatMatrix,
     sums: *mut f32,
     sums_pitch: usize,
     /// Whether `sums` holds nothing yet.
     first: bool,
 }
 
-impl Routine for Dots {
+impl Routine for GemvNk {
     #[inline(always)]
     unsafe fn run<S: Simd>(&mut self) {
-        // SAFETY: the caller's promise.
+        // SAFETY: `b` lies in the weight, and `a` and `sums` have room for whole register tiles.
         unsafe {
             self.order_like_b::<S>();
             with_element!(self.b.dtype, T => match (self.rows, S::MANY_REGISTERS) {
@@ -85,25 +86,25 @@ impl Routine for Dots {
     }
 }
 
-impl Dots {
+impl GemvNk {
     /// Pads `a` to whole pairs with zeros, and gives each the order that `load_of_pair` gives to `b`.
     #[inline(always)]
     unsafe fn order_like_b<S: Simd>(self) {
         let (depth, padded) = (self.b.cols, self.b.cols.next_multiple_of(2 * S::LANES));
         for row in 0..self.rows {
             let a = self.a.wrapping_add(row * a_pitch(self.rows));
-            // SAFETY: each depth is a whole number of pairs.
+            // SAFETY: the pitch of `a` has room for `padded`, since the largest depth is whole pairs.
             unsafe {
                 if depth < padded {
                     a.add(depth).write_bytes(0, padded - depth);
                 }
-                if !matches!(self.b.dtype, DType::BF16) {
+                if !widens_in_pairs(self.b.dtype) {
                     continue;
                 }
                 for k in (0..padded).step_by(2 * S::LANES) {
                     let (low, high) = (a.wrapping_add(k), a.wrapping_add(k + S::LANES));
                     let mut pair = [S::load(low), S::load(high)];
-                    // One round more would restore the order, so these undo one.
+                    // This unzips the pair: one zip more than these would restore its order.
                     for _ in 0..S::LANES.ilog2() {
                         pair = pair[0].zip(pair[1]);
                     }
@@ -115,7 +116,7 @@ impl Dots {
     }
 
     #[inline(always)]
-    unsafe fn sweep<S: Simd, T: Element, const ROWS: usize, const COLS: usize>(self) {
+    unsafe fn sweep<S: Simd, T: FloatElement, const ROWS: usize, const COLS: usize>(self) {
         let (b, pair) = (self.b, 2 * S::LANES);
         let (whole, rest) = (b.cols / pair, b.cols % pair);
         let mut ends = [[T::default(); 2 * MAX_LANES]; COLS];
@@ -133,8 +134,8 @@ impl Dots {
         for col in (0..groups).map(|group| group * group_step) {
             let mut weights = [b.ptr.cast_const().cast::<T>(); COLS];
             for (i, weight) in weights.iter_mut().enumerate() {
-                // Past the last row, that row stands in, and its sums land in the spare columns.
-                *weight = address(&b, (col + i * col_step).min(b.rows - 1), 0).cast();
+                // Rows past the end repeat the last one, and their sums land in the spare columns.
+                *weight = b.address((col + i * col_step).min(b.rows - 1), 0).cast();
             }
             let mut padded_ends = weights;
             if rest > 0 {
@@ -162,13 +163,8 @@ impl Dots {
                         }
                         ahead = ahead.wrapping_add(fetch_step);
                         step(&mut totals, a.wrapping_add(k), weights, k, 0);
-                        step(
-                            if ROWS == 1 { &mut second } else { &mut totals },
-                            a.wrapping_add(k),
-                            weights,
-                            k,
-                            1,
-                        );
+                        let later = if ROWS == 1 { &mut second } else { &mut totals };
+                        step(later, a.wrapping_add(k), weights, k, 1);
                     }
                     if ROWS == 1 {
                         for i in 0..COLS {
@@ -217,7 +213,7 @@ impl Dots {
 
 /// Adds the products of vector `which` of the pair at `a` and the pairs at `k`.
 #[inline(always)]
-unsafe fn step<S: Simd, T: Element, const ROWS: usize, const COLS: usize>(
+unsafe fn step<S: Simd, T: FloatElement, const ROWS: usize, const COLS: usize>(
     totals: &mut [[S; COLS]; ROWS],
     a: *const f32,
     weights: [*const T; COLS],
@@ -228,7 +224,7 @@ unsafe fn step<S: Simd, T: Element, const ROWS: usize, const COLS: usize>(
         // There are no registers to keep a pair from one step to the next, so it must be read again.
         compiler_fence(Ordering::SeqCst);
     }
-    // SAFETY: as for `Dots::sweep`.
+    // SAFETY: each weight has a whole pair at `k`, and so has each of the `ROWS` rows of `a`.
     unsafe {
         let mut widened = [S::zero(); COLS];
         for col in 0..COLS {

@@ -1,0 +1,96 @@
+//! What the GEMM's methods share.
+
+use coc_core::{Float, Gemm, Result, Sum};
+
+use super::pack::Packing;
+use crate::compute::block::Rect;
+use crate::compute::combine::Combine;
+use crate::compute::float_matrix::FloatMatrix;
+use crate::compute::isa::Isa;
+use crate::compute::scratch::ThreadScratch;
+use crate::compute::simd::{Simd, element_size};
+
+/// Added to the pitch of scratch rows, so that they fall into different cache sets.
+pub const PAD: usize = 16;
+
+/// A way to compute one block of the output.
+pub struct Method {
+    /// The largest block that scratch holds.
+    pub max_rows: usize,
+    pub max_cols: usize,
+    /// Blocks start at multiples of these. If the order of addition depends on a block's rows,
+    /// `row_unit` is `max_rows`, so that rows are never cut.
+    pub row_unit: usize,
+    pub col_unit: usize,
+    /// The operands must be valid, and the block no larger than the limits above.
+    pub multiply: unsafe fn(Isa, &BlockGemm, &mut ThreadScratch),
+}
+
+/// The GEMM for one block of one output, over all of K.
+#[derive(Clone, Copy)]
+pub struct BlockGemm<'a> {
+    pub whole: &'a Gemm,
+    pub block: Rect,
+    pub depth: usize,
+    pub a: FloatMatrix,
+    pub b: FloatMatrix,
+    /// It covers the whole output, and has no sums to read yet.
+    epilogue: Combine,
+}
+
+impl<'a> BlockGemm<'a> {
+    /// All of the batch's first output. Fails if an operand is no float.
+    #[inline]
+    pub fn new(whole: &'a Gemm) -> Result<Self> {
+        let (a, b) = (FloatMatrix::new(whole.a)?, FloatMatrix::new(whole.b)?);
+        let epilogue = Combine::new(&Sum::convert(whole.out, whole.epilogue, whole.out))?;
+        let (rows, depth, cols) = whole.extents();
+        Ok(Self { whole, block: Rect { row: 0, rows, col: 0, cols }, depth, a, b, epilogue })
+    }
+
+    /// `block` of the output that comes `index` later in the batch.
+    #[inline]
+    pub fn part(&self, index: usize, block: Rect) -> Self {
+        let batch = self.whole.batch;
+        let (a, b) = (self.a.offset(index * batch.a_stride), self.b.offset(index * batch.b_stride));
+        let out = self.epilogue.out.offset(index * batch.out_stride);
+        Self { block, a, b, epilogue: Combine { out, ..self.epilogue }, ..*self }
+    }
+
+    /// The copy of the block's rows of `a`, for a range of K, to rows of scratch.
+    #[inline]
+    pub fn a_packing(&self, k: usize, depth: usize, to: *mut f32, pitch: usize) -> Packing {
+        let transpose = self.whole.a_transposed;
+        let from = Rect { col: k, cols: depth, ..self.block }.transposed_if(transpose).of(self.a);
+        Packing { from, k_along_rows: !transpose, transpose, to, pitch }
+    }
+
+    /// Some of the block's columns of `b`, for a range of K, as they are stored.
+    #[inline]
+    pub fn b(&self, k: usize, depth: usize, col: usize, cols: usize) -> FloatMatrix {
+        let block = Rect { row: k, rows: depth, col: self.block.col + col, cols };
+        block.transposed_if(self.whole.b_transposed).of(self.b)
+    }
+
+    /// The step that turns the block's finished sums into its output.
+    #[inline]
+    pub fn finish(&self, sums: *mut f32, pitch: usize) -> Combine {
+        let part = self.epilogue.within(self.block);
+        let first = FloatMatrix { ptr: sums.cast(), dtype: Float::F32, pitch, ..part.out };
+        let addend = if self.whole.accumulate { Some(part.out) } else { part.addend };
+        Combine { first, scale: self.whole.scale, addend, ..part }
+    }
+}
+
+/// How many bytes ahead to request `weight` when it is read row after row, unless gaps break that stream.
+#[inline(always)]
+pub fn stream_fetch_distance<S: Simd>(weight: &FloatMatrix) -> Option<usize> {
+    const NEAR: usize = 512;
+    const FAR: usize = 4096;
+    let (packed, long_rows) = (weight.pitch == weight.cols, weight.row_bytes() >= FAR);
+    // The longer distance measured faster only with AVX-512, on long rows of 16-bit elements.
+    if S::LANES == 16 && element_size(weight.dtype) == 2 && packed && long_rows {
+        return Some(FAR);
+    }
+    (packed || long_rows).then_some(NEAR)
+}
