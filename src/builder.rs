@@ -9,6 +9,7 @@ use coc_core::{Link, Settings};
 
 use crate::context::{Accounts, Mode};
 use crate::domain::{DEFAULT_TIMEOUT, Placement};
+use crate::flops::FlopCounter;
 use crate::mock::rank::MockRank;
 use crate::tuning::{Machine, Tuned};
 use crate::{Backend, Context, Domain, Error, Reduction, Result};
@@ -123,15 +124,15 @@ impl ContextBuilder {
     /// Meets the other ranks and opens the backend. It returns once all have joined.
     pub fn join(self, domain: Domain) -> Result<Context> {
         let rank = domain.rank();
-        let joined = self.check().and_then(|()| self.open(&self.meet(domain)?));
+        let joined = self.check().and_then(|()| self.open(&self.meet(domain)?, &Arc::default()));
         joined.map_err(|error| error.context(format_args!("rank {rank} could not join")))
     }
 
     /// A context for the work that `rank` does alone, with its share of the host's cores.
-    pub(crate) fn join_alone(&self, rank: usize, size: usize) -> Result<Context> {
+    pub(crate) fn join_alone(&self, rank: usize, size: usize, flops: &Arc<FlopCounter>) -> Result<Context> {
         let met = self.meet(Domain::threads(1)?.remove(0))?;
         let placement = met.placement.with_display_rank(rank, size);
-        Ok(self.open(&Connected { placement, ..met })?.with_display_rank(rank))
+        Ok(self.open(&Connected { placement, ..met }, flops)?.with_display_rank(rank))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -153,7 +154,11 @@ impl ContextBuilder {
         Ok(Connected { link, placement, mock })
     }
 
-    pub(crate) fn open(&self, Connected { link, placement, mock }: &Connected) -> Result<Context> {
+    pub(crate) fn open(
+        &self,
+        Connected { link, placement, mock }: &Connected,
+        flops: &Arc<FlopCounter>,
+    ) -> Result<Context> {
         let settings = Settings {
             device: self.device,
             local_rank: placement.local_rank,
@@ -174,7 +179,7 @@ impl ContextBuilder {
                 exit_on_lost_work: self.exit_on_lost_work,
                 passed_over: opened.passed_over,
             };
-            Ok(Context::new(link.clone(), opened.backend, mode, mock.clone(), Accounts::default()))
+            Ok(Context::new(link.clone(), opened.backend, mode, mock.clone(), Accounts::with_flops(flops)))
         });
         joined.inspect_err(|error| link.close(error))
     }

@@ -1,34 +1,73 @@
-//! A rank whose backend follows the tensors of its first call, for front doors with no set-up call.
+//! A context whose backend follows the tensors of its first call, for front doors with no set-up call.
 
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use crate::builder::Connected;
-use crate::{Backend, Context, ContextBuilder, Device, Domain, Error, ErrorKind, Op, Result};
+use crate::flops::FlopCounter;
+use crate::{Backend, Context, ContextBuilder, Device, Domain, Error, ErrorKind, Flops, Op, Result};
 
-/// Meets its peers when asked to or at its first collective call, and opens its backend at the first
-/// one that has tensors. Until then the ranks tell each other how each call went, so that none pairs
-/// with a later one.
+/// Connects to its peers when asked to or at its first collective call, and opens its backend at the first
+/// one that has tensors.
 pub struct Deferred {
     rank: usize,
     size: usize,
     builder: ContextBuilder,
-    /// Its lock is the right to go from one stage to the next.
+    /// Its lock lets one thread at a time connect, open the backend, or make a call without one.
     domain: Mutex<Option<Domain>>,
-    shared: OnceLock<Result<Context>>,
-    /// For a `pure_matmul` that comes first: the peers need not make it, so it cannot wait for them.
-    alone: OnceLock<Context>,
-    met: OnceLock<Result<Connected>>,
+    opened: OnceLock<Result<Context>>,
+    /// A context of one rank, for a `pure_matmul` that comes first. The peers need not make that call, so it
+    /// cannot wait for them to open the domain's backend.
+    local: Mutex<Option<Context>>,
+    keeps_local: AtomicBool,
+    connected: OnceLock<Result<Connected>>,
     aborted: OnceLock<Error>,
+    /// Both contexts count in it.
+    flops: Arc<FlopCounter>,
 }
 
-/// What a rank does with a call while it has no backend.
-enum Turn<'a> {
+/// A collective call of a rank that has no backend yet. The ranks compare these, as contexts compare signatures.
+#[derive(PartialEq, Serialize, Deserialize)]
+enum EarlyCall {
     Open(Backend),
     Barrier,
-    Refuse(Op, &'a Error),
+    Refused(Op, String),
 }
 
-const REFUSED: &str = "refused its";
+impl fmt::Display for EarlyCall {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Open(backend) => write!(f, "has tensors for the {backend} backend"),
+            Self::Barrier => f.write_str("is in a barrier"),
+            Self::Refused(op, reason) => write!(f, "refused its {op}: {reason}"),
+        }
+    }
+}
+
+impl EarlyCall {
+    /// Collective: succeeds if all ranks make this call or all refuse theirs, and otherwise closes the domain.
+    fn compare(&self, Connected { link, .. }: &Connected) -> Result<()> {
+        let all = coc_core::all_gather(&**link, self)?;
+        let is_refused = |call: &Self| matches!(call, Self::Refused(..));
+        let cause = match (all.iter().position(is_refused), all.iter().position(|call| *call != all[0])) {
+            (Some(rank), _) if !all.iter().all(is_refused) => {
+                Error::new(ErrorKind::PeerFailed, format!("rank {rank} {}", all[rank]))
+                    .with_rank_at_fault(rank)
+            }
+            (None, Some(rank)) => {
+                Error::new(ErrorKind::Mismatch, format!("rank 0 {}, but rank {rank} {}", all[0], all[rank]))
+            }
+            _ => return Ok(()),
+        };
+        link.close(&cause);
+        Err(cause)
+    }
+}
 
 impl Deferred {
     /// Contacts nobody yet. The builder's backend and device are not used. The ranks' weights may
@@ -37,118 +76,139 @@ impl Deferred {
         builder.check()?;
         builder.any_layout = true;
         let (rank, size, domain) = (domain.rank(), domain.size(), Mutex::new(Some(domain)));
-        let (shared, alone, met, aborted) = Default::default();
-        Ok(Self { rank, size, builder, domain, shared, alone, met, aborted })
+        let (opened, local, keeps_local, connected, aborted, flops) = Default::default();
+        Ok(Self { rank, size, builder, domain, opened, local, keeps_local, connected, aborted, flops })
     }
 
-    /// This rank.
-    pub fn rank(&self) -> usize {
-        self.rank
-    }
-
-    /// The number of ranks.
-    pub fn size(&self) -> usize {
-        self.size
-    }
-
-    /// Collective: meets the peers, so that their death is noticed from now on.
-    pub fn meet(&self) -> Result<()> {
-        self.in_turn(|_| Ok(()))
+    /// Collective: connects to the peers, so that their death is noticed from now on.
+    pub fn connect(&self) -> Result<()> {
+        self.with_connection(|_| Ok(()))
     }
 
     /// The context on which to call `op` with tensors on `device`. Once there is one, it is left to
     /// refuse tensors on another device.
-    pub fn context(&self, op: Op, device: Device) -> Result<&Context> {
-        match (op, self.alone.get(), self.shared.get()) {
-            (Op::PureMatmul, Some(alone), shared) if shared.is_none() || alone.device() == device => {
-                let note = |error: &Error| self.contexts().for_each(|context| context.note_returned(error));
-                self.check_open().inspect_err(note).map(|()| alone)
-            }
-            (_, _, Some(shared)) => shared.as_ref().map_err(Error::clone),
-            (Op::PureMatmul, ..) => {
+    pub fn context(&self, op: Op, device: Device) -> Result<Cow<'_, Context>> {
+        let opened = self.opened.get();
+        let local = if op == Op::PureMatmul { self.local.lock().clone() } else { None };
+        if let Some(local) = local.filter(|local| opened.is_none() || local.device() == device) {
+            let note = |error: &Error| self.contexts().for_each(|context| context.note_returned(error));
+            return self.check_open().inspect_err(note).map(|()| Cow::Owned(local));
+        }
+        match opened {
+            Some(opened) => opened.as_ref().map(Cow::Borrowed).map_err(Error::clone),
+            None if op == Op::PureMatmul => {
                 self.check_open()?;
-                let alone = self.on(device).0.join_alone(self.rank, self.size)?;
-                Ok(self.alone.get_or_init(|| alone))
+                let local = self.builder_for(device).0.join_alone(self.rank, self.size, &self.flops)?;
+                Ok(Cow::Owned(self.local.lock().get_or_insert(local).clone()))
             }
-            _ => self.open(device),
+            None => self.open(device).map(Cow::Borrowed),
         }
     }
 
     /// Collective: opens the backend for `device`, unless one is open.
     pub fn open(&self, device: Device) -> Result<&Context> {
-        let (builder, backend) = self.on(device);
-        let open = |met: &Connected| {
-            self.take_turn(met, &Turn::Open(backend))?;
-            builder.open(met)
-        };
-        let opened = self.in_turn(|met| Ok(self.shared.get_or_init(|| self.joining(open(met)))))?;
-        opened.as_ref().map_err(Error::clone)
+        let (builder, backend) = self.builder_for(device);
+        let opened = self.with_connection(|connected| {
+            Ok(self.opened.get_or_init(|| {
+                let agreed = EarlyCall::Open(backend).compare(connected);
+                self.joining(agreed.and_then(|()| builder.open(connected, &self.flops)))
+            }))
+        })?;
+        let context = opened.as_ref().map_err(Error::clone)?;
+        // A local context whose work has failed stays, so that a later call reports the failure.
+        let local = self.local.lock().clone().filter(|local| local.device() == context.device());
+        if !self.keeps_local.load(Ordering::Relaxed) && local.as_ref().is_some_and(Context::is_disposable) {
+            self.local.lock().take();
+        }
+        Ok(context)
     }
 
-    /// The contexts that calls have run on.
-    pub fn contexts(&self) -> impl Iterator<Item = &Context> {
-        self.shared.get().into_iter().flatten().chain(self.alone.get())
+    /// Keeps `pure_matmul` on the context that it has run on so far, which holds a reservation or a tuned plan.
+    /// Otherwise the domain's context takes over when it opens on the same device.
+    pub fn keep_local_context(&self) {
+        self.keeps_local.store(true, Ordering::Relaxed);
+    }
+
+    /// The backend, once a call has chosen it.
+    pub fn backend(&self) -> Option<Backend> {
+        self.contexts().next().map(|context| context.backend())
+    }
+
+    /// As [`Context::flops`].
+    pub fn flops(&self) -> Flops {
+        self.flops.read()
+    }
+
+    /// As [`Context::reset_flops`].
+    pub fn reset_flops(&self) -> Flops {
+        self.flops.take()
     }
 
     /// As [`Context::barrier`].
     pub fn barrier(&self) -> Result<()> {
-        self.alone.get().map_or(Ok(()), Context::synchronize)?;
-        self.unless_open(&Turn::Barrier)?.map_or(Ok(()), Context::barrier)
+        let local = self.local.lock().clone();
+        local.map_or(Ok(()), |local| local.synchronize())?;
+        self.context_or_compare(&EarlyCall::Barrier)?.map_or(Ok(()), Context::barrier)
     }
 
     /// As [`Context::refuse`].
     pub fn refuse(&self, op: Op, reason: Error) -> Error {
-        let context = match op {
-            Op::PureMatmul => Ok(self.shared.get().and_then(|shared| shared.as_ref().ok())),
-            _ => self.unless_open(&Turn::Refuse(op, &reason)),
+        let context = if op == Op::PureMatmul {
+            self.opened.get().and_then(|opened| opened.as_ref().ok())
+        } else {
+            // If the comparison fails, this rank's own fault is still the error to return.
+            self.context_or_compare(&EarlyCall::Refused(op, reason.to_string())).unwrap_or(None)
         };
         match context {
-            Ok(Some(context)) => context.refuse(op, reason),
-            // Whatever became of the peers, this rank's own fault is the one to tell it.
-            Ok(None) | Err(_) => reason.context(format_args!("{op} on rank {}", self.rank)),
+            Some(context) => context.refuse(op, reason),
+            None => reason.context(format_args!("{op} on rank {}", self.rank)),
         }
     }
 
     /// As [`Context::synchronize`].
     pub fn synchronize(&self) -> Result<()> {
-        self.contexts().try_for_each(Context::synchronize)?;
+        self.contexts().try_for_each(|context| context.synchronize())?;
         self.check_open()
     }
 
     /// Leaves the domain once the queued work has ended. Fails if work was lost, and no call has said so.
     pub fn close(self) -> Result<()> {
-        self.contexts().map(Context::finish).fold(Ok(()), Result::and)
+        self.contexts().map(|context| context.finish()).fold(Ok(()), Result::and)
     }
 
     /// As [`Context::status`].
     pub fn status(&self) -> Result<()> {
-        self.contexts().try_for_each(Context::status)?;
-        if let Some(Ok(met)) = self.met.get() {
-            met.link.failure();
+        self.contexts().try_for_each(|context| context.status())?;
+        if let Some(Ok(connected)) = self.connected.get() {
+            connected.link.failure();
         }
         self.check_open()
     }
 
     /// Whether the domain is known to be closed. Unlike `status`, it does not count as reporting the cause.
     pub fn has_failed(&self) -> bool {
-        self.check_open().is_err() || matches!(self.shared.get(), Some(Err(_)))
+        self.check_open().is_err() || matches!(self.opened.get(), Some(Err(_)))
     }
 
     /// As [`Context::abort`].
     pub fn abort(&self, reason: &str) {
         self.contexts().for_each(|context| context.abort(reason));
-        let cause =
-            Error::new(ErrorKind::Aborted, format!("aborted: {reason}")).with_rank_at_fault(self.rank);
-        let _ = self.aborted.set(cause);
+        let cause = Error::new(ErrorKind::Aborted, format!("aborted: {reason}"));
+        let _ = self.aborted.set(cause.with_rank_at_fault(self.rank));
         let _ = self.check_open();
     }
 
-    /// It also passes on an abort that came while the ranks were meeting.
+    fn contexts(&self) -> impl Iterator<Item = Context> {
+        let local = self.local.lock().clone();
+        self.opened.get().into_iter().flatten().cloned().chain(local)
+    }
+
+    /// Fails if the domain is closed. It also tells the peers of an abort that came while the ranks were connecting.
     fn check_open(&self) -> Result<()> {
-        let failure = match self.met.get() {
-            Some(Ok(met)) => {
-                self.aborted.get().inspect(|cause| met.link.close(cause));
-                met.link.known_failure()
+        let failure = match self.connected.get() {
+            Some(Ok(connected)) => {
+                self.aborted.get().inspect(|cause| connected.link.close(cause));
+                connected.link.known_failure()
             }
             Some(Err(error)) => Some(error.clone()),
             None => self.aborted.get().cloned(),
@@ -156,7 +216,7 @@ impl Deferred {
         failure.map_or(Ok(()), |cause| Err(cause.context("the domain is closed")))
     }
 
-    fn on(&self, device: Device) -> (ContextBuilder, Backend) {
+    fn builder_for(&self, device: Device) -> (ContextBuilder, Backend) {
         let builder = self.builder.clone();
         let (builder, backend) = match device {
             Device::Cuda(ordinal) => (builder.device(ordinal), Backend::Cuda),
@@ -170,48 +230,26 @@ impl Deferred {
         result.map_err(|error| error.context(format_args!("rank {} could not join", self.rank)))
     }
 
-    /// Runs `body` on one thread at a time, once the ranks have met.
-    fn in_turn<T>(&self, body: impl FnOnce(&Connected) -> Result<T>) -> Result<T> {
-        let mut domain = self.domain.lock().unwrap_or_else(PoisonError::into_inner);
-        let met = self.met.get_or_init(|| {
+    /// Runs `body` on one thread at a time, once the ranks have connected.
+    fn with_connection<T>(&self, body: impl FnOnce(&Connected) -> Result<T>) -> Result<T> {
+        let mut domain = self.domain.lock();
+        let connected = self.connected.get_or_init(|| {
             let domain = domain.take().ok_or_else(|| Error::panicked(self.rank));
             self.joining(domain.and_then(|domain| self.builder.meet(domain)))
         });
-        let met = met.as_ref().map_err(Error::clone)?;
-        self.check_open().and_then(|()| body(met))
+        let connected = connected.as_ref().map_err(Error::clone)?;
+        self.check_open()?;
+        body(connected)
     }
 
-    /// Takes `turn`, unless there is a context to take it on.
-    fn unless_open(&self, turn: &Turn) -> Result<Option<&Context>> {
-        if let Some(Ok(context)) = self.shared.get() {
+    /// The domain's context, for the caller to make `call` on. Without one, it compares `call` with the peers'.
+    fn context_or_compare(&self, call: &EarlyCall) -> Result<Option<&Context>> {
+        if let Some(Ok(context)) = self.opened.get() {
             return Ok(Some(context));
         }
-        self.in_turn(|met| match self.shared.get() {
-            Some(shared) => shared.as_ref().map(Some).map_err(Error::clone),
-            None => self.take_turn(met, turn).map(|()| None),
+        self.with_connection(|connected| match self.opened.get() {
+            Some(opened) => opened.as_ref().map(Some).map_err(Error::clone),
+            None => call.compare(connected).map(|()| None),
         })
-    }
-
-    /// Succeeds if all ranks do the same, and otherwise closes the domain.
-    fn take_turn(&self, Connected { link, .. }: &Connected, turn: &Turn) -> Result<()> {
-        let own = match turn {
-            Turn::Open(backend) => format!("has tensors for the {backend} backend"),
-            Turn::Barrier => "is in a barrier".to_owned(),
-            Turn::Refuse(op, reason) => format!("{REFUSED} {op}: {reason}"),
-        };
-        let all = link.all_gather(own.as_bytes())?;
-        let all: Vec<_> = all.iter().map(|turn| String::from_utf8_lossy(turn)).collect();
-        let refuser = all.iter().position(|turn| turn.starts_with(REFUSED));
-        let cause = match (refuser, all.iter().position(|turn| *turn != all[0])) {
-            (None, None) => return Ok(()),
-            _ if all.iter().all(|turn| turn.starts_with(REFUSED)) => return Ok(()),
-            (Some(rank), _) => Error::new(ErrorKind::PeerFailed, format!("rank {rank} {}", all[rank]))
-                .with_rank_at_fault(rank),
-            (None, Some(rank)) => {
-                Error::new(ErrorKind::Mismatch, format!("rank 0 {}, but rank {rank} {}", all[0], all[rank]))
-            }
-        };
-        link.close(&cause);
-        Err(cause)
     }
 }

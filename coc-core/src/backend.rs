@@ -137,6 +137,11 @@ pub trait Backend: Send + Sync {
         Ok(false)
     }
 
+    /// Whether a graph into which a call was captured may still be replayed.
+    fn has_live_graphs(&self) -> bool {
+        false
+    }
+
     /// Copies between a host matrix and a device matrix of the same shape, neither empty, after
     /// the work already queued. Host memory is not touched once this returns, even on failure.
     /// `owner` is the device matrix's, if that is an owned tensor.

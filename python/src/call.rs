@@ -287,7 +287,7 @@ fn try_call<'py, A: Send, T: Send>(
             // Capturing is the program's choice, under PyTorch's own rules for a graph's tensors.
             unsafe { context.on_stream(stream) }
         });
-        let context = on_stream.as_ref().unwrap_or(context);
+        let context = on_stream.as_ref().unwrap_or(&context);
         let result = with_views(context, op, list, |reads, writes| run(context, arguments, reads, writes));
         let ended = if must_end { context.synchronize() } else { Ok(()) };
         Ok((result, ended))

@@ -96,6 +96,9 @@ fn prepare<'py, T: Send>(
     run: impl FnOnce(&Context, Op, Option<Grid2d>, &Linear, usize) -> Result<T> + Send,
 ) -> PyResult<T> {
     let (named, op) = reserved(op);
+    if op == Op::PureMatmul {
+        rank.deferred()?.keep_local_context();
+    }
     let translate = |operands: &mut Operands<'py>| {
         let linear = linear.translate(operands, named?, None)?;
         if linear.grid.is_some() && op != Op::AllGatherMatmulReduceScatter {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use coc_ops::__private::Deferred;
-use coc_ops::{Context, ContextBuilder, Device, Domain, Error, ErrorKind, Op};
+use coc_ops::{Backend, Context, ContextBuilder, Device, Domain, Error, ErrorKind, Op};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -91,11 +91,12 @@ impl Rank {
         options: &Options,
         board: Option<Arc<Board>>,
     ) -> PyResult<Self> {
-        let deferred = domain.and_then(|domain| Deferred::new(options.builder.clone(), domain));
-        let deferred = deferred.map_err(exception)?;
+        let domain = domain.map_err(exception)?;
+        let (rank, size) = (domain.rank(), domain.size());
+        let deferred = Deferred::new(options.builder.clone(), domain).map_err(exception)?;
         Ok(Self {
-            rank: deferred.rank(),
-            size: deferred.size(),
+            rank,
+            size,
             device: options.device,
             deferred: Mutex::new(Some(Arc::new(deferred))),
             board,
@@ -158,12 +159,12 @@ impl Rank {
     /// Meets the other ranks now, and opens the backend if a device was named.
     fn join(&self, py: Python<'_>) -> PyResult<()> {
         let deferred = self.deferred()?;
-        wait(py, || self.device.map_or_else(|| deferred.meet(), |device| deferred.open(device).map(drop)))
+        wait(py, || self.device.map_or_else(|| deferred.connect(), |device| deferred.open(device).map(drop)))
     }
 
     #[getter]
     fn backend(&self) -> PyResult<Option<&'static str>> {
-        Ok(self.deferred()?.contexts().next().map(|context| context.backend().name()))
+        Ok(self.deferred()?.backend().map(Backend::name))
     }
 
     #[getter]
@@ -173,11 +174,9 @@ impl Rank {
 
     fn flops(&self, op: Option<&str>, reset: bool) -> PyResult<u64> {
         let op: Option<Op> = op.map(str::parse).transpose().map_err(exception)?;
-        let of = |context: &Context| {
-            let flops = if reset { context.reset_flops() } else { context.flops() };
-            op.map_or(flops.total(), |op| flops.of(op))
-        };
-        Ok(self.deferred()?.contexts().map(of).fold(0, u64::wrapping_add))
+        let deferred = self.deferred()?;
+        let flops = if reset { deferred.reset_flops() } else { deferred.flops() };
+        Ok(op.map_or(flops.total(), |op| flops.of(op)))
     }
 
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {

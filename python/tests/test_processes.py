@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import coc_ops
 import numpy as np
@@ -44,6 +45,29 @@ def without_torch(rank):
 
 def test_numpy_works_without_torch():
     ranks.run(without_torch, 2)
+
+
+def compute_threads():
+    """Waits until every worker has started, since a thread sets its own name."""
+    time.sleep(1)
+    return sum(name.read_text().startswith("coc-compute") for name in Path("/proc/self/task").glob("*/comm"))
+
+
+def local_call_first(_, reserves):
+    ctx, operands = coc_ops.Context.from_env(threads=3), (ones(2, 4), ones(4, 3), ones(2, 3))
+    if reserves:
+        ctx.reserve("pure_matmul", operands[1], 2, weight_layout="kn")
+    ctx.pure_matmul(*operands)
+    one_pool = compute_threads()
+    ctx.matmul_all_reduce(*operands)
+    assert (ctx.pure_matmul(*operands) == 4).all()
+    assert compute_threads() == one_pool * (2 if reserves else 1) > 0
+    assert (ctx.flops("pure_matmul"), ctx.flops()) == (96, 144)
+
+
+@pytest.mark.parametrize("reserves", [False, True])
+def test_a_first_pure_matmul_leaves_no_second_thread_pool_unless_it_was_reserved(reserves):
+    ranks.run(local_call_first, 2, reserves)
 
 
 def imports(_):

@@ -84,6 +84,12 @@ pub(crate) struct Accounts {
     reported: Arc<Reported>,
 }
 
+impl Accounts {
+    pub fn with_flops(flops: &Arc<FlopCounter>) -> Self {
+        Self { flops: flops.clone(), reported: Arc::default() }
+    }
+}
+
 /// Fields drop in order: plans, then the backend, and then the link.
 struct Shared {
     state: Mutex<State>,
@@ -256,6 +262,12 @@ impl Context {
             .lost_work()
             .filter(|_| !is_reported)
             .map_or(Ok(()), |cause| Err(self.with_op_and_rank("close", cause)))
+    }
+
+    /// Waits for the queued work, and tells whether dropping the context would lose nothing: no failure that
+    /// is yet to be reported, and no memory that a captured graph uses.
+    pub(crate) fn is_disposable(&self) -> bool {
+        self.lock().is_ok_and(|_held| self.shared.drain().is_ok() && !self.shared.backend.has_live_graphs())
     }
 
     /// Fails if the domain is closed, a peer has died or the device reports a fault. It waits for no

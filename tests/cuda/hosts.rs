@@ -35,7 +35,7 @@ fn two_hosts(builder: ContextBuilder, rank_main: impl Fn(&Context) + Sync) {
         let meet_apart = || {
             // SAFETY: it changes only this thread's namespace.
             assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNET) }, 0);
-            deferred.meet().unwrap();
+            deferred.connect().unwrap();
         };
         thread::scope(|scope| scope.spawn(meet_apart).join().unwrap());
         rank_main(deferred.open(Device::Cuda(rank)).unwrap());

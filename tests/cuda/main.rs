@@ -6,6 +6,7 @@ mod backlogs;
 mod communicators;
 mod comparison;
 mod contexts;
+mod deferred;
 mod faults;
 mod gpu_check;
 mod graphs;

@@ -89,6 +89,10 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
         self.shared.with_current(|| unsafe { self.shared.pool.runtime.is_capturing(stream) })
     }
 
+    fn has_live_graphs(&self) -> bool {
+        lock(&self.rank.device.resources).has_live_graphs()
+    }
+
     unsafe fn transfer(
         &self,
         from: Matrix,

@@ -58,6 +58,10 @@ impl<R: Runtime> Resources<R> {
         self.graphs.retain(|graph| graph.lifetime.strong_count() > 0);
     }
 
+    pub fn has_live_graphs(&self) -> bool {
+        self.graphs.iter().any(|graph| graph.lifetime.strong_count() > 0)
+    }
+
     fn graph_index(&mut self, lifetime: Weak<()>) -> usize {
         self.graphs.iter().rposition(|graph| graph.lifetime.ptr_eq(&lifetime)).unwrap_or_else(|| {
             self.graphs.push(GraphMemory { lifetime, memory: HashMap::new() });
