@@ -60,7 +60,7 @@ impl Communicator {
             Ok(HcclHandle { comm, items: Vec::with_capacity(2 * size as usize) })
         })?;
         let handle = started.wait(link)?;
-        // This is a barrier. `connect` keeps other domains from issuing, so it must not wait for a rank that still forms.
+        // A barrier, since `connect` keeps other domains from issuing and must not wait for a rank that is here.
         link.all_gather(&[]).map(|_| handle)
     }
 
@@ -100,7 +100,7 @@ impl Communicator {
             let Matrix { ptr, dtype, rows, cols, .. } = buffers.resolve(region);
             (ptr.cast(), (rows * cols) as u64, vendor_types(dtype).1)
         };
-        // SAFETY: the caller keeps the regions and the stream valid. They are packed, and have the sizes that HCCL expects.
+        // SAFETY: the regions and the stream are valid, and a schedule's regions are packed and of HCCL's sizes.
         let queued = unsafe {
             match collective {
                 &Collective::AllReduce { send, receive, .. } => {

@@ -150,13 +150,8 @@ impl<'a, 'q> Launcher<'a, 'q> {
     }
 
     pub fn fill(&mut self, to: View, value: f32) -> Result<()> {
-        let value = self.npu.libraries.aclnn.scalar(value).checked()?;
-        run_aclnn!(
-            self,
-            [to],
-            aclnnInplaceFillScalarGetWorkspaceSize(to, value.raw()),
-            aclnnInplaceFillScalar
-        )
+        let x = self.npu.libraries.aclnn.scalar(value).checked()?;
+        run_aclnn!(self, [to], aclnnInplaceFillScalarGetWorkspaceSize(to, x.raw()), aclnnInplaceFillScalar)
     }
 
     /// Zeroes each element whose column exceeds its row by more than `diagonal`.
@@ -215,7 +210,7 @@ impl<'a, 'q> Launcher<'a, 'q> {
         let (mut bytes, mut executor) = (0, ptr::null_mut());
         plan(aclnn, handles, &mut bytes, &mut executor).checked()?;
         let workspace = free_scratch(self.scope, self.used, bytes as usize)?;
-        // SAFETY: the views are valid, as `new` requires, the scope keeps the scratch, and the new executor is used once.
+        // SAFETY: the views are valid, the scope keeps the scratch, and the executor is new and used once.
         unsafe { run(aclnn, workspace.cast(), bytes, executor, self.scope.stream().as_raw()) }.checked()
     }
 }

@@ -89,8 +89,8 @@ unsafe impl Vendor for Ascend {
     type Runtime = Npu;
     type Fused = LcocPlan;
 
-    /// Overlap is left to lcoc and to the tuner. An overlapped schedule's pieces travel one link at a time, while HCCL's
-    /// own collectives use all links of the mesh at once.
+    /// Overlap is left to lcoc and to the tuner. An overlapped schedule's pieces travel one link at a time,
+    /// while HCCL's own collectives use all links of the mesh at once.
     fn caps(&self) -> BackendCaps {
         BackendCaps {
             native_world: true,

@@ -47,7 +47,7 @@ pub(crate) struct Entries {
 
 // SAFETY: they are addresses of functions in a library that is never closed.
 unsafe impl Send for Entries {}
-// SAFETY: as for `Send`.
+// SAFETY: the addresses are only read.
 unsafe impl Sync for Entries {}
 
 impl Atb {
@@ -173,7 +173,7 @@ pub(crate) struct ContextHandle {
 
 // SAFETY: ATB lets any one thread use a context, and each use takes `&mut Context`.
 unsafe impl Send for ContextHandle {}
-// SAFETY: as for `Send`.
+// SAFETY: a shared handle only keeps the context alive; using it takes `&mut Context`.
 unsafe impl Sync for ContextHandle {}
 
 impl Context {

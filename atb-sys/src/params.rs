@@ -142,7 +142,7 @@ pub struct LinearParallelParam {
 
 // SAFETY: `hccl_comm` is only carried here; `Operation::setup`, which uses it, is unsafe.
 unsafe impl Send for LinearParallelParam {}
-// SAFETY: as for `Send`.
+// SAFETY: a shared parameter only lets other threads copy `hccl_comm`.
 unsafe impl Sync for LinearParallelParam {}
 
 impl LinearParallelParam {

@@ -80,7 +80,7 @@ impl Cuda {
         if self.handles.gpu.props.architecture >= 90 { 32 << 20 } else { 4 << 20 }
     }
 
-    fn config(&self, algorithm: u32, is_overlapped: bool) -> GemmConfig {
+    fn gemm_config(&self, algorithm: u32, is_overlapped: bool) -> GemmConfig {
         let all = self.handles.gpu.props.multiprocessors;
         let multiprocessors = if is_overlapped { all - MULTIPROCESSORS_FOR_NCCL.min(all / 4) } else { 0 };
         GemmConfig { algorithm, multiprocessors, workspace_bytes: self.blas_workspace_bytes() }
@@ -92,7 +92,7 @@ impl Cuda {
     ///
     /// The operands must be valid until the work has ended, here and in the two methods below.
     unsafe fn try_blas(&self, gemm: &Gemm, scope: &mut CallScope<Gpu>) -> Result<bool> {
-        let config = self.config(scope.algorithm(), scope.is_overlapped());
+        let config = self.gemm_config(scope.algorithm(), scope.is_overlapped());
         let workspace = scope.scratch(config.workspace_bytes)?;
         // SAFETY: the operands are valid, the epilogue is one that cuBLASLt takes, and the scope keeps the scratch.
         unsafe { self.gemms.lock().launch(gemm, config, workspace, scope.stream()) }
@@ -100,11 +100,9 @@ impl Cuda {
 
     unsafe fn gemm(&self, gemm: &Gemm, scope: &mut CallScope<Gpu>) -> Result<()> {
         let Gemm { a, out, epilogue, batch, .. } = *gemm;
+        let bias_suits = |bias: Matrix| bias.dtype == out.dtype && a.dtype == out.dtype && batch.count == 1;
         // cuBLASLt's own activations promise nothing about NaN, and its GELU is approximate.
-        let fusable = epilogue.activation == Activation::None
-            && epilogue
-                .bias
-                .is_none_or(|bias| bias.dtype == out.dtype && a.dtype == out.dtype && batch.count == 1);
+        let fusable = epilogue.activation == Activation::None && epilogue.bias.is_none_or(bias_suits);
         // SAFETY: each branch works on the caller's valid operands, or on parts of them.
         unsafe {
             if fusable && self.try_blas(gemm, scope)? {
@@ -126,11 +124,8 @@ impl Cuda {
         let staging = scope.scratch(skipped + 4 * piece * n)?.wrapping_add(skipped);
         for rows in (0..m).step_by(piece).map(|start| start..m.min(start + piece)) {
             let staged = Matrix::packed(staging, DType::F32, rows.len(), n);
-            let a = if gemm.a_transposed {
-                gemm.a.slice_cols(rows.clone())
-            } else {
-                gemm.a.slice_rows(rows.clone())
-            };
+            let slice = if gemm.a_transposed { Matrix::slice_cols } else { Matrix::slice_rows };
+            let a = slice(gemm.a, rows.clone());
             let finish = Sum::convert(staged, gemm.epilogue, gemm.out.slice_rows(rows));
             // SAFETY: these are rows of the caller's valid operands, and the staging is this stream's own.
             unsafe {
@@ -145,7 +140,7 @@ impl Cuda {
     fn preload_kernels(&self, schedules: &[Schedule], scope: &mut CallScope<Gpu>) -> Result<()> {
         let mut gemms = self.gemms.lock();
         for schedule in schedules {
-            let config = self.config(0, schedule.strategy() != Strategy::Unfused);
+            let config = self.gemm_config(0, schedule.strategy() != Strategy::Unfused);
             for step in schedule.steps() {
                 let Action::Kernel(Kernel::Gemm(gemm)) = step.action else { continue };
                 let Gemm { a, out, b_transposed, epilogue, .. } = gemm;

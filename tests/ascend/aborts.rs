@@ -83,7 +83,7 @@ fn an_abort_returns_even_if_the_engines_own_wait_holds_it_up() {
             unsafe { acl(&ctx).aclrtStreamWaitEvent(unknown.as_raw(), record(&ctx, stuck)) }.unwrap();
             let status = during_a_device_wait(&ctx, || {
                 abort(&ctx);
-                // SAFETY: as above.
+                // SAFETY: the stream lives for good.
                 unsafe { acl(&ctx).aclrtStreamAbort(unknown.as_raw()) }.unwrap();
             });
             assert_eq!(status, STREAM_ABORTED);

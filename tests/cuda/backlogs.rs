@@ -11,7 +11,7 @@ use crate::support::{assert_error, cuda, in_own_process, on_engine_stream, ranks
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
-/// Runs `then` once rank 0 has queued 5 s of slow calls of `op`, more than there are milestones. The other
+/// Runs `then` once rank 0 has queued 5 s of slow calls of `op`, more than there are progress events. The other
 /// ranks queue fast ones. It gets the context, one that is split from it, and a tensor that holds 1.
 fn behind_a_backlog(size: usize, op: Op, then: impl Fn(&Context, &Context, &mut Tensor) + Sync) {
     type Pointer = *mut c_void;

@@ -16,12 +16,12 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HEAP_ALLOCATIONS.set(HEAP_ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
+        // SAFETY: the system's allocator has the same rules, which the caller keeps.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the system's allocator has the same rules, which the caller keeps.
         unsafe { System.dealloc(pointer, layout) }
     }
 }

@@ -30,7 +30,7 @@ pub unsafe fn stand_in<F: Copy>(name: &str) -> F {
     // SAFETY: the library has no initialiser with preconditions.
     static DRIVER: LazyLock<Library> =
         LazyLock::new(|| unsafe { Library::new(stand_in_folder().join("libcuda.so.1")) }.unwrap());
-    // SAFETY: the caller's promise.
+    // SAFETY: `F` is the symbol's type.
     *unsafe { DRIVER.get::<F>(name) }.unwrap()
 }
 

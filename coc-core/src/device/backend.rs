@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use super::call::CallScope;
 use super::exit_guard::{ExitGuard, LostWork, Reported};
@@ -90,7 +91,7 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
     }
 
     fn has_live_graphs(&self) -> bool {
-        lock(&self.rank.device.resources).has_live_graphs()
+        self.shared.resources().has_live_graphs()
     }
 
     unsafe fn transfer(
@@ -176,14 +177,14 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
         unsafe { self.shared.call(&[], &[], None, prepare)? };
         // No event orders a graph's replay after this work, so with graphs it must end here.
         if vendor.replay_word().is_some() {
-            self.shared.with_current(|| self.shared.wait_for_completion())
-        } else {
-            Ok(())
+            self.shared.with_current(|| self.shared.wait_for_completion())?;
         }
+        Ok(())
     }
 
     fn mark_awaited(&self) {
-        self.shared.mark_awaited();
+        let calls = self.shared.completion.backlog().end + 1;
+        self.shared.health.awaited_calls.store(calls, Ordering::Relaxed);
     }
 
     fn count_layer_call(&self) {

@@ -212,7 +212,7 @@ impl<'a, R: Runtime> CallScope<'a, R> {
     }
 
     /// Orders this call, which writes `outputs`, after the tensor's other users. The memory is kept until
-    /// this call has ended.
+    /// this call has ended. An owner that is not a block is a `BorrowedWorkspace`, which needs neither.
     pub(super) fn use_tensor(&mut self, owner: &Owner, outputs: &[Matrix]) -> Result<()> {
         if let Some(graph) = self.graph {
             let memory = &mut self.resources.graphs[graph].memory;

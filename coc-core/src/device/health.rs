@@ -32,10 +32,6 @@ impl<V: Vendor> DeviceShared<V> {
         cause
     }
 
-    pub(super) fn mark_awaited(&self) {
-        self.health.awaited_calls.store(self.completion.backlog().end + 1, Ordering::Relaxed);
-    }
-
     pub(super) fn wait_for_completion(&self) -> Result<()> {
         self.wait_with(Backoff::DEFAULT)
     }

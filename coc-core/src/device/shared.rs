@@ -78,7 +78,7 @@ impl<V: Vendor> DeviceShared<V> {
     ) -> Result<()> {
         if owners.iter().flatten().any(|&owner| (&**owner as &dyn Any).is::<BorrowedWorkspace>()) {
             return Err(Error::invalid(
-                "the rows given to a kernel can only be used on that kernel's `CallScope`",
+                "the rows given to a kernel can only be used on that kernel's `Queue`",
             ));
         }
         self.with_current(|| {

@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use coc_core::schedule::{Action, Schedule};
 use coc_core::{Collective, Group};
 
+use super::calls::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
 use super::calls::{CollectiveKind, P2p};
 
 /// Latency alone picks the algorithm for blocks up to this size.
@@ -55,11 +56,9 @@ impl RequiredConnections {
         for step in schedules.iter().flat_map(Schedule::steps) {
             let Action::Collective(collective) = &step.action else { continue };
             let (kind, group, block) = match *collective {
-                Collective::AllGather { group, send, .. } => (CollectiveKind::AllGather, group, send),
-                Collective::ReduceScatter { group, receive, .. } => {
-                    (CollectiveKind::ReduceScatter, group, receive)
-                }
-                Collective::AllReduce { group, send, .. } => (CollectiveKind::AllReduce, group, send),
+                Collective::AllGather { group, send, .. } => (AllGather, group, send),
+                Collective::ReduceScatter { group, receive, .. } => (ReduceScatter, group, receive),
+                Collective::AllReduce { group, send, .. } => (AllReduce, group, send),
                 Collective::SendRecv { ref sends, ref receives } => {
                     required.peers.extend(sends.iter().map(|message| P2p::Send(message.peer)));
                     required.peers.extend(receives.iter().map(|message| P2p::Recv(message.peer)));

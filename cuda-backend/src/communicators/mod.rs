@@ -21,7 +21,8 @@ use parking_lot::Mutex;
 use crate::api::nccl::UniqueId;
 use crate::api::{Nccl, call};
 use crate::gpu::Gpu;
-use calls::{CollectiveCall, CollectiveKind, P2p, P2pCall, enqueue_send_recv};
+use calls::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
+use calls::{CollectiveCall, P2p, P2pCall, enqueue_send_recv};
 use connections::{Connections, RequiredConnections, SMALLEST_CLASS_BYTES, sizes_up_to};
 use handles::{Closing, CommHandles, aborted};
 use helper::{Helper, HelperJob};
@@ -124,15 +125,9 @@ impl Communicators {
     ) -> Result<()> {
         let at = |region| buffers.resolve(region);
         let (kind, group, send, receive) = match *collective {
-            Collective::AllGather { group, send, receive } => {
-                (CollectiveKind::AllGather, group, send, receive)
-            }
-            Collective::ReduceScatter { group, send, receive } => {
-                (CollectiveKind::ReduceScatter, group, send, receive)
-            }
-            Collective::AllReduce { group, send, receive } => {
-                (CollectiveKind::AllReduce, group, send, receive)
-            }
+            Collective::AllGather { group, send, receive } => (AllGather, group, send, receive),
+            Collective::ReduceScatter { group, send, receive } => (ReduceScatter, group, send, receive),
+            Collective::AllReduce { group, send, receive } => (AllReduce, group, send, receive),
             Collective::SendRecv { ref sends, ref receives } => {
                 let sends = sends.iter().map(|sent| P2pCall(P2p::Send(sent.peer), at(sent.region)));
                 let receives = receives.iter().map(|due| P2pCall(P2p::Recv(due.peer), at(due.region)));
@@ -140,10 +135,9 @@ impl Communicators {
                 return unsafe { self.send_recv(sends.chain(receives), stream) };
             }
         };
+        let call = CollectiveCall { kind, group, send: at(send), receive: at(receive) };
         // SAFETY: the matrices are the caller's valid regions.
-        unsafe {
-            self.call_collective(CollectiveCall { kind, group, send: at(send), receive: at(receive) }, stream)
-        }
+        unsafe { self.call_collective(call, stream) }
     }
 
     unsafe fn call_collective(&self, call: CollectiveCall, stream: Stream) -> Result<()> {
@@ -193,12 +187,12 @@ impl Communicators {
                 if self.connections.lock().covers(kind, group, bytes) {
                     continue;
                 }
-                let all = blocks(if kind == CollectiveKind::AllReduce { 1 } else { group.size }, bytes)?;
+                let all = blocks(if kind == AllReduce { 1 } else { group.size }, bytes)?;
                 let own = || all.slice_rows(group.index..group.index + 1);
                 let (send, receive) = match kind {
-                    CollectiveKind::AllGather => (own(), all),
-                    CollectiveKind::ReduceScatter => (all, own()),
-                    CollectiveKind::AllReduce => (all, all),
+                    AllGather => (own(), all),
+                    ReduceScatter => (all, own()),
+                    AllReduce => (all, all),
                 };
                 // SAFETY: both lie in the scratch, whose contents do not matter.
                 unsafe { self.call_collective(CollectiveCall { kind, group, send, receive }, stream)? };
