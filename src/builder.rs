@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coc_core::limits::{MAX_THREADS, MAX_TIMEOUT};
-use coc_core::{Link, Settings};
+use coc_core::{Link, Settings, all_gather};
 
-use crate::context::{Accounts, Mode};
+use crate::context::Mode;
 use crate::domain::{DEFAULT_TIMEOUT, Placement};
 use crate::flops::FlopCounter;
 use crate::mock::rank::MockRank;
@@ -54,6 +54,13 @@ impl Default for ContextBuilder {
             adopt_context: false,
             exit_on_lost_work: true,
         }
+    }
+}
+
+impl Context {
+    /// The default choices, to change and then [`join`](ContextBuilder::join) with.
+    pub fn builder() -> ContextBuilder {
+        ContextBuilder::default()
     }
 }
 
@@ -167,7 +174,7 @@ impl ContextBuilder {
             lcoc_domain: self.lcoc_domain,
             adopt_context: self.adopt_context,
         };
-        let joined = self.agree(link).and_then(|checked| {
+        let joined = self.compare_choices(&**link).and_then(|checked| {
             let opened = self.backend.open(link, &settings)?;
             let machine =
                 Machine { backend: opened.kind, device: opened.backend.device(), threads: settings.threads };
@@ -179,23 +186,22 @@ impl ContextBuilder {
                 exit_on_lost_work: self.exit_on_lost_work,
                 passed_over: opened.passed_over,
             };
-            Ok(Context::new(link.clone(), opened.backend, mode, mock.clone(), Accounts::with_flops(flops)))
+            Ok(Context::new(link.clone(), opened.backend, mode, mock.clone(), flops.clone()))
         });
         joined.inspect_err(|error| link.close(error))
     }
 
     /// Checks the choices that all ranks must share, and returns whether any wants calls checked.
-    fn agree(&self, link: &Arc<dyn Link>) -> Result<bool> {
-        let wishes = format!("backend {} with {} reduction", self.backend, self.reduction);
-        let all = link.all_gather(&[&[u8::from(self.checked)], wishes.as_bytes()].concat())?;
-        let wishes_of = |rank: usize| String::from_utf8_lossy(all[rank].get(1..).unwrap_or_default());
-        if let Some(rank) = (1..all.len()).find(|&rank| wishes_of(rank) != wishes_of(0)) {
-            return Err(Error::setup(format!(
+    fn compare_choices(&self, link: &dyn Link) -> Result<bool> {
+        let own = format!("backend {} with {} reduction", self.backend, self.reduction);
+        let (choices, checked): (Vec<_>, Vec<_>) =
+            all_gather(link, &(own, self.checked))?.into_iter().unzip();
+        match choices.iter().position(|choice| *choice != choices[0]) {
+            Some(rank) => Err(Error::setup(format!(
                 "rank 0 asks for {}, but rank {rank} for {}",
-                wishes_of(0),
-                wishes_of(rank)
-            )));
+                choices[0], choices[rank]
+            ))),
+            None => Ok(checked.contains(&true)),
         }
-        Ok(all.iter().any(|wishes| wishes.first() == Some(&1)))
     }
 }

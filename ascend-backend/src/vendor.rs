@@ -122,11 +122,10 @@ unsafe impl Vendor for Ascend {
         operands: &Operands,
         scope: &mut CallScope<Npu>,
     ) -> Result<()> {
-        let Operands { input, weight, bias, output, gathered, .. } = *operands;
         let stream = scope.stream();
         // SAFETY: the caller keeps the operands valid, the scope keeps the stream, and the device is current.
         unsafe {
-            let run = |launcher: &mut Launcher| plan.run(launcher, [input, weight, bias, output, gathered]);
+            let run = |launcher: &mut Launcher| plan.run(launcher, &operands.matrices);
             self.pending.watch(stream, || self.with_launcher(scope, false, run))
         }
     }
@@ -146,7 +145,7 @@ unsafe impl Vendor for Ascend {
         // lcoc may take the nearest even M, even if it cannot take this one.
         let even = problem.with_rows(problem.extents().0.next_multiple_of(problem.place().size));
         match self.plan_fused(&even)?.filter(|_| role == StreamRole::Main) {
-            Some(plan) => self.dry_run(scope, |launcher| plan.run(launcher, plan.placeholders(false))),
+            Some(plan) => self.dry_run(scope, |launcher| plan.run(launcher, &plan.placeholders(false))),
             None => Ok(()),
         }
     }

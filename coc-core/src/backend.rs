@@ -1,12 +1,14 @@
 //! What a backend offers to a context.
 
-use std::any::Any;
 use std::fmt;
-use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::device::Reported;
-use crate::{Device, Error, Kernel, Link, Matrix, Primitives, Problem, Reduction, Result, Stream};
+use crate::{
+    Device, Direction, Error, Kernel, Link, Matrix, Operands, Owner, Problem, Reduction, Result, Stream,
+};
 
 /// What the caller chose for this rank.
 #[derive(Clone, Debug)]
@@ -38,41 +40,8 @@ pub struct BackendInfo {
     pub stand_in: bool,
 }
 
-/// Memory of a backend. It is freed on drop, unless stuck work may still touch it.
-///
-/// # Safety
-///
-/// `ptr` must always give the same address, which stays valid for the size that was allocated until the drop.
-pub unsafe trait Allocation: Any + Send + Sync {
-    /// The first byte, aligned to at least 64.
-    fn ptr(&self) -> *mut u8;
-}
-
-/// A share in an allocation. Queued work holds one until it has ended.
-pub type Owner = Arc<dyn Allocation>;
-
-/// The owner of the rows that a call shows to the caller's kernel. They are workspace, ordered only
-/// within that call, so a queueing device refuses them in any other.
-pub struct BorrowedWorkspace;
-
-// SAFETY: it stands for no bytes, so its null address is never read.
-unsafe impl Allocation for BorrowedWorkspace {
-    fn ptr(&self) -> *mut u8 {
-        std::ptr::null_mut()
-    }
-}
-
-/// The way of a copy between the host and a backend's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Direction {
-    /// From the host.
-    Upload,
-    /// To the host.
-    Download,
-}
-
 /// How a call's matmul and communication are arranged.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Strategy {
     /// One matmul and one collective, in turn: the baseline.
     Unfused,
@@ -86,34 +55,12 @@ pub enum Strategy {
 }
 
 /// One of the plans that a backend can make for a problem. All ranks make the same choice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PlanConfig {
     /// The arrangement.
     pub strategy: Strategy,
     /// The backend's matmul algorithm or blocking. 0 is its default, and so is an unknown number.
     pub algorithm: u32,
-}
-
-/// The caller's kernel. It gets the device, whose main stream it must use, and some of the M rows with
-/// the matrix that holds them or is to receive them.
-pub type UserKernel<'a> = dyn FnMut(&mut dyn Primitives, Range<usize>, Matrix) -> Result<()> + 'a;
-
-/// The addresses of one call. An operand that the op lacks is an empty matrix.
-pub struct Operands<'a> {
-    /// The input; the output itself for an all-reduce in place.
-    pub input: Matrix,
-    /// The weight, as stored.
-    pub weight: Matrix,
-    /// The bias, as one row.
-    pub bias: Matrix,
-    /// The output.
-    pub output: Matrix,
-    /// v2's second output.
-    pub gathered: Matrix,
-    /// The allocations behind those operands that are owned tensors.
-    pub owners: [Option<&'a Owner>; 5],
-    /// Present for the ops with a caller's kernel.
-    pub visitor: Option<&'a mut UserKernel<'a>>,
 }
 
 /// One rank's device and its communicators.

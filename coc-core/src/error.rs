@@ -90,6 +90,16 @@ impl Error {
         Self::new(ErrorKind::PeerFailed, format!("rank {rank} panicked")).with_rank_at_fault(rank)
     }
 
+    /// Names two ranks with their calls. `hint` ends the sentence.
+    pub fn different_calls(
+        (low, first): (usize, impl fmt::Display),
+        (high, second): (usize, impl fmt::Display),
+        hint: &str,
+    ) -> Self {
+        let calls = format!("rank {low} called {first}, but rank {high} called {second}");
+        Self::new(ErrorKind::Mismatch, format!("the ranks made different calls: {calls}{hint}"))
+    }
+
     /// What the other ranks report when `rank` closes the domain with this cause.
     pub fn as_seen_by_peers_of(self, rank: usize) -> Self {
         match self.kind() {

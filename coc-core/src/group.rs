@@ -50,6 +50,12 @@ impl Grid2d {
         self.inner_dim_is_ag
     }
 
+    /// The fewest equal cells that both axes can divide among their ranks.
+    pub(crate) fn cells(self) -> usize {
+        let mut multiples = (1..=self.rs_dim).map(|times| times * self.ag_dim);
+        multiples.find(|cells| cells.is_multiple_of(self.rs_dim)).unwrap_or(self.ag_dim)
+    }
+
     pub(crate) fn check(self, size: usize) -> Result<()> {
         if self.ag_dim.checked_mul(self.rs_dim) == Some(size) {
             return Ok(());
@@ -106,6 +112,11 @@ impl Group {
     /// The positions of the other members.
     pub fn others(self) -> impl Iterator<Item = usize> {
         (0..self.size).filter(move |&index| index != self.index)
+    }
+
+    /// The positions of the members `distance` further on and `distance` back, round the ring.
+    pub(crate) fn neighbours(self, distance: usize) -> (usize, usize) {
+        ((self.index + distance) % self.size, (self.index + self.size - distance) % self.size)
     }
 
     /// The rows, out of `rows`, of the member at `index`.

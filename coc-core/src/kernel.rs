@@ -2,9 +2,9 @@
 //!
 //! Each is generic over its operands: a schedule holds regions of named buffers, and a device gets
 //! [`Matrix`] addresses. Operands may have any row pitch. A device never gets an empty output, nor
-//! a product whose inner extent is 0. Outputs overlap no input, except where stated.
+//! a GEMM whose inner extent is 0. Outputs overlap no input, except where stated.
 
-use crate::{Activation, Matrix};
+use crate::{Access, Activation, Matrix};
 
 /// One local computation.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -52,14 +52,14 @@ pub struct Gemm<R = Matrix> {
     pub accumulate: bool,
     /// Bias and activation.
     pub epilogue: Epilogue<R>,
-    /// Repeats the product at fixed distances.
+    /// Repeats the GEMM at fixed distances.
     pub batch: Batch,
 }
 
-/// The distances, in elements, between the products of a batch. An input's may be 0.
+/// The distances, in elements, between the GEMMs of a batch. An input's may be 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Batch {
-    /// The number of products, at least 1.
+    /// The number of GEMMs, at least 1.
     pub count: usize,
     /// From one `a` to the next.
     pub a_stride: usize,
@@ -99,7 +99,7 @@ pub struct Softmax<R = Matrix> {
 }
 
 impl Batch {
-    /// A single product.
+    /// A single GEMM.
     pub const ONE: Self = Self { count: 1, a_stride: 0, b_stride: 0, out_stride: 0 };
 }
 
@@ -112,8 +112,15 @@ impl<R> Epilogue<R> {
         self.bias.is_none() && self.activation == Activation::None
     }
 
-    fn map<T>(self, f: impl Fn(R) -> T) -> Epilogue<T> {
-        Epilogue { bias: self.bias.map(f), activation: self.activation }
+    /// Whether it reads any tensor. Each rank has its own, so none can apply it for another.
+    pub(crate) fn has_operands(self) -> bool {
+        let mut any = false;
+        self.map(|_, _| any = true);
+        any
+    }
+
+    fn map<T>(self, mut f: impl FnMut(R, Access) -> T) -> Epilogue<T> {
+        Epilogue { bias: self.bias.map(|bias| f(bias, Access::Read)), activation: self.activation }
     }
 }
 
@@ -135,13 +142,13 @@ impl<R> Gemm<R> {
 }
 
 impl Gemm {
-    /// The extents `(m, k, n)` of one product.
+    /// The extents `(m, k, n)` of one GEMM.
     pub fn extents(&self) -> (usize, usize, usize) {
         let k = if self.a_transposed { self.a.rows } else { self.a.cols };
         (self.out.rows, k, self.out.cols)
     }
 
-    /// The product at `index` of the batch, on its own.
+    /// The GEMM at `index` of the batch, on its own.
     pub fn single(&self, index: usize) -> Self {
         Self {
             a: self.a.offset(index * self.batch.a_stride),
@@ -167,32 +174,37 @@ impl<R: Copy> Sum<R> {
 
 impl<R: Copy> Kernel<R> {
     /// The same computation on other operands.
-    pub fn map<T>(&self, f: impl Fn(R) -> T) -> Kernel<T> {
+    pub fn map<T>(&self, mut f: impl FnMut(R) -> T) -> Kernel<T> {
+        self.map_with_access(|operand, _| f(operand))
+    }
+
+    /// The one list of a kernel's operands. Schedules derive their event edges from it, so an operand that
+    /// has an address also has its edges.
+    pub(crate) fn map_with_access<T>(&self, mut f: impl FnMut(R, Access) -> T) -> Kernel<T> {
+        use Access::{Read, Update, Write};
         match *self {
-            Self::Gemm(m) => Kernel::Gemm(Gemm {
-                a: f(m.a),
-                a_transposed: m.a_transposed,
-                b: f(m.b),
-                b_transposed: m.b_transposed,
-                out: f(m.out),
-                scale: m.scale,
-                accumulate: m.accumulate,
-                epilogue: m.epilogue.map(f),
-                batch: m.batch,
+            Self::Gemm(gemm) => Kernel::Gemm(Gemm {
+                a: f(gemm.a, Read),
+                a_transposed: gemm.a_transposed,
+                b: f(gemm.b, Read),
+                b_transposed: gemm.b_transposed,
+                out: f(gemm.out, if gemm.accumulate { Update } else { Write }),
+                scale: gemm.scale,
+                accumulate: gemm.accumulate,
+                epilogue: gemm.epilogue.map(f),
+                batch: gemm.batch,
             }),
-            Self::Sum(s) => Kernel::Sum(Sum {
-                first: f(s.first),
-                count: s.count,
-                stride: s.stride,
-                out: f(s.out),
-                epilogue: s.epilogue.map(f),
+            Self::Sum(Sum { first, count, stride, epilogue, out }) => Kernel::Sum(Sum {
+                first: f(first, Read),
+                count,
+                stride,
+                out: f(out, Write),
+                epilogue: epilogue.map(f),
             }),
-            Self::Softmax(s) => Kernel::Softmax(Softmax {
-                scores: f(s.scores),
-                out: f(s.out),
-                causal_queries: s.causal_queries,
-            }),
-            Self::Copy { from, to } => Kernel::Copy { from: f(from), to: f(to) },
+            Self::Softmax(Softmax { scores, out, causal_queries }) => {
+                Kernel::Softmax(Softmax { scores: f(scores, Read), out: f(out, Write), causal_queries })
+            }
+            Self::Copy { from, to } => Kernel::Copy { from: f(from, Read), to: f(to, Write) },
         }
     }
 
@@ -215,7 +227,7 @@ impl Kernel {
             Self::Gemm(m) if m.batch.count == 0 || (m.extents().1 == 0 && m.accumulate) => Ok(()),
             Self::Gemm(m) if m.extents().1 == 0 => (0..m.batch.count)
                 .try_for_each(|index| launch(&Self::Sum(Sum::fill(m.epilogue, m.single(index).out)))),
-            _ => launch(self),
+            Self::Gemm(_) | Self::Sum(_) | Self::Softmax(_) | Self::Copy { .. } => launch(self),
         }
     }
 }

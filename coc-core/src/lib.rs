@@ -3,7 +3,7 @@
 //! This crate is an internal of `coc-ops`. Only what `coc-ops` re-exports is stable.
 //!
 //! ```text
-//! Call -> Problem (validated once) -> Backend::plan (cached) -> Plan::enqueue(operands, stream)
+//! Request -> Problem (validated once) -> Backend::plan (cached) -> Plan::enqueue(operands, stream)
 //! ```
 
 mod activation;
@@ -14,37 +14,45 @@ mod error;
 mod group;
 pub mod interrupt;
 mod kernel;
+mod layout;
 pub mod limits;
 mod linear;
 mod link;
 mod location;
 mod matrix;
+mod memory;
 mod names;
 mod op;
+mod operands;
 mod primitives;
 mod problem;
+mod request;
+mod role;
 pub mod schedule;
 mod signature;
 mod tensor_path;
+mod validate;
 mod view;
 pub mod wait;
 
 pub use activation::{Activation, ActivationFn};
-pub use backend::{
-    Allocation, Backend, BackendInfo, BorrowedWorkspace, Direction, Operands, Owner, Plan, PlanConfig,
-    Settings, Strategy, UserKernel,
-};
+pub use backend::{Backend, BackendInfo, Plan, PlanConfig, Settings, Strategy};
 pub use dtype::{DType, Element, Float, Scalar};
 pub use error::{Error, ErrorKind, Result};
 pub use group::{Grid2d, Group, row_block};
 pub use kernel::{Batch, Epilogue, Gemm, Kernel, Softmax, Sum};
-pub use linear::{Linear, WeightLayout};
+pub use layout::WeightLayout;
+pub use linear::Linear;
 pub use link::{Link, agree, all_gather, decode, encode, name_ranks};
 pub use location::{Device, Stream};
 pub use matrix::Matrix;
-pub use op::{Op, Reduction};
+pub use memory::{Allocation, BorrowedWorkspace, Direction, Owner};
+pub use op::{Gather, Local, Op, Pattern, Reduce, Reduction};
+pub use operands::{Operands, UserKernel};
 pub use primitives::{Collective, Message, Primitives, StreamRole};
-pub use problem::{Call, Packed, Problem, RankInfo};
+pub use problem::{Problem, RankInfo, Spec};
+pub use request::{Options, Request};
+pub use role::{Access, ByRole, Need, Role, Roles};
 pub use signature::{Signature, Verdict};
 pub use tensor_path::{SharedStages, Stage, StageStep, TensorPath, TransferBuffer};
 pub use view::{TensorView, TensorViewMut};

@@ -1,25 +1,15 @@
-//! A rank's weight, with what follows the product.
+//! A rank's weight, with what follows the matmul.
 
-use crate::{Activation, TensorView};
-
-crate::named_enum! {
-    /// How a weight is stored. A square weight cannot reveal it, so it is always stated.
-    pub enum WeightLayout ("weight layout") {
-        /// `[K, N]`: a row for each input feature.
-        Kn = "kn",
-        /// `[N, K]`: a row for each output feature, as in `torch.nn.Linear`.
-        Nk = "nk",
-    }
-}
+use crate::{Activation, Grid2d, Op, Options, Request, Role, TensorView, WeightLayout};
 
 /// This rank's shard of a linear layer. It only borrows: making one for each call costs nothing.
 #[derive(Clone, Copy, Debug)]
 pub struct Linear<'a> {
-    pub(crate) weight: TensorView<'a>,
-    pub(crate) layout: WeightLayout,
-    pub(crate) bias: Option<TensorView<'a>>,
-    pub(crate) activation: Activation,
-    pub(crate) uneven: bool,
+    weight: TensorView<'a>,
+    layout: WeightLayout,
+    bias: Option<TensorView<'a>>,
+    activation: Activation,
+    uneven: bool,
 }
 
 impl<'a> Linear<'a> {
@@ -62,24 +52,47 @@ impl<'a> Linear<'a> {
 
     /// The input features, K.
     pub fn k(&self) -> usize {
-        match self.layout {
-            WeightLayout::Kn => self.weight.rows(),
-            WeightLayout::Nk => self.weight.cols(),
-        }
+        self.layout.k_and_n(&self.weight).0
     }
 
     /// The output features, N.
     pub fn n(&self) -> usize {
-        match self.layout {
-            WeightLayout::Kn => self.weight.cols(),
-            WeightLayout::Nk => self.weight.rows(),
-        }
+        self.layout.k_and_n(&self.weight).1
     }
 }
 
 /// For the crates of this workspace; not part of the stable interface.
 #[doc(hidden)]
 impl<'a> Linear<'a> {
+    /// A call of `op` with all of this linear's operands and options.
+    pub fn request(&self, op: Op) -> Request<'a> {
+        let mut request = Request::new(op);
+        request.options = self.options();
+        self.operands().for_each(|(role, view)| _ = request.read(role, view));
+        request
+    }
+
+    /// The same for calls of `rows` rows whose other operands are not at hand.
+    pub fn outline(&self, op: Op, rows: usize, grid: Option<Grid2d>) -> Request<'a> {
+        let mut request = self.request(op);
+        (request.rows, request.options.grid) = (Some(rows), grid);
+        request
+    }
+
+    pub fn operands(&self) -> impl Iterator<Item = (Role, TensorView<'a>)> + use<'a> {
+        // Every field is named, so that a new one cannot be left out of calls.
+        let Self { weight, bias, layout: _, activation: _, uneven: _ } = *self;
+        [(Role::Weight, weight)].into_iter().chain(bias.map(|bias| (Role::Bias, bias)))
+    }
+
+    pub fn options(&self) -> Options {
+        Options { layout: self.layout, activation: self.activation, uneven: self.uneven, ..Options::NONE }
+    }
+
+    pub fn weight(&self) -> TensorView<'a> {
+        self.weight
+    }
+
     pub fn parts(&self) -> (TensorView<'a>, WeightLayout, Option<TensorView<'a>>, Activation) {
         (self.weight, self.layout, self.bias, self.activation)
     }

@@ -33,8 +33,8 @@ pub trait Link: Send + Sync {
 
     /// Collective: fills `all` with every rank's signature.
     fn share_signature(&self, own: Signature, all: &mut [Signature]) -> Result<()> {
-        for (rank, (slot, bytes)) in all.iter_mut().zip(self.all_gather(&own.to_bytes())?).enumerate() {
-            *slot = Signature::from_bytes(&bytes).ok_or_else(|| {
+        for (rank, (slot, bytes)) in all.iter_mut().zip(self.all_gather(&encode(&own))?).enumerate() {
+            *slot = decode(&bytes).ok_or_else(|| {
                 Error::new(ErrorKind::Mismatch, format!("rank {rank} is not making a call on this domain"))
             })?;
         }

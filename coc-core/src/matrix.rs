@@ -21,10 +21,13 @@ pub struct Matrix {
 
 // SAFETY: a `Matrix` is only an address with extents; whoever dereferences it must justify that.
 unsafe impl Send for Matrix {}
-// SAFETY: as for `Send`.
+// SAFETY: a shared `Matrix` gives only copies of that address and those extents.
 unsafe impl Sync for Matrix {}
 
 impl Matrix {
+    /// What stands for an operand that a call lacks.
+    pub const EMPTY: Self = Self { ptr: std::ptr::null_mut(), dtype: DType::F32, rows: 0, cols: 0, pitch: 0 };
+
     /// A matrix whose rows follow each other without gaps.
     pub fn packed(ptr: *mut u8, dtype: DType, rows: usize, cols: usize) -> Self {
         Self { ptr, dtype, rows, cols, pitch: cols }

@@ -38,6 +38,44 @@ crate::named_enum! {
     }
 }
 
+/// What an op is: a gather, local work and a sum across ranks, in that order. Each may be absent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pattern {
+    /// How the ranks' inputs are joined.
+    pub gather: Option<Gather>,
+    /// What each rank computes.
+    pub local: Local,
+    /// How the ranks' results are added.
+    pub reduce: Option<Reduce>,
+    /// Whether the gathered input is an output too.
+    pub keeps_gathered: bool,
+}
+
+/// What each rank brings a block of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Gather {
+    Rows,
+    Columns,
+}
+
+/// What a rank computes between the collectives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Local {
+    Nothing,
+    Gemm,
+    UserKernel,
+}
+
+/// The collective that adds across ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Reduce {
+    AllReduce,
+    ReduceScatter,
+}
+
 /// For the crates of this workspace; not part of the stable interface.
 #[doc(hidden)]
 impl Op {
@@ -51,37 +89,60 @@ impl Op {
         Self::AllGatherMatmulReduceScatter,
     ];
 
+    /// The one table of what each op is. Validation, schedules and backends ask this, not the op's name.
+    pub const fn pattern(self) -> Pattern {
+        use Local::{Gemm, Nothing, UserKernel};
+        let (rows, all, scatter) = (Some(Gather::Rows), Some(Reduce::AllReduce), Some(Reduce::ReduceScatter));
+        let (gather, local, reduce) = match self {
+            Self::PureMatmul => (None, Gemm, None),
+            Self::MatmulAllReduce => (None, Gemm, all),
+            Self::MatmulReduceScatter => (None, Gemm, scatter),
+            Self::AllGatherMatmul | Self::AllGatherMatmulV2 => (rows, Gemm, None),
+            Self::AllGatherMatmulReduceScatter => (rows, Gemm, scatter),
+            Self::AllReduce => (None, Nothing, all),
+            Self::AllGather => (rows, Nothing, None),
+            Self::AllGatherColumns => (Some(Gather::Columns), Nothing, None),
+            Self::ReduceScatter => (None, Nothing, scatter),
+            Self::AllGatherWith => (rows, UserKernel, None),
+            Self::ReduceScatterWith => (None, UserKernel, scatter),
+            Self::Barrier | Self::AllGatherBytes | Self::Split | Self::Layer => (None, Nothing, None),
+        };
+        Pattern { gather, local, reduce, keeps_gathered: matches!(self, Self::AllGatherMatmulV2) }
+    }
+
     /// Whether each rank brings only a block of the rows.
     pub fn gathers_rows(self) -> bool {
-        matches!(
-            self,
-            Self::AllGatherMatmul
-                | Self::AllGatherMatmulV2
-                | Self::AllGatherMatmulReduceScatter
-                | Self::AllGather
-                | Self::AllGatherWith
-        )
+        self.pattern().gather == Some(Gather::Rows)
     }
 
     /// Whether each rank keeps only a block of the rows.
     pub fn scatters_rows(self) -> bool {
-        matches!(
-            self,
-            Self::MatmulReduceScatter
-                | Self::AllGatherMatmulReduceScatter
-                | Self::ReduceScatter
-                | Self::ReduceScatterWith
-        )
+        self.pattern().reduce == Some(Reduce::ReduceScatter)
     }
 
     /// Whether it adds across ranks.
     pub fn sums(self) -> bool {
-        self.scatters_rows() || matches!(self, Self::MatmulAllReduce | Self::AllReduce)
+        self.pattern().reduce.is_some()
     }
 
     /// Whether it is one of [`Op::FUSED`].
     pub fn has_matmul(self) -> bool {
-        Self::FUSED.contains(&self)
+        self.pattern().local == Local::Gemm
+    }
+
+    /// Whether it gathers along one axis of a grid and sums along the other.
+    pub fn has_grid(self) -> bool {
+        self.gathers_rows() && self.sums()
+    }
+
+    /// Whether it has operands. The other ops run on the host.
+    pub fn takes_tensors(self) -> bool {
+        self.has_matmul() || self.sums() || self.pattern().gather.is_some()
+    }
+
+    /// Whether a rank can make it without its peers.
+    pub fn is_local(self) -> bool {
+        self.has_matmul() && !self.sums() && self.pattern().gather.is_none()
     }
 }
 

@@ -28,7 +28,7 @@ pub struct Message {
     pub region: Region,
 }
 
-/// Communication. Every region is packed. Only an `SendRecv` can be empty.
+/// Communication. Every region is packed. Only a `SendRecv` can be empty.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Collective {
     /// The vendor's sum. `send` may be `receive`.
@@ -95,10 +95,10 @@ pub trait Primitives {
     /// Holds back `stream` until the point that `event` marks.
     fn wait(&mut self, stream: StreamRole, event: usize) -> Result<()>;
 
-    /// Keeps `owner` until this call's work has ended: a visitor's kernels use further tensors.
+    /// Keeps `owner` until this call's work has ended: the caller's kernel may use further tensors.
     /// `output` is what the kernel writes, there or elsewhere.
     fn retain(&mut self, owner: &Owner, output: Matrix);
 
-    /// The main stream's stream; `None` on the CPU.
+    /// The vendor's handle of the main stream; `None` on the CPU.
     fn stream(&self) -> Option<Stream>;
 }

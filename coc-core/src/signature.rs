@@ -1,8 +1,14 @@
 //! What ranks tell each other about a call, and how those are compared.
 
 use std::fmt;
+use std::hash::{BuildHasher, DefaultHasher, Hasher};
 
-use crate::{Activation, DType, Error, ErrorKind, Grid2d, Op, Problem, Result, WeightLayout};
+use bytemuck::{Pod, Zeroable};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    Activation, DType, Error, Grid2d, Need, Op, Options, Problem, Result, Role, Roles, WeightLayout,
+};
 
 /// What a rank made of its own arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,71 +22,90 @@ pub enum Verdict {
 }
 
 /// A call in a few words, small enough to share a cache line with the flag that announces it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Signature(pub [u32; Signature::WORDS]);
+///
+/// `roles` has room for new operands, and `digest` covers all options, new ones too. The other fields let an
+/// error name both calls where ranks only post their signatures, and cannot ask each other for more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C, align(4))]
+pub struct Signature {
+    op: u8,
+    verdict: u8,
+    dtype: u8,
+    activation: u8,
+    roles: u16,
+    flags: u16,
+    /// `ag_dim` and `rs_dim`, or zeros.
+    grid: [u16; 2],
+    digest: u32,
+    m: u32,
+    k: u32,
+    n: u32,
+}
 
-// Words 0 and 1 hold a field in each byte.
-const OP: usize = 0;
-const VERDICT: usize = 1;
-const DTYPE: usize = 2;
-const PARTIAL: usize = 3;
-const ACTIVATION: usize = 4;
-const FLAGS: usize = 5;
-const WAITS: usize = 6;
-
-const GRID: usize = 2;
-const M: usize = 3;
-const K: usize = 4;
-const N: usize = 5;
-
-const HAS_SHAPE: u8 = 1;
-const BIAS: u8 = 2;
-const UNEVEN: u8 = 4;
-const INNER_IS_AG: u8 = 8;
-const UNFUSED: u8 = 16;
-const RESERVE: u8 = 32;
-const TUNE: u8 = 64;
-// Tuned plans are kept by layout, so ranks must share it.
-const NK: u8 = 128;
+const HAS_SHAPE: u16 = 1;
+const F32_PARTIALS: u16 = 1 << 1;
+const UNEVEN: u16 = 1 << 2;
+const INNER_IS_AG: u16 = 1 << 3;
+const UNFUSED: u16 = 1 << 4;
+const RESERVE: u16 = 1 << 5;
+const TUNE: u16 = 1 << 6;
+/// Tuned plans are kept by layout, so ranks must share it.
+const NK: u16 = 1 << 7;
+const WAITS: u16 = 1 << 8;
 
 impl Signature {
-    /// Its length.
-    pub const WORDS: usize = 6;
+    /// Its length in shared memory.
+    pub const WORDS: usize = size_of::<Self>() / size_of::<u32>();
 
     /// A call with no operands, or whose operands were refused.
     pub fn of_op(op: Op) -> Self {
-        Self::default().with_byte(OP, op as u8)
+        Self { op: op as u8, ..Self::default() }
     }
 
     /// A checked call.
     pub fn of_problem(problem: &Problem) -> Self {
-        let (m, k, n) = problem.extents();
-        let grid = problem.grid().unwrap_or(Grid2d::new(0, 0, false));
-        let mut signature = Self::of_op(problem.op())
-            .with_byte(DTYPE, problem.dtype() as u8)
-            .with_byte(PARTIAL, problem.partial().unwrap_or(problem.dtype()) as u8)
-            .with_byte(ACTIVATION, problem.activation() as u8)
-            .with_flag(HAS_SHAPE, true)
-            .with_flag(NK, problem.layout() == WeightLayout::Nk)
-            .with_flag(BIAS, problem.has_bias())
-            .with_flag(UNEVEN, problem.uneven())
-            .with_flag(INNER_IS_AG, grid.inner_dim_is_ag());
-        // The limits keep each of these within its bits.
-        signature.0[GRID..]
-            .copy_from_slice(&[grid.ag_dim() << 16 | grid.rs_dim(), m, k, n].map(|word| word as u32));
+        let (options, (m, k, n)) = (problem.options(), problem.extents());
+        let grid = options.grid.unwrap_or(Grid2d::new(0, 0, false));
+        // The limits keep each extent within its field. The layout is a flag, which `without_layout` can clear.
+        let signature = Self {
+            dtype: problem.dtype() as u8,
+            activation: options.activation as u8,
+            roles: problem.roles().0,
+            grid: [grid.ag_dim() as u16, grid.rs_dim() as u16],
+            digest: rustc_hash::FxBuildHasher.hash_one(Options { layout: WeightLayout::Nk, ..options })
+                as u32,
+            m: m as u32,
+            k: k as u32,
+            n: n as u32,
+            ..Self::of_op(problem.op())
+        };
         signature
+            .with_flag(HAS_SHAPE, true)
+            .with_flag(F32_PARTIALS, options.partial.is_some_and(|partial| partial != problem.dtype()))
+            .with_flag(NK, options.layout == WeightLayout::Nk)
+            .with_flag(UNEVEN, options.uneven)
+            .with_flag(INNER_IS_AG, grid.inner_dim_is_ag())
     }
 
-    /// A layer's call, with a digest of what no op's operands show.
-    pub fn of_layer(digest: u64) -> Self {
-        let mut signature = Self::of_op(Op::Layer);
-        signature.0[M..=K].copy_from_slice(&[digest as u32, (digest >> 32) as u32]);
-        signature
+    /// A layer's call, with a digest of the `description` of what no op's operands show.
+    pub fn of_layer(description: &dyn fmt::Display) -> Self {
+        /// Hashes text without keeping it.
+        struct Digest(DefaultHasher);
+        impl fmt::Write for Digest {
+            fn write_str(&mut self, text: &str) -> fmt::Result {
+                self.0.write(text.as_bytes());
+                Ok(())
+            }
+        }
+        let mut digest = Digest(DefaultHasher::new());
+        let _ = fmt::write(&mut digest, format_args!("{description}"));
+        let digest = digest.0.finish();
+        Self { digest: digest as u32, m: (digest >> 32) as u32, ..Self::of_op(Op::Layer) }
     }
 
     /// Marks a post as that of a call which goes on to wait for the peers' signatures.
     pub fn waiting(self) -> Self {
-        self.with_byte(WAITS, 1)
+        self.with_flag(WAITS, true)
     }
 
     /// Marks the call as made on the unfused plan.
@@ -90,7 +115,7 @@ impl Signature {
 
     /// Leaves out how the weight is stored, where no plan depends on that.
     pub fn without_layout(self) -> Self {
-        self.with_byte(FLAGS, self.byte(FLAGS) & !NK)
+        self.with_flag(NK, false)
     }
 
     /// Marks the call as a reservation.
@@ -105,163 +130,142 @@ impl Signature {
 
     /// Records what this rank made of the call.
     pub fn with_verdict(self, verdict: Verdict) -> Self {
-        self.with_byte(VERDICT, verdict as u8)
+        Self { verdict: verdict as u8, ..self }
     }
 
     /// What the rank made of the call.
     pub fn verdict(&self) -> Verdict {
-        match self.byte(VERDICT) {
+        match self.verdict {
             0 => Verdict::Accepted,
             1 => Verdict::Unsupported,
             _ => Verdict::Refused,
         }
     }
 
-    /// For links that carry bytes.
-    pub fn to_bytes(self) -> Vec<u8> {
-        self.0.iter().flat_map(|word| word.to_le_bytes()).collect()
+    /// For shared memory, which is read and written in atomic words.
+    pub fn to_words(self) -> [u32; Self::WORDS] {
+        bytemuck::cast(self)
     }
 
-    /// The inverse of `to_bytes`.
-    pub fn from_bytes(bytes: &[u8]) -> Option<Self> {
-        let (words, []) = bytes.as_chunks::<4>() else { return None };
-        let words: &[[u8; 4]; Self::WORDS] = words.try_into().ok()?;
-        Some(Self(words.map(u32::from_le_bytes)))
+    /// The inverse of `to_words`. Any words are a signature.
+    pub fn from_words(words: [u32; Self::WORDS]) -> Self {
+        bytemuck::cast(words)
+    }
+
+    /// Whether two calls differ in their digests and print alike, so that only a full description tells how.
+    pub fn hides_difference_from(&self, other: &Self) -> bool {
+        self.digest != other.digest && self.to_string() == other.to_string()
     }
 
     /// Checks that the calls of all ranks fit together, whatever their verdicts. Every rank gets the same answer.
     pub fn compare(all: &[Self]) -> Result<()> {
         let call = |rank: usize| (rank, all[rank].with_verdict(Verdict::Accepted));
-        (1..all.len()).try_for_each(|rank| {
-            let groups = all[rank].groups(rank, all.len());
-            let firsts = groups.into_iter().flat_map(|(gather, sum)| [gather, sum]);
-            [0].into_iter()
-                .chain(firsts)
-                .try_for_each(|first| Self::compare_two(call(first), call(rank), all.len()))
-        })
+        for rank in 1..all.len() {
+            // On a grid a rank must also fit the first ranks of its two groups.
+            let firsts = all[rank].groups(rank, all.len()).into_iter().flatten();
+            for first in [0].into_iter().chain(firsts) {
+                Self::compare_two(call(first), call(rank), all.len())?;
+            }
+        }
+        Ok(())
     }
 
     /// Checks that the posts of two of `size` ranks fit together. Both ranks get the same answer.
     pub fn compare_posts(one: (usize, Self), other: (usize, Self), size: usize) -> Result<()> {
         // Ranks that wait compare their calls afterwards, and can then also explain a refusal.
-        if one.1.byte(WAITS) != 0 && other.1.byte(WAITS) != 0 {
+        if one.1.flag(WAITS) && other.1.flag(WAITS) {
             return Ok(());
         }
-        if one.0 < other.0 {
-            Self::compare_two(one, other, size)
-        } else {
-            Self::compare_two(other, one, size)
-        }
+        let (low, high) = if one.0 < other.0 { (one, other) } else { (other, one) };
+        Self::compare_two(low, high, size)
     }
 
     fn compare_two((low, first): (usize, Self), (high, second): (usize, Self), size: usize) -> Result<()> {
         if first == second {
             return Ok(());
         }
-        let common = |call: Self| call.0.first_chunk::<K>().copied();
-        let hint = if first.op() == Some(Op::Layer) && second.op() == first.op() {
-            " with other arguments. Checked mode names them"
-        } else if common(first) == common(second) {
-            // Ranks that gather together share K, and ranks that sum together share N.
-            let may_differ = |word| match (first.op(), first.groups(low, size), first.groups(high, size)) {
-                (_, Some(lows), Some(highs)) => {
-                    if word == K {
-                        lows.0 != highs.0
-                    } else {
-                        lows.1 != highs.1
-                    }
-                }
-                (Some(op), ..) => op.has_matmul() && if word == K { op.sums() } else { op.gathers_rows() },
-                _ => false,
-            };
-            match [K, N].into_iter().all(|word| first.0[word] == second.0[word] || may_differ(word)) {
+        let with_first_widths = Self { k: first.k, n: first.n, ..second };
+        let hint = if with_first_widths == first {
+            let [k_may_differ, n_may_differ] = first.widths_that_may_differ(low, high, size);
+            match (first.k == second.k || k_may_differ) && (first.n == second.n || n_may_differ) {
                 true if first.flag(UNEVEN) => return Ok(()),
                 true => ". If the shards are meant to differ, mark the linear as uneven on every rank",
                 false => "",
             }
-        } else if common(second.with_flag(BIAS, first.flag(BIAS))) == common(first) {
+        } else if first.hides_difference_from(&second) {
+            " with other arguments. Checked mode names them"
+        } else if (Self { roles: second.roles ^ 1 << Role::Bias as u16, ..with_first_widths }) == first {
             ". Each rank adds its own bias once, after the sum, so give the whole bias to every rank, \
              not to rank 0 alone"
-        } else if first.verdict() != second.verdict() {
+        } else if first.verdict != second.verdict {
             ". The backend supports only one of the two"
         } else {
             ""
         };
-        let message = format!(
-            "the ranks made different calls: rank {low} called {first}, but rank {high} called {second}{hint}"
-        );
-        Err(Error::new(ErrorKind::Mismatch, message))
+        Err(Error::different_calls((low, first), (high, second), hint))
+    }
+
+    /// Whether K, and whether N, may be uneven between two ranks. Ranks that gather together share K, and ranks
+    /// that sum together share N.
+    fn widths_that_may_differ(&self, one: usize, other: usize, size: usize) -> [bool; 2] {
+        match (self.groups(one, size).zip(self.groups(other, size)), self.op()) {
+            (Some((ones, others)), _) => [ones[0] != others[0], ones[1] != others[1]],
+            (None, Some(op)) if op.has_matmul() => [op.sums(), op.gathers_rows()],
+            (None, _) => [false; 2],
+        }
     }
 
     /// For the 2D op: the first ranks of the groups in which `rank` gathers and sums.
-    fn groups(&self, rank: usize, size: usize) -> Option<(usize, usize)> {
+    fn groups(&self, rank: usize, size: usize) -> Option<[usize; 2]> {
         let (gather, scatter) = self.grid().filter(|grid| grid.check(size).is_ok())?.groups(rank);
-        Some((gather.first, scatter.first))
+        Some([gather.first, scatter.first])
     }
 
     fn op(&self) -> Option<Op> {
-        Op::ALL.get(usize::from(self.byte(OP))).copied()
+        Op::ALL.get(usize::from(self.op)).copied()
     }
 
     fn grid(&self) -> Option<Grid2d> {
-        let dims = self.0[GRID] as usize;
-        (dims != 0).then(|| Grid2d::new(dims >> 16, dims & 0xffff, self.flag(INNER_IS_AG)))
+        let [ag_dim, rs_dim] = self.grid.map(usize::from);
+        (self.grid != [0; 2]).then(|| Grid2d::new(ag_dim, rs_dim, self.flag(INNER_IS_AG)))
     }
 
-    fn byte(&self, index: usize) -> u8 {
-        self.0[index / 4].to_le_bytes()[index % 4]
+    fn flag(&self, flag: u16) -> bool {
+        self.flags & flag != 0
     }
 
-    fn with_byte(mut self, index: usize, value: u8) -> Self {
-        let mut bytes = self.0[index / 4].to_le_bytes();
-        bytes[index % 4] = value;
-        self.0[index / 4] = u32::from_le_bytes(bytes);
-        self
-    }
-
-    fn flag(&self, flag: u8) -> bool {
-        self.byte(FLAGS) & flag != 0
-    }
-
-    fn with_flag(self, flag: u8, on: bool) -> Self {
-        self.with_byte(FLAGS, self.byte(FLAGS) & !flag | if on { flag } else { 0 })
+    fn with_flag(self, flag: u16, on: bool) -> Self {
+        Self { flags: if on { self.flags | flag } else { self.flags & !flag }, ..self }
     }
 }
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(op) = self.op() else { return f.write_str("an unknown op") };
-        let purpose =
-            [(RESERVE, "reserve for "), (TUNE, "tune for ")].into_iter().find(|&(flag, _)| self.flag(flag));
-        write!(f, "{}{op}", purpose.map_or("", |(_, words)| words))?;
+        let words = |flag, words| if self.flag(flag) { words } else { "" };
+        write!(f, "{}{}{op}", words(RESERVE, "reserve for "), words(TUNE, "tune for "))?;
         if !self.flag(HAS_SHAPE) {
             return Ok(());
         }
-        let dtype = |index| DType::ALL.get(usize::from(self.byte(index))).map_or("?", |dtype| dtype.name());
-        let (m, k, n) = (self.0[M], self.0[K], self.0[N]);
-        if op.has_matmul() {
-            let bias = if self.flag(BIAS) { "with bias" } else { "no bias" };
-            let weight =
-                if self.flag(NK) { format!("nk weight [{n}, {k}]") } else { format!("kn weight [{k}, {n}]") };
-            write!(f, "({}, input [{m}, {k}], {weight}, {bias}", dtype(DTYPE))?;
-        } else {
-            write!(f, "({}, [{m}, {n}]", dtype(DTYPE))?;
+        let Self { m, k, n, .. } = *self;
+        let dtype = DType::ALL.get(usize::from(self.dtype)).map_or("?", |dtype| dtype.name());
+        match (op.has_matmul(), self.flag(NK)) {
+            (true, true) => write!(f, "({dtype}, input [{m}, {k}], nk weight [{n}, {k}]")?,
+            (true, false) => write!(f, "({dtype}, input [{m}, {k}], kn weight [{k}, {n}]")?,
+            (false, _) => write!(f, "({dtype}, [{m}, {n}]")?,
         }
-        if self.byte(PARTIAL) != self.byte(DTYPE) {
-            write!(f, ", {} partials", dtype(PARTIAL))?;
+        for role in Role::all().filter(|role| role.need(op) == Need::Optional) {
+            write!(f, ", {} {role}", if Roles(self.roles).contains(role) { "with" } else { "no" })?;
         }
-        if let Some(activation) = Activation::ALL[1..].get(usize::from(self.byte(ACTIVATION)).wrapping_sub(1))
+        f.write_str(words(F32_PARTIALS, ", f32 partials"))?;
+        if let Some(activation) =
+            Activation::ALL.get(usize::from(self.activation)).filter(|_| self.activation != 0)
         {
             write!(f, ", {activation}")?;
         }
         if let Some(grid) = self.grid() {
             write!(f, ", {grid}")?;
         }
-        for (flag, name) in [(UNEVEN, "uneven"), (UNFUSED, "unfused")] {
-            if self.flag(flag) {
-                write!(f, ", {name}")?;
-            }
-        }
-        f.write_str(")")
+        write!(f, "{}{})", words(UNEVEN, ", uneven"), words(UNFUSED, ", unfused"))
     }
 }

@@ -12,6 +12,7 @@
 //! | `mpi` | MPI as such a channel |
 
 mod adaptive_yield;
+mod calls;
 #[cfg(target_os = "linux")]
 mod close_on_fork;
 #[cfg(fuzzing)]
@@ -28,6 +29,7 @@ mod remote;
 mod rendezvous;
 mod shm;
 
+pub use calls::{Agreement, Comparison, OwnCall};
 pub use identity::{random_token, this_machine};
 pub use join::Joined;
 pub use launcher::{Bootstrap, ENVIRONMENT, Environment, Launch};

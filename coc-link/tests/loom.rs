@@ -161,8 +161,8 @@ impl Rank<'_> {
             while own.is_a_lap_ahead_of(&peer) {
                 loom::thread::yield_now();
             }
-            let Ok(()) = own.post(Signature([call; _]), [(0, peer)].into_iter(), |_, theirs| {
-                assert_eq!(theirs.0, [call; _], "a stale post");
+            let Ok(()) = own.post(Signature::from_words([call; _]), [(0, peer)].into_iter(), |_, theirs| {
+                assert_eq!(theirs.to_words(), [call; _], "a stale post");
                 self.segment.compared.update(|count| count + 1);
                 Ok::<(), Infallible>(())
             });

@@ -183,7 +183,7 @@ impl Plan for CpuPlan {
         let CpuState { compute, workspace } = &mut *self.shared.state.lock();
         match &self.steps {
             // SAFETY: the caller vouches for the operands, and has compared the ranks' calls.
-            CpuSteps::Fused(tiling, stages) => unsafe { tiling.run(&**stages, compute, operands) },
+            CpuSteps::Fused(tiling, stages) => unsafe { tiling.run(&**stages, compute, &operands.matrices) },
             CpuSteps::Composed(schedule) => {
                 let mut host = Host::new(compute, &*self.shared.transport);
                 // SAFETY: as above; the workspace was grown for this plan, and its lock is held.

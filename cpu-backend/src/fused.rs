@@ -4,8 +4,8 @@ use std::fmt;
 use std::ops::Range;
 
 use coc_core::{
-    DType, Epilogue, Gemm, Kernel, Matrix, Op, Operands, Problem, Result, SharedStages, Stage, StageStep,
-    Sum, WeightLayout, row_block,
+    ByRole, DType, Epilogue, Gather, Gemm, Kernel, Local, Matrix, Problem, Result, Role, SharedStages, Stage,
+    StageStep, Sum, WeightLayout, row_block,
 };
 
 use crate::Compute;
@@ -18,6 +18,8 @@ const PLAIN_TILE_BYTES: usize = 256 << 10;
 /// With this many rows, a tile's matmul has paid for reading the weight.
 const ENOUGH_ROWS: usize = 512;
 const COLUMN_GRAIN: usize = 64;
+/// The operands that are right in tiles, which may cut a row into pieces.
+const TILED_ROLES: [Role; 5] = [Role::Input, Role::Weight, Role::Bias, Role::Output, Role::Gathered];
 
 /// An op as a sequence of tiles, each one round of the link.
 #[derive(PartialEq)]
@@ -35,23 +37,25 @@ impl Tiling {
     /// `None` if the op has no fused plan, or a gathered row is longer than a stage.
     pub fn new(problem: &Problem, slot_bytes: usize, algorithm: u32) -> Option<Self> {
         let (op, (m, k, n), size) = (problem.op(), problem.extents(), problem.place().size);
+        let pattern = op.pattern();
+        if size == 1 || pattern.local == Local::UserKernel || !problem.roles().are_among(&TILED_ROLES) {
+            return None;
+        }
         let wanted = *TILE_BYTES.get(algorithm as usize).unwrap_or(&TILE_BYTES[0]);
         let tile_bytes = slot_bytes.min(if op.has_matmul() { wanted } else { PLAIN_TILE_BYTES });
         let dtype = if op.has_matmul() && op.sums() { DType::F32 } else { problem.dtype() };
         let elements = tile_bytes / dtype.size();
-        let (width, tile_rows, tile_cols) = match op {
-            _ if size == 1 => return None,
-            Op::MatmulAllReduce | Op::MatmulReduceScatter | Op::AllReduce | Op::ReduceScatter => {
-                let least_rows = if op.has_matmul() { ENOUGH_ROWS.min(elements / COLUMN_GRAIN) } else { 1 };
-                let most_rows = (elements / n.max(1)).max(least_rows);
-                let rows = m.div_ceil(m.div_ceil(most_rows).max(1)).max(1);
-                let most_cols =
+        let (width, tile_rows, tile_cols) = match (pattern.gather, pattern.reduce) {
+            (None, Some(_)) => {
+                let min_rows = if op.has_matmul() { ENOUGH_ROWS.min(elements / COLUMN_GRAIN) } else { 1 };
+                let max_rows = (elements / n.max(1)).max(min_rows);
+                let rows = m.div_ceil(m.div_ceil(max_rows).max(1)).max(1);
+                let max_cols =
                     if rows * n <= elements { n } else { elements / rows / COLUMN_GRAIN * COLUMN_GRAIN };
-                let even_cols =
-                    n.div_ceil(n.div_ceil(most_cols.max(1)).max(1)).next_multiple_of(COLUMN_GRAIN);
-                (n, rows, even_cols.min(most_cols))
+                let even_cols = n.div_ceil(n.div_ceil(max_cols.max(1)).max(1)).next_multiple_of(COLUMN_GRAIN);
+                (n, rows, even_cols.min(max_cols))
             }
-            Op::AllGatherMatmul | Op::AllGatherMatmulV2 | Op::AllGather => {
+            (Some(Gather::Rows), None) => {
                 let width = if op.has_matmul() { k } else { n };
                 let fits = width * dtype.size() <= size * slot_bytes;
                 (fits.then_some(width)?, (size * elements / width.max(1)).max(1), width)
@@ -69,7 +73,7 @@ impl Tiling {
         &self,
         stages: &dyn SharedStages,
         compute: &mut Compute,
-        operands: &Operands,
+        operands: &ByRole<Matrix>,
     ) -> Result<()> {
         let mut launch = |kernel: Kernel| {
             kernel.without_empty_extents(|kernel| {
@@ -102,33 +106,34 @@ impl Tiling {
         (start - rows.start..end - rows.start, start - own.start..end - own.start)
     }
 
-    fn epilogue(&self, bias: impl FnOnce() -> Matrix) -> Epilogue {
-        Epilogue { bias: self.problem.has_bias().then(bias), activation: self.problem.activation() }
+    /// What finishes `rows` and `cols` of this rank's output.
+    fn epilogue(&self, operands: &ByRole<Matrix>, rows: Range<usize>, cols: Range<usize>) -> Epilogue {
+        self.problem.epilogue(rows, cols, |role, rows, cols| operands[role].slice_rows(rows).slice_cols(cols))
     }
 
     /// A sum's tile is a slot for each rank. A gather's spans the slots, and each rank adds its rows.
-    fn fill(&self, tile: usize, stage: &Stage, rank: usize, operands: &Operands) -> Kernel {
+    fn fill(&self, tile: usize, stage: &Stage, rank: usize, operands: &ByRole<Matrix>) -> Kernel {
         let (op, (rows, cols)) = (self.problem.op(), self.extents(tile));
         let shared =
             Matrix::packed(stage.slot(if op.sums() { rank } else { 0 }), self.dtype, rows.len(), cols.len());
         if !op.sums() {
             let (in_tile, in_block) = self.own_rows(&rows);
             return Kernel::Copy {
-                from: operands.input.slice_rows(in_block),
+                from: operands[Role::Input].slice_rows(in_block),
                 to: shared.slice_rows(in_tile),
             };
         }
-        let input = operands.input.slice_rows(rows);
+        let input = operands[Role::Input].slice_rows(rows);
         if !op.has_matmul() {
             return Kernel::Copy { from: input.slice_cols(cols), to: shared };
         }
         Kernel::Gemm(match self.problem.layout() {
-            WeightLayout::Nk => Gemm::new(input, operands.weight.slice_rows(cols), true, shared),
-            _ => Gemm::new(input, operands.weight.slice_cols(cols), false, shared),
+            WeightLayout::Nk => Gemm::new(input, operands[Role::Weight].slice_rows(cols), true, shared),
+            _ => Gemm::new(input, operands[Role::Weight].slice_cols(cols), false, shared),
         })
     }
 
-    fn drain(&self, tile: usize, stage: &Stage, operands: &Operands) -> [Option<Kernel>; 2] {
+    fn drain(&self, tile: usize, stage: &Stage, operands: &ByRole<Matrix>) -> [Option<Kernel>; 2] {
         let (op, (rows, cols)) = (self.problem.op(), self.extents(tile));
         let shared = Matrix::packed(stage.slot(0), self.dtype, rows.len(), cols.len());
         if op.sums() {
@@ -138,20 +143,25 @@ impl Tiling {
                 first: shared.slice_rows(in_tile),
                 count: self.problem.place().size,
                 stride: stage.slot_bytes / self.dtype.size(),
-                epilogue: self.epilogue(|| operands.bias.slice_cols(cols.clone())),
-                out: operands.output.slice_rows(in_output).slice_cols(cols),
+                epilogue: self.epilogue(operands, in_output.clone(), cols.clone()),
+                out: operands[Role::Output].slice_rows(in_output).slice_cols(cols),
             };
             return [Some(Kernel::Sum(sum)), None];
         }
         let copy_to = |target: Matrix| Kernel::Copy { from: shared, to: target.slice_rows(rows.clone()) };
         if !op.has_matmul() {
-            return [Some(copy_to(operands.output)), None];
+            return [Some(copy_to(operands[Role::Output])), None];
         }
         let transposed = self.problem.layout() == WeightLayout::Nk;
-        let product =
-            Gemm::new(shared, operands.weight, transposed, operands.output.slice_rows(rows.clone()));
-        let product = Kernel::Gemm(Gemm { epilogue: self.epilogue(|| operands.bias), ..product });
-        [(op == Op::AllGatherMatmulV2).then(|| copy_to(operands.gathered)), Some(product)]
+        let gemm = Gemm::new(
+            shared,
+            operands[Role::Weight],
+            transposed,
+            operands[Role::Output].slice_rows(rows.clone()),
+        );
+        let epilogue = self.epilogue(operands, rows.clone(), 0..self.problem.extents().2);
+        let kept = self.problem.has(Role::Gathered).then(|| copy_to(operands[Role::Gathered]));
+        [kept, Some(Kernel::Gemm(Gemm { epilogue, ..gemm }))]
     }
 }
 

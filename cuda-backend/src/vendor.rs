@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 use coc_core::device::{CallScope, Vendor};
 use coc_core::schedule::{Action, BackendCaps, Buffers, Schedule};
 use coc_core::{
-    Activation, Collective, DType, Epilogue, Error, Gemm, Group, Kernel, Link, Matrix, Op, Operands, Problem,
+    Activation, Collective, DType, Epilogue, Error, Gemm, Group, Kernel, Link, Matrix, Operands, Problem,
     Result, Strategy, Stream, StreamRole, Sum,
 };
 use cudarc::driver::sys::CU_MEMHOSTALLOC_DEVICEMAP;
@@ -183,8 +183,8 @@ unsafe impl Vendor for Cuda {
         if problem.op().has_matmul() && scope.stream_role() != StreamRole::Comm {
             let (m, _, n) = problem.extents();
             // Where partials are summed, the sum applies the epilogue.
-            let has_epilogue = (problem.has_bias() || problem.activation() != Activation::None)
-                && !(problem.op().sums() && problem.place().size > 1);
+            let is_summed = problem.op().sums() && problem.place().size > 1;
+            let has_epilogue = !(is_summed || problem.epilogue(0..m, 0..n, |_, _, _| ()).is_none());
             let staging_bytes = if has_epilogue { 4 * staged_rows(m, n) * n } else { 0 };
             scope.scratch(self.blas_workspace_bytes() + staging_bytes)?;
         }
@@ -192,8 +192,7 @@ unsafe impl Vendor for Cuda {
             return Ok(());
         }
         self.preload_kernels(schedules, scope)?;
-        let Some(communicators) = self.communicators.as_ref().filter(|_| problem.op() != Op::PureMatmul)
-        else {
+        let Some(communicators) = self.communicators.as_ref().filter(|_| !problem.op().is_local()) else {
             return Ok(());
         };
         let stream = scope.stream();

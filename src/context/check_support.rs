@@ -2,7 +2,8 @@
 
 use coc_core::{Kernel, Strategy};
 
-use super::{Context, Planning};
+use super::Context;
+use super::shared::Planning;
 use crate::Result;
 
 /// A handle on `ctx` whose calls take the overlapped plan of `chunks` chunks, wherever they have the rows

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use coc_core::{Call, Kernel, Matrix, Owner, Primitives, StreamRole};
+use coc_core::{Kernel, Matrix, Owner, Primitives, Request, Role, StreamRole};
 
 use super::Context;
 use crate::{DType, Error, Op, Result, Stream, TensorView, TensorViewMut};
@@ -26,7 +26,7 @@ impl Queue<'_> {
     /// The operands must keep the kernel's rules and be valid on this device until it has ended.
     pub(crate) unsafe fn launch(&mut self, kernel: &Kernel, owners: &[Option<&Owner>]) -> Result<()> {
         owners.iter().flatten().for_each(|owner| self.device.retain(owner, kernel.output()));
-        // SAFETY: the caller vouches for the operands.
+        // SAFETY: the operands keep the kernel's rules and outlast it, by this function's contract.
         kernel.without_empty_extents(|kernel| unsafe { self.device.launch(StreamRole::Main, kernel) })
     }
 }
@@ -44,13 +44,16 @@ impl Context {
         rows: usize,
         mut kernel: impl FnMut(Range<usize>, TensorView<'_>, &mut Queue<'_>) -> Result<()>,
     ) -> Result<()> {
-        let call = Call { input: Some(input.into()), rows: Some(rows), ..Call::new(Op::AllGatherWith) };
-        let mut visitor = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
+        let mut request = Request::new(Op::AllGatherWith);
+        request.read(Role::Input, input).rows = Some(rows);
+        let mut user_kernel = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
             // SAFETY: the schedule keeps these rows unchanged until the work queued here has ended.
-            let view = unsafe { TensorView::from_matrix(matrix, self.device(), Some(&self.shared.lent)) };
+            let view = unsafe {
+                TensorView::from_matrix(matrix, self.device(), Some(&self.shared.borrowed_workspace))
+            };
             self.in_kernel(|| kernel(rows, view, &mut Queue { device }))
         };
-        self.run(&call, Some(&mut visitor))
+        self.execute_with(&mut request, Some(&mut user_kernel))
     }
 
     /// Asks `kernel` for this rank's partial of `rows` rows, a piece at a time while earlier pieces
@@ -66,16 +69,18 @@ impl Context {
         output: impl Into<TensorViewMut<'a>>,
         mut kernel: impl FnMut(Range<usize>, TensorViewMut<'_>, &mut Queue<'_>) -> Result<()>,
     ) -> Result<()> {
-        let output = Some(output.into().into_view());
-        let call =
-            Call { output, rows: Some(rows), partial: Some(partial), ..Call::new(Op::ReduceScatterWith) };
-        let mut visitor = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
+        let mut request = Request::new(Op::ReduceScatterWith);
+        request.write(Role::Output, output).rows = Some(rows);
+        request.options.partial = Some(partial);
+        let mut user_kernel = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
             // SAFETY: the schedule gives these rows to the work queued here alone. Host workspace is zeroed
             // when it is made, and safe code cannot read a device's.
-            let view = unsafe { TensorViewMut::from_matrix(matrix, self.device(), Some(&self.shared.lent)) };
+            let view = unsafe {
+                TensorViewMut::from_matrix(matrix, self.device(), Some(&self.shared.borrowed_workspace))
+            };
             self.in_kernel(|| kernel(rows, view, &mut Queue { device }))
         };
-        self.run(&call, Some(&mut visitor))
+        self.execute_with(&mut request, Some(&mut user_kernel))
     }
 
     /// The kernel's error changes kind, since its own might promise that the domain stays usable.

@@ -1,29 +1,20 @@
 //! What the layers need of a context: memory between their steps, parts of the domain, and FLOP counts.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use coc_core::device::Reported;
 use coc_core::schedule::Schedule;
 use coc_core::{Matrix, Owner, Problem};
-use rustc_hash::FxHashSet;
 
-use super::{Accounts, Context, Shared};
+use super::Context;
+use super::shared::{Accounts, LayerState};
 use crate::{Activation, DType, Device, Error, Linear, Op, Result, TensorView, TensorViewMut};
-
-#[derive(Default)]
-pub(super) struct LayerState {
-    /// Blocks that no call is using, with their sizes. Nested calls take one each.
-    spares: Mutex<Vec<(Owner, usize)>>,
-    supported: Mutex<FxHashSet<(DType, Activation)>>,
-    /// The domains that meshes have split from this one.
-    parts: Mutex<Vec<Weak<Shared>>>,
-}
 
 impl LayerState {
     fn release(&self) {
-        let spares = std::mem::take(&mut *lock(&self.spares));
+        let spares = std::mem::take(&mut *self.spares.lock());
         drop(spares);
-        let parts = Vec::from_iter(lock(&self.parts).iter().filter_map(Weak::upgrade));
+        let parts = Vec::from_iter(self.parts.lock().iter().filter_map(Weak::upgrade));
         parts.iter().for_each(|part| part.layers.release());
     }
 }
@@ -42,10 +33,6 @@ pub(crate) struct Pieces<'a> {
     block: Option<&'a (Owner, usize)>,
     device: Device,
     used: usize,
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn bytes_of((dtype, rows, cols): Extents) -> Result<usize> {
@@ -69,11 +56,11 @@ impl Context {
         if bytes == 0 {
             return Ok(Scratch { ctx: self, block: None });
         }
-        let mut scratch = Scratch { ctx: self, block: lock(&self.shared.layers.spares).pop() };
+        let mut scratch = Scratch { ctx: self, block: self.shared.layers.spares.lock().pop() };
         let present = scratch.block.as_ref().map_or(0, |&(_, present)| present);
         if present < bytes {
-            let (_held, bytes) = (self.lock()?, bytes.max(present + present / 2));
-            // SAFETY: `on_stream` vouches for the stream.
+            let (_guard, bytes) = (self.shared.lock()?, bytes.max(present + present / 2));
+            // SAFETY: the caller of `on_stream` promised that the stream stays valid while this handle is used.
             if self.stream.map_or(Ok(false), |stream| unsafe { self.shared.backend.is_capturing(stream) })? {
                 return Err(Error::invalid(
                     "a layer's memory cannot grow during graph capture: run it once at this size first",
@@ -87,17 +74,17 @@ impl Context {
     /// Fails if the backend cannot multiply in `dtype`. Learning that inside a collective would close
     /// the domain.
     pub(crate) fn check_products(&self, dtype: DType, activation: Activation) -> Result<()> {
-        if lock(&self.shared.layers.supported).contains(&(dtype, activation)) {
+        if self.shared.layers.supported.lock().contains(&(dtype, activation)) {
             return Ok(());
         }
-        let _held = self.lock()?;
+        let _guard = self.shared.lock()?;
         let empty = Matrix::packed(std::ptr::null_mut(), dtype, 0, 0);
         // SAFETY: an empty matrix has no element to be valid.
         let weight = unsafe { TensorView::from_matrix(empty, self.device(), None) };
         let linear = Linear::nk(weight).activation(activation);
         let problem = Problem::of_linear(self.shared.place, Op::PureMatmul, &linear, 0, None)?;
         self.shared.backend.plan(&problem, None)?;
-        lock(&self.shared.layers.supported).insert((dtype, activation));
+        self.shared.layers.supported.lock().insert((dtype, activation));
         Ok(())
     }
 
@@ -106,7 +93,7 @@ impl Context {
         let Accounts { flops, reported } = &self.shared.accounts;
         let accounts = Accounts { flops: flops.clone(), reported: Arc::new(Reported::or_by(reported)) };
         let part = self.split_with(color, key, accounts)?;
-        let mut parts = lock(&self.shared.layers.parts);
+        let mut parts = self.shared.layers.parts.lock();
         parts.retain(|part| part.strong_count() > 0);
         parts.push(Arc::downgrade(&part.shared));
         Ok(part)
@@ -144,7 +131,7 @@ impl Scratch<'_> {
 impl Drop for Scratch<'_> {
     fn drop(&mut self) {
         if let Some(block) = self.block.take() {
-            lock(&self.ctx.shared.layers.spares).push(block);
+            self.ctx.shared.layers.spares.lock().push(block);
         }
     }
 }

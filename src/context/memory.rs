@@ -9,7 +9,7 @@ use crate::{DType, Device, Element, Error, ErrorKind, Result, Tensor, TensorView
 impl Context {
     /// A tensor of zeros on this context's device. It waits for the device, so keep it out of the hot path.
     pub fn zeros(&self, dtype: DType, shape: &[usize]) -> Result<Tensor> {
-        let _held = self.lock()?;
+        let _guard = self.shared.lock()?;
         Tensor::zeros(&*self.shared.backend, dtype, shape)
             .map_err(|error| self.with_op_and_rank("zeros", error))
     }
@@ -56,7 +56,7 @@ impl Context {
             (a, Device::Cpu) if a == own => Direction::Download,
             (a, b) => return Err(Error::invalid(format!("a context on {own} cannot copy from {a} to {b}"))),
         };
-        let _held = self.lock()?;
+        let _guard = self.shared.lock()?;
         self.shared.check_open()?;
         self.check_stream()?;
         if !from.is_empty() {
@@ -74,8 +74,9 @@ impl Context {
     ///
     /// The operands must keep the kernel's rules and be valid on this device until it has ended.
     pub(crate) unsafe fn launch(&self, kernel: &Kernel, owners: &[Option<&Owner>]) -> Result<()> {
-        let _held = self.lock()?;
-        // SAFETY: the caller vouches for the operands, and `on_stream` for the stream.
+        let _guard = self.shared.lock()?;
+        // SAFETY: the operands keep the kernel's rules and outlast it, by this function's contract. The stream
+        // does by that of `on_stream`.
         kernel.without_empty_extents(|kernel| unsafe {
             self.shared.backend.launch(kernel, owners, self.stream)
         })

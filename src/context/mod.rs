@@ -8,8 +8,9 @@
 //! | `tune` | timing the candidate plans |
 //! | `layer_support` | scratch memory and other needs of the layers |
 //! | `check_support` | the needs of the conformance suite |
-//! | `dispatch` | the path that every call takes: check, plan, take a turn, enqueue |
-//! | `turns` | comparing a call with the peers' calls |
+//! | `dispatch` | the path that every call takes: check, plan, compare, enqueue |
+//! | `sync` | keeping the ranks' calls in step |
+//! | `shared` | what all handles share, and the lock on it |
 
 pub mod check_support;
 mod custom;
@@ -17,24 +18,22 @@ mod dispatch;
 mod layer_support;
 mod memory;
 mod ops;
+mod shared;
+mod sync;
 mod tune;
-mod turns;
 
 use std::fmt;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use coc_core::device::Reported;
-use coc_core::{BorrowedWorkspace, Call, Link, Owner, PlanConfig, RankInfo, Signature};
+use coc_core::{Link, Signature, all_gather};
 
 use crate::flops::FlopCounter;
-use crate::mock::rank::MockRank;
-use crate::tuning::Tuned;
-use crate::{Backend, ContextBuilder, Device, Error, ErrorKind, Flops, Op, Reduction, Result, Stream};
+use crate::mock::rank::{Call, MockRank};
+use crate::{Backend, Device, Error, ErrorKind, Flops, Op, Reduction, Result, Stream};
 pub use custom::Queue;
-use dispatch::State;
-use layer_support::LayerState;
 pub(crate) use layer_support::{Extents, Pieces, Scratch};
+pub(crate) use shared::Mode;
+use shared::{Accounts, Planning, Shared};
 
 /// One rank's handle on a domain, and on the device that it computes on.
 ///
@@ -46,7 +45,7 @@ pub(crate) use layer_support::{Extents, Pieces, Scratch};
 ///
 /// No wait is endless. A dead or late peer is an error on every rank, and the domain is then closed:
 /// further calls fail at once. If that loses work on a device, and no call returns the error within 10 s,
-/// [the process ends](ContextBuilder::exit_on_lost_work).
+/// [the process ends](crate::ContextBuilder::exit_on_lost_work).
 #[derive(Clone)]
 pub struct Context {
     shared: Arc<Shared>,
@@ -56,94 +55,17 @@ pub struct Context {
     display_rank: usize,
 }
 
-/// How a handle's calls come by their plans.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Planning {
-    /// The tuned plan, or else the cost model's.
-    Best,
-    Unfused,
-    /// One that the tuner is trying; `None` is the cost model's.
-    Trial(Option<PlanConfig>),
-}
-
-/// What the ranks agreed on when they joined.
-#[derive(Clone)]
-pub(crate) struct Mode {
-    pub kind: Backend,
-    pub reduction: Reduction,
-    pub checked: bool,
-    pub exit_on_lost_work: bool,
-    pub passed_over: Vec<(Backend, String)>,
-    pub tuned: Tuned,
-}
-
-/// What a context counts. The parts that layers split from it count in its accounts.
-#[derive(Default)]
-pub(crate) struct Accounts {
-    flops: Arc<FlopCounter>,
-    reported: Arc<Reported>,
-}
-
-impl Accounts {
-    pub fn with_flops(flops: &Arc<FlopCounter>) -> Self {
-        Self { flops: flops.clone(), reported: Arc::default() }
-    }
-}
-
-/// Fields drop in order: plans, then the backend, and then the link.
-struct Shared {
-    state: Mutex<State>,
-    layers: LayerState,
-    backend: Box<dyn coc_core::Backend>,
-    link: Arc<dyn Link>,
-    place: RankInfo,
-    mode: Mode,
-    accounts: Accounts,
-    /// The thread that holds `state`, so that a call from within a call fails instead of hanging.
-    holder: AtomicUsize,
-    /// Whether that thread is running the caller's kernel, which no deadline bounds.
-    in_kernel: AtomicBool,
-    lent: Owner,
-    mock: Option<MockRank>,
-}
-
 impl Context {
-    /// The default choices, to change and then [`join`](ContextBuilder::join) with.
-    pub fn builder() -> ContextBuilder {
-        ContextBuilder::default()
-    }
-
     pub(crate) fn new(
         link: Arc<dyn Link>,
         backend: Box<dyn coc_core::Backend>,
         mode: Mode,
         mock: Option<MockRank>,
-        accounts: Accounts,
+        flops: Arc<FlopCounter>,
     ) -> Self {
-        if mode.exit_on_lost_work {
-            backend.exit_on_lost_work(accounts.reported.clone());
-        }
-        let place = RankInfo {
-            rank: link.rank(),
-            size: link.size(),
-            device: backend.device(),
-            reduction: mode.reduction,
-        };
-        let state = Mutex::new(State::new(place.size));
-        let shared = Shared {
-            state,
-            layers: LayerState::default(),
-            backend,
-            link,
-            place,
-            mode,
-            accounts,
-            holder: 0.into(),
-            in_kernel: false.into(),
-            lent: Arc::new(BorrowedWorkspace),
-            mock,
-        };
-        Self { shared: Arc::new(shared), stream: None, planning: Planning::Best, display_rank: place.rank }
+        let shared =
+            Arc::new(Shared::new(link, backend, mode, mock, Accounts { flops, ..Accounts::default() }));
+        Self { stream: None, planning: Planning::Best, display_rank: shared.place.rank, shared }
     }
 
     pub(crate) fn with_display_rank(self, display_rank: usize) -> Self {
@@ -221,39 +143,32 @@ impl Context {
 
     fn split_with(&self, color: usize, key: usize, accounts: Accounts) -> Result<Self> {
         let Shared { link, backend, mode, mock, .. } = &*self.shared;
-        self.host_collective(&Call::new(Op::Split), Ok(Signature::of_op(Op::Split)), || {
-            // In this byte order they sort as the numbers do.
-            let own = [(color as u64).to_be_bytes(), (key as u64).to_be_bytes()].concat();
-            let all = link.all_gather(&own)?;
-            let mut members: Vec<_> =
-                (0..self.size()).filter(|&rank| all[rank].get(..8) == own.get(..8)).collect();
-            members.sort_by_key(|&rank| &all[rank]);
-            let link = match link.split(&members) {
-                // All ranks learn this together, so the domain stays usable.
-                Err(error) if error.kind() == ErrorKind::Unsupported => {
-                    return Ok(Err(self.with_op_and_rank(Op::Split, error)));
-                }
-                link => link?,
-            };
-            let backend = backend.split(link.clone()).inspect_err(|error| link.close(error))?;
-            Ok(Ok(Self {
-                stream: self.stream,
-                planning: self.planning,
-                ..Self::new(link, backend, mode.clone(), mock.clone(), accounts)
-            }))
-        })?
+        self.enter(Call::Bare(Op::Split), |state| {
+            self.sync_on_host(Op::Split, Ok(Signature::of_op(Op::Split)), &mut state.signatures)?;
+            let fail = |error| self.shared.fail(error);
+            let all = all_gather(&**link, &(color, key)).map_err(fail)?;
+            let mut members: Vec<_> = (0..self.size()).filter(|&rank| all[rank].0 == color).collect();
+            members.sort_by_key(|&rank| all[rank].1);
+            // All ranks learn together that a split is unsupported, so that leaves the domain usable.
+            let is_fatal = |error: &Error| error.kind() != ErrorKind::Unsupported;
+            let link =
+                link.split(&members).map_err(|error| if is_fatal(&error) { fail(error) } else { error })?;
+            let backend = backend.split(link.clone()).inspect_err(|error| link.close(error)).map_err(fail)?;
+            let shared = Arc::new(Shared::new(link, backend, mode.clone(), mock.clone(), accounts));
+            Ok(Self { display_rank: shared.place.rank, shared, ..*self })
+        })
     }
 
     /// Waits until all queued work has ended. Fails if the domain is closed, if the ranks' calls differed, or
     /// if nothing progresses for the timeout.
     pub fn synchronize(&self) -> Result<()> {
-        let _held = self.lock()?;
+        let _guard = self.shared.lock()?;
         self.shared.drain().map_err(|error| self.with_op_and_rank("synchronize", error))
     }
 
     /// Waits for the queued work before the rank leaves. Fails if work was lost, and no call has said so.
     pub(crate) fn finish(&self) -> Result<()> {
-        let _held = self.lock()?;
+        let _guard = self.shared.lock()?;
         // A domain that fails after this rank's work has ended well is no concern of this rank's.
         let _ = self.shared.drain();
         let is_reported = self.shared.accounts.reported.get();
@@ -267,7 +182,9 @@ impl Context {
     /// Waits for the queued work, and tells whether dropping the context would lose nothing: no failure that
     /// is yet to be reported, and no memory that a captured graph uses.
     pub(crate) fn is_disposable(&self) -> bool {
-        self.lock().is_ok_and(|_held| self.shared.drain().is_ok() && !self.shared.backend.has_live_graphs())
+        self.shared
+            .lock()
+            .is_ok_and(|_guard| self.shared.drain().is_ok() && !self.shared.backend.has_live_graphs())
     }
 
     /// Fails if the domain is closed, a peer has died or the device reports a fault. It waits for no
@@ -282,7 +199,7 @@ impl Context {
     /// while a call is running. The other ranks' errors quote `reason`.
     ///
     /// Work that is still queued on a device is lost, so call [`status`](Self::status) afterwards: see
-    /// [`ContextBuilder::exit_on_lost_work`].
+    /// [`ContextBuilder::exit_on_lost_work`](crate::ContextBuilder::exit_on_lost_work).
     pub fn abort(&self, reason: &str) {
         self.shared.give_up(
             Error::new(ErrorKind::Aborted, format!("aborted: {reason}")).with_rank_at_fault(self.rank()),
@@ -302,51 +219,6 @@ impl Context {
         if self.shared.link.known_failure().is_some_and(|cause| !is_refusal || cause.kind() == error.kind()) {
             self.shared.accounts.reported.set();
         }
-    }
-}
-
-impl Shared {
-    fn check_open(&self) -> Result<()> {
-        self.link.known_failure().map_or(Ok(()), |cause| Err(cause.context("the domain is closed")))
-    }
-
-    /// Closes the domain, since peers may be waiting for this rank.
-    fn fail(&self, cause: Error) -> Error {
-        self.link.close(&cause);
-        self.backend.abort();
-        cause
-    }
-
-    /// Closes a domain that is healthy so far.
-    fn give_up(&self, cause: Error) {
-        if self.place.device != Device::Cpu && self.link.on_one_host() {
-            // It notes the work that has ended, which would otherwise count as lost.
-            let _ = self.backend.status();
-        }
-        self.fail(cause);
-    }
-
-    /// A program that panics does not take its outputs for good, so the process need not end as well.
-    fn fail_by_panic(&self) {
-        self.accounts.reported.set();
-        self.fail(Error::panicked(self.place.rank));
-    }
-
-    fn drain(&self) -> Result<()> {
-        self.check_open()?;
-        self.backend.synchronize().map_err(|error| self.fail(error))
-    }
-}
-
-impl Drop for Shared {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.fail_by_panic();
-        }
-        // Peers need this rank's share of the queued collectives. Lost work is the backend's to report.
-        let _ = self.drain();
-        // Releasing the device can be slow, and this rank answers no peer meanwhile.
-        self.link.leave();
     }
 }
 

@@ -1,18 +1,10 @@
 //! The operations. Each only names its arguments; `dispatch` does the rest.
 
-use coc_core::{Call, Problem, Signature};
+use coc_core::{Problem, Request, Role, Signature};
 
 use super::Context;
+use crate::mock::rank::Call;
 use crate::{DType, Grid2d, Linear, Op, Result, TensorView, TensorViewMut};
-
-fn call<'a>(
-    op: Op,
-    input: TensorView<'a>,
-    linear: Option<&Linear<'a>>,
-    output: TensorViewMut<'a>,
-) -> Call<'a> {
-    Call { input: Some(input), linear: linear.copied(), output: Some(output.into_view()), ..Call::new(op) }
-}
 
 /// The six fused operations. Each adds this rank's bias once, after any sum, and then applies the
 /// activation. "This rank's block" of M rows is [`row_block`](crate::row_block)`(M, size, rank)`.
@@ -24,7 +16,7 @@ impl Context {
         linear: &Linear<'a>,
         output: impl Into<TensorViewMut<'a>>,
     ) -> Result<()> {
-        self.run(&call(Op::PureMatmul, input.into(), Some(linear), output.into()), None)
+        self.execute(linear.request(Op::PureMatmul).read(Role::Input, input).write(Role::Output, output))
     }
 
     /// `output [M, N]` = the sum over all ranks of `input [M, K] x weight`: a row-parallel linear.
@@ -34,7 +26,7 @@ impl Context {
         linear: &Linear<'a>,
         output: impl Into<TensorViewMut<'a>>,
     ) -> Result<()> {
-        self.run(&call(Op::MatmulAllReduce, input.into(), Some(linear), output.into()), None)
+        self.execute(linear.request(Op::MatmulAllReduce).read(Role::Input, input).write(Role::Output, output))
     }
 
     /// `output` = this rank's block of the sum over all ranks of `input [M, K] x weight`.
@@ -44,7 +36,9 @@ impl Context {
         linear: &Linear<'a>,
         output: impl Into<TensorViewMut<'a>>,
     ) -> Result<()> {
-        self.run(&call(Op::MatmulReduceScatter, input.into(), Some(linear), output.into()), None)
+        self.execute(
+            linear.request(Op::MatmulReduceScatter).read(Role::Input, input).write(Role::Output, output),
+        )
     }
 
     /// `output [M, N]` = all ranks' inputs, stacked in rank order, `x weight`. M is read from the
@@ -70,7 +64,7 @@ impl Context {
         linear: &Linear<'a>,
         output: impl Into<TensorViewMut<'a>>,
     ) -> Result<()> {
-        self.run(&call(Op::AllGatherMatmul, input.into(), Some(linear), output.into()), None)
+        self.execute(linear.request(Op::AllGatherMatmul).read(Role::Input, input).write(Role::Output, output))
     }
 
     /// As [`all_gather_matmul`](Self::all_gather_matmul), and the stacked inputs go to `gathered [M, K]`.
@@ -81,8 +75,10 @@ impl Context {
         output: impl Into<TensorViewMut<'a>>,
         gathered: impl Into<TensorViewMut<'a>>,
     ) -> Result<()> {
-        let call = call(Op::AllGatherMatmulV2, input.into(), Some(linear), output.into());
-        self.run(&Call { gathered: Some(gathered.into().into_view()), ..call }, None)
+        let mut request = linear.request(Op::AllGatherMatmulV2);
+        self.execute(
+            request.read(Role::Input, input).write(Role::Output, output).write(Role::Gathered, gathered),
+        )
     }
 
     /// 2D tensor parallelism: stacks the gather group's inputs `[M / ag_dim, K]`, multiplies, sums over
@@ -94,8 +90,9 @@ impl Context {
         output: impl Into<TensorViewMut<'a>>,
         grid: Grid2d,
     ) -> Result<()> {
-        let call = call(Op::AllGatherMatmulReduceScatter, input.into(), Some(linear), output.into());
-        self.run(&Call { grid: Some(grid), ..call }, None)
+        let mut request = linear.request(Op::AllGatherMatmulReduceScatter);
+        request.options.grid = Some(grid);
+        self.execute(request.read(Role::Input, input).write(Role::Output, output))
     }
 }
 
@@ -107,12 +104,12 @@ impl Context {
         input: impl Into<TensorView<'a>>,
         output: impl Into<TensorViewMut<'a>>,
     ) -> Result<()> {
-        self.run(&call(Op::AllReduce, input.into(), None, output.into()), None)
+        self.execute(Request::new(Op::AllReduce).read(Role::Input, input).write(Role::Output, output))
     }
 
     /// Replaces `tensor` with its sum over all ranks.
     pub fn all_reduce_in_place<'a>(&self, tensor: impl Into<TensorViewMut<'a>>) -> Result<()> {
-        self.run(&Call { output: Some(tensor.into().into_view()), ..Call::new(Op::AllReduce) }, None)
+        self.execute(Request::new(Op::AllReduce).write(Role::Output, tensor))
     }
 
     /// `output` = all ranks' `input`, stacked in rank order. `input` is this rank's block of its rows.
@@ -121,7 +118,7 @@ impl Context {
         input: impl Into<TensorView<'a>>,
         output: impl Into<TensorViewMut<'a>>,
     ) -> Result<()> {
-        self.run(&call(Op::AllGather, input.into(), None, output.into()), None)
+        self.execute(Request::new(Op::AllGather).read(Role::Input, input).write(Role::Output, output))
     }
 
     /// `output` = all ranks' `input`, side by side in rank order, as a sharded LM head needs. The
@@ -131,7 +128,7 @@ impl Context {
         input: impl Into<TensorView<'a>>,
         output: impl Into<TensorViewMut<'a>>,
     ) -> Result<()> {
-        self.run(&call(Op::AllGatherColumns, input.into(), None, output.into()), None)
+        self.execute(Request::new(Op::AllGatherColumns).read(Role::Input, input).write(Role::Output, output))
     }
 
     /// `output` = this rank's block of the sum of all ranks' `input`.
@@ -140,21 +137,21 @@ impl Context {
         input: impl Into<TensorView<'a>>,
         output: impl Into<TensorViewMut<'a>>,
     ) -> Result<()> {
-        self.run(&call(Op::ReduceScatter, input.into(), None, output.into()), None)
+        self.execute(Request::new(Op::ReduceScatter).read(Role::Input, input).write(Role::Output, output))
     }
 
     /// Returns once all ranks have called it and the work that they queued before has ended.
     pub fn barrier(&self) -> Result<()> {
         self.shared.backend.mark_awaited();
-        // On a fault the domain is closed, which the turn then reports.
-        let _ = self.lock().and_then(|_held| self.shared.drain());
-        self.host_collective(&Call::new(Op::Barrier), Ok(Signature::of_op(Op::Barrier)), || Ok(()))
+        // A fault closes the domain, which the collective below then reports.
+        let _ = self.shared.lock().and_then(|_guard| self.shared.drain());
+        self.host_collective(Call::Bare(Op::Barrier), Ok(Signature::of_op(Op::Barrier)), || Ok(()))
     }
 
     /// Every rank's host `bytes`, in rank order. Lengths may differ. It does not wait for the device.
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let signature = Ok(Signature::of_op(Op::AllGatherBytes));
-        self.host_collective(&Call::new(Op::AllGatherBytes), signature, || self.shared.link.all_gather(bytes))
+        self.host_collective(Call::Bare(Op::AllGatherBytes), signature, || self.shared.link.all_gather(bytes))
     }
 }
 
@@ -164,23 +161,35 @@ impl Context {
 impl Context {
     /// Prepares `op`, one of the fused ops but the 2D one, for linears shaped like `linear`.
     pub fn reserve(&self, op: Op, linear: &Linear, most_rows: usize) -> Result<()> {
-        self.reserve_for(op, Problem::of_linear(self.shared.place, op, linear, most_rows, None))
+        self.reserve_outline(&linear.outline(op, most_rows, None))
     }
 
     /// Prepares the 2D op on `grid`. `most_rows` counts gathered rows.
     pub fn reserve_2d(&self, grid: Grid2d, linear: &Linear, most_rows: usize) -> Result<()> {
-        let op = Op::AllGatherMatmulReduceScatter;
-        self.reserve_for(op, Problem::of_linear(self.shared.place, op, linear, most_rows, Some(grid)))
+        self.reserve_outline(&linear.outline(Op::AllGatherMatmulReduceScatter, most_rows, Some(grid)))
     }
 
     /// Prepares `op`, a collective without a matmul, for whole tensors of up to `[most_rows, cols]`.
     pub fn reserve_collective(&self, op: Op, dtype: DType, most_rows: usize, cols: usize) -> Result<()> {
-        let moves_tensors =
-            !op.has_matmul() && (op.sums() || op.gathers_rows() || op == Op::AllGatherColumns);
-        let problem = match moves_tensors {
-            true => Problem::of_collective(self.shared.place, op, dtype, most_rows, cols),
-            false => Err(crate::Error::invalid(format!("{op} is not a plain collective on tensors"))),
-        };
-        self.reserve_for(op, problem)
+        self.reserve_for(op, Problem::of_collective(self.shared.place, op, dtype, most_rows, cols))
+    }
+
+    /// As `reserve`, for the calls that have the options, the rows and the kinds of operand of `outline`.
+    #[doc(hidden)]
+    pub fn reserve_outline(&self, outline: &Request) -> Result<()> {
+        self.reserve_for(outline.op, Problem::of_outline(self.shared.place, outline))
+    }
+
+    /// Prepares the backend for `problem` and every smaller M.
+    fn reserve_for(&self, op: Op, problem: Result<Problem>) -> Result<()> {
+        let backend = &self.shared.backend;
+        // Planning for no rows costs nothing, and tells whether the backend supports the rest.
+        let problem = problem.and_then(|problem| backend.plan(&problem.with_rows(0), None).map(|_| problem));
+        let signature = problem.clone().map(|problem| self.signature(&problem).reserving());
+        let reserve = || problem.and_then(|problem| backend.reserve(&problem, self.plan_config(&problem)));
+        if op.is_local() {
+            return self.enter(Call::Prepare(op), |_| reserve());
+        }
+        self.host_collective(Call::Prepare(op), signature, reserve)
     }
 }

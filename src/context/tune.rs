@@ -3,12 +3,18 @@
 use std::hash::BuildHasher;
 use std::time::Instant;
 
-use coc_core::{Call, PlanConfig, Problem, Strategy};
+use coc_core::{
+    Access, ByRole, Float, Need, PlanConfig, Problem, Request, Role, Spec, Strategy, decode, encode,
+};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
+use super::Context;
 use super::memory::host_vec;
-use super::{Context, Planning};
+use super::shared::Planning;
+use crate::mock::rank::Call;
 use crate::tuning::{Tuning, describe};
-use crate::{DType, Element, Error, Grid2d, Linear, Op, Result, Tensor, bf16, f16};
+use crate::{Activation, DType, Element, Error, Grid2d, Linear, Op, Result, Tensor, bf16, f16};
 
 const ROUNDS: usize = 5;
 /// Short calls are timed in batches of about this length.
@@ -26,41 +32,41 @@ impl Context {
     /// It is collective, except for [`Op::PureMatmul`]. Up to 64, each M is tuned on its own; above
     /// that, a plan serves all M up to the next power of two.
     pub fn tune(&self, op: Op, linear: &Linear, rows: usize) -> Result<Tuning> {
-        self.tune_call(op, linear, rows, None)
+        self.tune_outline(&linear.outline(op, rows, None))
     }
 
     /// As [`tune`](Self::tune), for the 2D op on `grid`. `rows` counts gathered rows.
     pub fn tune_2d(&self, grid: Grid2d, linear: &Linear, rows: usize) -> Result<Tuning> {
-        self.tune_call(Op::AllGatherMatmulReduceScatter, linear, rows, Some(grid))
+        self.tune_outline(&linear.outline(Op::AllGatherMatmulReduceScatter, rows, Some(grid)))
     }
 
-    fn tune_call(&self, op: Op, linear: &Linear, rows: usize, grid: Option<Grid2d>) -> Result<Tuning> {
-        let shared = &*self.shared;
-        let trial = Problem::of_linear(shared.place, op, linear, rows, grid)
-            .and_then(|problem| Trial::new(self, problem, *linear));
-        let signature =
-            trial.as_ref().map(|trial| self.signature(&trial.problem).tuning()).map_err(Clone::clone);
-        match op {
-            Op::PureMatmul => signature.map(drop).map_err(|error| self.with_op_and_rank(op, error))?,
-            _ => self.host_collective(&Call { preparing: true, ..Call::new(op) }, signature, || Ok(()))?,
+    /// As `tune`, for the calls that have the options, the rows and the kinds of operand of `outline`.
+    #[doc(hidden)]
+    pub fn tune_outline(&self, outline: &Request) -> Result<Tuning> {
+        let (shared, op) = (&*self.shared, outline.op);
+        let trial =
+            Problem::of_outline(shared.place, outline).and_then(|problem| Trial::new(self, problem, outline));
+        if !op.is_local() {
+            let signature = trial.as_ref().map(|trial| self.signature(&trial.problem).tuning());
+            self.host_collective(Call::Prepare(op), signature.map_err(Error::clone), || Ok(()))?;
         }
-        let mut trial = trial?;
-        let rivals = self.rivals(&trial.problem)?;
-        let (winner, tuning) = trial.contest(&rivals)?;
-        self.forget_plans(op, || shared.mode.tuned.set(&trial.problem, &*shared.link, winner))?;
-        let saves = self.rank() == 0 || op == Op::PureMatmul;
+        let mut trial = trial.map_err(|error| self.with_op_and_rank(op, error))?;
+        let (winner, tuning) = trial.contest(&self.rivals(&trial.problem)?)?;
+
+        let mut guard = shared.lock()?;
+        shared.mode.tuned.set(&trial.problem, &*shared.link, winner);
+        guard.state.plans.retain(|(problem, _), _| problem.op() != op);
+        drop(guard);
+
+        let saves = self.rank() == 0 || op.is_local();
         let saved = saves.then(|| shared.mode.tuned.save(&trial.problem, &*shared.link, winner)).transpose();
-        let mut reason = saved.clone().err().unwrap_or_default();
-        if op != Op::PureMatmul {
-            reason = String::from_utf8_lossy(&trial.ctx.all_gather_bytes(reason.as_bytes())?[0]).into_owned();
-        }
-        let save_error = (!reason.is_empty()).then_some(reason);
+        let save_error = trial.all_gather(saved.clone().err())?.swap_remove(0);
         Ok(Tuning { saved_to: saved.ok().flatten(), save_error, ..tuning })
     }
 
     /// The backend's choices but the cost model's own, which could only win by noise.
     fn rivals(&self, problem: &Problem) -> Result<Vec<PlanConfig>> {
-        let (_held, backend) = (self.lock()?, &self.shared.backend);
+        let (_guard, backend) = (self.shared.lock()?, &self.shared.backend);
         let steps = |choice| backend.plan(problem, choice).map(|plan| plan.to_string()).ok();
         let (default, mut choices) = (steps(None), backend.choices(problem));
         let same = choices.iter().position(|&choice| choice.algorithm == 0 && steps(Some(choice)) == default);
@@ -71,89 +77,97 @@ impl Context {
     }
 }
 
-/// The caller's linear, with operands of our own.
+/// The caller's outline of a call, completed with operands of our own.
 struct Trial<'a> {
     /// A handle whose calls are neither counted nor recorded.
     ctx: Context,
     problem: Problem,
-    linear: Linear<'a>,
-    input: Tensor,
-    output: Tensor,
-    gathered: Option<Tensor>,
+    outline: &'a Request<'a>,
+    /// The operands that the outline lacks, and all that are written.
+    own: ByRole<Option<Tensor>>,
+    /// Whether calls leave out the optional operands and the activation.
+    bare: bool,
 }
 
 impl<'a> Trial<'a> {
-    fn new(ctx: &Context, problem: Problem, linear: Linear<'a>) -> Result<Self> {
-        let (dtype, (m, k, _)) = (problem.dtype(), problem.extents());
-        let zeros = |(rows, cols)| ctx.zeros(dtype, &[rows, cols]);
-        let (mut input, output) = (zeros(problem.input_shape())?, zeros(problem.output_shape())?);
-        let gathered = (problem.op() == Op::AllGatherMatmulV2).then(|| zeros((m, k))).transpose()?;
-        let noise = |index: usize| {
-            let hash = rustc_hash::FxBuildHasher.hash_one((index, ctx.rank()));
-            (hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as f32 / 256.0 - 0.5
-        };
-        fill(ctx, &mut input, noise)?;
+    fn new(ctx: &Context, problem: Problem, outline: &'a Request<'a>) -> Result<Self> {
         let ctx = Context { planning: Planning::Trial(None), ..ctx.clone() };
-        Ok(Self { ctx, problem, linear, input, output, gathered })
+        let mut own = ByRole::<Option<Tensor>>::default();
+        for role in
+            problem.roles().iter().filter(|&role| role.is_written() || outline.operand(role).is_none())
+        {
+            let Spec { dtype, shape: (rows, cols) } = problem.spec(role);
+            reset(&ctx, role, own[role].insert(ctx.zeros(dtype, &[rows, cols])?))?;
+        }
+        Ok(Self { ctx, problem, outline, own, bare: false })
     }
 
     /// The seconds of one of `calls` calls on the plan `choice`.
     fn time(&mut self, choice: Option<PlanConfig>, calls: usize) -> Result<f64> {
-        let ctx = Context { planning: Planning::Trial(choice), ..self.ctx.clone() };
-        let call = Call {
-            input: Some(self.input.view()),
-            linear: Some(self.linear),
-            output: Some(self.output.view_mut().into_view()),
-            gathered: self.gathered.as_mut().map(|gathered| gathered.view_mut().into_view()),
-            grid: self.problem.grid(),
-            ..Call::new(self.problem.op())
-        };
-        if call.op == Op::PureMatmul { ctx.synchronize() } else { ctx.barrier() }?;
+        let (ctx, op) =
+            (Context { planning: Planning::Trial(choice), ..self.ctx.clone() }, self.problem.op());
+        let mut request = Request::new(op);
+        request.options = self.outline.options;
+        if self.bare {
+            request.options.activation = Activation::None;
+        }
+        for (role, own) in Role::all().zip(&mut self.own.0) {
+            match (own, self.outline.operand(role)) {
+                _ if self.bare && role.need(op) == Need::Optional => {}
+                (Some(own), _) => _ = request.write(role, own),
+                (None, Some(given)) => _ = request.read(role, given),
+                (None, None) => {}
+            }
+        }
+        if op.is_local() { ctx.synchronize() } else { ctx.barrier() }?;
         let started = Instant::now();
-        (0..calls).try_for_each(|_| ctx.run(&call, None))?;
+        (0..calls).try_for_each(|_| ctx.execute(&mut request))?;
         ctx.synchronize()?;
         Ok(started.elapsed().as_secs_f64() / calls as f64)
     }
 
-    /// What the plan writes to poisoned outputs.
+    /// What the plan leaves in each written operand.
     fn result(&mut self, choice: Option<PlanConfig>) -> Result<Vec<Vec<f32>>> {
-        for output in [Some(&mut self.output), self.gathered.as_mut()].into_iter().flatten() {
-            fill(&self.ctx, output, |_| f32::NAN)?;
-        }
+        let mut written = self.own.present_mut().filter(|(role, _)| role.is_written());
+        written.try_for_each(|(role, tensor)| reset(&self.ctx, role, tensor))?;
+        drop(written);
         self.time(choice, 1)?;
-        [Some(&self.output), self.gathered.as_ref()]
-            .into_iter()
-            .flatten()
-            .map(|output| read(&self.ctx, output))
+        self.own
+            .present()
+            .filter(|(role, _)| role.is_written())
+            .map(|(_, tensor)| read(&self.ctx, tensor))
             .collect()
     }
 
     /// The typical size of a result before its bias. A masked column would otherwise hide any error.
     fn scale_of_sums(&mut self) -> Result<f32> {
-        let linear = self.linear;
-        let (weight, layout, ..) = linear.parts();
-        self.linear = Linear::new(weight, layout).uneven(self.problem.uneven());
-        let sums = self.result(Some(Strategy::Unfused.into()));
-        self.linear = linear;
-        Ok(rms(&sums?[0]))
+        self.bare = true;
+        self.time(Some(Strategy::Unfused.into()), 1)?;
+        self.bare = false;
+        self.own[Role::Output].as_ref().map_or(Ok(0.0), |output| Ok(rms(&read(&self.ctx, output)?)))
+    }
+
+    /// The values of the ranks that tune together.
+    fn all_gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
+        if self.problem.op().is_local() {
+            return Ok(vec![own]);
+        }
+        let all: Option<_> =
+            self.ctx.all_gather_bytes(&encode(&own))?.iter().map(|bytes| decode(bytes)).collect();
+        all.ok_or_else(|| self.different_plans())
+    }
+
+    fn different_plans(&self) -> Error {
+        self.ctx.shared.fail(Error::backend("the ranks' backends offer different plans"))
     }
 
     /// The largest of each value over the ranks that tune together.
     fn worst(&self, mut own: Vec<f64>) -> Result<Vec<f64>> {
-        if self.problem.op() == Op::PureMatmul {
-            return Ok(own);
-        }
-        let bytes: Vec<u8> = own.iter().flat_map(|value| value.to_le_bytes()).collect();
-        for theirs in self.ctx.all_gather_bytes(&bytes)? {
-            if theirs.len() != bytes.len() {
-                return Err(self
-                    .ctx
-                    .shared
-                    .fail(Error::backend("the ranks' backends offer different plans")));
+        for theirs in self.all_gather(own.clone())? {
+            if theirs.len() != own.len() {
+                return Err(self.different_plans());
             }
-            own.iter_mut()
-                .zip(theirs.as_chunks().0)
-                .for_each(|(own, &bytes)| *own = own.max(f64::from_le_bytes(bytes)));
+            own.iter_mut().zip(theirs).for_each(|(own, theirs)| *own = own.max(theirs));
         }
         Ok(own)
     }
@@ -215,10 +229,11 @@ fn rms(values: &[f32]) -> f32 {
 /// Whether two results can both lie within the promised tolerance of one true value.
 fn agrees(dtype: DType, got: &[f32], due: &[f32], scale_of_sums: f32) -> bool {
     let tolerance = 2.0
-        * match dtype {
-            DType::F16 => 5e-3,
-            DType::BF16 => 4e-2,
-            _ => 2e-5,
+        * match dtype.float() {
+            Ok(Float::F16) => 5e-3,
+            Ok(Float::BF16) => 4e-2,
+            Ok(Float::F32) => 2e-5,
+            Err(_) => 0.0,
         };
     let scale = rms(due).min(scale_of_sums);
     got.iter().zip(due).all(|(&got, &due)| {
@@ -228,23 +243,35 @@ fn agrees(dtype: DType, got: &[f32], due: &[f32], scale_of_sums: f32) -> bool {
     })
 }
 
+/// Poisons an output, so that an element which a plan skips shows, and fills any other operand with noise.
+fn reset(ctx: &Context, role: Role, tensor: &mut Tensor) -> Result<()> {
+    let noise = |index: usize| {
+        let hash = rustc_hash::FxBuildHasher.hash_one((index, ctx.rank()));
+        (hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as f32 / 256.0 - 0.5
+    };
+    match role.access() {
+        Access::Read | Access::Update => fill(ctx, tensor, noise),
+        Access::Write => fill(ctx, tensor, |_| f32::NAN),
+    }
+}
+
 fn fill(ctx: &Context, tensor: &mut Tensor, value: impl Fn(usize) -> f32) -> Result<()> {
     fn fill_as<T: Element>(ctx: &Context, tensor: &mut Tensor, value: impl Fn(usize) -> T) -> Result<()> {
         let values = host_vec((0..tensor.shape().iter().product()).map(value))?;
         ctx.copy(crate::TensorView::new(&values, tensor.shape())?, tensor)
     }
-    match tensor.dtype() {
-        DType::F16 => fill_as(ctx, tensor, |index| f16::from_f32(value(index))),
-        DType::BF16 => fill_as(ctx, tensor, |index| bf16::from_f32(value(index))),
-        _ => fill_as(ctx, tensor, value),
+    match tensor.dtype().float()? {
+        Float::F16 => fill_as(ctx, tensor, |index| f16::from_f32(value(index))),
+        Float::BF16 => fill_as(ctx, tensor, |index| bf16::from_f32(value(index))),
+        Float::F32 => fill_as(ctx, tensor, value),
     }
 }
 
 fn read(ctx: &Context, tensor: &Tensor) -> Result<Vec<f32>> {
-    Ok(match tensor.dtype() {
-        DType::F16 => host_vec(ctx.to_vec::<f16>(tensor)?.into_iter().map(f32::from))?,
-        DType::BF16 => host_vec(ctx.to_vec::<bf16>(tensor)?.into_iter().map(f32::from))?,
-        _ => ctx.to_vec(tensor)?,
+    Ok(match tensor.dtype().float()? {
+        Float::F16 => host_vec(ctx.to_vec::<f16>(tensor)?.into_iter().map(f32::from))?,
+        Float::BF16 => host_vec(ctx.to_vec::<bf16>(tensor)?.into_iter().map(f32::from))?,
+        Float::F32 => ctx.to_vec(tensor)?,
     })
 }
 

@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use coc_core::Call;
+use coc_core::{Request, Role};
 use parking_lot::Mutex;
 
-use crate::{DType, ErrorKind, Op, Result, TensorView};
+use crate::{DType, Error, ErrorKind, Op, TensorView};
 
 /// What happens to a rank as it enters a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -60,37 +60,74 @@ impl MockRank {
         Self { rank, entered: Arc::default(), faults: faults.into(), record }
     }
 
-    /// Records `call`, and runs `body` with the fault that is due, after any delay.
-    pub fn observe<T>(&self, call: &Call, body: impl FnOnce(Option<Fault>) -> Result<T>) -> Result<T> {
-        let shape = |view: Option<TensorView>| view.map(|view| [view.rows(), view.cols()]);
+    /// Records `call`, and sleeps for any delay that is due.
+    pub fn enter(&self, call: Call) -> Recording<'_> {
+        let operand = |role| if let Call::Run(request) = call { request.operand(role) } else { None };
+        let shape = |role| operand(role).map(|view| [view.rows(), view.cols()]);
         let recorded = RecordedCall {
-            op: call.op,
-            preparing: call.preparing,
-            dtype: call.input.or(call.output).map(|view| view.dtype()),
-            input: shape(call.input),
-            weight: shape(call.linear.map(|linear| linear.parts().0)),
-            output: shape(call.output),
+            op: call.op(),
+            preparing: matches!(call, Call::Prepare(_)),
+            dtype: operand(Role::Input).or(operand(Role::Output)).map(TensorView::dtype),
+            input: shape(Role::Input),
+            weight: shape(Role::Weight),
+            output: shape(Role::Output),
             error: None,
         };
-        let position = {
-            let mut record = self.record.lock();
-            record.push((self.rank, recorded));
-            record.len() - 1
-        };
-        let index = self.entered.fetch_add(1, Ordering::Relaxed);
-        let mut fatal = None;
-        for &(_, _, fault) in
-            self.faults.iter().filter(|(rank, call, _)| (*rank, *call) == (self.rank, index))
-        {
+        let mut record = self.record.lock();
+        let mut recording = Recording { record: &self.record, position: record.len(), injected: None };
+        record.push((self.rank, recorded));
+        drop(record);
+        let due = (self.rank, self.entered.fetch_add(1, Ordering::Relaxed));
+        for &(_, _, fault) in self.faults.iter().filter(|&&(rank, call, _)| (rank, call) == due) {
             match fault {
                 Fault::Delay(delay) => thread::sleep(delay),
-                _ => fatal = Some(fault),
+                Fault::Drop | Fault::Fail => recording.injected = Some(fault),
             }
         }
-        body(fatal).inspect_err(|error| {
-            if let Some((_, recorded)) = self.record.lock().get_mut(position) {
-                recorded.error = Some(error.kind());
-            }
-        })
+        recording
+    }
+}
+
+/// A call as it enters a context.
+#[derive(Clone, Copy)]
+pub(crate) enum Call<'a> {
+    /// An op on tensors.
+    Run(&'a Request<'a>),
+    /// Reserving or tuning for an op.
+    Prepare(Op),
+    /// An op on the host, or one that was refused before it had operands.
+    Bare(Op),
+}
+
+impl Call<'_> {
+    pub fn op(self) -> Op {
+        match self {
+            Self::Run(request) => request.op,
+            Self::Prepare(op) | Self::Bare(op) => op,
+        }
+    }
+}
+
+/// A call that is under way.
+pub(crate) struct Recording<'a> {
+    record: &'a Record,
+    position: usize,
+    injected: Option<Fault>,
+}
+
+impl Recording<'_> {
+    /// The error with which the call is to fail, as `rank` of its domain.
+    pub fn fault(&self, rank: usize) -> Option<Error> {
+        let error = match self.injected? {
+            Fault::Drop => Error::new(ErrorKind::PeerFailed, format!("rank {rank} died (injected)")),
+            Fault::Fail | Fault::Delay(_) => Error::backend("the device failed (injected)"),
+        };
+        Some(error.with_rank_at_fault(rank))
+    }
+
+    pub fn note_error(self, error: &Error) {
+        if let Some((_, recorded)) = self.record.lock().get_mut(self.position) {
+            recorded.error = Some(error.kind());
+        }
     }
 }

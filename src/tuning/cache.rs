@@ -2,6 +2,7 @@
 //!
 //! Writers merge under a lock and replace the file whole, so readers need no lock.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -9,7 +10,8 @@ use std::time::Duration;
 use std::{env, thread};
 
 use coc_core::Stopwatch;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 /// It is in the file's name too, so that releases with different formats never overwrite each other.
 const VERSION: u64 = 1;
@@ -17,6 +19,15 @@ const VERSION: u64 = 1;
 const MAX_BYTES: u64 = 16 << 20;
 const MAX_LOCK_WAIT: Duration = Duration::from_secs(5);
 const LOCK_RETRY: Duration = Duration::from_millis(5);
+
+/// For each machine, the plan for each call. Plans stay JSON here, so that a rewrite keeps those it cannot read.
+type Machines = BTreeMap<String, BTreeMap<String, Value>>;
+
+#[derive(Serialize, Deserialize)]
+struct Contents {
+    version: u64,
+    machines: Machines,
+}
 
 #[derive(Clone)]
 pub(super) struct Cache {
@@ -39,20 +50,20 @@ impl Cache {
     }
 
     /// The entries by machine. A missing file has none; so has a damaged one, with a warning.
-    pub fn read(&self) -> Map<String, Value> {
+    pub fn read(&self) -> Machines {
         self.try_read().unwrap_or_else(|error| {
             tracing::warn!("ignoring the tuning cache {}: {error}", self.file().display());
-            Map::new()
+            Machines::new()
         })
     }
 
     /// Damage is `InvalidData`.
-    fn try_read(&self) -> io::Result<Map<String, Value>> {
+    fn try_read(&self) -> io::Result<Machines> {
         let damaged =
             |reason: String| io::Error::new(io::ErrorKind::InvalidData, format!("it is damaged: {reason}"));
         let about = match fs::metadata(self.file()) {
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => {
-                return Ok(Map::new());
+                return Ok(Machines::new());
             }
             about => about?,
         };
@@ -61,27 +72,23 @@ impl Cache {
         }
         let bytes = fs::read(self.file())?;
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        let mut whole: Map<String, Value> =
-            serde_json::from_slice(text).map_err(|error| damaged(error.to_string()))?;
-        match (whole.get("version").and_then(Value::as_u64), whole.remove("machines")) {
-            (Some(VERSION), Some(Value::Object(machines))) if machines.values().all(Value::is_object) => {
-                Ok(machines)
-            }
-            _ => Err(damaged(format!("it does not hold version {VERSION} of the format"))),
+        match serde_json::from_slice(text).map_err(|error| damaged(error.to_string()))? {
+            Contents { version: VERSION, machines } => Ok(machines),
+            Contents { .. } => Err(damaged(format!("it does not hold version {VERSION} of the format"))),
         }
     }
 
-    /// Adds or replaces one entry, and keeps all others. It waits at most `patience` for the lock.
-    pub fn insert(&self, machine: &str, call: &str, plan: Value, patience: Duration) -> io::Result<()> {
+    /// Adds or replaces one entry, and keeps all others. It waits at most `timeout` for the lock.
+    pub fn insert(&self, machine: &str, call: &str, plan: Value, timeout: Duration) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;
-        let _lock = self.lock(patience.min(MAX_LOCK_WAIT))?;
+        let _lock = self.lock(timeout.min(MAX_LOCK_WAIT))?;
         // A file that merely cannot be read now may still hold entries, and is left alone.
         let mut machines = match self.try_read() {
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => Map::new(),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Machines::new(),
             machines => machines?,
         };
-        machines.entry(machine).or_insert_with(|| json!({}))[call] = plan;
-        let text = format!("{:#}\n", json!({ "version": VERSION, "machines": machines }));
+        machines.entry(machine.to_owned()).or_default().insert(call.to_owned(), plan);
+        let text = serde_json::to_string_pretty(&Contents { version: VERSION, machines })? + "\n";
         if text.len() as u64 > MAX_BYTES {
             return Err(io::Error::other(format!(
                 "it is full at {MAX_BYTES} bytes; delete it to start again"
@@ -98,15 +105,15 @@ impl Cache {
         write().inspect_err(|_| drop(fs::remove_file(&draft)))
     }
 
-    fn lock(&self, patience: Duration) -> io::Result<File> {
+    fn lock(&self, timeout: Duration) -> io::Result<File> {
         let lock = File::options().create(true).append(true).open(self.file().with_extension("lock"))?;
         let mut stopwatch = Stopwatch::start();
         loop {
             match lock.try_lock() {
                 Ok(()) => return Ok(lock),
-                Err(TryLockError::WouldBlock) if stopwatch.elapsed() < patience => thread::sleep(LOCK_RETRY),
+                Err(TryLockError::WouldBlock) if stopwatch.elapsed() < timeout => thread::sleep(LOCK_RETRY),
                 Err(TryLockError::WouldBlock) => {
-                    return Err(io::Error::other(format!("another process held its lock for {patience:?}")));
+                    return Err(io::Error::other(format!("another process held its lock for {timeout:?}")));
                 }
                 Err(TryLockError::Error(error)) => return Err(error),
             }

@@ -4,10 +4,11 @@ mod cache;
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use coc_core::{Link, PlanConfig, Problem, Strategy};
-use serde_json::{Map, Value, json};
+use coc_core::{Link, Options, PlanConfig, Problem, Strategy, all_gather};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
 use crate::{Backend, Device, Result};
 use cache::Cache;
@@ -15,7 +16,7 @@ use cache::Cache;
 /// Up to here each M is tuned on its own: the best plan changes quickly among few rows.
 const EXACT_ROWS: usize = 64;
 /// No backend offers nearly as many, so a larger count in a file is damage.
-const MAX_CHUNKS: u64 = 1 << 16;
+const MAX_CHUNKS: usize = 1 << 16;
 const ANY_LAYOUT: &str = "any layout";
 
 /// What [`Context::tune`](crate::Context::tune) found. Times are the slowest rank's.
@@ -62,7 +63,7 @@ impl Machine {
             Device::Cuda(ordinal) | Device::Ascend(ordinal) => (ordinal, None),
             _ => (0, Some(format!("{} threads", self.threads))),
         };
-        let own = format!("coc-ops {} for {}", env!("CARGO_PKG_VERSION"), crate::__private::TARGET);
+        let own = format!("coc-ops {} for {}", env!("CARGO_PKG_VERSION"), env!("COC_BUILD_TARGET"));
         let parts =
             info.devices.get(ordinal).cloned().into_iter().chain(threads).chain([own]).chain(info.libraries);
         parts.collect::<Vec<_>>().join("; ")
@@ -80,25 +81,20 @@ impl Tuned {
         let cache = folder.or_else(cache::default_folder).map(Cache::new);
         let stored = cache.as_ref().filter(|_| link.rank() == 0).map(Cache::read).unwrap_or_default();
         let own = (!stored.is_empty()).then(|| stored.get(&machine.key())).flatten();
-        let shared = link.all_gather(own.map(Value::to_string).unwrap_or_default().as_bytes())?;
-        let entries: Map<String, Value> = serde_json::from_slice(&shared[0]).unwrap_or_default();
-        let choices = entries.into_iter().filter_map(|(key, entry)| {
-            let choice = decode(&entry);
-            if choice.is_none() && link.rank() == 0 {
-                tracing::warn!("ignoring the damaged tuning entry {key:?}: {entry}");
+        let mut own_choices = HashMap::new();
+        for (key, value) in own.into_iter().flatten() {
+            match Entry::read(value) {
+                Some(entry) => own_choices.extend(entry.choice().map(|choice| (key.clone(), choice))),
+                None => tracing::warn!("ignoring the damaged tuning entry {key:?}: {value}"),
             }
-            Some((key, choice??))
-        });
-        Ok(Self { choices: Mutex::new(choices.collect()), cache, machine, any_layout })
-    }
-
-    fn choices(&self) -> MutexGuard<'_, HashMap<String, PlanConfig>> {
-        self.choices.lock().unwrap_or_else(PoisonError::into_inner)
+        }
+        let choices = all_gather(link, &own_choices)?.swap_remove(0);
+        Ok(Self { choices: Mutex::new(choices), cache, machine, any_layout })
     }
 
     /// `None` leaves it to the cost model.
     pub fn get(&self, problem: &Problem, link: &dyn Link) -> Option<PlanConfig> {
-        let choices = self.choices();
+        let choices = self.choices.lock();
         let layouts: &[&str] =
             if self.any_layout { &[ANY_LAYOUT, "nk", "kn"] } else { &[problem.layout().name()] };
         let tuned_for = |layout: &&str| choices.get(&key(problem, layout, link)).copied();
@@ -111,8 +107,8 @@ impl Tuned {
 
     pub fn set(&self, problem: &Problem, link: &dyn Link, choice: Option<PlanConfig>) {
         match choice {
-            Some(choice) => self.choices().insert(self.key(problem, link), choice),
-            None => self.choices().remove(&self.key(problem, link)),
+            Some(choice) => self.choices.lock().insert(self.key(problem, link), choice),
+            None => self.choices.lock().remove(&self.key(problem, link)),
         };
     }
 
@@ -124,8 +120,13 @@ impl Tuned {
         choice: Option<PlanConfig>,
     ) -> Result<PathBuf, String> {
         let save = |cache: &Cache| {
-            let (file, patience) = (cache.file(), link.timeout() / 2);
-            match cache.insert(&self.machine.key(), &self.key(problem, link), encode(choice), patience) {
+            let (file, timeout) = (cache.file(), link.timeout() / 2);
+            match cache.insert(
+                &self.machine.key(),
+                &self.key(problem, link),
+                json!(Entry::new(choice)),
+                timeout,
+            ) {
                 Ok(()) => Ok(file),
                 Err(error) => {
                     Err(format!("the tuned plan is not saved to the cache {}: {error}", file.display()))
@@ -141,7 +142,7 @@ impl Tuned {
 impl Clone for Tuned {
     /// A split's ranks may tune apart from the others, so it gets a table of its own.
     fn clone(&self) -> Self {
-        Self { choices: Mutex::new(self.choices().clone()), cache: self.cache.clone(), ..*self }
+        Self { choices: Mutex::new(self.choices.lock().clone()), cache: self.cache.clone(), ..*self }
     }
 }
 
@@ -151,36 +152,52 @@ fn key(problem: &Problem, layout: &str, link: &dyn Link) -> String {
     let rows = if m <= EXACT_ROWS { format!("m={m}") } else { format!("m<={}", m.next_power_of_two()) };
     let extent = |shared: Option<usize>| shared.map_or("uneven".to_owned(), |extent| extent.to_string());
     let (k, n) = (extent(problem.shared_k()), extent(problem.shared_n()));
-    let grid = problem.grid().map_or(String::new(), |grid| format!(" ({grid})"));
+    // Every option is named, so that a new one which changes the best plan gets into the key. Keys are
+    // stored, so they must stay as they are where it has its default.
+    let Options { grid, layout: _, uneven: _, activation: _, partial: _ } = problem.options();
+    let grid = grid.map_or(String::new(), |grid| format!(" ({grid})"));
     let hosts = if link.on_one_host() { "" } else { " on several hosts" };
     let (op, dtype) = (problem.op(), problem.dtype());
     format!("{op} {dtype} {layout} {rows} k={k} n={n} {} w={}{grid}{hosts}", place.reduction, place.size)
 }
 
-fn encode(choice: Option<PlanConfig>) -> Value {
-    let Some(PlanConfig { strategy, algorithm }) = choice else { return json!({ "strategy": "default" }) };
-    match strategy {
-        Strategy::Unfused => json!({ "strategy": "unfused", "algorithm": algorithm }),
-        Strategy::Fused => json!({ "strategy": "fused", "algorithm": algorithm }),
-        Strategy::Overlapped { chunks } => {
-            json!({ "strategy": "overlapped", "chunks": chunks, "algorithm": algorithm })
-        }
-    }
+/// A choice as the file holds it.
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "strategy", rename_all = "lowercase")]
+enum Entry {
+    Default,
+    Unfused { algorithm: u32 },
+    Fused { algorithm: u32 },
+    Overlapped { chunks: usize, algorithm: u32 },
 }
 
-/// The inverse of `encode`, or `None` for a damaged entry.
-fn decode(entry: &Value) -> Option<Option<PlanConfig>> {
-    let strategy = match entry["strategy"].as_str()? {
-        "default" => return Some(None),
-        "unfused" => Strategy::Unfused,
-        "fused" => Strategy::Fused,
-        "overlapped" => {
-            let chunks = entry["chunks"].as_u64().filter(|chunks| (1..=MAX_CHUNKS).contains(chunks))?;
-            Strategy::Overlapped { chunks: chunks as usize }
+impl Entry {
+    fn new(choice: Option<PlanConfig>) -> Self {
+        let Some(PlanConfig { strategy, algorithm }) = choice else { return Self::Default };
+        match strategy {
+            Strategy::Unfused => Self::Unfused { algorithm },
+            Strategy::Fused => Self::Fused { algorithm },
+            Strategy::Overlapped { chunks } => Self::Overlapped { chunks, algorithm },
         }
-        _ => return None,
-    };
-    Some(Some(PlanConfig { strategy, algorithm: entry["algorithm"].as_u64()?.try_into().ok()? }))
+    }
+
+    /// `None` for a damaged entry. Each is read on its own, so that it does not spoil the others.
+    fn read(value: &Value) -> Option<Self> {
+        let entry = Self::deserialize(value).ok().filter(|_| value.is_object());
+        entry.filter(
+            |entry| !matches!(entry, Self::Overlapped { chunks, .. } if !(1..=MAX_CHUNKS).contains(chunks)),
+        )
+    }
+
+    fn choice(self) -> Option<PlanConfig> {
+        let (strategy, algorithm) = match self {
+            Self::Default => return None,
+            Self::Unfused { algorithm } => (Strategy::Unfused, algorithm),
+            Self::Fused { algorithm } => (Strategy::Fused, algorithm),
+            Self::Overlapped { chunks, algorithm } => (Strategy::Overlapped { chunks }, algorithm),
+        };
+        Some(PlanConfig { strategy, algorithm })
+    }
 }
 
 /// A choice in words.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use coc_core::{Backend, Call, Link, PlanConfig, Problem, RankInfo, Settings, Strategy};
+use coc_core::{Backend, Link, PlanConfig, Problem, RankInfo, Request, Role, Settings, Strategy};
 use coc_link::ShmLink;
 use coc_ops::{Context, ErrorKind, Op, Reduction, Stream};
 
@@ -27,21 +27,26 @@ fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, RankInfo) {
     (backend, RankInfo { rank, size, device: ctx.device(), reduction })
 }
 
-fn describe<'a>(case: &Case, tensors: &'a Tensors, size: usize) -> Call<'a> {
-    Call {
-        input: Some(tensors.input.view()),
-        linear: Some(case.linear(&tensors.weight, &tensors.bias)),
-        output: Some(tensors.output.view()),
-        gathered: (case.op == Op::AllGatherMatmulV2).then(|| tensors.gathered.view()),
-        grid: (case.op == Op::AllGatherMatmulReduceScatter).then(|| case.grid(size)),
-        ..Call::new(case.op)
+fn describe<'a>(case: &Case, tensors: &'a mut Tensors, size: usize) -> Request<'a> {
+    let mut request = case.linear(&tensors.weight, &tensors.bias).request(case.op);
+    request.read(Role::Input, &tensors.input).write(Role::Output, &mut tensors.output);
+    if case.op == Op::AllGatherMatmulV2 {
+        request.write(Role::Gathered, &mut tensors.gathered);
     }
+    request.options.grid = case.op.has_grid().then(|| case.grid(size));
+    request
 }
 
-fn enqueue(backend: &dyn Backend, place: RankInfo, call: &Call, choice: PlanConfig, stream: Option<Stream>) {
+fn enqueue(
+    backend: &dyn Backend,
+    place: RankInfo,
+    call: &Request,
+    choice: PlanConfig,
+    stream: Option<Stream>,
+) {
     let plan = backend.plan(&Problem::new(place, call).unwrap(), Some(choice)).unwrap();
     // SAFETY: the plan is that of these operands, which are owned tensors.
-    unsafe { plan.enqueue(&mut call.operands(), stream) }.unwrap();
+    unsafe { plan.enqueue(&mut call.operands(None), stream) }.unwrap();
 }
 
 #[test]
@@ -52,18 +57,18 @@ fn every_choice_is_right() {
             let (backend, place) = open(&ctx, reduction);
             for case in COMMUNICATING.map(|op| Case { m: 96, bias: true, ..Case::new(op) }) {
                 let choices = backend
-                    .choices(&Problem::new(place, &describe(&case, &case.tensors(&ctx), size)).unwrap());
+                    .choices(&Problem::new(place, &describe(&case, &mut case.tensors(&ctx), size)).unwrap());
                 assert!(choices.len() >= 4, "{choices:?}");
                 for choice in choices {
-                    let tensors = case.tensors(&ctx);
-                    enqueue(&*backend, place, &describe(&case, &tensors, size), choice, None);
+                    let mut tensors = case.tensors(&ctx);
+                    enqueue(&*backend, place, &describe(&case, &mut tensors, size), choice, None);
                     case.check(&ctx, &tensors);
                 }
             }
             // A tuning cache may still ask for the fused plan.
             let small = Case::new(Op::MatmulAllReduce);
-            let tensors = small.tensors(&ctx);
-            enqueue(&*backend, place, &describe(&small, &tensors, size), Strategy::Fused.into(), None);
+            let mut tensors = small.tensors(&ctx);
+            enqueue(&*backend, place, &describe(&small, &mut tensors, size), Strategy::Fused.into(), None);
             small.check(&ctx, &tensors);
             assert_eq!(count(c"lcoc small all-reduces"), 0);
         });
@@ -75,11 +80,11 @@ fn an_engines_stream_that_waits_for_stuck_transfers_is_aborted_with_them() {
     let case = Case::new(Op::MatmulAllReduce);
     scene("overlapped", 2, &[], |rank| {
         let ctx = rank.join();
-        let ((backend, place), tensors) = (open(&ctx, Reduction::Fast), case.tensors(&ctx));
+        let ((backend, place), mut tensors) = (open(&ctx, Reduction::Fast), case.tensors(&ctx));
         let (stream, _) = engine_stream(&ctx);
         if rank.rank == 0 {
             let overlapped = Strategy::Overlapped { chunks: 2 }.into();
-            enqueue(&*backend, place, &describe(&case, &tensors, 2), overlapped, Some(stream));
+            enqueue(&*backend, place, &describe(&case, &mut tensors, 2), overlapped, Some(stream));
         }
         rank.meet("queued");
         if rank.rank == 1 {

@@ -1,6 +1,6 @@
 //! Calls on small integers, whose results every backend must give exactly.
 
-use coc_core::{Call, Problem, RankInfo};
+use coc_core::{Problem, RankInfo, Request, Role};
 use coc_ops::{
     Activation, Backend, Context, DType, Grid2d, Linear, Op, Reduction, Result, Tensor, TensorView,
     TensorViewMut, bf16, f16,
@@ -68,8 +68,8 @@ impl Job {
         let (weight, grid) = (zeros((self.n, self.k)), self.grid(place.size));
         let linear = Linear::nk(weight.view().slice_cols(0..self.k).unwrap());
         let problem = Problem::of_linear(place, self.op, &linear, self.m, grid).unwrap();
-        let [input, bias, output, gathered] =
-            [problem.input_shape(), (1, self.n), problem.output_shape(), (self.m, self.k)].map(zeros);
+        let [input, bias, output, gathered] = [Role::Input, Role::Bias, Role::Output, Role::Gathered]
+            .map(|role| zeros(problem.spec(role).shape));
         let mut operands =
             Operands { job: self, rank: place.rank, grid, input, weight, bias, output, gathered };
         operands.fill(ctx, 0);
@@ -119,20 +119,33 @@ impl Operands {
         Ok([download(ctx, &self.output)?, download(ctx, &self.gathered)?].concat())
     }
 
-    pub fn call(&self) -> Call<'_> {
-        let Job { op, epilogue, margin, .. } = self.job;
-        let [input, weight, bias, output, gathered] =
-            [&self.input, &self.weight, &self.bias, &self.output, &self.gathered]
-                .map(|tensor| tensor.view().slice_cols(margin..tensor.view().cols() - margin).unwrap());
-        let linear = Linear::nk(weight);
-        Call {
-            input: Some(input),
-            linear: Some(if epilogue { linear.bias(bias).activation(Activation::Relu) } else { linear }),
-            output: Some(output),
-            gathered: (op == Op::AllGatherMatmulV2).then_some(gathered),
-            grid: self.grid,
-            ..Call::new(op)
+    fn inner<'a>(&self, tensor: &'a Tensor) -> TensorView<'a> {
+        tensor.view().slice_cols(self.job.margin..tensor.view().cols() - self.job.margin).unwrap()
+    }
+
+    fn written<'a>(&self, tensor: &'a Tensor) -> TensorViewMut<'a> {
+        let view = self.inner(tensor);
+        // SAFETY: each output is a tensor of its own, which no test reads while a call is being made.
+        unsafe { TensorViewMut::from_matrix(view.matrix(), view.device(), view.owner()) }
+    }
+
+    fn linear(&self) -> Linear<'_> {
+        let linear = Linear::nk(self.inner(&self.weight));
+        if self.job.epilogue {
+            linear.bias(self.inner(&self.bias)).activation(Activation::Relu)
+        } else {
+            linear
         }
+    }
+
+    pub fn call(&self) -> Request<'_> {
+        let mut request = self.linear().request(self.job.op);
+        request.read(Role::Input, self.inner(&self.input)).write(Role::Output, self.written(&self.output));
+        if self.job.op == Op::AllGatherMatmulV2 {
+            request.write(Role::Gathered, self.written(&self.gathered));
+        }
+        request.options.grid = self.grid;
+        request
     }
 
     pub fn problem(&self, rank: usize, size: usize, reduction: Reduction) -> Problem {
@@ -140,7 +153,7 @@ impl Operands {
     }
 
     pub fn reserve(&self, ctx: &Context, most_rows: usize) -> Result<()> {
-        let linear = self.call().linear.unwrap();
+        let linear = self.linear();
         match self.grid {
             Some(grid) => ctx.reserve_2d(grid, &linear, most_rows),
             None => ctx.reserve(self.job.op, &linear, most_rows),
@@ -148,26 +161,6 @@ impl Operands {
     }
 
     pub fn run(&mut self, ctx: &Context) -> Result<()> {
-        let Call {
-            op, input: Some(input), linear: Some(linear), output: Some(output), gathered, grid, ..
-        } = self.call()
-        else {
-            unreachable!()
-        };
-        // SAFETY: `self` is borrowed exclusively, and the outputs are tensors of their own.
-        let writable = |view| unsafe {
-            TensorViewMut::from_matrix(TensorView::matrix(&view), ctx.device(), view.owner())
-        };
-        let output = writable(output);
-        match op {
-            Op::PureMatmul => ctx.pure_matmul(input, &linear, output),
-            Op::MatmulAllReduce => ctx.matmul_all_reduce(input, &linear, output),
-            Op::MatmulReduceScatter => ctx.matmul_reduce_scatter(input, &linear, output),
-            Op::AllGatherMatmul => ctx.all_gather_matmul(input, &linear, output),
-            Op::AllGatherMatmulV2 => {
-                ctx.all_gather_matmul_v2(input, &linear, output, writable(gathered.unwrap()))
-            }
-            _ => ctx.all_gather_matmul_reduce_scatter(input, &linear, output, grid.unwrap()),
-        }
+        ctx.execute(&mut self.call())
     }
 }

@@ -11,7 +11,7 @@ const COLLECTIVE_OPS: &[Op] = Op::FUSED.split_at(1).1;
 
 fn enqueue(plan: &dyn Plan, operands: &Operands, stream: Option<Stream>) {
     // SAFETY: the plan is that of these operands, which are owned tensors.
-    unsafe { plan.enqueue(&mut operands.call().operands(), stream) }.unwrap();
+    unsafe { plan.enqueue(&mut operands.call().operands(None), stream) }.unwrap();
 }
 
 #[test]

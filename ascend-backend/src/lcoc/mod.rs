@@ -7,7 +7,9 @@ mod registry;
 use std::fmt;
 
 use atb_sys::{Api, CommMode, LinearParallelParam, ParallelType, Param, TwoDimTpInfo};
-use coc_core::{Activation, Matrix, Op, Problem, Reduction, Result, WeightLayout};
+use coc_core::{
+    Activation, ByRole, Matrix, Op, Options, Problem, Reduction, Result, Role, Spec, WeightLayout,
+};
 
 pub use forming::join;
 
@@ -20,6 +22,8 @@ use crate::view::{View, placeholder};
 const SHAPE_REFUSALS: [i32; 2] = [4, 17];
 /// The kernels pad rows to this many elements, and count elements in 32 bits.
 const ROW_ALIGNMENT: usize = 256;
+/// The operands that lcoc applies, in ATB's order: three inputs, then two outputs.
+const ROLES: [Role; 5] = [Role::Input, Role::Weight, Role::Bias, Role::Output, Role::Gathered];
 
 /// A group that lcoc has formed.
 pub struct LcocGroup {
@@ -67,6 +71,8 @@ impl LcocPlan {
     #[allow(clippy::wildcard_enum_match_arm, reason = "an op that lcoc lacks takes a composed plan")]
     pub fn new(group: &LcocGroup, problem: &Problem) -> Option<Self> {
         let (op, (m, k, n), place) = (problem.op(), problem.extents(), problem.place());
+        // Every option is named, so that lcoc cannot ignore a new one.
+        let Options { layout, activation, uneven, grid, partial: _ } = problem.options();
         let parallel_type = match op {
             Op::MatmulAllReduce if !is_small_all_reduce(place.size, (m, k, n)) => {
                 ParallelType::LINEAR_ALL_REDUCE
@@ -74,28 +80,28 @@ impl LcocPlan {
             Op::MatmulReduceScatter => ParallelType::LINEAR_REDUCE_SCATTER,
             Op::AllGatherMatmul | Op::AllGatherMatmulV2 => ParallelType::ALL_GATHER_LINEAR,
             // Its kernel adds a bias out of bounds.
-            Op::AllGatherMatmulReduceScatter if group.has_two_dim && !problem.has_bias() => {
+            Op::AllGatherMatmulReduceScatter if group.has_two_dim && !problem.has(Role::Bias) => {
                 ParallelType::ALL_GATHER_LINEAR_REDUCE_SCATTER
             }
             _ => return None,
         };
-        let has_equal_blocks =
-            problem.grid().is_some() || op == Op::MatmulAllReduce || m.is_multiple_of(place.size);
+        let has_equal_blocks = grid.is_some() || op == Op::MatmulAllReduce || m.is_multiple_of(place.size);
         // lcoc sums, and adds the bias, in 16 bits.
-        let rounds_once = !op.sums() && !problem.has_bias() && problem.activation() == Activation::None;
+        let rounds_once = !op.sums() && !problem.has(Role::Bias) && activation == Activation::None;
         let [padded_k, padded_n] = [k, n].map(|extent| extent.next_multiple_of(ROW_ALIGNMENT));
         let largest = (m.saturating_mul(padded_k.max(padded_n))).max(padded_k.saturating_mul(padded_n));
-        let suits = !problem.uneven()
+        let suits = !uneven
+            && problem.roles().are_among(&ROLES)
             && ![m, k, n].contains(&0)
             && has_equal_blocks
             && (rounds_once || place.reduction == Reduction::Fast)
             && i32::try_from(largest).is_ok();
         suits.then(|| {
             let mut param = group.member.param(parallel_type);
-            param.trans_weight = problem.layout() == WeightLayout::Nk;
-            param.has_residual = problem.has_bias();
-            param.keep_intermediate = op == Op::AllGatherMatmulV2;
-            param.two_dim_tp_info = problem.grid().map(|grid| TwoDimTpInfo {
+            param.trans_weight = layout == WeightLayout::Nk;
+            param.has_residual = problem.has(Role::Bias);
+            param.keep_intermediate = problem.has(Role::Gathered);
+            param.two_dim_tp_info = grid.map(|grid| TwoDimTpInfo {
                 ag_dim: grid.ag_dim() as u16,
                 rs_dim: grid.rs_dim() as u16,
                 inner_dim_is_ag: grid.inner_dim_is_ag(),
@@ -111,12 +117,12 @@ impl LcocPlan {
     ///
     /// The device must be current.
     pub unsafe fn is_accepted(&self, operations: &mut OperationCache) -> Result<bool> {
-        let (inputs, outputs) = self.counts();
-        let tensors = |matrices: &[Matrix]| -> Result<Vec<_>> {
-            matrices.iter().map(|&matrix| View::from(matrix).for_atb()).collect()
-        };
         let operands = self.placeholders(true);
-        let (inputs, outputs) = (tensors(&operands[..inputs])?, tensors(&operands[3..3 + outputs])?);
+        let tensors = |roles: &[Role]| -> Result<Vec<_>> {
+            let given = roles.iter().filter(|&&role| self.problem.has(role));
+            given.map(|&role| View::from(operands[role]).for_atb()).collect()
+        };
+        let (inputs, outputs) = (tensors(&ROLES[..3])?, tensors(&ROLES[3..])?);
         // SAFETY: the caller has made the device current.
         let error = match unsafe { operations.setup(&self.param, &inputs, &outputs) } {
             Ok(_) => return Ok(true),
@@ -131,33 +137,25 @@ impl LcocPlan {
         Ok(false)
     }
 
-    /// Operands that have only their shapes, in the order that `run` takes.
-    pub fn placeholders(&self, packed: bool) -> [Matrix; 5] {
-        let (problem, (m, k, n)) = (&self.problem, self.problem.extents());
-        let weight = if problem.layout() == WeightLayout::Nk { (n, k) } else { (k, n) };
-        let shapes = [problem.input_shape(), weight, (1, n), problem.output_shape(), (m, k)];
-        std::array::from_fn(|index| placeholder(index, problem.dtype(), shapes[index], packed))
-    }
-
-    /// The number of inputs and of outputs.
-    fn counts(&self) -> (usize, usize) {
-        (
-            2 + usize::from(self.problem.has_bias()),
-            1 + usize::from(self.problem.op() == Op::AllGatherMatmulV2),
-        )
+    /// Operands that have only their shapes.
+    pub fn placeholders(&self, packed: bool) -> ByRole<Matrix> {
+        ByRole::from_fn(|role| {
+            let Spec { dtype, shape } = self.problem.spec(role);
+            placeholder(role as usize, dtype, shape, packed)
+        })
     }
 
     /// Queues the call. Operands with gaps between their rows pass through dense copies.
-    pub fn run(&self, launcher: &mut Launcher, operands: [Matrix; 5]) -> Result<()> {
-        let ([input, weight, bias, output, gathered], dtype) =
-            (operands.map(View::from), self.problem.dtype());
-        let (input_count, output_count) = self.counts();
+    pub fn run(&self, launcher: &mut Launcher, operands: &ByRole<Matrix>) -> Result<()> {
+        let [input, weight, bias, output, gathered] = ROLES.map(|role| View::from(operands[role]));
+        let (dtype, has) = (self.problem.dtype(), |role| usize::from(self.problem.has(role)));
+        let (input_count, output_count) = (2 + has(Role::Bias), 1 + has(Role::Gathered));
         let inputs = [launcher.dense(input, dtype)?, launcher.dense(weight, dtype)?, bias];
         let product = launcher.dense_target(output, dtype)?;
         let stack = if output_count == 2 { launcher.dense_target(gathered, dtype)? } else { gathered };
         launcher.atb(&self.param, &inputs[..input_count], &[product, stack][..output_count])?;
         launcher.copy(stack, gathered)?;
-        kernels::activate(launcher, product, self.problem.activation(), output)
+        kernels::activate(launcher, product, self.problem.options().activation, output)
     }
 }
 
@@ -167,7 +165,7 @@ impl fmt::Display for LcocPlan {
         if let Param::LinearParallel(param) = &self.param {
             write!(f, " type {} in domain {}", param.parallel_type.0, param.comm_domain)?;
         }
-        let activation = self.problem.activation();
+        let activation = self.problem.options().activation;
         if activation == Activation::None { Ok(()) } else { write!(f, ", then {activation}") }
     }
 }

@@ -16,8 +16,8 @@ use super::work::{ENDED, STARTED};
 use crate::schedule::{Buffers, Schedule};
 use crate::wait::Backoff;
 use crate::{
-    Backend, Collective, Device, Direction, Error, ErrorKind, Group, Kernel, Link, Matrix, Op, Operands,
-    Owner, Plan, PlanConfig, Primitives, Problem, Result, Strategy, Stream, StreamRole,
+    Backend, Collective, Device, Direction, Error, ErrorKind, Group, Kernel, Link, Matrix, Operands, Owner,
+    Plan, PlanConfig, Primitives, Problem, Result, Strategy, Stream, StreamRole,
 };
 
 /// Makes the backend of a vendor whose world communicator is ready.
@@ -265,8 +265,8 @@ impl<V: Vendor> DevicePlan<V> {
 
 impl<V: Vendor> Plan for DevicePlan<V> {
     unsafe fn enqueue(&self, operands: &mut Operands, stream: Option<Stream>) -> Result<()> {
-        let (owners, outputs) = (operands.owners, [operands.output, operands.gathered]);
-        let needs_peers = self.problem.op() != Op::PureMatmul && self.problem.place().size > 1;
+        let (owners, outputs) = (operands.owners.0, operands.written());
+        let needs_peers = !self.problem.op().is_local() && self.problem.place().size > 1;
         let mut is_captured = false;
         let run = |scope: &mut CallScope<V::Runtime>| {
             is_captured = scope.is_capturing();

@@ -1,8 +1,8 @@
 //! Collects steps in program order, and derives the event edges from what each one touches.
 
-use super::region::Scratch;
+use super::region::WorkspaceSlot;
 use super::{Action, Buffer, Region, Schedule, Step};
-use crate::{Collective, DType, Kernel, Strategy, StreamRole};
+use crate::{Access, Collective, DType, Kernel, Strategy, StreamRole, Sum};
 
 const STREAMS: usize = StreamRole::ALL.len();
 
@@ -23,17 +23,17 @@ struct Node {
 pub(super) struct Builder {
     nodes: Vec<Node>,
     clocks: [Clock; STREAMS],
-    scratch: Vec<Scratch>,
+    slots: Vec<WorkspaceSlot>,
     workspace_bytes: usize,
     events: usize,
 }
 
-/// Scratch buffers that chunks use in turn. Reuse needs no care: it gets its edges like any hazard.
+/// Workspace buffers that chunks take round robin. A reuse is ordered by events, like any other hazard.
 pub(super) struct Ring(Vec<Region>);
 
 impl Ring {
-    pub fn slot(&self, turn: usize) -> Region {
-        self.0[turn % self.0.len()]
+    pub fn slot(&self, index: usize) -> Region {
+        self.0[index % self.0.len()]
     }
 }
 
@@ -42,7 +42,7 @@ impl Builder {
         let mut builder = Self {
             nodes: Vec::new(),
             clocks: Default::default(),
-            scratch: Vec::new(),
+            slots: Vec::new(),
             workspace_bytes: 0,
             events: 0,
         };
@@ -50,15 +50,15 @@ impl Builder {
         builder
     }
 
-    pub fn scratch(&mut self, dtype: DType, rows: usize, cols: usize) -> Region {
-        let region = Region::whole(Buffer::Scratch(self.scratch.len()), dtype, (rows, cols), true);
-        self.scratch.push(Scratch { offset: self.workspace_bytes, rows, cols });
+    pub fn workspace(&mut self, dtype: DType, rows: usize, cols: usize) -> Region {
+        let region = Region::whole(Buffer::Workspace(self.slots.len()), dtype, (rows, cols), true);
+        self.slots.push(WorkspaceSlot { offset: self.workspace_bytes, rows, cols });
         self.workspace_bytes += region.bytes().next_multiple_of(Schedule::ALIGNMENT);
         region
     }
 
     pub fn ring(&mut self, slots: usize, dtype: DType, rows: usize, cols: usize) -> Ring {
-        Ring((0..slots).map(|_| self.scratch(dtype, rows, cols)).collect())
+        Ring((0..slots).map(|_| self.workspace(dtype, rows, cols)).collect())
     }
 
     pub fn kernel(&mut self, stream: StreamRole, kernel: Kernel<Region>) {
@@ -116,7 +116,7 @@ impl Builder {
         self.nodes.push(Node { stream, action, reads, writes, clock, waits_for, event: None });
     }
 
-    pub fn finish(mut self, strategy: Strategy) -> Schedule {
+    pub fn build(mut self, strategy: Strategy) -> Schedule {
         self.append(StreamRole::Main, None, Vec::new(), Vec::new());
         let events: Vec<_> = self.nodes.iter().map(|node| node.event).collect();
         let mut steps = Vec::new();
@@ -128,27 +128,31 @@ impl Builder {
         Schedule {
             strategy,
             steps,
-            scratch: self.scratch,
+            slots: self.slots,
             workspace_bytes: self.workspace_bytes,
             events: self.events,
         }
     }
 }
 
-/// What an action reads, and what it writes. Nothing ever writes the weight or the bias.
+/// What an action reads, and what it writes.
 fn accesses(action: &Action) -> (Vec<Region>, Vec<Region>) {
     match action {
-        Action::Kernel(Kernel::Gemm(matmul)) => (vec![matmul.a], vec![matmul.out]),
-        Action::Kernel(Kernel::Sum(sum)) => {
-            let part = |index| Region {
-                first_row: sum.first.first_row + index * sum.stride / sum.first.cols,
-                ..sum.first
-            };
-            ((0..sum.count).map(part).collect(), vec![sum.out])
+        Action::Kernel(kernel) => {
+            let (mut reads, mut writes) = (Vec::new(), Vec::new());
+            kernel.map_with_access(|region, access| match access {
+                Access::Read => reads.push(region),
+                Access::Write | Access::Update => writes.push(region),
+            });
+            // A sum names only its first part.
+            if let Kernel::Sum(Sum { first, count, stride, .. }) = *kernel {
+                let part =
+                    |index| Region { first_row: first.first_row + index * stride / first.cols, ..first };
+                reads.extend((1..count).map(part));
+            }
+            (reads, writes)
         }
-        Action::Kernel(Kernel::Softmax(softmax)) => (vec![softmax.scores], vec![softmax.out]),
-        Action::Kernel(Kernel::Copy { from: send, to: receive })
-        | Action::Collective(
+        Action::Collective(
             Collective::AllReduce { send, receive, .. }
             | Collective::AllGather { send, receive, .. }
             | Collective::ReduceScatter { send, receive, .. },

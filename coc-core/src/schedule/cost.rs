@@ -1,8 +1,8 @@
 //! Which arrangement a problem gets. Only values that all ranks share are consulted.
 
-use super::Schedule;
-use super::compose::{ONE_STEP_BYTES, cells, compose};
-use crate::{Op, Packed, Problem, Strategy};
+use super::ops::{ONE_STEP_BYTES, compose};
+use super::{BackendCaps, Rates, Schedule};
+use crate::{Float, Grid2d, Local, Problem, Reduce, Roles, Strategy};
 
 /// The chunk counts that the cost model and the tuner choose from.
 const CHUNK_COUNTS: [usize; 4] = [1, 2, 4, 8];
@@ -22,33 +22,11 @@ const ROWS_ALWAYS_ALLOWED: usize = 512;
 /// Past this many pieces the workspace grows after all, so that planning stays quick for any M.
 const MAX_PIECES: usize = 1024;
 
-/// What the schedules need to know of a backend. It must be the same on all ranks.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct BackendCaps {
-    /// Whether it has `AllReduce`, `AllGather` and `ReduceScatter` on the whole domain. Every
-    /// backend has `SendRecv`.
-    pub native_world: bool,
-    /// Whether it has them on the groups of a grid.
-    pub native_groups: bool,
-    /// Whether sums are exact in `fast` mode too.
-    pub always_exact: bool,
-    /// Whether matmuls may use `StreamRole::Side`.
-    pub side_stream: bool,
-    /// Its speeds, if transfers can run beside matmuls.
-    pub overlap: Option<Rates>,
-    /// About the largest chunk, if workspace must not grow with M.
-    pub max_chunk_bytes: Option<usize>,
-}
-
-/// Nominal speeds. Never measured ones, which would differ between ranks.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rates {
-    /// Of a matmul on 16-bit operands.
-    pub half_flops_per_second: f64,
-    /// Of a matmul on f32 operands.
-    pub single_flops_per_second: f64,
-    /// Of one rank's transfers.
-    pub bytes_per_second: f64,
+impl Schedule {
+    /// The schedule for `strategy`, or by the cost model if that is `None` or `Fused`.
+    pub fn new(problem: &Problem, caps: &BackendCaps, strategy: Option<Strategy>) -> Self {
+        compose(problem, caps, caps.resolve(problem, strategy))
+    }
 }
 
 impl BackendCaps {
@@ -70,15 +48,15 @@ impl BackendCaps {
     /// with any pitch, under the cost model, any of `strategies`, or `also`.
     pub fn largest_schedules(&self, problem: &Problem, also: Option<Strategy>) -> Vec<Schedule> {
         let (m, size) = (problem.extents().0, problem.place().size);
-        let problem = problem.with_packed(Packed::default());
-        let unit = problem.grid().map_or(size, |grid| cells(grid.ag_dim(), grid.rs_dim()));
-        let most_rows = self.most_chunk_rows(&problem).unwrap_or(m);
-        let mut cases = vec![(m, self.resolve(&problem, also)), (m.min(most_rows), Strategy::Unfused)];
+        let problem = problem.with_packed(Roles::default());
+        let unit = problem.grid().map_or(size, Grid2d::cells);
+        let max_rows = self.max_chunk_rows(&problem).unwrap_or(m);
+        let mut cases = vec![(m, self.resolve(&problem, also)), (m.min(max_rows), Strategy::Unfused)];
         for chunks in CHUNK_COUNTS {
             let strategy = Strategy::Overlapped { chunks };
-            cases.push((m.min(most_rows.saturating_mul(chunks * blocks(&problem))), strategy));
+            cases.push((m.min(max_rows.saturating_mul(chunks * blocks(&problem))), strategy));
         }
-        if matches!(problem.op(), Op::MatmulAllReduce | Op::AllReduce) {
+        if problem.op().pattern().reduce == Some(Reduce::AllReduce) {
             // Small chunks take the one-step plan, which needs more for each row.
             for element_bytes in [2, 4] {
                 let rows = ONE_STEP_BYTES / (problem.extents().2.max(1) * element_bytes);
@@ -110,7 +88,7 @@ impl BackendCaps {
         }
     }
 
-    fn most_chunk_rows(&self, problem: &Problem) -> Option<usize> {
+    fn max_chunk_rows(&self, problem: &Problem) -> Option<usize> {
         let widest = problem.shared_k().into_iter().chain(problem.shared_n()).max();
         let rows_in = |bytes: usize| widest.map_or(0, |widest| bytes / (4 * widest.max(1)));
         self.max_chunk_bytes.map(|bytes| rows_in(bytes).max(ROWS_ALWAYS_ALLOWED))
@@ -119,8 +97,8 @@ impl BackendCaps {
     /// The chunks that keep the workspace bounded, if the whole does not fit.
     fn fewest_chunks(&self, problem: &Problem) -> Option<usize> {
         let m = problem.extents().0;
-        let most_rows = self.most_chunk_rows(problem).filter(|&most_rows| m > most_rows)?;
-        Some(m.div_ceil(blocks(problem)).div_ceil(most_rows).next_power_of_two())
+        let max_rows = self.max_chunk_rows(problem).filter(|&max_rows| m > max_rows)?;
+        Some(m.div_ceil(blocks(problem)).div_ceil(max_rows).next_power_of_two())
     }
 }
 
@@ -133,20 +111,17 @@ fn blocks(problem: &Problem) -> usize {
 /// The nearest strategy that the problem's rows allow.
 fn fit(problem: &Problem, strategy: Strategy) -> Strategy {
     let Strategy::Overlapped { chunks } = strategy else { return Strategy::Unfused };
-    let cells = problem.grid().map_or(blocks(problem), |grid| cells(grid.ag_dim(), grid.rs_dim()));
+    let cells = problem.grid().map_or(blocks(problem), Grid2d::cells);
     let chunks = chunks.min(problem.extents().0.div_ceil(cells)).min(MAX_PIECES.div_ceil(cells));
-    // Alone, only the caller's kernel can need scratch.
-    let alone = problem.op() == Op::PureMatmul
-        || (problem.place().size == 1 && problem.op() != Op::ReduceScatterWith);
+    // On one rank only the partials of a caller's kernel need workspace, which chunks bound.
+    let alone = problem.op().is_local() || (problem.place().size == 1 && problem.options().partial.is_none());
     if alone || chunks * blocks(problem) <= 1 { Strategy::Unfused } else { Strategy::Overlapped { chunks } }
 }
 
 /// The chunks for which overlap should pay, if any.
 fn worthwhile_chunks(problem: &Problem, rates: Rates) -> Option<usize> {
     let (op, m, size) = (problem.op(), problem.extents().0, problem.place().size);
-    if !(2..TOO_MANY_RANKS_TO_OVERLAP).contains(&size)
-        || !(op.has_matmul() || matches!(op, Op::AllGatherWith | Op::ReduceScatterWith))
-    {
+    if !(2..TOO_MANY_RANKS_TO_OVERLAP).contains(&size) || op.pattern().local == Local::Nothing {
         return None;
     }
     let (gather, scatter) = problem.groups();
@@ -156,13 +131,15 @@ fn worthwhile_chunks(problem: &Problem, rates: Rates) -> Option<usize> {
     let summed = width(op.sums(), problem.shared_n());
     let row_bytes =
         gathered.zip(summed).map(|(gathered, summed)| (gathered + summed) * problem.dtype().size());
-    let flops_per_second =
-        if problem.dtype().size() == 2 { rates.half_flops_per_second } else { rates.single_flops_per_second };
-    let matmul_seconds =
-        (op.has_matmul() && !problem.uneven()).then(|| problem.flops() as f64 / flops_per_second);
+    let flops_per_second = problem.dtype().float().ok().map(|float| match float {
+        Float::F16 | Float::BF16 => rates.half_flops_per_second,
+        Float::F32 => rates.single_flops_per_second,
+    });
+    let is_known = op.has_matmul() && !problem.options().uneven;
+    let matmul_seconds = flops_per_second.filter(|_| is_known).map(|rate| problem.flops() as f64 / rate);
     if let (Some(matmul_seconds), Some(row_bytes)) = (matmul_seconds, row_bytes) {
         let ranks = gather.size.max(scatter.size) as f64;
-        let trips = if op == Op::MatmulAllReduce { 2.0 } else { 1.0 };
+        let trips = if op.pattern().reduce == Some(Reduce::AllReduce) { 2.0 } else { 1.0 };
         let transfer_seconds =
             trips * (m * row_bytes) as f64 * (ranks - 1.0) / ranks / rates.bytes_per_second;
         // The gain is at most the shorter of the two.

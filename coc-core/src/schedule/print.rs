@@ -31,7 +31,7 @@ impl fmt::Display for Action {
                 write!(f, "reduce-scatter {send} -> {receive}")
             }
             Self::Collective(Collective::SendRecv { sends, receives }) => {
-                f.write_str("exchange")?;
+                f.write_str("send/recv")?;
                 sends.iter().try_for_each(|send| write!(f, ", {} to rank {}", send.region, send.peer))?;
                 receives
                     .iter()
@@ -49,8 +49,8 @@ impl fmt::Display for Action {
 impl fmt::Display for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.buffer {
-            Buffer::Scratch(index) => write!(f, "Scratch{index}")?,
-            operand => write!(f, "{operand:?}")?,
+            Buffer::Workspace(index) => write!(f, "Workspace{index}")?,
+            Buffer::Operand(role) => write!(f, "{role:?}")?,
         }
         let Self { first_row, rows, first_col, cols, .. } = *self;
         write!(f, "[{:?}, {:?}]", first_row..first_row + rows, first_col..first_col + cols)

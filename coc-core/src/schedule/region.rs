@@ -2,23 +2,15 @@
 
 use std::ops::Range;
 
-use crate::{DType, Matrix, Operands};
+use crate::{ByRole, DType, Matrix, Role};
 
 /// A matrix that a schedule can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Buffer {
-    /// The call's input.
-    Input,
-    /// The call's weight.
-    Weight,
-    /// The call's bias.
-    Bias,
-    /// The call's output.
-    Output,
-    /// v2's second output.
-    Gathered,
+    /// An operand of the call.
+    Operand(Role),
     /// A packed matrix in the workspace.
-    Scratch(usize),
+    Workspace(usize),
 }
 
 /// A rectangle of a buffer.
@@ -40,9 +32,9 @@ pub struct Region {
     pub packed: bool,
 }
 
-/// A scratch buffer's place in the workspace.
+/// Where a `Buffer::Workspace` lies.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Scratch {
+pub(super) struct WorkspaceSlot {
     pub offset: usize,
     pub rows: usize,
     pub cols: usize,
@@ -84,28 +76,18 @@ impl Region {
 
 /// The buffers of one call.
 pub struct Buffers<'a> {
-    operands: [Matrix; 5],
-    scratch: &'a [Scratch],
-    workspace: *mut u8,
+    pub(super) operands: ByRole<Matrix>,
+    pub(super) slots: &'a [WorkspaceSlot],
+    pub(super) workspace: *mut u8,
 }
 
-impl<'a> Buffers<'a> {
-    pub(super) fn new(operands: &Operands, scratch: &'a [Scratch], workspace: *mut u8) -> Self {
-        let Operands { input, weight, bias, output, gathered, .. } = *operands;
-        Self { operands: [input, weight, bias, output, gathered], scratch, workspace }
-    }
-
+impl Buffers<'_> {
     /// The address and extents of `region`.
     pub fn resolve(&self, region: Region) -> Matrix {
-        let [input, weight, bias, output, gathered] = &self.operands;
         let whole = match region.buffer {
-            Buffer::Input => *input,
-            Buffer::Weight => *weight,
-            Buffer::Bias => *bias,
-            Buffer::Output => *output,
-            Buffer::Gathered => *gathered,
-            Buffer::Scratch(index) => {
-                let Scratch { offset, rows, cols } = self.scratch[index];
+            Buffer::Operand(role) => self.operands[role],
+            Buffer::Workspace(index) => {
+                let WorkspaceSlot { offset, rows, cols } = self.slots[index];
                 Matrix::packed(self.workspace.wrapping_add(offset), region.dtype, rows, cols)
             }
         };

@@ -4,8 +4,9 @@ use std::ptr::without_provenance_mut;
 
 use super::*;
 use crate::{
-    Activation, Call, DType, Device, Grid2d, Linear, Matrix, Op, Owner, Packed, RankInfo, Reduction, Stream,
-    TensorView, WeightLayout,
+    Activation, ByRole, Collective, DType, Device, Epilogue, Gemm, Grid2d, Group, Kernel, Linear, Matrix, Op,
+    Operands, Owner, Primitives, Problem, RankInfo, Reduction, Request, Result, Role, Roles, Strategy,
+    Stream, StreamRole, Sum, TensorView, TensorViewMut, WeightLayout,
 };
 
 const RATES: Rates =
@@ -43,11 +44,7 @@ fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
     let (ag_dim, rs_dim) = (rng.usize(1..=4), rng.usize(1..=4));
     let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| Grid2d::new(ag_dim, rs_dim, rng.bool()));
     let size = if grid.is_some() { ag_dim * rs_dim } else { rng.usize(1..=8) };
-    let m = rng.usize(..=most_rows).next_multiple_of(if grid.is_some() {
-        compose::cells(ag_dim, rs_dim)
-    } else {
-        1
-    });
+    let m = rng.usize(..=most_rows).next_multiple_of(grid.map_or(1, Grid2d::cells));
     let (dtype, reduction) = (DType::ALL[rng.usize(..3)], Reduction::ALL[rng.usize(..2)]);
     let (uneven, bias, activation) = (rng.bool(), rng.bool(), Activation::ALL[rng.usize(..2)]);
     let widths: Vec<_> = (0..2 * size).map(|_| [0, 1, 5, 8, 20_000][rng.usize(..5)]).collect();
@@ -69,12 +66,14 @@ fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
             let linear = if bias { linear.bias(view(matrix(3, dtype, (1, n), true))) } else { linear };
             Problem::of_linear(place, op, &linear, m, grid)
         } else if op == Op::AllReduce && rng.bool() {
-            let output = Some(view(matrix(4, dtype, (m, n), true)));
-            Problem::new(place, &Call { output, ..Call::new(op) })
+            // SAFETY: no test here touches the elements.
+            let output =
+                unsafe { TensorViewMut::from_matrix(matrix(4, dtype, (m, n), true), Device::Cpu, None) };
+            Problem::new(place, Request::new(op).write(Role::Output, output))
         } else {
             Problem::of_collective(place, op, dtype, m, n)
         };
-        let packed = Packed { input: rng.bool(), weight: true, output: rng.bool(), gathered: rng.bool() };
+        let packed = Roles::from_fn(|role| matches!(role, Role::Weight | Role::Bias) || rng.bool());
         problem.unwrap().with_packed(packed)
     };
     (0..size).map(problem).collect()
@@ -127,9 +126,12 @@ impl Recorder {
 
 impl Primitives for Recorder {
     unsafe fn launch(&mut self, stream: StreamRole, kernel: &Kernel) -> Result<()> {
-        let reads = match *kernel {
-            Kernel::Gemm(matmul) => vec![matmul.a, matmul.b],
-            Kernel::Sum(sum) => (0..sum.count).map(|index| sum.first.offset(index * sum.stride)).collect(),
+        let reads: Vec<_> = match *kernel {
+            Kernel::Gemm(gemm) => [gemm.a, gemm.b].into_iter().chain(gemm.epilogue.bias).collect(),
+            Kernel::Sum(sum) => (0..sum.count)
+                .map(|index| sum.first.offset(index * sum.stride))
+                .chain(sum.epilogue.bias)
+                .collect(),
             Kernel::Softmax(softmax) => vec![softmax.scores],
             Kernel::Copy { from, .. } => vec![from],
         };
@@ -176,33 +178,30 @@ impl Primitives for Recorder {
     }
 }
 
+fn without_step(schedule: &Schedule, index: usize) -> Schedule {
+    let mut broken = schedule.clone();
+    broken.steps.remove(index);
+    broken
+}
+
 /// Whether two unordered steps touch the same bytes with a write. The caller's work before and
 /// after the call counts as writing everything.
 fn has_hazard(problem: &Problem, schedule: &Schedule) -> bool {
-    let ((m, k, n), dtype, packed) = (problem.extents(), problem.dtype(), problem.packed());
-    let output = matrix(4, dtype, problem.output_shape(), packed.output);
     let workspace = matrix(6, DType::F16, (1, schedule.workspace_bytes() / 2), true);
     let writes = problem.op() == Op::ReduceScatterWith;
-    let mut visitor = |device: &mut dyn Primitives, _, matrix: Matrix| {
+    let mut user_kernel = |device: &mut dyn Primitives, _, matrix: Matrix| {
         let nothing = Matrix { rows: 0, ..matrix };
         let (from, to) = if writes { (nothing, matrix) } else { (matrix, nothing) };
         // SAFETY: the recorder touches no memory.
         unsafe { device.launch(StreamRole::Main, &Kernel::Copy { from, to }) }
     };
-    let mut operands = Operands {
-        input: if problem.in_place() {
-            output
-        } else {
-            matrix(1, dtype, problem.input_shape(), packed.input)
-        },
-        weight: matrix(2, dtype, if problem.layout() == WeightLayout::Nk { (n, k) } else { (k, n) }, true),
-        bias: matrix(3, dtype, (1, n), true),
-        output,
-        gathered: matrix(5, dtype, (m, k), packed.gathered),
-        owners: [None; 5],
-        visitor: Some(&mut visitor),
-    };
-    let everything = [operands.input, operands.weight, output, operands.gathered, workspace];
+    let matrices = ByRole::from_fn(|role| {
+        let role = if role == Role::Input && problem.in_place() { Role::Output } else { role };
+        let spec = problem.spec(role);
+        matrix(role as usize + 16, spec.dtype, spec.shape, problem.packed().contains(role))
+    });
+    let mut operands = Operands { matrices, owners: ByRole::default(), user_kernel: Some(&mut user_kernel) };
+    let everything = [&matrices.0[..], &[workspace]].concat();
     let mut recorder = Recorder::default();
     recorder.step(StreamRole::Main, &[], &everything);
     // SAFETY: the recorder touches no memory.
@@ -217,9 +216,9 @@ fn has_hazard(problem: &Problem, schedule: &Schedule) -> bool {
 fn unordered_steps_never_touch_the_same_bytes() {
     let mut rng = fastrand::Rng::with_seed(2);
     for _ in 0..600 {
-        let (profile, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
+        let (caps, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
         for problem in random_problems(&mut rng, 40) {
-            let schedule = Schedule::new(&problem, &profile, strategy);
+            let schedule = Schedule::new(&problem, &caps, strategy);
             assert!(!has_hazard(&problem, &schedule), "{problem:?}\n{schedule}");
         }
     }
@@ -239,7 +238,7 @@ fn deleting_any_wait_makes_a_hazard() {
         let schedule = Schedule::new(&problem, &GPU, Some(Strategy::Overlapped { chunks: rng.usize(1..=4) }));
         for (index, step) in schedule.steps().iter().enumerate() {
             if matches!(step.action, Action::Wait(_)) {
-                assert!(has_hazard(&problem, &schedule.without_step(index)), "step {index} of\n{schedule}");
+                assert!(has_hazard(&problem, &without_step(&schedule, index)), "step {index} of\n{schedule}");
                 deleted += 1;
             }
         }
@@ -248,13 +247,54 @@ fn deleting_any_wait_makes_a_hazard() {
 }
 
 #[test]
+fn an_epilogue_waits_for_the_step_that_writes_its_operand() {
+    for in_gemm in [false, true] {
+        let mut steps = builder::Builder::new();
+        let [a, b, out, from, bias] = [(); 5].map(|()| steps.workspace(DType::F32, 1, 1));
+        let epilogue = Epilogue { bias: Some(bias), activation: Activation::None };
+        steps.copy(StreamRole::Comm, from, bias);
+        let gemm = Kernel::Gemm(Gemm { epilogue, ..Gemm::new(a, b, false, out) });
+        steps.kernel(
+            StreamRole::Main,
+            if in_gemm { gemm } else { Kernel::Sum(Sum::convert(a, epilogue, out)) },
+        );
+        let schedule = steps.build(Strategy::Unfused);
+        assert!(!has_hazard(&llama_problem(Op::PureMatmul, 1, 1), &schedule), "{schedule}");
+    }
+}
+
+/// An operand that validation accepts and no step touches would be ignored silently.
+#[test]
+fn every_operand_is_used() {
+    let mut rng = fastrand::Rng::with_seed(6);
+    let mut checked = Vec::new();
+    for _ in 0..600 {
+        let (caps, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
+        for problem in random_problems(&mut rng, 40) {
+            let roles = Roles::from_fn(|role| role.need(problem.op()) != crate::Need::Never);
+            let problem = Problem { roles, in_place: false, ..problem };
+            let is_empty = |role| matches!(problem.spec(role).shape, (0, _) | (_, 0));
+            if roles.iter().any(is_empty) {
+                continue;
+            }
+            let text = format!("{:?}", Schedule::new(&problem, &caps, strategy).steps);
+            for role in roles.iter() {
+                assert!(text.contains(&format!("{:?}", Buffer::Operand(role))), "no {role} in {problem:?}");
+                checked.push(role);
+            }
+        }
+    }
+    assert!(Role::all().all(|role| checked.contains(&role)));
+}
+
+#[test]
 fn all_ranks_issue_matching_collectives() {
     let mut rng = fastrand::Rng::with_seed(4);
     for round in 0..1500 {
-        let (profile, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
+        let (caps, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
         let problems = random_problems(&mut rng, if round % 4 == 0 { 9000 } else { 40 });
         let collectives = |problem| -> Vec<Collective> {
-            let steps = Schedule::new(problem, &profile, strategy).steps.into_iter();
+            let steps = Schedule::new(problem, &caps, strategy).steps.into_iter();
             steps
                 .filter_map(|step| {
                     if let Action::Collective(collective) = step.action { Some(collective) } else { None }
@@ -300,26 +340,23 @@ fn all_ranks_issue_matching_collectives() {
 fn a_reservation_covers_every_smaller_call() {
     let mut rng = fastrand::Rng::with_seed(5);
     for round in 0..500 {
-        let profile = if rng.bool() { GPU } else { CPU };
+        let caps = if rng.bool() { GPU } else { CPU };
         let problems = random_problems(&mut rng, if round % 2 == 0 { 20_000 } else { 60 });
         let problem = problems[rng.usize(..problems.len())];
-        let largest = profile.largest_schedules(&problem, None);
+        let largest = caps.largest_schedules(&problem, None);
         let bytes = largest.iter().map(Schedule::workspace_bytes).max().unwrap();
         let events = largest.iter().map(Schedule::events).max().unwrap();
-        let unit = problem.grid().map_or(1, |grid| compose::cells(grid.ag_dim(), grid.rs_dim()));
+        let unit = problem.grid().map_or(1, Grid2d::cells);
         for _ in 0..6 {
             let rows = problem.extents().0 >> rng.usize(..4).pow(2);
             let smaller = problem.with_rows(rng.usize(rows / 2..=rows) / unit * unit);
-            for strategy in profile.strategies(&smaller).into_iter().map(Some).chain([None]) {
-                let schedule = Schedule::new(&smaller, &profile, strategy);
+            for strategy in caps.strategies(&smaller).into_iter().map(Some).chain([None]) {
+                let schedule = Schedule::new(&smaller, &caps, strategy);
                 assert!(
                     schedule.workspace_bytes() <= bytes,
                     "{bytes} for {problem:?}\n{smaller:?} {strategy:?}"
                 );
-                assert!(
-                    profile == CPU || schedule.events() <= events,
-                    "{events} for {problem:?}\n{schedule}"
-                );
+                assert!(caps == CPU || schedule.events() <= events, "{events} for {problem:?}\n{schedule}");
             }
         }
     }
@@ -328,7 +365,7 @@ fn a_reservation_covers_every_smaller_call() {
 fn llama_problem(op: Op, size: usize, m: usize) -> Problem {
     let place = RankInfo { rank: 0, size, device: Device::Cpu, reduction: Reduction::Fast };
     let linear = Linear::nk(view(matrix(2, DType::BF16, (8192, 4096), true)));
-    let packed = Packed { input: true, weight: true, output: true, gathered: true };
+    let packed = Roles::from_fn(|_| true);
     Problem::of_linear(place, op, &linear, m, None).unwrap().with_packed(packed)
 }
 

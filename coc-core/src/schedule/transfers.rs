@@ -46,7 +46,7 @@ impl Builder {
     }
 
     /// Sends and receives by position in `group`, leaving out what is empty.
-    pub fn exchange(
+    pub fn send_recv(
         &mut self,
         stream: StreamRole,
         group: Group,
@@ -70,7 +70,7 @@ impl Builder {
         if !(native && group.size > 1 && all.rows.is_multiple_of(group.size)) {
             self.copy(stream, own, place);
             let sends = group.others().map(|index| (index, place));
-            return self.exchange(stream, group, sends, group.others().map(|index| (index, block(index))));
+            return self.send_recv(stream, group, sends, group.others().map(|index| (index, block(index))));
         }
         let send = if own.packed { own } else { place };
         self.copy(stream, own, send);
@@ -92,7 +92,7 @@ impl Builder {
         let parts = Parts::stacked(stack, group.size, own.rows);
         self.copy(stream, own, parts.part(group.index));
         let sends = group.others().map(|index| (index, block(index)));
-        self.exchange(stream, group, sends, group.others().map(|index| (index, parts.part(index))));
+        self.send_recv(stream, group, sends, group.others().map(|index| (index, parts.part(index))));
         parts
     }
 

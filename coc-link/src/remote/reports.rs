@@ -11,7 +11,7 @@ use coc_core::{Result, Signature};
 const USUAL_BACKLOG: usize = 1 << 14;
 
 /// One rank's state, as it tells it to all others.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Report {
     /// The collective calls that it has entered.
     pub calls: u64,
@@ -166,24 +166,11 @@ impl Reports {
 
 impl Report {
     pub fn encode(&self) -> Vec<u8> {
-        let head =
-            [self.calls, self.progress, self.asked, self.compared, self.first, self.answered.len() as u64];
-        let numbers = head.iter().chain(&self.answered).flat_map(|number| number.to_le_bytes());
-        numbers.chain(self.signatures.iter().flat_map(|signature| signature.to_bytes())).collect()
+        coc_core::encode(self)
     }
 
-    pub fn decode(mut bytes: &[u8]) -> Option<Self> {
-        let mut number = || {
-            let (number, rest) = bytes.split_first_chunk()?;
-            bytes = rest;
-            Some(u64::from_le_bytes(*number))
-        };
-        let (calls, progress, asked, compared, first) =
-            (number()?, number()?, number()?, number()?, number()?);
-        let answered = (0..number()?).map(|_| number()).collect::<Option<_>>()?;
-        let signatures =
-            bytes.chunks(size_of::<Signature>()).map(Signature::from_bytes).collect::<Option<_>>()?;
-        Some(Self { calls, progress, asked, answered, compared, first, signatures })
+    pub fn decode(bytes: &[u8]) -> Option<Self> {
+        coc_core::decode(bytes)
     }
 }
 

@@ -299,7 +299,9 @@ impl Link for ShmLink {
 
     fn share_signature(&self, own: Signature, all: &mut [Signature]) -> Result<()> {
         let mut session = self.session()?;
-        all.iter_mut().zip(session.trade_notes(own.0)?).for_each(|(slot, note)| *slot = Signature(note));
+        all.iter_mut()
+            .zip(session.trade_notes(own.to_words())?)
+            .for_each(|(slot, note)| *slot = Signature::from_words(note));
         Ok(())
     }
 

@@ -49,7 +49,10 @@ impl Ring<'_> {
         mut compare: impl FnMut(usize, Signature) -> Result<(), E>,
     ) -> Result<(), E> {
         let call = self.counts.posted.load(Ordering::Relaxed).wrapping_add(1);
-        self.entry(call).iter().zip(own.0).for_each(|(word, value)| word.store(value, Ordering::Relaxed));
+        self.entry(call)
+            .iter()
+            .zip(own.to_words())
+            .for_each(|(word, value)| word.store(value, Ordering::Relaxed));
         self.counts.posted.store(call, Ordering::Release);
         // With the peer's own fence, either it sees this post or this rank sees its post.
         fence(Ordering::SeqCst);
@@ -57,7 +60,9 @@ impl Ring<'_> {
             if peer.counts.posted.load(Ordering::Acquire).wrapping_sub(call).cast_signed() >= 0 {
                 compare(
                     rank,
-                    Signature(peer.entry(call).each_ref().map(|word| word.load(Ordering::Relaxed))),
+                    Signature::from_words(
+                        peer.entry(call).each_ref().map(|word| word.load(Ordering::Relaxed)),
+                    ),
                 )?;
             }
         }

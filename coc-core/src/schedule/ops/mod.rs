@@ -1,0 +1,38 @@
+//! The schedule of each pattern of op.
+
+mod all_reduce;
+mod gather;
+mod grid;
+mod scatter;
+
+pub(super) use all_reduce::ONE_STEP_BYTES;
+
+use super::composer::Composer;
+use super::{BackendCaps, Schedule};
+use crate::{Gather, Pattern, Problem, Reduce, Strategy};
+
+/// `strategy` is `Unfused`, or has at least one row for each chunk of the largest block.
+pub(super) fn compose(problem: &Problem, caps: &BackendCaps, strategy: Strategy) -> Schedule {
+    let mut composer = Composer::new(problem, caps, strategy != Strategy::Unfused);
+    let chunks = if let Strategy::Overlapped { chunks } = strategy { Some(chunks) } else { None };
+    let (Pattern { gather, reduce, .. }, (ag_group, rs_group)) = (problem.op().pattern(), problem.groups());
+    match (gather, reduce, chunks) {
+        _ if composer.m == 0 => {}
+        (_, _, None) if problem.place().size == 1 => composer.alone(),
+        (None, None, _) => composer.alone(),
+        (Some(Gather::Rows), None, None) => composer.gather_whole(ag_group),
+        (Some(Gather::Rows), None, Some(chunks)) => composer.gather_in_pieces(ag_group, chunks),
+        (Some(Gather::Columns), None, _) => composer.gather_columns(ag_group, chunks.unwrap_or(1)),
+        (None, Some(Reduce::ReduceScatter), None) => composer.scatter_whole(rs_group),
+        (None, Some(Reduce::ReduceScatter), Some(chunks)) => composer.scatter_in_pieces(rs_group, chunks),
+        (None, Some(Reduce::AllReduce), _) => composer.all_reduce(rs_group, chunks.unwrap_or(1)),
+        (Some(Gather::Rows), Some(Reduce::ReduceScatter), _) => {
+            let cells = problem.grid().map_or(1, |grid| grid.cells());
+            composer.two_axes(ag_group, rs_group, cells, chunks.unwrap_or(1));
+        }
+        (Some(Gather::Columns), Some(_), _) | (Some(Gather::Rows), Some(Reduce::AllReduce), _) => {
+            unreachable!("`Op::pattern` has no op of this pattern")
+        }
+    }
+    composer.steps.build(strategy)
+}

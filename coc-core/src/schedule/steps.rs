@@ -1,0 +1,108 @@
+//! A schedule's steps, and how they are queued.
+
+use std::ops::Range;
+
+use super::region::WorkspaceSlot;
+use super::{Buffers, Region};
+use crate::{Collective, Error, Kernel, Operands, Primitives, Result, Strategy, StreamRole};
+
+/// What one step does.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// A local computation.
+    Kernel(Kernel<Region>),
+    /// Communication.
+    Collective(Collective),
+    /// The caller's kernel, always on the main stream.
+    UserKernel {
+        /// Which of the M rows `region` stands for.
+        rows: Range<usize>,
+        /// What it reads or writes.
+        region: Region,
+        /// Whether it writes partials, rather than reading gathered rows.
+        writes: bool,
+    },
+    /// Marks this point of the stream.
+    Record(usize),
+    /// Holds the stream back until a marked point.
+    Wait(usize),
+}
+
+/// An action on a stream.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Step {
+    /// Where it is queued.
+    pub stream: StreamRole,
+    /// What it does.
+    pub action: Action,
+}
+
+/// One rank's steps for one problem, in the order in which they are queued.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Schedule {
+    pub(super) strategy: Strategy,
+    pub(super) steps: Vec<Step>,
+    pub(super) slots: Vec<WorkspaceSlot>,
+    pub(super) workspace_bytes: usize,
+    pub(super) events: usize,
+}
+
+impl Schedule {
+    /// The alignment that the workspace must have. Each buffer in it keeps that alignment.
+    pub const ALIGNMENT: usize = 256;
+
+    /// The arrangement that it follows.
+    pub fn strategy(&self) -> Strategy {
+        self.strategy
+    }
+
+    /// The steps.
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// The workspace that it needs.
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    /// The events that it needs, numbered from 0.
+    pub fn events(&self) -> usize {
+        self.events
+    }
+
+    /// Queues every step on `device`.
+    ///
+    /// # Safety
+    ///
+    /// `operands` must fit the problem, and `workspace` have `workspace_bytes` bytes that nothing
+    /// else uses. All must be valid until the work has ended.
+    pub unsafe fn run(
+        &self,
+        device: &mut dyn Primitives,
+        operands: &mut Operands,
+        workspace: *mut u8,
+    ) -> Result<()> {
+        let buffers = Buffers { operands: operands.matrices, slots: &self.slots, workspace };
+        for &Step { stream, ref action } in &self.steps {
+            match action {
+                Action::Kernel(kernel) => kernel
+                    .map(|region| buffers.resolve(region))
+                    // SAFETY: the regions lie within the buffers that the caller vouches for.
+                    .without_empty_extents(|kernel| unsafe { device.launch(stream, kernel) })?,
+                // SAFETY: a collective's regions lie within those same buffers.
+                Action::Collective(collective) => unsafe {
+                    device.communicate(stream, collective, &buffers)?
+                },
+                Action::UserKernel { rows, region, .. } => {
+                    let kernel =
+                        operands.user_kernel.as_mut().ok_or_else(|| Error::invalid("no kernel was given"))?;
+                    kernel(device, rows.clone(), buffers.resolve(*region))?;
+                }
+                Action::Record(event) => device.record(stream, *event)?,
+                Action::Wait(event) => device.wait(stream, *event)?,
+            }
+        }
+        Ok(())
+    }
+}

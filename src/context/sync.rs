@@ -1,0 +1,126 @@
+//! Keeping the ranks' calls in step: each collective call is counted and compared, even a refused one.
+
+use std::fmt;
+
+use coc_core::{Signature, Verdict};
+use coc_link::{Agreement, Comparison, OwnCall};
+
+use super::Context;
+use crate::mock::rank::Call;
+use crate::{Device, Error, ErrorKind, Op, Result};
+
+impl Context {
+    /// Takes this rank's turn in a call of `op` that the caller found it cannot make, and returns
+    /// `reason` with the op and the rank named.
+    ///
+    /// Call it where a wrapper rejects arguments before they reach the context. The peers then get an
+    /// error at once, and their call cannot pair with this rank's next one.
+    pub fn refuse(&self, op: Op, reason: Error) -> Error {
+        self.skip_call(op, Error::invalid(reason.to_string()), reason)
+    }
+
+    /// As `refuse`, for a layer. All ranks find the same things unsupported, so those leave the domain usable.
+    pub(crate) fn refuse_keeping_kind(&self, op: Op, reason: Error) -> Error {
+        if reason.kind() == ErrorKind::Unsupported {
+            return self.skip_call(op, reason.clone(), reason);
+        }
+        self.refuse(op, reason)
+    }
+
+    /// Shows the peers a call of `op` that failed with `fault`.
+    fn skip_call(&self, op: Op, fault: Error, reason: Error) -> Error {
+        let call = OwnCall { op, signature: Signature::of_op(op), description: &op, fault: Some(&fault) };
+        let skipped = self.enter(Call::Bare(op), |state| match op {
+            _ if op.is_local() => Err(fault.clone()),
+            _ if op.takes_tensors() || op == Op::Layer => {
+                self.sync_call(&call, self.comparison(&mut state.signatures))
+            }
+            _ => self.sync_call(&call, self.wait_to_compare(&mut state.signatures)),
+        });
+        match skipped {
+            Err(error) if error.kind() != ErrorKind::InvalidArgument => error,
+            Ok(()) | Err(_) => self.with_op_and_rank(op, reason),
+        }
+    }
+
+    /// Runs a collective that waits on the host anyway, and so is compared before it starts. `signature` is an
+    /// error if this rank cannot make the call. An error from `body` closes the domain.
+    pub(super) fn host_collective<T>(
+        &self,
+        call: Call,
+        signature: Result<Signature>,
+        body: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        self.enter(call, |state| {
+            self.sync_on_host(call.op(), signature, &mut state.signatures)?;
+            body().map_err(|error| self.shared.fail(error))
+        })
+    }
+
+    pub(super) fn sync_on_host(
+        &self,
+        op: Op,
+        signature: Result<Signature>,
+        all: &mut [Signature],
+    ) -> Result<()> {
+        let (fault, signature) =
+            (signature.as_ref().err(), *signature.as_ref().unwrap_or(&Signature::of_op(op)));
+        self.sync_call(&OwnCall { op, signature, description: &signature, fault }, self.wait_to_compare(all))
+    }
+
+    /// Starts a layer's call, which this rank accepted or refused as `own` says. The ranks also
+    /// compare a `description` of what no op's operands show.
+    pub(crate) fn agree<T>(&self, layer: &str, description: impl fmt::Display, own: Result<T>) -> Result<T> {
+        let own = self.shared.check_open().and(self.check_stream()).and(own);
+        let own = own.map_err(|error| self.with_op_and_rank(layer, error));
+        if self.size() == 1 {
+            return own;
+        }
+        let description = format_args!("{layer} {description}");
+        let signature = Signature::of_layer(&description);
+        let call = OwnCall { op: Op::Layer, signature, description: &description, fault: own.as_ref().err() };
+        let synced = self.enter(Call::Bare(Op::Layer), |state| {
+            self.sync_call(&call, self.comparison(&mut state.signatures))?;
+            if !self.always_waits() {
+                self.shared.backend.count_layer_call();
+            }
+            Ok(())
+        });
+        own.and_then(|own| synced.map(|()| own))
+    }
+
+    /// Counts the call, so that it cannot pair with the peers' next one, and compares it with theirs. It succeeds
+    /// if this rank can go ahead.
+    pub(super) fn sync_call(&self, call: &OwnCall, comparison: Comparison) -> Result<()> {
+        let shared = &*self.shared;
+        shared.link.enter(call.op);
+        shared.backend.mark_awaited();
+        let own = || call.fault.cloned().map_or(Ok(()), Err);
+        match call.compare(&*shared.link, comparison).map_err(|error| shared.fail(error))? {
+            Agreement::Unopposed => own(),
+            Agreement::Unsupported(error) => own().and(Err(error)),
+            Agreement::Refused(cause) => {
+                let cause = shared.give_up(cause);
+                if call.verdict() == Verdict::Refused { own() } else { Err(cause) }
+            }
+        }
+    }
+
+    /// The comparison of a call that need not wait on the host.
+    pub(super) fn comparison<'a>(&self, all: &'a mut [Signature]) -> Comparison<'a> {
+        if self.always_waits() { self.wait_to_compare(all) } else { Comparison::Post }
+    }
+
+    fn wait_to_compare<'a>(&self, all: &'a mut [Signature]) -> Comparison<'a> {
+        Comparison::Wait { all, post_too: !self.always_waits() }
+    }
+
+    /// Whether every call waits for the peers' signatures. All ranks of a domain say the same.
+    fn always_waits(&self) -> bool {
+        let shared = &*self.shared;
+        shared.mode.checked
+            || self.device() == Device::Cpu
+            || self.size() == 1
+            || !shared.link.carries_posts()
+    }
+}
