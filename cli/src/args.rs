@@ -7,7 +7,7 @@ use std::time::Duration;
 use std::{env, fmt};
 
 use clap::{Args, Parser, Subcommand};
-use coc_ops::__private::limits::{MAX_EXTENT, MAX_RANKS, MAX_THREADS, MAX_TIMEOUT};
+use coc_core::limits::{MAX_EXTENT, MAX_RANKS, MAX_THREADS, MAX_TIMEOUT};
 use coc_ops::{Backend, DType, Op, Reduction, WeightLayout};
 
 use crate::status::bad_input;

@@ -12,32 +12,24 @@ use crate::ranks::{Ranks, describe_backend};
 use crate::report;
 use crate::status::{Status, bad_input};
 
-#[derive(Default)]
-struct Tally {
-    passed: usize,
-    failed: usize,
-    unsupported: usize,
-    skipped: usize,
-}
-
 pub fn main(common: &Common, args: &CheckArgs) -> Result<Status> {
     let ranks = Ranks::new(common, None)?;
     ranks.run(|| {
-        let mut tally = Tally::default();
         let mut ctx = ranks.join("check", common.reduction, true)?;
         describe_backend(&ctx);
-        run_suite(&ctx, &ranks, common, args, &mut tally)?;
+        let mut outcomes = run_suite(&ctx, &ranks, common, args)?;
         // The CPU backend has one way of adding, whatever the mode.
         if common.reduction.is_none() && ctx.backend() != Backend::Cpu {
             drop(ctx);
             ctx = ranks.join("check exact", Some(Reduction::Exact), true)?;
-            run_suite(&ctx, &ranks, common, args, &mut tally)?;
+            outcomes.extend(run_suite(&ctx, &ranks, common, args)?);
         }
-        let Tally { passed, failed, unsupported, skipped } = tally;
-        if passed + failed + unsupported + skipped == 0 {
+        if outcomes.is_empty() {
             let filter = args.filter.as_deref().unwrap_or_default();
             return Err(bad_input(format!("no check's name contains {filter:?}")));
         }
+        let [passed, failed, unsupported, skipped] = ["passed", "failed", "unsupported", "skipped"]
+            .map(|word| outcomes.iter().filter(|outcome| describe(outcome).0 == word).count());
         if ctx.rank() == 0 && !common.json {
             let stand_in = if ctx.backend().info()?.stand_in { " (stand-in libraries)" } else { "" };
             let counts =
@@ -53,42 +45,38 @@ pub fn main(common: &Common, args: &CheckArgs) -> Result<Status> {
     })
 }
 
-fn run_suite(
-    ctx: &Context,
-    ranks: &Ranks,
-    common: &Common,
-    args: &CheckArgs,
-    tally: &mut Tally,
-) -> Result<()> {
-    let (suite, filter) =
-        (Suite::new(ctx.clone(), ranks.builder()), args.filter.as_deref().unwrap_or_default());
+fn run_suite(ctx: &Context, ranks: &Ranks, common: &Common, args: &CheckArgs) -> Result<Vec<Outcome>> {
+    let (suite, mut outcomes) = (Suite::new(ctx.clone(), ranks.builder()), Vec::new());
+    let filter = args.filter.as_deref().unwrap_or_default();
     for check in suite.checks().iter().filter(|check| check.name.contains(filter)) {
-        let (word, count, detail) = match suite.run(check, args.seed) {
-            Ok(Outcome::Passed) => ("passed", &mut tally.passed, None),
-            Ok(Outcome::Failed(fault)) => ("failed", &mut tally.failed, Some(fault)),
-            Ok(Outcome::Unsupported(reason)) => ("unsupported", &mut tally.unsupported, Some(reason)),
-            Ok(Outcome::Skipped(reason)) => ("skipped", &mut tally.skipped, Some(reason)),
+        let outcome = match suite.run(check, args.seed) {
+            Ok(outcome) => outcome,
             Err(error) => {
                 // Releasing the domains could wait for a device that is stuck.
                 mem::forget(suite);
-                print_row(ctx, common, &check.name, "failed", Some(error.to_string()))?;
+                print_row(ctx, common, &check.name, &Outcome::Failed(error.to_string()))?;
                 // The suite's calls are valid, so any error is a failure. Dropping its kind gives exit status 1.
                 bail!("{}: {error}", check.name);
             }
         };
-        *count += 1;
-        print_row(ctx, common, &check.name, word, detail)?;
+        print_row(ctx, common, &check.name, &outcome)?;
+        outcomes.push(outcome);
     }
-    Ok(())
+    Ok(outcomes)
 }
 
-fn print_row(
-    ctx: &Context,
-    common: &Common,
-    check: &str,
-    outcome: &str,
-    detail: Option<String>,
-) -> Result<()> {
+/// The outcome's word, and its reason.
+fn describe(outcome: &Outcome) -> (&'static str, Option<&str>) {
+    match outcome {
+        Outcome::Passed => ("passed", None),
+        Outcome::Failed(fault) => ("failed", Some(fault)),
+        Outcome::Unsupported(reason) => ("unsupported", Some(reason)),
+        Outcome::Skipped(reason) => ("skipped", Some(reason)),
+    }
+}
+
+fn print_row(ctx: &Context, common: &Common, check: &str, outcome: &Outcome) -> Result<()> {
+    let (outcome, detail) = describe(outcome);
     if ctx.rank() != 0 {
         return Ok(());
     }

@@ -81,16 +81,10 @@ impl<'a> Ranks<'a> {
 
     fn start(&self, rank: usize, job: &str) -> std::io::Result<Child> {
         let mut command = Command::new(env::current_exe()?);
-        command
-            .args(env::args_os().skip(1))
-            .stdin(Stdio::null())
-            .env("COC_JOB_ID", job)
-            .env(STARTED_BY_COC, "1");
-        for (names, value) in
-            [(["RANK", "LOCAL_RANK"], rank), (["WORLD_SIZE", "LOCAL_WORLD_SIZE"], self.size)]
-        {
-            command.envs(names.map(|name| (name, value.to_string())));
-        }
+        command.args(env::args_os().skip(1)).stdin(Stdio::null());
+        command.env("COC_JOB_ID", job).env(STARTED_BY_COC, "1");
+        command.envs(["RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())));
+        command.envs(["WORLD_SIZE", "LOCAL_WORLD_SIZE"].map(|name| (name, self.size.to_string())));
         end_with_this_process(&mut command);
         command.spawn()
     }

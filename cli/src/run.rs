@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use coc_conformance::case::{Case, NamedTensor, OutputFile};
-use coc_conformance::{HostTensor, Outputs, Tolerance, all_gather, run_case};
-use coc_ops::{Context, Op};
+use coc_conformance::{Outputs, PACKED, Tolerance, all_gather, run_case};
+use coc_core::{Role, Spec};
+use coc_ops::Context;
 use serde_json::json;
 
 use crate::args::{Common, RunArgs};
@@ -15,7 +16,7 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
     let (case, ignored) = Case::read(&args.case, &args.metadata.pairs())?;
     let name = args.case.display().to_string();
     let ranks = Ranks::new(common, Some((name.clone(), case.ranks.len())))?;
-    ranks.check_memory(&name, bytes_for_a_rank(&case, args.output.is_some()))?;
+    ranks.check_memory(&name, bytes_for_a_rank(&case, args.output.is_some())?)?;
     let output = args.output.as_deref().map(OutputFile::new).transpose()?;
     if output.as_ref().is_some_and(|output| args.case.canonicalize().is_ok_and(|case| case == output.path()))
     {
@@ -29,7 +30,7 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
         if ctx.rank() == 0 && !ignored.is_empty() {
             report::note(format_args!("warning: {name}: ignoring the tensors {}", ignored.join(", ")));
         }
-        let got = run_case(&ctx, &case, [0; 4])?;
+        let got = run_case(&ctx, &case, PACKED)?;
         let wrong: u64 = all_gather(&ctx, &count_wrong(&ctx, &case, &got)?)?.iter().sum();
         let flops = all_gather(&ctx, &got.flops)?;
         let results = output.as_ref().map(|_| gather_results(&ctx, &case, &got)).transpose()?;
@@ -43,9 +44,8 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
                     "error: {name}: the FLOPs by rank are {flops:?}, but expected_flops is {expected:?}"
                 ));
             }
-            let compared =
-                case.ranks.iter().any(|rank| rank.expected.is_some() || rank.expected_gathered.is_some());
-            print_summary(&ctx, common, &case, compared.then_some(wrong), &flops)?;
+            let compared = case.ranks.iter().any(|rank| rank.expected.present().next().is_some());
+            report::print(summary(&ctx, &case, compared.then_some(wrong), &flops, common.json))?;
         }
         // A launcher ends all ranks when the first fails, so none may end before rank 0 has reported.
         ctx.barrier()?;
@@ -54,59 +54,52 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
 }
 
 /// Every rank holds the whole case, widened copies for the tolerance, and any results to be written.
-fn bytes_for_a_rank(case: &Case, writes_results: bool) -> u128 {
+fn bytes_for_a_rank(case: &Case, writes_results: bool) -> Result<u128> {
     let (mut shared, mut own) = (0, 0);
     for (rank, tensors) in case.ranks.iter().enumerate() {
-        let ((m, k, n), (rows, _)) = (case.extents(rank), case.output_extents(rank));
-        let (m, k, n, rows, size) =
-            (m as u128, k as u128, n as u128, rows as u128, case.dtype().size() as u128);
-        let results = rows * n + if case.op == Op::AllGatherMatmulV2 { m * k } else { 0 };
-        let expected = [&tensors.expected, &tensors.expected_gathered].into_iter().flatten();
-        shared += size * (tensors.input.count() + tensors.weight.count()) as u128;
-        shared += expected.map(|expected| 8 * expected.values.len() as u128).sum::<u128>();
-        shared += if writes_results { 2 * size * results } else { 0 };
-        own = own.max(size * (k * n + 3 * results) + 16 * m * k + 8 * m * n);
+        let problem = case.problem(rank)?;
+        let bytes = |role: Role| {
+            let Spec { dtype, shape: (rows, cols) } = problem.spec(role);
+            if case.has(role) { rows as u128 * cols as u128 * dtype.size() as u128 } else { 0 }
+        };
+        let results: u128 = Role::all().filter(|role| role.is_written()).map(bytes).sum();
+        let [m, k, n] = <[usize; 3]>::from(case.extents(rank)).map(|extent| extent as u128);
+        shared += tensors.operands.present().map(|(role, _)| bytes(role)).sum::<u128>();
+        shared += tensors.expected.present().map(|(_, it)| 8 * it.values.len() as u128).sum::<u128>();
+        shared += if writes_results { 2 * results } else { 0 };
+        own = own.max(bytes(Role::Weight) + 3 * results + 16 * m * k + 8 * m * n);
     }
-    2 * shared + own
-}
-
-/// Collective. The exact scale takes a matmul in float64, so it is computed only if its cheap bounds
-/// disagree on how many elements are wrong.
-fn output_tolerance(ctx: &Context, case: &Case, output: &HostTensor) -> Result<Tolerance> {
-    if case.exact {
-        return Ok(Tolerance::NONE);
-    }
-    let at = |scale: f64| Tolerance::promised(case.dtype(), ctx.reduction(), scale);
-    let (least, most) = case.scale_bounds(ctx.rank()).into_inner();
-    let is_open = case.ranks[ctx.rank()].expected.as_ref().is_some_and(|expected| {
-        let wrong = |scale| at(scale).check(output, |index| expected.values[index]).0;
-        wrong(least) != wrong(most)
-    });
-    // All ranks work it out, so that none times out while it waits for another.
-    let any_open = all_gather(ctx, &is_open)?.contains(&true);
-    Ok(at(if any_open { case.scale(ctx.rank()) } else { least }))
+    Ok(2 * shared + own)
 }
 
 /// Collective: this rank's wrong elements.
 fn count_wrong(ctx: &Context, case: &Case, got: &Outputs) -> Result<u64> {
     let (rank, own) = (ctx.rank(), &case.ranks[ctx.rank()]);
-    let tolerance = output_tolerance(ctx, case, &got.output)?;
-    // Gathered rows are copies, but the expected ones may have been stored before rounding.
-    let rounding = if case.exact { Tolerance::NONE } else { Tolerance::ROUNDING };
-    let results = [
-        ("output", Some(&got.output), &own.expected, tolerance),
-        ("gathered output", got.gathered.as_ref(), &own.expected_gathered, rounding),
-    ];
+    let check = |role: Role, scale: f64| {
+        let (actual, expected) = got.results[role].as_ref().zip(own.expected[role].as_ref())?;
+        let tolerance = match (case.exact, role) {
+            (true, _) => Tolerance::NONE,
+            // Gathered rows are copies, but the expected ones may have been stored before rounding.
+            (false, Role::Gathered) => Tolerance::ROUNDING,
+            (false, _) => Tolerance::promised(case.dtype(), ctx.reduction(), scale),
+        };
+        let (wrong, first) = tolerance.check(actual, |index| expected.values[index]);
+        Some((wrong, actual.count(), first?))
+    };
+    // The exact scale takes a matmul in float64, so it is computed only if its cheap bounds disagree on some
+    // rank. All ranks then compute it, so that none times out while it waits for another.
+    let (least, most) = if case.exact { (0.0, 0.0) } else { case.scale_bounds(rank).into_inner() };
+    let is_open = least != most && Role::all().any(|role| check(role, least) != check(role, most));
+    let scale = if all_gather(ctx, &is_open)?.contains(&true) { case.scale(rank) } else { least };
+
     let mut total = 0;
-    for (name, actual, expected, tolerance) in results {
-        let Some((actual, expected)) = actual.zip(expected.as_ref()) else { continue };
-        if let (wrong, Some(first)) = tolerance.check(actual, |index| expected.values[index]) {
-            report::note(format_args!(
-                "error: rank {rank}: {wrong} of the {name}'s {} elements are wrong; {first}",
-                actual.count()
-            ));
-            total += wrong as u64;
-        }
+    for role in Role::all() {
+        let Some((wrong, count, first)) = check(role, scale) else { continue };
+        let noun = role.noun();
+        report::note(format_args!(
+            "error: rank {rank}: {wrong} of the {noun}'s {count} elements are wrong; {first}"
+        ));
+        total += wrong as u64;
     }
     Ok(total)
 }
@@ -114,39 +107,25 @@ fn count_wrong(ctx: &Context, case: &Case, got: &Outputs) -> Result<u64> {
 /// Collective. Each result has the shape of its expected values, or else two dimensions.
 fn gather_results(ctx: &Context, case: &Case, got: &Outputs) -> Result<Vec<NamedTensor>> {
     let mut results = Vec::new();
-    for (part, own) in [("output", Some(&got.output)), ("gathered", got.gathered.as_ref())] {
-        let Some(own) = own else { continue };
+    for (role, own) in got.results.present() {
         for (rank, bytes) in ctx.all_gather_bytes(&own.to_bytes())?.into_iter().enumerate() {
-            let (tensors, (m, k, _)) = (&case.ranks[rank], case.extents(rank));
-            let (expected, (rows, cols)) = match part {
-                "output" => (&tensors.expected, case.output_extents(rank)),
-                _ => (&tensors.expected_gathered, (m, k)),
-            };
-            let shape = expected.as_ref().map_or(vec![rows, cols], |expected| expected.shape.clone());
-            results.push(NamedTensor::new(format!("rank{rank}.{part}"), case.dtype(), &shape, bytes));
+            let Spec { dtype, shape: (rows, cols) } = case.problem(rank)?.spec(role);
+            let shape =
+                case.ranks[rank].expected[role].as_ref().map_or(vec![rows, cols], |it| it.shape.clone());
+            results.push(NamedTensor::new(format!("rank{rank}.{role}"), dtype, &shape, bytes));
         }
     }
     Ok(results)
 }
 
-fn print_summary(
-    ctx: &Context,
-    common: &Common,
-    case: &Case,
-    wrong: Option<u64>,
-    flops: &[u64],
-) -> Result<()> {
-    let (op, backend, size) = (case.op, ctx.backend(), ctx.size());
-    if common.json {
+/// The line of results. `wrong` is absent if the file has no expected values.
+fn summary(ctx: &Context, case: &Case, wrong: Option<u64>, flops: &[u64], as_json: bool) -> String {
+    let (op, dtype, backend, size) = (case.op, case.dtype(), ctx.backend(), ctx.size());
+    if as_json {
         let (compared, wrong) = (wrong.is_some(), wrong.unwrap_or(0));
-        return report::print(
-            json!({ "op": op.name(), "backend": backend.name(), "world_size": size, "wrong": wrong, "flops": flops, "compared": compared }),
-        );
+        return json!({ "op": op.name(), "backend": backend.name(), "world_size": size, "wrong": wrong, "flops": flops, "compared": compared }).to_string();
     }
     let verdict = wrong
         .map_or("no expected values to compare with".to_owned(), |wrong| format!("{wrong} wrong elements"));
-    report::print(format_args!(
-        "{op} in {} on {backend}, {size} ranks: {verdict}; FLOPs by rank {flops:?}",
-        case.dtype()
-    ))
+    format!("{op} in {dtype} on {backend}, {size} ranks: {verdict}; FLOPs by rank {flops:?}")
 }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use anyhow::Result;
 use coc_ops::{Context, DType, Grid2d, Op, WeightLayout};
+use serde_json::{Value, json};
 
 use crate::args::{Mkn, SweepArgs};
 use crate::ranks::Ranks;
@@ -14,6 +15,7 @@ use crate::status::{Status, bad_input};
 const DEFAULT_SHAPES: [Mkn; 2] = [Mkn { m: 8, k: 2048, n: 4096 }, Mkn { m: 512, k: 1024, n: 2048 }];
 
 /// One call to time or tune: a row of the printed table.
+#[derive(Clone, Copy)]
 pub struct SweepRow {
     pub op: Op,
     pub grid: Option<Grid2d>,
@@ -33,8 +35,7 @@ impl Sweep {
     pub fn new(args: &SweepArgs, ranks: &Ranks) -> Result<Self> {
         let (mut rows, mut left_out) = (Vec::new(), Vec::new());
         for &op in if args.op.is_empty() { &Op::FUSED[..] } else { &args.op } {
-            let grid =
-                (op == Op::AllGatherMatmulReduceScatter).then(|| grid(args, ranks.size)).transpose()?;
+            let grid = op.has_grid().then(|| grid(args, ranks.size)).transpose()?;
             let divides = |m: usize| {
                 grid.is_none_or(|grid| m.is_multiple_of(grid.ag_dim()) && m.is_multiple_of(grid.rs_dim()))
             };
@@ -42,11 +43,9 @@ impl Sweep {
                 .map(|shape| Mkn { m: (shape.m..).find(|&m| divides(m)).unwrap_or(shape.m), ..shape });
             for &shape in if args.shape.is_empty() { &defaults[..] } else { &args.shape } {
                 if let Some(grid) = grid.filter(|_| !divides(shape.m)) {
-                    let reason = format!(
-                        "{op} at {shape} needs an M that ag_dim {} and rs_dim {} divide",
-                        grid.ag_dim(),
-                        grid.rs_dim()
-                    );
+                    let (ag_dim, rs_dim) = (grid.ag_dim(), grid.rs_dim());
+                    let reason =
+                        format!("{op} at {shape} needs an M that ag_dim {ag_dim} and rs_dim {rs_dim} divide");
                     if !args.op.is_empty() {
                         return Err(bad_input(reason));
                     }
@@ -107,6 +106,21 @@ fn grid(args: &SweepArgs, size: usize) -> Result<Grid2d> {
 }
 
 impl SweepRow {
+    /// Prints the row as a JSON object, followed by the fields of the object `results`.
+    pub fn print_json(&self, ctx: &Context, results: Value) -> Result<()> {
+        let row = json!({
+            "op": self.op.name(),
+            "backend": ctx.backend().name(),
+            "world_size": ctx.size(),
+            "dtype": self.dtype.name(),
+            "m": self.shape.m,
+            "k": self.shape.k,
+            "n": self.shape.n,
+        });
+        let fields = [row, results].into_iter().flat_map(|it| it.as_object().cloned()).flatten();
+        report::print(Value::from_iter(fields))
+    }
+
     /// An estimate that counts the operands, their copies on the host, the reference's few rows and
     /// the unfused plan's f32 partials.
     fn bytes_for_a_rank(&self, size: usize) -> u128 {

@@ -18,30 +18,21 @@ pub fn main(common: &Common, args: &SweepArgs) -> Result<Status> {
         describe_backend(&ctx);
         let mut cache = None;
         let status = sweep.for_each(&ctx, |row| {
-            let (workload, shape) = (Workload::new(&ctx, row)?, row.shape);
-            let tuning = match row.grid {
-                Some(grid) => ctx.tune_2d(grid, &workload.linear(), shape.m)?,
-                None => ctx.tune(row.op, &workload.linear(), shape.m)?,
-            };
+            let workload = Workload::new(&ctx, row)?;
+            let tuning = ctx.tune_outline(&workload.linear().outline(row.op, row.shape.m, row.grid))?;
             if ctx.rank() != 0 {
                 return Ok(true);
             }
             let (seconds, default_seconds) = (tuning.seconds, tuning.default_seconds);
             if common.json {
-                report::print(json!({
-                    "op": row.op.name(),
-                    "backend": ctx.backend().name(),
-                    "world_size": ctx.size(),
-                    "dtype": row.dtype.name(),
-                    "m": shape.m,
-                    "k": shape.k,
-                    "n": shape.n,
+                let results = json!({
                     "plan": tuning.plan,
                     "seconds": seconds,
                     "default_seconds": default_seconds,
                     "candidates": tuning.candidates,
                     "rejected": tuning.rejected,
-                }))?;
+                });
+                row.print_json(&ctx, results)?;
             } else {
                 let (plan, count, micros) = (&tuning.plan, tuning.candidates, seconds * 1e6);
                 let gain = default_seconds / seconds;

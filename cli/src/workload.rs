@@ -7,9 +7,11 @@ use std::ops::Range;
 
 use anyhow::Result;
 use coc_conformance::reference::{add_product, rms};
-use coc_conformance::{HostTensor, Sharding, Staged, Tolerance, all_gather, call_op};
-use coc_ops::{Context, Grid2d, Linear, Op, Tensor, WeightLayout};
+use coc_conformance::{HostTensor, Sharding, Staged, Tolerance, all_gather};
+use coc_core::Role;
+use coc_ops::{Context, Linear, Tensor, WeightLayout};
 
+use crate::args::Mkn;
 use crate::report;
 use crate::sweep::SweepRow;
 
@@ -17,8 +19,7 @@ const PATTERNS: usize = 7;
 
 /// One rank's operands for a row, and what it must get.
 pub struct Workload {
-    op: (Op, Option<Grid2d>),
-    layout: WeightLayout,
+    row: SweepRow,
     /// All M rows, of which `own_rows` are this rank's input.
     whole_input: Tensor,
     own_rows: Range<usize>,
@@ -66,16 +67,14 @@ impl Workload {
         let result_rms =
             rms((0..m).map(recipe).filter_map(|(pattern, factor)| Some(factor * row_rms.get(pattern)?)));
 
+        let keeps_gathered = row.op.pattern().keeps_gathered;
         Ok(Self {
-            op: (row.op, row.grid),
-            layout: row.layout,
+            row: *row,
             whole_input: input.upload(ctx)?,
             own_rows: sharding.input_rows(m),
             whole_output: Staged::output(ctx, dtype, (m, n), 0)?,
             kept_rows: sharding.output_rows(m),
-            gathered: (row.op == Op::AllGatherMatmulV2)
-                .then(|| Staged::output(ctx, dtype, (m, k), 0))
-                .transpose()?,
+            gathered: keeps_gathered.then(|| Staged::output(ctx, dtype, (m, k), 0)).transpose()?,
             scale: result_rms
                 .max(((k * summing.len()) as f64).sqrt() * rms(input.iter()) * rms(weight.iter())),
             weight: weight.upload(ctx)?,
@@ -85,30 +84,30 @@ impl Workload {
     }
 
     pub fn linear(&self) -> Linear<'_> {
-        Linear::new(&self.weight, self.layout)
+        Linear::new(&self.weight, self.row.layout)
     }
 
     /// Collective: queues the op.
     pub fn call(&mut self, ctx: &Context) -> coc_ops::Result<()> {
-        let input = self.whole_input.view().slice_rows(self.own_rows.clone())?;
-        let output = self.whole_output.view_mut()?.slice_rows(0..self.kept_rows.len())?;
-        let gathered = self.gathered.as_mut().map(Staged::view_mut).transpose()?;
-        call_op(ctx, self.op, input, &Linear::new(&self.weight, self.layout), output, gathered)
+        let mut request = Linear::new(&self.weight, self.row.layout).request(self.row.op);
+        request.options.grid = self.row.grid;
+        request.read(Role::Input, self.whole_input.view().slice_rows(self.own_rows.clone())?);
+        request.write(Role::Output, self.whole_output.view_mut()?.slice_rows(0..self.kept_rows.len())?);
+        if let Some(gathered) = &mut self.gathered {
+            request.write(Role::Gathered, gathered.view_mut()?);
+        }
+        ctx.execute(&mut request)
     }
 
     /// Queues the op's matmul alone.
     pub fn multiply(&mut self, ctx: &Context) -> coc_ops::Result<()> {
-        ctx.pure_matmul(
-            &self.whole_input,
-            &Linear::new(&self.weight, self.layout),
-            self.whole_output.view_mut()?,
-        )
+        let linear = Linear::new(&self.weight, self.row.layout);
+        ctx.pure_matmul(&self.whole_input, &linear, self.whole_output.view_mut()?)
     }
 
     /// Collective: runs the op on poisoned outputs, and counts this rank's wrong elements.
     pub fn count_wrong(&mut self, ctx: &Context) -> Result<u64> {
-        let (dtype, m, k, n) =
-            (self.weight.dtype(), self.whole_input.view().rows(), self.linear().k(), self.linear().n());
+        let SweepRow { op, dtype, shape: shape @ Mkn { k, n, .. }, .. } = self.row;
         self.whole_output.poison(ctx)?;
         self.gathered.iter_mut().try_for_each(|gathered| gathered.poison(ctx))?;
         self.call(ctx)?;
@@ -131,11 +130,7 @@ impl Workload {
             );
         }
         for first in findings.iter().filter_map(|(_, first)| first.as_ref()) {
-            report::note(format_args!(
-                "error: rank {}: {} at {m}x{k}x{n} is wrong: {first}",
-                ctx.rank(),
-                self.op.0
-            ));
+            report::note(format_args!("error: rank {}: {op} at {shape} is wrong: {first}", ctx.rank()));
         }
         Ok(findings.iter().map(|(wrong, _)| *wrong as u64).sum())
     }

@@ -59,17 +59,11 @@ impl HostTensor {
         (rows, cols): (usize, usize),
         mut element: impl FnMut(usize, usize) -> f32,
     ) -> Self {
-        fn fill<T>(rows: usize, cols: usize, mut element: impl FnMut(usize, usize) -> T) -> Vec<T> {
-            let mut elements = Vec::with_capacity(rows * cols);
-            for row in 0..if cols == 0 { 0 } else { rows } {
-                elements.extend((0..cols).map(|col| element(row, col)));
-            }
-            elements
-        }
+        let values = (0..rows * cols).map(|index| element(index / cols, index % cols));
         let elements = match dtype.exhaustive() {
-            Scalar::F16 => Elements::F16(fill(rows, cols, |row, col| f16::from_f32(element(row, col)))),
-            Scalar::BF16 => Elements::BF16(fill(rows, cols, |row, col| bf16::from_f32(element(row, col)))),
-            Scalar::F32 => Elements::F32(fill(rows, cols, element)),
+            Scalar::F16 => Elements::F16(values.map(f16::from_f32).collect()),
+            Scalar::BF16 => Elements::BF16(values.map(bf16::from_f32).collect()),
+            Scalar::F32 => Elements::F32(values.collect()),
         };
         Self { shape: vec![rows, cols], elements }
     }
@@ -90,6 +84,12 @@ impl HostTensor {
             Scalar::F32 => Elements::F32(read(bytes, f32::from_le_bytes)),
         };
         Self { shape: shape.to_vec(), elements }
+    }
+
+    /// Its transpose, as a matrix.
+    pub(crate) fn transposed(&self) -> Self {
+        let (rows, cols) = self.extents();
+        Self::from_fn(self.dtype(), (cols, rows), |row, col| self.at(col * cols + row) as f32)
     }
 
     /// A copy of `view`, which is on the host or on the device of `ctx`.

@@ -11,11 +11,13 @@ mod host;
 pub mod reference;
 mod runner;
 mod sharding;
+mod staged;
 pub mod suite;
 mod tolerance;
 
 pub use exchange::all_gather;
 pub use host::{HostTensor, Values};
-pub use runner::{Outputs, Staged, call_op, run_case};
+pub use runner::{Margins, Outputs, PACKED, run_case};
 pub use sharding::Sharding;
+pub use staged::Staged;
 pub use tolerance::Tolerance;

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use std::ops::RangeInclusive;
 
-use coc_core::ActivationFn;
+use coc_core::{ActivationFn, ByRole, Role};
 use coc_ops::{Activation, WeightLayout};
 
 use crate::case::Case;
@@ -11,12 +11,17 @@ use crate::{HostTensor, Values};
 
 /// What one rank must get.
 pub struct Expected {
-    /// Its output.
-    pub output: Values,
-    /// The stacked inputs that it multiplies.
-    pub gathered: Values,
+    /// Every operand that the call writes.
+    pub results: ByRole<Option<Values>>,
     /// The typical size of a sum before its bias, for the tolerance.
     pub scale: f64,
+}
+
+impl Expected {
+    /// The output's elements.
+    pub fn output(&self) -> &[f64] {
+        self.results[Role::Output].as_ref().map_or(&[], |output| &output.values)
+    }
 }
 
 /// `activation` by its formula, in a form that does not cancel where `x` is negative.
@@ -65,7 +70,7 @@ pub fn add_product(sums: &mut [f64], x: &[f64], weight: &HostTensor, layout: Wei
 
 impl Case {
     fn stacked_inputs(&self, rank: usize) -> Vec<f64> {
-        self.sharding(rank).gathering.iter().flat_map(|&member| self.ranks[member].input.iter()).collect()
+        self.sharding(rank).gathering.iter().flat_map(|&member| self.ranks[member].input().iter()).collect()
     }
 
     /// The rank's sums before bias, activation and scattering.
@@ -73,7 +78,7 @@ impl Case {
         let (m, _, n) = self.extents(rank);
         let mut sums = vec![0.0; m * n];
         for member in self.sharding(rank).summing {
-            add_product(&mut sums, &self.stacked_inputs(member), &self.ranks[member].weight, self.layout);
+            add_product(&mut sums, &self.stacked_inputs(member), self.ranks[member].weight(), self.layout);
         }
         sums
     }
@@ -82,13 +87,16 @@ impl Case {
     pub fn reference(&self, rank: usize) -> Expected {
         let ((m, k, n), sums) = (self.extents(rank), self.sums(rank));
         let rows = self.sharding(rank).output_rows(m);
-        let bias = |index: usize| self.ranks[rank].bias.as_ref().map_or(0.0, |bias| bias.at(index % n));
+        // Every role is listed, here and in the results, so that a new one is a compile error.
+        let ByRole([_input, _weight, bias, _output, _gathered]) = &self.ranks[rank].operands;
+        let bias = |index: usize| bias.as_ref().map_or(0.0, |bias| bias.at(index % n));
         let values = (rows.start * n..rows.end * n)
             .map(|index| activate(self.activation, sums[index] + bias(index)))
             .collect();
+        let output = Values { shape: vec![rows.len(), n], values };
+        let gathered = Values { shape: vec![m, k], values: self.stacked_inputs(rank) };
         Expected {
-            output: Values { shape: vec![rows.len(), n], values },
-            gathered: Values { shape: vec![m, k], values: self.stacked_inputs(rank) },
+            results: ByRole([None, None, None, Some(output), self.has(Role::Gathered).then_some(gathered)]),
             scale: rms(sums.into_iter()).max(*self.scale_bounds(rank).start()),
         }
     }
@@ -104,8 +112,8 @@ impl Case {
         let summing = self.sharding(rank).summing;
         let total_k = summing.iter().map(|&member| self.extents(member).1).sum::<usize>() as f64;
         let inputs = summing.iter().flat_map(|&member| self.sharding(member).gathering);
-        let inputs = inputs.flat_map(|member| self.ranks[member].input.iter());
-        let weights = summing.iter().flat_map(|&member| self.ranks[member].weight.iter());
+        let inputs = inputs.flat_map(|member| self.ranks[member].input().iter());
+        let weights = summing.iter().flat_map(|&member| self.ranks[member].weight().iter());
         let all_finite = inputs.clone().chain(weights.clone()).all(f64::is_finite);
         let unit = rms(inputs) * rms(weights);
         // The upper bound is the Cauchy-Schwarz inequality.

@@ -1,173 +1,95 @@
 //! Running a case on a context.
 
-use coc_ops::{Context, DType, Error, Grid2d, Linear, Op, Result, Tensor, TensorView, TensorViewMut};
+use coc_core::{ByRole, Op, Options, Request, Role};
+use coc_ops::{Context, Result};
 
-use crate::HostTensor;
 use crate::case::Case;
+use crate::{HostTensor, Staged};
 
-/// Fills an output before a call, so that unwritten elements show. No check expects this value, and every
-/// dtype holds it.
-const POISON: f32 = -12288.0;
+/// The extra columns on either side of each operand, which give it a row pitch.
+pub type Margins = [usize; Role::COUNT];
+
+/// Margins that leave every operand packed.
+pub const PACKED: Margins = [0; Role::COUNT];
 
 /// What one rank got.
 pub struct Outputs {
-    /// The output.
-    pub output: HostTensor,
-    /// v2's second output.
-    pub gathered: Option<HostTensor>,
+    /// Every operand that the call wrote.
+    pub results: ByRole<Option<HostTensor>>,
     /// What the call added to the FLOP counter.
     pub flops: u64,
 }
 
-/// An operand on the device, with `margin` extra columns on either side that a call must not use.
-pub struct Staged {
-    tensor: Tensor,
-    cols: usize,
-    margin: usize,
-}
-
-impl Staged {
-    /// An input between columns of NaN.
-    pub fn input(ctx: &Context, host: &HostTensor, margin: usize) -> Result<Self> {
-        let (rows, cols) = host.extents();
-        if margin == 0 {
-            return Ok(Self { tensor: host.upload(ctx)?, cols, margin });
-        }
-        let mut staged = Self::filled(ctx, host.dtype(), (rows, cols), margin, f32::NAN)?;
-        ctx.copy(host.view()?, staged.view_mut()?)?;
-        Ok(staged)
-    }
-
-    /// A poisoned output.
-    pub fn output(ctx: &Context, dtype: DType, extents: (usize, usize), margin: usize) -> Result<Self> {
-        Self::filled(ctx, dtype, extents, margin, POISON)
-    }
-
-    fn filled(
-        ctx: &Context,
-        dtype: DType,
-        (rows, cols): (usize, usize),
-        margin: usize,
-        value: f32,
-    ) -> Result<Self> {
-        let tensor = HostTensor::from_fn(dtype, (rows, cols + 2 * margin), |_, _| value).upload(ctx)?;
-        Ok(Self { tensor, cols, margin })
-    }
-
-    /// Poisons an output again.
-    pub fn poison(&mut self, ctx: &Context) -> Result<()> {
-        let view = self.tensor.view();
-        let poison = HostTensor::from_fn(view.dtype(), (view.rows(), view.cols()), |_, _| POISON);
-        ctx.copy(poison.view()?, &mut self.tensor)
-    }
-
-    /// The operand without its margins.
-    pub fn view(&self) -> Result<TensorView<'_>> {
-        self.tensor.view().slice_cols(self.margin..self.margin + self.cols)
-    }
-
-    /// The operand without its margins, for writing.
-    pub fn view_mut(&mut self) -> Result<TensorViewMut<'_>> {
-        self.tensor.view_mut().slice_cols(self.margin..self.margin + self.cols)
-    }
-
-    /// An output's elements. It is an error if its margins were written.
-    pub fn result(&self, ctx: &Context) -> Result<HostTensor> {
-        for start in [0, self.margin + self.cols] {
-            let margin =
-                HostTensor::download(ctx, self.tensor.view().slice_cols(start..start + self.margin)?)?;
-            if margin.iter().any(|value| value != f64::from(POISON)) {
-                return Err(Error::backend("the gaps between the output's rows were written"));
-            }
-        }
-        HostTensor::download(ctx, self.view()?)
-    }
-
-    /// Whether an output still holds nothing but poison.
-    pub fn is_untouched(&self, ctx: &Context) -> Result<bool> {
-        Ok(self.result(ctx)?.iter().all(|value| value == f64::from(POISON)))
-    }
-}
-
-/// Calls the fused op that `op` names.
-pub fn call_op<'a>(
-    ctx: &Context,
-    (op, grid): (Op, Option<Grid2d>),
-    input: TensorView<'a>,
-    linear: &Linear<'a>,
-    output: TensorViewMut<'a>,
-    gathered: Option<TensorViewMut<'a>>,
-) -> Result<()> {
-    match (op, grid, gathered) {
-        (Op::PureMatmul, ..) => ctx.pure_matmul(input, linear, output),
-        (Op::MatmulAllReduce, ..) => ctx.matmul_all_reduce(input, linear, output),
-        (Op::MatmulReduceScatter, ..) => ctx.matmul_reduce_scatter(input, linear, output),
-        (Op::AllGatherMatmul, ..) => ctx.all_gather_matmul(input, linear, output),
-        (Op::AllGatherMatmulV2, _, Some(gathered)) => {
-            ctx.all_gather_matmul_v2(input, linear, output, gathered)
-        }
-        (Op::AllGatherMatmulReduceScatter, Some(grid), _) => {
-            ctx.all_gather_matmul_reduce_scatter(input, linear, output, grid)
-        }
-        _ => Err(ctx.refuse(op, Error::invalid("it is no fused op, or lacks its grid or second output"))),
+impl Outputs {
+    /// The output, which every fused op has.
+    pub fn output(&self) -> &HostTensor {
+        self.results[Role::Output].as_ref().expect("every fused op has an output")
     }
 }
 
 /// This rank's part of a case, on the device.
-pub(crate) struct StagedCase<'a> {
-    case: &'a Case,
-    input: Staged,
-    weight: Staged,
-    bias: Option<Tensor>,
-    output: Staged,
-    gathered: Option<Staged>,
+pub(crate) struct StagedCase {
+    op: Op,
+    options: Options,
+    pub operands: ByRole<Option<Staged>>,
     flops: u64,
 }
 
-impl<'a> StagedCase<'a> {
-    /// The input, weight, output and gathered output get `margins` foreign columns on either side.
-    pub fn new(ctx: &Context, case: &'a Case, margins: [usize; 4]) -> Result<Self> {
-        let (own, (m, k, _)) = (&case.ranks[ctx.rank()], case.extents(ctx.rank()));
-        let second = case.op == Op::AllGatherMatmulV2;
-        Ok(Self {
-            case,
-            input: Staged::input(ctx, &own.input, margins[0])?,
-            weight: Staged::input(ctx, &own.weight, margins[1])?,
-            bias: own.bias.as_ref().map(|bias| bias.upload(ctx)).transpose()?,
-            output: Staged::output(ctx, case.dtype(), case.output_extents(ctx.rank()), margins[2])?,
-            gathered: second.then(|| Staged::output(ctx, case.dtype(), (m, k), margins[3])).transpose()?,
-            flops: 0,
-        })
+impl StagedCase {
+    pub fn new(ctx: &Context, case: &Case, margins: Margins) -> Result<Self> {
+        let (own, problem, mut operands) =
+            (&case.ranks[ctx.rank()], case.problem(ctx.rank())?, ByRole::default());
+        for role in Role::all().filter(|&role| case.has(role)) {
+            // A bias is one row, so it has no pitch.
+            let margin = if role == Role::Bias { 0 } else { margins[role as usize] };
+            operands[role] = Some(if role.is_written() {
+                let spec = problem.spec(role);
+                let mut staged = Staged::output(ctx, spec.dtype, spec.shape, margin)?;
+                if let Some(before) = &own.operands[role] {
+                    ctx.copy(before.view()?, staged.view_mut()?)?;
+                }
+                staged
+            } else {
+                Staged::input(ctx, own.operand(role), margin)?
+            });
+        }
+        Ok(Self { op: case.op, options: case.options(), operands, flops: 0 })
+    }
+
+    /// The call, on the staged operands.
+    pub fn request(&mut self) -> Result<Request<'_>> {
+        let mut request = Request::new(self.op);
+        request.options = self.options;
+        for (role, staged) in self.operands.present_mut() {
+            match role.is_written() {
+                true => request.write(role, staged.view_mut()?),
+                false => request.read(role, staged.view()?),
+            };
+        }
+        Ok(request)
     }
 
     /// Collective: queues the call.
     pub fn call(&mut self, ctx: &Context) -> Result<()> {
-        let case = self.case;
-        let linear = Linear::new(self.weight.view()?, case.layout)
-            .activation(case.activation)
-            .uneven(case.is_uneven());
-        let linear = self.bias.as_ref().map_or(linear, |bias| linear.bias(bias));
-        let before = ctx.flops().of(case.op);
-        let gathered = self.gathered.as_mut().map(Staged::view_mut).transpose()?;
-        call_op(ctx, (case.op, case.grid), self.input.view()?, &linear, self.output.view_mut()?, gathered)?;
-        self.flops = ctx.flops().of(case.op) - before;
+        let before = ctx.flops().of(self.op);
+        ctx.execute(&mut self.request()?)?;
+        self.flops = ctx.flops().of(self.op) - before;
         Ok(())
     }
 
     /// Waits for the call's results.
     pub fn outputs(&self, ctx: &Context) -> Result<Outputs> {
         ctx.synchronize()?;
-        Ok(Outputs {
-            output: self.output.result(ctx)?,
-            gathered: self.gathered.as_ref().map(|gathered| gathered.result(ctx)).transpose()?,
-            flops: self.flops,
-        })
+        let mut results = ByRole::default();
+        for (role, staged) in self.operands.present().filter(|(role, _)| role.is_written()) {
+            results[role] = Some(staged.result(ctx)?);
+        }
+        Ok(Outputs { results, flops: self.flops })
     }
 }
 
-/// Collective: runs this rank's part of `case`. The input, weight, output and gathered output get
-/// `margins` foreign columns on either side.
-pub fn run_case(ctx: &Context, case: &Case, margins: [usize; 4]) -> Result<Outputs> {
+/// Collective: runs this rank's part of `case`.
+pub fn run_case(ctx: &Context, case: &Case, margins: Margins) -> Result<Outputs> {
     let mut staged = StagedCase::new(ctx, case, margins)?;
     staged.call(ctx)?;
     staged.outputs(ctx)

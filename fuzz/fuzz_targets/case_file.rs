@@ -11,7 +11,7 @@ fn examine(file: &[u8]) {
     for rank in 0..case.ranks.len() {
         let (rows, cols) = case.output_extents(rank);
         if all_are_small {
-            assert_eq!(case.reference(rank).output.values.len(), rows * cols);
+            assert_eq!(case.reference(rank).output().len(), rows * cols);
         }
     }
 }

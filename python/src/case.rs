@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use coc_conformance::case::Case;
+use coc_core::Role;
 use coc_ops::Op;
 use pyo3::prelude::*;
 
@@ -32,6 +33,8 @@ pub fn save_case<'py>(
     call(py, &*rank.deferred()?, Op::AllGatherBytes, translate, |context, arguments, reads, _| {
         let (path, op, linear, expected) = arguments;
         let expected = expected.map(|expected| reads[expected.index]);
-        Case::save(context, &path, (op, linear.grid), reads[0], &linear.linear(reads), expected)
+        let mut request = linear.linear(reads).request(op);
+        request.options.grid = linear.grid;
+        Case::save(context, &path, request.read(Role::Input, reads[0]), expected)
     })
 }

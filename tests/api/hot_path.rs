@@ -1,8 +1,9 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
-use coc_conformance::call_op;
 use coc_ops::{Backend, Context, DType, Domain, Grid2d, Linear, Op, row_block};
+
+use crate::call_op::call_op;
 
 thread_local!(static ALLOCATED: Cell<usize> = const { Cell::new(0) });
 

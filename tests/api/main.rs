@@ -1,6 +1,7 @@
 //! The library's interface, on mocked domains.
 
 mod arguments;
+mod call_op;
 mod custom;
 mod failures;
 mod hot_path;

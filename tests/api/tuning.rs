@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use coc_conformance::suite::{CaseSize, random_case};
-use coc_conformance::{Tolerance, run_case};
+use coc_conformance::{PACKED, Tolerance, run_case};
 use coc_ops::mock::MockDomains;
 use coc_ops::{Backend, Context, DType, Domain, ErrorKind, Grid2d, Linear, Op, Tuning, WeightLayout};
 use serde_json::{Value, json};
@@ -84,9 +84,9 @@ fn ranks_whose_caches_differ_all_follow_rank_zeros() {
             let _logging = tracing::subscriber::set_default(log.clone());
             let builder = Context::builder().backend(Backend::Cpu).threads(1);
             let ctx = builder.cache_dir(folders[(first + domain.rank()) % 3].path()).join(domain).unwrap();
-            let expected = case.reference(ctx.rank()).output.values;
+            let expected = case.reference(ctx.rank()).output().to_vec();
             for _cold_then_warm in 0..2 {
-                let output = run_case(&ctx, &case, [0; 4]).unwrap().output;
+                let output = run_case(&ctx, &case, PACKED).unwrap().output().clone();
                 assert_eq!(Tolerance::NONE.check(&output, |index| expected[index]), (0, None));
             }
             assert!(log.0.lock().unwrap().contains(plan), "{:?}", log.0);

@@ -2,6 +2,8 @@
 
 #![cfg(target_os = "linux")]
 
+#[path = "../api/call_op.rs"]
+mod call_op;
 mod failures;
 mod footprint;
 mod job;

@@ -1,8 +1,8 @@
 //! Scratch memory does not grow with M. With `COC_SCRATCH_TIMINGS` repeats, time is checked too.
 
-use coc_conformance::call_op;
 use coc_ops::{Context, DType, Grid2d, Linear, Op, Result, Tensor};
 
+use crate::call_op::call_op;
 use crate::footprint::{Footprint, heap_needed_by};
 use crate::job::{Job, NEVER, join, say, setting};
 

@@ -5,9 +5,11 @@ use std::{fs, thread};
 
 use coc_conformance::case::Case;
 use coc_conformance::suite::{CaseSize, random_case};
-use coc_conformance::{HostTensor, Staged, Tolerance, call_op, run_case};
+use coc_conformance::{HostTensor, PACKED, Staged, Tolerance, run_case};
+use coc_core::Role;
 use coc_ops::{Context, DType, Linear, Op, Reduction, Result, Tensor};
 
+use crate::call_op::call_op;
 use crate::footprint::Footprint;
 use crate::job::{Job, NEVER, Process, checked_sum, join, pause, say, setting};
 
@@ -30,29 +32,31 @@ struct Proven {
 
 impl Proven {
     fn new(ctx: &Context, case: Case, margin: usize) -> Result<Self> {
-        let (got, expected) = (run_case(ctx, &case, [margin; 4])?, case.reference(ctx.rank()));
+        let (got, expected) = (run_case(ctx, &case, PACKED.map(|_| margin))?, case.reference(ctx.rank()));
         let promised = Tolerance::promised(case.dtype(), Reduction::Exact, expected.scale);
         let tolerance = if case.exact { Tolerance::NONE } else { promised };
-        assert_eq!(tolerance.check(&got.output, |at| expected.output.values[at]), (0, None), "{}", case.op);
-        if let Some(gathered) = &got.gathered {
-            assert_eq!(Tolerance::NONE.check(gathered, |at| expected.gathered.values[at]), (0, None));
+        assert_eq!(tolerance.check(got.output(), |at| expected.output()[at]), (0, None), "{}", case.op);
+        if let Some(gathered) = &got.results[Role::Gathered] {
+            let values = &expected.results[Role::Gathered].as_ref().unwrap().values;
+            assert_eq!(Tolerance::NONE.check(gathered, |at| values[at]), (0, None));
         }
         let output = |right: HostTensor| {
             let poison = HostTensor::from_fn(case.dtype(), right.extents(), |_, _| f32::NAN);
             Ok((right, poison.upload(ctx)?, poison))
         };
-        let outputs = [got.output].into_iter().chain(got.gathered).map(output).collect::<Result<_>>()?;
+        let outputs = got.results.0.into_iter().flatten().map(output).collect::<Result<_>>()?;
         let own = &case.ranks[ctx.rank()];
         let (input, weight) =
-            (Staged::input(ctx, &own.input, margin)?, Staged::input(ctx, &own.weight, margin)?);
+            (Staged::input(ctx, own.input(), margin)?, Staged::input(ctx, own.weight(), margin)?);
         Ok(Self { case, input, weight, outputs })
     }
 
     fn run(&mut self, ctx: &Context) -> Result<()> {
         let Self { case, input, weight, outputs } = self;
-        let linear =
-            Linear::new(weight.view()?, case.layout).activation(case.activation).uneven(case.is_uneven());
-        let bias = case.ranks[ctx.rank()].bias.as_ref().map(HostTensor::view).transpose()?;
+        let linear = Linear::new(weight.view()?, case.layout)
+            .activation(case.activation)
+            .uneven(case.options().uneven);
+        let bias = case.ranks[ctx.rank()].operands[Role::Bias].as_ref().map(HostTensor::view).transpose()?;
         let linear = bias.map_or(linear, |bias| linear.bias(bias));
         outputs.iter_mut().try_for_each(|(_, tensor, poison)| ctx.copy(poison.view()?, tensor))?;
         let mut views = outputs.iter_mut().map(|(_, tensor, _)| tensor.view_mut());

@@ -4,7 +4,7 @@ mod timing;
 
 use anyhow::Result;
 use coc_conformance::all_gather;
-use coc_ops::{Backend, Context, Op};
+use coc_ops::{Backend, Context};
 use serde_json::json;
 
 use crate::args::{BenchArgs, Common};
@@ -68,7 +68,7 @@ fn print_header(ctx: &Context, args: &BenchArgs) -> Result<()> {
 fn bus_bytes(row: &SweepRow, size: usize) -> f64 {
     let share = |used: bool, ranks: usize| if used { (ranks - 1) as f64 / ranks as f64 } else { 0.0 };
     let (gathering, summing) = row.grid.map_or((size, size), |grid| (grid.ag_dim(), grid.rs_dim()));
-    let trips = if row.op == Op::MatmulAllReduce { 2.0 } else { 1.0 };
+    let trips = if row.op.scatters_rows() { 1.0 } else { 2.0 };
     let per_row = row.shape.k as f64 * share(row.op.gathers_rows(), gathering)
         + row.shape.n as f64 * share(row.op.sums(), summing) * trips;
     per_row * (row.shape.m * row.dtype.size()) as f64
@@ -77,20 +77,14 @@ fn bus_bytes(row: &SweepRow, size: usize) -> f64 {
 fn print_row(ctx: &Context, common: &Common, row: &SweepRow, wrong: u64, times: &Times) -> Result<()> {
     let (shape, Times { fused, unfused, matmul, flops }) = (row.shape, *times);
     if common.json {
-        return report::print(json!({
-            "op": row.op.name(),
-            "backend": ctx.backend().name(),
-            "world_size": ctx.size(),
-            "dtype": row.dtype.name(),
-            "m": shape.m,
-            "k": shape.k,
-            "n": shape.n,
+        let results = json!({
             "flops": flops,
             "wrong": wrong,
             "seconds": fused,
             "unfused_seconds": unfused,
             "gemm_seconds": matmul,
-        }));
+        });
+        return row.print_json(ctx, results);
     }
     let micros = |seconds: f64| format!("{:.1}", seconds * 1e6);
     report::print(table_line([

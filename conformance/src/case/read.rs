@@ -5,20 +5,20 @@ use std::fs;
 use std::path::Path;
 use std::str::FromStr;
 
+use coc_core::limits::MAX_RANKS;
+use coc_core::{Access, Role};
 use coc_ops::__private::available_memory;
-use coc_ops::__private::limits::MAX_RANKS;
 use coc_ops::{DType, Error, Grid2d, Op, Result, WeightLayout, f16};
 use safetensors::tensor::TensorView as Stored;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
+use super::validate::validate_required;
 use super::write::stored_dtype;
-use super::{Case, RankTensors, ensure};
+use super::{Case, RankTensors, ensure, expected_name};
 use crate::{HostTensor, Values};
 
 /// The largest case file.
-pub const MAX_FILE_BYTES: u64 = 64 << 30;
-
-const PARTS: [&str; 5] = ["input", "weight", "bias", "expected", "expected_gathered"];
+const MAX_FILE_BYTES: u64 = 64 << 30;
 
 /// The file's metadata, and what the caller supplies where it has none.
 struct Metadata<'a> {
@@ -34,15 +34,14 @@ impl Case {
         let read = || {
             let unreadable = |error| Error::invalid(format!("it cannot be read: {error}"));
             let about = fs::metadata(path).map_err(unreadable)?;
-            ensure(about.is_file(), || "it is not a regular file".to_owned())?;
+            ensure!(about.is_file(), "it is not a regular file");
             // Reading holds the file's bytes, and tensors that take up to four times as much once widened.
             let limit = MAX_FILE_BYTES.min(available_memory().map_or(u64::MAX, |free| free / 5));
-            ensure(about.len() <= limit, || {
-                format!(
-                    "it is too large: {} bytes, where the limit with the available memory is {limit}",
-                    about.len()
-                )
-            })?;
+            let len = about.len();
+            ensure!(
+                len <= limit,
+                "it is too large: {len} bytes, where the limit with the available memory is {limit}"
+            );
             Self::parse(&fs::read(path).map_err(unreadable)?, supplied)
         };
         read().map_err(|error| error.context(path.display()))
@@ -60,11 +59,13 @@ impl Case {
             let known = Op::FUSED.map(Op::name).join(", ");
             op.ok_or_else(|| Error::invalid(format!("unknown op {text:?}: expected one of {known}")))
         })?;
-        let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| -> Result<_> {
+        let grid = op.has_grid().then(|| -> Result<_> {
             let (ag_dim, rs_dim) = (metadata.require("ag_dim", number)?, metadata.require("rs_dim", number)?);
             Ok(Grid2d::new(ag_dim, rs_dim, metadata.require("inner_dim_is_ag", boolean)?))
         });
         let (ranks, ignored) = read_ranks(&file)?;
+        // Inferring the layout needs every input and weight.
+        validate_required(op, &ranks)?;
         let case = Self {
             op,
             layout: metadata.get("weight_layout", str::parse)?.map_or_else(|| infer_layout(&ranks), Ok)?,
@@ -86,18 +87,15 @@ impl Case {
 fn describe_damage(bytes: &[u8], error: &SafeTensorError) -> Error {
     let starts_well = bytes.get(8) == Some(&b'{');
     Error::invalid(match error {
-        _ if bytes.is_empty() => "it is empty, not a safetensors file".to_owned(),
-        SafeTensorError::HeaderTooSmall => {
-            "it is cut short, or not a safetensors file: it has no header".to_owned()
-        }
+        _ if bytes.is_empty() => "it is empty, not a safetensors file",
+        SafeTensorError::HeaderTooSmall => "it is cut short, or not a safetensors file: it has no header",
         SafeTensorError::InvalidHeaderLength if starts_well => {
-            "it is cut short: the safetensors header is truncated".to_owned()
+            "it is cut short: the safetensors header is truncated"
         }
         SafeTensorError::MetadataIncompleteBuffer => {
             "it is cut short or has trailing bytes: its length is not what its safetensors header says"
-                .to_owned()
         }
-        _ => format!("it is not a valid safetensors file: {error}"),
+        _ => return Error::invalid(format!("it is not a valid safetensors file: {error}")),
     })
 }
 
@@ -136,56 +134,40 @@ fn boolean(text: &str) -> Result<bool> {
     }
 }
 
-/// The rank and the position in `PARTS` that a tensor's name gives.
-fn parse_name(name: &str) -> Option<(usize, usize)> {
+/// What a tensor of the file is.
+enum Part {
+    Operand(Role),
+    Expected(Role),
+}
+
+/// The rank and the part that a tensor's name gives.
+fn parse_name(name: &str) -> Option<(usize, Part)> {
     let (digits, part) = name.strip_prefix("rank")?.split_once('.')?;
     let rank: usize = digits.parse().ok().filter(|rank: &usize| rank.to_string() == digits)?;
-    Some((rank, PARTS.iter().position(|&known| known == part)?))
+    let operand = Role::all().find(|role| role.access() != Access::Write && role.name() == part);
+    let expected = Role::all().find(|&role| role.is_written() && expected_name(role) == part);
+    Some((rank, operand.map(Part::Operand).or(expected.map(Part::Expected))?))
 }
 
+/// Every rank's tensors, and the names of those that belong to none.
 fn read_ranks(file: &SafeTensors) -> Result<(Vec<RankTensors>, Vec<String>)> {
-    let (mut known, mut ignored) = (BTreeMap::new(), Vec::new());
-    for (name, tensor) in file.iter() {
-        match parse_name(name) {
-            Some(place) => drop(known.insert(place, (name, tensor))),
-            None => ignored.push(name.to_owned()),
+    let (mut ranks, mut ignored) = (vec![RankTensors::default()], Vec::new());
+    for (name, tensor) in file.iter().collect::<BTreeMap<_, _>>() {
+        let Some((rank, part)) = parse_name(name) else {
+            ignored.push(name.to_owned());
+            continue;
+        };
+        ensure!(rank < MAX_RANKS, "it has a rank {rank}, but a domain can have at most {MAX_RANKS} ranks");
+        ranks.resize_with(ranks.len().max(rank + 1), RankTensors::default);
+        match part {
+            Part::Operand(role) => ranks[rank].operands[role] = Some(operand(name, &tensor)?),
+            Part::Expected(role) => ranks[rank].expected[role] = Some(expected(name, &tensor)?),
         }
     }
-    ignored.sort();
-    let last = known.last_key_value().map_or(0, |((rank, _), _)| *rank);
-    ensure(last < MAX_RANKS, || {
-        format!("it has a rank {last}, but a domain can have at most {MAX_RANKS} ranks")
-    })?;
-    let rank = |rank: usize| {
-        let part = |index: usize| known.get(&(rank, index));
-        let required = |index: usize| {
-            let whole_rank = if known.range((rank, 0)..(rank + 1, 0)).next().is_none() {
-                format!(": it has nothing for rank {rank}")
-            } else {
-                String::new()
-            };
-            part(index).map_or_else(
-                || {
-                    Err(Error::invalid(format!(
-                        "the tensor rank{rank}.{} is missing{whole_rank}",
-                        PARTS[index]
-                    )))
-                },
-                operand,
-            )
-        };
-        Ok(RankTensors {
-            input: required(0)?,
-            weight: required(1)?,
-            bias: part(2).map(operand).transpose()?,
-            expected: part(3).map(expected).transpose()?,
-            expected_gathered: part(4).map(expected).transpose()?,
-        })
-    };
-    Ok(((0..=last).map(rank).collect::<Result<_>>()?, ignored))
+    Ok((ranks, ignored))
 }
 
-fn operand((name, tensor): &(&str, Stored)) -> Result<HostTensor> {
+fn operand(name: &str, tensor: &Stored) -> Result<HostTensor> {
     let stored = tensor.dtype();
     let Some(&dtype) = DType::ALL.iter().find(|&&dtype| stored_dtype(dtype) == stored) else {
         return Err(Error::invalid(format!("{name} has dtype {stored}, but must be F16, BF16 or F32")));
@@ -193,7 +175,7 @@ fn operand((name, tensor): &(&str, Stored)) -> Result<HostTensor> {
     Ok(HostTensor::from_bytes(dtype, tensor.shape(), tensor.data()))
 }
 
-fn expected(named @ (name, tensor): &(&str, Stored)) -> Result<Values> {
+fn expected(name: &str, tensor: &Stored) -> Result<Values> {
     let bytes = tensor.data();
     #[expect(clippy::wildcard_enum_match_arm, reason = "the other dtypes are refused")]
     let values = match tensor.dtype() {
@@ -201,7 +183,7 @@ fn expected(named @ (name, tensor): &(&str, Stored)) -> Result<Values> {
         // An e5m2 is the upper byte of an f16.
         Dtype::F8_E5M2 => bytes.iter().map(|&byte| f16::from_le_bytes([0, byte]).to_f64()).collect(),
         Dtype::F8_E4M3 => bytes.iter().map(|&byte| from_e4m3(byte)).collect(),
-        Dtype::F16 | Dtype::BF16 | Dtype::F32 => return Ok(operand(named)?.to_values()),
+        Dtype::F16 | Dtype::BF16 | Dtype::F32 => return Ok(operand(name, tensor)?.to_values()),
         other => {
             let known = "F64, F32, F16, BF16, F8_E5M2 or F8_E4M3";
             return Err(Error::invalid(format!("{name} has dtype {other}, but must be {known}")));
@@ -218,7 +200,7 @@ fn from_e4m3(byte: u8) -> f64 {
 
 /// The one layout that the shapes allow. If none does, validation says what is wrong with `kn`.
 fn infer_layout(ranks: &[RankTensors]) -> Result<WeightLayout> {
-    let fits = |layout| ranks.iter().all(|rank| rank.weight_extents(layout).0 == rank.input.extents().1);
+    let fits = |layout| ranks.iter().all(|rank| rank.k_and_n(layout).0 == rank.input().extents().1);
     match (fits(WeightLayout::Kn), fits(WeightLayout::Nk)) {
         (true, true) => Err(Error::invalid(
             "its metadata has no weight_layout, and a square weight fits both kn and nk; add it, or pass --weight-layout",

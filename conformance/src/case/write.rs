@@ -10,8 +10,8 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorView as Stored;
 use tempfile::NamedTempFile;
 
-use super::Case;
-use crate::{HostTensor, Values};
+use super::{Case, expected_name};
+use crate::Values;
 
 /// What safetensors calls `dtype`.
 pub(super) fn stored_dtype(dtype: DType) -> Dtype {
@@ -34,15 +34,6 @@ impl NamedTensor {
     /// From little-endian bytes, which must fill `shape`.
     pub fn new(name: String, dtype: DType, shape: &[usize], bytes: Vec<u8>) -> Self {
         Self { name, dtype: stored_dtype(dtype), shape: shape.to_vec(), bytes }
-    }
-
-    fn of_operand(name: String, tensor: &HostTensor) -> Self {
-        Self::new(name, tensor.dtype(), tensor.shape(), tensor.to_bytes())
-    }
-
-    fn of_values(name: String, Values { shape, values }: &Values) -> Self {
-        let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
-        Self { name, dtype: Dtype::F64, shape: shape.clone(), bytes }
     }
 }
 
@@ -94,9 +85,8 @@ impl OutputFile {
         // A temporary file is private by default. This one gets the mode of any new file, under the umask.
         #[cfg(unix)]
         builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-        builder.tempfile_in(
-            self.path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new(".")),
-        )
+        let folder = self.path.parent().filter(|folder| !folder.as_os_str().is_empty());
+        builder.tempfile_in(folder.unwrap_or(Path::new(".")))
     }
 
     fn failure(&self, error: io::Error) -> Error {
@@ -124,15 +114,14 @@ impl Case {
         }
         let mut tensors = Vec::new();
         for (rank, own) in self.ranks.iter().enumerate() {
-            let name = |part: &str| format!("rank{rank}.{part}");
-            for (part, tensor) in
-                [("input", Some(&own.input)), ("weight", Some(&own.weight)), ("bias", own.bias.as_ref())]
-            {
-                tensors.extend(tensor.map(|tensor| NamedTensor::of_operand(name(part), tensor)));
+            for (role, tensor) in own.operands.present() {
+                let name = format!("rank{rank}.{role}");
+                tensors.push(NamedTensor::new(name, tensor.dtype(), tensor.shape(), tensor.to_bytes()));
             }
-            for (part, values) in [("expected", &own.expected), ("expected_gathered", &own.expected_gathered)]
-            {
-                tensors.extend(values.as_ref().map(|values| NamedTensor::of_values(name(part), values)));
+            for (role, Values { shape, values }) in own.expected.present() {
+                let name = format!("rank{rank}.{}", expected_name(role));
+                let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+                tensors.push(NamedTensor { name, dtype: Dtype::F64, shape: shape.clone(), bytes });
             }
         }
         let metadata = metadata.into_iter().map(|(key, value)| (key.to_owned(), value)).collect();

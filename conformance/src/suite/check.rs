@@ -59,10 +59,8 @@ impl Suite {
 
     fn attempt(&self, check: &Check, seed: u64) -> Result<Outcome> {
         let ctx = if check.needs.default_mode { self.default_mode()? } else { &self.ctx };
-        let seed = check
-            .name
-            .bytes()
-            .fold(seed ^ ctx.size() as u64, |seed, byte| seed.wrapping_mul(31) ^ u64::from(byte));
+        let mix = |seed: u64, byte| seed.wrapping_mul(31) ^ u64::from(byte);
+        let seed = check.name.bytes().fold(seed ^ ctx.size() as u64, mix);
         let rng = fastrand::Rng::with_seed(seed);
         let mut run = CheckRun { suite: self, ctx, dtype: check.dtype, rng, fault: None };
         let unsupported = match (check.body)(&mut run) {

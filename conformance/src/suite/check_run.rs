@@ -2,12 +2,13 @@
 
 use std::fmt::Display;
 
+use coc_core::Role;
 use coc_ops::{Backend, Context, DType, ErrorKind, Op, Reduction, Result};
 
 use super::domains::Suite;
 use super::random::{CaseSize, random_case};
 use crate::case::Case;
-use crate::{HostTensor, Outputs, Tolerance, run_case};
+use crate::{HostTensor, Margins, Outputs, PACKED, Tolerance, run_case};
 
 /// A check's name and body.
 pub(super) type Listed = (&'static str, fn(&mut CheckRun) -> Result<()>);
@@ -73,39 +74,34 @@ impl CheckRun<'_> {
     /// Compares what `case` gave on `ctx` with the reference. `how` says how it was run.
     pub fn expect_outputs(&mut self, ctx: &Context, case: &Case, how: impl Display, got: &Outputs) {
         let ((m, k, n), expected) = (case.extents(ctx.rank()), case.reference(ctx.rank()));
-        let (op, layout, activation, bias) =
-            (case.op, case.layout, case.activation, case.ranks[0].bias.is_some());
-        let what =
-            format!("{op} {m}x{k}x{n} {layout}, {activation}, bias {bias}, grid {:?}, {how}", case.grid);
-        let tolerance = if case.exact { Tolerance::NONE } else { self.tolerance(expected.scale) };
-        self.expect_values(&what, &got.output, &expected.output.values, tolerance);
-        if let Some(gathered) = &got.gathered {
-            self.expect_values(
-                format_args!("{what}, gathered"),
-                gathered,
-                &expected.gathered.values,
-                Tolerance::NONE,
-            );
+        let (Case { op, layout, activation, grid, .. }, bias) = (case, case.has(Role::Bias));
+        let what = format!("{op} {m}x{k}x{n} {layout}, {activation}, bias {bias}, grid {grid:?}, {how}");
+        for (role, actual) in got.results.present() {
+            let is_exact = case.exact || role == Role::Gathered;
+            let tolerance = if is_exact { Tolerance::NONE } else { self.tolerance(expected.scale) };
+            let what = if role == Role::Output { what.clone() } else { format!("{what}, {role}") };
+            let values = expected.results[role].as_ref().map_or(&[][..], |expected| &expected.values);
+            self.expect_values(what, actual, values, tolerance);
         }
     }
 
     /// Runs `case` on `ctx` and compares results and FLOPs with the reference. Returns the output.
-    pub fn verify_on(&mut self, ctx: &Context, case: &Case, margins: [usize; 4]) -> Result<HostTensor> {
+    pub fn verify_on(&mut self, ctx: &Context, case: &Case, margins: Margins) -> Result<HostTensor> {
         let (got, (m, k, n)) = (run_case(ctx, case, margins)?, case.extents(ctx.rank()));
         self.expect_outputs(ctx, case, format_args!("margins {margins:?}"), &got);
         self.expect(
             got.flops == (2 * m * k * n) as u64,
             format_args!("{} {m}x{k}x{n}: {} FLOPs were counted", case.op, got.flops),
         );
-        Ok(got.output)
+        Ok(got.output().clone())
     }
 
     pub fn verify(&mut self, case: &Case) -> Result<HostTensor> {
-        self.verify_on(self.ctx, case, [0; 4])
+        self.verify_on(self.ctx, case, PACKED)
     }
 
     /// Margins that differ between ranks. Each rank draws one number from `rng`, which so stays in step.
-    pub fn margins(&mut self) -> [usize; 4] {
+    pub fn margins(&mut self) -> Margins {
         let mut own = fastrand::Rng::with_seed(self.rng.u64(..) ^ self.ctx.rank() as u64);
         std::array::from_fn(|_| [0, 0, 1, 4][own.usize(..4)])
     }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
+use coc_core::Role;
 use coc_ops::{Context, Result};
 
 use super::check_run::{CheckRun, Listed};
 use crate::sharding::block;
-use crate::{HostTensor, Staged, Tolerance};
+use crate::{HostTensor, Margins, Staged, Tolerance};
 
 pub(super) const CHECKS: &[Listed] = &[
     ("all_reduce", |run| over_shapes(run, all_reduce)),
@@ -22,7 +23,7 @@ struct Scenario {
     ctx: Context,
     m: usize,
     n: usize,
-    margins: [usize; 4],
+    margins: Margins,
     salt: usize,
 }
 
@@ -36,15 +37,12 @@ impl Scenario {
     /// A part of the tensor of `rank`, as this rank's input.
     fn input(&self, run: &CheckRun, rank: usize, rows: Range<usize>, cols: Range<usize>) -> Result<Staged> {
         let element = |row, col| self.element(rank, rows.start + row, cols.start + col);
-        Staged::input(
-            &self.ctx,
-            &HostTensor::from_fn(run.dtype, (rows.len(), cols.len()), element),
-            self.margins[0],
-        )
+        let host = HostTensor::from_fn(run.dtype, (rows.len(), cols.len()), element);
+        Staged::input(&self.ctx, &host, self.margins[Role::Input as usize])
     }
 
     fn output(&self, run: &CheckRun, rows: usize) -> Result<Staged> {
-        Staged::output(&self.ctx, run.dtype, (rows, self.n), self.margins[2])
+        Staged::output(&self.ctx, run.dtype, (rows, self.n), self.margins[Role::Output as usize])
     }
 
     fn own_rows(&self) -> Range<usize> {

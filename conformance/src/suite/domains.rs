@@ -76,9 +76,7 @@ impl Suite {
             Ok(())
         })?;
         owner.synchronize()?;
-        Ok(ForeignStream {
-            stream: stream.ok_or_else(|| Error::backend("the backend has no streams"))?,
-            owner,
-        })
+        let stream = stream.ok_or_else(|| Error::backend("the backend has no streams"))?;
+        Ok(ForeignStream { stream, owner })
     }
 }

@@ -3,6 +3,7 @@
 use std::thread;
 use std::time::Duration;
 
+use coc_core::Role;
 use coc_ops::{Activation, Context, Linear, Op, Result};
 
 use super::check_run::{CheckRun, Listed};
@@ -10,7 +11,7 @@ use super::domains::joined;
 use super::random::{CaseSize, random_case};
 use crate::case::Case;
 use crate::runner::StagedCase;
-use crate::{HostTensor, Outputs, Tolerance, run_case};
+use crate::{HostTensor, Outputs, PACKED, Tolerance, run_case};
 
 pub(super) const CHECKS: &[Listed] = &[
     ("a context outlives the threads that use it", threads_in_turn),
@@ -40,7 +41,7 @@ fn threads_in_turn(run: &mut CheckRun) -> Result<()> {
     for op in [Op::PureMatmul, Op::MatmulAllReduce, Op::AllGatherMatmul] {
         let cases = run.cases_by_rows(op, &[8, 3, 16]);
         for case in &cases[..2] {
-            let got = thread::scope(|scope| joined(scope.spawn(|| run_case(ctx, case, [0; 4]))))?;
+            let got = thread::scope(|scope| joined(scope.spawn(|| run_case(ctx, case, PACKED))))?;
             run.expect_outputs(ctx, case, "on a new thread", &got);
         }
         run.verify(&cases[2])?;
@@ -53,7 +54,7 @@ fn threads_at_once(run: &mut CheckRun) -> Result<()> {
     let ctx = run.ctx;
     let cases =
         [Op::MatmulReduceScatter, Op::PureMatmul].map(|op| run.cases_by_rows(op, &[4, 1, 8, 2, 4, 5]));
-    let run_all = |cases: &[Case]| cases.iter().map(|case| run_case(ctx, case, [0; 4])).collect();
+    let run_all = |cases: &[Case]| cases.iter().map(|case| run_case(ctx, case, PACKED)).collect();
     let outputs: [Result<Vec<Outputs>>; 2] =
         thread::scope(|scope| cases.each_ref().map(|cases| scope.spawn(|| run_all(cases))).map(joined));
     for (cases, outputs) in cases.iter().zip(outputs) {
@@ -73,10 +74,10 @@ fn two_biases(run: &mut CheckRun) -> Result<()> {
         let cases = [8.0, 24.0].map(|base| {
             let bias = HostTensor::from_fn(dtype, (1, extents.n), |_, col| base + (col % 7) as f32);
             let mut case = Case { activation: Activation::None, ..case.clone() };
-            case.ranks.iter_mut().for_each(|rank| rank.bias = Some(bias.clone()));
+            case.ranks.iter_mut().for_each(|rank| rank.operands[Role::Bias] = Some(bias.clone()));
             case
         });
-        let mut staged = [StagedCase::new(ctx, &cases[0], [0; 4])?, StagedCase::new(ctx, &cases[1], [0; 4])?];
+        let mut staged = [StagedCase::new(ctx, &cases[0], PACKED)?, StagedCase::new(ctx, &cases[1], PACKED)?];
         // Nothing waits between the calls, so both biases are in use at once.
         staged.iter_mut().try_for_each(|staged| staged.call(ctx))?;
         for (case, staged) in cases.iter().zip(&staged) {

@@ -1,5 +1,6 @@
 //! The six ops against the reference.
 
+use coc_core::Role;
 use coc_ops::__private::check_support;
 use coc_ops::{Activation, Linear, Op, Result, WeightLayout};
 
@@ -7,7 +8,7 @@ use super::check_run::{CheckRun, Listed};
 use super::random::CaseSize;
 use crate::case::{Case, RankTensors};
 use crate::sharding::block;
-use crate::{HostTensor, Staged, Tolerance, run_case};
+use crate::{HostTensor, PACKED, Staged, Tolerance, run_case};
 
 pub(super) const CHECKS: &[Listed] = &[
     ("activations", activations),
@@ -31,7 +32,7 @@ pub(super) fn random_calls(run: &mut CheckRun, op: Op) -> Result<()> {
         };
         let integers = run.rng.bool();
         let case = run.random_case(op, extents, integers);
-        let margins = if round < 4 { [0; 4] } else { run.margins() };
+        let margins = if round < 4 { PACKED } else { run.margins() };
         let ctx = if round % 3 == 2 { run.ctx.unfused() } else { run.ctx.clone() };
         run.verify_on(&ctx, &case, margins)?;
     }
@@ -41,7 +42,7 @@ pub(super) fn random_calls(run: &mut CheckRun, op: Op) -> Result<()> {
 /// Enough rows and columns for tiles, chunks and overlap.
 fn many_chunks(run: &mut CheckRun) -> Result<()> {
     let size = run.ctx.size();
-    for op in Op::FUSED.into_iter().filter(|&op| op != Op::PureMatmul) {
+    for op in Op::FUSED.into_iter().filter(|op| !op.is_local()) {
         let (k, n) = if op.sums() { (3, 2100) } else { (2100, 3) };
         let extents = CaseSize { m: 1027.max(2051 / size.div_ceil(4)), k, n, uneven: true };
         let case = run.random_case(op, extents, true);
@@ -76,11 +77,12 @@ fn prefill(run: &mut CheckRun) -> Result<()> {
 /// Forces the overlapped plans, since the cost model may not pick them at the small sizes of a check.
 fn overlapped(run: &mut CheckRun) -> Result<()> {
     let size = run.ctx.size();
-    for (index, op) in Op::FUSED.into_iter().filter(|&op| op != Op::PureMatmul).enumerate() {
+    for (index, op) in Op::FUSED.into_iter().filter(|op| !op.is_local()).enumerate() {
         for (chunks, integers) in [(2, true), (4, false)] {
             let extents = CaseSize { m: 8 * chunks * size, k: 64, n: 32, uneven: false };
             let case = run.random_case(op, extents, integers);
-            let (ctx, margins) = (check_support::overlapped(run.ctx, chunks), [8 * (index % 2); 4]);
+            let (ctx, margins) =
+                (check_support::overlapped(run.ctx, chunks), PACKED.map(|_| 8 * (index % 2)));
             let got = run_case(&ctx, &case, margins)?;
             run.expect_outputs(&ctx, &case, format_args!("{chunks} chunks, margins {margins:?}"), &got);
         }
@@ -94,7 +96,7 @@ fn activations_of(run: &mut CheckRun, values: &[f32], width: usize) -> Result<()
     let rank = |rank: usize| {
         let input =
             HostTensor::from_fn(dtype, (values.len(), 1), |row, _| if rank == 0 { values[row] } else { 0.0 });
-        RankTensors::new(input, HostTensor::from_fn(dtype, (width, 1), |_, _| 1.0), None)
+        RankTensors::new(input, HostTensor::from_fn(dtype, (width, 1), |_, _| 1.0))
     };
     let case = Case::new(Op::MatmulAllReduce, WeightLayout::Nk, (0..run.ctx.size()).map(rank).collect());
     for &activation in Activation::ALL {
@@ -102,12 +104,8 @@ fn activations_of(run: &mut CheckRun, values: &[f32], width: usize) -> Result<()
             let case = Case { op, activation, ..case.clone() };
             let output = run.verify(&case)?;
             // The largest values must not widen the tolerance of the small ones.
-            run.expect_values(
-                activation,
-                &output,
-                &case.reference(run.ctx.rank()).output.values,
-                run.tolerance(1.0),
-            );
+            let expected = case.reference(run.ctx.rank());
+            run.expect_values(activation, &output, expected.output(), run.tolerance(1.0));
         }
     }
     Ok(())
@@ -127,7 +125,7 @@ fn special_values(run: &mut CheckRun) -> Result<()> {
     let rank = |rank: usize| {
         let opposed = if rank == 0 { f32::INFINITY } else { f32::NEG_INFINITY };
         let input = HostTensor::from_rows(dtype, &[[opposed, 1.0], [f32::NEG_INFINITY, 1.0], [2.0, 1.0]]);
-        RankTensors::new(input, HostTensor::from_rows(dtype, &[[1.0, 1.0], [0.0, 1.0]]), None)
+        RankTensors::new(input, HostTensor::from_rows(dtype, &[[1.0, 1.0], [0.0, 1.0]]))
     };
     run.verify(&Case::new(Op::MatmulAllReduce, WeightLayout::Nk, (0..size).map(rank).collect())).map(drop)
 }
@@ -135,7 +133,7 @@ fn special_values(run: &mut CheckRun) -> Result<()> {
 fn repeatable(run: &mut CheckRun) -> Result<()> {
     let extents = CaseSize { m: 19, k: 131, n: 67, uneven: false };
     let mut case = run.random_case(Op::MatmulAllReduce, extents, false);
-    case.ranks.iter_mut().for_each(|rank| rank.bias = None);
+    case.ranks.iter_mut().for_each(|rank| rank.operands[Role::Bias] = None);
     let first = run.verify(&case)?;
     let all = run.ctx.all_gather_bytes(&first.to_bytes())?;
     run.expect(all[0] == all[run.ctx.rank()], "the bits differ from rank 0's");

@@ -1,11 +1,13 @@
 //! Calls that are captured in a CUDA graph on a stream of the engine's, and replayed with new inputs.
 
+use coc_core::Role;
 use coc_ops::__private::{EngineStream, check_support};
-use coc_ops::{Context, Linear, Op, Result};
+use coc_ops::{Context, Op, Result};
 
 use super::check_run::{CheckRun, Listed};
 use super::random::CaseSize;
-use crate::{HostTensor, Staged, Tolerance, call_op};
+use crate::runner::StagedCase;
+use crate::{HostTensor, PACKED};
 
 pub(super) const CHECKS: &[Listed] = &[
     ("graph replay at decode sizes", decode_sizes),
@@ -41,33 +43,25 @@ fn replay(run: &mut CheckRun, ctx: &Context, stream: &EngineStream, op: Op, exte
     // SAFETY: the stream is on this device, and outlives the handle and all work; each replay is waited for.
     let ctx = &unsafe { ctx.on_stream(stream.handle()) };
 
-    let (own, (m, k, _)) = (&case.ranks[rank], case.extents(rank));
-    let (mut input, weight) = (own.input.upload(ctx)?, own.weight.upload(ctx)?);
-    let bias = own.bias.as_ref().map(|bias| bias.upload(ctx)).transpose()?;
-    let linear = Linear::new(&weight, case.layout).activation(case.activation).uneven(extents.uneven);
-    let linear = bias.as_ref().map_or(linear, |bias| linear.bias(bias));
-    let mut output = Staged::output(ctx, dtype, case.output_extents(rank), 0)?;
-    let mut gathered = Staged::output(ctx, dtype, (m, k), 0)?;
-    match case.grid {
-        Some(grid) => ctx.reserve_2d(grid, &linear, m)?,
-        None => ctx.reserve(op, &linear, m)?,
+    let mut staged = StagedCase::new(ctx, &case, PACKED)?;
+    ctx.reserve_outline(&staged.request()?)?;
+    let graph = stream.capture(|| staged.call(ctx))?;
+    for (_, output) in staged.operands.present().filter(|(role, _)| role.is_written()) {
+        run.expect(output.is_untouched(ctx)?, format_args!("{op} ran while it was being captured"));
     }
-    let graph = stream.capture(|| {
-        call_op(ctx, (op, case.grid), input.view(), &linear, output.view_mut()?, Some(gathered.view_mut()?))
-    })?;
-    run.expect(output.is_untouched(ctx)?, format_args!("{op} ran while it was being captured"));
 
     for round in 0..2 {
         for own in &mut case.ranks {
-            let (before, extents) = (&own.input, own.input.extents());
-            own.input =
-                HostTensor::from_fn(dtype, extents, |row, col| -before.at(row * extents.1 + col) as f32);
+            let (before, (rows, k)) = (own.input(), own.input().extents());
+            let negated = HostTensor::from_fn(dtype, (rows, k), |row, col| -before.at(row * k + col) as f32);
+            own.operands[Role::Input] = Some(negated);
         }
-        ctx.copy(case.ranks[rank].input.view()?, &mut input)?;
+        if let Some(input) = &mut staged.operands[Role::Input] {
+            ctx.copy(case.ranks[rank].input().view()?, input.view_mut()?)?;
+        }
         // SAFETY: the operands and the context outlive the wait, which the watchdog bounds.
         unsafe { graph.launch() }.and_then(|()| stream.synchronize()).and_then(|()| ctx.status())?;
-        let (what, expected) = (format!("replay {round} of {op}"), case.reference(rank).output);
-        run.expect_values(what, &output.result(ctx)?, &expected.values, Tolerance::NONE);
+        run.expect_outputs(ctx, &case, format_args!("replay {round}"), &staged.outputs(ctx)?);
     }
     Ok(())
 }

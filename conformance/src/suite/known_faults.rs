@@ -1,12 +1,12 @@
 //! Faults that libraries of this kind are known for, each with the right answer written out.
 
-use coc_core::Float;
+use coc_core::{Float, Role};
 use coc_ops::{Activation, Grid2d, Linear, Op, Result, WeightLayout};
 
 use super::check_run::{CheckRun, Listed};
 use super::random::CaseSize;
 use crate::case::{Case, RankTensors};
-use crate::{HostTensor, Staged, Tolerance, run_case};
+use crate::{HostTensor, PACKED, Staged, Tolerance, run_case};
 
 pub(super) const CHECKS: &[Listed] = &[
     ("bias is added once", bias_is_added_once),
@@ -38,14 +38,9 @@ impl CheckRun<'_> {
     /// Every row of the output must be `row`, on the default and the unfused plan.
     fn expect_rows(&mut self, case: &Case, row: &[f64]) -> Result<()> {
         for ctx in [self.ctx.clone(), self.ctx.unfused()] {
-            let output = run_case(&ctx, case, [0; 4])?.output;
-            let (op, (rows, _)) = (case.op, case.output_extents(ctx.rank()));
-            self.expect_values(
-                format_args!("{op} on {rows} rows"),
-                &output,
-                &row.repeat(rows),
-                Tolerance::NONE,
-            );
+            let (got, (rows, _)) = (run_case(&ctx, case, PACKED)?, case.output_extents(ctx.rank()));
+            let what = format!("{} on {rows} rows", case.op);
+            self.expect_values(what, got.output(), &row.repeat(rows), Tolerance::NONE);
         }
         Ok(())
     }
@@ -63,7 +58,7 @@ impl CheckRun<'_> {
             let rows = if grid.is_some() { rows.next_multiple_of(size) } else { rows };
             let operands = |rank| {
                 let weight = HostTensor::from_rows(dtype, &[[1.0; K]; 3]);
-                RankTensors::new(HostTensor::from_rows(dtype, &vec![input(rank); rows]), weight, None)
+                RankTensors::new(HostTensor::from_rows(dtype, &vec![input(rank); rows]), weight)
             };
             self.expect_rows(&Case { grid, activation, ..self.case_of(op, operands) }, &[expected; 3])?;
         }
@@ -74,12 +69,9 @@ impl CheckRun<'_> {
 fn bias_is_added_once(run: &mut CheckRun) -> Result<()> {
     let (dtype, size) = (run.dtype, run.ctx.size());
     let operands = |_| {
-        let bias = Some(HostTensor::from_rows(dtype, &[[100.0, 200.0, 300.0]]));
-        RankTensors::new(
-            HostTensor::from_fn(dtype, (size, 2), |_, _| 0.0),
-            HostTensor::from_fn(dtype, (3, 2), |_, _| 1.0),
-            bias,
-        )
+        let input = HostTensor::from_fn(dtype, (size, 2), |_, _| 0.0);
+        let bias = HostTensor::from_rows(dtype, &[[100.0, 200.0, 300.0]]);
+        RankTensors::new(input, HostTensor::from_rows(dtype, &[[1.0; 2]; 3])).with(Role::Bias, bias)
     };
     let square = (Op::AllGatherMatmulReduceScatter, Some(Grid2d::new(2, size / 2, true)));
     for (op, grid) in sums_over_all(size).into_iter().chain(size.is_multiple_of(2).then_some(square)) {
@@ -91,7 +83,7 @@ fn bias_is_added_once(run: &mut CheckRun) -> Result<()> {
 fn square_weight(run: &mut CheckRun) -> Result<()> {
     let dtype = run.dtype;
     let weight = HostTensor::from_rows(dtype, &[[1.0, 2.0], [3.0, 4.0]]);
-    let operands = |_| RankTensors::new(HostTensor::from_rows(dtype, &[[1.0, 0.0]]), weight.clone(), None);
+    let operands = |_| RankTensors::new(HostTensor::from_rows(dtype, &[[1.0, 0.0]]), weight.clone());
     for op in [Op::PureMatmul, Op::AllGatherMatmul] {
         run.expect_rows(&Case { layout: WeightLayout::Kn, ..run.case_of(op, operands) }, &[1.0, 2.0])?;
         run.expect_rows(&run.case_of(op, operands), &[1.0, 3.0])?;
@@ -160,22 +152,16 @@ fn row_pitch(run: &mut CheckRun) -> Result<()> {
     for op in Op::FUSED {
         let extents = CaseSize { m: 4 * run.ctx.size(), k: 4, n: 4, uneven: false };
         let case = run.random_case(op, extents, true);
-        run.verify_on(run.ctx, &case, [2; 4])?;
+        run.verify_on(run.ctx, &case, PACKED.map(|_| 2))?;
     }
     Ok(())
 }
 
 fn empty_ranks(run: &mut CheckRun) -> Result<()> {
     for op in Op::FUSED {
-        for (m, k, n, uneven) in [
-            (1, 4, 3, false),
-            (0, 4, 3, false),
-            (3, 0, 3, false),
-            (3, 1, 1, true),
-            (3, 4, 0, false),
-            (5, 4, 3, false),
-        ] {
-            let case = run.random_case(op, CaseSize { m, k, n, uneven }, true);
+        for (m, k, n) in [(1, 4, 3), (0, 4, 3), (3, 0, 3), (3, 1, 1), (3, 4, 0), (5, 4, 3)] {
+            // Uneven shards of a single column leave some ranks with none.
+            let case = run.random_case(op, CaseSize { m, k, n, uneven: k == 1 }, true);
             run.verify(&case)?;
         }
     }

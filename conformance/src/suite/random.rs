@@ -1,5 +1,6 @@
 //! Seeded cases with different data on every rank.
 
+use coc_core::Role;
 use coc_ops::{Activation, DType, Grid2d, Op, WeightLayout};
 
 use crate::case::{Case, RankTensors};
@@ -35,7 +36,7 @@ pub fn random_case(
     extents: CaseSize,
     integers: bool,
 ) -> Case {
-    let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| random_grid(rng, size));
+    let grid = op.has_grid().then(|| random_grid(rng, size));
     let unit = |grid: Grid2d| {
         (1..=size).find(|rows| rows.is_multiple_of(grid.ag_dim()) && rows.is_multiple_of(grid.rs_dim()))
     };
@@ -59,15 +60,10 @@ pub fn random_case(
         let input = HostTensor::from_fn(dtype, (rows, k), |row, col| {
             draw(!(rank * extents.k + row + col).is_multiple_of(spacing))
         });
-        let weight =
-            HostTensor::from_fn(dtype, if layout == WeightLayout::Kn { (k, n) } else { (n, k) }, |_, _| {
-                draw(false)
-            });
-        RankTensors::new(
-            input,
-            weight,
-            has_bias.then(|| HostTensor::from_fn(dtype, (1, n), |_, _| 3.0 * draw(false))),
-        )
+        let stored = if layout == WeightLayout::Kn { (k, n) } else { (n, k) };
+        let weight = HostTensor::from_fn(dtype, stored, |_, _| draw(false));
+        let bias = has_bias.then(|| HostTensor::from_fn(dtype, (1, n), |_, _| 3.0 * draw(false)));
+        RankTensors::new(input, weight).with(Role::Bias, bias)
     };
     let ranks = (0..size).map(rank).collect();
     let activation = Activation::ALL[rng.usize(..if integers { 2 } else { Activation::ALL.len() })];

@@ -43,11 +43,8 @@ fn refused_by_all(run: &mut CheckRun) -> Result<()> {
     let (ctx, before) = (run.ctx, run.ctx.flops());
     let mut short_bias = Zeros::new(ctx, run.dtype, [2, 6], Some(2))?;
     let rank = format!("rank {}", ctx.rank());
-    run.expect_error(
-        short_bias.call(ctx),
-        ErrorKind::InvalidArgument,
-        &["matmul_all_reduce", &rank, "bias", "[1, 2]", "[1, 3]"],
-    );
+    let words = ["matmul_all_reduce", &rank, "bias", "[1, 2]", "[1, 3]"];
+    run.expect_error(short_bias.call(ctx), ErrorKind::InvalidArgument, &words);
     run.expect(short_bias.output.is_untouched(ctx)?, "a refused call wrote its output");
     run.expect(ctx.flops() == before, "a refused call counted FLOPs");
     Zeros::new(ctx, run.dtype, [2, 6], Some(3))?.call(ctx)
@@ -62,10 +59,8 @@ fn different_calls(run: &mut CheckRun) -> Result<()> {
     ] {
         let domain = run.ctx.split(0, 0)?;
         let differs = |what: &str| is_odd_one && difference == what;
-        let (dtype, shape) = (
-            if differs("dtype") { DType::F16 } else { dtype },
-            if differs("shape") { [3, 4] } else { [2, 6] },
-        );
+        let dtype = if differs("dtype") { DType::F16 } else { dtype };
+        let shape = if differs("shape") { [3, 4] } else { [2, 6] };
         let mut zeros = Zeros::new(run.ctx, dtype, shape, None)?;
         let result = if differs("op") { domain.barrier() } else { zeros.call(&domain) };
         run.expect_error(result, ErrorKind::Mismatch, &[words[0], words[1], "rank 0", "rank 1"]);

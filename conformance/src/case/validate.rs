@@ -1,0 +1,127 @@
+//! Checks that a case is a call that all ranks can make. Errors name tensors as a case file does.
+
+use coc_core::limits::MAX_EXTENT;
+use coc_core::{Access, Need, Role, Spec};
+use coc_ops::{DType, Op, Result};
+
+use super::{Case, RankTensors, ensure, expected_name};
+use crate::Sharding;
+use crate::host::{Values, extents};
+
+impl Case {
+    /// Checks that it is a call that all ranks can make. The other methods rely on that.
+    pub fn validate(&self) -> Result<()> {
+        let (op, size) = (self.op, self.ranks.len());
+        ensure!(size > 0, "it has no ranks: rank0.input is missing");
+        ensure!(op.has_matmul(), "op {op} is not one of the six fused ops");
+        validate_required(op, &self.ranks)?;
+        ensure!(self.grid.is_some() == op.has_grid(), "the 2D op needs a grid, and no other op takes one");
+        if let Some(grid) = self.grid {
+            let (ag_dim, rs_dim) = (grid.ag_dim(), grid.rs_dim());
+            let fits = ag_dim.checked_mul(rs_dim) == Some(size);
+            ensure!(fits, "ag_dim x rs_dim is {ag_dim} x {rs_dim}, but it has {size} ranks");
+        }
+        let flops = self.expected_flops.as_ref().map_or(size, Vec::len);
+        ensure!(flops == size, "expected_flops has {flops} values, but it has {size} ranks");
+        // Each step relies on the earlier ones having passed on all ranks.
+        for step in [Self::validate_product, Self::validate_agreement, Self::validate_specs] {
+            (0..size).try_for_each(|rank| step(self, rank))?;
+        }
+        Ok(())
+    }
+
+    /// The rank's input and weight can be multiplied, which gives it an M, a K and an N.
+    fn validate_product(&self, rank: usize) -> Result<()> {
+        let (own, layout) = (&self.ranks[rank], self.layout);
+        for (role, tensor) in own.operands.present() {
+            tensor.view().map_err(|error| error.context(format_args!("rank{rank}.{role}")))?;
+        }
+        self.validate_dtype(rank, Role::Weight, own.weight().dtype(), self.dtype())?;
+        let (input, weight, (k, _)) = (own.input().shape(), own.weight().shape(), own.k_and_n(layout));
+        ensure!(weight.len() == 2, "rank{rank}.weight has shape {weight:?}, but must have two dimensions");
+        ensure!(
+            own.input().extents().1 == k,
+            "rank{rank}.input has shape {input:?}, but rank{rank}.weight, of shape {weight:?} and layout {layout}, needs {k} columns"
+        );
+        Ok(())
+    }
+
+    fn validate_dtype(&self, rank: usize, role: Role, dtype: DType, due: DType) -> Result<()> {
+        let rule = if due == self.dtype() { "rank0.input has" } else { "must have" };
+        ensure!(dtype == due, "rank{rank}.{role} has dtype {dtype}, but {rule} {due}");
+        Ok(())
+    }
+
+    /// The rank has the operands and the extents that its peers have.
+    fn validate_agreement(&self, rank: usize) -> Result<()> {
+        let operand = |rank: usize, role: Role| self.ranks[rank].operands[role].as_ref();
+        for role in Role::all() {
+            let (with, without) = if operand(rank, role).is_some() { (rank, 0) } else { (0, rank) };
+            let why = if role == Role::Bias {
+                "Each rank adds its own bias once, after the sum, so all"
+            } else {
+                "All"
+            };
+            ensure!(
+                operand(rank, role).is_some() == operand(0, role).is_some(),
+                "the ranks disagree: there is a rank{with}.{role}, but no rank{without}.{role}. {why} have one or none has"
+            );
+        }
+        let ((m, k, n), sharding) = (self.extents(rank), self.sharding(rank));
+        let Sharding { gathering, summing, .. } = &sharding;
+        let rows = |rank: usize| self.ranks[rank].input().extents().0;
+        ensure!(m <= MAX_EXTENT, "it gathers {m} rows, but the limit is {MAX_EXTENT}");
+        for (extent, agrees, other, role) in [
+            ("K", k == self.extents(gathering[0]).1, gathering[0], Role::Input),
+            ("N", n == self.extents(summing[0]).2, summing[0], Role::Weight),
+            ("M", !self.op.sums() || rows(rank) == rows(0), 0, Role::Input),
+        ] {
+            let [theirs, own] = [other, rank].map(|rank| self.ranks[rank].operand(role).shape());
+            ensure!(
+                agrees,
+                "the ranks disagree on {extent}: rank{other}.{role} has shape {theirs:?}, but rank{rank}.{role} has {own:?}"
+            );
+        }
+        let (own, due, rs_dim) = (rows(rank), sharding.input_rows(m).len(), summing.len());
+        ensure!(
+            own == due,
+            "the ranks disagree on their rows: rank{rank}.input has {own}, but its block of the {m} gathered rows has {due}"
+        );
+        let divides = self.grid.is_none() || m.is_multiple_of(rs_dim);
+        ensure!(divides, "rs_dim {rs_dim} does not divide the {m} gathered rows");
+        Ok(())
+    }
+
+    /// Every operand and every expected result is what the library's table says.
+    fn validate_specs(&self, rank: usize) -> Result<()> {
+        let (op, own, problem) = (self.op, &self.ranks[rank], self.problem(rank)?);
+        for (role, tensor) in own.operands.present() {
+            let (Spec { dtype, shape: (rows, cols) }, shape) = (problem.spec(role), tensor.shape());
+            ensure!(role.need(op) != Need::Never, "there is a rank{rank}.{role}, but {op} takes none");
+            self.validate_dtype(rank, role, tensor.dtype(), dtype)?;
+            let flat = if rows == 1 { format!("[{cols}] or ") } else { String::new() };
+            let fits = tensor.extents() == (rows, cols);
+            ensure!(fits, "rank{rank}.{role} has shape {shape:?}, but must be {flat}[{rows}, {cols}]");
+        }
+        for (role, Values { shape, .. }) in own.expected.present() {
+            let (name, (rows, cols)) = (expected_name(role), problem.spec(role).shape);
+            ensure!(self.has(role), "there is a rank{rank}.{name}, but {op} has no {}", role.noun());
+            let fits = extents(shape) == (rows, cols) && !shape.is_empty();
+            ensure!(fits, "rank{rank}.{name} has shape {shape:?}, but the result is [{rows}, {cols}]");
+        }
+        Ok(())
+    }
+}
+
+/// Every rank has the operands that `op` cannot do without.
+pub(super) fn validate_required(op: Op, ranks: &[RankTensors]) -> Result<()> {
+    for (rank, own) in ranks.iter().enumerate() {
+        let is_empty = *own == RankTensors::default();
+        let detail = if is_empty { format!(": it has nothing for rank {rank}") } else { String::new() };
+        for role in Role::all().filter(|role| role.access() != Access::Write && role.need(op) == Need::Always)
+        {
+            ensure!(own.operands[role].is_some(), "the tensor rank{rank}.{role} is missing{detail}");
+        }
+    }
+    Ok(())
+}
