@@ -32,13 +32,8 @@ impl Staged {
         Self::filled(ctx, dtype, extents, margin, POISON)
     }
 
-    fn filled(
-        ctx: &Context,
-        dtype: DType,
-        (rows, cols): (usize, usize),
-        margin: usize,
-        value: f32,
-    ) -> Result<Self> {
+    fn filled(ctx: &Context, dtype: DType, shape: (usize, usize), margin: usize, value: f32) -> Result<Self> {
+        let (rows, cols) = shape;
         let tensor = HostTensor::from_fn(dtype, (rows, cols + 2 * margin), |_, _| value).upload(ctx)?;
         Ok(Self { tensor, cols, margin })
     }

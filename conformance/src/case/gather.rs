@@ -2,15 +2,15 @@
 
 use std::path::Path;
 
-use coc_core::{Options, Request, Role};
+use coc_core::{Access, Options, Request, Role};
 use coc_ops::{Context, Op, Result, TensorView};
 
 use super::{Case, RankTensors, ensure};
 use crate::{HostTensor, all_gather};
 
 impl Case {
-    /// Collective: rank 0 writes all ranks' operands to `path`, and all ranks learn how that went. `request`
-    /// holds the operands that the call reads, and `expected` is what its output must be.
+    /// Collective: rank 0 writes all ranks' operands to `path`, and all ranks learn how that went. Only the
+    /// operands that `request` reads are saved. `expected` is what its output must be.
     pub fn save(ctx: &Context, path: &Path, request: &Request, expected: Option<TensorView>) -> Result<()> {
         let download = |view: Option<&TensorView>| {
             let tensor = view.map(|&view| HostTensor::download(ctx, view)).transpose();
@@ -18,7 +18,8 @@ impl Case {
         };
         let (op, Options { layout, activation, grid, uneven: _, partial: _ }) = (request.op, request.options);
         let grid_text = grid.map(|grid| format!(" and {grid}")).unwrap_or_default();
-        let operands = Role::all().map(|role| download(request.operand(role))).collect::<Result<Vec<_>>>()?;
+        let read = |role: Role| request.operand(role).filter(|_| role.access() != Access::Write);
+        let operands = Role::all().map(read).map(download).collect::<Result<Vec<_>>>()?;
         let expected = download(expected.as_ref())?;
 
         let calls = all_gather(ctx, &(format!("{op} with activation {activation}{grid_text}"), layout))?;

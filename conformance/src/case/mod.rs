@@ -91,15 +91,8 @@ impl RankTensors {
 impl Case {
     /// A case with no activation, grid or expected values.
     pub fn new(op: Op, layout: WeightLayout, ranks: Vec<RankTensors>) -> Self {
-        Self {
-            op,
-            layout,
-            activation: Activation::None,
-            grid: None,
-            exact: false,
-            expected_flops: None,
-            ranks,
-        }
+        let activation = Activation::None;
+        Self { op, layout, activation, grid: None, exact: false, expected_flops: None, ranks }
     }
 
     /// The dtype of all operands.

@@ -1,4 +1,4 @@
-//! Aborting work that is stuck, since its domain's last rank never makes the call.
+//! Aborting work that is stuck because the domain's last rank never makes the call.
 
 use std::time::Duration;
 use std::{mem, thread};
@@ -28,7 +28,7 @@ fn abort_stuck_work(run: &mut CheckRun, aborter: usize) -> Result<()> {
     // An abort may take all of a stream's work with it, so the stream is this check's own.
     let engine = (ctx.backend() != Backend::Cpu).then(|| run.suite.new_stream()).transpose()?;
     let domain = run.suite.join()?;
-    // SAFETY: the stream is of this device, and `engine` is dropped after the domain or never.
+    // SAFETY: the stream is on this device, and `engine` outlives the domain: it is dropped later, or leaked.
     let domain = engine.as_ref().map_or(domain.clone(), |engine| unsafe { domain.on_stream(engine.stream) });
     let mut sum = domain.zeros(dtype, &[8, 64])?;
     // The first collective may connect on the host, where it would wait for the missing rank.

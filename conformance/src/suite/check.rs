@@ -67,10 +67,8 @@ impl Suite {
             Ok(()) => None,
             Err(error) if error.kind() == ErrorKind::Unsupported => {
                 let backend = ctx.backend();
-                run.expect(
-                    check.may_be_unsupported(backend),
-                    format_args!("the {backend} backend should support this, but: {error}"),
-                );
+                let fault = format!("the {backend} backend should support this, but: {error}");
+                run.expect(check.may_be_unsupported(backend), fault);
                 Some(error.to_string())
             }
             Err(error) => {
@@ -87,7 +85,6 @@ impl Suite {
 
 #[cfg(test)]
 mod tests {
-
     use coc_ops::mock::MockDomains;
     use coc_ops::{Context, Error};
 

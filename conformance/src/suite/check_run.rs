@@ -30,6 +30,7 @@ pub(super) fn is_exact(ctx: &Context) -> bool {
 }
 
 impl CheckRun<'_> {
+    /// Records `fault` unless the condition holds. Only the first fault is kept.
     pub fn expect(&mut self, holds: bool, fault: impl Display) {
         if !holds {
             self.fault.get_or_insert_with(|| fault.to_string());
@@ -43,15 +44,12 @@ impl CheckRun<'_> {
         expected: &[f64],
         tolerance: Tolerance,
     ) {
-        if actual.count() != expected.len() {
-            return self
-                .expect(false, format_args!("{what}: {} elements, not {}", actual.count(), expected.len()));
+        let (count, due) = (actual.count(), expected.len());
+        if count != due {
+            self.expect(false, format_args!("{what}: {count} elements, not {due}"));
+        } else if let (wrong, Some(first)) = tolerance.check(actual, |index| expected[index]) {
+            self.expect(false, format_args!("{what}: {wrong} wrong elements; {first}"));
         }
-        let (wrong, first) = tolerance.check(actual, |index| expected[index]);
-        self.expect(
-            wrong == 0,
-            format_args!("{what}: {wrong} wrong elements; {}", first.unwrap_or_default()),
-        );
     }
 
     pub fn expect_error(&mut self, result: Result<()>, kind: ErrorKind, words: &[&str]) {
@@ -89,9 +87,10 @@ impl CheckRun<'_> {
     pub fn verify_on(&mut self, ctx: &Context, case: &Case, margins: Margins) -> Result<HostTensor> {
         let (got, (m, k, n)) = (run_case(ctx, case, margins)?, case.extents(ctx.rank()));
         self.expect_outputs(ctx, case, format_args!("margins {margins:?}"), &got);
+        let (op, flops) = (case.op, got.flops);
         self.expect(
-            got.flops == (2 * m * k * n) as u64,
-            format_args!("{} {m}x{k}x{n}: {} FLOPs were counted", case.op, got.flops),
+            flops == (2 * m * k * n) as u64,
+            format_args!("{op} {m}x{k}x{n}: {flops} FLOPs were counted"),
         );
         Ok(got.output().clone())
     }
@@ -100,7 +99,7 @@ impl CheckRun<'_> {
         self.verify_on(self.ctx, case, PACKED)
     }
 
-    /// Margins that differ between ranks. Each rank draws one number from `rng`, which so stays in step.
+    /// Margins that differ between ranks. Each rank draws only one number from `rng`, so it stays in step.
     pub fn margins(&mut self) -> Margins {
         let mut own = fastrand::Rng::with_seed(self.rng.u64(..) ^ self.ctx.rank() as u64);
         std::array::from_fn(|_| [0, 0, 1, 4][own.usize(..4)])

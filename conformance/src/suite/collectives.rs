@@ -120,10 +120,8 @@ fn split_and_barrier(run: &mut CheckRun) -> Result<()> {
     let (ctx, rank) = (run.ctx, run.ctx.rank());
     let part = ctx.split(rank % 2, ctx.size() - rank)?;
     let members: Vec<_> = (0..ctx.size()).rev().filter(|other| other % 2 == rank % 2).collect();
-    run.expect(
-        members.get(part.rank()) == Some(&rank),
-        format_args!("it became rank {} of its part", part.rank()),
-    );
+    let is_in_order = members.get(part.rank()) == Some(&rank);
+    run.expect(is_in_order, format_args!("it became rank {} of its part", part.rank()));
     let input = HostTensor::from_rows(run.dtype, &[[(rank % 256) as f32]]).upload(&part)?;
     let mut output = Staged::output(&part, run.dtype, (part.size(), 1), 0)?;
     part.all_gather(&input, output.view_mut()?)?;

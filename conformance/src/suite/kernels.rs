@@ -265,8 +265,9 @@ fn copies(run: &mut CheckRun) -> Result<()> {
             let from = Staged::input(ctx, &source, margins[0])?;
             let mut to = Staged::output(ctx, dtype, (7, cols), margins[1])?;
             ctx.copy(from.view()?, to.view_mut()?)?;
+            let has_same_bits = to.result(ctx)?.to_bytes() == source.to_bytes();
             run.expect(
-                to.result(ctx)?.to_bytes() == source.to_bytes(),
+                has_same_bits,
                 format_args!("{cols} columns, margins {margins:?}: the copy has other bits"),
             );
         }

@@ -137,8 +137,8 @@ fn gathered_output_is_kept(run: &mut CheckRun) -> Result<()> {
     let mut kept = Vec::new();
     for sign in [1.0, -1.0] {
         let input = HostTensor::from_rows(dtype, &[[sign * (ctx.rank() % 256) as f32]]).upload(ctx)?;
-        let (mut output, mut gathered) =
-            (Staged::output(ctx, dtype, (size, 1), 0)?, Staged::output(ctx, dtype, (size, 1), 0)?);
+        let column = || Staged::output(ctx, dtype, (size, 1), 0);
+        let (mut output, mut gathered) = (column()?, column()?);
         ctx.all_gather_matmul_v2(&input, &Linear::nk(&weight), output.view_mut()?, gathered.view_mut()?)?;
         kept.push(gathered);
     }
