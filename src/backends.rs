@@ -73,16 +73,8 @@ impl Backend {
     /// Collective. A backend that was asked for by name never gives way to another.
     pub(crate) fn open(self, link: &Arc<dyn Link>, settings: &Settings) -> Result<Opened> {
         let mut passed_over = Vec::new();
-        let close_unless_agreed = |error: &Error| {
-            if error.kind() != ErrorKind::Unavailable {
-                link.close(error);
-            }
-        };
         for kind in Self::PREFERRED.into_iter().filter(|&kind| self == Self::Auto || self == kind) {
-            let probed = kind.driver().and_then(|driver| (driver.probe)(settings).map(|()| driver.open));
-            match agree(&**link, probed)?
-                .and_then(|open| open(link.clone(), settings).inspect_err(close_unless_agreed))
-            {
+            match kind.try_open(link, settings) {
                 Ok(backend) => return Ok(Opened { kind, backend, passed_over }),
                 Err(reason) if self == kind && reason.kind() == ErrorKind::Unavailable => {
                     return Err(reason.context(format!("the {kind} backend is unavailable")));
@@ -96,18 +88,14 @@ impl Backend {
         }
         Err(Error::unavailable(format!("no backend works: {passed_over:?}")))
     }
-}
 
-/// Turns one rank's failure into everyone's. The outer error is the link's.
-fn agree<T>(link: &dyn Link, own: Result<T>) -> Result<Result<T>> {
-    let reason = own.as_ref().err().map(|error| format!("{} {error}", error.kind()));
-    let reasons = link.all_gather(reason.unwrap_or_default().as_bytes())?;
-    let first = reasons.iter().enumerate().find(|(_, reason)| !reason.is_empty());
-    Ok(own.and_then(|value| {
-        let Some((rank, reason)) = first else { return Ok(value) };
-        let reason = String::from_utf8_lossy(reason);
-        let (kind, message) = reason.split_once(' ').unwrap_or_default();
-        let kind = kind.parse().unwrap_or(ErrorKind::Unavailable);
-        Err(Error::new(kind, format!("on rank {rank}: {message}")).with_rank_at_fault(rank))
-    }))
+    /// Collective. An error is every rank's, or else it has closed the link.
+    fn try_open(self, link: &Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn coc_core::Backend>> {
+        coc_core::agree(&**link, self.driver().and_then(|driver| (driver.probe)(settings)))?;
+        (self.driver()?.open)(link.clone(), settings).inspect_err(|error| {
+            if error.kind() != ErrorKind::Unavailable {
+                link.close(error);
+            }
+        })
+    }
 }

@@ -8,7 +8,7 @@ use coc_core::limits::{MAX_THREADS, MAX_TIMEOUT};
 use coc_core::{Link, Settings, all_gather};
 
 use crate::context::Mode;
-use crate::domain::{DEFAULT_TIMEOUT, Placement};
+use crate::domain::{DEFAULT_TIMEOUT, HostPlacement};
 use crate::flops::FlopCounter;
 use crate::mock::rank::MockRank;
 use crate::tuning::{Machine, Tuned};
@@ -35,7 +35,7 @@ pub struct ContextBuilder {
 /// A rank that has met its peers, and has no backend yet.
 pub(crate) struct Connected {
     pub link: Arc<dyn Link>,
-    placement: Placement,
+    placement: HostPlacement,
     mock: Option<MockRank>,
 }
 

@@ -94,6 +94,12 @@ pub trait Link: Send + Sync {
     /// Closes the domain on all ranks. The first cause is kept.
     fn close(&self, cause: &Error);
 
+    /// Closes the domain, and returns the cause that came first.
+    fn fail(&self, cause: Error) -> Error {
+        self.close(&cause);
+        self.known_failure().unwrap_or(cause)
+    }
+
     /// Tells the peers, ahead of the drop, that this rank makes no more calls and answers no more questions.
     fn leave(&self) {}
 }

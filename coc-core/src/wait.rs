@@ -65,15 +65,46 @@ pub struct Backoff {
     busy: Duration,
     /// It then sleeps for the time so far divided by this.
     divisor: u32,
+    shortest_sleep: Duration,
+    longest_sleep: Duration,
 }
 
 impl Backoff {
-    pub(crate) const DEFAULT: Self = Self { busy: Duration::from_micros(500), divisor: 64 };
+    pub(crate) const DEFAULT: Self =
+        Self { busy: Duration::from_micros(500), ..Self::sleeping(Duration::ZERO, Duration::from_millis(2)) };
     /// For the wait that callers time their work by. Even the shortest sleep takes some 60 microseconds.
-    pub(crate) const LOW_LATENCY: Self = Self { busy: Duration::from_millis(20), divisor: 512 };
+    pub(crate) const LOW_LATENCY: Self =
+        Self { busy: Duration::from_millis(20), divisor: 512, ..Self::DEFAULT };
+
+    /// Sleeps from the start, and the longer the more it has waited.
+    pub const fn sleeping(shortest_sleep: Duration, longest_sleep: Duration) -> Self {
+        Self { busy: Duration::ZERO, divisor: 64, shortest_sleep, longest_sleep }
+    }
+
+    /// Always sleeps for `interval`, which suits looks that are costly.
+    pub const fn every(interval: Duration) -> Self {
+        Self::sleeping(interval, interval)
+    }
 
     fn sleep_after(self, waited: Duration) -> Option<Duration> {
-        (waited >= self.busy).then(|| (waited / self.divisor).min(Duration::from_millis(2)))
+        (waited >= self.busy).then(|| (waited / self.divisor).clamp(self.shortest_sleep, self.longest_sleep))
+    }
+
+    /// Yields or sleeps once, in a wait that has lasted for `waited`.
+    pub fn pause(self, waited: Duration) {
+        self.sleep_after(waited).map_or_else(thread::yield_now, thread::sleep);
+    }
+
+    /// Asks `look`, which is told the time so far, until it gives a value or an error.
+    pub fn until<T>(self, mut look: impl FnMut(Duration) -> Result<Option<T>>) -> Result<T> {
+        let mut stopwatch = Stopwatch::start();
+        loop {
+            let waited = stopwatch.elapsed();
+            match look(waited)? {
+                Some(value) => return Ok(value),
+                None => self.pause(waited),
+            }
+        }
     }
 
     pub(crate) fn poll(
@@ -97,21 +128,13 @@ impl Backoff {
         self.poll_for(Duration::MAX, look).map(drop)
     }
 
-    pub(crate) fn poll_for(
+    /// As [`poll_for`], with this back-off.
+    pub fn poll_for(
         self,
         limit: Duration,
         mut is_done: impl FnMut(Duration) -> Result<bool>,
     ) -> Result<bool> {
-        let mut stopwatch = Stopwatch::start();
-        loop {
-            let waited = stopwatch.elapsed();
-            if is_done(waited)? {
-                return Ok(true);
-            } else if waited >= limit {
-                return Ok(false);
-            }
-            self.sleep_after(waited).map_or_else(thread::yield_now, thread::sleep);
-        }
+        self.until(|waited| is_done(waited).map(|done| (done || waited >= limit).then_some(done)))
     }
 }
 

@@ -1,12 +1,13 @@
-//! Offering the core to others while that pays.
+//! Yields the core, unless other work on the host has made that slow.
 
-use std::sync::{Mutex, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 /// A yield that took this long gave a whole time slice to other work.
 const TIME_SLICE: Duration = Duration::from_millis(1);
-/// Finding out that the host is still busy may cost one part in this many.
+/// After a slow yield there are none for this many times its length, which bounds the time that they lose.
 const PAUSE_FACTOR: u32 = 16;
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
@@ -20,7 +21,7 @@ pub struct AdaptiveYield {
 impl AdaptiveYield {
     /// Yields, or returns false if the caller had better sleep.
     pub fn try_yield(&self, now: Instant) -> bool {
-        let mut paused_until = self.paused_until.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut paused_until = self.paused_until.lock();
         if paused_until.is_some_and(|until| now < until) {
             return false;
         }
@@ -37,10 +38,10 @@ mod tests {
 
     #[test]
     fn a_slow_yield_stops_further_ones_for_a_while() {
-        let (yielder, before) = (AdaptiveYield::default(), Instant::now());
+        let (adaptive, before) = (AdaptiveYield::default(), Instant::now());
         thread::sleep(TIME_SLICE);
-        assert!(yielder.try_yield(before));
-        assert!(!yielder.try_yield(before + PAUSE_FACTOR * TIME_SLICE));
-        assert!(yielder.try_yield(Instant::now() + LONGEST_PAUSE));
+        assert!(adaptive.try_yield(before));
+        assert!(!adaptive.try_yield(before + PAUSE_FACTOR * TIME_SLICE));
+        assert!(adaptive.try_yield(Instant::now() + LONGEST_PAUSE));
     }
 }

@@ -13,6 +13,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 type List = MutexGuard<'static, Vec<RawFd>>;
 
+/// This is the standard library's lock because a forked child unlocks it. parking_lot's would then lock its
+/// global table of waiters, which a thread that the child lacks may hold.
 static LIST: Mutex<Vec<RawFd>> = Mutex::new(Vec::new());
 thread_local!(static HELD_ACROSS_FORK: Cell<Option<ManuallyDrop<List>>> = const { Cell::new(None) });
 
@@ -23,7 +25,7 @@ pub struct CloseOnFork<T: AsFd> {
 }
 
 impl<T: AsFd> CloseOnFork<T> {
-    /// No fork comes between `open` and the listing, so `open` must not block.
+    /// `open` must not block, since forks wait until its descriptor is in the list.
     pub fn open<E>(open: impl FnOnce() -> Result<T, E>) -> Result<Self, E> {
         let mut list = list();
         let inner = open()?;
@@ -31,7 +33,7 @@ impl<T: AsFd> CloseOnFork<T> {
         Ok(Self { inner: ManuallyDrop::new(inner), may_block: false })
     }
 
-    /// For a file that may be on a server.
+    /// For a file that is open already, because opening it can wait for a file server.
     pub fn adopt(file: T) -> Self {
         list().push(file.as_fd().as_raw_fd());
         Self { inner: ManuallyDrop::new(file), may_block: true }
@@ -57,7 +59,7 @@ impl<T: AsFd> Drop for CloseOnFork<T> {
         let mut list = list();
         list.retain(|&other| other != self.as_fd().as_raw_fd());
         let _held = (!self.may_block).then_some(list);
-        // SAFETY: nothing uses it after this.
+        // SAFETY: `self` is being dropped, so `inner` is not used again.
         unsafe { ManuallyDrop::drop(&mut self.inner) };
     }
 }
@@ -79,7 +81,7 @@ extern "C" fn in_parent() {
     drop(HELD_ACROSS_FORK.take().map(ManuallyDrop::into_inner));
 }
 
-/// Each number stays taken, since the child may still drop the value that owns it.
+/// Closes the listed descriptors. A placeholder keeps each number taken, since the child may still drop the value that owns it.
 extern "C" fn in_child() {
     let Some(mut list) = HELD_ACROSS_FORK.take().map(ManuallyDrop::into_inner) else { return };
     for descriptor in list.drain(..) {

@@ -5,7 +5,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `launcher` | what torchrun, mpirun and srun tell a process |
-//! | `join` | the entry points, from a rank's parameters to its link |
+//! | `join` | the entry point, from a rank's parameters to its link |
 //! | `rendezvous` | first contact: through a local socket, a shared folder or the caller's all-gather |
 //! | `shm` | the link among the ranks of one host |
 //! | `remote` | the link between hosts, over any channel |
@@ -20,6 +20,7 @@ pub mod fuzzing;
 mod identity;
 mod join;
 mod launcher;
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 mod lineage;
 #[cfg(feature = "mpi")]
 mod mpi;
@@ -28,12 +29,11 @@ mod peer_errors;
 mod remote;
 mod rendezvous;
 mod shm;
+mod spawn;
 
 pub use calls::{Agreement, Comparison, OwnCall};
 pub use identity::{random_token, this_machine};
-pub use join::Joined;
+pub use join::{Joined, Rendezvous};
 pub use launcher::{Bootstrap, ENVIRONMENT, Environment, Launch};
-pub use lineage::{Kin, name_in_job};
 pub use params::JoinParams;
-pub use rendezvous::callback::AllGather;
 pub use shm::ShmLink;

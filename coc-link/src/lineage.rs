@@ -4,7 +4,10 @@
 use std::fs;
 use std::path::Path;
 
-use crate::identity::{digest, this_machine};
+use coc_core::{Error, Link, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::identity::{digest, namespace, this_machine};
 
 const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ksh", "zsh"];
 
@@ -60,7 +63,7 @@ impl Process {
     }
 
     /// Whether it is there only to run `rank`, as `timeout` or a rank's own script is. A process that gave
-    /// the rank its number is not, unless it can start no other rank meanwhile.
+    /// the rank its number counts as a launcher instead, unless it is a shell that runs one command at a time.
     fn is_wrapper_of(&self, rank: &Self) -> bool {
         if SHELLS.contains(&&*self.name) && runs_one_at_a_time(&words(self.id, "cmdline")) {
             return true;
@@ -90,23 +93,25 @@ impl Process {
     }
 }
 
-/// Ranks with no job id belong to rank 0's job if one process started them and it, or if they started it
-/// or descend from it.
-pub struct Kin {
-    /// Where process ids mean the same.
+/// What stands in for a job id. Ranks that have none belong to rank 0's job if one process started them and
+/// it, or if they started it or descend from it.
+#[derive(Serialize, Deserialize)]
+pub struct ImplicitJob {
+    /// The machine and the namespace within which process ids mean the same.
     space: String,
     /// The process that started this one. An orphan's process group stands in for it.
     starter: u32,
     own: u32,
-    lineage: Vec<Process>,
+    /// The id and the process group of this process, of its parent, and so on.
+    lineage: Vec<[u32; 2]>,
 }
 
-impl Kin {
-    /// What an error says to ranks that did not meet.
+impl ImplicitJob {
+    /// What an error says to ranks that did not find each other.
     pub const ADVICE: &str = "Ranks with no job id meet only if one process started them all; otherwise set \
                               COC_JOB_ID to the same value on all ranks of the job";
 
-    fn of_this_process() -> Self {
+    pub fn of_this_process() -> Self {
         let lineage = lineage();
         let wrappers =
             lineage.iter().skip(1).take_while(|process| process.is_wrapper_of(&lineage[0])).count();
@@ -115,53 +120,45 @@ impl Kin {
             [orphan, ..] => orphan.group,
             [] => std::process::id(),
         };
-        let ids = fs::read_link("/proc/self/ns/pid").unwrap_or_default();
-        let space = digest(&format!("{} {}", this_machine(), ids.display()));
-        Self { space, starter, own: std::process::id(), lineage }
+        let lineage = lineage.iter().map(|process| [process.id, process.group]).collect();
+        Self {
+            space: digest(&(this_machine(), namespace("self/ns/pid"))),
+            starter,
+            own: std::process::id(),
+            lineage,
+        }
     }
 
-    /// This process's, if `name`, which is from [`name_in_job`], has no job id.
-    pub fn unless_in_job(name: &str) -> Option<Self> {
-        name.starts_with('\0').then(Self::of_this_process)
-    }
-
-    fn scope(&self, starter: u32) -> String {
-        format!("{}/{starter}", self.space)
-    }
-
-    /// What may stand for rank 0's job id, this process's own first. Each comes with whether any rank 0 will
-    /// do there, or only an ancestor.
-    pub fn scopes(&self) -> Vec<(String, bool)> {
+    /// The job ids that rank 0 may have taken, this process's own first. Each comes with whether any rank 0
+    /// with that id will do, or only one that is an ancestor.
+    pub fn candidate_ids(&self) -> Vec<(String, bool)> {
         let mut starters = vec![self.starter];
-        for id in self.lineage.iter().flat_map(|process| [process.id, process.group]) {
+        for &id in self.lineage.as_flattened() {
             starters.extend((!starters.contains(&id)).then_some(id));
         }
-        starters.into_iter().map(|id| (self.scope(id), id == self.starter || id == self.own)).collect()
+        starters
+            .into_iter()
+            .map(|id| (digest(&(&self.space, id)), id == self.starter || id == self.own))
+            .collect()
     }
 
     /// Whether `process` is this one or an ancestor.
     pub fn descends_from(&self, process: u32) -> bool {
-        self.lineage.iter().any(|ancestor| ancestor.id == process)
+        self.lineage.iter().any(|&[id, _]| id == process)
     }
 
-    /// What a rank tells the others, for `first_stranger`.
-    pub fn describe(&self) -> String {
-        let starters = [self.starter, self.own].map(|id| self.scope(id));
-        let ancestors = self.lineage.iter().map(|process| format!("{}={}", self.space, process.id));
-        Vec::from_iter(starters.into_iter().chain(ancestors)).join(" ")
+    /// Collective: fails if a rank does not belong to rank 0's job.
+    pub fn check_members(&self, link: &dyn Link) -> Result<()> {
+        let all = coc_core::all_gather(link, self)?;
+        let root = &all[0];
+        let belongs = |other: &Self| {
+            let is_descendant = root.lineage.first().is_some_and(|&[id, _]| other.descends_from(id));
+            other.space == root.space && ([other.starter, other.own].contains(&root.starter) || is_descendant)
+        };
+        let Some(rank) = all.iter().position(|other| !belongs(other)) else { return Ok(()) };
+        Err(Error::setup(format!("rank 0 and rank {rank} may belong to different jobs. {}", Self::ADVICE))
+            .with_rank_at_fault(rank))
     }
-
-    /// The first rank that does not belong with rank 0, from all ranks' descriptions.
-    pub fn first_stranger(all: &[Vec<u8>]) -> Option<usize> {
-        let words = |rank: usize| all[rank].split(|&byte| byte == b' ');
-        let (starter, process) = (words(0).next(), words(0).nth(2));
-        (1..all.len()).find(|&rank| !words(rank).any(|word| [starter, process].contains(&Some(word))))
-    }
-}
-
-/// A domain's name within `job`, which is empty if the ranks have no job id.
-pub fn name_in_job(job: &str, name: &str) -> String {
-    format!("{job}\0{name}")
 }
 
 #[cfg(test)]

@@ -1,28 +1,44 @@
 //! The errors that say which rank did what, worded alike on every link.
 
+use std::fmt;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
-use std::{fmt, thread};
 
-use coc_core::{Error, ErrorKind, Link, Op, name_ranks};
+use coc_core::wait::Backoff;
+use coc_core::{Error, ErrorKind, Link, Op, Result, name_ranks};
 
-/// The collective call that a rank last entered.
-#[derive(Clone, Copy)]
-pub struct CallName {
-    /// From 1; 0 during the set-up.
-    pub number: u64,
-    pub op: u32,
+use crate::params::CancelCheck;
+
+/// The last collective call that a rank entered. Only that rank writes it, and all zeros is the set-up.
+#[derive(Default)]
+#[repr(C)]
+pub struct LastCall {
+    number: AtomicU64,
+    op: AtomicU32,
 }
 
-impl fmt::Display for CallName {
+impl LastCall {
+    pub fn enter(&self, op: Op) {
+        self.op.store(op as u32, Ordering::Relaxed);
+        self.number.store(self.number() + 1, Ordering::Relaxed);
+    }
+
+    /// The calls entered so far.
+    pub fn number(&self) -> u64 {
+        self.number.load(Ordering::Relaxed)
+    }
+}
+
+impl fmt::Display for LastCall {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.number, Op::ALL.get(self.op as usize)) {
+        match (self.number(), Op::ALL.get(self.op.load(Ordering::Relaxed) as usize)) {
             (number @ 1.., Some(op)) => write!(f, "call {number} ({op})"),
             _ => f.write_str("the set-up"),
         }
     }
 }
 
-pub fn left(rank: usize, call: CallName) -> Error {
+pub fn left(rank: usize, call: &LastCall) -> Error {
     Error::new(ErrorKind::PeerFailed, format!("rank {rank} left the domain without making {call}"))
         .with_rank_at_fault(rank)
 }
@@ -33,7 +49,13 @@ pub fn died(rank: usize) -> Error {
 }
 
 /// Names the `absent` ranks, which have not entered `call`, or else the `late` ones, which have.
-pub fn timeout(own: usize, call: CallName, timeout: Duration, absent: Vec<usize>, late: Vec<usize>) -> Error {
+pub fn timeout(
+    own: usize,
+    call: &LastCall,
+    timeout: Duration,
+    absent: Vec<usize>,
+    late: Vec<usize>,
+) -> Error {
     let (ranks, verb) = if absent.is_empty() { (late, "finish") } else { (absent, "enter") };
     let Some(&first) = ranks.first() else {
         let message = format!(
@@ -45,37 +67,27 @@ pub fn timeout(own: usize, call: CallName, timeout: Duration, absent: Vec<usize>
     Error::new(ErrorKind::Timeout, message).with_rank_at_fault(first)
 }
 
-/// Why rank 0, whose domain has `own_size` ranks, cannot seat one that makes these claims.
-#[cfg(target_os = "linux")]
-pub fn clash(rank: usize, size: usize, version: &str, own_size: usize, is_taken: bool) -> Option<Error> {
-    use crate::identity::VERSION;
-    let message = if version != VERSION {
-        format!("rank {rank} runs coc-ops {version}, but rank 0 runs {VERSION}")
-    } else if size != own_size {
-        format!(
-            "the sizes differ: rank {rank} says that the domain has {size} ranks, but rank 0 says {own_size}"
-        )
-    } else if is_taken {
-        format!(
-            "two processes claim rank {rank}. If they belong to different jobs, give each job its own COC_JOB_ID"
-        )
-    } else {
-        return None;
-    };
-    Some(Error::setup(message).with_rank_at_fault(rank))
-}
-
 #[cfg(target_os = "linux")]
 pub fn died_in_set_up(rank: usize) -> Error {
     Error::setup(format!("rank {rank} died during the set-up")).with_rank_at_fault(rank)
 }
 
-/// The cause of a failed meeting among ranks of `parent`, which names a dead one by its own numbers.
-pub fn within(parent: &dyn Link, error: Error) -> Error {
-    // A dying process closes its socket a moment before it drops its lock.
-    let look_again = || {
-        thread::sleep(Duration::from_millis(20));
-        parent.failure()
-    };
-    parent.failure().or_else(look_again).unwrap_or(error)
+#[cfg(not(target_os = "linux"))]
+pub fn processes_need_linux() -> Error {
+    Error::unsupported("ranks can be processes only on Linux; use a domain of threads")
+}
+
+/// An error of `kind` with `message`, and with the rank at fault of `original`.
+pub fn reworded(original: &Error, kind: ErrorKind, message: &str) -> Error {
+    original.rank_at_fault().into_iter().fold(Error::new(kind, message), Error::with_rank_at_fault)
+}
+
+/// Runs a rendezvous among ranks of `parent`, whose failure ends it. The parent's error is preferred, since it
+/// names a dead rank by the numbers that the caller knows.
+pub fn within<T>(parent: &dyn Link, rendezvous: impl FnOnce(CancelCheck) -> Result<T>) -> Result<T> {
+    // A dying process closes its socket a moment before it drops the lock that the parent watches.
+    const LAG: Duration = Duration::from_millis(20);
+    let check = || parent.failure().map_or(Ok(()), Err);
+    rendezvous(&check)
+        .or_else(|error| Backoff::every(LAG).poll_for(LAG, |_| check().map(|()| false)).and(Err(error)))
 }

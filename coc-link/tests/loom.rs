@@ -17,7 +17,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::{Condvar, Mutex};
 
 use rounds::{Flag, Rounds};
-use signatures::{Counts, Entry, Ring};
+use signatures::{RingCounts, RingEntry, SignatureRing};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Flaw {
@@ -73,7 +73,7 @@ struct Segment {
     flags: Vec<Flag>,
     /// By stage and rank.
     slots: Vec<Vec<UnsafeCell<u32>>>,
-    rings: Vec<(Counts, [Entry; 2])>,
+    rings: Vec<(RingCounts, [RingEntry; 2])>,
     /// The comparisons of posts that ranks have made.
     compared: Cell<usize>,
     futex: (Mutex<()>, Condvar),
@@ -147,15 +147,18 @@ impl Rank<'_> {
     /// As the comparison of calls does. One word shows what all would.
     fn compare_calls(&mut self) {
         let own = self.round + 1;
-        let Ok(round) = self.trade([own; _]);
-        assert!(self.segment.flags.iter().all(|flag| flag.read_note(round) == [own; _]), "a stale note");
+        let Ok(round) = self.exchange([own; _]);
+        assert!(
+            self.segment.flags.iter().all(|flag| flag.read_payload(round) == [own; _]),
+            "a stale payload"
+        );
     }
 
     /// As two ranks' calls on a device do.
     fn post_calls(&mut self, calls: u32) {
         let [own, peer] = [self.rank, 1 - self.rank].map(|rank| {
             let (counts, entries) = &self.segment.rings[rank];
-            Ring { counts, entries }
+            SignatureRing { counts, entries }
         });
         for call in 1..=calls {
             while own.is_a_lap_ahead_of(&peer) {
@@ -215,7 +218,7 @@ fn three_ranks_see_each_others_slots() {
 }
 
 #[test]
-fn notes_are_neither_stale_nor_overwritten() {
+fn payloads_are_neither_stale_nor_overwritten() {
     check(Flaw::None, 2, 2, false, |rank| {
         (0..3).for_each(|_| rank.compare_calls());
     });

@@ -98,7 +98,7 @@ impl CpuShared {
         Some((Tiling::new(problem, stages.slot_bytes(), config.algorithm)?, stages.clone()))
     }
 
-    /// It never shrinks, so every plan made so far still fits.
+    /// The workspace never shrinks, so every plan made so far still fits.
     fn grow_workspace(&self, bytes: usize) -> Result<()> {
         let workspace = &mut self.state.lock().workspace;
         if workspace.len() < bytes {
@@ -125,12 +125,12 @@ impl Backend for Cpu {
         _: Option<&Owner>,
         _: Option<Stream>,
     ) -> Result<()> {
-        // SAFETY: both are valid host matrices of one shape.
+        // SAFETY: `transfer` requires two valid matrices of one shape, and on the CPU both are host memory.
         unsafe { self.launch(&Kernel::Copy { from, to }, &[], None) }
     }
 
     unsafe fn launch(&self, kernel: &Kernel, _: &[Option<&Owner>], _: Option<Stream>) -> Result<()> {
-        // SAFETY: the caller vouches for the operands.
+        // SAFETY: `launch` requires operands that are valid and keep the rules of the kernel, which ends here.
         unsafe { self.0.state.lock().compute.run(kernel) }
     }
 
@@ -182,11 +182,13 @@ impl Plan for CpuPlan {
     unsafe fn enqueue(&self, operands: &mut Operands, _: Option<Stream>) -> Result<()> {
         let CpuState { compute, workspace } = &mut *self.shared.state.lock();
         match &self.steps {
-            // SAFETY: the caller vouches for the operands, and has compared the ranks' calls.
+            // SAFETY: `enqueue` requires valid operands of this plan's problem. The ranks' calls were compared,
+            // so all run this tiling.
             CpuSteps::Fused(tiling, stages) => unsafe { tiling.run(&**stages, compute, &operands.matrices) },
             CpuSteps::Composed(schedule) => {
                 let mut host = Host::new(compute, &*self.shared.transport);
-                // SAFETY: as above; the workspace was grown for this plan, and its lock is held.
+                // SAFETY: `enqueue` requires valid operands of this plan's problem. The workspace was grown for
+                // this plan, and its lock is held.
                 unsafe { schedule.run(&mut host, operands, workspace.ptr())? };
                 host.settle()
             }

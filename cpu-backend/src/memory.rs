@@ -20,7 +20,7 @@ pub(crate) struct HostMemory {
 
 // SAFETY: this is plain memory with no thread affinity; its users order their own accesses.
 unsafe impl Send for HostMemory {}
-// SAFETY: as for `Send`.
+// SAFETY: `&HostMemory` gives only an address and a length, which never change.
 unsafe impl Sync for HostMemory {}
 
 impl HostMemory {
@@ -36,7 +36,7 @@ impl HostMemory {
         }
     }
 
-    /// They spare the TLB, and lie evenly in the caches. It is only advice, so a refusal does no harm.
+    /// Huge pages spare the TLB, and lie evenly in the caches. It is only advice, so a refusal does no harm.
     fn ask_for_huge_pages(&self) {
         #[cfg(target_os = "linux")]
         // SAFETY: these whole pages lie within the allocation, and the advice changes no contents.
@@ -49,7 +49,7 @@ impl HostMemory {
     fn aligned(bytes: usize, alignment: usize) -> Result<Self> {
         let refused =
             || Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes of memory could not be allocated"));
-        // Asking the allocator for the alignment would make it write the zeros itself.
+        // The start is aligned by hand, since for a large alignment the allocator would touch every page to zero it.
         let layout = Layout::array::<u8>(bytes.saturating_add(alignment)).map_err(|_| refused())?;
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(refused)?;
@@ -81,7 +81,7 @@ pub fn available_memory() -> Option<u64> {
         let text = fs::read_to_string(path).ok()?;
         text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
     };
-    // The page cache counts as used, but gives way.
+    // Only anonymous memory counts as used, since the kernel gives up the page cache on demand.
     let room = |folder: &str, limit: &str, used: &str| {
         let limit = field(&format!("{folder}/{limit}"), "")?;
         Some(limit.saturating_sub(field(&format!("{folder}/memory.stat"), used).unwrap_or(0)))

@@ -1,4 +1,4 @@
-//! A real rank, as host or as guest, against peers that send anything in any order. It must return.
+//! A real rank, as rank 0 or as another, against peers that send anything in any order. It must return.
 
 #![no_main]
 
@@ -9,14 +9,14 @@ use std::sync::LazyLock;
 use std::thread;
 use std::time::Duration;
 
-use coc_link::fuzzing::{segment_bytes, socket_name};
-use coc_link::{ShmLink, random_token};
+use coc_link::fuzzing::{VERSION, segment_bytes, socket_name};
+use coc_link::{JoinParams, Rendezvous, random_token};
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, SocketAddrUnix};
 
 const TIMEOUT: Duration = Duration::from_millis(3);
 
-static NAME: LazyLock<String> = LazyLock::new(random_token);
+static JOB: LazyLock<String> = LazyLock::new(random_token);
 
 fn socket() -> OwnedFd {
     let flags = net::SocketFlags::NONBLOCK;
@@ -35,12 +35,10 @@ fn segment(choice: u8) -> OwnedFd {
 
 /// Most packets are nearly right, since the `messages` target has the others.
 fn send(socket: &OwnedFd, kind: u8, rest: &[u8]) {
-    let word = |index: usize| u32::from(rest.get(index).map_or(0, |byte| byte % 5)).to_le_bytes();
+    let small = |index: usize| rest.get(index).map_or(0, |byte| byte % 5);
     let packet = match kind & 15 {
         15 => rest.to_vec(),
-        8.. => {
-            [&b"coc-ops\0\0"[..], &word(0), &word(1), coc_link::fuzzing::VERSION.as_bytes()].concat()
-        }
+        8.. => [&b"coc-ops\0\0"[..], &[small(0), small(1), VERSION.len() as u8], VERSION.as_bytes()].concat(),
         kind => [&b"coc-ops\0"[..], &[kind], rest].concat(),
     };
     let file = (kind & 128 != 0).then(|| segment(kind >> 4));
@@ -54,12 +52,13 @@ fn send(socket: &OwnedFd, kind: u8, rest: &[u8]) {
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let [role, script @ ..] = bytes else { return };
     let (rank, size) = (usize::from(role & 1), 2 + usize::from(role >> 1 & 1));
-    let address = SocketAddrUnix::new_abstract_name(socket_name(&NAME).as_bytes()).unwrap();
+    let address = SocketAddrUnix::new_abstract_name(socket_name(&(&*JOB, "")).as_bytes()).unwrap();
     let listener = (role & 5 != 0).then(socket).inspect(|listener| {
         net::bind(listener, &address).unwrap();
         net::listen(listener, 8).unwrap();
     });
-    let real = thread::spawn(move || drop(ShmLink::meet(&NAME, rank, size, TIMEOUT)));
+    let params = JoinParams { job: JOB.clone(), name: String::new(), rank, size, timeout: TIMEOUT };
+    let real = thread::spawn(move || drop(params.join(Rendezvous::Socket)));
     let connect = || loop {
         let peer = match &listener {
             Some(listener) => net::accept_with(listener, net::SocketFlags::NONBLOCK).ok(),

@@ -1,4 +1,4 @@
-//! Any bytes as a packet of the handshake, a letter between hosts, or the ranks' introductions.
+//! Any bytes as a packet of the handshake, a control message between hosts, or the ranks' introductions.
 
 #![no_main]
 

@@ -27,12 +27,13 @@ impl Cores {
     /// Collective, if the ranks are processes with a `link`.
     pub fn find(link: Option<&dyn Link>, launcher: Option<u32>) -> Result<Self> {
         let (machine, own) = (this_machine(), given_cores());
-        let mut message = machine.clone().into_bytes();
-        message.extend(own.iter().flat_map(|&core| (core as u16).to_le_bytes()));
-        let all = link.map_or(Ok(Vec::new()), |link| link.all_gather(&message))?;
-        let neighbours = Vec::from_iter(all.iter().filter_map(|told| told.strip_prefix(machine.as_bytes())));
-        let is_own = |&core: &[u8; 2]| own.binary_search(&u16::from_le_bytes(core).into()).is_ok();
-        let sharing = neighbours.iter().filter(|cores| cores.as_chunks().0.iter().any(is_own)).count();
+        let told = (machine.clone(), own.clone());
+        let all = link.map_or(Ok(Vec::new()), |link| coc_core::all_gather(link, &told))?;
+        let neighbours = Vec::from_iter(all.iter().filter(|(theirs, _)| *theirs == machine));
+        let sharing = neighbours
+            .iter()
+            .filter(|(_, cores)| cores.iter().any(|core| own.binary_search(core).is_ok()))
+            .count();
         let launchers = launcher.map_or(0, |launcher| cores_of_process(launcher).len());
         if own.is_empty() {
             // The system does not tell the cores, so all ranks are taken to share them.

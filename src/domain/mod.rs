@@ -6,12 +6,13 @@ mod tests;
 
 use std::fmt;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use coc_core::Link;
 use coc_core::limits::{MAX_NAME_BYTES, MAX_RANKS};
-use coc_link::{AllGather, Bootstrap, ENVIRONMENT, JoinParams, Joined, Kin, ShmLink, name_in_job};
+use coc_link::{Bootstrap, ENVIRONMENT, JoinParams, Rendezvous, ShmLink};
+use parking_lot::Mutex;
 
 use crate::mock::rank::MockRank;
 use crate::{Error, Result};
@@ -27,20 +28,21 @@ pub struct Domain {
     /// What the launcher said, if anything.
     local_rank: Option<usize>,
     local_size: Option<usize>,
+    job: String,
     name: String,
-    way: Way,
+    rendezvous: Rendezvous,
     pub(crate) mock: Option<MockRank>,
 }
 
 /// A rank among those of its host.
 #[derive(Clone, Copy)]
-pub(crate) struct Placement {
+pub(crate) struct HostPlacement {
     pub local_rank: usize,
     pub local_size: usize,
     cores: Cores,
 }
 
-impl Placement {
+impl HostPlacement {
     /// For a domain of one that does the local work of `rank` of `size`.
     pub fn with_display_rank(&self, rank: usize, size: usize) -> Self {
         Self { local_rank: rank, local_size: size.max(self.local_size), ..*self }
@@ -52,36 +54,12 @@ impl Placement {
     }
 }
 
-enum Way {
-    Threads(ShmLink),
-    Host {
-        job: String,
-    },
-    /// On one host, as process `.0` of the job's `.1`.
-    Namesake {
-        process: (usize, usize),
-        job: String,
-    },
-    /// The lock only makes a domain `Sync`.
-    AllGather {
-        all_gather: Mutex<AllGather>,
-        folder: Option<PathBuf>,
-    },
-    Folder {
-        folder: PathBuf,
-        job: String,
-    },
-    Mpi {
-        forced: bool,
-    },
-}
-
 impl Domain {
     /// The domains of `size` ranks in this process, by rank. Each must be joined on its own thread.
     pub fn threads(size: usize) -> Result<Vec<Self>> {
         check_rank(0, size)?;
         let links = ShmLink::for_threads(size, DEFAULT_TIMEOUT)?.into_iter().enumerate();
-        links.map(|(rank, link)| Self::new(rank, size, Way::Threads(link))).collect()
+        links.map(|(rank, link)| Self::new(rank, size, Rendezvous::Threads(link))).collect()
     }
 
     /// The processes of this host that give the same `name`.
@@ -89,7 +67,7 @@ impl Domain {
     /// Names are scoped by user and by job: `COC_JOB_ID`, or else what the launcher provides. With neither,
     /// the ranks must have been started by one process, which may be one of them.
     pub fn on_host(name: &str, rank: usize, size: usize) -> Result<Self> {
-        Self::new(rank, size, Way::Host { job: ENVIRONMENT.local_job_id() })?.named(name)
+        Self { job: ENVIRONMENT.local_job_id(), ..Self::new(rank, size, Rendezvous::Socket)? }.named(name)
     }
 
     /// The processes, on any hosts, that see the same `folder` and give the same `name`.
@@ -98,7 +76,8 @@ impl Domain {
     /// set-up data and news of failure go through the folder. Between hosts the CPU backend needs MPI
     /// instead.
     pub fn in_folder(folder: impl Into<PathBuf>, name: &str, rank: usize, size: usize) -> Result<Self> {
-        Self::new(rank, size, Way::Folder { folder: folder.into(), job: ENVIRONMENT.job_id() })?.named(name)
+        Self { job: ENVIRONMENT.job_id(), ..Self::new(rank, size, Rendezvous::File(folder.into()))? }
+            .named(name)
     }
 
     /// As [`on_host`](Self::on_host), where several groups of one job may give the same name. `process`
@@ -113,13 +92,12 @@ impl Domain {
         job: &str,
     ) -> Result<Self> {
         let process = process.map_or_else(|| ENVIRONMENT.process(), |process| Ok(Some(process)))?;
-        match process.filter(|(number, job_size)| number < job_size) {
-            Some(process) => {
-                let job = Some(ENVIRONMENT.local_job_id()).filter(|id| !id.is_empty()).unwrap_or(job.into());
-                Self::new(rank, size, Way::Namesake { process, job })?.named(name)
-            }
-            None => Self::on_host(name, rank, size),
-        }
+        let domain = Self::on_host(name, rank, size)?;
+        let Some((number, job_size)) = process.filter(|(number, job_size)| number < job_size) else {
+            return Ok(domain);
+        };
+        let job = if domain.job.is_empty() { job.to_owned() } else { domain.job };
+        Ok(Self { job, rendezvous: Rendezvous::SocketInJob(number, job_size), ..domain })
     }
 
     /// The ranks that the caller's own `all_gather` spans, such as a `torch.distributed` group.
@@ -134,8 +112,7 @@ impl Domain {
     where
         F: FnMut(&[u8]) -> Result<Vec<Vec<u8>>, Box<dyn std::error::Error + Send + Sync>> + Send + 'static,
     {
-        let all_gather: Mutex<AllGather> = Mutex::new(Box::new(all_gather));
-        Self::new(rank, size, Way::AllGather { all_gather, folder: ENVIRONMENT.folder() })
+        Self::new(rank, size, Rendezvous::Callback(Mutex::new(Box::new(all_gather)), ENVIRONMENT.folder()))
     }
 
     /// The ranks that torchrun, mpirun or srun started. Without a launcher it is this process alone.
@@ -151,12 +128,11 @@ impl Domain {
     /// The ranks that torchrun, mpirun or srun started, or `None` without a launcher.
     pub fn from_launcher() -> Result<Option<Self>> {
         let Some(launch) = ENVIRONMENT.launch()? else { return Ok(None) };
-        let way = match launch.route {
-            Bootstrap::Host => Way::Host { job: ENVIRONMENT.local_job_id() },
-            Bootstrap::Folder(folder) => Way::Folder { folder, job: ENVIRONMENT.job_id() },
-            Bootstrap::Mpi { forced } => Way::Mpi { forced },
-        };
-        let domain = Self::new(launch.rank, launch.size, way)?;
+        let domain = match launch.bootstrap {
+            Bootstrap::Host => Self::on_host("", launch.rank, launch.size),
+            Bootstrap::Folder(folder) => Self::in_folder(folder, "", launch.rank, launch.size),
+            Bootstrap::Mpi { forced } => Self::new(launch.rank, launch.size, Rendezvous::Mpi { forced }),
+        }?;
         Ok(Some(Self { local_rank: launch.local_rank, local_size: launch.local_size, ..domain }))
     }
 
@@ -187,55 +163,26 @@ impl Domain {
         self.size
     }
 
-    fn new(rank: usize, size: usize, way: Way) -> Result<Self> {
+    fn new(rank: usize, size: usize, rendezvous: Rendezvous) -> Result<Self> {
         check_rank(rank, size)?;
-        Ok(Self { rank, size, local_rank: None, local_size: None, name: String::new(), way, mock: None })
+        let (job, name) = Default::default();
+        Ok(Self { rank, size, local_rank: None, local_size: None, job, name, rendezvous, mock: None })
     }
 
-    /// Collective: meets the other ranks.
-    pub(crate) fn connect(self, timeout: Duration) -> Result<(Arc<dyn Link>, Placement)> {
-        let Self { rank, size, name, .. } = self;
-        let ticket = |job: &str| JoinParams { name: name_in_job(job, &name), rank, size, timeout };
-        let on_one_host = |link| Joined { link: Arc::new(link), local_rank: rank, local_size: size };
-        let is_process = !matches!(self.way, Way::Threads(_));
+    /// Collective: finds the other ranks.
+    pub(crate) fn connect(self, timeout: Duration) -> Result<(Arc<dyn Link>, HostPlacement)> {
+        let Self { job, name, rank, size, .. } = self;
+        let is_process = !matches!(self.rendezvous, Rendezvous::Threads(_));
         let (launched_rank, launched_size) = ENVIRONMENT.place_on_host()?;
-        let joined = match self.way {
-            Way::Threads(mut link) => {
-                link.set_timeout(timeout);
-                on_one_host(link)
-            }
-            Way::Host { job } => on_one_host(ShmLink::meet(&ticket(&job).name, rank, size, timeout)?),
-            Way::AllGather { all_gather, folder } => {
-                let all_gather = all_gather.into_inner().unwrap_or_else(PoisonError::into_inner);
-                ticket("").join_by_all_gather(all_gather, folder)?
-            }
-            Way::Folder { folder, job } => {
-                let ticket = ticket(&job);
-                let joined = ticket.join_in_folder(folder)?;
-                Kin::unless_in_job(&ticket.name)
-                    .map_or(Ok(()), |kin| refuse_strangers(&*joined.link, &kin))?;
-                joined
-            }
-            Way::Mpi { forced } => ticket("").join_by_mpi(forced)?,
-            Way::Namesake { process, job } => {
-                on_one_host(ShmLink::meet_in_job(&ticket(&job).name, rank, size, process, timeout)?)
-            }
-        };
+        let joined = JoinParams { job, name, rank, size, timeout }.join(self.rendezvous)?;
         // Each group of a job numbers its ranks from 0, but they must not all take device 0. If the launcher
-        // started fewer processes here than there are ranks, these are the children of one.
+        // started fewer processes here than there are ranks, those share a parent's local rank, so it is no use.
         let in_job = launched_rank.filter(|_| is_process && launched_size >= joined.local_size);
         let local_rank = self.local_rank.or(in_job).unwrap_or(joined.local_rank);
         let local_size = self.local_size.unwrap_or(joined.local_size.max(launched_size));
         let cores = Cores::find(is_process.then_some(&*joined.link), ENVIRONMENT.launcher())?;
-        Ok((joined.link, Placement { local_rank, local_size, cores }))
+        Ok((joined.link, HostPlacement { local_rank, local_size, cores }))
     }
-}
-
-/// Collective. A folder is open to any host, so ranks with no job id are told apart once they have come.
-fn refuse_strangers(link: &dyn Link, kin: &Kin) -> Result<()> {
-    let Some(rank) = Kin::first_stranger(&link.all_gather(kin.describe().as_bytes())?) else { return Ok(()) };
-    Err(Error::setup(format!("rank 0 and rank {rank} may belong to different jobs. {}", Kin::ADVICE))
-        .with_rank_at_fault(rank))
 }
 
 impl fmt::Debug for Domain {

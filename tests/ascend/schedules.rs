@@ -1,6 +1,5 @@
 //! Every plan that a tuner could pick.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use coc_core::{Backend, Link, PlanConfig, Problem, RankInfo, Request, Role, Settings, Strategy};
@@ -14,7 +13,9 @@ use crate::harness::{assert_fails, assert_is_freed, count, engine_stream, scene}
 fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, RankInfo) {
     let (rank, size) = (ctx.rank(), ctx.size());
     let name = ctx.all_gather_bytes(coc_link::random_token().as_bytes()).unwrap().remove(0);
-    let link = ShmLink::meet(str::from_utf8(&name).unwrap(), rank, size, Duration::from_secs(60)).unwrap();
+    let (job, timeout) = (String::from_utf8(name).unwrap(), Duration::from_secs(60));
+    let params = JoinParams { job, name: String::new(), rank, size, timeout };
+    let link = params.join(Rendezvous::Socket).unwrap().link;
     let settings = Settings {
         device: None,
         local_rank: rank,
@@ -23,7 +24,7 @@ fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, RankInfo) {
         lcoc_domain: None,
         adopt_context: false,
     };
-    let backend = coc_ascend_backend::open(Arc::new(link) as Arc<dyn Link>, &settings).unwrap();
+    let backend = coc_ascend_backend::open(link, &settings).unwrap();
     (backend, RankInfo { rank, size, device: ctx.device(), reduction })
 }
 

@@ -4,7 +4,7 @@ use std::env;
 use std::time::Duration;
 
 use coc_core::{Link, Op};
-use coc_link::JoinParams;
+use coc_link::{JoinParams, Rendezvous};
 use coc_ops::{Domain, Result};
 
 use crate::job::{Job, NEVER, Process, checked_sum, join, join_domain, say, setting};
@@ -14,9 +14,9 @@ fn start_apart(job: &Job, rank: usize, size: usize, in_folder: bool) -> Process 
     Process::start(command.envs(in_folder.then_some(("COC_RENDEZVOUS_DIR", job.folder()))))
 }
 
-fn ticket() -> JoinParams {
+fn params() -> JoinParams {
     let (rank, size) = (setting("RANK").unwrap(), setting("WORLD_SIZE").unwrap());
-    JoinParams { name: String::new(), rank, size, timeout: NEVER }
+    JoinParams { job: "test".to_owned(), name: String::new(), rank, size, timeout: NEVER }
 }
 
 /// Waits as a device's backend does for work that needs all ranks.
@@ -44,7 +44,7 @@ fn the_cpu_backend_says_that_two_hosts_need_mpi() {
 #[test]
 fn a_folder_tells_local_ranks_and_reports_a_death_on_another_host() {
     let job = Job::new(|| {
-        let joined = ticket().join_in_folder(env::var("COC_RENDEZVOUS_DIR").unwrap().into())?;
+        let joined = params().join(Rendezvous::File(env::var("COC_RENDEZVOUS_DIR").unwrap().into()))?;
         let (link, rank) = (&*joined.link, joined.link.rank());
         let part = link.split([&[0, 2][..], &[1], &[0, 2]][rank])?;
         assert!(part.on_one_host() && !link.on_one_host());
@@ -66,9 +66,9 @@ fn a_folder_tells_local_ranks_and_reports_a_death_on_another_host() {
 fn the_callers_all_gather_hands_over_to_a_folder_between_hosts() {
     let job = Job::new(|| {
         let mut callers_own =
-            Some(ticket().join_in_folder(env::var("COC_RENDEZVOUS_DIR").unwrap().into())?.link);
+            Some(params().join(Rendezvous::File(env::var("COC_RENDEZVOUS_DIR").unwrap().into()))?.link);
         let all_gather = move |own: &[u8]| Ok(callers_own.take().ok_or("called twice")?.all_gather(own)?);
-        let error = join_domain(Domain::from_all_gather(ticket().rank, 2, all_gather)?, NEVER).unwrap_err();
+        let error = join_domain(Domain::from_all_gather(params().rank, 2, all_gather)?, NEVER).unwrap_err();
         // It takes several rounds to agree on a backend.
         assert!(error.to_string().contains("only through MPI"), "{error}");
         Ok(())

@@ -21,7 +21,7 @@ fn sessions(job: &Job) -> Vec<PathBuf> {
 pub fn await_seated(job: &Job, host: &Process, count: usize) {
     let seats = || {
         let files = sessions(job).into_iter().flat_map(fs::read_dir).flatten().flatten();
-        files.filter(|file| file.file_name().to_string_lossy().starts_with("seat.")).count()
+        files.filter(|file| file.file_name().to_string_lossy().starts_with("claim.")).count()
     };
     until(|| (seats().max(meeting_sockets(host).len()) == count).then_some(()));
 }
@@ -216,7 +216,7 @@ fn an_old_session_is_swept_only_if_this_host_can_tell_that_it_was_killed() {
     let suspended = job.folder().join(format!("coc-ops-{0}-{0}", "0".repeat(32)));
     fs::create_dir(&suspended).unwrap();
     fs::set_permissions(&suspended, PermissionsExt::from_mode(0o700)).unwrap();
-    fs::write(suspended.join("seat.0.elsewhere"), "").unwrap();
+    fs::write(suspended.join("claim.0.elsewhere"), "").unwrap();
     let yesterday = SystemTime::now() - Duration::from_secs(24 * 3600);
     sessions(&job).iter().for_each(|path| fs::File::open(path).unwrap().set_modified(yesterday).unwrap());
     start("other", 1).expect_ok();

@@ -39,5 +39,5 @@ pub fn call(name: &str) -> OwnedFd {
 
 /// The first packet of a real rank.
 pub fn hello(rank: u32, size: u32, version: &str) -> Vec<u8> {
-    [b"coc-ops\0\0", &rank.to_le_bytes()[..], &size.to_le_bytes(), version.as_bytes()].concat()
+    [&b"coc-ops\0\0"[..], &coc_core::encode(&(rank, size, version))].concat()
 }

@@ -13,7 +13,7 @@ use crate::lineage::{Process, lineage};
 
 /// The variables of one launcher. Of several names for a value, the first that is set counts.
 #[derive(PartialEq)]
-struct Family {
+struct LauncherVars {
     rank: &'static str,
     size: &'static [&'static str],
     local_rank: &'static str,
@@ -22,21 +22,21 @@ struct Family {
     job: &'static [&'static str],
 }
 
-const TORCHRUN: Family = Family {
+const TORCHRUN: LauncherVars = LauncherVars {
     rank: "RANK",
     size: &["WORLD_SIZE"],
     local_rank: "LOCAL_RANK",
     local_size: &["LOCAL_WORLD_SIZE"],
     job: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"],
 };
-const OPEN_MPI: Family = Family {
+const OPEN_MPI: LauncherVars = LauncherVars {
     rank: "OMPI_COMM_WORLD_RANK",
     size: &["OMPI_COMM_WORLD_SIZE"],
     local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
     local_size: &["OMPI_COMM_WORLD_LOCAL_SIZE"],
     job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"],
 };
-const MPICH: Family = Family {
+const MPICH: LauncherVars = LauncherVars {
     rank: "PMI_RANK",
     size: &["PMI_SIZE"],
     local_rank: "MPI_LOCALRANKID",
@@ -44,8 +44,8 @@ const MPICH: Family = Family {
     job: &["PMI_JOBID", "PMI_KVSNAME"],
 };
 /// `mpiexec -pmi-port`. It sets no size, so the user must.
-const MPICH_BY_PORT: Family = Family { rank: "PMI_ID", ..MPICH };
-const SLURM: Family = Family {
+const MPICH_BY_PORT: LauncherVars = LauncherVars { rank: "PMI_ID", ..MPICH };
+const SLURM: LauncherVars = LauncherVars {
     rank: "SLURM_PROCID",
     size: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"],
     local_rank: "SLURM_LOCALID",
@@ -77,10 +77,10 @@ pub struct Launch {
     pub size: usize,
     pub local_rank: Option<usize>,
     pub local_size: Option<usize>,
-    pub route: Bootstrap,
+    pub bootstrap: Bootstrap,
 }
 
-/// How the launcher's ranks are to meet.
+/// How the launcher's ranks are to find each other.
 #[derive(Debug, PartialEq)]
 pub enum Bootstrap {
     /// Through a local socket.
@@ -134,7 +134,7 @@ impl Environment<'_> {
     }
 
     /// Launchers nest, as torchrun under srun does, so the innermost come first.
-    fn family(&self) -> Option<&'static Family> {
+    fn family(&self) -> Option<&'static LauncherVars> {
         // `srun --mpi=pmi2` sets PMI_RANK too, but only its own variables tell the hosts.
         let is_srun = self.is_slurm_task()
             && !self.has(MPICH.local_rank)
@@ -151,8 +151,8 @@ impl Environment<'_> {
 
     /// Whether `RANK` was set before `outer` started its tasks, as by a container, and not by one of them.
     /// The rank's value must not decide, since all ranks must come to one answer.
-    fn inherits_rank(&self, outer: &Family) -> bool {
-        let size_of = |family: &Family| self.number(family.size).ok().flatten();
+    fn inherits_rank(&self, outer: &LauncherVars) -> bool {
+        let size_of = |family: &LauncherVars| self.number(family.size).ok().flatten();
         let untold = if *outer == MPICH_BY_PORT { usize::MAX } else { 1 };
         let (world, tasks) = (size_of(&TORCHRUN).unwrap_or(1), size_of(outer).unwrap_or(untold));
         let had_it = |process: &Process| {
@@ -165,13 +165,14 @@ impl Environment<'_> {
             Some(task) if !had_it(task) => false,
             // A launcher's only task may start ranks, one of which is given the inherited number again.
             _ if launcher.as_ref().is_some_and(had_it) => tasks > 1 || within.len() == 1,
-            // Launchers also forward variables. Whoever numbers processes sets LOCAL_RANK; who numbers hosts does not.
+            // Launchers also forward variables. A RANK that numbers processes comes with LOCAL_RANK, and one
+            // that numbers hosts does not.
             _ => tasks > 1 && (world == 1 || world <= tasks && !self.has(TORCHRUN.local_rank)),
         }
     }
 
     /// The processes from this one up to the task that `family`'s launcher started, and that launcher.
-    fn ancestry(&self, family: &Family) -> (Vec<Process>, Option<Process>) {
+    fn ancestry(&self, family: &LauncherVars) -> (Vec<Process>, Option<Process>) {
         let (mut within, rank) = ((self.lineage)(), self.text(family.rank));
         let is_within = |process: &&Process| process.variable(family.rank) == rank.as_deref();
         // This process may have set the variable itself, or overwritten its list with a title.
@@ -239,15 +240,16 @@ impl Environment<'_> {
         }
         let local_rank = self.number(&[family.local_rank])?;
         let local_size = self.local_size(family)?.map(|local_size| local_size.min(size));
-        let route = self.route(family, size, local_size, forced)?;
-        Ok(Some(Launch { rank, size, local_rank, local_size, route }))
+        let bootstrap = self.bootstrap(family, size, local_size, forced)?;
+        Ok(Some(Launch { rank, size, local_rank, local_size, bootstrap }))
     }
 
     /// Before a process runs as one rank: fails if a launcher within `own`, or any without one, has left
     /// only some of its variables.
-    fn check_alone(&self, own: Option<&Family>) -> Result<()> {
+    fn check_alone(&self, own: Option<&LauncherVars>) -> Result<()> {
         // Slurm's other variables describe the allocation, and are set in shells too.
-        let step = Family { size: &SLURM.size[..1], local_rank: SLURM.size[0], local_size: &[], ..SLURM };
+        let step =
+            LauncherVars { size: &SLURM.size[..1], local_rank: SLURM.size[0], local_size: &[], ..SLURM };
         let families = [&TORCHRUN, &OPEN_MPI, &MPICH, &step].into_iter();
         for family in
             families.take_while(|&family| Some(family) != own).filter(|family| !self.has(family.rank))
@@ -269,7 +271,7 @@ impl Environment<'_> {
         }
     }
 
-    fn local_size(&self, family: &Family) -> Result<Option<usize>> {
+    fn local_size(&self, family: &LauncherVars) -> Result<Option<usize>> {
         match if *family == SLURM { self.slurm_local_size() } else { self.number(family.local_size) }? {
             Some(0) => Err(Error::invalid(format!("{} must be at least 1", family.local_size[0]))),
             local_size => Ok(local_size),
@@ -288,9 +290,9 @@ impl Environment<'_> {
         Ok(self.number(&[family.rank])?.zip(self.number(family.size)?))
     }
 
-    fn route(
+    fn bootstrap(
         &self,
-        family: &Family,
+        family: &LauncherVars,
         size: usize,
         local_size: Option<usize>,
         forced: bool,
@@ -332,7 +334,7 @@ impl Environment<'_> {
     pub fn job_id(&self) -> String {
         self.text("COC_JOB_ID").unwrap_or_else(|| {
             let names = self.family().map_or(&[][..], |family| family.job);
-            // An address alone is the same for all jobs of a host.
+            // MASTER_ADDR alone is no id, since all jobs of a host have the same.
             if !names.iter().any(|&name| name != "MASTER_ADDR" && self.has(name)) {
                 return String::new();
             }

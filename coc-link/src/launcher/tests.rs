@@ -48,7 +48,7 @@ fn all_values_come_from_the_innermost_launcher() {
         (&torchrun, 0, 2, Some(0)),
     ];
     for (variables, rank, size, local_rank) in expected {
-        let launched = Launch { rank, size, local_rank, local_size: None, route: Bootstrap::Host };
+        let launched = Launch { rank, size, local_rank, local_size: None, bootstrap: Bootstrap::Host };
         assert_eq!(launch(variables).unwrap(), Some(launched));
     }
 }
@@ -83,19 +83,25 @@ fn a_batch_script_and_an_interactive_shell_are_not_launched() {
 fn several_hosts_meet_in_the_folder_or_else_by_mpi() {
     let mpirun =
         "OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=4 OMPI_COMM_WORLD_LOCAL_SIZE=2 PMIX_NAMESPACE=1";
-    let route = |variables: &str| launch(variables).map(|launch| launch.unwrap().route);
-    assert_eq!(route(&format!("{mpirun} COC_RENDEZVOUS_DIR=/x")).unwrap(), Bootstrap::Folder("/x".into()));
+    let bootstrap = |variables: &str| launch(variables).map(|launch| launch.unwrap().bootstrap);
+    assert_eq!(
+        bootstrap(&format!("{mpirun} COC_RENDEZVOUS_DIR=/x")).unwrap(),
+        Bootstrap::Folder("/x".into())
+    );
     let srun = "SLURM_PROCID=0 SLURM_NTASKS=4 SLURM_STEP_TASKS_PER_NODE=2(x2)";
     for variables in [mpirun, &format!("{srun} PMIX_RANK=0")] {
-        assert_eq!(route(variables).ok(), cfg!(feature = "mpi").then_some(Bootstrap::Mpi { forced: false }));
+        assert_eq!(
+            bootstrap(variables).ok(),
+            cfg!(feature = "mpi").then_some(Bootstrap::Mpi { forced: false })
+        );
     }
-    assert!(route(srun).unwrap_err().to_string().contains("only 2 of the 4 ranks are on this host"));
+    assert!(bootstrap(srun).unwrap_err().to_string().contains("only 2 of the 4 ranks are on this host"));
 }
 
 #[test]
 fn a_job_on_one_host_keeps_out_of_the_folder() {
     let launched = launch("RANK=0 WORLD_SIZE=2 LOCAL_WORLD_SIZE=2 COC_RENDEZVOUS_DIR=/x").unwrap();
-    assert_eq!(launched.unwrap().route, Bootstrap::Host);
+    assert_eq!(launched.unwrap().bootstrap, Bootstrap::Host);
 }
 
 #[test]
@@ -128,7 +134,13 @@ fn hydras_port_mode_gives_the_rank() {
     let launched = launch("PMI_ID=1 PMI_PORT=host:1 PMI_SIZE=2 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2").unwrap();
     assert_eq!(
         launched,
-        Some(Launch { rank: 1, size: 2, local_rank: Some(1), local_size: Some(2), route: Bootstrap::Host })
+        Some(Launch {
+            rank: 1,
+            size: 2,
+            local_rank: Some(1),
+            local_size: Some(2),
+            bootstrap: Bootstrap::Host
+        })
     );
 }
 

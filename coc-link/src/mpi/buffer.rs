@@ -27,8 +27,8 @@ unsafe impl Send for InFlightBuffer {}
 
 /// The other end of a transfer.
 #[derive(Clone, Copy)]
-pub struct Route {
-    /// What `awaited` calls it.
+pub struct Endpoint {
+    /// Its rank in the domain, which `pending_peers` returns.
     pub peer: usize,
     pub world_rank: usize,
     pub tag: u32,
@@ -42,7 +42,7 @@ impl InFlightBuffer {
     /// Starts to receive the next message with `tag`, if one has come. Its peer is its world rank.
     pub fn next_arrival(world: &'static World, tag: u32) -> Result<Option<(usize, Self)>> {
         let (mut found, mut count, mut status) = (0, 0, MaybeUninit::<ffi::MPI_Status>::zeroed());
-        // SAFETY: these are constants.
+        // SAFETY: nothing writes to these statics.
         let (mut message, mut request) = unsafe { (ffi::RSMPI_MESSAGE_NULL, ffi::RSMPI_REQUEST_NULL) };
         // SAFETY: the pointers are to places for the results.
         world.call("MPI_Improbe", |comm| unsafe {
@@ -54,60 +54,57 @@ impl InFlightBuffer {
         }
         // SAFETY: the probe has filled in the status.
         let status = unsafe { status.assume_init() };
-        // SAFETY: the pointers are valid.
+        // SAFETY: both pointers are to locals, and the status is that of a probed message.
         world.call("MPI_Get_count", |_| unsafe {
             ffi::MPI_Get_count(&raw const status, ffi::RSMPI_UINT8_T, &raw mut count)
         })?;
-        let (sender, mut parcel) = (status.MPI_SOURCE as usize, Self::new(world, vec![0; count as usize]));
-        let start = parcel.bytes.as_mut_ptr().cast();
-        // SAFETY: there is room for `count` bytes, which the parcel keeps until the transfer is complete.
+        let (sender, mut buffer) = (status.MPI_SOURCE as usize, Self::new(world, vec![0; count as usize]));
+        let start = buffer.bytes.as_mut_ptr().cast();
+        // SAFETY: there is room for `count` bytes, which the buffer keeps until the transfer is complete.
         world.call("MPI_Imrecv", |_| unsafe {
             ffi::MPI_Imrecv(start, count, ffi::RSMPI_UINT8_T, &raw mut message, &raw mut request)
         })?;
-        parcel.transfers.push((sender, request));
-        Ok(Some((sender, parcel)))
+        buffer.transfers.push((sender, request));
+        Ok(Some((sender, buffer)))
     }
 
     /// Starts to send `range`. It must not overlap a range that is being received.
-    pub fn send(&mut self, range: Range<usize>, route: Route) -> Result<()> {
-        self.start(range, route, true)
+    pub fn send(&mut self, range: Range<usize>, endpoint: Endpoint) -> Result<()> {
+        self.start(range, endpoint, true)
     }
 
     /// Starts to receive `range`. It must not overlap another transfer's.
-    pub fn receive(&mut self, range: Range<usize>, route: Route) -> Result<()> {
-        self.start(range, route, false)
+    pub fn receive(&mut self, range: Range<usize>, endpoint: Endpoint) -> Result<()> {
+        self.start(range, endpoint, false)
     }
 
-    fn start(&mut self, range: Range<usize>, route: Route, sends: bool) -> Result<()> {
+    fn start(&mut self, range: Range<usize>, endpoint: Endpoint, sends: bool) -> Result<()> {
         assert!(range.end <= self.bytes.len());
-        let (rank, tag) = (route.world_rank as c_int, route.tag as c_int);
+        let (rank, tag) = (endpoint.world_rank as c_int, endpoint.tag as c_int);
         for offset in range.clone().step_by(MAX_MESSAGE_BYTES) {
             let start = self.bytes.as_mut_ptr().wrapping_add(offset).cast();
             let count = MAX_MESSAGE_BYTES.min(range.end - offset) as c_int;
-            // SAFETY: this is a constant.
+            // SAFETY: nothing writes to this static.
             let mut request = unsafe { ffi::RSMPI_REQUEST_NULL };
-            // SAFETY: the bytes lie in the parcel, which neither shows nor frees them until all its
+            // SAFETY: the bytes lie in the buffer, which neither shows nor frees them until all its
             // transfers are complete.
             self.world.call(if sends { "MPI_Isend" } else { "MPI_Irecv" }, |comm| unsafe {
+                let bytes = ffi::RSMPI_UINT8_T;
                 match sends {
-                    true => {
-                        ffi::MPI_Isend(start, count, ffi::RSMPI_UINT8_T, rank, tag, comm, &raw mut request)
-                    }
-                    false => {
-                        ffi::MPI_Irecv(start, count, ffi::RSMPI_UINT8_T, rank, tag, comm, &raw mut request)
-                    }
+                    true => ffi::MPI_Isend(start, count, bytes, rank, tag, comm, &raw mut request),
+                    false => ffi::MPI_Irecv(start, count, bytes, rank, tag, comm, &raw mut request),
                 }
             })?;
-            self.transfers.push((route.peer, request));
+            self.transfers.push((endpoint.peer, request));
         }
         Ok(())
     }
 
     /// Lets MPI work, and returns the peers of the transfers that are still not complete.
-    pub fn awaited(&mut self) -> Result<Vec<usize>> {
+    pub fn pending_peers(&mut self) -> Result<Vec<usize>> {
         for index in (0..self.transfers.len()).rev() {
             let (request, mut done) = (&raw mut self.transfers[index].1, 0);
-            // SAFETY: the request is an active one.
+            // SAFETY: the request is active, since complete ones leave the list, and `done` is a local.
             let test = |_| unsafe { ffi::MPI_Test(request, &raw mut done, ffi::RSMPI_STATUS_IGNORE) };
             self.world.call("MPI_Test", test)?;
             if done != 0 {

@@ -4,44 +4,46 @@
 //! the tags on which it receives, and never uses one for two domains.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
-use std::thread;
 use std::time::Duration;
 
-use coc_core::{Error, Link, Result, Stopwatch, TensorPath, TransferBuffer, interrupt, name_ranks};
+use coc_core::wait::Backoff;
+use coc_core::{Error, Link, Result, TensorPath, TransferBuffer, decode, encode, interrupt, name_ranks};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
-use super::buffer::{InFlightBuffer, MAX_MESSAGE_BYTES, Route};
-use super::library::World;
+use super::buffer::{Endpoint, InFlightBuffer, MAX_MESSAGE_BYTES};
+use super::library::{World, leave_at_exit};
 use crate::identity::digest;
 use crate::params::{CancelCheck, JoinParams};
-use crate::remote::channel::{Channel, ControlMessage};
-use crate::remote::link::RemoteLink;
+use crate::remote::link::{Channel, RemoteLink};
+use crate::remote::message::ControlMessage;
 
-/// A rank that joins sends this to all others: its tag, then the domain's name. The tag alone withdraws it.
 const HELLO_TAG: u32 = 0;
-/// How long leaving waits for its last letters to go out.
+/// How long leaving waits for its last messages to go out.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
-const POLL: Duration = Duration::from_micros(200);
+const POLL: Backoff = Backoff::every(Duration::from_micros(200));
 
-/// A domain takes two: one for letters, and the next for tensors.
+/// A domain takes two tags: one for control messages, and the next for tensors.
 static NEXT_TAG: AtomicU32 = AtomicU32::new(2);
-/// Hellos by world rank, in order, that no joining domain has yet claimed.
-static HELLOS: Mutex<Vec<(usize, Vec<u8>)>> = Mutex::new(Vec::new());
-static HELLO_INBOX: Mutex<Inbox> = Mutex::new(Inbox(Vec::new()));
-static LINKS: Mutex<Vec<Weak<RemoteLink<MpiChannel>>>> = Mutex::new(Vec::new());
+/// The hellos on their way in, and those that no joining domain has yet claimed, in order and with their senders.
+static HELLOS: Mutex<(Inbox, Vec<(usize, Hello)>)> = Mutex::new((Inbox(Vec::new()), Vec::new()));
 
-/// For an exit with live contexts: the launcher sees no death while MPI's end waits for the peers.
-pub(super) fn leave_all_domains() {
-    let links = std::mem::take(&mut *LINKS.lock().unwrap_or_else(PoisonError::into_inner));
-    links.iter().filter_map(Weak::upgrade).for_each(|link| link.leave());
+/// What a rank that joins sends to all others.
+#[derive(Serialize, Deserialize)]
+struct Hello {
+    /// The tag on which it receives.
+    tag: u32,
+    /// The digest of the domain's name. `None` withdraws the earlier hello with this tag.
+    name: Option<String>,
 }
 
 pub struct MpiChannel {
     world: &'static World,
     rank: usize,
     /// By rank.
-    routes: Vec<Route>,
+    endpoints: Vec<Endpoint>,
     outbox: Vec<InFlightBuffer>,
     inbox: Inbox,
 }
@@ -57,9 +59,9 @@ impl Inbox {
         }
         for index in 0..self.0.len() {
             let is_first = self.0[..index].iter().all(|(sender, _)| *sender != self.0[index].0);
-            if is_first && self.0[index].1.awaited()?.is_empty() {
-                let (sender, parcel) = self.0.remove(index);
-                return Ok(Some((sender, parcel.into_bytes())));
+            if is_first && self.0[index].1.pending_peers()?.is_empty() {
+                let (sender, buffer) = self.0.remove(index);
+                return Ok(Some((sender, buffer.into_bytes())));
             }
         }
         Ok(None)
@@ -68,7 +70,7 @@ impl Inbox {
 
 impl MpiChannel {
     /// Collective over all of the launcher's ranks.
-    pub fn start(&JoinParams { ref name, rank, size, timeout }: &JoinParams) -> Result<Self> {
+    pub fn start(&JoinParams { ref name, rank, size, timeout, .. }: &JoinParams) -> Result<Self> {
         let world = World::get(timeout)?;
         if (world.rank, world.size) != (rank, size) {
             return Err(Error::setup(format!(
@@ -77,58 +79,55 @@ impl MpiChannel {
                 world.rank, world.size
             )));
         }
-        let routes = (0..size).map(|peer| Route { peer, world_rank: peer, tag: HELLO_TAG }).collect();
-        let mut channel = Self { world, rank, routes, outbox: Vec::new(), inbox: Inbox(Vec::new()) };
+        let endpoints = (0..size).map(|peer| Endpoint { peer, world_rank: peer, tag: HELLO_TAG }).collect();
+        let mut channel = Self { world, rank, endpoints, outbox: Vec::new(), inbox: Inbox(Vec::new()) };
         let (tag, name) = (channel.new_address()?, digest(name));
-        channel.send_to_all([&tag.to_le_bytes(), name.as_bytes()].concat())?;
-        channel.routes[rank].tag = tag;
-        if let Err(error) = channel.await_hellos(&name, timeout) {
-            // A late rank would take the hello for that of this rank's next try.
-            channel.routes.iter_mut().for_each(|route| route.tag = HELLO_TAG);
-            let _ = channel.send_to_all(tag.to_le_bytes().to_vec());
-            return Err(error);
-        }
-        Ok(channel)
-    }
-
-    fn await_hellos(&mut self, name: &str, timeout: Duration) -> Result<()> {
-        let mut waited = Stopwatch::start();
-        loop {
-            let missing = self.claim_hellos(name)?;
-            let Some(&first) = missing.first() else { return Ok(()) };
-            if waited.elapsed() >= timeout {
-                let message = format!("timed out: {} did not join within {timeout:?}", name_ranks(missing));
-                return Err(Error::setup(message).with_rank_at_fault(first));
+        channel.send_to_all(encode(&Hello { tag, name: Some(name.clone()) }))?;
+        channel.endpoints[rank].tag = tag;
+        let joined = POLL.until(|waited| match &channel.claim_hellos(&name)?[..] {
+            [] => Ok(Some(())),
+            missing if waited >= timeout => {
+                let ranks = name_ranks(missing.iter().copied());
+                Err(Error::setup(format!("timed out: {ranks} did not join within {timeout:?}"))
+                    .with_rank_at_fault(missing[0]))
             }
-            interrupt::check()?;
-            thread::sleep(POLL);
+            _ => interrupt::check().map(|()| None),
+        });
+        if joined.is_err() {
+            // The hello is withdrawn, or a late rank would take it for that of this rank's next try.
+            channel.endpoints.iter_mut().for_each(|endpoint| endpoint.tag = HELLO_TAG);
+            let _ = channel.send_to_all(encode(&Hello { tag, name: None }));
         }
+        joined.map(|()| channel)
     }
 
     /// Learns the tags of those that have joined, and returns the others.
     fn claim_hellos(&mut self, name: &str) -> Result<Vec<usize>> {
-        let mut hellos = HELLOS.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut inbox = HELLO_INBOX.lock().unwrap_or_else(PoisonError::into_inner);
-        while let Some((sender, hello)) = inbox.next(self.world, HELLO_TAG)? {
-            let Ok(withdrawn) = hello[..].try_into().map(u32::from_le_bytes) else {
-                hellos.push((sender, hello));
-                continue;
-            };
-            hellos.retain(|(earlier_sender, earlier)| {
-                *earlier_sender != sender || !earlier.starts_with(&hello)
-            });
-            if self.routes[sender].tag == withdrawn {
-                self.routes[sender].tag = HELLO_TAG;
+        let (inbox, unclaimed) = &mut *HELLOS.lock();
+        while let Some((sender, bytes)) = inbox.next(self.world, HELLO_TAG)? {
+            match decode(&bytes) {
+                Some(Hello { tag, name: None }) => {
+                    unclaimed.retain(|(other, earlier)| (*other, earlier.tag) != (sender, tag));
+                    if self.endpoints[sender].tag == tag {
+                        self.endpoints[sender].tag = HELLO_TAG;
+                    }
+                }
+                hello => unclaimed.extend(hello.map(|hello| (sender, hello))),
             }
         }
-        hellos.retain(|(sender, hello)| match hello.split_first_chunk() {
-            Some((tag, theirs)) if theirs == name.as_bytes() && self.routes[*sender].tag == HELLO_TAG => {
-                self.routes[*sender].tag = u32::from_le_bytes(*tag);
-                false
+        unclaimed.retain(|(sender, hello)| {
+            let is_awaited = hello.name.as_deref() == Some(name) && self.endpoints[*sender].tag == HELLO_TAG;
+            if is_awaited {
+                self.endpoints[*sender].tag = hello.tag;
             }
-            _ => true,
+            !is_awaited
         });
-        Ok(self.routes.iter().filter(|route| route.tag == HELLO_TAG).map(|route| route.peer).collect())
+        Ok(self
+            .endpoints
+            .iter()
+            .filter(|endpoint| endpoint.tag == HELLO_TAG)
+            .map(|endpoint| endpoint.peer)
+            .collect())
     }
 
     fn send_to_all(&mut self, bytes: Vec<u8>) -> Result<()> {
@@ -138,24 +137,24 @@ impl MpiChannel {
                 "over MPI a rank can gather less than 1 GiB of bytes, not {len}"
             )));
         }
-        let mut parcel = InFlightBuffer::new(self.world, bytes);
-        let peers = self.routes.iter().filter(|route| route.peer != self.rank);
-        // One that cannot be reached must not keep bad news from the rest.
-        let outcomes: Vec<_> = peers.map(|&route| parcel.send(0..len, route)).collect();
-        self.outbox.push(parcel);
+        let mut buffer = InFlightBuffer::new(self.world, bytes);
+        let peers = self.endpoints.iter().filter(|endpoint| endpoint.peer != self.rank);
+        // Every send is tried, so that a peer which cannot be reached does not keep bad news from the rest.
+        let outcomes: Vec<_> = peers.map(|&endpoint| buffer.send(0..len, endpoint)).collect();
+        self.outbox.push(buffer);
         outcomes.into_iter().collect()
     }
 }
 
 impl Channel for MpiChannel {
-    fn send(&mut self, letter: ControlMessage) -> Result<()> {
-        self.send_to_all(letter.encode())
+    fn send(&mut self, message: ControlMessage) -> Result<()> {
+        self.send_to_all(encode(&message))
     }
 
     fn receive(&mut self) -> Result<Option<(usize, ControlMessage)>> {
         self.undelivered()?;
-        while let Some((sender, bytes)) = self.inbox.next(self.world, self.routes[self.rank].tag)? {
-            if let Some(rank) = self.routes.iter().position(|route| route.world_rank == sender) {
+        while let Some((sender, bytes)) = self.inbox.next(self.world, self.endpoints[self.rank].tag)? {
+            if let Some(rank) = self.endpoints.iter().position(|endpoint| endpoint.world_rank == sender) {
                 return Ok(Some((rank, ControlMessage::from_rank(rank, &bytes)?)));
             }
         }
@@ -163,23 +162,22 @@ impl Channel for MpiChannel {
     }
 
     fn undelivered(&mut self) -> Result<Vec<usize>> {
-        let awaited = self.outbox.iter_mut().map(InFlightBuffer::awaited).collect::<Result<Vec<_>>>()?;
-        self.outbox.retain(|parcel| !parcel.is_complete());
-        Ok(awaited.concat())
+        let pending_peers =
+            self.outbox.iter_mut().map(InFlightBuffer::pending_peers).collect::<Result<Vec<_>>>()?;
+        self.outbox.retain(|buffer| !buffer.is_complete());
+        Ok(pending_peers.concat())
     }
 
-    fn adopt(link: &Arc<RemoteLink<Self>>) {
-        let mut links = LINKS.lock().unwrap_or_else(PoisonError::into_inner);
-        links.retain(|link| link.strong_count() > 0);
-        links.push(Arc::downgrade(link));
+    fn register(link: &Arc<RemoteLink<Self>>) {
+        leave_at_exit(Arc::downgrade(link) as _);
     }
 
     fn tensor_path(link: Arc<RemoteLink<Self>>) -> Option<TensorPath> {
-        let (world, mut routes) = link.with_channel(|channel| (channel.world, channel.routes.clone()));
-        routes.iter_mut().for_each(|route| route.tag += 1);
+        let (world, mut endpoints) = link.with_channel(|channel| (channel.world, channel.endpoints.clone()));
+        endpoints.iter_mut().for_each(|endpoint| endpoint.tag += 1);
         Some(TensorPath::Mpi(Box::new(TensorBuffer {
             link,
-            routes,
+            endpoints,
             buffer: InFlightBuffer::new(world, Vec::new()),
         })))
     }
@@ -194,27 +192,27 @@ impl Channel for MpiChannel {
     fn split(
         &self,
         members: &[(usize, u32)],
-        ticket: JoinParams,
+        params: JoinParams,
     ) -> impl FnOnce(CancelCheck) -> Result<Self> + use<> {
-        let route = |(peer, &(member, tag)): (_, &(usize, _))| Route { peer, tag, ..self.routes[member] };
-        let (world, routes) = (self.world, members.iter().enumerate().map(route).collect());
-        move |_| Ok(Self { world, rank: ticket.rank, routes, outbox: Vec::new(), inbox: Inbox(Vec::new()) })
+        let endpoint =
+            |(peer, &(member, tag)): (_, &(usize, _))| Endpoint { peer, tag, ..self.endpoints[member] };
+        let (world, endpoints) = (self.world, members.iter().enumerate().map(endpoint).collect());
+        move |_| {
+            Ok(Self { world, rank: params.rank, endpoints, outbox: Vec::new(), inbox: Inbox(Vec::new()) })
+        }
     }
 }
 
 impl Drop for MpiChannel {
     fn drop(&mut self) {
-        let mut waited = Stopwatch::start();
-        while self.undelivered().is_ok_and(|peers| !peers.is_empty()) && waited.elapsed() < SHUTDOWN_TIMEOUT {
-            thread::sleep(POLL);
-        }
+        let _ = POLL.poll_for(SHUTDOWN_TIMEOUT, |_| Ok(self.undelivered()?.is_empty()));
     }
 }
 
 struct TensorBuffer {
     link: Arc<RemoteLink<MpiChannel>>,
     /// By rank: where its tensors go. This rank's own tag is the one to receive on.
-    routes: Vec<Route>,
+    endpoints: Vec<Endpoint>,
     buffer: InFlightBuffer,
 }
 
@@ -224,14 +222,15 @@ impl TransferBuffer for TensorBuffer {
     }
 
     fn send(&mut self, range: Range<usize>, peer: usize) -> Result<()> {
-        self.buffer.send(range, self.routes[peer])
+        self.buffer.send(range, self.endpoints[peer])
     }
 
     fn receive(&mut self, range: Range<usize>, peer: usize) -> Result<()> {
-        self.buffer.receive(range, Route { tag: self.routes[self.link.rank()].tag, ..self.routes[peer] })
+        self.buffer
+            .receive(range, Endpoint { tag: self.endpoints[self.link.rank()].tag, ..self.endpoints[peer] })
     }
 
     fn wait(&mut self) -> Result<()> {
-        self.link.wait(|| self.buffer.awaited())
+        self.link.wait(|| self.buffer.pending_peers())
     }
 }

@@ -1,26 +1,31 @@
-//! Starting and ending MPI. Its state is the process's, so this module's is too.
+//! Starting and ending MPI. MPI's state belongs to the process, so this module keeps its own in statics.
 
 use std::ffi::{CStr, c_int, c_void};
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
+use std::sync::{Once, OnceLock, Weak};
 use std::time::Duration;
-use std::{process, ptr, thread};
+use std::{mem, process, ptr};
 
-use coc_core::{Error, Result, Stopwatch};
+use coc_core::wait::Backoff;
+use coc_core::{Error, Link, Result};
 use mpi::environment::{self, Threading};
 use mpi::ffi;
+use parking_lot::Mutex;
+
+use crate::spawn::spawn;
 
 /// After a failure, the ranks get this long to end together and so to print their errors.
-const LONGEST_END_AFTER_FAILURE: Duration = Duration::from_secs(2);
-const POLL: Duration = Duration::from_millis(1);
+const FINALIZE_TIMEOUT_AFTER_FAILURE: Duration = Duration::from_secs(2);
+const POLL: Backoff = Backoff::every(Duration::from_millis(1));
 
 static WORLD: OnceLock<Result<World>> = OnceLock::new();
 /// Its lock is held for each call into MPI.
 static IS_RUNNING: Mutex<bool> = Mutex::new(true);
+static LINKS: Mutex<Vec<Weak<dyn Link>>> = Mutex::new(Vec::new());
 static EXIT_BEGUN: OnceLock<()> = OnceLock::new();
 static HAS_ENDED: AtomicBool = AtomicBool::new(false);
-/// The longest of any domain's, in milliseconds.
+/// The longest timeout of any domain, in milliseconds.
 static TIMEOUT: AtomicU64 = AtomicU64::new(0);
 /// The process that started MPI; a forked child must not wait for its end.
 static STARTER: AtomicU32 = AtomicU32::new(0);
@@ -34,7 +39,7 @@ pub struct World {
 
 // SAFETY: the handle is only a name, and MPI runs with `MPI_THREAD_MULTIPLE`.
 unsafe impl Send for World {}
-// SAFETY: as for `Send`.
+// SAFETY: the fields never change, and `call` lets one thread at a time use the handle.
 unsafe impl Sync for World {}
 
 unsafe extern "C" {
@@ -42,8 +47,12 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-fn is_running() -> MutexGuard<'static, bool> {
-    IS_RUNNING.lock().unwrap_or_else(PoisonError::into_inner)
+/// Has `link` left before MPI ends. The launcher sees no exit while MPI's end waits for the peers, so nothing
+/// else would tell them.
+pub fn leave_at_exit(link: Weak<dyn Link>) {
+    let mut links = LINKS.lock();
+    links.retain(|link| link.strong_count() > 0);
+    links.push(link);
 }
 
 impl World {
@@ -52,19 +61,19 @@ impl World {
         static START: Once = Once::new();
         TIMEOUT.fetch_max(timeout.as_millis() as u64, Ordering::Relaxed);
         START.call_once(|| {
-            if let Err(error) = crate::join::spawn("coc-mpi", run) {
+            if let Err(error) = spawn("coc-mpi", run) {
                 let _ = WORLD.set(Err(error));
             }
         });
-        let mut waited = Stopwatch::start();
-        while waited.elapsed() < timeout {
-            coc_core::interrupt::check()?;
-            match WORLD.get() {
-                Some(world) => return world.as_ref().map_err(Clone::clone),
-                None => thread::sleep(POLL),
+        POLL.until(|waited| {
+            if waited >= timeout {
+                return Err(Error::setup(format!(
+                    "timed out: MPI did not start within {timeout:?}; it waits for every rank"
+                )));
             }
-        }
-        Err(Error::setup(format!("timed out: MPI did not start within {timeout:?}; it waits for every rank")))
+            coc_core::interrupt::check()?;
+            WORLD.get().map(|world| world.as_ref().map_err(Clone::clone)).transpose()
+        })
     }
 
     fn new() -> Result<Self> {
@@ -89,7 +98,7 @@ impl World {
 
     /// Makes one call that does not wait, while MPI is sure to be running.
     pub fn call(&self, name: &str, call: impl FnOnce(ffi::MPI_Comm) -> c_int) -> Result<()> {
-        let is_running = is_running();
+        let is_running = IS_RUNNING.lock();
         if !*is_running || environment::is_finalized() {
             return Err(Error::backend("MPI has been ended"));
         }
@@ -108,7 +117,7 @@ fn check(name: &str, status: c_int) -> Result<()> {
     Err(Error::backend(format!("{name} failed with status {status}: {text}")))
 }
 
-/// The thread that starts MPI must be the one to end it, which a launcher expects before the exit.
+/// Starts MPI, and ends it at the exit, as launchers expect. MPI wants both done by the same thread.
 fn run() {
     let universe = environment::initialize_with_threading(Threading::Multiple);
     if universe.is_some() {
@@ -117,10 +126,11 @@ fn run() {
         unsafe { on_exit(end, ptr::null_mut()) };
     }
     let _ = WORLD.set(World::new());
-    if universe.map(std::mem::forget).is_some() {
+    if universe.map(mem::forget).is_some() {
         EXIT_BEGUN.wait();
-        super::channel::leave_all_domains();
-        *is_running() = false;
+        let links = mem::take(&mut *LINKS.lock());
+        links.iter().filter_map(Weak::upgrade).for_each(|link| link.leave());
+        *IS_RUNNING.lock() = false;
         if !environment::is_finalized() {
             // SAFETY: this thread started MPI, and `call` lets nobody in any more.
             unsafe { ffi::MPI_Finalize() };
@@ -136,23 +146,23 @@ extern "C" fn end(status: c_int, _: *mut c_void) {
         return;
     }
     let _ = EXIT_BEGUN.set(());
-    let (timeout, mut waited) = (Duration::from_millis(TIMEOUT.load(Ordering::Relaxed)), Stopwatch::start());
-    let limit = if status == 0 { timeout } else { LONGEST_END_AFTER_FAILURE };
-    while !HAS_ENDED.load(Ordering::Acquire) {
-        if waited.elapsed() >= limit {
-            if status == 0 {
-                let message = format!(
-                    "coc-ops: timed out: the other ranks did not all reach MPI_Finalize within {limit:?} of this \
-                     one's exit\n"
-                );
-                let _ = io::stderr().write_all(message.as_bytes());
-            }
-            // SAFETY: the process is exiting anyway. MPI's own destructors must not run beside its thread.
-            unsafe {
-                libc::fflush(ptr::null_mut());
-                libc::_exit(if status == 0 { 1 } else { status });
-            }
-        }
-        thread::sleep(POLL);
+    let limit = if status == 0 {
+        Duration::from_millis(TIMEOUT.load(Ordering::Relaxed))
+    } else {
+        FINALIZE_TIMEOUT_AFTER_FAILURE
+    };
+    if let Ok(true) = POLL.poll_for(limit, |_| Ok(HAS_ENDED.load(Ordering::Acquire))) {
+        return;
+    }
+    if status == 0 {
+        let message = format!(
+            "coc-ops: timed out: the other ranks did not all reach MPI_Finalize within {limit:?} of this one's exit\n"
+        );
+        let _ = io::stderr().write_all(message.as_bytes());
+    }
+    // SAFETY: both calls are valid at any time. `_exit` skips MPI's destructors, which must not run beside its thread.
+    unsafe {
+        libc::fflush(ptr::null_mut());
+        libc::_exit(if status == 0 { 1 } else { status });
     }
 }

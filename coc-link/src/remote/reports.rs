@@ -6,12 +6,13 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use coc_core::{Result, Signature};
+use serde::{Deserialize, Serialize};
 
 /// ThreadSegment for the calls that are made between two reports, so that posting one does not allocate.
 const USUAL_BACKLOG: usize = 1 << 14;
 
 /// One rank's state, as it tells it to all others.
-#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Report {
     /// The collective calls that it has entered.
     pub calls: u64,
@@ -164,16 +165,6 @@ impl Reports {
     }
 }
 
-impl Report {
-    pub fn encode(&self) -> Vec<u8> {
-        coc_core::encode(self)
-    }
-
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        coc_core::decode(bytes)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use coc_core::{ErrorKind, Op};
@@ -194,7 +185,7 @@ mod tests {
                     let is_odd = rank == 1 && odd_call == Some(call);
                     reports.post(Signature::of_op(Op::ALL[(call as usize + usize::from(is_odd)) % 7]));
                 }
-                1 => sent[rank] = Report::decode(&reports.make(call).encode()).unwrap(),
+                1 => sent[rank] = coc_core::decode(&coc_core::encode(&reports.make(call))).unwrap(),
                 _ if other != rank => reports.receive(other, sent[other].clone()),
                 _ => {}
             }

@@ -4,20 +4,21 @@ use std::sync::{Arc, Barrier, Mutex};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use coc_core::{Error, ErrorKind, Link, Op, Signature};
+use coc_core::{Error, ErrorKind, Link, Op, Signature, decode, encode};
 
-use super::channel::ControlMessage;
 use super::link::RemoteLink;
+use super::message::ControlMessage;
 use super::peer_table::{PeerTable, introduction};
 use super::reports::Report;
 use crate::JoinParams;
+use crate::join::choose_link;
 use crate::rendezvous::callback::CallbackChannel;
-use crate::rendezvous::file::FolderChannel;
+use crate::rendezvous::file::FileChannel;
 
 const LONG: Duration = Duration::from_secs(300);
 
-fn ticket(rank: usize, size: usize, timeout: Duration) -> JoinParams {
-    JoinParams { name: "test".to_owned(), rank, size, timeout }
+fn params(rank: usize, size: usize, timeout: Duration) -> JoinParams {
+    JoinParams { job: "test".to_owned(), name: "test".to_owned(), rank, size, timeout }
 }
 
 fn on_ranks(size: usize, rank_main: impl Fn(usize) + Sync) {
@@ -30,9 +31,9 @@ fn in_folder(size: usize, first_timeout: Duration, rank_main: impl Fn(&dyn Link,
     let folder = tempfile::tempdir().unwrap();
     on_ranks(size, |rank| {
         let channel =
-            FolderChannel::start(folder.path().to_owned(), &ticket(rank, size, LONG), &|| Ok(())).unwrap();
+            FileChannel::start(folder.path().to_owned(), &params(rank, size, LONG), &|| Ok(())).unwrap();
         let timeout = if rank == 0 { first_timeout } else { LONG };
-        rank_main(&RemoteLink::new(channel, &ticket(rank, size, timeout)), folder.path());
+        rank_main(&RemoteLink::new(channel, &params(rank, size, timeout)), folder.path());
     });
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
 }
@@ -45,8 +46,8 @@ fn await_failure(link: &dyn Link) -> Error {
     link.failure().expect("no news came")
 }
 
-fn roster(hosts: &[&str]) -> PeerTable {
-    let all = hosts.iter().enumerate().map(|(rank, host)| introduction("", rank, host, false).into_bytes());
+fn peer_table(hosts: &[&str]) -> PeerTable {
+    let all = hosts.iter().enumerate().map(|(rank, host)| introduction("", rank, host, false));
     PeerTable::new(&all.collect::<Vec<_>>()).unwrap()
 }
 
@@ -125,7 +126,7 @@ fn removing_the_folder_closes_the_domain() {
     in_folder(2, LONG, |link, folder| {
         let session = fs::read_dir(folder).unwrap().next().unwrap().unwrap().path();
         if link.all_gather(&[]).is_ok() && link.rank() == 0 {
-            fs::remove_file(session.join("verdict")).unwrap();
+            fs::remove_file(session.join("decision")).unwrap();
         }
         let error = await_failure(link);
         assert!(error.to_string().contains("the domain's files were removed"), "{error}");
@@ -135,10 +136,10 @@ fn removing_the_folder_closes_the_domain() {
 #[test]
 fn a_write_into_a_removed_folder_names_the_removal() {
     in_folder(1, LONG, |link, folder| {
-        // The courier is asleep by now, so that its write comes before its next listing.
+        // The poller is asleep by now, so that its write comes before its next listing.
         thread::sleep(Duration::from_millis(30));
         let session = fs::read_dir(folder).unwrap().next().unwrap().unwrap().path();
-        // It fails only where the courier has seen the removal and finished it.
+        // It fails only where the poller has seen the removal and finished it.
         let _ = fs::remove_dir_all(session);
         let _ = link.all_gather(&[]);
         let error = await_failure(link);
@@ -158,9 +159,9 @@ fn the_callers_all_gather_splits_by_host_and_refuses_other_splits() {
             board.1.wait();
             Ok(all)
         });
-        let ticket = ticket(rank, 4, LONG);
-        let link = RemoteLink::new(CallbackChannel::start(&ticket, all_gather).unwrap(), &ticket);
-        let joined = link.settle(&roster(&["a", "b", "a", "b"])).unwrap();
+        let params = params(rank, 4, LONG);
+        let link = RemoteLink::new(CallbackChannel::start(&params, all_gather).unwrap(), &params);
+        let joined = choose_link(link, &peer_table(&["a", "b", "a", "b"])).unwrap();
         assert_eq!((joined.local_rank, joined.local_size), (rank / 2, 2));
 
         // Ranks 2 and 3 could have their parts, but all must get the same answer.
@@ -175,30 +176,33 @@ fn the_callers_all_gather_splits_by_host_and_refuses_other_splits() {
 #[test]
 fn ranks_that_do_not_belong_together_are_refused() {
     let first = introduction("tensor", 0, "a", false);
-    let other_release = introduction("tensor", 1, "a", false).replace(crate::identity::VERSION, "0.0.1");
+    let other_release = encode(&("coc-ops", "0.0.1", "in a format of its own"));
     for (second, fault) in
         [(introduction("pipeline", 1, "a", false), "another name"), (other_release, "0.0.1")]
     {
-        let error = PeerTable::new(&[first.clone().into(), second.into()]).err().unwrap();
+        let error = PeerTable::new(&[first.clone(), second]).err().unwrap();
         assert!(error.to_string().contains(fault) && error.rank_at_fault() == Some(1), "{error}");
     }
 }
 
 #[test]
-fn letters_survive_encoding_and_cut_ones_are_refused() {
+fn messages_survive_encoding_and_cut_ones_are_refused() {
     let closed = ControlMessage::Closed(Error::new(ErrorKind::Timeout, "late").with_rank_at_fault(7));
     let signatures = vec![Signature::of_op(Op::Barrier)];
     let report =
         Report { calls: 1, progress: 2, asked: 3, answered: vec![4, 5], compared: 6, first: 7, signatures };
-    for letter in [
+    for message in [
         ControlMessage::Round(vec![1, 2]),
         ControlMessage::Report(report),
         ControlMessage::Left { calls: 1, rounds: 2 },
         closed,
     ] {
-        assert_eq!(format!("{:?}", ControlMessage::decode(&letter.encode()).unwrap()), format!("{letter:?}"));
+        assert_eq!(
+            format!("{:?}", decode::<ControlMessage>(&encode(&message)).unwrap()),
+            format!("{message:?}")
+        );
     }
     for bytes in [&[][..], &[1, 0], &[2; 16], &[3, 200, 0, 0, 0, 0], &[3, 0, 0], &[4]] {
-        assert!(ControlMessage::decode(bytes).is_none());
+        assert!(decode::<ControlMessage>(bytes).is_none());
     }
 }

@@ -7,7 +7,9 @@ use std::sync::mpsc::{self, Receiver, Sender};
 use coc_core::{Error, ErrorKind, Result};
 
 use crate::params::{CancelCheck, JoinParams};
-use crate::remote::channel::{Channel, ControlMessage};
+use crate::remote::link::Channel;
+use crate::remote::message::ControlMessage;
+use crate::spawn::spawn;
 
 /// Takes this rank's bytes and returns every rank's, in rank order.
 pub type AllGather =
@@ -33,7 +35,7 @@ impl CallbackChannel {
                 }
             }
         };
-        crate::join::spawn("coc-all-gather", serve)?;
+        spawn("coc-all-gather", serve)?;
         Ok(Self { rounds, arrivals })
     }
 }
@@ -53,8 +55,8 @@ impl Channel for CallbackChannel {
     /// An all-gather that peers do not expect could pair with one of the caller's own.
     const ONLY_ROUNDS: bool = true;
 
-    fn send(&mut self, letter: ControlMessage) -> Result<()> {
-        if let ControlMessage::Round(bytes) = letter {
+    fn send(&mut self, message: ControlMessage) -> Result<()> {
+        if let ControlMessage::Round(bytes) = message {
             // If the thread has ended, its reason is waiting to be received.
             let _ = self.rounds.send(bytes);
         }

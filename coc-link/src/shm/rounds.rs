@@ -27,21 +27,21 @@ pub struct Flag {
     pub round: AtomicU32,
     /// The ranks that are asleep until `round` changes.
     pub sleepers: AtomicU32,
-    /// By the round's parity. A round with a note is never run ahead of, so two are enough.
-    notes: [[AtomicU32; Signature::WORDS]; 2],
+    /// By the round's parity. No rank runs ahead of a round that has a payload, so two are enough.
+    payloads: [[AtomicU32; Signature::WORDS]; 2],
 }
 
 impl Flag {
-    /// Sets the note of a round that is about to be published.
-    fn write_note(&self, round: u32, note: InlinePayload) {
-        for (word, value) in self.notes[round as usize % 2].iter().zip(note) {
+    /// Sets the payload of a round that is about to be published.
+    fn write_payload(&self, round: u32, payload: InlinePayload) {
+        for (word, value) in self.payloads[round as usize % 2].iter().zip(payload) {
             word.store(value, Ordering::Relaxed);
         }
     }
 
-    /// The note of a round that was seen to be published.
-    pub fn read_note(&self, round: u32) -> InlinePayload {
-        self.notes[round as usize % 2].each_ref().map(|word| word.load(Ordering::Relaxed))
+    /// The payload of a round that was seen to be published.
+    pub fn read_payload(&self, round: u32) -> InlinePayload {
+        self.payloads[round as usize % 2].each_ref().map(|word| word.load(Ordering::Relaxed))
     }
 
     /// Releases all that this rank wrote and read so far. Returns whether anyone must be woken.
@@ -69,7 +69,7 @@ impl Flag {
     }
 }
 
-/// One rank's way through the rounds. It supplies the waiting, and gets the order of accesses.
+/// One rank's way through the rounds. The implementor waits and wakes; the provided methods order the accesses.
 pub trait Rounds {
     type Error;
 
@@ -97,11 +97,11 @@ pub trait Rounds {
         }
     }
 
-    /// Publishes the next round with `note`, and waits for it. Its notes and its stage may then be
+    /// Publishes the next round with `payload`, and waits for it. Its payloads and its stage may then be
     /// read, until this rank publishes again.
-    fn trade(&mut self, note: InlinePayload) -> Result<u32, Self::Error> {
+    fn exchange(&mut self, payload: InlinePayload) -> Result<u32, Self::Error> {
         let round = self.next_round();
-        self.own_flag().write_note(round, note);
+        self.own_flag().write_payload(round, payload);
         self.publish_next();
         self.wait(round).map(|()| round)
     }

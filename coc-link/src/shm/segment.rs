@@ -1,18 +1,21 @@
-//! The memory that the ranks of a domain share: a header, a seat and a ring for each rank, and the stages.
+//! The memory that the ranks of a domain share: a header, a state and a ring for each rank, and the stages.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar};
 use std::time::Duration;
 
-use coc_core::{Error, ErrorKind, Result};
+use coc_core::{Error, ErrorKind, Result, decode, encode};
+use parking_lot::Mutex;
 
 use super::rounds::{Flag, STAGES, stage_of};
-use super::signatures::{Counts, Entry, Ring};
+use super::signatures::{RingCounts, RingEntry, SignatureRing};
+use crate::peer_errors::{LastCall, reworded};
 #[cfg(target_os = "linux")]
 use crate::rendezvous::socket::Mapping;
 
 const PAGE: usize = 4096;
+/// The most of a closing error's message that the peers get.
 const MESSAGE_BYTES: usize = 1536;
 
 /// Every field is an atomic that starts as zero, so any bytes are a valid value.
@@ -26,29 +29,26 @@ struct Header {
 #[repr(C)]
 pub struct RankState {
     pub flag: Flag,
-    /// The collective calls that it has entered.
-    pub calls: AtomicU64,
-    /// The op of the last one.
-    pub op: AtomicU32,
+    pub call: LastCall,
     /// Not zero once it has left in good order.
     pub left: AtomicU32,
     /// It grows when its device ends work that peers wait for.
     pub progress: AtomicU64,
-    posts: Counts,
-    cause_kind: AtomicU32,
-    /// One more than the rank at fault.
-    cause_rank: AtomicU32,
+    posts: RingCounts,
+    /// The encoded error with which it closed the domain.
     cause_len: AtomicU32,
-    cause: [AtomicU8; MESSAGE_BYTES],
+    cause: [AtomicU8; MESSAGE_BYTES + 32],
 }
 
-/// What the threads of a domain have instead of a mapping and futexes.
+/// What ranks that are threads have instead of a mapping and futexes.
 pub struct ThreadSegment {
     /// The segment starts at its first page boundary. Pages are only taken once they are touched.
     memory: Box<[AtomicU8]>,
-    lock: Mutex<()>,
+    /// These are the standard library's because parking_lot may allocate when a thread first sleeps, which can
+    /// be in a warm call. Nothing panics under the lock.
+    lock: std::sync::Mutex<()>,
     published: Condvar,
-    /// The rooms of a split that is under way, by their first member.
+    /// The segments of a split that is under way, by their first member.
     pub children: Mutex<HashMap<usize, Arc<ThreadSegment>>>,
 }
 
@@ -59,7 +59,7 @@ pub enum Backing {
 }
 
 pub struct Segment {
-    pub home: Backing,
+    pub backing: Backing,
     size: usize,
 }
 
@@ -74,7 +74,7 @@ fn ring_entries(size: usize) -> usize {
 }
 
 fn ring_offset(size: usize, rank: usize) -> usize {
-    size_of::<Header>() + size * size_of::<RankState>() + rank * ring_entries(size) * size_of::<Entry>()
+    size_of::<Header>() + size * size_of::<RankState>() + rank * ring_entries(size) * size_of::<RingEntry>()
 }
 
 fn stages_offset(size: usize) -> usize {
@@ -92,24 +92,20 @@ impl ThreadSegment {
         let memory = bytemuck::try_zeroed_slice_box(bytes + PAGE).map_err(|()| {
             Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes of memory could not be allocated"))
         })?;
-        Ok(Arc::new(Self {
-            memory,
-            lock: Mutex::default(),
-            published: Condvar::new(),
-            children: Mutex::default(),
-        }))
+        let (lock, published, children) = Default::default();
+        Ok(Arc::new(Self { memory, lock, published, children }))
     }
 }
 
 impl Segment {
-    /// `home` must have been made for `size` ranks.
-    pub fn new(home: Backing, size: usize) -> Self {
-        Self { home, size }
+    /// `backing` must have been made for `size` ranks.
+    pub fn new(backing: Backing, size: usize) -> Self {
+        Self { backing, size }
     }
 
     fn base(&self) -> *mut u8 {
-        match &self.home {
-            Backing::Threads(room) => room
+        match &self.backing {
+            Backing::Threads(threads) => threads
                 .memory
                 .as_ptr()
                 .cast_mut()
@@ -125,16 +121,18 @@ impl Segment {
         unsafe { &*self.base().cast() }
     }
 
-    pub fn seats(&self) -> &[RankState] {
-        // SAFETY: the seats follow the header, aligned; they hold only atomics.
+    pub fn states(&self) -> &[RankState] {
+        // SAFETY: the states follow the header, aligned; they hold only atomics.
         unsafe { std::slice::from_raw_parts(self.base().add(size_of::<Header>()).cast(), self.size) }
     }
 
-    pub fn ring(&self, rank: usize) -> Ring<'_> {
-        let counts = &self.seats()[rank].posts;
+    pub fn ring(&self, rank: usize) -> SignatureRing<'_> {
+        let counts = &self.states()[rank].posts;
         let first = self.base().wrapping_add(ring_offset(self.size, rank)).cast();
-        // SAFETY: `rank` has a seat, so its ring lies between the seats and the stages; it holds only atomics.
-        Ring { counts, entries: unsafe { std::slice::from_raw_parts(first, ring_entries(self.size)) } }
+        // SAFETY: `rank` was checked by the indexing, so its ring lies between the states and the stages. It
+        // holds only atomics.
+        let entries = unsafe { std::slice::from_raw_parts(first, ring_entries(self.size)) };
+        SignatureRing { counts, entries }
     }
 
     /// The first of the `size` adjacent slots that `round` uses.
@@ -145,11 +143,12 @@ impl Segment {
 
     /// Sleeps until `word` may differ from `seen`, at most for `limit`.
     pub fn sleep(&self, word: &AtomicU32, seen: u32, limit: Duration) {
-        match &self.home {
-            Backing::Threads(room) => {
-                let guard = room.lock.lock().unwrap_or_else(PoisonError::into_inner);
-                if word.load(Ordering::Relaxed) == seen {
-                    drop(room.published.wait_timeout(guard, limit));
+        match &self.backing {
+            Backing::Threads(threads) => {
+                if let Ok(guard) = threads.lock.lock()
+                    && word.load(Ordering::Relaxed) == seen
+                {
+                    drop(threads.published.wait_timeout(guard, limit));
                 }
             }
             #[cfg(target_os = "linux")]
@@ -164,10 +163,10 @@ impl Segment {
     /// Wakes those who sleep on `word`.
     #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
     pub fn wake(&self, word: &AtomicU32) {
-        match &self.home {
-            Backing::Threads(room) => {
-                drop(room.lock.lock());
-                room.published.notify_all();
+        match &self.backing {
+            Backing::Threads(threads) => {
+                drop(threads.lock.lock());
+                threads.published.notify_all();
             }
             #[cfg(target_os = "linux")]
             Backing::Processes(_) => {
@@ -178,10 +177,10 @@ impl Segment {
         }
     }
 
-    /// Whether the rank's process has ended, or closed the segment. Threads say so themselves.
+    /// Whether the rank's process has ended, or unmapped the segment. A thread always says that it leaves.
     #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
     pub fn is_gone(&self, rank: usize) -> bool {
-        match &self.home {
+        match &self.backing {
             Backing::Threads(_) => false,
             #[cfg(target_os = "linux")]
             Backing::Processes(mapping) => !mapping.is_held_by(rank),
@@ -190,32 +189,23 @@ impl Segment {
 
     /// Closes the domain, unless that has happened. A rank calls this at most once.
     pub fn close(&self, rank: usize, cause: &Error) {
-        let (seat, text) = (&self.seats()[rank], cause.to_string());
-        seat.cause.iter().zip(text.bytes()).for_each(|(slot, byte)| slot.store(byte, Ordering::Relaxed));
-        seat.cause_len.store(text.len().min(MESSAGE_BYTES) as u32, Ordering::Relaxed);
-        seat.cause_kind.store(cause.kind() as u32, Ordering::Relaxed);
-        seat.cause_rank.store(cause.rank_at_fault().map_or(0, |rank| rank as u32 + 1), Ordering::Relaxed);
-        // The cause is complete before it counts, so a rank may die at any point here.
-        let _ = self.header().closed_by.compare_exchange(
-            0,
-            rank as u32 + 1,
-            Ordering::Release,
-            Ordering::Relaxed,
-        );
+        let (state, message) = (&self.states()[rank], cause.to_string());
+        let message = String::from_utf8_lossy(&message.as_bytes()[..message.len().min(MESSAGE_BYTES)]);
+        let bytes = encode(&reworded(cause, cause.kind(), &message));
+        state.cause.iter().zip(&bytes).for_each(|(slot, &byte)| slot.store(byte, Ordering::Relaxed));
+        state.cause_len.store(bytes.len() as u32, Ordering::Relaxed);
+        // The cause is complete before the peers can see it, so this rank may die at any point here.
+        let closed_by = &self.header().closed_by;
+        let _ = closed_by.compare_exchange(0, rank as u32 + 1, Ordering::Release, Ordering::Relaxed);
     }
 
     /// The rank that closed the domain, and its cause.
     pub fn closure(&self) -> Option<(usize, Error)> {
         let rank = (self.header().closed_by.load(Ordering::Acquire) as usize).checked_sub(1)?;
-        let seat = self.seats().get(rank)?;
-        let len = seat.cause_len.load(Ordering::Relaxed) as usize;
-        let bytes: Vec<_> = seat.cause.iter().take(len).map(|byte| byte.load(Ordering::Relaxed)).collect();
-        let kind = ErrorKind::ALL.get(seat.cause_kind.load(Ordering::Relaxed) as usize);
-        let cause =
-            Error::new(kind.copied().unwrap_or(ErrorKind::PeerFailed), String::from_utf8_lossy(&bytes));
-        Some(match (seat.cause_rank.load(Ordering::Relaxed) as usize).checked_sub(1) {
-            Some(at_fault) => (rank, cause.with_rank_at_fault(at_fault)),
-            None => (rank, cause),
-        })
+        let state = self.states().get(rank)?;
+        let len = state.cause_len.load(Ordering::Relaxed) as usize;
+        let bytes: Vec<_> = state.cause.iter().take(len).map(|byte| byte.load(Ordering::Relaxed)).collect();
+        let malformed = || Error::new(ErrorKind::PeerFailed, format!("rank {rank} sent a malformed message"));
+        Some((rank, decode(&bytes).unwrap_or_else(malformed)))
     }
 }

@@ -11,12 +11,12 @@ use coc_core::Signature;
 use super::atomic::{AtomicU32, Ordering, fence};
 
 /// One place in a ring.
-pub type Entry = [AtomicU32; Signature::WORDS];
+pub type RingEntry = [AtomicU32; Signature::WORDS];
 
 /// How far a rank has come. Both counts wrap, and all zeros is the starting state.
 #[derive(Default)]
 #[repr(C)]
-pub struct Counts {
+pub struct RingCounts {
     posted: AtomicU32,
     /// The calls in which it found no difference. It reads no peer's entry for those again.
     compared: AtomicU32,
@@ -24,12 +24,12 @@ pub struct Counts {
 
 /// One rank's posts. The ring's length is a power of two, so that it divides the counts' range.
 #[derive(Clone, Copy)]
-pub struct Ring<'a> {
-    pub counts: &'a Counts,
-    pub entries: &'a [Entry],
+pub struct SignatureRing<'a> {
+    pub counts: &'a RingCounts,
+    pub entries: &'a [RingEntry],
 }
 
-impl Ring<'_> {
+impl SignatureRing<'_> {
     /// Whether this rank's next post would overwrite an entry that `peer` has yet to read.
     pub fn is_a_lap_ahead_of(&self, peer: &Self) -> bool {
         self.lead_over(peer) >= self.entries.len() as i32
@@ -70,7 +70,7 @@ impl Ring<'_> {
         Ok(())
     }
 
-    fn entry(&self, call: u32) -> &Entry {
+    fn entry(&self, call: u32) -> &RingEntry {
         &self.entries[call as usize % self.entries.len()]
     }
 

@@ -1,134 +1,139 @@
 //! How ranks find each other in a shared folder.
 //!
-//! Rank 0 opens a session under a new random name. Each rank takes a seat, also under a random name,
-//! in every session of the domain that has no verdict yet, and believes only a verdict that names its
-//! seat. Both names are new, so nothing that a killed job left can be taken for a living rank.
+//! Rank 0 opens a session under a new random name. Each rank writes a claim, also under a random name, into
+//! every session of the domain that has no decision yet, and believes only a decision that names its claim.
+//! Both names are new, so nothing that a killed job left can be taken for a living rank.
 
 use std::collections::BTreeSet;
 use std::collections::hash_map::{Entry, HashMap};
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::Duration;
+use std::{fmt, fs, io};
 
 use coc_core::limits::MAX_TIMEOUT;
-use coc_core::{Error, Result, Stopwatch, name_ranks};
+use coc_core::wait::Backoff;
+use coc_core::{Error, Result, Stopwatch, decode, encode, name_ranks};
 
-use super::session::{Lock, Session};
-use super::{JoinParams, file_error};
-use crate::identity::{VERSION, digest, user};
-use crate::{peer_errors, random_token, this_machine};
+use super::session::{LockedFile, Session};
+use crate::identity::{digest, random_token, this_machine, user};
+use crate::params::JoinParams;
+use crate::peer_errors;
+use crate::rendezvous::claim::Claim;
 
-pub const VERDICT: &str = "verdict";
+/// The file that holds rank 0's [`Decision`].
+pub const DECISION: &str = "decision";
+/// The file in which a rank that stops waiting gives its reason.
 const GAVE_UP: &str = "gave-up";
-/// A verdict is this and the seats in rank order, a line each, or else the text of a fault.
-const GO: &str = "go\n";
 
 const PREFIX: &str = "coc-ops-";
-const POLL: Duration = Duration::from_millis(10);
+const POLL: Backoff = Backoff::every(Duration::from_millis(10));
 /// How long ranks get to arrive after a fault, and again to read of it.
 pub const LINGER: Duration = Duration::from_secs(1);
 /// A session of living ranks changes more often than this.
 pub const ABANDONED_AFTER: Duration = Duration::from_secs(3600);
 
+/// The names of the accepted claims by rank, or the text of a fault.
+type Decision = Result<Vec<String>, String>;
+
 /// A rank's place in a session whose ranks have all come.
-pub struct Seated {
+pub struct Accepted {
     pub session: Session,
-    /// The name of each rank's seat, which it keeps locked.
-    pub seats: Vec<String>,
-    pub lock: Lock,
+    /// The name of each rank's claim, which it keeps locked.
+    pub claims: Vec<String>,
+    pub lock: LockedFile,
 }
 
-struct Meeting<'a> {
+struct Handshake<'a> {
     folder: &'a Path,
-    ticket: &'a JoinParams,
+    params: &'a JoinParams,
     /// How the names of this domain's sessions start.
     prefix: String,
-    seat: String,
-    /// `None` for a session that is another's, or over.
-    visits: HashMap<PathBuf, Option<(Session, Lock)>>,
-    /// The seats whose locks have shown here, so that their absence means something.
-    seen_held: BTreeSet<String>,
+    /// The name of this rank's claim.
+    claim: String,
+    /// The sessions that hold this claim. `None` marks one that was decided without it.
+    visits: HashMap<PathBuf, Option<(Session, LockedFile)>>,
+    /// The claims that were seen locked. Only for those does a missing lock mean a death, since some file
+    /// systems do not show the locks of other hosts.
+    seen_locked: BTreeSet<String>,
+    /// Present on rank 0.
+    root: Option<RootSession>,
 }
 
 /// Rank 0's view of its own session.
-struct Reception {
+struct RootSession {
     session: Session,
     /// By rank; empty until it has come.
-    seats: Vec<String>,
+    claims: Vec<String>,
     fault: Option<(Error, Stopwatch)>,
 }
 
-/// The caller keeps the time, since a slow file server would look like a pause here.
-pub fn meet(
+pub fn file_error(folder: &Path, reason: impl fmt::Display) -> Error {
+    Error::setup(format!("the shared folder {} cannot be used: {reason}", folder.display()))
+}
+
+/// Another thread keeps the time and sets `is_overdue`, since a stopwatch here would take a slow file server
+/// for a stopped process, and not count the wait.
+pub fn run(
     folder: &Path,
-    ticket: &JoinParams,
+    params: &JoinParams,
     is_overdue: &AtomicBool,
-    is_called_off: &dyn Fn() -> bool,
-) -> Result<Seated> {
-    let prefix = format!("{PREFIX}{}-", digest(&format!("{} {}", user(), ticket.name)));
-    let seat = format!("seat.{}.{}.{}", ticket.rank, this_machine(), random_token());
-    let mut meeting =
-        Meeting { folder, ticket, prefix, seat, visits: HashMap::new(), seen_held: BTreeSet::new() };
-    let mut reception = None;
-    let outcome = meeting
-        .run(&mut reception, is_overdue, is_called_off)
-        .unwrap_or_else(|error| Err(file_error(folder, &error)));
-    for (session, _) in meeting.visits.values().flatten() {
+    is_cancelled: &dyn Fn() -> bool,
+) -> Result<Accepted> {
+    let prefix = format!("{PREFIX}{}-", digest(&(user(), &params.job, &params.name)));
+    let claim = format!("claim.{}.{}.{}", params.rank, this_machine(), random_token());
+    let (visits, seen_locked) = Default::default();
+    let mut handshake = Handshake { folder, params, prefix, claim, visits, seen_locked, root: None };
+    let outcome = match handshake.begin() {
+        Ok(()) => POLL.until(|_| handshake.look(is_overdue.load(Ordering::Relaxed), is_cancelled)),
+        Err(error) => Err(file_error(folder, error)),
+    };
+    for (session, _lock) in handshake.visits.into_values().flatten() {
         if let Err(error) = &outcome {
             let _ = session.write(GAVE_UP, error.to_string().as_bytes());
         }
-        session.remove(&meeting.seat);
+        session.remove(&handshake.claim);
     }
-    drop(meeting);
-    if let (Some(reception), Err(fault)) = (reception, &outcome) {
-        reception.dismiss(fault);
+    if let (Some(root), Err(fault)) = (handshake.root, &outcome) {
+        root.fail(fault);
     }
     outcome
 }
 
-impl Meeting<'_> {
-    fn run(
-        &mut self,
-        reception: &mut Option<Reception>,
-        is_overdue: &AtomicBool,
-        is_called_off: &dyn Fn() -> bool,
-    ) -> io::Result<Result<Seated>> {
+impl Handshake<'_> {
+    fn begin(&mut self) -> io::Result<()> {
         fs::create_dir_all(self.folder)?;
-        if self.ticket.rank == 0 {
+        if self.params.rank == 0 {
             let path = self.folder.join(format!("{}{}", self.prefix, random_token()));
-            let (session, seats) = (Session::create(&path)?, vec![String::new(); self.ticket.size]);
+            let (session, claims) = (Session::create(&path)?, vec![String::new(); self.params.size]);
             let now = session.changed()?;
-            *reception = Some(Reception { session, seats, fault: None });
+            self.root = Some(RootSession { session, claims, fault: None });
             self.visit(path)?;
             self.sweep(now)?;
         }
-        loop {
-            let is_overdue = is_overdue.load(Ordering::Relaxed);
-            for path in self.sessions(&self.prefix)? {
-                // A session may end at any moment.
-                let _ = self.visit(path);
-            }
-            if let Some(Err(fault)) = reception.as_mut().map(|it| it.receive(self.ticket)).transpose()? {
-                return Ok(Err(fault));
-            }
-            if let Some(outcome) = self.read_verdicts() {
-                return Ok(outcome);
-            }
-            if let Some(fault) = self.find_death() {
-                return Ok(Err(fault));
-            }
-            if is_called_off() {
-                return Ok(Err(Error::setup(format!("rank {} broke off the set-up", self.ticket.rank))));
-            }
-            if is_overdue {
-                let fault = reception.as_mut().and_then(|reception| reception.fault.take());
-                return Ok(Err(fault.map_or_else(|| self.timeout_error(), |(fault, _)| fault)));
-            }
-            thread::sleep(POLL);
+        Ok(())
+    }
+
+    fn look(&mut self, is_overdue: bool, is_cancelled: &dyn Fn() -> bool) -> Result<Option<Accepted>> {
+        for path in self.sessions(&self.prefix).map_err(|error| file_error(self.folder, error))? {
+            // A visit may fail, since a session may end at any moment.
+            let _ = self.visit(path);
         }
+        if let Some(root) = &mut self.root {
+            root.decide().map_err(|error| file_error(self.folder, error))?.map_or(Ok(()), Err)?;
+        }
+        if let Some(outcome) = self.read_decisions() {
+            return outcome.map(Some);
+        }
+        self.find_death().map_or(Ok(()), Err)?;
+        if is_cancelled() {
+            return Err(Error::setup(format!("rank {} broke off the set-up", self.params.rank)));
+        }
+        if is_overdue {
+            let fault = self.root.as_mut().and_then(|root| root.fault.take());
+            return Err(fault.map_or_else(|| self.timeout_error(), |(fault, _)| fault));
+        }
+        Ok(None)
     }
 
     fn sessions(&self, prefix: &str) -> io::Result<Vec<PathBuf>> {
@@ -138,15 +143,14 @@ impl Meeting<'_> {
         Ok(matching.map(|entry| entry.path()).collect())
     }
 
-    /// A rank 0 visits other sessions too, which tells a living rival of the clash.
+    /// Rank 0 visits the other sessions too, so that another process that claims rank 0 learns of the conflict.
     fn visit(&mut self, path: PathBuf) -> io::Result<()> {
         let Entry::Vacant(visit) = self.visits.entry(path) else { return Ok(()) };
         let session = Session::open(visit.key())?;
-        if session.list()?.contains(VERDICT) {
+        if session.list()?.contains(DECISION) {
             visit.insert(None);
         } else {
-            let lock =
-                session.write_and_hold(&self.seat, format!("{} {VERSION}", self.ticket.size).as_bytes())?;
+            let lock = session.write_locked(&self.claim, &encode(&Claim::new(self.params)))?;
             visit.insert(Some((session, lock)));
         }
         Ok(())
@@ -159,61 +163,63 @@ impl Meeting<'_> {
             let is_session = path.file_name().is_some_and(|name| name.len() == self.prefix.len() + 32);
             let Some(session) = Session::open(&path).ok().filter(|_| is_session) else { continue };
             let (Ok(names), Ok(changed)) = (session.list(), session.changed()) else { continue };
-            let seats = |prefix: &'static str| names.iter().filter(move |name| name.starts_with(prefix));
-            let is_free = |seat: &String| session.is_held(seat) != Some(true);
-            // Where rank 0 left in good order, the others may still be reading, behind locks that do not show.
+            let claims = |prefix: &'static str| names.iter().filter(move |name| name.starts_with(prefix));
+            let is_free = |claim: &String| session.is_locked(claim) != Some(true);
+            // If rank 0 left in good order, ranks on other hosts may still be reading, though no lock shows.
             let was_killed = own_domain.contains(&path)
                 && !names.contains("left.0")
-                && seats("seat.0.").any(|seat| session.is_held(seat) == Some(false))
-                && (seats("seat.").all(is_free) || !names.contains(VERDICT) && seats("seat.0.").all(is_free));
+                && claims("claim.0.").any(|claim| session.is_locked(claim) == Some(false))
+                && (claims("claim.").all(is_free)
+                    || !names.contains(DECISION) && claims("claim.0.").all(is_free));
             // A suspended job looks dead from a host that its locks do not reach, but never from its own.
-            let died_here = |seat: &String| {
-                let has_left = rank_of(seat).is_some_and(|rank| names.contains(&format!("left.{rank}")));
-                seat.contains(&machine) && !has_left && session.is_held(seat) == Some(false)
+            let died_here = |claim: &String| {
+                let has_left = rank_of(claim).is_some_and(|rank| names.contains(&format!("left.{rank}")));
+                claim.contains(&machine) && !has_left && session.is_locked(claim) == Some(false)
             };
-            let patience = if seats("seat.").any(died_here) { ABANDONED_AFTER } else { MAX_TIMEOUT };
-            let is_old = now.duration_since(changed).is_ok_and(|age| age > patience);
-            if was_killed || is_old && seats("seat.").all(is_free) {
+            let max_age = if claims("claim.").any(died_here) { ABANDONED_AFTER } else { MAX_TIMEOUT };
+            let is_old = now.duration_since(changed).is_ok_and(|age| age > max_age);
+            if was_killed || is_old && claims("claim.").all(is_free) {
                 session.remove_all();
             }
         }
         Ok(())
     }
 
-    fn read_verdicts(&mut self) -> Option<Result<Seated>> {
+    fn read_decisions(&mut self) -> Option<Result<Accepted>> {
         self.visits.values_mut().find_map(|visit| {
             let (session, _) = visit.as_ref()?;
-            let verdict = session.list().ok()?.contains(VERDICT).then(|| session.read(VERDICT).ok())??;
-            let ((session, lock), verdict) = (visit.take()?, String::from_utf8_lossy(&verdict));
-            let seats: Option<Vec<_>> =
-                verdict.strip_prefix(GO).map(|seats| seats.lines().map(String::from).collect());
-            match seats {
-                Some(seats) if seats.len() == self.ticket.size && seats[self.ticket.rank] == self.seat => {
-                    Some(Ok(Seated { session, seats, lock }))
+            let decision = session.list().ok()?.contains(DECISION).then(|| session.read(DECISION).ok())??;
+            let (session, lock) = visit.take()?;
+            match decode::<Decision>(&decision) {
+                Some(Ok(claims))
+                    if claims.len() == self.params.size && claims[self.params.rank] == self.claim =>
+                {
+                    Some(Ok(Accepted { session, claims, lock }))
                 }
-                _ => {
-                    session.remove(&self.seat);
-                    seats.is_none().then(|| Err(Error::setup(verdict)))
+                other => {
+                    session.remove(&self.claim);
+                    other?.err().map(|fault| Err(Error::setup(fault)))
                 }
             }
         })
     }
 
-    /// Rank 0 watches all seats, and the others watch its.
+    /// Rank 0 watches all claims, and the others watch rank 0's.
     fn find_death(&mut self) -> Option<Error> {
-        let is_watched = |seat: &String| rank_of(seat).is_some_and(|rank| rank == 0 || self.ticket.rank == 0);
+        let is_watched =
+            |claim: &String| rank_of(claim).is_some_and(|rank| rank == 0 || self.params.rank == 0);
         for (session, _) in self.visits.values().flatten() {
-            for seat in session.list().unwrap_or_default().into_iter().filter(is_watched) {
-                let is_held = session.is_held(&seat);
-                // A living rank lets go only after a verdict, or after it has removed its seat.
-                let is_due = |names: BTreeSet<String>| names.contains(&seat) && !names.contains(VERDICT);
-                if is_held == Some(true) {
-                    self.seen_held.insert(seat);
-                } else if is_held.is_some()
-                    && self.seen_held.contains(&seat)
+            for claim in session.list().unwrap_or_default().into_iter().filter(is_watched) {
+                let is_locked = session.is_locked(&claim);
+                // A living rank unlocks only after a decision, or after it has removed its claim.
+                let is_due = |names: BTreeSet<String>| names.contains(&claim) && !names.contains(DECISION);
+                if is_locked == Some(true) {
+                    self.seen_locked.insert(claim);
+                } else if is_locked.is_some()
+                    && self.seen_locked.contains(&claim)
                     && session.list().is_ok_and(is_due)
                 {
-                    return rank_of(&seat).map(peer_errors::died_in_set_up);
+                    return rank_of(&claim).map(peer_errors::died_in_set_up);
                 }
             }
         }
@@ -228,7 +234,7 @@ impl Meeting<'_> {
             .filter_map(|(session, _)| Some((session.changed().ok()?, session.list().ok()?)));
         let names = listings.max().map(|(_, names)| names).unwrap_or_default();
         let has_come = |rank: usize| names.iter().any(|name| rank_of(name) == Some(rank));
-        let mut missing: Vec<_> = (0..self.ticket.size).filter(|&rank| !has_come(rank)).collect();
+        let mut missing: Vec<_> = (0..self.params.size).filter(|&rank| !has_come(rank)).collect();
         if missing.is_empty() || !has_come(0) {
             missing = vec![0];
         }
@@ -236,65 +242,56 @@ impl Meeting<'_> {
             "timed out: {} did not join within {:?}. All ranks must see the same folder {}, as one user, with \
              the same domain name and job id",
             name_ranks(missing.iter().copied()),
-            self.ticket.timeout,
+            self.params.timeout,
             self.folder.display()
         );
         Error::setup(message).with_rank_at_fault(missing[0])
     }
 }
 
-fn rank_of(seat: &str) -> Option<usize> {
-    seat.strip_prefix("seat.")?.split_once('.')?.0.parse().ok()
+fn rank_of(claim: &str) -> Option<usize> {
+    claim.strip_prefix("claim.")?.split_once('.')?.0.parse().ok()
 }
 
-impl Reception {
-    /// Seats those who have come, and gives the verdict once all have.
-    fn receive(&mut self, ticket: &JoinParams) -> io::Result<Result<()>> {
+impl RootSession {
+    /// Reads the new claims, and writes the decision once all ranks have come. Returns the fault that ends the
+    /// handshake, if there is one.
+    fn decide(&mut self) -> io::Result<Option<Error>> {
         let names = self.session.list()?;
         for (rank, name) in names.iter().filter_map(|name| Some((rank_of(name)?, name))) {
-            if self.seats.get(rank) == Some(name) {
+            if self.claims.get(rank) == Some(name) {
                 continue;
             }
-            let Ok(claim) = self.session.read(name).map(String::from_utf8) else { continue };
-            let claim = claim.unwrap_or_default();
-            let Some((Ok(size), version)) = claim.split_once(' ').map(|(size, rest)| (size.parse(), rest))
-            else {
+            let Some(claim) = self.session.read(name).ok().and_then(|bytes| decode::<Claim>(&bytes)) else {
                 continue;
             };
-            let is_taken = self.seats.get(rank).is_none_or(|seat| !seat.is_empty());
-            if let Some(fault) = peer_errors::clash(rank, size, version, ticket.size, is_taken) {
+            let is_taken = self.claims.get(rank).is_none_or(|other| !other.is_empty());
+            if let Some(fault) = claim.conflict(self.claims.len(), is_taken) {
                 self.fault.get_or_insert((fault, Stopwatch::start()));
             }
             if !is_taken {
-                self.seats[rank].clone_from(name);
+                self.claims[rank].clone_from(name);
             }
         }
-        let all_have_come = self.seats.iter().all(|seat| !seat.is_empty());
-        let has_lingered = self.fault.as_mut().is_some_and(|(_, since)| since.elapsed() >= LINGER);
-        match &self.fault {
-            Some((fault, _)) if all_have_come || has_lingered => {
-                return Ok(Err(fault.clone()));
-            }
-            None if names.contains(GAVE_UP) => {
-                return Ok(Err(Error::setup(String::from_utf8_lossy(&self.session.read(GAVE_UP)?))));
-            }
-            None if all_have_come => {
-                self.session.write(VERDICT, format!("{GO}{}", self.seats.join("\n")).as_bytes())?
-            }
-            _ => {}
+        let all_have_come = self.claims.iter().all(|claim| !claim.is_empty());
+        if let Some((fault, since)) = &mut self.fault {
+            return Ok((all_have_come || since.elapsed() >= LINGER).then(|| fault.clone()));
         }
-        Ok(Ok(()))
+        if names.contains(GAVE_UP) {
+            return Ok(Some(Error::setup(String::from_utf8_lossy(&self.session.read(GAVE_UP)?))));
+        }
+        if all_have_come {
+            self.session.write(DECISION, &encode(&Decision::Ok(self.claims.clone())))?;
+        }
+        Ok(None)
     }
 
-    /// Tells the guests of the fault, and removes the session once they have gone.
-    fn dismiss(self, fault: &Error) {
-        let _ = self.session.write(VERDICT, fault.to_string().as_bytes());
-        let mut waited = Stopwatch::start();
-        let has_guests =
+    /// Tells the other ranks of the fault, and removes the session once they have gone.
+    fn fail(self, fault: &Error) {
+        let _ = self.session.write(DECISION, &encode(&Decision::Err(fault.to_string())));
+        let has_claims =
             || self.session.list().is_ok_and(|names| names.iter().any(|name| rank_of(name).is_some()));
-        while has_guests() && waited.elapsed() < LINGER {
-            thread::sleep(POLL);
-        }
+        let _ = POLL.poll_for(LINGER, |_| Ok(!has_claims()));
         self.session.remove_all();
     }
 }

@@ -1,29 +1,29 @@
-//! Carries one rank's letters through a session, as a file each.
+//! Carries one rank's messages through a session, as a file each.
 //!
 //! | File | Holds |
 //! |---|---|
 //! | `round.RANK.N` | a rank's bytes for all-gather N; the last two are kept |
 //! | `report.RANK.N` | a rank's Nth report; only the last is kept |
-//! | `closed.RANK`, `left.RANK` | that letter |
-//! | `died.RANK` | nothing; the rank before it in a ring saw its lock go |
+//! | `closed.RANK`, `left.RANK` | that message |
+//! | `died.RANK` | nothing; each rank watches the next one's lock, and writes this when it goes |
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use coc_core::Result;
+use coc_core::{Result, encode};
 
-use super::handshake::{ABANDONED_AFTER, Seated, VERDICT};
+use super::handshake::{ABANDONED_AFTER, Accepted, DECISION};
 use crate::peer_errors;
-use crate::remote::channel::ControlMessage;
+use crate::remote::message::ControlMessage;
 
 /// How often a rank that awaits no round looks for bad news.
 const IDLE_POLL: Duration = Duration::from_millis(100);
 const FASTEST_POLL: Duration = Duration::from_micros(200);
 
 pub struct FilePoller {
-    seated: Seated,
+    accepted: Accepted,
     rank: usize,
     /// By rank: the rounds read, or for this rank written.
     rounds: Vec<u64>,
@@ -33,17 +33,17 @@ pub struct FilePoller {
     reports: Vec<u64>,
     /// This rank's last question, and when it went out.
     asked: Option<(u64, Instant)>,
-    /// A peer whose lock has shown here, so that its absence means something.
+    /// The neighbour, once its lock was seen. Only then does a missing lock mean a death.
     watched: Option<usize>,
     last_write: Instant,
     deliver: Sender<Result<(usize, ControlMessage)>>,
 }
 
 impl FilePoller {
-    pub fn new(seated: Seated, rank: usize, deliver: Sender<Result<(usize, ControlMessage)>>) -> Self {
-        let (zeros, ends, last_write) = (vec![0; seated.seats.len()], BTreeSet::new(), Instant::now());
+    pub fn new(accepted: Accepted, rank: usize, deliver: Sender<Result<(usize, ControlMessage)>>) -> Self {
+        let (zeros, ends, last_write) = (vec![0; accepted.claims.len()], BTreeSet::new(), Instant::now());
         Self {
-            seated,
+            accepted,
             rank,
             rounds: zeros.clone(),
             ends,
@@ -56,17 +56,15 @@ impl FilePoller {
     }
 
     /// Runs until the channel is dropped.
-    pub fn serve(&mut self, letters: &Receiver<ControlMessage>) -> io::Result<()> {
-        // No file goes while it is needed, but a removal from outside can meet any read or write.
-        self.carry(letters).map_err(|error| match error.kind() {
-            ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle => {
-                io::Error::other("the domain's files were removed")
-            }
-            _ => error,
-        })
+    pub fn serve(&mut self, messages: &Receiver<ControlMessage>) -> io::Result<()> {
+        // The ranks remove no file that is still needed, so a missing one was removed from outside.
+        let explain = |error| {
+            if is_removal(&error) { io::Error::other("the domain's files were removed") } else { error }
+        };
+        self.carry(messages).map_err(explain)
     }
 
-    fn carry(&mut self, letters: &Receiver<ControlMessage>) -> io::Result<()> {
+    fn carry(&mut self, messages: &Receiver<ControlMessage>) -> io::Result<()> {
         let mut last_watch: Option<Instant> = None;
         loop {
             if last_watch.is_none_or(|last| last.elapsed() >= IDLE_POLL) {
@@ -81,8 +79,8 @@ impl FilePoller {
             let waiting_since =
                 if awaits_round { Some(self.last_write) } else { self.asked.map(|asked| asked.1) };
             let nap = waiting_since.map_or(IDLE_POLL, |since| since.elapsed() / 8);
-            match letters.recv_timeout(nap.clamp(FASTEST_POLL, IDLE_POLL)) {
-                Ok(letter) => self.post(&letter)?,
+            match messages.recv_timeout(nap.clamp(FASTEST_POLL, IDLE_POLL)) {
+                Ok(message) => self.send(&message)?,
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return Ok(()),
             }
@@ -91,28 +89,28 @@ impl FilePoller {
 
     /// The last rank to go removes the session.
     pub fn leave(self) {
-        let Seated { session, seats, lock } = self.seated;
+        let Accepted { session, claims, lock } = self.accepted;
         drop(lock);
         let Ok(names) = session.list() else { return };
-        if !names.contains(VERDICT) || (0..seats.len()).all(|rank| is_gone(&names, rank)) {
+        if !names.contains(DECISION) || (0..claims.len()).all(|rank| is_gone(&names, rank)) {
             session.remove_all();
         }
     }
 
     fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
         self.last_write = Instant::now();
-        self.seated.session.write(name, bytes)
+        self.accepted.session.write(name, bytes)
     }
 
-    fn post(&mut self, letter: &ControlMessage) -> io::Result<()> {
-        let rank = self.rank;
-        match letter {
-            ControlMessage::Round(bytes) => {
+    fn send(&mut self, message: &ControlMessage) -> io::Result<()> {
+        let (rank, bytes) = (self.rank, encode(message));
+        match message {
+            ControlMessage::Round(_) => {
                 let round = self.rounds[rank];
                 self.rounds[rank] += 1;
                 // Every peer has sent the last round, and so has read the one before.
-                self.seated.session.remove(&format!("round.{rank}.{}", round.wrapping_sub(2)));
-                self.write(&format!("round.{rank}.{round}"), bytes)
+                self.accepted.session.remove(&format!("round.{rank}.{}", round.wrapping_sub(2)));
+                self.write(&format!("round.{rank}.{round}"), &bytes)
             }
             ControlMessage::Report(report) => {
                 if report.asked > self.asked.map_or(0, |asked| asked.0) {
@@ -120,22 +118,22 @@ impl FilePoller {
                 }
                 self.reports[rank] += 1;
                 let number = self.reports[rank];
-                self.write(&format!("report.{rank}.{number}"), &letter.encode())?;
-                self.seated.session.remove(&format!("report.{rank}.{}", number - 1));
+                self.write(&format!("report.{rank}.{number}"), &bytes)?;
+                self.accepted.session.remove(&format!("report.{rank}.{}", number - 1));
                 Ok(())
             }
-            ControlMessage::Closed(_) => self.write(&format!("closed.{rank}"), &letter.encode()),
-            ControlMessage::Left { .. } => self.write(&format!("left.{rank}"), &letter.encode()),
+            ControlMessage::Closed(_) => self.write(&format!("closed.{rank}"), &bytes),
+            ControlMessage::Left { .. } => self.write(&format!("left.{rank}"), &bytes),
         }
     }
 
     fn watch_neighbour(&mut self) -> io::Result<()> {
-        let (Seated { session, seats, .. }, size) = (&self.seated, self.rounds.len());
+        let (Accepted { session, claims, .. }, size) = (&self.accepted, self.rounds.len());
         let mut ring = (1..size).map(|step| (self.rank + step) % size);
         let Some(peer) = ring.find(|&peer| !is_gone(&self.ends, peer)) else { return Ok(()) };
-        match session.is_held(&seats[peer]) {
+        match session.is_locked(&claims[peer]) {
             Some(true) => self.watched = Some(peer),
-            // A rank says that it leaves before it lets go.
+            // A rank that leaves says so before it unlocks, so the files are listed after the lock is tested.
             Some(false) if self.watched == Some(peer) && !is_gone(&session.list()?, peer) => {
                 self.write(&format!("died.{peer}"), &[])?;
             }
@@ -145,26 +143,26 @@ impl FilePoller {
     }
 
     fn collect(&mut self) -> io::Result<()> {
-        let session = &self.seated.session;
+        let session = &self.accepted.session;
         let mut names = session.list()?;
         let is_end = |name: &&String| ["closed.", "died.", "left."].iter().any(|kind| name.starts_with(kind));
         let mut ends: BTreeSet<_> = names.difference(&self.ends).filter(is_end).cloned().collect();
         if !ends.is_empty() {
-            // A listing can miss a file and yet show a later one.
+            // A listing can miss a file and yet show a later one, so a second finds all that preceded the end.
             names = session.list()?;
             ends.extend(names.difference(&self.ends).filter(|name| name.starts_with("closed.")).cloned());
         }
-        if !names.contains(VERDICT) {
+        if !names.contains(DECISION) {
             return Err(ErrorKind::NotFound.into());
         }
         // A channel that is being dropped no longer listens.
         let deliver =
-            |rank, letter: Result<ControlMessage>| drop(self.deliver.send(letter.map(|it| (rank, it))));
+            |rank, message: Result<ControlMessage>| drop(self.deliver.send(message.map(|it| (rank, it))));
         let (own, size) = (self.rank, self.rounds.len());
         let peer = |digits: &str| digits.parse().ok().filter(|&rank: &usize| rank < size && rank != own);
         for rank in (0..size).filter(|&rank| rank != own) {
             while let Some(name) = names.get(&format!("round.{rank}.{}", self.rounds[rank])) {
-                deliver(rank, Ok(ControlMessage::Round(session.read(name)?)));
+                deliver(rank, ControlMessage::from_rank(rank, &session.read(name)?));
                 self.rounds[rank] += 1;
             }
         }
@@ -175,11 +173,7 @@ impl FilePoller {
             {
                 match session.read(name) {
                     // A later report has replaced it.
-                    Err(error)
-                        if matches!(
-                            error.kind(),
-                            ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle
-                        ) => {}
+                    Err(error) if is_removal(&error) => {}
                     bytes => {
                         deliver(rank, ControlMessage::from_rank(rank, &bytes?));
                         self.reports[rank] = number;
@@ -201,4 +195,8 @@ impl FilePoller {
 
 fn is_gone(names: &BTreeSet<String>, rank: usize) -> bool {
     names.contains(&format!("left.{rank}")) || names.contains(&format!("died.{rank}"))
+}
+
+fn is_removal(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::StaleNetworkFileHandle)
 }

@@ -13,7 +13,7 @@ use rustix::fs::{self, AtFlags, Mode, OFlags};
 use crate::close_on_fork::CloseOnFork;
 
 /// A file that this process keeps locked.
-pub type Lock = CloseOnFork<File>;
+pub type LockedFile = CloseOnFork<File>;
 
 /// How often a removal starts over, since a rank that arrives meanwhile puts a file in its way.
 const REMOVAL_ATTEMPTS: usize = 16;
@@ -59,9 +59,9 @@ impl Session {
     }
 
     /// The file appears whole. `prepare` gets it just before.
-    fn publish(&self, name: &str, bytes: &[u8], prepare: impl FnOnce(&File)) -> io::Result<Lock> {
-        let draft = format!("draft.{}", crate::random_token());
-        let file = Lock::adopt(self.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
+    fn publish(&self, name: &str, bytes: &[u8], prepare: impl FnOnce(&File)) -> io::Result<LockedFile> {
+        let draft = format!("draft.{}", crate::identity::random_token());
+        let file = LockedFile::adopt(self.open_file(&draft, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL)?);
         (&*file).write_all(bytes)?;
         prepare(&file);
         // NFS writes a file out before it renames it.
@@ -74,12 +74,12 @@ impl Session {
     }
 
     /// Writes a file that stays locked while the result lives, if the file system has locks.
-    pub fn write_and_hold(&self, name: &str, bytes: &[u8]) -> io::Result<Lock> {
+    pub fn write_locked(&self, name: &str, bytes: &[u8]) -> io::Result<LockedFile> {
         self.publish(name, bytes, |file| drop(file.try_lock()))
     }
 
     /// Whether a lock on the file shows here. Some file systems show only this host's, or none.
-    pub fn is_held(&self, name: &str) -> Option<bool> {
+    pub fn is_locked(&self, name: &str) -> Option<bool> {
         match self.open_file(name, OFlags::RDONLY).ok()?.try_lock_shared() {
             Ok(()) => Some(false),
             Err(TryLockError::WouldBlock) => Some(true),
@@ -92,7 +92,7 @@ impl Session {
         self.folder.metadata()?.modified()
     }
 
-    /// What cannot be removed now is swept up by a later meeting.
+    /// What cannot be removed now is swept up by a later rendezvous.
     pub fn remove(&self, name: &str) {
         let _ = fs::unlinkat(&self.folder, name, AtFlags::empty());
     }
@@ -122,7 +122,7 @@ mod tests {
             std::thread::scope(|scope| {
                 scope.spawn(|| {
                     while session.list().is_ok_and(|names| names.len() == 100) {}
-                    let _ = session.write("seat", &[]);
+                    let _ = session.write("claim", &[]);
                 });
                 session.remove_all();
             });

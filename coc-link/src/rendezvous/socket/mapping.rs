@@ -20,7 +20,7 @@ pub struct Mapping {
 
 // SAFETY: this is plain memory with no thread affinity; the rounds order all accesses.
 unsafe impl Send for Mapping {}
-// SAFETY: as for `Send`.
+// SAFETY: `&Mapping` gives only an address and a descriptor, and the rounds order all accesses.
 unsafe impl Sync for Mapping {}
 
 /// A file with no name, which goes with its last user and takes no room in /dev/shm.
@@ -74,7 +74,8 @@ impl Mapping {
         self.file.as_fd()
     }
 
-    /// Whether `rank` still holds its lock. If that cannot be told, timeouts remain.
+    /// Whether `rank` still holds its lock. If the kernel cannot tell, it counts as held, and a timeout
+    /// ends the wait.
     pub fn is_held_by(&self, rank: usize) -> bool {
         lock_command(self.file(), libc::F_GETLK, rank).map_or(true, |kind| kind != libc::F_UNLCK)
     }

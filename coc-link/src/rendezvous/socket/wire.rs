@@ -2,88 +2,81 @@
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
-use coc_core::interrupt;
+use coc_core::{Error, Result, interrupt};
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
 };
+use serde::{Deserialize, Serialize};
 
 use crate::close_on_fork::CloseOnFork;
+use crate::identity::{digest, user};
+use crate::rendezvous::claim::Claim;
 
 pub type Socket = CloseOnFork<OwnedFd>;
 
 const MAGIC: &[u8] = b"coc-ops\0";
-const MAX_PACKET_BYTES: usize = 4096;
+/// A longer reason is cut, so that its packet fits.
+const MAX_REASON_CHARS: usize = 4000;
+const MAX_PACKET_BYTES: usize = 16 << 10;
 
-/// In the order in which they are sent.
-#[derive(Debug, PartialEq, Eq)]
+/// In the order in which they are sent. `Hello` and `Fault` must keep their places, so that ranks of different
+/// releases can be told that they differ.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Packet {
     /// To rank 0.
-    Hello { rank: u32, size: u32, version: String },
+    Hello(Claim),
     /// From rank 0: the sender is counted, and the rest are awaited.
-    Seated,
+    Accepted,
     /// From rank 0, with the segment's descriptor.
-    Welcome { shares_process: bool },
+    Segment { shares_process: bool },
     /// To rank 0: the segment is mapped and the lock taken.
     Ready,
     /// From rank 0: all are ready.
     Go,
-    /// To rank 0: the sender's timeout, in milliseconds, has passed.
-    GiveUp(u64),
     /// Either way, at any time: the set-up has failed.
     Fault(String),
+    /// To rank 0: the sender's timeout has passed.
+    GiveUp(Duration),
 }
 
 impl Packet {
+    pub fn fault(cause: &Error) -> Self {
+        Self::Fault(cause.to_string().chars().take(MAX_REASON_CHARS).collect())
+    }
+
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = match self {
-            Self::Hello { rank, size, version } => {
-                [MAGIC, &[0], &rank.to_le_bytes(), &size.to_le_bytes(), version.as_bytes()].concat()
-            }
-            Self::Seated => [MAGIC, &[1]].concat(),
-            Self::Welcome { shares_process } => [MAGIC, &[2, u8::from(*shares_process)]].concat(),
-            Self::Ready => [MAGIC, &[3]].concat(),
-            Self::Go => [MAGIC, &[4]].concat(),
-            Self::GiveUp(timeout) => [MAGIC, &[6], &timeout.to_le_bytes()].concat(),
-            Self::Fault(reason) => [MAGIC, &[5], reason.as_bytes()].concat(),
-        };
-        bytes.truncate(MAX_PACKET_BYTES);
-        bytes
+        [MAGIC, &coc_core::encode(self)].concat()
     }
 
     pub fn decode(bytes: &[u8]) -> Option<Self> {
-        Some(match bytes.strip_prefix(MAGIC)? {
-            [0, rest @ ..] => {
-                let (rank, rest) = rest.split_first_chunk()?;
-                let (size, version) = rest.split_first_chunk()?;
-                let version = std::str::from_utf8(version).ok()?.to_owned();
-                Self::Hello { rank: u32::from_le_bytes(*rank), size: u32::from_le_bytes(*size), version }
-            }
-            [1] => Self::Seated,
-            [2, shares_process] => Self::Welcome { shares_process: *shares_process != 0 },
-            [3] => Self::Ready,
-            [4] => Self::Go,
-            [5, reason @ ..] => Self::Fault(String::from_utf8_lossy(reason).into_owned()),
-            [6, timeout @ ..] => Self::GiveUp(u64::from_le_bytes(timeout.try_into().ok()?)),
-            _ => return None,
-        })
+        coc_core::decode(bytes.strip_prefix(MAGIC)?)
     }
 }
 
+/// The name of this user's abstract socket for `key`.
+pub fn socket_name(key: &impl Serialize) -> String {
+    format!("coc-ops/{}/{}", user(), digest(key))
+}
+
+pub fn system_error(error: impl Into<io::Error>) -> Error {
+    Error::setup(format!("the ranks' socket or shared memory could not be set up: {}", error.into()))
+}
+
 /// A socket that never blocks and keeps packets whole.
-pub fn new_socket() -> io::Result<Socket> {
+pub fn new_socket() -> Result<Socket> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    Ok(Socket::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None))?)
+    Socket::open(|| net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None))
+        .map_err(system_error)
 }
 
 /// The process at the other end, if it is this user's. Its number is 0 if it is not visible here.
 pub fn own_users_process(socket: &OwnedFd) -> Option<libc::pid_t> {
-    use std::os::fd::AsRawFd;
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of::<libc::ucred>() as libc::socklen_t;
     // SAFETY: the descriptor is open, and the option writes at most `len` bytes to `peer`.
@@ -96,7 +89,7 @@ pub fn own_users_process(socket: &OwnedFd) -> Option<libc::pid_t> {
             &raw mut len,
         )
     };
-    (status == 0 && peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
+    (status == 0 && peer.uid == user()).then_some(peer.pid)
 }
 
 /// Sends a packet. A peer that is gone shows when it is next read, so failure is not reported.
@@ -140,7 +133,7 @@ pub fn receive(socket: &OwnedFd) -> Arrival {
     }
 }
 
-/// Waits a little for one of `sockets` to have news, at most for `limit`.
+/// Waits a little for one of `sockets` to become readable, at most for `limit`.
 pub fn wait_for_any<'a>(sockets: impl IntoIterator<Item = &'a Socket>, limit: Duration) {
     let mut polled: Vec<_> =
         sockets.into_iter().map(|socket| PollFd::from_borrowed_fd(socket.as_fd(), PollFlags::IN)).collect();
