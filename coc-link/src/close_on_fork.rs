@@ -81,7 +81,8 @@ extern "C" fn in_parent() {
     drop(HELD_ACROSS_FORK.take().map(ManuallyDrop::into_inner));
 }
 
-/// Closes the listed descriptors. A placeholder keeps each number taken, since the child may still drop the value that owns it.
+/// Closes the listed descriptors. A placeholder keeps each number taken, since the child may still drop the
+/// value that owns it.
 extern "C" fn in_child() {
     let Some(mut list) = HELD_ACROSS_FORK.take().map(ManuallyDrop::into_inner) else { return };
     for descriptor in list.drain(..) {

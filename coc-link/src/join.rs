@@ -47,19 +47,26 @@ impl JoinParams {
     /// Collective: finds the other ranks.
     pub fn join(&self, rendezvous: Rendezvous) -> Result<Joined> {
         let link = match rendezvous {
-            Rendezvous::Threads(link) => link.with_timeout(self.timeout),
-            Rendezvous::Socket => ShmLink::connect(self, &|| Ok(()))?,
+            Rendezvous::Threads(mut link) => {
+                link.timeout = self.timeout;
+                link
+            }
             #[cfg(target_os = "linux")]
             Rendezvous::SocketInJob(process, job_size) if job_size > self.size && self.size > 1 => {
                 let (group, _claim) = crate::rendezvous::socket::find_group(self, process, job_size)?;
                 ShmLink::connect(&group, &|| Ok(()))?
             }
-            Rendezvous::SocketInJob(..) => ShmLink::connect(self, &|| Ok(()))?,
+            Rendezvous::Socket | Rendezvous::SocketInJob(..) => ShmLink::connect(self, &|| Ok(()))?,
             Rendezvous::File(folder) => return self.join_in_folder(folder),
             Rendezvous::Callback(all_gather, folder) => {
                 return self.join_by_callback(all_gather.into_inner(), folder);
             }
+            #[cfg(feature = "mpi")]
             Rendezvous::Mpi { forced } => return self.join_by_mpi(forced),
+            #[cfg(not(feature = "mpi"))]
+            Rendezvous::Mpi { .. } => {
+                return Err(coc_core::Error::unavailable("MPI is not built in; build with `--features mpi`"));
+            }
         };
         Ok(Joined { link: Arc::new(link), local_rank: self.rank, local_size: self.size })
     }
@@ -103,11 +110,6 @@ impl JoinParams {
         } else {
             choose_link(link, &peers)
         }
-    }
-
-    #[cfg(not(feature = "mpi"))]
-    fn join_by_mpi(&self, _: bool) -> Result<Joined> {
-        Err(coc_core::Error::unavailable("MPI is not built in; build with `--features mpi`"))
     }
 }
 

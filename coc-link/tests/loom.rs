@@ -82,17 +82,12 @@ struct Segment {
 struct Rank<'a> {
     segment: &'a Segment,
     rank: usize,
-    round: u32,
     /// A sleeper has no time limit here, so a lost wake-up shows.
     sleeps: bool,
 }
 
 impl Rounds for Rank<'_> {
     type Error = Infallible;
-
-    fn last_round(&mut self) -> &mut u32 {
-        &mut self.round
-    }
 
     fn own_flag(&self) -> &Flag {
         &self.segment.flags[self.rank]
@@ -125,7 +120,7 @@ impl Rounds for Rank<'_> {
 
 impl Rank<'_> {
     /// As a fused op does.
-    fn pass_tiles(&mut self, tiles: usize) {
+    fn pass_tiles(&self, tiles: usize) {
         let Self { segment, rank, .. } = *self;
         let Ok(()) = self.run_ahead(tiles, |step, _, round| {
             let fewer = FLAW.get() == Flaw::OneStageFewer;
@@ -145,8 +140,8 @@ impl Rank<'_> {
     }
 
     /// As the comparison of calls does. One word shows what all would.
-    fn compare_calls(&mut self) {
-        let own = self.round + 1;
+    fn compare_calls(&self) {
+        let own = self.next_round();
         let Ok(round) = self.exchange([own; _]);
         assert!(
             self.segment.flags.iter().all(|flag| flag.read_payload(round) == [own; _]),
@@ -155,7 +150,7 @@ impl Rank<'_> {
     }
 
     /// As two ranks' calls on a device do.
-    fn post_calls(&mut self, calls: u32) {
+    fn post_calls(&self, calls: u32) {
         let [own, peer] = [self.rank, 1 - self.rank].map(|rank| {
             let (counts, entries) = &self.segment.rings[rank];
             SignatureRing { counts, entries }
@@ -177,7 +172,7 @@ impl Rank<'_> {
     }
 }
 
-fn check(flaw: Flaw, size: usize, preemptions: usize, sleeps: bool, program: fn(&mut Rank)) {
+fn check(flaw: Flaw, size: usize, preemptions: usize, sleeps: bool, program: fn(&Rank)) {
     FLAW.set(flaw);
     let mut model = loom::model::Builder::new();
     // LOOM_MAX_PREEMPTIONS searches deeper.
@@ -187,7 +182,7 @@ fn check(flaw: Flaw, size: usize, preemptions: usize, sleeps: bool, program: fn(
         let flags = (0..size).map(|_| Flag::default()).collect();
         let rings = (0..size).map(|_| Default::default()).collect();
         let segment = Rc::new(Segment { flags, slots, rings, compared: 0.into(), futex: Default::default() });
-        let run = move |rank| program(&mut Rank { segment: &segment, rank, round: 0, sleeps });
+        let run = move |rank| program(&Rank { segment: &segment, rank, sleeps });
         let spawn = |rank| {
             let run = run.clone();
             loom::thread::spawn(move || run(rank))

@@ -1,8 +1,7 @@
 //! Host memory that is refused, rather than promised, when there is too little.
 
-use std::alloc::{self, Layout};
 use std::fs;
-use std::ptr::NonNull;
+use std::sync::atomic::AtomicU8;
 
 use coc_core::schedule::Schedule;
 use coc_core::{Allocation, Error, ErrorKind, Result};
@@ -13,15 +12,10 @@ const HUGE_PAGE: usize = 2 << 20;
 
 /// Zeroed bytes whose pages are only taken once they are touched.
 pub(crate) struct HostMemory {
-    start: NonNull<u8>,
-    layout: Layout,
+    /// The memory starts at the first multiple of `alignment`. The atomics allow writes through `ptr`.
+    block: Box<[AtomicU8]>,
     alignment: usize,
 }
-
-// SAFETY: this is plain memory with no thread affinity; its users order their own accesses.
-unsafe impl Send for HostMemory {}
-// SAFETY: `&HostMemory` gives only an address and a length, which never change.
-unsafe impl Sync for HostMemory {}
 
 impl HostMemory {
     /// Memory that will all be used, so it must be free now: overcommit would end in a kill.
@@ -50,28 +44,23 @@ impl HostMemory {
         let refused =
             || Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes of memory could not be allocated"));
         // The start is aligned by hand, since for a large alignment the allocator would touch every page to zero it.
-        let layout = Layout::array::<u8>(bytes.saturating_add(alignment)).map_err(|_| refused())?;
-        // SAFETY: the layout is not empty.
-        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(refused)?;
-        Ok(Self { start, layout, alignment })
+        let block = bytemuck::try_zeroed_slice_box(bytes.saturating_add(alignment));
+        Ok(Self { block: block.map_err(|()| refused())?, alignment })
     }
 
     pub fn len(&self) -> usize {
-        self.layout.size() - self.alignment
+        self.block.len() - self.alignment
     }
 }
 
 // SAFETY: the address is fixed, and the allocation is freed only on drop.
 unsafe impl Allocation for HostMemory {
     fn ptr(&self) -> *mut u8 {
-        self.start.as_ptr().map_addr(|address| address.next_multiple_of(self.alignment))
-    }
-}
-
-impl Drop for HostMemory {
-    fn drop(&mut self) {
-        // SAFETY: it was allocated with this layout.
-        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
+        self.block
+            .as_ptr()
+            .cast::<u8>()
+            .cast_mut()
+            .map_addr(|address| address.next_multiple_of(self.alignment))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use coc_core::Link;
+use coc_core::{Link, all_gather};
 #[cfg(target_os = "linux")]
 use coc_cpu_backend::affinity::{cores_of_process, cpu_quota, given_cores};
 use coc_link::this_machine;
@@ -26,21 +26,24 @@ pub(super) struct Cores {
 impl Cores {
     /// Collective, if the ranks are processes with a `link`.
     pub fn find(link: Option<&dyn Link>, launcher: Option<u32>) -> Result<Self> {
-        let (machine, own) = (this_machine(), given_cores());
-        let told = (machine.clone(), own.clone());
-        let all = link.map_or(Ok(Vec::new()), |link| coc_core::all_gather(link, &told))?;
-        let neighbours = Vec::from_iter(all.iter().filter(|(theirs, _)| *theirs == machine));
-        let sharing = neighbours
-            .iter()
-            .filter(|(_, cores)| cores.iter().any(|core| own.binary_search(core).is_ok()))
-            .count();
+        #[cfg(target_os = "linux")]
+        let (own, quota) = (given_cores(), cpu_quota());
+        #[cfg(target_os = "linux")]
         let launchers = launcher.map_or(0, |launcher| cores_of_process(launcher).len());
+        #[cfg(not(target_os = "linux"))]
+        let (own, quota, launchers, _) = (Vec::<usize>::new(), None, 0, launcher);
+        let machine = this_machine();
+        let mut neighbours =
+            link.map_or(Ok(Vec::new()), |link| all_gather(link, &(machine.clone(), own.clone())))?;
+        neighbours.retain(|(theirs, _)| *theirs == machine);
+        let is_own = |core: &usize| own.binary_search(core).is_ok();
+        let sharing = neighbours.iter().filter(|(_, cores)| cores.iter().any(is_own)).count();
         if own.is_empty() {
             // The system does not tell the cores, so all ranks are taken to share them.
             let own = thread::available_parallelism().map_or(1, usize::from);
             return Ok(Self { own, launchers, quota: None, known: 1, sharing: 1 });
         }
-        Ok(Self { own: own.len(), launchers, quota: cpu_quota(), known: neighbours.len().max(1), sharing })
+        Ok(Self { own: own.len(), launchers, quota, known: neighbours.len().max(1), sharing })
     }
 
     /// The threads of one of the host's `local_size` ranks, at least 1.
@@ -49,24 +52,6 @@ impl Cores {
         let expected = (local_size * self.own).div_ceil(self.launchers.max(self.own));
         let sharing = if self.known < local_size { self.sharing.max(expected) } else { self.sharing };
         (self.own / sharing.max(1)).min(self.quota.map_or(usize::MAX, |quota| quota / local_size)).max(1)
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-use elsewhere::{cores_of_process, cpu_quota, given_cores};
-
-#[cfg(not(target_os = "linux"))]
-mod elsewhere {
-    pub fn given_cores() -> Vec<usize> {
-        Vec::new()
-    }
-
-    pub fn cores_of_process(_: u32) -> Vec<usize> {
-        Vec::new()
-    }
-
-    pub fn cpu_quota() -> Option<usize> {
-        None
     }
 }
 

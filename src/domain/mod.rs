@@ -20,7 +20,7 @@ use cores::Cores;
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// One rank's ticket to a group of ranks. Nothing is contacted until a context
+/// One rank's place in a group of ranks. Nothing is contacted until a context
 /// [joins](crate::ContextBuilder::join) it. A process can hold any number of domains.
 pub struct Domain {
     rank: usize,

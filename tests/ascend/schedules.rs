@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use coc_core::{Backend, Link, PlanConfig, Problem, RankInfo, Request, Role, Settings, Strategy};
-use coc_link::ShmLink;
+use coc_core::{Backend, PlanConfig, Problem, RankInfo, Request, Role, Settings, Strategy};
+use coc_link::{JoinParams, Rendezvous};
 use coc_ops::{Context, ErrorKind, Op, Reduction, Stream};
 
 use crate::case::{COMMUNICATING, Case, Tensors};

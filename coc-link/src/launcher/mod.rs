@@ -107,10 +107,13 @@ impl Environment<'_> {
         self.text(name).is_some()
     }
 
+    /// The first of `names` that is set, and its value.
+    fn first_set<'n>(&self, names: &[&'n str]) -> Option<(&'n str, String)> {
+        names.iter().find_map(|&name| Some((name, self.text(name)?)))
+    }
+
     fn number(&self, names: &[&str]) -> Result<Option<usize>> {
-        let Some((name, value)) = names.iter().find_map(|name| Some((name, self.text(name)?))) else {
-            return Ok(None);
-        };
+        let Some((name, value)) = self.first_set(names) else { return Ok(None) };
         let refuse = |_| Error::invalid(format!("{name} must be a whole number, not {value:?}"));
         value.trim().parse().map(Some).map_err(refuse)
     }
@@ -189,10 +192,7 @@ impl Environment<'_> {
 
     /// Slurm lists the tasks of all nodes, as in `2(x3),1`.
     fn slurm_local_size(&self) -> Result<Option<usize>> {
-        let Some((name, list)) = SLURM.local_size.iter().find_map(|name| Some((name, self.text(name)?)))
-        else {
-            return Ok(None);
-        };
+        let Some((name, list)) = self.first_set(SLURM.local_size) else { return Ok(None) };
         let own = self.number(&["SLURM_NODEID"])?.unwrap_or(0);
         let find = |mut node: usize| {
             for run in list.split(',') {

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use super::buffer::{Endpoint, InFlightBuffer, MAX_MESSAGE_BYTES};
 use super::library::{World, leave_at_exit};
 use crate::identity::digest;
-use crate::params::{CancelCheck, JoinParams};
+use crate::params::JoinParams;
 use crate::remote::link::{Channel, RemoteLink};
 use crate::remote::message::ControlMessage;
 
@@ -69,6 +69,10 @@ impl Inbox {
 }
 
 impl MpiChannel {
+    fn new(world: &'static World, rank: usize, endpoints: Vec<Endpoint>) -> Self {
+        Self { world, rank, endpoints, outbox: Vec::new(), inbox: Inbox(Vec::new()) }
+    }
+
     /// Collective over all of the launcher's ranks.
     pub fn start(&JoinParams { ref name, rank, size, timeout, .. }: &JoinParams) -> Result<Self> {
         let world = World::get(timeout)?;
@@ -80,7 +84,7 @@ impl MpiChannel {
             )));
         }
         let endpoints = (0..size).map(|peer| Endpoint { peer, world_rank: peer, tag: HELLO_TAG }).collect();
-        let mut channel = Self { world, rank, endpoints, outbox: Vec::new(), inbox: Inbox(Vec::new()) };
+        let mut channel = Self::new(world, rank, endpoints);
         let (tag, name) = (channel.new_address()?, digest(name));
         channel.send_to_all(encode(&Hello { tag, name: Some(name.clone()) }))?;
         channel.endpoints[rank].tag = tag;
@@ -122,12 +126,8 @@ impl MpiChannel {
             }
             !is_awaited
         });
-        Ok(self
-            .endpoints
-            .iter()
-            .filter(|endpoint| endpoint.tag == HELLO_TAG)
-            .map(|endpoint| endpoint.peer)
-            .collect())
+        let missing = self.endpoints.iter().filter(|endpoint| endpoint.tag == HELLO_TAG);
+        Ok(missing.map(|endpoint| endpoint.peer).collect())
     }
 
     fn send_to_all(&mut self, bytes: Vec<u8>) -> Result<()> {
@@ -162,10 +162,9 @@ impl Channel for MpiChannel {
     }
 
     fn undelivered(&mut self) -> Result<Vec<usize>> {
-        let pending_peers =
-            self.outbox.iter_mut().map(InFlightBuffer::pending_peers).collect::<Result<Vec<_>>>()?;
+        let peers = self.outbox.iter_mut().map(InFlightBuffer::pending_peers).collect::<Result<Vec<_>>>()?;
         self.outbox.retain(|buffer| !buffer.is_complete());
-        Ok(pending_peers.concat())
+        Ok(peers.concat())
     }
 
     fn register(link: &Arc<RemoteLink<Self>>) {
@@ -175,11 +174,8 @@ impl Channel for MpiChannel {
     fn tensor_path(link: Arc<RemoteLink<Self>>) -> Option<TensorPath> {
         let (world, mut endpoints) = link.with_channel(|channel| (channel.world, channel.endpoints.clone()));
         endpoints.iter_mut().for_each(|endpoint| endpoint.tag += 1);
-        Some(TensorPath::Mpi(Box::new(TensorBuffer {
-            link,
-            endpoints,
-            buffer: InFlightBuffer::new(world, Vec::new()),
-        })))
+        let buffer = InFlightBuffer::new(world, Vec::new());
+        Some(TensorPath::Mpi(Box::new(TensorBuffer { link, endpoints, buffer })))
     }
 
     fn new_address(&self) -> Result<u32> {
@@ -189,17 +185,11 @@ impl Channel for MpiChannel {
         tag.map_err(|_| Error::setup("this process has used up MPI's tags"))
     }
 
-    fn split(
-        &self,
-        members: &[(usize, u32)],
-        params: JoinParams,
-    ) -> impl FnOnce(CancelCheck) -> Result<Self> + use<> {
-        let endpoint =
-            |(peer, &(member, tag)): (_, &(usize, _))| Endpoint { peer, tag, ..self.endpoints[member] };
-        let (world, endpoints) = (self.world, members.iter().enumerate().map(endpoint).collect());
-        move |_| {
-            Ok(Self { world, rank: params.rank, endpoints, outbox: Vec::new(), inbox: Inbox(Vec::new()) })
-        }
+    fn split(parent: &RemoteLink<Self>, members: &[(usize, u32)], params: &JoinParams) -> Result<Self> {
+        let (world, parents) = parent.with_channel(|channel| (channel.world, channel.endpoints.clone()));
+        let endpoints =
+            (0..).zip(members).map(|(peer, &(member, tag))| Endpoint { peer, tag, ..parents[member] });
+        Ok(Self::new(world, params.rank, endpoints.collect()))
     }
 }
 
@@ -226,8 +216,8 @@ impl TransferBuffer for TensorBuffer {
     }
 
     fn receive(&mut self, range: Range<usize>, peer: usize) -> Result<()> {
-        self.buffer
-            .receive(range, Endpoint { tag: self.endpoints[self.link.rank()].tag, ..self.endpoints[peer] })
+        let tag = self.endpoints[self.link.rank()].tag;
+        self.buffer.receive(range, Endpoint { tag, ..self.endpoints[peer] })
     }
 
     fn wait(&mut self) -> Result<()> {

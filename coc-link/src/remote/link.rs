@@ -14,7 +14,7 @@ use super::message::ControlMessage;
 use super::reports::Reports;
 use crate::adaptive_yield::AdaptiveYield;
 use crate::identity::random_token;
-use crate::params::{CancelCheck, JoinParams};
+use crate::params::JoinParams;
 use crate::peer_errors::{self, LastCall};
 use crate::shm::ShmLink;
 
@@ -40,7 +40,7 @@ pub trait Channel: Send + Sized + 'static {
         Ok(Vec::new())
     }
 
-    /// Is given each link that goes into use. A channel whose peers cannot see a process exit leaves them then.
+    /// Is shown each link that goes into use, in case the channel must make it leave when the process exits.
     fn register(_link: &Arc<RemoteLink<Self>>) {}
 
     /// How tensors can reach the peers of `link`, if they can.
@@ -53,13 +53,10 @@ pub trait Channel: Send + Sized + 'static {
         Ok(0)
     }
 
-    /// Prepares a channel among `members`, which are ranks of this one with their new addresses.
-    /// The result is called with no lock held, and may wait for them until the timeout.
-    fn split(
-        &self,
-        members: &[(usize, u32)],
-        params: JoinParams,
-    ) -> impl FnOnce(CancelCheck) -> Result<Self> + use<Self>;
+    /// A channel among `members`, which are ranks of `parent` with their new addresses.
+    fn split(_parent: &RemoteLink<Self>, _members: &[(usize, u32)], _: &JoinParams) -> Result<Self> {
+        Err(Error::unsupported("this channel cannot be split"))
+    }
 }
 
 pub struct RemoteLink<C: Channel> {
@@ -102,32 +99,14 @@ struct SplitOffer {
     token: String,
 }
 
-impl<C> Mailbox<C> {
-    /// The calls that `rank` is known to have entered.
-    fn calls_of(&self, rank: usize) -> u64 {
-        self.peers[rank].left_after.map_or(self.reports.of(rank).calls, |(calls, _)| calls)
-    }
-}
-
 impl<C: Channel> RemoteLink<C> {
     pub fn new(channel: C, &JoinParams { rank, size, timeout, .. }: &JoinParams) -> Self {
+        let reports = Reports::new(rank, size, REPORT_INTERVAL.min(timeout / 4));
         let peers = vec![PeerState::default(); size];
-        Self {
-            rank,
-            size,
-            timeout,
-            hosts: (0..size).map(|rank| rank.to_string()).collect(),
-            call: LastCall::default(),
-            cause: OnceLock::new(),
-            adaptive_yield: AdaptiveYield::default(),
-            mailbox: Mutex::new(Mailbox {
-                channel,
-                peers,
-                rounds_sent: 0,
-                has_left: false,
-                reports: Reports::new(rank, size, REPORT_INTERVAL.min(timeout / 4)),
-            }),
-        }
+        let mailbox = Mutex::new(Mailbox { channel, peers, rounds_sent: 0, reports, has_left: false });
+        let hosts = (0..size).map(|rank| rank.to_string()).collect();
+        let (call, cause, adaptive_yield) = Default::default();
+        Self { rank, size, timeout, hosts, call, cause, adaptive_yield, mailbox }
     }
 
     /// Ends the set-up. Ranks with equal `hosts` use shared memory if a split leaves them among themselves.
@@ -138,7 +117,6 @@ impl<C: Channel> RemoteLink<C> {
         link
     }
 
-    #[cfg(feature = "mpi")]
     pub fn with_channel<T>(&self, read: impl FnOnce(&C) -> T) -> T {
         read(&self.mailbox.lock().channel)
     }
@@ -210,7 +188,10 @@ impl<C: Channel> RemoteLink<C> {
             return Error::new(ErrorKind::Timeout, message);
         }
         let mailbox = self.mailbox.lock();
-        let is_absent = |rank: &usize| mailbox.calls_of(*rank) < call.number();
+        let calls_of = |rank: usize| {
+            mailbox.peers[rank].left_after.map_or(mailbox.reports.of(rank).calls, |(calls, _)| calls)
+        };
+        let is_absent = |&rank: &usize| calls_of(rank) < call.number();
         if late.is_empty() {
             late = self.others().filter(is_absent).collect();
         }
@@ -272,8 +253,7 @@ impl<C: Channel> Link for RemoteLink<C> {
         }
         let params = JoinParams::within(self, members, token)?;
         let addressed = Vec::from_iter(members.iter().map(|&member| (member, offers[member].address)));
-        let connect = self.mailbox.lock().channel.split(&addressed, params.clone());
-        let link = Self::new(peer_errors::within(self, connect)?, &params);
+        let link = Self::new(C::split(self, &addressed, &params)?, &params);
         Ok(link.put_into_use(members.iter().map(|&member| self.hosts[member].clone()).collect()))
     }
 

@@ -6,7 +6,7 @@ use std::sync::mpsc::{self, Receiver, Sender};
 
 use coc_core::{Error, ErrorKind, Result};
 
-use crate::params::{CancelCheck, JoinParams};
+use crate::params::JoinParams;
 use crate::remote::link::Channel;
 use crate::remote::message::ControlMessage;
 use crate::spawn::spawn;
@@ -26,12 +26,13 @@ impl CallbackChannel {
         let (deliver, arrivals) = mpsc::channel();
         let serve = move || {
             for own in requests {
-                // A link that has given up no longer listens.
-                match call(&mut all_gather, &own, rank, size) {
-                    Ok(all) => (all.into_iter().enumerate().filter(|&(sender, _)| sender != rank)).for_each(
-                        |(sender, bytes)| drop(deliver.send(Ok((sender, ControlMessage::Round(bytes))))),
-                    ),
+                // Sending fails only if the link has given up, and no longer listens.
+                let all = match call(&mut all_gather, &own, rank, size) {
+                    Ok(all) => all,
                     Err(error) => return drop(deliver.send(Err(error))),
+                };
+                for (sender, bytes) in all.into_iter().enumerate().filter(|&(sender, _)| sender != rank) {
+                    let _ = deliver.send(Ok((sender, ControlMessage::Round(bytes))));
                 }
             }
         };
@@ -65,9 +66,5 @@ impl Channel for CallbackChannel {
 
     fn receive(&mut self) -> Result<Option<(usize, ControlMessage)>> {
         self.arrivals.try_recv().ok().transpose()
-    }
-
-    fn split(&self, _: &[(usize, u32)], _: JoinParams) -> impl FnOnce(CancelCheck) -> Result<Self> + use<> {
-        |_| Err(Error::unsupported("the caller's all-gather cannot be split"))
     }
 }

@@ -32,18 +32,12 @@ const BYTES_MARKER: u32 = u32::MAX;
 pub struct ShmLink {
     segment: Segment,
     rank: usize,
-    timeout: Duration,
+    pub(crate) timeout: Duration,
     spin: Duration,
     adaptive_yield: AdaptiveYield,
-    /// The last round that this rank published. Its lock is the right to use the stages.
-    round: Mutex<u32>,
+    /// A collective holds it, as the right to use the rounds and their stages.
+    rounds_lock: Mutex<()>,
     closing: Once,
-}
-
-/// The sole use of a link's rounds, for the length of one collective.
-struct RoundGuard<'a> {
-    link: &'a ShmLink,
-    round: MutexGuard<'a, u32>,
 }
 
 impl ShmLink {
@@ -75,20 +69,9 @@ impl ShmLink {
     fn new(backing: Backing, rank: usize, size: usize, timeout: Duration) -> Self {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let spin = if size <= cores { SPIN } else { Duration::ZERO };
-        Self {
-            segment: Segment::new(backing, size),
-            rank,
-            timeout,
-            spin,
-            adaptive_yield: AdaptiveYield::default(),
-            round: Mutex::new(0),
-            closing: Once::new(),
-        }
-    }
-
-    pub(crate) fn with_timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
-        self
+        let (adaptive_yield, rounds_lock) = Default::default();
+        let segment = Segment::new(backing, size);
+        Self { segment, rank, timeout, spin, adaptive_yield, rounds_lock, closing: Once::new() }
     }
 
     fn stage(&self, round: u32) -> Stage {
@@ -96,9 +79,15 @@ impl ShmLink {
     }
 
     /// Fails on a closed domain, whose stages peers may be using out of step.
-    fn lock_rounds(&self) -> Result<RoundGuard<'_>> {
-        let round = self.round.lock();
-        self.known_failure().map_or(Ok(RoundGuard { link: self, round }), Err)
+    fn lock_rounds(&self) -> Result<MutexGuard<'_, ()>> {
+        let guard = self.rounds_lock.lock();
+        self.known_failure().map_or(Ok(guard), Err)
+    }
+
+    /// Publishes the next round with `payload` and waits for it. Returns every rank's payload.
+    fn exchange_payloads(&self, payload: &[u32]) -> Result<impl Iterator<Item = InlinePayload> + use<'_>> {
+        let round = self.exchange(std::array::from_fn(|index| payload.get(index).copied().unwrap_or(0)))?;
+        Ok(self.segment.states().iter().map(move |state| state.flag.read_payload(round)))
     }
 
     fn state(&self) -> &RankState {
@@ -113,12 +102,12 @@ impl ShmLink {
         self.peers().map(|(rank, _)| (rank, self.segment.ring(rank)))
     }
 
-    /// Looks for a peer that died, or that left although `is_owing` holds for it.
-    fn find_failure(&self, is_owing: impl Fn(&RankState) -> bool) -> Option<Error> {
+    /// Looks for a peer that died, or one that has left and for which `is_awaited` is true.
+    fn find_failure(&self, is_awaited: impl Fn(&RankState) -> bool) -> Option<Error> {
         let has_left = |state: &RankState| state.left.load(Ordering::Acquire) != 0;
         // The lock is tested first, since a rank that leaves says so before it unlocks.
         let dead = || self.peers().find(|&(rank, state)| self.segment.is_gone(rank) && !has_left(state));
-        let left = || self.peers().find(|&(_, state)| has_left(state) && is_owing(state));
+        let left = || self.peers().find(|&(_, state)| has_left(state) && is_awaited(state));
         // A death comes first: it may be why another rank left.
         (self.known_failure())
             .or_else(|| dead().map(|(rank, _)| peer_errors::died(rank)))
@@ -135,16 +124,10 @@ impl ShmLink {
     }
 
     #[cold]
-    fn wait_for(
-        &self,
-        peer: &RankState,
-        round: u32,
-        started: Instant,
-        deadline: &mut Deadline,
-    ) -> Result<()> {
+    fn wait_for(&self, peer: &Flag, round: u32, started: Instant, deadline: &mut Deadline) -> Result<()> {
         let is_late = |state: &RankState| !state.flag.has_reached(round);
         let mut slept = false;
-        while is_late(peer) {
+        while !peer.has_reached(round) {
             let waited = started.elapsed();
             if waited < self.spin {
                 hint::spin_loop();
@@ -155,10 +138,10 @@ impl ShmLink {
                 let failure = failure.or_else(|| is_overdue.then(|| self.timeout_error(is_late)));
                 let failure = failure.or_else(|| interrupt::check().err());
                 // What failed may have come after this round, which then still counts.
-                if let Some(cause) = failure.filter(|_| is_late(peer)) {
+                if let Some(cause) = failure.filter(|_| !peer.has_reached(round)) {
                     return Err(self.fail(cause));
                 }
-                peer.flag.sleep(round, |seen| self.segment.sleep(&peer.flag.round, seen, POLL));
+                peer.sleep(round, |seen| self.segment.sleep(&peer.round, seen, POLL));
                 slept = true;
             }
         }
@@ -180,38 +163,21 @@ impl ShmLink {
     }
 }
 
-impl RoundGuard<'_> {
-    /// The stage of the next round, of which this rank may write its part.
-    fn next_stage(&mut self) -> Stage {
-        self.link.stage(self.next_round())
-    }
-
-    /// Publishes the next round with `payload` and waits for it. Returns every rank's payload.
-    fn exchange_payloads(&mut self, payload: InlinePayload) -> Result<impl Iterator<Item = InlinePayload>> {
-        let round = self.exchange(payload)?;
-        Ok(self.link.segment.states().iter().map(move |state| state.flag.read_payload(round)))
-    }
-}
-
-impl Rounds for RoundGuard<'_> {
+impl Rounds for ShmLink {
     type Error = Error;
 
-    fn last_round(&mut self) -> &mut u32 {
-        &mut self.round
-    }
-
     fn own_flag(&self) -> &Flag {
-        &self.link.state().flag
+        &self.state().flag
     }
 
     fn wake(&self) {
-        self.link.segment.wake(&self.own_flag().round);
+        self.segment.wake(&self.own_flag().round);
     }
 
     fn wait(&self, round: u32) -> Result<()> {
-        let (mut started, mut deadline) = (None, Deadline::new(self.link.timeout));
-        for (_, peer) in self.link.peers().filter(|(_, peer)| !peer.flag.has_reached(round)) {
-            self.link.wait_for(peer, round, *started.get_or_insert_with(Instant::now), &mut deadline)?;
+        let (mut started, mut deadline) = (None, Deadline::new(self.timeout));
+        for (_, peer) in self.peers().filter(|(_, peer)| !peer.flag.has_reached(round)) {
+            self.wait_for(&peer.flag, round, *started.get_or_insert_with(Instant::now), &mut deadline)?;
         }
         Ok(())
     }
@@ -235,22 +201,18 @@ impl Link for ShmLink {
     }
 
     fn all_gather(&self, mut bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let mut guard = self.lock_rounds()?;
+        let _guard = self.lock_rounds()?;
         let mut all = vec![Vec::new(); self.size()];
         let mut more = true;
         while more {
-            let stage = guard.next_stage();
+            let stage = self.stage(self.next_round());
             let (now, later) = bytes.split_at(bytes.len().min(stage.slot_bytes));
             // SAFETY: the slot is this rank's to write until the round is published, and `now` fits it.
             unsafe { stage.slot(self.rank).copy_from_nonoverlapping(now.as_ptr(), now.len()) };
             bytes = later;
             more = false;
-            let payloads = guard.exchange_payloads(padded([
-                BYTES_MARKER,
-                now.len() as u32,
-                u32::from(!later.is_empty()),
-            ]))?;
-            for (rank, [kind, len, has_more, ..]) in payloads.enumerate() {
+            let own = [BYTES_MARKER, now.len() as u32, u32::from(!later.is_empty())];
+            for (rank, [kind, len, has_more, ..]) in self.exchange_payloads(&own)?.enumerate() {
                 if kind != BYTES_MARKER || len as usize > stage.slot_bytes {
                     let message =
                         format!("rank {rank} made a call while rank {} was setting one up", self.rank);
@@ -266,10 +228,9 @@ impl Link for ShmLink {
     }
 
     fn share_signature(&self, own: Signature, all: &mut [Signature]) -> Result<()> {
-        let mut guard = self.lock_rounds()?;
-        all.iter_mut()
-            .zip(guard.exchange_payloads(own.to_words())?)
-            .for_each(|(slot, payload)| *slot = Signature::from_words(payload));
+        let _guard = self.lock_rounds()?;
+        let signatures = self.exchange_payloads(&own.to_words())?.map(Signature::from_words);
+        all.iter_mut().zip(signatures).for_each(|(slot, signature)| *slot = signature);
         Ok(())
     }
 
@@ -330,10 +291,9 @@ impl Link for ShmLink {
 
     fn close(&self, cause: &Error) {
         self.closing.call_once(|| self.segment.close(self.rank, cause));
-        for state in
-            self.segment.states().iter().filter(|state| state.flag.sleepers.load(Ordering::Relaxed) != 0)
-        {
-            self.segment.wake(&state.flag.round);
+        let flags = self.segment.states().iter().map(|state| &state.flag);
+        for flag in flags.filter(|flag| flag.sleepers.load(Ordering::Relaxed) != 0) {
+            self.segment.wake(&flag.round);
         }
     }
 }
@@ -348,28 +308,22 @@ impl SharedStages for ShmLink {
         rounds: usize,
         work: &mut dyn FnMut(StageStep, usize, Stage) -> Result<()>,
     ) -> Result<()> {
-        self.lock_rounds()?.run_ahead(rounds, |step, index, round| work(step, index, self.stage(round)))
+        let _guard = self.lock_rounds()?;
+        self.run_ahead(rounds, |step, index, round| work(step, index, self.stage(round)))
     }
 
     fn run_at_least(&self, rounds: usize, work: &mut dyn FnMut(StageStep, usize, Stage)) -> Result<()> {
-        let mut guard = self.lock_rounds()?;
+        let _guard = self.lock_rounds()?;
         let (mut index, mut more) = (0, true);
         while more {
-            let stage = guard.next_stage();
+            let stage = self.stage(self.next_round());
             work(StageStep::Fill, index, stage);
-            more = guard
-                .exchange_payloads(padded([u32::from(index + 1 < rounds)]))?
-                .any(|theirs| theirs[0] != 0);
+            more = self.exchange_payloads(&[u32::from(index + 1 < rounds)])?.any(|theirs| theirs[0] != 0);
             work(StageStep::Drain, index, stage);
             index += 1;
         }
         Ok(())
     }
-}
-
-/// `words`, and zeros after them.
-fn padded<const N: usize>(words: [u32; N]) -> InlinePayload {
-    std::array::from_fn(|index| words.get(index).copied().unwrap_or(0))
 }
 
 impl Drop for ShmLink {

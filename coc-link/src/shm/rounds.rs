@@ -70,11 +70,9 @@ impl Flag {
 }
 
 /// One rank's way through the rounds. The implementor waits and wakes; the provided methods order the accesses.
+/// Only one of a rank's threads may use it at a time.
 pub trait Rounds {
     type Error;
-
-    /// The last round that this rank published.
-    fn last_round(&mut self) -> &mut u32;
 
     fn own_flag(&self) -> &Flag;
 
@@ -85,13 +83,11 @@ pub trait Rounds {
     fn wait(&self, round: u32) -> Result<(), Self::Error>;
 
     /// The round whose stage this rank may now write.
-    fn next_round(&mut self) -> u32 {
-        self.last_round().wrapping_add(1)
+    fn next_round(&self) -> u32 {
+        self.own_flag().round.load(Ordering::Relaxed).wrapping_add(1)
     }
 
-    fn publish_next(&mut self) {
-        let round = self.next_round();
-        *self.last_round() = round;
+    fn publish(&self, round: u32) {
         if self.own_flag().publish(round) {
             self.wake();
         }
@@ -99,17 +95,17 @@ pub trait Rounds {
 
     /// Publishes the next round with `payload`, and waits for it. Its payloads and its stage may then be
     /// read, until this rank publishes again.
-    fn exchange(&mut self, payload: InlinePayload) -> Result<u32, Self::Error> {
+    fn exchange(&self, payload: InlinePayload) -> Result<u32, Self::Error> {
         let round = self.next_round();
         self.own_flag().write_payload(round, payload);
-        self.publish_next();
+        self.publish(round);
         self.wait(round).map(|()| round)
     }
 
     /// Takes each of `tiles` through a round: `work` gets the step, the tile and the round. A tile is
     /// filled before the last one is drained, so that a rank that is a little behind holds nobody up.
     fn run_ahead(
-        &mut self,
+        &self,
         tiles: usize,
         mut work: impl FnMut(StageStep, usize, u32) -> Result<(), Self::Error>,
     ) -> Result<(), Self::Error> {
@@ -118,7 +114,7 @@ pub trait Rounds {
         for tile in 0..=tiles {
             if tile < tiles {
                 work(StageStep::Fill, tile, round_of(tile))?;
-                self.publish_next();
+                self.publish(round_of(tile));
             }
             if let Some(filled) = tile.checked_sub(1) {
                 self.wait(round_of(filled))?;

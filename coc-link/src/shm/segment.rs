@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar};
 use std::time::Duration;
 
 use coc_core::{Error, ErrorKind, Result, decode, encode};
+use memmap2::{MmapMut, MmapRaw};
 use parking_lot::Mutex;
 
 use super::rounds::{Flag, STAGES, stage_of};
@@ -35,17 +36,16 @@ pub struct RankState {
     /// It grows when its device ends work that peers wait for.
     pub progress: AtomicU64,
     posts: RingCounts,
-    /// The encoded error with which it closed the domain.
     cause_len: AtomicU32,
+    /// The encoded error with which it closed the domain. Its kind and rank take less than 32 bytes.
     cause: [AtomicU8; MESSAGE_BYTES + 32],
 }
 
 /// What ranks that are threads have instead of a mapping and futexes.
 pub struct ThreadSegment {
-    /// The segment starts at its first page boundary. Pages are only taken once they are touched.
-    memory: Box<[AtomicU8]>,
-    /// These are the standard library's because parking_lot may allocate when a thread first sleeps, which can
-    /// be in a warm call. Nothing panics under the lock.
+    memory: MmapRaw,
+    /// The lock and its condition are the standard library's, because parking_lot may allocate when a thread
+    /// first sleeps, which can be in a warm call. Nothing panics under the lock.
     lock: std::sync::Mutex<()>,
     published: Condvar,
     /// The segments of a split that is under way, by their first member.
@@ -68,7 +68,7 @@ pub fn slot_bytes(size: usize) -> usize {
     (4 << 20).min((64 << 20) / size.next_power_of_two())
 }
 
-/// How many calls a rank can be ahead of another: 8192 up to 16 ranks, which no device's queue holds.
+/// How many calls a rank can be ahead of another: 8192 up to 16 ranks, more than any device's queue holds.
 fn ring_entries(size: usize) -> usize {
     slot_bytes(size) / 512
 }
@@ -89,7 +89,7 @@ pub fn segment_bytes(size: usize) -> usize {
 impl ThreadSegment {
     pub fn new(size: usize) -> Result<Arc<Self>> {
         let bytes = segment_bytes(size);
-        let memory = bytemuck::try_zeroed_slice_box(bytes + PAGE).map_err(|()| {
+        let memory = MmapMut::map_anon(bytes).map(MmapRaw::from).map_err(|_| {
             Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes of memory could not be allocated"))
         })?;
         let (lock, published, children) = Default::default();
@@ -105,14 +105,9 @@ impl Segment {
 
     fn base(&self) -> *mut u8 {
         match &self.backing {
-            Backing::Threads(threads) => threads
-                .memory
-                .as_ptr()
-                .cast_mut()
-                .cast::<u8>()
-                .map_addr(|address| address.next_multiple_of(PAGE)),
+            Backing::Threads(threads) => threads.memory.as_mut_ptr(),
             #[cfg(target_os = "linux")]
-            Backing::Processes(mapping) => mapping.ptr(),
+            Backing::Processes(mapping) => mapping.memory.as_mut_ptr(),
         }
     }
 

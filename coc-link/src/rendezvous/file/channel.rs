@@ -9,12 +9,13 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use coc_core::wait::{Backoff, poll_for};
-use coc_core::{Error, ErrorKind, Result, interrupt};
+use coc_core::{Result, interrupt};
 
 use super::handshake::{self, LINGER, file_error};
-use super::poller::FilePoller;
+use super::poller;
 use crate::params::{CancelCheck, JoinParams};
-use crate::remote::link::Channel;
+use crate::peer_errors;
+use crate::remote::link::{Channel, RemoteLink};
 use crate::remote::message::ControlMessage;
 use crate::spawn::spawn;
 
@@ -43,11 +44,7 @@ impl FileChannel {
                 Err(error) => return drop(report.send(Err(error))),
             };
             let _ = report.send(Ok(()));
-            let mut poller = FilePoller::new(accepted, own.rank, deliver.clone());
-            if let Err(error) = poller.serve(&outgoing) {
-                let _ = deliver.send(Err(Error::new(ErrorKind::Io, file_error(&path, error).to_string())));
-            }
-            poller.leave();
+            poller::serve(&path, accepted, own.rank, &outgoing, &deliver);
         })?;
         let channel = Self { folder, outbox, arrivals, thread };
         POLL.until(|waited| {
@@ -75,13 +72,9 @@ impl Channel for FileChannel {
         self.arrivals.try_recv().ok().transpose()
     }
 
-    fn split(
-        &self,
-        _: &[(usize, u32)],
-        params: JoinParams,
-    ) -> impl FnOnce(CancelCheck) -> Result<Self> + use<> {
-        let folder = self.folder.clone();
-        move |cancel| Self::start(folder, &params, cancel)
+    fn split(parent: &RemoteLink<Self>, _: &[(usize, u32)], params: &JoinParams) -> Result<Self> {
+        let folder = parent.with_channel(|channel| channel.folder.clone());
+        peer_errors::within(parent, |cancel| Self::start(folder, params, cancel))
     }
 }
 

@@ -9,12 +9,14 @@
 
 use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
+use std::path::Path;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
-use coc_core::{Result, encode};
+use coc_core::{Error, Result, encode};
 
-use super::handshake::{ABANDONED_AFTER, Accepted, DECISION};
+use super::handshake::{ABANDONED_AFTER, Accepted, DECISION, file_error};
+use super::session::Session;
 use crate::peer_errors;
 use crate::remote::message::ControlMessage;
 
@@ -22,8 +24,9 @@ use crate::remote::message::ControlMessage;
 const IDLE_POLL: Duration = Duration::from_millis(100);
 const FASTEST_POLL: Duration = Duration::from_micros(200);
 
-pub struct FilePoller {
-    accepted: Accepted,
+struct FilePoller<'a> {
+    session: Session,
+    claims: Vec<String>,
     rank: usize,
     /// By rank: the rounds read, or for this rank written.
     rounds: Vec<u64>,
@@ -36,34 +39,36 @@ pub struct FilePoller {
     /// The neighbour, once its lock was seen. Only then does a missing lock mean a death.
     watched: Option<usize>,
     last_write: Instant,
-    deliver: Sender<Result<(usize, ControlMessage)>>,
+    deliver: &'a Sender<Result<(usize, ControlMessage)>>,
 }
 
-impl FilePoller {
-    pub fn new(accepted: Accepted, rank: usize, deliver: Sender<Result<(usize, ControlMessage)>>) -> Self {
-        let (zeros, ends, last_write) = (vec![0; accepted.claims.len()], BTreeSet::new(), Instant::now());
-        Self {
-            accepted,
-            rank,
-            rounds: zeros.clone(),
-            ends,
-            reports: zeros,
-            asked: None,
-            watched: None,
-            last_write,
-            deliver,
-        }
-    }
-
-    /// Runs until the channel is dropped.
-    pub fn serve(&mut self, messages: &Receiver<ControlMessage>) -> io::Result<()> {
+/// Runs until the channel is dropped or a file cannot be used. The last rank to go removes the session.
+pub fn serve(
+    folder: &Path,
+    Accepted { session, claims, lock }: Accepted,
+    rank: usize,
+    outgoing: &Receiver<ControlMessage>,
+    deliver: &Sender<Result<(usize, ControlMessage)>>,
+) {
+    let (rounds, reports, last_write) = (vec![0; claims.len()], vec![0; claims.len()], Instant::now());
+    let (ends, asked, watched) = Default::default();
+    let mut poller =
+        FilePoller { session, claims, rank, rounds, ends, reports, asked, watched, last_write, deliver };
+    if let Err(error) = poller.carry(outgoing) {
         // The ranks remove no file that is still needed, so a missing one was removed from outside.
-        let explain = |error| {
-            if is_removal(&error) { io::Error::other("the domain's files were removed") } else { error }
-        };
-        self.carry(messages).map_err(explain)
+        let reason =
+            if is_removal(&error) { "the domain's files were removed".into() } else { error.to_string() };
+        let _ =
+            deliver.send(Err(Error::new(coc_core::ErrorKind::Io, file_error(folder, reason).to_string())));
     }
+    drop(lock);
+    let Ok(names) = poller.session.list() else { return };
+    if !names.contains(DECISION) || (0..poller.claims.len()).all(|rank| is_gone(&names, rank)) {
+        poller.session.remove_all();
+    }
+}
 
+impl FilePoller<'_> {
     fn carry(&mut self, messages: &Receiver<ControlMessage>) -> io::Result<()> {
         let mut last_watch: Option<Instant> = None;
         loop {
@@ -87,19 +92,9 @@ impl FilePoller {
         }
     }
 
-    /// The last rank to go removes the session.
-    pub fn leave(self) {
-        let Accepted { session, claims, lock } = self.accepted;
-        drop(lock);
-        let Ok(names) = session.list() else { return };
-        if !names.contains(DECISION) || (0..claims.len()).all(|rank| is_gone(&names, rank)) {
-            session.remove_all();
-        }
-    }
-
     fn write(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
         self.last_write = Instant::now();
-        self.accepted.session.write(name, bytes)
+        self.session.write(name, bytes)
     }
 
     fn send(&mut self, message: &ControlMessage) -> io::Result<()> {
@@ -109,7 +104,7 @@ impl FilePoller {
                 let round = self.rounds[rank];
                 self.rounds[rank] += 1;
                 // Every peer has sent the last round, and so has read the one before.
-                self.accepted.session.remove(&format!("round.{rank}.{}", round.wrapping_sub(2)));
+                self.session.remove(&format!("round.{rank}.{}", round.wrapping_sub(2)));
                 self.write(&format!("round.{rank}.{round}"), &bytes)
             }
             ControlMessage::Report(report) => {
@@ -119,7 +114,7 @@ impl FilePoller {
                 self.reports[rank] += 1;
                 let number = self.reports[rank];
                 self.write(&format!("report.{rank}.{number}"), &bytes)?;
-                self.accepted.session.remove(&format!("report.{rank}.{}", number - 1));
+                self.session.remove(&format!("report.{rank}.{}", number - 1));
                 Ok(())
             }
             ControlMessage::Closed(_) => self.write(&format!("closed.{rank}"), &bytes),
@@ -128,10 +123,10 @@ impl FilePoller {
     }
 
     fn watch_neighbour(&mut self) -> io::Result<()> {
-        let (Accepted { session, claims, .. }, size) = (&self.accepted, self.rounds.len());
+        let (session, size) = (&self.session, self.claims.len());
         let mut ring = (1..size).map(|step| (self.rank + step) % size);
         let Some(peer) = ring.find(|&peer| !is_gone(&self.ends, peer)) else { return Ok(()) };
-        match session.is_locked(&claims[peer]) {
+        match session.is_locked(&self.claims[peer]) {
             Some(true) => self.watched = Some(peer),
             // A rank that leaves says so before it unlocks, so the files are listed after the lock is tested.
             Some(false) if self.watched == Some(peer) && !is_gone(&session.list()?, peer) => {
@@ -143,7 +138,7 @@ impl FilePoller {
     }
 
     fn collect(&mut self) -> io::Result<()> {
-        let session = &self.accepted.session;
+        let session = &self.session;
         let mut names = session.list()?;
         let is_end = |name: &&String| ["closed.", "died.", "left."].iter().any(|kind| name.starts_with(kind));
         let mut ends: BTreeSet<_> = names.difference(&self.ends).filter(is_end).cloned().collect();

@@ -1,6 +1,6 @@
 //! One rank's attempt to find the others: its clock, and what may end the wait early.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::time::Duration;
 
 use coc_core::{Result, Stopwatch, interrupt};
@@ -14,7 +14,7 @@ const ADVICE_AFTER: Duration = Duration::from_secs(10);
 
 pub struct Attempt<'a> {
     pub params: &'a JoinParams,
-    clock: Cell<Stopwatch>,
+    clock: RefCell<Stopwatch>,
     /// Present if the ranks have no job id.
     implicit_job: Option<ImplicitJob>,
     was_advised: Cell<bool>,
@@ -29,10 +29,7 @@ impl<'a> Attempt<'a> {
 
     /// How long this rank has waited.
     pub fn now(&self) -> Duration {
-        let mut clock = self.clock.get();
-        let now = clock.elapsed();
-        self.clock.set(clock);
-        now
+        self.clock.borrow_mut().elapsed()
     }
 
     /// The job's id, or else [`ImplicitJob::candidate_ids`].

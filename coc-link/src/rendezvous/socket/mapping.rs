@@ -1,27 +1,20 @@
 //! The shared segment as an anonymous file, and the locks on it that show who is alive.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::ptr::{self, NonNull};
 use std::{fs, io};
 
+use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{self, MapFlags, ProtFlags};
 
 use crate::close_on_fork::CloseOnFork;
 
 /// A rank's mapping of the segment. While it exists, the rank holds a lock on the byte with its
 /// number. The kernel drops the lock however the process ends, and any peer can ask about it.
 pub struct Mapping {
-    start: NonNull<u8>,
-    bytes: usize,
+    pub memory: MmapRaw,
     file: OwnedFd,
     _own_description: Option<CloseOnFork<fs::File>>,
 }
-
-// SAFETY: this is plain memory with no thread affinity; the rounds order all accesses.
-unsafe impl Send for Mapping {}
-// SAFETY: `&Mapping` gives only an address and a descriptor, and the rounds order all accesses.
-unsafe impl Sync for Mapping {}
 
 /// A file with no name, which goes with its last user and takes no room in /dev/shm.
 pub fn create_file(bytes: usize) -> io::Result<OwnedFd> {
@@ -58,16 +51,7 @@ impl Mapping {
             Some(own) => lock_command(own.as_fd(), libc::F_OFD_SETLK, rank)?,
             None => lock_command(file.as_fd(), libc::F_SETLK, rank)?,
         };
-        // SAFETY: a new mapping at an address of the kernel's choice, of a file that cannot shrink.
-        let start = unsafe {
-            mm::mmap(ptr::null_mut(), bytes, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, &file, 0)?
-        };
-        let start = NonNull::new(start.cast()).ok_or_else(|| io::Error::other("mapped at address 0"))?;
-        Ok(Self { start, bytes, file, _own_description: own_description })
-    }
-
-    pub fn ptr(&self) -> *mut u8 {
-        self.start.as_ptr()
+        Ok(Self { memory: MmapRaw::map_raw(&file)?, file, _own_description: own_description })
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -78,13 +62,6 @@ impl Mapping {
     /// ends the wait.
     pub fn is_held_by(&self, rank: usize) -> bool {
         lock_command(self.file(), libc::F_GETLK, rank).map_or(true, |kind| kind != libc::F_UNLCK)
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this is our own mapping, and nothing that points into it outlives `self`.
-        let _ = unsafe { mm::munmap(self.start.as_ptr().cast(), self.bytes) };
     }
 }
 

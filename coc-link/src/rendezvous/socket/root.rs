@@ -10,6 +10,7 @@ use rustix::net::{self, SocketFlags};
 use super::attempt::Attempt;
 use super::mapping::{self, Mapping};
 use super::wire::{self, Arrival, Packet, Socket, system_error};
+use crate::params::JoinParams;
 use crate::peer_errors;
 
 /// Connections that have said nothing yet. Past this the oldest is dropped; a real rank connects again.
@@ -37,15 +38,9 @@ struct RootListener<'a> {
 /// Waits for all ranks on `listener`, and shares a new segment of `bytes` with them.
 pub fn serve(attempt: &Attempt, listener: Socket, bytes: usize) -> Result<Mapping> {
     net::listen(&listener, libc::SOMAXCONN).map_err(system_error)?;
-    let (accepted, timeout) = ((0..attempt.params.size).map(|_| None).collect(), attempt.params.timeout);
-    let mut root = RootListener {
-        attempt,
-        unidentified: VecDeque::new(),
-        accepted,
-        fault: None,
-        deadline: timeout,
-        timeout,
-    };
+    let &JoinParams { size, timeout, .. } = attempt.params;
+    let (unidentified, accepted) = (VecDeque::new(), (0..size).map(|_| None).collect());
+    let mut root = RootListener { attempt, unidentified, accepted, fault: None, deadline: timeout, timeout };
     // This closes the listener, so its name is free again before any rank can go on to reuse it.
     root.await_peers(listener);
     let shared = root.fault.take().map_or_else(|| root.share_segment(bytes), Err);
@@ -99,10 +94,9 @@ impl RootListener<'_> {
     }
 
     fn accept(&mut self, listener: &Socket) {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         for _ in 0..MAX_UNIDENTIFIED / 2 {
-            let socket = match Socket::open(|| {
-                net::accept_with(listener, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK)
-            }) {
+            let socket = match Socket::open(|| net::accept_with(listener, flags)) {
                 Ok(socket) => socket,
                 Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => return,
                 Err(error) => {

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use coc_core::{Error, Result, interrupt};
 use rustix::event::{PollFd, PollFlags};
-use rustix::io::Errno;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::net::{
     self, AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketFlags, SocketType,
@@ -79,16 +79,9 @@ pub fn new_socket() -> Result<Socket> {
 pub fn own_users_process(socket: &OwnedFd) -> Option<libc::pid_t> {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+    let (socket, to) = (socket.as_raw_fd(), (&raw mut peer).cast());
     // SAFETY: the descriptor is open, and the option writes at most `len` bytes to `peer`.
-    let status = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut peer).cast(),
-            &raw mut len,
-        )
-    };
+    let status = unsafe { libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERCRED, to, &raw mut len) };
     (status == 0 && peer.uid == user()).then_some(peer.pid)
 }
 
@@ -112,25 +105,22 @@ pub enum Arrival {
 
 /// The next packet, if one has come.
 pub fn receive(socket: &OwnedFd) -> Arrival {
-    loop {
-        let mut bytes = [0; MAX_PACKET_BYTES];
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        match net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, RecvFlags::CMSG_CLOEXEC)
+    let mut bytes = [0; MAX_PACKET_BYTES];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    let flags = RecvFlags::CMSG_CLOEXEC;
+    let len =
+        match retry_on_intr(|| net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags))
         {
-            Ok(received) => {
-                let file = control.drain().find_map(|message| match message {
-                    RecvAncillaryMessage::ScmRights(mut files) => files.next(),
-                    _ => None,
-                });
-                let packet = bytes.get(..received.bytes).and_then(Packet::decode);
-                return packet.map_or(Arrival::Gone, |packet| Arrival::Packet(packet, file));
-            }
+            Ok(received) => received.bytes,
             Err(Errno::AGAIN) => return Arrival::Nothing,
-            Err(Errno::INTR) => {}
             Err(_) => return Arrival::Gone,
-        }
-    }
+        };
+    let file = control.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    bytes.get(..len).and_then(Packet::decode).map_or(Arrival::Gone, |packet| Arrival::Packet(packet, file))
 }
 
 /// Waits a little for one of `sockets` to become readable, at most for `limit`.
