@@ -1,8 +1,8 @@
 //! Starts the ranks as processes, in the way of torchrun, and ends them all if one fails.
 
 use std::os::unix::process::CommandExt;
-use std::process::{self, Child, Command};
-use std::time::{Duration, SystemTime};
+use std::process::{Child, Command};
+use std::time::Duration;
 use std::{env, io, thread};
 
 use anyhow::{Context, Result, anyhow};
@@ -25,7 +25,7 @@ impl Drop for Ranks {
 
 /// Runs this same command line once for each rank, and waits for them.
 pub fn run_ranks(size: usize) -> Result<()> {
-    let job = format!("llama-tp-{}-{}", process::id(), SystemTime::UNIX_EPOCH.elapsed()?.as_nanos());
+    let job = format!("llama-tp-{:016x}", getrandom::u64()?);
     let mut ranks = Ranks(Vec::new());
     for rank in 0..size {
         ranks.0.push((rank, start(&job, rank, size).with_context(|| format!("cannot start rank {rank}"))?));
