@@ -31,7 +31,7 @@ use crate::flops::FlopCounter;
 use crate::mock::rank::{Call, MockRank};
 use crate::{Backend, Device, Error, ErrorKind, Flops, Op, Reduction, Result, Stream};
 pub use custom::Queue;
-pub(crate) use layer_support::{Extents, Pieces, Scratch};
+pub(crate) use layer_support::{Extents, Pieces};
 pub(crate) use shared::Mode;
 use shared::{Accounts, Planning, Shared};
 

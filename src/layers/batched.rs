@@ -1,11 +1,11 @@
-//! Batches of small products. None of these is collective, and their FLOPs count under `pure_matmul`.
+//! Batches of small GEMMs. None of these is collective, and their FLOPs count under `pure_matmul`.
 
 use std::ops::Range;
 
 use super::Heads;
-use super::check::{Expect, check_disjoint, shape};
-use super::kernels::{Kernels, Product, Windows};
-use crate::{Activation, Context, Error, Op, Result, TensorView, TensorViewMut};
+use super::check::{Expect, check_disjoint, require};
+use super::kernels::{GemmInputs, LocalKernels, Windows};
+use crate::{Activation, Context, Op, Result, TensorView, TensorViewMut};
 
 /// `output [count, M, N] = scale * a [count, M, K] x b [count, K, N]`. Of `[B, H, M, K]`, `count` is B H.
 ///
@@ -19,16 +19,17 @@ pub fn batched_matmul<'a>(
     scale: Option<f32>,
     output: impl Into<TensorViewMut<'a>>,
 ) -> Result<()> {
-    let (a, b, output) = (a.into(), b.into(), output.into());
+    let (a, b, scale, output) = (a.into(), b.into(), scale.unwrap_or(1.0), output.into());
     let run = || {
-        let (expect, m, k, n) = (Expect::like(ctx, a), rows_of_each("a", a, count)?, a.cols(), b.cols());
-        expect.operand("a", a, shape(a))?;
+        let (m, k, n) = (rows_of_each("a", a, count)?, a.cols(), b.cols());
+        let expect = Expect::like(ctx, "a", a)?;
         expect.operand("b", b, [count.saturating_mul(k), n])?;
         expect.or_f32(output.view()).operand("the output", output.view(), [a.rows(), n])?;
         check_local(ctx, [a, b], output.view())?;
-        let product = Product { scale: checked_scale(scale)?, ..Product::new(a, b) };
+        check_scale(scale)?;
+        let gemm = GemmInputs { scale, ..GemmInputs::new(a, b) };
         let windows = [[m, k], [k, n], [m, n]].map(|extents| Windows::stacked(0, extents));
-        Kernels::On(ctx).multiply_windows(product, output, count, windows)?;
+        LocalKernels::On(ctx).batched_gemm(gemm, output, count, windows)?;
         ctx.count_product(Op::PureMatmul, [a.rows(), k, n]);
         Ok(())
     };
@@ -45,16 +46,16 @@ pub fn attention_scores<'a>(
     scale: Option<f32>,
     scores: impl Into<TensorViewMut<'a>>,
 ) -> Result<()> {
-    let (qkv, mut scores) = (qkv.into(), scores.into());
+    let (qkv, scale, mut scores) = (qkv.into(), scale.unwrap_or(1.0), scores.into());
     let mut run = || {
-        let (expect, packed) = (Expect::like(ctx, qkv), Packed::new(ctx, heads, batch, qkv)?);
+        let (packed, expect) = PackedQkv::check(ctx, heads, batch, qkv)?;
         expect.or_f32(scores.view()).operand("the scores", scores.view(), packed.shape_for(scores.view()))?;
         check_local(ctx, [qkv, qkv], scores.view())?;
-        let scale = checked_scale(scale)?;
+        check_scale(scale)?;
         for (tile, rows) in packed.whole_sequences() {
             packed.scores(ctx, &tile, scale, scores.reborrow().slice_rows(rows)?)?;
         }
-        packed.count_one_product(ctx);
+        packed.count_one_gemm(ctx);
         Ok(())
     };
     run().map_err(|error| ctx.with_op_and_rank("attention_scores", error))
@@ -72,7 +73,7 @@ pub fn attention_context<'a>(
 ) -> Result<()> {
     let (probabilities, qkv, mut context) = (probabilities.into(), qkv.into(), context.into());
     let mut run = || {
-        let (expect, packed) = (Expect::like(ctx, qkv), Packed::new(ctx, heads, batch, qkv)?);
+        let (packed, expect) = PackedQkv::check(ctx, heads, batch, qkv)?;
         expect.operand("the probabilities", probabilities, packed.shape_for(probabilities))?;
         let expected = [qkv.rows(), heads.query_features().len()];
         expect.or_f32(context.view()).operand("the context", context.view(), expected)?;
@@ -80,7 +81,7 @@ pub fn attention_context<'a>(
         for (tile, rows) in packed.whole_sequences() {
             packed.context(ctx, &tile, probabilities.slice_rows(rows)?, context.reborrow())?;
         }
-        packed.count_one_product(ctx);
+        packed.count_one_gemm(ctx);
         Ok(())
     };
     run().map_err(|error| ctx.with_op_and_rank("attention_context", error))
@@ -88,54 +89,57 @@ pub fn attention_context<'a>(
 
 /// The rows of each of the `count` equal parts of `view`.
 pub(super) fn rows_of_each(name: &str, view: TensorView, count: usize) -> Result<usize> {
-    if !view.rows().is_multiple_of(count) {
-        return Err(Error::invalid(format!(
-            "a batch of {count} does not divide the {} rows of {name}",
-            view.rows()
-        )));
-    }
-    Ok(view.rows() / count.max(1))
+    let rows = view.rows();
+    require(
+        rows.is_multiple_of(count),
+        format_args!("a batch of {count} does not divide the {rows} rows of {name}"),
+    )?;
+    Ok(rows / count.max(1))
 }
 
-pub(super) fn checked_scale(scale: Option<f32>) -> Result<f32> {
-    match scale.unwrap_or(1.0) {
-        scale if scale.is_finite() => Ok(scale),
-        scale => Err(Error::invalid(format!("the scale must be finite, not {scale}"))),
-    }
+pub(super) fn check_scale(scale: f32) -> Result<()> {
+    require(scale.is_finite(), format_args!("the scale must be finite, not {scale}"))
 }
 
 fn check_local(ctx: &Context, inputs: [TensorView; 2], output: TensorView) -> Result<()> {
-    check_disjoint([output].into_iter(), inputs.into_iter())?;
+    check_disjoint([output], inputs.into_iter())?;
     ctx.check_products(inputs[0].dtype(), Activation::None)
 }
 
 /// Rows of queries, keys and values side by side, in sequences of one length.
-pub(super) struct Packed<'a> {
+pub(super) struct PackedQkv<'a> {
     pub heads: Heads,
     pub qkv: TensorView<'a>,
     pub length: usize,
 }
 
 /// Some rows of queries, and the rows of the keys that they see. Its scores are `[H, queries, keys]`.
-pub(super) struct Tile {
+pub(super) struct QueryTile {
     pub queries: Range<usize>,
     pub keys: Range<usize>,
 }
 
 /// Query heads whose KV heads are evenly spaced, so that they make one batch.
-struct Run {
+struct HeadRun {
     first: usize,
     count: usize,
     kv_step: usize,
 }
 
-impl<'a> Packed<'a> {
-    fn new(ctx: &Context, heads: Heads, batch: usize, qkv: TensorView<'a>) -> Result<Self> {
-        Expect::like(ctx, qkv).operand("the packed QKV", qkv, [qkv.rows(), heads.packed_features()])?;
-        Ok(Self { heads, qkv, length: rows_of_each("the packed QKV", qkv, batch)? })
+impl<'a> PackedQkv<'a> {
+    /// Also returns what the call's other operands must share with `qkv`.
+    fn check(
+        ctx: &'a Context,
+        heads: Heads,
+        batch: usize,
+        qkv: TensorView<'a>,
+    ) -> Result<(Self, Expect<'a>)> {
+        let expect = Expect::like(ctx, "the packed QKV", qkv)?;
+        expect.operand("the packed QKV", qkv, [qkv.rows(), heads.packed_features()])?;
+        Ok((Self { heads, qkv, length: rows_of_each("the packed QKV", qkv, batch)? }, expect))
     }
 
-    /// The shape that `scores` must have. No rows tell no length, so then any will do.
+    /// The shape that `scores` must have. An empty `qkv` shows no length, so any width will do then.
     fn shape_for(&self, scores: TensorView) -> [usize; 2] {
         let rows = self.qkv.rows();
         [rows * self.heads.query().len(), if rows == 0 { scores.cols() } else { self.length }]
@@ -147,23 +151,29 @@ impl<'a> Packed<'a> {
     }
 
     /// Each sequence as one tile, with its rows of the scores.
-    fn whole_sequences(&self) -> impl Iterator<Item = (Tile, Range<usize>)> {
+    fn whole_sequences(&self) -> impl Iterator<Item = (QueryTile, Range<usize>)> {
         let heads = self.heads.query().len();
         self.sequences().map(move |rows| {
-            (Tile { queries: rows.clone(), keys: rows.clone() }, rows.start * heads..rows.end * heads)
+            (QueryTile { queries: rows.clone(), keys: rows.clone() }, rows.start * heads..rows.end * heads)
         })
     }
 
     /// The scores' FLOPs and the context's are the same, and a mask changes neither.
-    pub fn count_one_product(&self, ctx: &Context) {
+    pub fn count_one_gemm(&self, ctx: &Context) {
         ctx.count_product(Op::PureMatmul, [self.qkv.rows(), self.heads.query_features().len(), self.length]);
     }
 
-    pub fn scores(&self, ctx: &Context, tile: &Tile, scale: f32, mut scores: TensorViewMut) -> Result<()> {
-        let product = Product { b_transposed: true, scale, ..Product::new(self.qkv, self.qkv) };
+    pub fn scores(
+        &self,
+        ctx: &Context,
+        tile: &QueryTile,
+        scale: f32,
+        mut scores: TensorViewMut,
+    ) -> Result<()> {
+        let gemm = GemmInputs { b_transposed: true, scale, ..GemmInputs::new(self.qkv, self.qkv) };
         self.runs().try_for_each(|run| {
             let [queries, keys, out] = self.windows(tile, &run, 0);
-            Kernels::On(ctx).multiply_windows(product, scores.reborrow(), run.count, [queries, keys, out])
+            LocalKernels::On(ctx).batched_gemm(gemm, scores.reborrow(), run.count, [queries, keys, out])
         })
     }
 
@@ -171,43 +181,42 @@ impl<'a> Packed<'a> {
     pub fn context(
         &self,
         ctx: &Context,
-        tile: &Tile,
+        tile: &QueryTile,
         weights: TensorView,
         mut context: TensorViewMut,
     ) -> Result<()> {
-        let product = Product::new(weights, self.qkv);
+        let gemm = GemmInputs::new(weights, self.qkv);
         self.runs().try_for_each(|run| {
             let [out, values, weights] = self.windows(tile, &run, self.heads.kv_features().len());
-            Kernels::On(ctx).multiply_windows(product, context.reborrow(), run.count, [weights, values, out])
+            LocalKernels::On(ctx).batched_gemm(gemm, context.reborrow(), run.count, [weights, values, out])
         })
     }
 
     /// A run's queries, what lies `past_keys` columns after its keys, and its scores.
-    fn windows(&self, Tile { queries, keys }: &Tile, run: &Run, past_keys: usize) -> [Windows; 3] {
+    fn windows(
+        &self,
+        QueryTile { queries, keys }: &QueryTile,
+        run: &HeadRun,
+        past_keys: usize,
+    ) -> [Windows; 3] {
         let dim = self.heads.dim();
         let kv_start = self.heads.query_features().len() + past_keys + self.heads.kv_of(run.first) * dim;
-        [
-            Windows {
-                start: [queries.start, run.first * dim],
-                extents: [queries.len(), dim],
-                step: [0, dim],
-            },
-            Windows {
-                start: [keys.start, kv_start],
-                extents: [keys.len(), dim],
-                step: [0, run.kv_step * dim],
-            },
-            Windows::stacked(run.first * queries.len(), [queries.len(), keys.len()]),
-        ]
+        let of_heads = |rows: &Range<usize>, col, step| Windows {
+            start: [rows.start, col],
+            extents: [rows.len(), dim],
+            step: [0, step * dim],
+        };
+        let scores = Windows::stacked(run.first * queries.len(), [queries.len(), keys.len()]);
+        [of_heads(queries, run.first * dim, 1), of_heads(keys, kv_start, run.kv_step), scores]
     }
 
-    /// All heads if each has a KV head of its own, and otherwise those that share one.
-    fn runs(&self) -> impl Iterator<Item = Run> {
+    /// One run of all heads if each has a KV head of its own, and otherwise a run for each KV head.
+    fn runs(&self) -> impl Iterator<Item = HeadRun> {
         let (query, group) = (self.heads.query(), self.heads.group());
         let (kv_step, span) = if group == 1 { (1, query.end.max(1)) } else { (0, group) };
         (query.start / span..query.end.div_ceil(span)).map(move |index| {
             let heads = query.start.max(index * span)..query.end.min((index + 1) * span);
-            Run { first: heads.start - query.start, count: heads.len(), kv_step }
+            HeadRun { first: heads.start - query.start, count: heads.len(), kv_step }
         })
     }
 }

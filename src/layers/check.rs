@@ -1,19 +1,23 @@
 //! Checks that a layer makes before any data moves.
 
-use std::fmt::Display;
+use std::fmt::{Arguments, Display};
 
-use crate::{Context, DType, Device, Error, Linear, Result, TensorView};
+use crate::{Context, DType, Error, Linear, Result, TensorView};
 
-/// What all operands of a call must share.
+/// The context and the dtype that all operands of a call must share.
 #[derive(Clone, Copy)]
-pub(super) struct Expect {
-    pub device: Device,
-    pub dtype: DType,
+pub(super) struct Expect<'c> {
+    ctx: &'c Context,
+    dtype: DType,
 }
 
-impl Expect {
-    pub fn like(ctx: &Context, first: TensorView) -> Self {
-        Self { device: ctx.device(), dtype: first.dtype() }
+impl<'c> Expect<'c> {
+    /// Checks the call's `first` operand, which sets the dtype. The layers compute only on floats.
+    pub fn like(ctx: &'c Context, name: &str, first: TensorView) -> Result<Self> {
+        let expect = Self { ctx, dtype: first.dtype() };
+        first.dtype().float()?;
+        expect.operand(name, first, shape(first))?;
+        Ok(expect)
     }
 
     /// The same, but `view` may also be f32.
@@ -21,21 +25,15 @@ impl Expect {
         if view.dtype() == DType::F32 { Self { dtype: DType::F32, ..self } } else { self }
     }
 
-    pub fn operand(self, name: impl Display, view: TensorView, [rows, cols]: [usize; 2]) -> Result<()> {
-        let fault = if view.device() != self.device {
-            format!("is on {}, but the context is on {}", view.device(), self.device)
-        } else if view.dtype() != self.dtype {
-            format!("is {}, but must be {}", view.dtype(), self.dtype)
-        } else if shape(view) != [rows, cols] {
-            format!("is {:?}, but must be [{rows}, {cols}]", shape(view))
-        } else {
-            return Ok(());
-        };
-        Err(Error::invalid(format!("{name} {fault}")))
+    pub fn operand(self, name: impl Display, view: TensorView, expected: [usize; 2]) -> Result<()> {
+        let (own, device) = (view.device(), self.ctx.device());
+        require(own == device, format_args!("{name} is on {own}, but the context is on {device}"))?;
+        check_dtype(&name, view.dtype(), self.dtype)?;
+        check_shape(&name, &shape(view), &expected)
     }
 
-    /// A linear that takes `k` features, and that the backend can compute.
-    pub fn linear(self, ctx: &Context, name: impl Display, linear: &Linear, k: usize) -> Result<()> {
+    /// Checks that `linear` takes `k` features, and that the backend can compute it.
+    pub fn linear(self, name: impl Display, linear: &Linear, k: usize) -> Result<()> {
         let (weight, layout, bias, activation) = linear.parts();
         self.operand(format_args!("the weight of {name}"), weight, shape(weight))?;
         if linear.k() != k {
@@ -46,8 +44,26 @@ impl Expect {
             )));
         }
         bias.map_or(Ok(()), |bias| self.operand(format_args!("the bias of {name}"), bias, [1, linear.n()]))?;
-        ctx.check_products(self.dtype, activation)
+        self.ctx.check_products(self.dtype, activation)
     }
+}
+
+/// Refuses the call with `fault` unless `holds`.
+#[inline]
+pub(super) fn require(holds: bool, fault: Arguments) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::invalid(fault.to_string())) }
+}
+
+pub(super) fn check_dtype(name: impl Display, own: DType, expected: DType) -> Result<()> {
+    require(own == expected, format_args!("{name} is {own}, but must be {expected}"))
+}
+
+pub(super) fn check_shape(name: impl Display, own: &[usize], expected: &[usize]) -> Result<()> {
+    require(own == expected, format_args!("{name} is {own:?}, but must be {expected:?}"))
+}
+
+pub(super) fn check_count(linears: usize, what: &str, count: usize) -> Result<()> {
+    require(linears == count, format_args!("there are {linears} linears, but {count} {what}"))
 }
 
 pub(super) fn shape(view: TensorView) -> [usize; 2] {
@@ -60,17 +76,16 @@ pub(super) fn parameters<'a>(linear: &Linear<'a>) -> impl Iterator<Item = Tensor
     [Some(weight), bias].into_iter().flatten()
 }
 
-/// Borrowing rules this out, except between views of the engine's own memory.
+/// Checks that no output overlaps another operand. Only views made from raw pointers can.
 pub(super) fn check_disjoint<'a>(
-    mut written: impl Iterator<Item = TensorView<'a>> + Clone,
+    written: impl IntoIterator<Item = TensorView<'a>, IntoIter: Clone>,
     read: impl Iterator<Item = TensorView<'a>> + Clone,
 ) -> Result<()> {
+    let mut written = written.into_iter();
     while let Some(output) = written.next() {
-        let mut others = written.clone().chain(read.clone());
-        if let Some(other) = others.find(|other| other.matrix().overlaps(&output.matrix())) {
-            return Err(Error::invalid(format!(
-                "an output ({output:?}) overlaps another operand ({other:?})"
-            )));
+        for other in written.clone().chain(read.clone()) {
+            let apart = !other.matrix().overlaps(&output.matrix());
+            require(apart, format_args!("an output ({output:?}) overlaps another operand ({other:?})"))?;
         }
     }
     Ok(())

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use super::check::{Expect, shape};
-use super::kernels::{Kernels, Product, reshaped_mut};
+use super::kernels::{GemmInputs, LocalKernels, reshaped_mut};
 use crate::context::{Extents, Pieces};
 use crate::{Activation, DType, Error, Linear, Result, TensorView, TensorViewMut, WeightLayout};
 
@@ -35,11 +35,15 @@ impl<'a> Gradients<'a> {
         Self { bias: Some(bias.into()), ..self }
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.weight.is_none() && self.bias.is_none()
+    }
+
     pub(super) fn views(&self) -> impl Iterator<Item = TensorView<'_>> + Clone {
         [self.weight.as_ref(), self.bias.as_ref()].into_iter().flatten().map(TensorViewMut::view)
     }
 
-    /// With the rows and columns of `linear`'s parameters, where they were given as `[.., heads, head_dim]`.
+    /// Reshapes gradients that were given as `[.., heads, head_dim]` to the matrices of `linear`'s parameters.
     pub(super) fn flattened(&mut self, linear: &Linear, head_dim: Option<usize>) -> Result<Gradients<'_>> {
         let flatten = |gradient, [rows, cols]: [usize; 2]| {
             let given = TensorViewMut::view(&gradient);
@@ -49,14 +53,9 @@ impl<'a> Gradients<'a> {
             }
             Ok(gradient)
         };
-        Ok(Gradients {
-            weight: self
-                .weight
-                .as_mut()
-                .map(|it| flatten(it.reborrow(), shape(linear.parts().0)))
-                .transpose()?,
-            bias: self.bias.as_mut().map(|bias| flatten(bias.reborrow(), [1, linear.n()])).transpose()?,
-        })
+        let weight = self.weight.as_mut().map(|it| flatten(it.reborrow(), shape(linear.parts().0)));
+        let bias = self.bias.as_mut().map(|it| flatten(it.reborrow(), [1, linear.n()]));
+        Ok(Gradients { weight: weight.transpose()?, bias: bias.transpose()? })
     }
 
     pub(super) fn check(&self, expect: Expect, name: impl Display, linear: &Linear) -> Result<()> {
@@ -75,71 +74,66 @@ impl<'a> Gradients<'a> {
     }
 
     /// The scratch that `add` takes for `rows` rows: f32 sums for the weight and the bias, if the rows may
-    /// come `in_pieces`, and a factor for each row of the bias's sum.
-    pub(super) fn scratch(&self, dtype: DType, rows: usize, in_pieces: bool) -> [Extents; 3] {
+    /// come `in_chunks`, and a factor for each row of the bias's sum.
+    pub(super) fn scratch(&self, dtype: DType, rows: usize, in_chunks: bool) -> [Extents; 3] {
         let sum = |gradient: Option<&TensorViewMut>| match gradient.map(TensorViewMut::view) {
-            Some(view) if in_pieces && view.dtype() != DType::F32 => (DType::F32, view.rows(), view.cols()),
+            Some(view) if in_chunks && view.dtype() != DType::F32 => (DType::F32, view.rows(), view.cols()),
             _ => (DType::F32, 0, 0),
         };
         [sum(self.weight.as_ref()), sum(self.bias.as_ref()), (dtype, usize::from(self.bias.is_some()), rows)]
     }
 
-    /// Adds a piece of the rows. The last piece rounds the sums into the gradients.
+    /// Adds the gradients for a chunk of rows. The last chunk rounds the sums into the gradients.
     pub(super) fn add(
         &mut self,
-        kernels: &mut Kernels,
+        kernels: &mut LocalKernels,
         scratch: &mut Pieces,
-        Rows { input, grad_output }: Rows,
+        input: TensorView,
+        grad_output: TensorView,
         linear: &Linear,
-        turn: Turn,
+        position: ChunkPosition,
     ) -> Result<()> {
-        let tensors = self.scratch(input.dtype(), turn.all_rows, !(turn.first && turn.last));
+        let tensors = self.scratch(input.dtype(), position.all_rows, !(position.first && position.last));
         let [weight_sum, bias_sum, halves] = tensors.map(|tensor| scratch.take(tensor));
         if let Some(weight) = &mut self.weight {
-            let product = Product::of_weight_gradient(input, grad_output, linear);
-            accumulate(kernels, product, weight_sum?, weight.reborrow(), turn)?;
+            let gemm = GemmInputs::of_weight_gradient(input, grad_output, linear);
+            accumulate(kernels, gemm, weight_sum?, weight.reborrow(), position)?;
         }
         let Some(bias) = &mut self.bias else { return Ok(()) };
-        // The sum of the rows, as one product. No kernel writes ones, but the sigmoid of 0 is a half.
+        // The bias's gradient is the sum of the rows: a GEMM with a row of ones. No kernel fills with a
+        // value, so the row holds sigmoid(0) = 0.5, and the GEMM doubles it.
         let mut halves = halves?.slice_cols(0..input.rows())?;
         kernels.fill(Activation::Sigmoid, halves.reborrow())?;
-        let product = Product { scale: 2.0, ..Product::new(halves.view(), grad_output) };
-        accumulate(kernels, product, bias_sum?, bias.reborrow(), turn)
+        let gemm = GemmInputs { scale: 2.0, ..GemmInputs::new(halves.view(), grad_output) };
+        accumulate(kernels, gemm, bias_sum?, bias.reborrow(), position)
     }
 }
 
-/// Adds `product` to `gradient`, by way of the f32 `sum` unless that is empty.
+/// Adds the result of `gemm` to `gradient`, by way of the f32 `sum` unless that is empty.
 fn accumulate(
-    kernels: &mut Kernels,
-    product: Product,
+    kernels: &mut LocalKernels,
+    gemm: GemmInputs,
     mut sum: TensorViewMut,
     gradient: TensorViewMut,
-    turn: Turn,
+    position: ChunkPosition,
 ) -> Result<()> {
-    let product = Product { accumulate: !turn.first, ..product };
+    let gemm = GemmInputs { accumulate: !position.first, ..gemm };
     if shape(sum.view()) != shape(gradient.view()) {
-        return kernels.multiply(product, gradient);
+        return kernels.gemm(gemm, gradient);
     }
-    kernels.multiply(product, sum.reborrow())?;
-    if turn.last { kernels.copy(sum.view(), gradient) } else { Ok(()) }
+    kernels.gemm(gemm, sum.reborrow())?;
+    if position.last { kernels.copy(sum.view(), gradient) } else { Ok(()) }
 }
 
-/// Some rows of a linear's input, and the gradient of its output for the same rows.
+/// Where a chunk of rows comes among those of one gather.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a> {
-    pub input: TensorView<'a>,
-    pub grad_output: TensorView<'a>,
-}
-
-/// Where a piece comes among those of one gather.
-#[derive(Clone, Copy)]
-pub(super) struct Turn {
+pub(super) struct ChunkPosition {
     pub first: bool,
     pub last: bool,
     pub all_rows: usize,
 }
 
-impl Turn {
+impl ChunkPosition {
     pub fn only(all_rows: usize) -> Self {
         Self { first: true, last: true, all_rows }
     }

@@ -2,19 +2,20 @@
 
 use coc_core::{Batch, Epilogue, Gemm, Kernel, Matrix, Owner, Softmax, Sum};
 
+use super::check::shape;
 use crate::{
     Activation, Context, DType, Device, Error, Linear, Queue, Result, TensorView, TensorViewMut, WeightLayout,
 };
 
 /// Where kernels are queued: on a context, or inside one of its collectives.
-pub(super) enum Kernels<'a, 'q> {
+pub(super) enum LocalKernels<'a, 'q> {
     On(&'a Context),
     Within(&'a mut Queue<'q>, Device),
 }
 
-/// `epilogue(scale * a b)`.
+/// A [`Gemm`] without its output: `epilogue(scale * a b)`.
 #[derive(Clone, Copy)]
-pub(super) struct Product<'a> {
+pub(super) struct GemmInputs<'a> {
     pub a: TensorView<'a>,
     pub a_transposed: bool,
     pub b: TensorView<'a>,
@@ -24,7 +25,7 @@ pub(super) struct Product<'a> {
     pub epilogue: Epilogue<TensorView<'a>>,
 }
 
-/// `count` equal windows on a matrix, each `step` rows and columns on from the one before.
+/// Equal windows on a matrix, each `step` rows and columns on from the one before.
 #[derive(Clone, Copy)]
 pub(super) struct Windows {
     pub start: [usize; 2],
@@ -32,7 +33,7 @@ pub(super) struct Windows {
     pub step: [usize; 2],
 }
 
-impl<'a> Product<'a> {
+impl<'a> GemmInputs<'a> {
     pub fn new(a: TensorView<'a>, b: TensorView<'a>) -> Self {
         let epilogue = Epilogue::NONE;
         Self { a, a_transposed: false, b, b_transposed: false, scale: 1.0, accumulate: false, epilogue }
@@ -60,7 +61,7 @@ impl Windows {
     }
 
     fn whole(view: TensorView) -> Self {
-        Self { start: [0, 0], extents: [view.rows(), view.cols()], step: [0, 0] }
+        Self { start: [0, 0], extents: shape(view), step: [0, 0] }
     }
 
     /// The first of `count` windows on `view`, and the elements from one to the next.
@@ -80,30 +81,26 @@ impl Windows {
     }
 }
 
-/// The layers check their arguments first, so this error is a fault of theirs.
+/// Guards a launch's safety. The layers check their arguments first, so only a bug of theirs fails here.
 fn ensure(holds: bool, rule: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::backend(format!("a layer broke a kernel's rule: {rule}"))) }
 }
 
-fn same_shape(a: TensorView, b: TensorView) -> bool {
-    (a.rows(), a.cols()) == (b.rows(), b.cols())
-}
-
 fn lower(epilogue: Epilogue<TensorView>, cols: usize) -> Result<Epilogue> {
-    ensure(epilogue.bias.is_none_or(|bias| (bias.rows(), bias.cols()) == (1, cols)), "the bias's shape")?;
+    ensure(epilogue.bias.is_none_or(|bias| shape(bias) == [1, cols]), "the bias's shape")?;
     Ok(Epilogue { bias: epilogue.bias.map(|bias| bias.matrix()), activation: epilogue.activation })
 }
 
-impl Kernels<'_, '_> {
-    pub fn multiply(&mut self, product: Product, out: TensorViewMut) -> Result<()> {
-        let windows = [product.a, product.b, out.view()].map(Windows::whole);
-        self.multiply_windows(product, out, 1, windows)
+impl LocalKernels<'_, '_> {
+    pub fn gemm(&mut self, inputs: GemmInputs, out: TensorViewMut) -> Result<()> {
+        let windows = [inputs.a, inputs.b, out.view()].map(Windows::whole);
+        self.batched_gemm(inputs, out, 1, windows)
     }
 
-    /// `count` products, of windows on `a` and `b` into windows on `out`.
-    pub fn multiply_windows(
+    /// `count` GEMMs, of windows on `a` and `b` into windows on `out`.
+    pub fn batched_gemm(
         &mut self,
-        product: Product,
+        inputs: GemmInputs,
         out: TensorViewMut,
         count: usize,
         [on_a, on_b, on_out]: [Windows; 3],
@@ -111,16 +108,16 @@ impl Kernels<'_, '_> {
         if count == 0 {
             return Ok(());
         }
-        let Product { a_transposed, b_transposed, scale, accumulate, epilogue, .. } = product;
-        let ((a, a_stride), (b, b_stride)) = (on_a.on(product.a, count)?, on_b.on(product.b, count)?);
+        let GemmInputs { a_transposed, b_transposed, scale, accumulate, epilogue, .. } = inputs;
+        let ((a, a_stride), (b, b_stride)) = (on_a.on(inputs.a, count)?, on_b.on(inputs.b, count)?);
         let (first, out_stride) = on_out.on(out.view(), count)?;
         let used = |stored: Matrix, transposed| match transposed {
             true => (stored.cols, stored.rows),
             false => (stored.rows, stored.cols),
         };
         let ((m, k), (inner, n)) = (used(a, a_transposed), used(b, b_transposed));
-        ensure(k == inner && (first.rows, first.cols) == (m, n), "a product's shapes")?;
-        ensure(a.dtype == b.dtype && [a.dtype, DType::F32].contains(&first.dtype), "a product's dtypes")?;
+        ensure(k == inner && (first.rows, first.cols) == (m, n), "a GEMM's shapes")?;
+        ensure(a.dtype == b.dtype && [a.dtype, DType::F32].contains(&first.dtype), "a GEMM's dtypes")?;
         ensure(!accumulate || (first.dtype == DType::F32 && epilogue.is_none()), "accumulation is in f32")?;
         ensure(on_out.are_disjoint(count), "a batch's outputs overlap")?;
         let kernel = Kernel::Gemm(Gemm {
@@ -131,8 +128,8 @@ impl Kernels<'_, '_> {
             batch: Batch { count, a_stride, b_stride, out_stride },
             ..Gemm::new(a, b, b_transposed, first)
         });
-        // SAFETY: the rules of a product were checked above, and every window lies within its view.
-        unsafe { self.launch(&kernel, [Some(product.a), Some(product.b), epilogue.bias], out) }
+        // SAFETY: the rules of a GEMM were checked above, and every window lies within its view.
+        unsafe { self.launch(&kernel, [Some(inputs.a), Some(inputs.b), epilogue.bias], out) }
     }
 
     /// `out = epilogue(from)`, in `out`'s dtype.
@@ -142,7 +139,7 @@ impl Kernels<'_, '_> {
         epilogue: Epilogue<TensorView>,
         out: TensorViewMut,
     ) -> Result<()> {
-        ensure(same_shape(from, out.view()), "a conversion's shapes")?;
+        ensure(shape(from) == shape(out.view()), "a conversion's shapes")?;
         let (source, target) = (from.matrix(), out.view().matrix());
         let kernel = match epilogue.is_none() && source.dtype == target.dtype {
             true => Kernel::Copy { from: source, to: target },
@@ -175,7 +172,7 @@ impl Kernels<'_, '_> {
         out: TensorViewMut,
     ) -> Result<()> {
         let fits = |queries: usize| queries <= scores.cols() && scores.rows().is_multiple_of(queries);
-        ensure(scores.dtype() == DType::F32 && same_shape(scores, out.view()), "a softmax's operands")?;
+        ensure(scores.dtype() == DType::F32 && shape(scores) == shape(out.view()), "a softmax's operands")?;
         ensure(causal_queries.is_none_or(fits), "a causal mask's extents")?;
         let kernel =
             Kernel::Softmax(Softmax { scores: scores.matrix(), out: out.view().matrix(), causal_queries });
@@ -200,11 +197,9 @@ impl Kernels<'_, '_> {
         };
         let views = [read[0], read[1], read[2], Some(written)];
         ensure(views.iter().flatten().all(|view| view.device() == device), "an operand's device")?;
-        let overlaps = |view: &TensorView| view.matrix().overlaps(&written.matrix());
-        ensure(!read.iter().flatten().any(overlaps), "the output overlaps an input")?;
         let owners: [Option<&Owner>; 4] = views.map(|view| view.and_then(|view| view.owner()));
-        // SAFETY: views are valid on their device until the work queued with them has ended, and the
-        // caller vouches for the rest.
+        // SAFETY: views are valid on their device until the work queued with them has ended, `written` is
+        // borrowed exclusively, and the kernel keeps within the views.
         unsafe {
             match self {
                 Self::On(ctx) => ctx.launch(kernel, &owners),
@@ -216,20 +211,15 @@ impl Kernels<'_, '_> {
 
 /// The elements of the packed `view` as `[rows, cols]`.
 pub(super) fn reshaped(view: TensorView<'_>, rows: usize, cols: usize) -> Result<TensorView<'_>> {
-    if (view.rows(), view.cols()) == (rows, cols) {
+    if shape(view) == [rows, cols] {
         return Ok(view);
     }
     let matrix = view.matrix();
     TensorView::extents_of(&[rows, cols])?;
     ensure(matrix.is_packed() && rows * cols == matrix.rows * matrix.cols, "a reshape's extents")?;
+    let matrix = Matrix::packed(matrix.ptr, matrix.dtype, rows, cols);
     // SAFETY: both cover the same run of elements.
-    Ok(unsafe {
-        TensorView::from_matrix(
-            Matrix::packed(matrix.ptr, matrix.dtype, rows, cols),
-            view.device(),
-            view.owner(),
-        )
-    })
+    Ok(unsafe { TensorView::from_matrix(matrix, view.device(), view.owner()) })
 }
 
 /// As [`reshaped`], for writing.

@@ -1,8 +1,9 @@
 //! Ranks in named axes.
 
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::{Context, Error, ErrorKind, Grid2d, Result};
@@ -17,7 +18,8 @@ pub(super) const MAX_AXES: usize = 8;
 pub struct Mesh {
     ctx: Context,
     pub(super) axes: Arc<Axes>,
-    domains: Arc<Domains>,
+    /// The domains made so far, by the set of axes that they span, as bits.
+    domains: Arc<Mutex<FxHashMap<u8, Context>>>,
 }
 
 /// The arrangement, as one rank sees it.
@@ -29,9 +31,6 @@ pub(super) struct Axes {
     pub ranks: Vec<usize>,
     pub coordinate: Vec<usize>,
 }
-
-/// The domains made so far, by the set of axes that they span, as bits.
-type Domains = Mutex<FxHashMap<u8, Context>>;
 
 impl Axes {
     fn new(ctx: &Context, axes: &[(&str, usize)], ranks: &[usize]) -> Result<Self> {
@@ -128,12 +127,9 @@ impl Mesh {
 
     /// Waits until the work queued on all its domains has ended, as [`Context::synchronize`] does for one.
     pub fn synchronize(&self) -> Result<()> {
-        let domains = Vec::from_iter(self.domains().values().cloned());
-        domains
-            .iter()
-            .chain([&self.ctx])
-            .try_for_each(Context::synchronize)
-            .inspect_err(|error| self.close(error))
+        let domains = Vec::from_iter(self.domains.lock().values().cloned());
+        let ended = domains.iter().chain([&self.ctx]).try_for_each(Context::synchronize);
+        ended.inspect_err(|error| self.close(error))
     }
 
     pub(super) fn grid_on(&self, gather: usize, scatter: usize) -> Result<(Context, Grid2d)> {
@@ -143,7 +139,7 @@ impl Mesh {
 
     /// The domain across the axes whose bits are set, in mesh order. The first request is collective.
     pub(super) fn spanning(&self, axes: u8) -> Result<Context> {
-        if let Some(domain) = self.domains().get(&axes) {
+        if let Some(domain) = self.domains.lock().get(&axes) {
             return Ok(domain.with_stream_of(&self.ctx));
         }
         let (mut color, mut key, mut size) = (0, 0, 1);
@@ -155,11 +151,11 @@ impl Mesh {
         }
         let is_all = size == self.ctx.size() && self.axes.ranks.is_sorted();
         let domain = if is_all { self.ctx.clone() } else { self.ctx.split_for_layers(color, key)? };
-        self.domains().insert(axes, domain.clone());
+        self.domains.lock().insert(axes, domain.clone());
         Ok(domain.with_stream_of(&self.ctx))
     }
 
-    /// Takes the mesh's turn, and then runs `steps` with what this rank has `prepared`.
+    /// Compares the call among the mesh's ranks, and then runs `steps` with what this rank has `prepared`.
     pub(super) fn collective<P, T>(
         &self,
         layer: &str,
@@ -179,15 +175,11 @@ impl Mesh {
         })
     }
 
-    /// Peers may be waiting for this rank on any axis, and no later call may pair with theirs.
+    /// Closes every domain: peers may be waiting on any axis, and no later call may pair with theirs.
     fn close(&self, cause: &Error) {
         let reason = cause.to_string();
-        self.domains().values().chain([&self.ctx]).for_each(|domain| domain.abort(&reason));
+        self.domains.lock().values().chain([&self.ctx]).for_each(|domain| domain.abort(&reason));
         self.ctx.note_returned(cause);
-    }
-
-    fn domains(&self) -> MutexGuard<'_, FxHashMap<u8, Context>> {
-        self.domains.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

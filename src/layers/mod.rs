@@ -1,4 +1,5 @@
 #![doc = include_str!("../../docs/layers.md")]
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 mod attention;
 mod batched;

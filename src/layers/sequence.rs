@@ -4,10 +4,9 @@ use std::ops::Range;
 
 use coc_core::Epilogue;
 
-use super::check::{Expect, check_disjoint, parameters, shape};
-use super::gradients::{Gradients, Rows, Turn, transposed};
-use super::kernels::{Kernels, Product, reshaped, reshaped_mut};
-use crate::context::Scratch;
+use super::check::{Expect, check_count, check_disjoint, parameters, require, shape};
+use super::gradients::{ChunkPosition, Gradients, transposed};
+use super::kernels::{GemmInputs, LocalKernels, reshaped, reshaped_mut};
 use crate::{Context, DType, Error, Linear, Op, Result, TensorView, TensorViewMut, row_block};
 
 /// Sequence-parallel linears on a context. It only borrows: making one for each call costs nothing.
@@ -53,12 +52,13 @@ impl<'c> SequenceParallel<'c> {
         let (ctx, input) = (self.ctx, input.into());
         let rows = outputs.first().map_or(0, |output| output.view().rows());
         let check = || {
-            let expect = Expect::like(ctx, input);
-            check_counts(linears.len(), "outputs", outputs.len())?;
+            let expect = Expect::like(ctx, "the input", input)?;
+            require(!linears.is_empty(), format_args!("a leading layer needs at least one linear"))?;
+            check_count(linears.len(), "outputs", outputs.len())?;
             outputs.iter().try_for_each(|output| input.check_divided_dimension(&output.view()))?;
             self.check_block(expect, "the input", input, rows, input.cols())?;
             for (index, (linear, output)) in linears.iter().zip(&*outputs).enumerate() {
-                expect.linear(ctx, format_args!("linear {index}"), linear, input.cols())?;
+                expect.linear(format_args!("linear {index}"), linear, input.cols())?;
                 expect.operand(format_args!("output {index}"), output.view(), [rows, linear.n()])?;
             }
             let read = linears.iter().flat_map(parameters).chain([input]);
@@ -70,11 +70,12 @@ impl<'c> SequenceParallel<'c> {
         if plain {
             return ctx.all_gather_matmul(input, &linears[0].uneven(self.uneven), &mut outputs[0]);
         }
-        self.gather(input, rows, |kernels, range, piece, _| {
-            linears.iter().zip(&mut *outputs).try_for_each(|(linear, output)| {
-                kernels
-                    .multiply(Product::of_linear(piece, linear), output.reborrow().slice_rows(range.clone())?)
-            })
+        self.gather(input, rows, |kernels, range, chunk, _| {
+            for (linear, output) in linears.iter().zip(&mut *outputs) {
+                let output = output.reborrow().slice_rows(range.clone())?;
+                kernels.gemm(GemmInputs::of_linear(chunk, linear), output)?;
+            }
+            Ok(())
         })?;
         self.count(Op::AllGatherMatmul, rows, linears);
         Ok(())
@@ -106,9 +107,10 @@ impl<'c> SequenceParallel<'c> {
         let (ctx, rows) = (self.ctx, grad_outputs.first().map_or(0, TensorView::rows));
         let input_gradient = grad_input.as_ref().map(TensorViewMut::view);
         let prepare = || {
-            let expect = Expect::like(ctx, input);
-            check_counts(linears.len(), "output gradients", grad_outputs.len())?;
-            check_counts(linears.len(), "parameter gradients", gradients.len())?;
+            let expect = Expect::like(ctx, "the input", input)?;
+            require(!linears.is_empty(), format_args!("a leading layer needs at least one linear"))?;
+            check_count(linears.len(), "output gradients", grad_outputs.len())?;
+            check_count(linears.len(), "parameter gradients", gradients.len())?;
             for block in [input].into_iter().chain(input_gradient) {
                 grad_outputs.iter().try_for_each(|all| block.check_divided_dimension(all))?;
             }
@@ -116,13 +118,9 @@ impl<'c> SequenceParallel<'c> {
             if let Some(gradient) = input_gradient {
                 self.check_block(expect, "the input gradient", gradient, rows, input.cols())?;
             }
-            for (index, linear) in linears.iter().enumerate() {
-                expect.linear(ctx, format_args!("linear {index}"), linear, input.cols())?;
-                expect.operand(
-                    format_args!("output gradient {index}"),
-                    grad_outputs[index],
-                    [rows, linear.n()],
-                )?;
+            for (index, (linear, &grad)) in linears.iter().zip(grad_outputs).enumerate() {
+                expect.linear(format_args!("linear {index}"), linear, input.cols())?;
+                expect.operand(format_args!("output gradient {index}"), grad, [rows, linear.n()])?;
                 gradients[index].check(expect, format_args!("linear {index}"), linear)?;
             }
             let read = linears.iter().flat_map(parameters).chain(grad_outputs.iter().copied()).chain([input]);
@@ -132,26 +130,26 @@ impl<'c> SequenceParallel<'c> {
         let plain = linears.len() == 1 && self.rows_per_unit(rows) == 1;
         let op = if plain { Op::MatmulReduceScatter } else { Op::ReduceScatterWith };
         let mut scratch = prepare().map_err(|error| ctx.refuse_keeping_kind(op, error))?;
-        let gathers = gradients.iter().flat_map(Gradients::views).next().is_some();
+        let gathers = !gradients.iter().all(Gradients::is_empty);
         if !gathers || grad_input.is_none() {
-            // A rank that left out another collective than its peers would pair the rest with a later call.
+            // Ranks must skip the same collective, or the one that remains would pair with a later call.
             let left_out = if gathers { "the input's gradient" } else { "the weights' gradients" };
             ctx.agree("leading_backward", format_args!("without {left_out}"), Ok(()))?;
         }
         match grad_input {
             None => {}
-            Some(grad_input) if plain => ctx.matmul_reduce_scatter(
-                grad_outputs[0],
-                &transposed(&linears[0]).uneven(self.uneven),
-                grad_input,
-            )?,
+            Some(grad_input) if plain => {
+                let linear = transposed(&linears[0]).uneven(self.uneven);
+                ctx.matmul_reduce_scatter(grad_outputs[0], &linear, grad_input)?;
+            }
             Some(grad_input) => {
                 self.scatter(rows, grad_input, |kernels, range, mut partial| {
-                    linears.iter().zip(grad_outputs).enumerate().try_for_each(|(index, (linear, grad))| {
-                        let product =
-                            Product::of_linear(grad.slice_rows(range.clone())?, &transposed(linear));
-                        kernels.multiply(Product { accumulate: index > 0, ..product }, partial.reborrow())
-                    })
+                    for (index, (linear, grad)) in linears.iter().zip(grad_outputs).enumerate() {
+                        let gemm =
+                            GemmInputs::of_linear(grad.slice_rows(range.clone())?, &transposed(linear));
+                        kernels.gemm(GemmInputs { accumulate: index > 0, ..gemm }, partial.reborrow())?;
+                    }
+                    Ok(())
                 })?;
                 self.count(Op::MatmulReduceScatter, rows, linears);
             }
@@ -159,15 +157,21 @@ impl<'c> SequenceParallel<'c> {
         if !gathers {
             return Ok(());
         }
-        self.gather(input, rows, |kernels, range, piece, turn| {
+        self.gather(input, rows, |kernels, range, chunk, position| {
             let mut sums = scratch.pieces();
             for ((linear, grad), gradients) in linears.iter().zip(grad_outputs).zip(&mut *gradients) {
-                let rows = Rows { input: piece, grad_output: grad.slice_rows(range.clone())? };
-                gradients.add(kernels, &mut sums, rows, linear, turn)?;
+                gradients.add(
+                    kernels,
+                    &mut sums,
+                    chunk,
+                    grad.slice_rows(range.clone())?,
+                    linear,
+                    position,
+                )?;
             }
             Ok(())
         })?;
-        for (linear, _) in linears.iter().zip(gradients).filter(|(_, it)| it.views().next().is_some()) {
+        for (linear, _) in linears.iter().zip(gradients).filter(|(_, it)| !it.is_empty()) {
             self.count(Op::AllGatherMatmul, rows, &[*linear]);
         }
         Ok(())
@@ -185,28 +189,27 @@ impl<'c> SequenceParallel<'c> {
         let (rows, (weight, layout, bias, activation)) = (input.rows(), linear.parts());
         let plain = self.rows_per_unit(rows) == 1;
         let sum = (DType::F32, if plain { 0 } else { output.view().rows() }, linear.n());
-        let prepare = || -> Result<Scratch> {
-            let expect = Expect::like(ctx, input);
-            expect.operand("the input", input, shape(input))?;
-            expect.linear(ctx, "the linear", linear, input.cols())?;
+        let prepare = || {
+            let expect = Expect::like(ctx, "the input", input)?;
+            expect.linear("the linear", linear, input.cols())?;
             input.check_divided_dimension(&output.view())?;
             self.check_block(expect, "the output", output.view(), rows, linear.n())?;
-            check_disjoint([output.view()].into_iter(), parameters(linear).chain([input]))?;
+            check_disjoint([output.view()], parameters(linear).chain([input]))?;
             ctx.scratch([sum])
         };
         if plain {
             prepare().map_err(|error| ctx.refuse_keeping_kind(Op::MatmulReduceScatter, error))?;
             return ctx.matmul_reduce_scatter(input, &linear.uneven(self.uneven), output);
         }
-        // The scatter below sees only f32 partials, so it cannot compare these.
+        // The scatter below sees only f32 partials, so ranks compare dtype, bias and activation here.
         let (dtype, with) = (input.dtype(), if bias.is_some() { "the whole bias" } else { "no bias" });
         let description = format_args!("in {dtype} with {with} and activation {activation}");
         let mut scratch = ctx.agree("trailing", description, prepare())?;
         let (mut sum, bare) = (scratch.pieces().take(sum)?, Linear::new(weight, layout));
         self.scatter(rows, sum.reborrow(), |kernels, range, partial| {
-            kernels.multiply(Product::of_linear(input.slice_rows(range)?, &bare), partial)
+            kernels.gemm(GemmInputs::of_linear(input.slice_rows(range)?, &bare), partial)
         })?;
-        Kernels::On(ctx).convert(sum.view(), Epilogue { bias, activation }, output)?;
+        LocalKernels::On(ctx).convert(sum.view(), Epilogue { bias, activation }, output)?;
         self.count(Op::MatmulReduceScatter, rows, &[bare]);
         Ok(())
     }
@@ -234,16 +237,14 @@ impl<'c> SequenceParallel<'c> {
         mut grad_input: Option<TensorViewMut>,
         mut gradients: Gradients,
     ) -> Result<()> {
-        let (ctx, rows, input_gradient) =
-            (self.ctx, input.rows(), grad_input.as_ref().map(TensorViewMut::view));
+        let (ctx, rows) = (self.ctx, input.rows());
+        let input_gradient = grad_input.as_ref().map(TensorViewMut::view);
         let prepare = || {
-            let expect = Expect::like(ctx, input);
-            expect.operand("the input", input, shape(input))?;
-            expect.linear(ctx, "the linear", linear, input.cols())?;
-            [input]
-                .iter()
-                .chain(&input_gradient)
-                .try_for_each(|all| all.check_divided_dimension(&grad_output))?;
+            let expect = Expect::like(ctx, "the input", input)?;
+            expect.linear("the linear", linear, input.cols())?;
+            for all in [input].into_iter().chain(input_gradient) {
+                all.check_divided_dimension(&grad_output)?;
+            }
             self.check_block(expect, "the output gradient", grad_output, rows, linear.n())?;
             input_gradient.map_or(Ok(()), |view| expect.operand("the input gradient", view, shape(input)))?;
             gradients.check(expect, "the linear", linear)?;
@@ -252,16 +253,15 @@ impl<'c> SequenceParallel<'c> {
             ctx.scratch(gradients.scratch(input.dtype(), rows, true))
         };
         let mut scratch = prepare().map_err(|error| ctx.refuse_keeping_kind(Op::AllGatherWith, error))?;
-        self.gather(grad_output, rows, |kernels, range, piece, turn| {
+        self.gather(grad_output, rows, |kernels, range, chunk, position| {
             if let Some(grad_input) = &mut grad_input {
                 let target = grad_input.reborrow().slice_rows(range.clone())?;
-                kernels.multiply(Product::of_linear(piece, &transposed(linear)), target)?;
+                kernels.gemm(GemmInputs::of_linear(chunk, &transposed(linear)), target)?;
             }
-            let rows = Rows { input: input.slice_rows(range)?, grad_output: piece };
-            gradients.add(kernels, &mut scratch.pieces(), rows, linear, turn)
+            gradients.add(kernels, &mut scratch.pieces(), input.slice_rows(range)?, chunk, linear, position)
         })?;
-        let products = usize::from(grad_input.is_some()) + gradients.views().take(1).count();
-        self.count(Op::AllGatherMatmul, rows, &[*linear; 2][..products]);
+        let gemms = usize::from(grad_input.is_some()) + usize::from(!gradients.is_empty());
+        self.count(Op::AllGatherMatmul, rows, &[*linear; 2][..gemms]);
         Ok(())
     }
 
@@ -281,9 +281,10 @@ impl<'c> SequenceParallel<'c> {
         cols: usize,
     ) -> Result<()> {
         let (batch, rank, size) = (self.batch, self.ctx.rank(), self.ctx.size());
-        if !rows.is_multiple_of(batch) {
-            return Err(Error::invalid(format!("a batch of {batch} does not divide the {rows} rows")));
-        }
+        require(
+            rows.is_multiple_of(batch),
+            format_args!("a batch of {batch} does not divide the {rows} rows"),
+        )?;
         let unit = self.rows_per_unit(rows);
         let own = row_block(rows / unit, size, rank).len() * unit;
         if view.rows() != own {
@@ -303,27 +304,33 @@ impl<'c> SequenceParallel<'c> {
         expect.operand(name, view, [own, cols])
     }
 
-    /// Hands all `rows` to `visit`, in at least one piece.
+    /// Hands all `rows` to `visit`, in at least one chunk.
     fn gather(
         &self,
         block: TensorView,
         rows: usize,
-        mut visit: impl FnMut(&mut Kernels, Range<usize>, TensorView, Turn) -> Result<()>,
+        mut visit: impl FnMut(&mut LocalKernels, Range<usize>, TensorView, ChunkPosition) -> Result<()>,
     ) -> Result<()> {
         let (unit, cols, mut seen) = (self.rows_per_unit(rows), block.cols(), 0);
         let units = reshaped(block, block.rows() / unit, cols * unit)?;
-        self.ctx.all_gather_with(units, rows / unit, |range, piece, queue| {
+        self.ctx.all_gather_with(units, rows / unit, |range, chunk, queue| {
             let range = range.start * unit..range.end * unit;
-            let turn = Turn { first: seen == 0, last: seen + range.len() == rows, all_rows: rows };
+            let position =
+                ChunkPosition { first: seen == 0, last: seen + range.len() == rows, all_rows: rows };
             seen += range.len();
-            let piece = reshaped(piece, range.len(), cols)?;
-            visit(&mut Kernels::Within(queue, self.ctx.device()), range, piece, turn)
+            let chunk = reshaped(chunk, range.len(), cols)?;
+            visit(&mut LocalKernels::Within(queue, self.ctx.device()), range, chunk, position)
         })?;
         if rows > 0 {
             return Ok(());
         }
-        // Nothing travelled, but a product over no rows still has a result.
-        visit(&mut Kernels::On(self.ctx), 0..rows, reshaped(block, rows, cols)?, Turn::only(rows))
+        // Nothing travelled, but a GEMM over no rows still has a result.
+        visit(
+            &mut LocalKernels::On(self.ctx),
+            0..rows,
+            reshaped(block, rows, cols)?,
+            ChunkPosition::only(rows),
+        )
     }
 
     /// Asks `produce` for f32 partials of all `rows`, and leaves this rank's block of their sum.
@@ -331,28 +338,18 @@ impl<'c> SequenceParallel<'c> {
         &self,
         rows: usize,
         block: TensorViewMut,
-        mut produce: impl FnMut(&mut Kernels, Range<usize>, TensorViewMut) -> Result<()>,
+        mut produce: impl FnMut(&mut LocalKernels, Range<usize>, TensorViewMut) -> Result<()>,
     ) -> Result<()> {
         let (unit, [own, cols]) = (self.rows_per_unit(rows), shape(block.view()));
         let units = reshaped_mut(block, own / unit, cols * unit)?;
         self.ctx.reduce_scatter_with(rows / unit, DType::F32, units, |range, partial, queue| {
             let range = range.start * unit..range.end * unit;
             let partial = reshaped_mut(partial, range.len(), cols)?;
-            produce(&mut Kernels::Within(queue, self.ctx.device()), range, partial)
+            produce(&mut LocalKernels::Within(queue, self.ctx.device()), range, partial)
         })
     }
 
     fn count(&self, op: Op, rows: usize, linears: &[Linear]) {
         linears.iter().for_each(|linear| self.ctx.count_product(op, [rows, linear.k(), linear.n()]));
-    }
-}
-
-fn check_counts(linears: usize, what: &str, count: usize) -> Result<()> {
-    match linears {
-        0 => Err(Error::invalid("a leading layer needs at least one linear")),
-        _ if linears != count => {
-            Err(Error::invalid(format!("there are {linears} linears, but {count} {what}")))
-        }
-        _ => Ok(()),
     }
 }

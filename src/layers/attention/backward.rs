@@ -2,10 +2,10 @@
 
 use super::Attention;
 use crate::layers::Gradients;
-use crate::layers::check::{Expect, check_disjoint, parameters, shape};
-use crate::layers::gradients::{Rows, Turn, transposed};
-use crate::layers::kernels::{Kernels, Product};
-use crate::{Activation, DType, Error, Op, Result, TensorView, TensorViewMut};
+use crate::layers::check::{Expect, check_count, check_disjoint, parameters, shape};
+use crate::layers::gradients::{ChunkPosition, transposed};
+use crate::layers::kernels::{GemmInputs, LocalKernels};
+use crate::{DType, Op, Result, TensorView, TensorViewMut};
 
 impl Attention<'_> {
     /// From the gradient of the layer's output, those of this rank's `context` and of the output projection's
@@ -21,7 +21,7 @@ impl Attention<'_> {
         let (context, grad_output, grad_context) = (context.into(), grad_output.into(), grad_context.into());
         let run = || {
             let mut gradients = gradients.flattened(linear, self.head_dim_of_parameters())?;
-            let (expect, rows) = (Expect::like(ctx, context), context.rows());
+            let (expect, rows) = (Expect::like(ctx, "the context", context)?, context.rows());
             self.check_output(expect)?;
             expect.operand("the context", context, [rows, linear.k()])?;
             expect.operand("the output gradient", grad_output, [rows, linear.n()])?;
@@ -31,8 +31,8 @@ impl Attention<'_> {
             check_disjoint(gradients.views().chain([grad_context.view()]), read)?;
             let mut scratch = ctx.scratch(gradients.scratch(context.dtype(), rows, false))?;
             ctx.pure_matmul(grad_output, &transposed(linear), grad_context)?;
-            let all = Rows { input: context, grad_output };
-            gradients.add(&mut Kernels::On(ctx), &mut scratch.pieces(), all, linear, Turn::only(rows))?;
+            let (kernels, position) = (&mut LocalKernels::On(ctx), ChunkPosition::only(rows));
+            gradients.add(kernels, &mut scratch.pieces(), context, grad_output, linear, position)?;
             ctx.count_product(Op::PureMatmul, [rows, linear.k(), linear.n()]);
             Ok(())
         };
@@ -61,38 +61,28 @@ impl Attention<'_> {
         ];
         let head_dim = self.head_dim_of_parameters();
         let mut prepare = || {
-            let expect = Expect::like(ctx, input);
-            self.check_qkv(expect, input)?;
-            ctx.check_products(dtype, Activation::None)?;
+            let expect = self.check_qkv(input)?;
             expect.operand("the QKV gradient", grad_qkv, [rows, self.own.packed_features()])?;
             expect.operand("the input gradient", grad_input.view(), shape(input))?;
-            if gradients.len() != self.given_linears {
-                let (linears, count) = (self.given_linears, gradients.len());
-                return Err(Error::invalid(format!(
-                    "there are {linears} linears, but {count} parameter gradients"
-                )));
-            }
+            check_count(self.given_linears, "parameter gradients", gradients.len())?;
             for (index, ((linear, _), gradients)) in self.projections().zip(&mut *gradients).enumerate() {
-                gradients.flattened(linear, head_dim)?.check(
-                    expect,
-                    format_args!("QKV linear {index}"),
-                    linear,
-                )?;
+                let gradients = gradients.flattened(linear, head_dim)?;
+                gradients.check(expect, format_args!("QKV linear {index}"), linear)?;
             }
             let read = self.projections().flat_map(|(linear, _)| parameters(linear)).chain([input, grad_qkv]);
             check_disjoint(gradients.iter().flat_map(Gradients::views).chain([grad_input.view()]), read)?;
             let of_gradients = gradients.iter().flat_map(|gradients| gradients.scratch(dtype, rows, false));
             ctx.scratch(tensors.into_iter().chain(of_gradients))
         };
-        let mut scratch = prepare().map_err(|error| self.decline(error))?;
+        let mut scratch = prepare().map_err(|error| self.refuse_arguments(error))?;
         let mut pieces = scratch.pieces();
         let [sum, all_kv, summed] = tensors.map(|tensor| pieces.take(tensor));
         self.input_gradient(grad_qkv, sum?, grad_input)?;
         let grad_qkv = if shared { self.sum_shared_heads(grad_qkv, all_kv?, summed?)? } else { grad_qkv };
+        let (kernels, position) = (&mut LocalKernels::On(ctx), ChunkPosition::only(rows));
         for ((linear, columns), gradients) in self.projections().zip(gradients) {
-            let all = Rows { input, grad_output: grad_qkv.slice_cols(columns)? };
             let mut gradients = gradients.flattened(linear, head_dim)?;
-            gradients.add(&mut Kernels::On(ctx), &mut pieces, all, linear, Turn::only(rows))?;
+            gradients.add(kernels, &mut pieces, input, grad_qkv.slice_cols(columns)?, linear, position)?;
         }
         ctx.count_product(Op::PureMatmul, [rows, hidden, grad_qkv.cols()]);
         Ok(())
@@ -115,13 +105,13 @@ impl Attention<'_> {
         mut sum: TensorViewMut,
         grad_input: TensorViewMut,
     ) -> Result<()> {
-        let (ctx, mut kernels) = (&self.ctx, Kernels::On(&self.ctx));
+        let (ctx, mut kernels) = (&self.ctx, LocalKernels::On(&self.ctx));
         if let [Some(packed), None, None] = &self.qkv {
             return ctx.matmul_all_reduce(grad_qkv, &transposed(packed).uneven(true), grad_input);
         }
         let partial = self.projections().enumerate().try_for_each(|(index, (linear, columns))| {
-            let product = Product::of_linear(grad_qkv.slice_cols(columns)?, &transposed(linear));
-            kernels.multiply(Product { accumulate: index > 0, ..product }, sum.reborrow())
+            let gemm = GemmInputs::of_linear(grad_qkv.slice_cols(columns)?, &transposed(linear));
+            kernels.gemm(GemmInputs { accumulate: index > 0, ..gemm }, sum.reborrow())
         });
         partial.map_err(|error| self.refuse(error))?;
         ctx.all_reduce_in_place(&mut sum)?;
@@ -137,7 +127,7 @@ impl Attention<'_> {
         mut summed: TensorViewMut<'s>,
     ) -> Result<TensorView<'s>> {
         let (mut kernels, queries, kv) =
-            (Kernels::On(&self.ctx), self.own.query_features().len(), self.own.kv_features());
+            (LocalKernels::On(&self.ctx), self.own.query_features().len(), self.own.kv_features());
         let every = self.whole.kv_features();
         // The columns of the keys, and of the values: in packed QKV, and in `all`.
         let places = [0, 1].map(|index| {

@@ -5,17 +5,16 @@ mod on_mesh;
 
 use std::ops::Range;
 
-use super::batched::{Packed, Tile, checked_scale, rows_of_each};
-use super::check::{Expect, check_disjoint, parameters, shape};
-use super::kernels::Kernels;
+use super::batched::{PackedQkv, QueryTile, check_scale, rows_of_each};
+use super::check::{Expect, check_disjoint, parameters};
+use super::kernels::LocalKernels;
 use super::{Heads, Mesh};
-use crate::context::Extents;
 use crate::{Context, DType, Error, Linear, Op, Result, TensorView, TensorViewMut};
 
 /// Queries are taken in tiles whose f32 scores have about this size, so that memory grows with S, not S^2.
 const TILE_BYTES: usize = 16 << 20;
 /// A tile of fewer queries would spend its time reading the keys.
-const FEWEST_TILE_QUERIES: usize = 64;
+const MIN_TILE_QUERIES: usize = 64;
 
 /// Head-parallel self-attention: the QKV projection, attention on this rank's heads, and the output
 /// projection through [`Context::matmul_all_reduce`]. It only borrows its weights, and allocates nothing.
@@ -35,10 +34,10 @@ pub struct Attention<'a> {
     mesh: Option<(Mesh, usize)>,
 }
 
-/// Closes the domain if the engine's kernel panics, since this rank then misses its turn.
-struct AbortOnUnwind<'a>(&'a Context);
+/// Closes the domain if the engine's kernel panics, since this rank then misses the peers' all-reduce.
+struct CloseOnUnwind<'a>(&'a Context);
 
-impl Drop for AbortOnUnwind<'_> {
+impl Drop for CloseOnUnwind<'_> {
     fn drop(&mut self) {
         self.0.abort("the attention kernel panicked");
     }
@@ -89,13 +88,14 @@ impl<'a> Attention<'a> {
         output: impl Into<TensorViewMut<'t>>,
     ) -> Result<()> {
         let input = input.into();
-        let prepare = || Ok((rows_of_each("the input", input, batch)?, checked_scale(Some(self.scale))?));
+        let length = rows_of_each("the input", input, batch);
+        let length = length.and_then(|length| check_scale(self.scale).map(|()| length));
         let Self { whole, scale, causal, .. } = self;
         let description =
             format_args!("of {batch} sequences with {whole:?}, scale {scale} and causal {causal}");
-        let (length, _) = self.ctx.agree("attention", description, prepare())?;
+        let length = self.ctx.agree("attention", description, length)?;
         self.forward_with(input, output.into(), |qkv, context| {
-            self.attend(&Packed { heads: self.own, qkv: qkv.view(), length }, context)
+            self.attend(&PackedQkv { heads: self.own, qkv: qkv.view(), length }, context)
         })
     }
 
@@ -115,25 +115,21 @@ impl<'a> Attention<'a> {
         let between = [self.own.packed_features(), self.own.query_features().len()];
         let between = between.map(|cols| (input.dtype(), input.rows(), cols));
         let prepare = || {
-            let expect = Expect::like(ctx, input);
-            self.check_qkv(expect, input)?;
+            let expect = self.check_qkv(input)?;
             self.check_output(expect)?;
             expect.operand("the output", output.view(), [input.rows(), self.output.n()])?;
             let linears = self.projections().map(|(linear, _)| linear).chain([&self.output]);
-            for (linear, _) in self.projections() {
-                ctx.check_products(input.dtype(), linear.parts().3)?;
-            }
-            check_disjoint([output.view()].into_iter(), linears.flat_map(parameters).chain([input]))?;
+            check_disjoint([output.view()], linears.flat_map(parameters).chain([input]))?;
             ctx.scratch(between)
         };
-        let mut scratch = prepare().map_err(|error| self.decline(error))?;
+        let mut scratch = prepare().map_err(|error| self.refuse_arguments(error))?;
         let mut pieces = scratch.pieces();
         let attend = || {
             let (mut qkv, mut context) = (pieces.take(between[0])?, pieces.take(between[1])?);
             for (linear, columns) in self.projections() {
                 ctx.pure_matmul(input, linear, qkv.reborrow().slice_cols(columns)?)?;
             }
-            let guard = AbortOnUnwind(ctx);
+            let guard = CloseOnUnwind(ctx);
             let attended = kernel(qkv, context.reborrow());
             std::mem::forget(guard);
             attended.map(|()| context)
@@ -142,12 +138,12 @@ impl<'a> Attention<'a> {
         ctx.matmul_all_reduce(&context, &self.output, output)
     }
 
-    /// For what the checks find. If that is `Unsupported`, all ranks find it.
-    fn decline(&self, reason: Error) -> Error {
+    /// Refuses what the checks found. `Unsupported` keeps its kind, since all ranks find it.
+    fn refuse_arguments(&self, reason: Error) -> Error {
         self.ctx.refuse_keeping_kind(Op::MatmulAllReduce, reason.context("attention"))
     }
 
-    /// For a later failure, which may be this rank's alone whatever its kind.
+    /// Refuses after a later failure, which may be this rank's alone whatever its kind.
     fn refuse(&self, reason: Error) -> Error {
         self.ctx.refuse(Op::MatmulAllReduce, reason.context("attention"))
     }
@@ -160,16 +156,17 @@ impl<'a> Attention<'a> {
         })
     }
 
-    fn check_qkv(&self, expect: Expect, input: TensorView) -> Result<()> {
+    /// Also returns what the call's other operands must share with `input`.
+    fn check_qkv(&self, input: TensorView) -> Result<Expect<'_>> {
         let (query, kv) = (self.own.query_features().len(), self.own.kv_features().len());
         let expected: &[_] = match self.given_linears {
             1 => &[("QKV", self.own.packed_features())],
             3 => &[("Q", query), ("K", kv), ("V", kv)],
             count => return Err(Error::invalid(format!("the QKV projection is 1 linear or 3, not {count}"))),
         };
-        expect.operand("the input", input, shape(input))?;
+        let expect = Expect::like(&self.ctx, "the input", input)?;
         for ((linear, _), &(name, features)) in self.projections().zip(expected) {
-            expect.linear(&self.ctx, format_args!("the {name} projection"), linear, input.cols())?;
+            expect.linear(format_args!("the {name} projection"), linear, input.cols())?;
             if linear.n() != features {
                 return Err(Error::invalid(format!(
                     "the {name} projection gives {} features, but this rank's query heads {:?} and KV heads {:?} \
@@ -180,41 +177,39 @@ impl<'a> Attention<'a> {
                 )));
             }
         }
-        Ok(())
+        Ok(expect)
     }
 
     fn check_output(&self, expect: Expect) -> Result<()> {
-        expect.linear(&self.ctx, "the output projection", &self.output, self.own.query_features().len())
+        expect.linear("the output projection", &self.output, self.own.query_features().len())
     }
 
     /// The built-in kernel. Under a causal mask, a tile leaves out the keys after its last query.
-    fn attend(&self, packed: &Packed, mut context: TensorViewMut) -> Result<()> {
+    fn attend(&self, packed: &PackedQkv, mut context: TensorViewMut) -> Result<()> {
         let (ctx, heads, length) = (&self.ctx, self.own.query().len(), packed.length);
-        let most_queries = (TILE_BYTES / (4 * heads * length).max(1)).max(FEWEST_TILE_QUERIES);
-        let tensors = |queries: usize, keys: usize| -> [Extents; 2] {
-            [DType::F32, packed.qkv.dtype()].map(|dtype| (dtype, heads * queries, keys))
-        };
-        // Its size must not fall as the length grows, or a warm call could allocate.
+        let max_queries = (TILE_BYTES / (4 * heads * length).max(1)).max(MIN_TILE_QUERIES);
+        let dtypes = [DType::F32, packed.qkv.dtype()];
+        // The scratch's size must not fall as the length grows, or a warm call could allocate.
         let elements = (heads * length)
             .saturating_mul(length)
-            .min((TILE_BYTES / 4).max(heads * length * FEWEST_TILE_QUERIES));
-        let mut scratch = ctx.scratch([DType::F32, packed.qkv.dtype()].map(|dtype| (dtype, 1, elements)))?;
+            .min((TILE_BYTES / 4).max(heads * length * MIN_TILE_QUERIES));
+        let mut scratch = ctx.scratch(dtypes.map(|dtype| (dtype, 1, elements)))?;
         for rows in packed.sequences() {
-            for first in rows.clone().step_by(most_queries) {
-                let queries = first..rows.end.min(first + most_queries);
-                let tile =
-                    Tile { keys: rows.start..if self.causal { queries.end } else { rows.end }, queries };
+            for first in rows.clone().step_by(max_queries) {
+                let queries = first..rows.end.min(first + max_queries);
+                let keys = rows.start..if self.causal { queries.end } else { rows.end };
                 let mut pieces = scratch.pieces();
                 let [scores, weights] =
-                    tensors(tile.queries.len(), tile.keys.len()).map(|tensor| pieces.take(tensor));
+                    dtypes.map(|dtype| pieces.take((dtype, heads * queries.len(), keys.len())));
+                let tile = QueryTile { queries, keys };
                 let (mut scores, mut weights) = (scores?, weights?);
                 packed.scores(ctx, &tile, self.scale, scores.reborrow())?;
                 let mask = self.causal.then_some(tile.queries.len());
-                Kernels::On(ctx).softmax(scores.view(), mask, weights.reborrow())?;
+                LocalKernels::On(ctx).softmax(scores.view(), mask, weights.reborrow())?;
                 packed.context(ctx, &tile, weights.view(), context.reborrow())?;
             }
         }
-        (0..2).for_each(|_| packed.count_one_product(ctx));
+        (0..2).for_each(|_| packed.count_one_gemm(ctx));
         Ok(())
     }
 }

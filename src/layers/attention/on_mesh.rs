@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use super::Attention;
 use crate::layers::Placement::{Partial, Replicate, Shard};
-use crate::layers::batched::checked_scale;
+use crate::layers::batched::check_scale;
+use crate::layers::check::check_shape;
 use crate::layers::kernels::reshaped;
 use crate::layers::{Heads, Mesh, Placement, ShardedLinear, ShardedTensor};
 use crate::{Activation, DType, Error, Linear, Result, TensorView, WeightLayout, row_block};
@@ -75,11 +76,12 @@ impl Attention<'_> {
         let prepare = || {
             mesh.check_operand("the input", input, self.output.parts().0.dtype())?;
             let hidden = self.projections().next().map_or(0, |(linear, _)| linear.k());
-            let (&[batch, length, _], true) = (input.shape(), input.shape().last() == Some(&hidden)) else {
-                return Err(Error::invalid(format!(
-                    "the input is {:?}, but must be [batch, S, {hidden}]",
-                    input.shape()
-                )));
+            let (batch, length) = match *input.shape() {
+                [batch, length, features] if features == hidden => (batch, length),
+                ref shape => {
+                    let fault = format!("the input is {shape:?}, but must be [batch, S, {hidden}]");
+                    return Err(Error::invalid(fault));
+                }
             };
             for (axis, &placement) in input.placements().iter().enumerate() {
                 let why = match placement {
@@ -96,7 +98,7 @@ impl Attention<'_> {
                 )));
             }
             self.ctx.check_products(input.dtype(), Activation::None)?;
-            checked_scale(Some(self.scale))?;
+            check_scale(self.scale)?;
             mesh.zeros(input.dtype(), &[batch, length, self.output.n()], input.placements())
         };
         let description = format_args!("on {input:?} with scale {} and causal {}", self.scale, self.causal);
@@ -206,12 +208,7 @@ impl Rules<'_> {
         on_heads: Placement,
     ) -> Result<()> {
         self.mesh.check_operand(format_args!("the {name} {role}"), tensor, self.dtype)?;
-        if tensor.shape() != shape {
-            return Err(Error::invalid(format!(
-                "the {name} {role} is {:?}, but must be {shape:?}",
-                tensor.shape()
-            )));
-        }
+        check_shape(format_args!("the {name} {role}"), tensor.shape(), shape)?;
         for (axis, (&actual, axis_name)) in tensor.placements().iter().zip(&self.mesh.axes.names).enumerate()
         {
             let expected = if axis == self.axis { on_heads } else { Replicate };

@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::{Error, ErrorKind, Result};
@@ -85,7 +85,7 @@ impl TensorFile {
 
     /// Fills `bytes` from `offset` in the data.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut file = self.file.lock();
         let read =
             file.seek(SeekFrom::Start(self.data_start + offset as u64)).and_then(|_| file.read_exact(bytes));
         read.map_err(|error| fault(&self.path, error))

@@ -18,8 +18,8 @@ const FILE_SUFFIX: &str = ".safetensors";
 pub struct Checkpoint {
     path: PathBuf,
     files: Vec<TensorFile>,
-    /// The file of each tensor.
-    places: BTreeMap<String, usize>,
+    /// For each tensor, its file's number in `files`.
+    file_of: BTreeMap<String, usize>,
 }
 
 impl Checkpoint {
@@ -29,7 +29,7 @@ impl Checkpoint {
     /// A missing or damaged file is an [`Io`](crate::ErrorKind::Io) error that names it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let mut checkpoint = Self { path: path.to_owned(), files: Vec::new(), places: BTreeMap::new() };
+        let mut checkpoint = Self { path: path.to_owned(), files: Vec::new(), file_of: BTreeMap::new() };
         for path in if path.is_dir() { files_in(path)? } else { vec![path.to_owned()] } {
             match path.extension().is_some_and(|extension| extension == "json") {
                 true => checkpoint.add_index(&path)?,
@@ -41,12 +41,12 @@ impl Checkpoint {
 
     /// The names of its tensors, sorted.
     pub fn names(&self) -> impl Iterator<Item = &str> {
-        self.places.keys().map(String::as_str)
+        self.file_of.keys().map(String::as_str)
     }
 
     /// The tensor called `name`, not yet read.
     pub fn tensor(&self, name: &str) -> Result<StoredTensor<'_>> {
-        let Some((name, &file)) = self.places.get_key_value(name) else {
+        let Some((name, &file)) = self.file_of.get_key_value(name) else {
             let similar = self.names().find(|other| other.ends_with(name) || name.ends_with(other));
             let hint = similar.map_or(String::new(), |other| format!("; it has {other:?}"));
             return Err(Error::invalid(format!("{} has no tensor {name:?}{hint}", self.path.display())));
@@ -57,7 +57,7 @@ impl Checkpoint {
     fn add_file(&mut self, path: &Path) -> Result<()> {
         let file = TensorFile::open(path)?;
         for name in file.names() {
-            if let Some(other) = self.places.insert(name.clone(), self.files.len()) {
+            if let Some(other) = self.file_of.insert(name.clone(), self.files.len()) {
                 let other = self.files[other].path.display();
                 return Err(fault(path, format_args!("the tensor {name:?} is also in {other}")));
             }
@@ -80,12 +80,12 @@ impl Checkpoint {
                 )
             })?;
             let file = path.parent().unwrap_or(Path::new("")).join(file);
-            let place = self.files.iter().position(|open| open.path == file).unwrap_or(self.files.len());
-            if place == self.files.len() {
+            let number = self.files.iter().position(|open| open.path == file).unwrap_or(self.files.len());
+            if number == self.files.len() {
                 self.files.push(TensorFile::open(&file)?);
             }
-            self.files[place].info(name).map_err(|error| error.context(path.display()))?;
-            self.places.insert(name.clone(), place);
+            self.files[number].info(name).map_err(|error| error.context(path.display()))?;
+            self.file_of.insert(name.clone(), number);
         }
         Ok(())
     }
@@ -111,6 +111,6 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
 
 impl fmt::Debug for Checkpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Checkpoint({}, {} tensors)", self.path.display(), self.places.len())
+        write!(f, "Checkpoint({}, {} tensors)", self.path.display(), self.file_of.len())
     }
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use coc_core::Float;
 use half::slice::HalfFloatSliceExt;
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
@@ -39,12 +40,12 @@ impl<'a> StoredTensor<'a> {
 
     /// The dtype in which it is stored, if that is one of ours. Others cannot be loaded.
     pub fn dtype(&self) -> Option<DType> {
-        match self.info.dtype {
-            Dtype::F16 => Some(DType::F16),
-            Dtype::BF16 => Some(DType::BF16),
-            Dtype::F32 => Some(DType::F32),
-            _ => None,
-        }
+        let stored_as = |dtype: DType| match dtype.float().ok()? {
+            Float::F16 => Some(Dtype::F16),
+            Float::BF16 => Some(Dtype::BF16),
+            Float::F32 => Some(Dtype::F32),
+        };
+        DType::ALL.iter().copied().find(|&dtype| stored_as(dtype) == Some(self.info.dtype))
     }
 
     /// The same elements in another shape, such as one with a dimension for the heads. It must come
@@ -73,7 +74,7 @@ impl<'a> StoredTensor<'a> {
     ///
     /// Conversion rounds to nearest. A finite value too large for `dtype` is an error.
     pub fn load(&self, ctx: &Context, dtype: DType) -> Result<Tensor> {
-        let mut tensor = ctx.zeros(dtype, self.tensor_shape()).map_err(|error| self.locate(error))?;
+        let mut tensor = ctx.zeros(dtype, self.tensor_shape()).map_err(|error| self.with_name(error))?;
         self.load_into(ctx, &mut tensor)?;
         Ok(tensor)
     }
@@ -82,24 +83,25 @@ impl<'a> StoredTensor<'a> {
     /// only once all has been read.
     pub fn load_into<'t>(&self, ctx: &Context, target: impl Into<TensorViewMut<'t>>) -> Result<()> {
         let target = target.into();
-        let loaded = match target.view().dtype() {
-            DType::F16 => self.upload(ctx, target, <[f16]>::convert_from_f32_slice, f16::is_infinite),
-            DType::BF16 => self.upload(ctx, target, <[bf16]>::convert_from_f32_slice, bf16::is_infinite),
-            _ => self.upload(ctx, target, <[f32]>::copy_from_slice, f32::is_infinite),
+        let loaded = match target.view().dtype().float().map_err(|error| self.with_name(error))? {
+            Float::F16 => self.upload(ctx, target, <[f16]>::convert_from_f32_slice, f16::is_infinite),
+            Float::BF16 => self.upload(ctx, target, <[bf16]>::convert_from_f32_slice, bf16::is_infinite),
+            Float::F32 => self.upload(ctx, target, <[f32]>::copy_from_slice, f32::is_infinite),
         };
-        loaded.map_err(|error| self.locate(error))
+        loaded.map_err(|error| self.with_name(error))
     }
 
     /// Reads just this rank's shard of it under `placements`, one for each axis of `mesh`.
     pub fn load_sharded(&self, mesh: &Mesh, dtype: DType, placements: &[Placement]) -> Result<ShardedTensor> {
-        let mut tensor = mesh.zeros(dtype, self.shape(), placements).map_err(|error| self.locate(error))?;
+        let mut tensor =
+            mesh.zeros(dtype, self.shape(), placements).map_err(|error| self.with_name(error))?;
         if let Some(part) = tensor.own_part_of(self.part.clone()) {
             Self { part, ..*self }.load_into(mesh.context(), tensor.local_mut())?;
         }
         Ok(tensor)
     }
 
-    fn locate(&self, error: Error) -> Error {
+    fn with_name(&self, error: Error) -> Error {
         error.context(format_args!("loading {self:?}"))
     }
 
@@ -125,22 +127,18 @@ impl<'a> StoredTensor<'a> {
         let reserved = values.try_reserve_exact(rows * cols);
         reserved.map_err(|error| Error::new(ErrorKind::OutOfMemory, error.to_string()))?;
         let (mut bytes, mut wide) = (Vec::new(), Vec::new());
-        for chunk in self
-            .part
-            .runs()
-            .flat_map(|run| run.clone().step_by(CHUNK).map(move |at| at..run.end.min(at + CHUNK)))
-        {
+        let chunks_of =
+            |run: Range<usize>| run.clone().step_by(CHUNK).map(move |at| at..run.end.min(at + CHUNK));
+        let narrows = T::DTYPE != stored && T::DTYPE != DType::F32;
+        for chunk in self.part.runs().flat_map(chunks_of) {
             bytes.resize(chunk.len() * stored.size(), 0);
             self.file.read(self.info.data_offsets.0 + chunk.start * stored.size(), &mut bytes)?;
-            widen(stored, &bytes, &mut wide);
+            widen(stored.float()?, &bytes, &mut wide);
             let done = values.len();
             values.resize(done + chunk.len(), T::default());
             round(&mut values[done..], &wide);
             let overflowed = |&(wide, &narrow): &(&f32, &T)| is_infinite(narrow) && wide.is_finite();
-            let narrows = T::DTYPE != stored && T::DTYPE != DType::F32;
-            if let Some((value, _)) =
-                narrows.then(|| wide.iter().zip(&values[done..]).find(overflowed)).flatten()
-            {
+            if narrows && let Some((value, _)) = wide.iter().zip(&values[done..]).find(overflowed) {
                 return Err(Error::invalid(format!("the value {value} is too large for {}", T::DTYPE)));
             }
         }
@@ -148,13 +146,13 @@ impl<'a> StoredTensor<'a> {
     }
 }
 
-fn widen(dtype: DType, bytes: &[u8], wide: &mut Vec<f32>) {
+fn widen(dtype: Float, bytes: &[u8], wide: &mut Vec<f32>) {
     wide.clear();
     let halves = bytes.as_chunks().0.iter().copied();
     match dtype {
-        DType::F16 => wide.extend(halves.map(|bytes| f16::from_le_bytes(bytes).to_f32())),
-        DType::BF16 => wide.extend(halves.map(|bytes| bf16::from_le_bytes(bytes).to_f32())),
-        _ => wide.extend(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes)),
+        Float::F16 => wide.extend(halves.map(|bytes| f16::from_le_bytes(bytes).to_f32())),
+        Float::BF16 => wide.extend(halves.map(|bytes| bf16::from_le_bytes(bytes).to_f32())),
+        Float::F32 => wide.extend(bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes)),
     }
 }
 

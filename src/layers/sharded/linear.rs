@@ -3,6 +3,7 @@
 use super::ShardedTensor;
 use super::sharding::Placement::{Partial, Replicate, Shard};
 use super::sharding::axes_sharding;
+use crate::layers::check::check_shape;
 use crate::layers::{Mesh, SequenceParallel};
 use crate::{Activation, Error, Linear, Result, TensorView, WeightLayout};
 
@@ -55,9 +56,9 @@ impl<'a> ShardedLinear<'a> {
     }
 }
 
-/// The mesh axes on which a linear communicates.
+/// The op that a linear needs, with the mesh axes on which it communicates.
 #[derive(Clone, Copy)]
-enum Route {
+enum LinearOp {
     Local,
     AllReduce(usize),
     Scatter(usize),
@@ -65,7 +66,7 @@ enum Route {
     Grid { gather: usize, scatter: usize },
 }
 
-struct Operands<'a> {
+struct ShardedCall<'a> {
     mesh: &'a Mesh,
     input: &'a ShardedTensor,
     linear: &'a ShardedLinear<'a>,
@@ -81,28 +82,31 @@ impl Mesh {
         linear: &ShardedLinear,
         output: &mut ShardedTensor,
     ) -> Result<()> {
-        let route = Operands { mesh: self, input, linear, output }.route();
+        let op = ShardedCall { mesh: self, input, linear, output }.choose_op();
         let (ShardedTensor { local: output, sharding }, (k, n)) = (output, linear.dims());
         let description = format_args!("on {input:?} with {linear:?} into {sharding}");
-        self.collective("linear", description, route, |route| {
+        self.collective("linear", description, op, |op| {
             let local = linear.on(linear.weight.local.view(), linear.bias.map(|bias| bias.local.view()));
             let [even_k, even_n] = [k, n].map(|dim| linear.weight.sharding.divides_evenly(dim));
-            let (input, between) = (&input.local, input.local.shape().iter().rev().skip(1).rev().skip(1));
-            let batch = between.product();
-            match route {
-                Route::Local => self.context().pure_matmul(input, &local, output),
-                Route::AllReduce(axis) => {
+            let input = &input.local;
+            let batch = match input.shape() {
+                [_sequence, batch @ .., _features] => batch.iter().product(),
+                _ => 1,
+            };
+            match op {
+                LinearOp::Local => self.context().pure_matmul(input, &local, output),
+                LinearOp::AllReduce(axis) => {
                     self.spanning(1 << axis)?.matmul_all_reduce(input, &local.uneven(!even_k), output)
                 }
-                Route::Scatter(axis) => SequenceParallel::new(&self.spanning(1 << axis)?)
+                LinearOp::Scatter(axis) => SequenceParallel::new(&self.spanning(1 << axis)?)
                     .batch(batch)
                     .equal_shards(even_k)
                     .trailing(input, &local, output),
-                Route::Gather(axis) => SequenceParallel::new(&self.spanning(1 << axis)?)
+                LinearOp::Gather(axis) => SequenceParallel::new(&self.spanning(1 << axis)?)
                     .batch(batch)
                     .equal_shards(even_n)
                     .leading(input, &[local], &mut [output.view_mut()]),
-                Route::Grid { gather, scatter } => {
+                LinearOp::Grid { gather, scatter } => {
                     let ((domain, grid), local) =
                         (self.grid_on(gather, scatter)?, local.uneven(!(even_k && even_n)));
                     domain.all_gather_matmul_reduce_scatter(input, &local, output, grid)
@@ -112,18 +116,20 @@ impl Mesh {
     }
 }
 
-impl Operands<'_> {
-    /// It rests on global shapes and placements alone, so all ranks find the same route or error.
-    fn route(&self) -> Result<Route> {
+impl ShardedCall<'_> {
+    /// It rests on global shapes and placements alone, so all ranks find the same op or error.
+    fn choose_op(&self) -> Result<LinearOp> {
         self.check_shapes()?;
-        let mut route = Route::Local;
+        let mut op = LinearOp::Local;
         for (axis, name) in self.mesh.axes.names.iter().enumerate() {
             let on_axis =
-                self.route_on(axis).map_err(|why| Error::invalid(format!("on axis {name:?} {why}")))?;
-            route = match (route, on_axis) {
-                (only, Route::Local) | (Route::Local, only) => only,
-                (Route::Gather(gather), Route::Scatter(scatter))
-                | (Route::Scatter(scatter), Route::Gather(gather)) => Route::Grid { gather, scatter },
+                self.op_on(axis).map_err(|why| Error::invalid(format!("on axis {name:?} {why}")))?;
+            op = match (op, on_axis) {
+                (only, LinearOp::Local) | (LinearOp::Local, only) => only,
+                (LinearOp::Gather(gather), LinearOp::Scatter(scatter))
+                | (LinearOp::Scatter(scatter), LinearOp::Gather(gather)) => {
+                    LinearOp::Grid { gather, scatter }
+                }
                 _ => {
                     return Err(Error::invalid(format!(
                         "axis {name:?} and an earlier one both need communication, but only a gather on one axis \
@@ -132,9 +138,9 @@ impl Operands<'_> {
                 }
             };
         }
-        self.check_rows(route)?;
+        self.check_rows(op)?;
         self.mesh.context().check_products(self.input.dtype(), self.linear.activation)?;
-        Ok(route)
+        Ok(op)
     }
 
     fn check_shapes(&self) -> Result<()> {
@@ -143,9 +149,8 @@ impl Operands<'_> {
         let operands =
             [("input", Some(input)), ("weight", Some(weight)), ("bias", bias), ("output", Some(output))];
         for (name, tensor) in operands {
-            tensor.map_or(Ok(()), |tensor| {
-                mesh.check_operand(format_args!("the {name}"), tensor, input.dtype())
-            })?;
+            let Some(tensor) = tensor else { continue };
+            mesh.check_operand(format_args!("the {name}"), tensor, input.dtype())?;
         }
         let ((k, n), last) = (self.linear.dims(), input.shape().len() - 1);
         if weight.shape().len() != 2 || weight.shape()[k] != input.shape()[last] {
@@ -156,20 +161,15 @@ impl Operands<'_> {
             )));
         }
         let n = weight.shape()[n];
-        if let Some(bias) = bias.filter(|bias| bias.shape() != [n]) {
-            return Err(Error::invalid(format!("the bias is {:?}, but must be [{n}]", bias.shape())));
+        bias.map_or(Ok(()), |bias| check_shape("the bias", bias.shape(), &[n]))?;
+        // Only a refusal may build the expected shape, since a warm call allocates nothing.
+        if output.shape().split_last() == Some((&n, &input.shape()[..last])) {
+            return Ok(());
         }
-        if output.shape().split_last() != Some((&n, &input.shape()[..last])) {
-            let expected = [&input.shape()[..last], &[n]].concat();
-            return Err(Error::invalid(format!(
-                "the output is {:?}, but must be {expected:?}",
-                output.shape()
-            )));
-        }
-        Ok(())
+        check_shape("the output", output.shape(), &[&input.shape()[..last], &[n]].concat())
     }
 
-    fn route_on(&self, axis: usize) -> Result<Route, String> {
+    fn op_on(&self, axis: usize) -> Result<LinearOp, String> {
         let [input, weight, output] =
             [self.input, self.linear.weight, self.output].map(|t| t.placements()[axis]);
         let ((k, n), last) = (self.linear.dims(), self.input.shape().len() - 1);
@@ -185,12 +185,12 @@ impl Operands<'_> {
         if output == Partial && (self.linear.bias.is_some() || self.linear.activation != Activation::None) {
             return Err("the output is Partial, but a bias or an activation must follow the sum".into());
         }
-        // What a rank gives that has all rows and all input features.
+        // Whether the output is what a rank computes from all rows and all input features.
         let whole = output == if by_n { features } else { Replicate };
         let of_rows = |placement| matches!(placement, Shard(dim) if dim < last);
-        let moved = |rows, route| match rows {
-            Shard(0) => Ok(route),
-            _ => Err(format!(
+        let moved = |rows, op| match rows == Shard(0) {
+            true => Ok(op),
+            false => Err(format!(
                 "{rows:?} would be gathered or scattered, but only the first dimension can be: put the sequence first"
             )),
         };
@@ -199,29 +199,31 @@ impl Operands<'_> {
             _ if by_k != (input == features) => {
                 format!("the input's {features:?} and the weight's {:?} divide K, and go together", Shard(k))
             }
-            _ if by_k && output == Partial => return Ok(Route::Local),
-            _ if by_k && output == Replicate => return Ok(Route::AllReduce(axis)),
-            _ if by_k && of_rows(output) => return moved(output, Route::Scatter(axis)),
+            _ if by_k && output == Partial => return Ok(LinearOp::Local),
+            _ if by_k && output == Replicate => return Ok(LinearOp::AllReduce(axis)),
+            _ if by_k && of_rows(output) => return moved(output, LinearOp::Scatter(axis)),
             _ if by_k => {
                 "the output of a divided K is Partial, Replicate, or a shard of the first dimension".into()
             }
-            _ if !by_n && output == input => return Ok(Route::Local),
-            Replicate if whole => return Ok(Route::Local),
-            Shard(_) if whole => return moved(input, Route::Gather(axis)),
+            _ if !by_n && output == input => return Ok(LinearOp::Local),
+            Replicate if whole => return Ok(LinearOp::Local),
+            Shard(_) if whole => return moved(input, LinearOp::Gather(axis)),
             Partial => "a Partial input needs a Replicate weight and a Partial output".into(),
             _ if by_n => format!("the output of a divided N is {features:?}"),
-            _ => "with a Replicate weight, the output is placed as the input, or Replicate".into(),
+            Replicate | Shard(_) => {
+                "with a Replicate weight, the output is placed as the input, or Replicate".into()
+            }
         };
         Err(format!("no op takes a {input:?} input and a {weight:?} weight to a {output:?} output: {needs}"))
     }
 
     /// Checks that the blocks of the first dimension are those that the op moves.
-    fn check_rows(&self, route: Route) -> Result<()> {
-        let (gather, scatter) = match route {
-            Route::Gather(axis) => (Some(axis), None),
-            Route::Scatter(axis) => (None, Some(axis)),
-            Route::Grid { gather, scatter } => (Some(gather), Some(scatter)),
-            _ => return Ok(()),
+    fn check_rows(&self, op: LinearOp) -> Result<()> {
+        let (gather, scatter) = match op {
+            LinearOp::Gather(axis) => (Some(axis), None),
+            LinearOp::Scatter(axis) => (None, Some(axis)),
+            LinearOp::Grid { gather, scatter } => (Some(gather), Some(scatter)),
+            LinearOp::Local | LinearOp::AllReduce(_) => return Ok(()),
         };
         for (name, tensor, axis) in [("input", self.input, gather), ("output", self.output, scatter)] {
             let Some(axis) = axis else { continue };
@@ -232,7 +234,7 @@ impl Operands<'_> {
                     names[axis], names[later]
                 )));
             }
-            if matches!(route, Route::Grid { .. }) && !tensor.sharding.divides_evenly(0) {
+            if matches!(op, LinearOp::Grid { .. }) && !tensor.sharding.divides_evenly(0) {
                 return Err(Error::invalid(format!(
                     "the 2D op needs equal row blocks, but axis {:?} divides the {name} {tensor:?} unevenly",
                     names[axis]

@@ -8,6 +8,7 @@ mod sharding;
 use std::fmt;
 
 use super::Mesh;
+use super::check::{check_dtype, require};
 use super::part::Part;
 use crate::{DType, Element, Error, Result, Tensor, TensorView, TensorViewMut};
 pub use linear::ShardedLinear;
@@ -64,20 +65,17 @@ impl Mesh {
         Ok(ShardedTensor { local, sharding })
     }
 
-    /// Checks that the operand `name` has `dtype` and lies on this mesh.
+    /// Checks that the operand `name` lies on this mesh and has `dtype`, which must be a float.
     pub(super) fn check_operand(
         &self,
         name: impl fmt::Display,
         tensor: &ShardedTensor,
         dtype: DType,
     ) -> Result<()> {
-        if tensor.sharding.axes != self.axes || tensor.local.device() != self.context().device() {
-            return Err(Error::invalid(format!("{name} is on another mesh")));
-        }
-        if tensor.dtype() != dtype {
-            return Err(Error::invalid(format!("{name} is {}, but must be {dtype}", tensor.dtype())));
-        }
-        Ok(())
+        let is_here = tensor.sharding.axes == self.axes && tensor.local.device() == self.context().device();
+        require(is_here, format_args!("{name} is on another mesh"))?;
+        dtype.float()?;
+        check_dtype(name, tensor.dtype(), dtype)
     }
 }
 
@@ -118,7 +116,8 @@ impl ShardedTensor {
         self.local
     }
 
-    /// What this rank holds of `whole`, which has the global shape. Of partials, the first holds all.
+    /// What this rank holds of `whole`, which has the global shape. On a `Partial` axis, only the
+    /// first rank holds anything.
     pub(super) fn own_part_of(&self, mut whole: Part) -> Option<Part> {
         let coordinate = &self.sharding.axes.coordinate;
         (0..self.shape().len()).for_each(|dim| whole.narrow(dim, self.sharding.range(dim, coordinate)));

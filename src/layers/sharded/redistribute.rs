@@ -5,7 +5,7 @@ use super::sharding::Placement::{Partial, Replicate, Shard};
 use super::sharding::{Placement, Placements, Sharding, axes_sharding};
 use crate::context::{Extents, Pieces};
 use crate::layers::Mesh;
-use crate::layers::kernels::{Kernels, reshaped, reshaped_mut};
+use crate::layers::kernels::{LocalKernels, reshaped, reshaped_mut};
 use crate::{Context, DType, Error, Result, TensorView, TensorViewMut, row_block};
 
 impl Mesh {
@@ -13,7 +13,7 @@ impl Mesh {
     /// placements.
     pub fn redistribute(&self, input: &ShardedTensor, output: &mut ShardedTensor) -> Result<()> {
         let (dtype, ShardedTensor { local, sharding: target }) = (input.dtype(), &mut *output);
-        let steps = Step::all(&input.sharding, target.placements, dtype);
+        let steps = AxisChange::all(&input.sharding, target.placements, dtype);
         let prepare = || {
             self.check_operand("the input", input, dtype)?;
             if (&target.axes, &target.shape, local.dtype(), local.device())
@@ -38,14 +38,14 @@ impl Mesh {
                 step.run(&domain, current, result.reborrow(), &mut pieces)?;
                 current = result.into_view();
             }
-            Kernels::On(self.context()).copy(current, local.view_mut())
+            LocalKernels::On(self.context()).copy(current, local.view_mut())
         })
     }
 }
 
 /// A change on one axis, to or from `Replicate`, or from `Partial`.
 #[derive(Clone, Copy)]
-struct Step {
+struct AxisChange {
     axis: usize,
     from: Placement,
     to: Placement,
@@ -60,14 +60,16 @@ struct Step {
     inner: usize,
 }
 
-impl Step {
+impl AxisChange {
+    /// The changes from `source` to `target`, in order.
+    ///
     /// An axis can only gather or divide a dimension that no later axis shards. So whatever shard is in
     /// the way is gathered from the last axis back, and then the target is built from the first on.
     fn all(source: &Sharding, target: Placements, dtype: DType) -> impl Iterator<Item = Self> + Clone {
         let (start, axes) = (source.placements, 0..source.axes.sizes.len());
         let in_the_way = move |&axis: &usize| match start[axis] {
             Shard(dim) => !axes_sharding(&start[..=axis], dim).eq(axes_sharding(&target[..=axis], dim)),
-            _ => false,
+            Replicate | Partial => false,
         };
         let gathers = axes.clone().rev().filter(in_the_way).map(|axis| (axis, Replicate));
         let changes = gathers.chain(axes.map(move |axis| (axis, target[axis])));
@@ -100,8 +102,8 @@ impl Step {
         self.outer == 1
     }
 
-    /// The result, unless it goes to the output; then one shard and all shards, padded to the widest,
-    /// where ranges of columns must travel as row blocks.
+    /// Room for the result (unless it is the output), for one shard and for all shards. Only ranges of
+    /// columns need the last two: they travel as row blocks, padded to the widest.
     fn scratch(&self) -> [Extents; 3] {
         let (rows, cols) = if self.last { (0, 0) } else { self.matrix(self.to) };
         let padded = !self.by_rows() && matches!((self.from, self.to), (Shard(_), _) | (Partial, Shard(_)));
@@ -114,7 +116,8 @@ impl Step {
         let ((rows, cols), (to_rows, to_cols)) = (self.matrix(self.from), self.matrix(self.to));
         let (from, mut to) = (reshaped(from, rows, cols)?, reshaped_mut(to, to_rows, to_cols)?);
         let [_, one, all] = self.scratch();
-        let (mut one, mut all, mut kernels) = (scratch.take(one)?, scratch.take(all)?, Kernels::On(domain));
+        let (mut one, mut all, mut kernels) =
+            (scratch.take(one)?, scratch.take(all)?, LocalKernels::On(domain));
         let block = |rank| row_block(self.extent, self.ranks, rank);
         let columns = |rank| block(rank).start * self.inner..block(rank).end * self.inner;
         let (rows_of, width_of) =

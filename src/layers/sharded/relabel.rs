@@ -37,8 +37,8 @@ impl ShardedTensor {
 fn relabelled(old: &Sharding, axis: &str, dim: isize, shape: &[isize]) -> Result<Sharding> {
     let axis = old.axes.find(axis)?;
     let shape = infer_extents(shape, old.shape.iter().product())?;
-    let counted =
-        if dim < 0 { shape.len() } else { 0 }.checked_add_signed(dim).filter(|&dim| dim < shape.len());
+    let origin = if dim < 0 { shape.len() } else { 0 };
+    let counted = origin.checked_add_signed(dim).filter(|&dim| dim < shape.len());
     let dim = counted.ok_or_else(|| Error::invalid(format!("{shape:?} has no dimension {dim}")))?;
     let mut placements = old.placements().to_vec();
     if let Placement::Shard(sharded) = &mut placements[axis] {
