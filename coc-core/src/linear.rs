@@ -79,7 +79,7 @@ impl<'a> Linear<'a> {
         request
     }
 
-    pub fn operands(&self) -> impl Iterator<Item = (Role, TensorView<'a>)> + use<'a> {
+    pub fn operands(&self) -> impl Iterator<Item = (Role, TensorView<'a>)> + Clone + use<'a> {
         // Every field is named, so that a new one cannot be left out of calls.
         let Self { weight, bias, layout: _, activation: _, uneven: _ } = *self;
         [(Role::Weight, weight)].into_iter().chain(bias.map(|bias| (Role::Bias, bias)))

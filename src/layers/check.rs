@@ -2,6 +2,8 @@
 
 use std::fmt::{Arguments, Display};
 
+use coc_core::{Epilogue, Options, Role};
+
 use crate::{Context, DType, Error, Linear, Result, TensorView};
 
 /// The context and the dtype that all operands of a call must share.
@@ -32,9 +34,17 @@ impl<'c> Expect<'c> {
         check_shape(&name, &shape(view), &expected)
     }
 
-    /// Checks that `linear` takes `k` features, and that the backend can compute it.
+    /// Checks that `linear` takes `k` features, and that the layers and the backend can compute it.
+    ///
+    /// Every layer calls this before it takes a linear apart, so none drops a part in silence: an unknown
+    /// operand is refused, and a new option does not compile until it is handled here.
     pub fn linear(self, name: impl Display, linear: &Linear, k: usize) -> Result<()> {
-        let (weight, layout, bias, activation) = linear.parts();
+        let Options { layout, activation, uneven: _, grid: _, partial: _ } = linear.options();
+        let is_known = |role| [Role::Weight, Role::Bias].contains(&role);
+        if let Some((role, _)) = linear.operands().find(|&(role, _)| !is_known(role)) {
+            return Err(Error::unsupported(format!("the layers cannot apply the {role} of {name}")));
+        }
+        let (weight, bias) = (linear.weight(), epilogue_of(linear).bias);
         self.operand(format_args!("the weight of {name}"), weight, shape(weight))?;
         if linear.k() != k {
             return Err(Error::invalid(format!(
@@ -70,10 +80,14 @@ pub(super) fn shape(view: TensorView) -> [usize; 2] {
     [view.rows(), view.cols()]
 }
 
-/// The weight and the bias.
 pub(super) fn parameters<'a>(linear: &Linear<'a>) -> impl Iterator<Item = TensorView<'a>> + Clone + use<'a> {
-    let (weight, _, bias, _) = linear.parts();
-    [Some(weight), bias].into_iter().flatten()
+    linear.operands().map(|(_, view)| view)
+}
+
+/// What follows the GEMM of a linear that [`Expect::linear`] accepts.
+pub(super) fn epilogue_of<'a>(linear: &Linear<'a>) -> Epilogue<TensorView<'a>> {
+    let bias = linear.operands().find_map(|(role, view)| (role == Role::Bias).then_some(view));
+    Epilogue { bias, activation: linear.options().activation }
 }
 
 /// Checks that no output overlaps another operand. Only views made from raw pointers can.

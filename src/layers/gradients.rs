@@ -53,13 +53,13 @@ impl<'a> Gradients<'a> {
             }
             Ok(gradient)
         };
-        let weight = self.weight.as_mut().map(|it| flatten(it.reborrow(), shape(linear.parts().0)));
+        let weight = self.weight.as_mut().map(|it| flatten(it.reborrow(), shape(linear.weight())));
         let bias = self.bias.as_mut().map(|it| flatten(it.reborrow(), [1, linear.n()]));
         Ok(Gradients { weight: weight.transpose()?, bias: bias.transpose()? })
     }
 
     pub(super) fn check(&self, expect: Expect, name: impl Display, linear: &Linear) -> Result<()> {
-        let (weight, _, _, activation) = linear.parts();
+        let (weight, activation) = (linear.weight(), linear.options().activation);
         if activation != Activation::None {
             return Err(Error::invalid(format!(
                 "{name} has the activation {activation}, but a backward pass needs the gradient of the \
@@ -141,6 +141,6 @@ impl ChunkPosition {
 
 /// The linear that takes the gradient of `linear`'s output to that of its input.
 pub(super) fn transposed<'a>(linear: &Linear<'a>) -> Linear<'a> {
-    let (weight, layout, ..) = linear.parts();
+    let (weight, layout) = (linear.weight(), linear.options().layout);
     if layout == WeightLayout::Nk { Linear::kn(weight) } else { Linear::nk(weight) }
 }

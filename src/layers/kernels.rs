@@ -1,8 +1,8 @@
 //! The device's local kernels behind checks, so that the layers hold no `unsafe` of their own.
 
-use coc_core::{Batch, Epilogue, Gemm, Kernel, Matrix, Owner, Softmax, Sum};
+use coc_core::{Batch, Epilogue, Gemm, Kernel, Matrix, Role, Softmax, Sum};
 
-use super::check::shape;
+use super::check::{epilogue_of, shape};
 use crate::{
     Activation, Context, DType, Device, Error, Linear, Queue, Result, TensorView, TensorViewMut, WeightLayout,
 };
@@ -41,15 +41,14 @@ impl<'a> GemmInputs<'a> {
 
     /// `linear` applied to `input`.
     pub fn of_linear(input: TensorView<'a>, linear: &Linear<'a>) -> Self {
-        let (weight, layout, bias, activation) = linear.parts();
-        let epilogue = Epilogue { bias, activation };
-        Self { b_transposed: layout == WeightLayout::Nk, epilogue, ..Self::new(input, weight) }
+        let b_transposed = linear.options().layout == WeightLayout::Nk;
+        Self { b_transposed, epilogue: epilogue_of(linear), ..Self::new(input, linear.weight()) }
     }
 
     /// The gradient of `linear`'s weight, in its layout.
     pub fn of_weight_gradient(input: TensorView<'a>, grad_output: TensorView<'a>, linear: &Linear) -> Self {
-        let (a, b) =
-            if linear.parts().1 == WeightLayout::Nk { (grad_output, input) } else { (input, grad_output) };
+        let is_nk = linear.options().layout == WeightLayout::Nk;
+        let (a, b) = if is_nk { (grad_output, input) } else { (input, grad_output) };
         Self { a_transposed: true, ..Self::new(a, b) }
     }
 }
@@ -65,7 +64,7 @@ impl Windows {
     }
 
     /// The first of `count` windows on `view`, and the elements from one to the next.
-    fn on(self, view: TensorView, count: usize) -> Result<(Matrix, usize)> {
+    fn on(self, view: TensorView<'_>, count: usize) -> Result<(TensorView<'_>, usize)> {
         let end = |axis: usize| {
             let last = self.step[axis].saturating_mul(count - 1).saturating_add(self.start[axis]);
             last.saturating_add(self.extents[axis])
@@ -73,7 +72,7 @@ impl Windows {
         let all = view.slice_rows(self.start[0]..end(0))?.slice_cols(self.start[1]..end(1))?;
         let first = all.slice_rows(0..self.extents[0])?.slice_cols(0..self.extents[1])?;
         let stride = if count > 1 { self.step[0] * view.pitch() + self.step[1] } else { 0 };
-        Ok((first.matrix(), stride))
+        Ok((first, stride))
     }
 
     fn are_disjoint(self, count: usize) -> bool {
@@ -86,9 +85,8 @@ fn ensure(holds: bool, rule: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::backend(format!("a layer broke a kernel's rule: {rule}"))) }
 }
 
-fn lower(epilogue: Epilogue<TensorView>, cols: usize) -> Result<Epilogue> {
-    ensure(epilogue.bias.is_none_or(|bias| shape(bias) == [1, cols]), "the bias's shape")?;
-    Ok(Epilogue { bias: epilogue.bias.map(|bias| bias.matrix()), activation: epilogue.activation })
+fn bias_fits(epilogue: Epilogue<TensorView>, out: TensorView) -> Result<()> {
+    ensure(epilogue.bias.is_none_or(|bias| shape(bias) == [1, out.cols()]), "the bias's shape")
 }
 
 impl LocalKernels<'_, '_> {
@@ -108,28 +106,23 @@ impl LocalKernels<'_, '_> {
         if count == 0 {
             return Ok(());
         }
-        let GemmInputs { a_transposed, b_transposed, scale, accumulate, epilogue, .. } = inputs;
-        let ((a, a_stride), (b, b_stride)) = (on_a.on(inputs.a, count)?, on_b.on(inputs.b, count)?);
-        let (first, out_stride) = on_out.on(out.view(), count)?;
-        let used = |stored: Matrix, transposed| match transposed {
-            true => (stored.cols, stored.rows),
-            false => (stored.rows, stored.cols),
-        };
-        let ((m, k), (inner, n)) = (used(a, a_transposed), used(b, b_transposed));
-        ensure(k == inner && (first.rows, first.cols) == (m, n), "a GEMM's shapes")?;
-        ensure(a.dtype == b.dtype && [a.dtype, DType::F32].contains(&first.dtype), "a GEMM's dtypes")?;
-        ensure(!accumulate || (first.dtype == DType::F32 && epilogue.is_none()), "accumulation is in f32")?;
+        let GemmInputs { a, a_transposed, b, b_transposed, scale, accumulate, epilogue } = inputs;
         ensure(on_out.are_disjoint(count), "a batch's outputs overlap")?;
-        let kernel = Kernel::Gemm(Gemm {
-            a_transposed,
-            scale,
-            accumulate,
-            epilogue: lower(epilogue, n)?,
-            batch: Batch { count, a_stride, b_stride, out_stride },
-            ..Gemm::new(a, b, b_transposed, first)
-        });
+        let ((a, a_stride), (b, b_stride)) = (on_a.on(a, count)?, on_b.on(b, count)?);
+        let (out, out_stride) = on_out.on(out.into_view(), count)?;
+        let used = |stored, transposed| match shape(stored) {
+            [rows, cols] if transposed => [cols, rows],
+            extents => extents,
+        };
+        let ([m, k], [inner, n]) = (used(a, a_transposed), used(b, b_transposed));
+        ensure(k == inner && shape(out) == [m, n], "a GEMM's shapes")?;
+        ensure(a.dtype() == b.dtype() && [a.dtype(), DType::F32].contains(&out.dtype()), "a GEMM's dtypes")?;
+        ensure(!accumulate || (out.dtype() == DType::F32 && epilogue.is_none()), "accumulation is in f32")?;
+        bias_fits(epilogue, out)?;
+        let batch = Batch { count, a_stride, b_stride, out_stride };
+        let gemm = Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch };
         // SAFETY: the rules of a GEMM were checked above, and every window lies within its view.
-        unsafe { self.launch(&kernel, [Some(inputs.a), Some(inputs.b), epilogue.bias], out) }
+        unsafe { self.launch(Kernel::Gemm(gemm)) }
     }
 
     /// `out = epilogue(from)`, in `out`'s dtype.
@@ -139,14 +132,14 @@ impl LocalKernels<'_, '_> {
         epilogue: Epilogue<TensorView>,
         out: TensorViewMut,
     ) -> Result<()> {
-        ensure(shape(from) == shape(out.view()), "a conversion's shapes")?;
-        let (source, target) = (from.matrix(), out.view().matrix());
-        let kernel = match epilogue.is_none() && source.dtype == target.dtype {
-            true => Kernel::Copy { from: source, to: target },
-            false => Kernel::Sum(Sum::convert(source, lower(epilogue, from.cols())?, target)),
-        };
+        let to = out.into_view();
+        ensure(shape(from) == shape(to), "a conversion's shapes")?;
+        bias_fits(epilogue, to)?;
+        let is_copy = epilogue.is_none() && from.dtype() == to.dtype();
+        let kernel =
+            if is_copy { Kernel::Copy { from, to } } else { Kernel::Sum(Sum::convert(from, epilogue, to)) };
         // SAFETY: the operands are whole views of one shape, and a copy's have one dtype.
-        unsafe { self.launch(&kernel, [Some(from), epilogue.bias, None], out) }
+        unsafe { self.launch(kernel) }
     }
 
     pub fn copy(&mut self, from: TensorView, out: TensorViewMut) -> Result<()> {
@@ -159,9 +152,8 @@ impl LocalKernels<'_, '_> {
 
     /// Sets every element to `activation` of 0.
     pub fn fill(&mut self, activation: Activation, out: TensorViewMut) -> Result<()> {
-        let kernel = Kernel::Sum(Sum::fill(Epilogue { bias: None, activation }, out.view().matrix()));
         // SAFETY: it reads nothing, and writes one whole view.
-        unsafe { self.launch(&kernel, [None; 3], out) }
+        unsafe { self.launch(Kernel::Sum(Sum::fill(Epilogue { activation, ..Epilogue::NONE }, out.view()))) }
     }
 
     /// The softmax of each row of the f32 `scores`, masked as [`Softmax::causal_queries`] says.
@@ -174,36 +166,32 @@ impl LocalKernels<'_, '_> {
         let fits = |queries: usize| queries <= scores.cols() && scores.rows().is_multiple_of(queries);
         ensure(scores.dtype() == DType::F32 && shape(scores) == shape(out.view()), "a softmax's operands")?;
         ensure(causal_queries.is_none_or(fits), "a causal mask's extents")?;
-        let kernel =
-            Kernel::Softmax(Softmax { scores: scores.matrix(), out: out.view().matrix(), causal_queries });
         // SAFETY: the rules of a softmax were checked above, and the operands are whole views.
-        unsafe { self.launch(&kernel, [Some(scores), None, None], out) }
+        unsafe { self.launch(Kernel::Softmax(Softmax { scores, out: out.view(), causal_queries })) }
     }
 
     /// # Safety
     ///
-    /// `kernel` must keep its rules on shapes and dtypes, read only within `read` and `written`, and
-    /// write only within `written`.
-    unsafe fn launch(
-        &mut self,
-        kernel: &Kernel,
-        read: [Option<TensorView>; 3],
-        written: TensorViewMut,
-    ) -> Result<()> {
-        let written = written.into_view();
+    /// `kernel` must keep its rules on shapes and dtypes, and its output be borrowed exclusively. A batch
+    /// must stay within the views that its first operands were cut from.
+    unsafe fn launch(&mut self, kernel: Kernel<TensorView>) -> Result<()> {
         let device = match self {
             Self::On(ctx) => ctx.device(),
             Self::Within(_, device) => *device,
         };
-        let views = [read[0], read[1], read[2], Some(written)];
-        ensure(views.iter().flatten().all(|view| view.device() == device), "an operand's device")?;
-        let owners: [Option<&Owner>; 4] = views.map(|view| view.and_then(|view| view.owner()));
-        // SAFETY: views are valid on their device until the work queued with them has ended, `written` is
-        // borrowed exclusively, and the kernel keeps within the views.
+        let (mut owners, mut count, mut on_device) = ([None; Role::COUNT], 0, true);
+        let kernel = kernel.map(|view| {
+            owners[count] = view.owner();
+            count += 1;
+            on_device &= view.device() == device;
+            view.matrix()
+        });
+        ensure(on_device, "an operand's device")?;
+        // SAFETY: the kernel keeps its rules, and views stay valid until the work queued with them has ended.
         unsafe {
             match self {
-                Self::On(ctx) => ctx.launch(kernel, &owners),
-                Self::Within(queue, _) => queue.launch(kernel, &owners),
+                Self::On(ctx) => ctx.launch(&kernel, &owners[..count]),
+                Self::Within(queue, _) => queue.launch(&kernel, &owners[..count]),
             }
         }
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use coc_core::Epilogue;
 
-use super::check::{Expect, check_count, check_disjoint, parameters, require, shape};
+use super::check::{Expect, check_count, check_disjoint, epilogue_of, parameters, require, shape};
 use super::gradients::{ChunkPosition, Gradients, transposed};
 use super::kernels::{GemmInputs, LocalKernels, reshaped, reshaped_mut};
 use crate::{Context, DType, Error, Linear, Op, Result, TensorView, TensorViewMut, row_block};
@@ -186,7 +186,7 @@ impl<'c> SequenceParallel<'c> {
         output: impl Into<TensorViewMut<'a>>,
     ) -> Result<()> {
         let (ctx, input, output) = (self.ctx, input.into(), output.into());
-        let (rows, (weight, layout, bias, activation)) = (input.rows(), linear.parts());
+        let (rows, epilogue) = (input.rows(), epilogue_of(linear));
         let plain = self.rows_per_unit(rows) == 1;
         let sum = (DType::F32, if plain { 0 } else { output.view().rows() }, linear.n());
         let prepare = || {
@@ -202,15 +202,17 @@ impl<'c> SequenceParallel<'c> {
             return ctx.matmul_reduce_scatter(input, &linear.uneven(self.uneven), output);
         }
         // The scatter below sees only f32 partials, so ranks compare dtype, bias and activation here.
-        let (dtype, with) = (input.dtype(), if bias.is_some() { "the whole bias" } else { "no bias" });
-        let description = format_args!("in {dtype} with {with} and activation {activation}");
+        let (dtype, with) =
+            (input.dtype(), if epilogue.bias.is_some() { "the whole bias" } else { "no bias" });
+        let description = format_args!("in {dtype} with {with} and activation {}", epilogue.activation);
         let mut scratch = ctx.agree("trailing", description, prepare())?;
-        let (mut sum, bare) = (scratch.pieces().take(sum)?, Linear::new(weight, layout));
+        let mut sum = scratch.pieces().take(sum)?;
         self.scatter(rows, sum.reborrow(), |kernels, range, partial| {
-            kernels.gemm(GemmInputs::of_linear(input.slice_rows(range)?, &bare), partial)
+            let gemm = GemmInputs::of_linear(input.slice_rows(range)?, linear);
+            kernels.gemm(GemmInputs { epilogue: Epilogue::NONE, ..gemm }, partial)
         })?;
-        LocalKernels::On(ctx).convert(sum.view(), Epilogue { bias, activation }, output)?;
-        self.count(Op::MatmulReduceScatter, rows, &[bare]);
+        LocalKernels::On(ctx).convert(sum.view(), epilogue, output)?;
+        self.count(Op::MatmulReduceScatter, rows, &[*linear]);
         Ok(())
     }
 

@@ -74,7 +74,7 @@ impl Attention<'_> {
             return Err(self.refuse(Error::invalid("a sharded input needs a layer from `Mesh::attention`")));
         };
         let prepare = || {
-            mesh.check_operand("the input", input, self.output.parts().0.dtype())?;
+            mesh.check_operand("the input", input, self.output.weight().dtype())?;
             let hidden = self.projections().next().map_or(0, |(linear, _)| linear.k());
             let (batch, length) = match *input.shape() {
                 [batch, length, features] if features == hidden => (batch, length),
@@ -209,8 +209,8 @@ impl Rules<'_> {
     ) -> Result<()> {
         self.mesh.check_operand(format_args!("the {name} {role}"), tensor, self.dtype)?;
         check_shape(format_args!("the {name} {role}"), tensor.shape(), shape)?;
-        for (axis, (&actual, axis_name)) in tensor.placements().iter().zip(&self.mesh.axes.names).enumerate()
-        {
+        for (axis, &actual) in tensor.placements().iter().enumerate() {
+            let axis_name = &self.mesh.axes.names[axis];
             let expected = if axis == self.axis { on_heads } else { Replicate };
             if actual != expected {
                 return Err(Error::invalid(format!(

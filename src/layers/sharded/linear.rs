@@ -107,8 +107,8 @@ impl Mesh {
                     .equal_shards(even_n)
                     .leading(input, &[local], &mut [output.view_mut()]),
                 LinearOp::Grid { gather, scatter } => {
-                    let ((domain, grid), local) =
-                        (self.grid_on(gather, scatter)?, local.uneven(!(even_k && even_n)));
+                    let (domain, grid) = self.grid_on(gather, scatter)?;
+                    let local = local.uneven(!(even_k && even_n));
                     domain.all_gather_matmul_reduce_scatter(input, &local, output, grid)
                 }
             }
