@@ -9,18 +9,10 @@ pub fn in_default_float_mode<T>(work: impl FnOnce() -> T) -> T {
     let own = register::read();
     let _restore = (own & register::MODE != register::DEFAULT).then(|| {
         register::write(register::DEFAULT);
-        RestoreMode(own)
+        scopeguard::guard(own, register::write)
     });
     // The compiler knows nothing of the mode, and must not move arithmetic across its changes.
     std::hint::black_box(std::hint::black_box(work)())
-}
-
-struct RestoreMode(register::Bits);
-
-impl Drop for RestoreMode {
-    fn drop(&mut self) {
-        register::write(self.0);
-    }
 }
 
 /// MXCSR.

@@ -74,14 +74,11 @@ impl Isa {
 
     fn from_setting(setting: &str) -> Result<Self> {
         let name = setting.trim();
-        Self::available().find(|isa| name.is_empty() || isa.name().eq_ignore_ascii_case(name)).ok_or_else(
-            || {
-                let known = Self::available().map(Self::name).collect::<Vec<_>>().join(", ");
-                Error::invalid(format!(
-                    "{VARIABLE} is {setting:?}: on this processor, expected one of {known}"
-                ))
-            },
-        )
+        let found = Self::available().find(|isa| name.is_empty() || isa.name().eq_ignore_ascii_case(name));
+        found.ok_or_else(|| {
+            let known = Self::available().map(Self::name).collect::<Vec<_>>().join(", ");
+            Error::invalid(format!("{VARIABLE} is {setting:?}: on this processor, expected one of {known}"))
+        })
     }
 
     pub fn name(self) -> &'static str {

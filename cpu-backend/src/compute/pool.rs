@@ -38,15 +38,6 @@ struct ParallelFor<'a> {
     caller: Thread,
 }
 
-/// A task that unwound would leave other threads with a dangling job, or the caller waiting for good.
-struct AbortOnUnwind;
-
-impl Drop for AbortOnUnwind {
-    fn drop(&mut self) {
-        std::process::abort();
-    }
-}
-
 impl ThreadPool {
     pub fn new(threads: usize) -> Result<Self> {
         let mut pool = Self { scratch: ThreadScratch::new()?, queue: Arc::default(), workers: Vec::new() };
@@ -108,7 +99,8 @@ impl ThreadPool {
 
 impl TaskQueue {
     fn work(&self, scratch: &mut ThreadScratch) {
-        let guard = AbortOnUnwind;
+        // A task that unwound would leave other threads with a dangling job, or the caller waiting for good.
+        let abort_on_unwind = scopeguard::guard((), |()| std::process::abort());
         while let Ok(left) = self.unclaimed.fetch_update(Acquire, Relaxed, |left| left.checked_sub(1)) {
             // SAFETY: the claim synchronises with the job's publication, and `share` keeps the job
             // alive until this task counts as finished.
@@ -119,7 +111,7 @@ impl TaskQueue {
                 caller.unpark();
             }
         }
-        std::mem::forget(guard);
+        std::mem::forget(abort_on_unwind);
     }
 }
 

@@ -34,15 +34,6 @@ pub struct Attention<'a> {
     mesh: Option<(Mesh, usize)>,
 }
 
-/// Closes the domain if the engine's kernel panics, since this rank then misses the peers' all-reduce.
-struct CloseOnUnwind<'a>(&'a Context);
-
-impl Drop for CloseOnUnwind<'_> {
-    fn drop(&mut self) {
-        self.0.abort("the attention kernel panicked");
-    }
-}
-
 impl<'a> Attention<'a> {
     /// A layer with all these `heads`, of which this rank owns `heads.shard(ctx.size(), ctx.rank())`.
     ///
@@ -129,9 +120,10 @@ impl<'a> Attention<'a> {
             for (linear, columns) in self.projections() {
                 ctx.pure_matmul(input, linear, qkv.reborrow().slice_cols(columns)?)?;
             }
-            let guard = CloseOnUnwind(ctx);
+            // After a panic in the engine's kernel, the peers would wait in vain for this rank's all-reduce.
+            let abort_on_unwind = scopeguard::guard((), |()| ctx.abort("the attention kernel panicked"));
             let attended = kernel(qkv, context.reborrow());
-            std::mem::forget(guard);
+            std::mem::forget(abort_on_unwind);
             attended.map(|()| context)
         };
         let context = attend().map_err(|error| self.refuse(error))?;

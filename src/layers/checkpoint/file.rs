@@ -67,10 +67,8 @@ impl TensorFile {
         let expected = data_start.saturating_add(header.data_len() as u64);
         if size != expected {
             let state = if size < expected { "truncated" } else { "too long" };
-            return Err(fault(
-                path,
-                format_args!("it is {state}: it has {size} bytes, and should have {expected}"),
-            ));
+            let what = format!("it is {state}: it has {size} bytes, and should have {expected}");
+            return Err(fault(path, what));
         }
         Ok(Self { path: path.to_owned(), file: Mutex::new(file), header, data_start })
     }

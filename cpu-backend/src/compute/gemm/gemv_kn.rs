@@ -37,7 +37,7 @@ unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
     // SAFETY: the assertions above show that scratch holds the block's rows of `a` and its sums.
     unsafe {
         for (k, depth) in pieces(gemm.depth, DEPTH) {
-            gemm.a_packing(k, depth, a, A_PITCH).widen(isa);
+            isa.run(&mut gemm.a_packing(k, depth, a, A_PITCH));
             let (b, first, last) = (gemm.b(k, depth, 0, whole), k == 0, k + depth == gemm.depth);
             let mut gemv = GemvKn { a, rows, b, sums, sums_pitch, first, last };
             if whole > 0 {

@@ -48,7 +48,7 @@ unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
     // SAFETY: the assertions above show that scratch holds the block's rows of `a` and its sums.
     unsafe {
         for (k, depth) in pieces(gemm.depth, if rows <= 32 { a_pitch(rows) - PAD } else { DEPTH / 2 }) {
-            gemm.a_packing(k, depth, a, a_pitch(rows)).widen(isa);
+            isa.run(&mut gemm.a_packing(k, depth, a, a_pitch(rows)));
             isa.run(&mut GemvNk { a, rows, b: gemm.b(k, depth, 0, cols), sums, sums_pitch, first: k == 0 });
         }
         isa.run(&mut gemm.finish(sums, sums_pitch));

@@ -2,10 +2,9 @@
 
 use crate::compute::block::pieces;
 use crate::compute::float_matrix::FloatMatrix;
-use crate::compute::isa::Isa;
 use crate::compute::simd::{FloatElement, MAX_LANES, Routine, Simd, widens_in_pairs, with_element};
 
-/// A copy of `from` to rows of scratch, which have room for whole vectors.
+/// A copy of `from` to rows of scratch, which have room for whole vectors. As a routine, it widens to f32.
 pub struct Packing {
     pub from: FloatMatrix,
     /// Whether K runs along each row of `from`, and not down its columns.
@@ -16,55 +15,39 @@ pub struct Packing {
     pub pitch: usize,
 }
 
-impl Packing {
-    /// Copies as f32.
-    #[inline]
-    pub unsafe fn widen(self, isa: Isa) {
-        // SAFETY: `from` is valid, and each row of `to` has room for whole vectors.
-        unsafe {
-            match self.transpose {
-                true => isa.run(&mut Transpose(self)),
-                false => isa.run(&mut Widen(self)),
-            }
-        }
-    }
-}
-
-/// Copies rows. `to` has room for whole vectors, whose spare lanes become 0.
-struct Widen(Packing);
-
-impl Routine for Widen {
+impl Routine for Packing {
     #[inline(always)]
     unsafe fn run<S: Simd>(&mut self) {
-        let Packing { from, to, pitch, .. } = self.0;
-        let whole = from.cols / S::LANES * S::LANES;
-        // SAFETY: only `from`'s columns are read, and `to` has room.
+        // SAFETY: `from` is valid, and `to` has a row of whole vectors for each row that is written.
         unsafe {
-            with_element!(from.dtype, T => for row in 0..from.rows {
-                let (source, target) = (from.address(row, 0).cast::<T>(), to.wrapping_add(row * pitch));
-                for col in (0..whole).step_by(S::LANES) {
-                    S::load_as(T::DTYPE, source.wrapping_add(col).cast()).store(target.wrapping_add(col));
-                }
-                if whole < from.cols {
-                    let rest = S::load_first(T::DTYPE, source.wrapping_add(whole).cast(), from.cols - whole);
-                    rest.store(target.wrapping_add(whole));
-                }
+            with_element!(self.from.dtype, T => match self.transpose {
+                true => transpose::<S, T>(self),
+                false => widen::<S, T>(self),
             });
         }
     }
 }
 
-/// Copies columns to rows. `to` has room for whole vectors, whose spare lanes repeat the last one.
-struct Transpose(Packing);
-
-impl Routine for Transpose {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&mut self) {
-        // SAFETY: `from` is valid, and `to` has a row of whole vectors for each of its columns.
-        unsafe { with_element!(self.0.from.dtype, T => transpose::<S, T>(&self.0)) }
+/// Copies rows. The spare lanes of a row's last vector become 0.
+#[inline(always)]
+unsafe fn widen<S: Simd, T: FloatElement>(&Packing { from, to, pitch, .. }: &Packing) {
+    let whole = from.cols / S::LANES * S::LANES;
+    for row in 0..from.rows {
+        let (source, target) = (from.address(row, 0).cast::<T>(), to.wrapping_add(row * pitch));
+        // SAFETY: only `from`'s columns are read, and `to` has room for whole vectors.
+        unsafe {
+            for col in (0..whole).step_by(S::LANES) {
+                S::load_as(T::DTYPE, source.wrapping_add(col).cast()).store(target.wrapping_add(col));
+            }
+            if whole < from.cols {
+                let rest = S::load_first(T::DTYPE, source.wrapping_add(whole).cast(), from.cols - whole);
+                rest.store(target.wrapping_add(whole));
+            }
+        }
     }
 }
 
+/// Copies columns to rows. The spare lanes of a row's last vector repeat its last element.
 #[inline(always)]
 unsafe fn transpose<S: Simd, T: FloatElement>(&Packing { from, to, pitch, .. }: &Packing) {
     // Two bf16 move through the shuffles as one lane, which halves their number.

@@ -40,9 +40,9 @@ impl PackFormat for Widened {
     const PER_LANE: usize = 1;
 
     #[inline]
-    unsafe fn pack(isa: Isa, packing: Packing) -> bool {
+    unsafe fn pack(isa: Isa, mut packing: Packing) -> bool {
         // SAFETY: the source lies in an operand, and the target is scratch with room for whole vectors.
-        unsafe { packing.widen(isa) };
+        unsafe { isa.run(&mut packing) };
         false
     }
 
