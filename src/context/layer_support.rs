@@ -73,7 +73,7 @@ impl Context {
 
     /// Fails if the backend cannot multiply in `dtype`. Learning that inside a collective would close
     /// the domain.
-    pub(crate) fn check_products(&self, dtype: DType, activation: Activation) -> Result<()> {
+    pub(crate) fn check_gemm(&self, dtype: DType, activation: Activation) -> Result<()> {
         if self.shared.layers.supported.lock().contains(&(dtype, activation)) {
             return Ok(());
         }
@@ -115,7 +115,7 @@ impl Context {
     }
 
     /// Counts a product of `[m, k, n]` that a layer made with local kernels.
-    pub(crate) fn count_product(&self, op: Op, extents: [usize; 3]) {
+    pub(crate) fn count_gemm(&self, op: Op, extents: [usize; 3]) {
         let flops = extents.iter().fold(2_u64, |flops, &extent| flops.saturating_mul(extent as u64));
         self.shared.accounts.flops.add(op, flops);
     }

@@ -30,7 +30,7 @@ pub fn batched_matmul<'a>(
         let gemm = GemmInputs { scale, ..GemmInputs::new(a, b) };
         let windows = [[m, k], [k, n], [m, n]].map(|extents| Windows::stacked(0, extents));
         LocalKernels::On(ctx).batched_gemm(gemm, output, count, windows)?;
-        ctx.count_product(Op::PureMatmul, [a.rows(), k, n]);
+        ctx.count_gemm(Op::PureMatmul, [a.rows(), k, n]);
         Ok(())
     };
     run().map_err(|error| ctx.with_op_and_rank("batched_matmul", error))
@@ -103,7 +103,7 @@ pub(super) fn check_scale(scale: f32) -> Result<()> {
 
 fn check_local(ctx: &Context, inputs: [TensorView; 2], output: TensorView) -> Result<()> {
     check_disjoint([output], inputs.into_iter())?;
-    ctx.check_products(inputs[0].dtype(), Activation::None)
+    ctx.check_gemm(inputs[0].dtype(), Activation::None)
 }
 
 /// Rows of queries, keys and values side by side, in sequences of one length.
@@ -160,7 +160,7 @@ impl<'a> PackedQkv<'a> {
 
     /// The scores' FLOPs and the context's are the same, and a mask changes neither.
     pub fn count_one_gemm(&self, ctx: &Context) {
-        ctx.count_product(Op::PureMatmul, [self.qkv.rows(), self.heads.query_features().len(), self.length]);
+        ctx.count_gemm(Op::PureMatmul, [self.qkv.rows(), self.heads.query_features().len(), self.length]);
     }
 
     pub fn scores(

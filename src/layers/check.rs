@@ -54,7 +54,7 @@ impl<'c> Expect<'c> {
             )));
         }
         bias.map_or(Ok(()), |bias| self.operand(format_args!("the bias of {name}"), bias, [1, linear.n()]))?;
-        self.ctx.check_products(self.dtype, activation)
+        self.ctx.check_gemm(self.dtype, activation)
     }
 }
 

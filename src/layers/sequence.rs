@@ -352,6 +352,6 @@ impl<'c> SequenceParallel<'c> {
     }
 
     fn count(&self, op: Op, rows: usize, linears: &[Linear]) {
-        linears.iter().for_each(|linear| self.ctx.count_product(op, [rows, linear.k(), linear.n()]));
+        linears.iter().for_each(|linear| self.ctx.count_gemm(op, [rows, linear.k(), linear.n()]));
     }
 }

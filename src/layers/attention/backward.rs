@@ -33,7 +33,7 @@ impl Attention<'_> {
             ctx.pure_matmul(grad_output, &transposed(linear), grad_context)?;
             let (kernels, position) = (&mut LocalKernels::On(ctx), ChunkPosition::only(rows));
             gradients.add(kernels, &mut scratch.pieces(), context, grad_output, linear, position)?;
-            ctx.count_product(Op::PureMatmul, [rows, linear.k(), linear.n()]);
+            ctx.count_gemm(Op::PureMatmul, [rows, linear.k(), linear.n()]);
             Ok(())
         };
         run().map_err(|error| ctx.with_op_and_rank("output_backward", error))
@@ -84,7 +84,7 @@ impl Attention<'_> {
             let mut gradients = gradients.flattened(linear, head_dim)?;
             gradients.add(kernels, &mut pieces, input, grad_qkv.slice_cols(columns)?, linear, position)?;
         }
-        ctx.count_product(Op::PureMatmul, [rows, hidden, grad_qkv.cols()]);
+        ctx.count_gemm(Op::PureMatmul, [rows, hidden, grad_qkv.cols()]);
         Ok(())
     }
 
@@ -115,7 +115,7 @@ impl Attention<'_> {
         });
         partial.map_err(|error| self.refuse(error))?;
         ctx.all_reduce_in_place(&mut sum)?;
-        ctx.count_product(Op::MatmulAllReduce, [grad_qkv.rows(), grad_qkv.cols(), sum.view().cols()]);
+        ctx.count_gemm(Op::MatmulAllReduce, [grad_qkv.rows(), grad_qkv.cols(), sum.view().cols()]);
         kernels.copy(sum.view(), grad_input)
     }
 

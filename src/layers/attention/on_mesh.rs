@@ -97,7 +97,7 @@ impl Attention<'_> {
                     "the input is {placement:?} on axis {name:?}, but {why}"
                 )));
             }
-            self.ctx.check_products(input.dtype(), Activation::None)?;
+            self.ctx.check_gemm(input.dtype(), Activation::None)?;
             check_scale(self.scale)?;
             mesh.zeros(input.dtype(), &[batch, length, self.output.n()], input.placements())
         };

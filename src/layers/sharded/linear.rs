@@ -139,7 +139,7 @@ impl ShardedCall<'_> {
             };
         }
         self.check_rows(op)?;
-        self.mesh.context().check_products(self.input.dtype(), self.linear.activation)?;
+        self.mesh.context().check_gemm(self.input.dtype(), self.linear.activation)?;
         Ok(op)
     }
 
