@@ -1,32 +1,12 @@
 //! Kernels allocate nothing, on any thread. This test is alone in its process, to count for all of it.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use coc_core::{DType, Epilogue, Gemm, Kernel, Matrix, Softmax, Sum};
 use coc_cpu_backend::Compute;
 
-static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
-// SAFETY: it passes everything on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.fetch_add(1, Relaxed);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(ptr, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+#[path = "../../tests/support/heap.rs"]
+mod heap;
 
 #[test]
 fn kernels_allocate_nothing() {
@@ -44,10 +24,10 @@ fn kernels_allocate_nothing() {
     }
     let mut compute = Compute::new(3).unwrap();
     let mut count_a_round = || {
-        let before = ALLOCATIONS.load(Relaxed);
+        let before = heap::PROCESS_ALLOCATIONS.load(Relaxed);
         // SAFETY: the buffers are alive and distinct.
         kernels.iter().for_each(|kernel| unsafe { compute.run(kernel) }.unwrap());
-        ALLOCATIONS.load(Relaxed) - before
+        heap::PROCESS_ALLOCATIONS.load(Relaxed) - before
     };
     // A thread's start allocates, and may come late. A kernel that allocated would do so in every round.
     assert_eq!((0..10).map(|_| count_a_round()).min(), Some(0));

@@ -1,37 +1,7 @@
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use coc_ops::{Backend, Context, DType, Domain, Grid2d, Linear, Op, row_block};
 
 use crate::call_op::call_op;
-
-thread_local!(static ALLOCATED: Cell<usize> = const { Cell::new(0) });
-
-/// Counts the bytes that each thread asks for.
-struct Counting;
-
-// SAFETY: it leaves the work to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.set(ALLOCATED.get() + layout.size());
-        // SAFETY: the caller's promises hold for it too.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        ALLOCATED.set(ALLOCATED.get() + layout.size());
-        // SAFETY: as above.
-        unsafe { System.alloc_zeroed(layout) }
-    }
-
-    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
-        // SAFETY: as above.
-        unsafe { System.dealloc(ptr, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
+use crate::heap::ALLOCATED_BYTES;
 
 /// The bytes that a call of `op` on `m` rows allocates.
 fn allocated_by(ctx: &Context, op: Op, grid: Option<Grid2d>, linear: &Linear, m: usize) -> usize {
@@ -40,9 +10,9 @@ fn allocated_by(ctx: &Context, op: Op, grid: Option<Grid2d>, linear: &Linear, m:
     let input = zeros(if op.gathers_rows() && grid.is_none() { block } else { m }, linear.k());
     let (mut output, mut gathered) =
         (zeros(if op.scatters_rows() { block } else { m }, linear.n()), zeros(m, linear.k()));
-    let before = ALLOCATED.get();
+    let before = ALLOCATED_BYTES.get();
     call_op(ctx, (op, grid), input.view(), linear, output.view_mut(), Some(gathered.view_mut())).unwrap();
-    ALLOCATED.get() - before
+    ALLOCATED_BYTES.get() - before
 }
 
 /// A context's workspace only grows, so each case needs a context in which nothing else was reserved.

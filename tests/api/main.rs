@@ -4,6 +4,8 @@ mod arguments;
 mod call_op;
 mod custom;
 mod failures;
+#[path = "../support/heap.rs"]
+mod heap;
 mod hot_path;
 mod numbers;
 mod tuning;

@@ -1,7 +1,5 @@
 //! Warm calls, reservations, and the engine's own memory and streams.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::ffi::CStr;
 use std::ptr;
 
@@ -10,30 +8,10 @@ use coc_ops::{Activation, DType, Linear, Op, Reduction, TensorView, TensorViewMu
 
 use crate::case::{COMMUNICATING, Case};
 use crate::harness::{acl, ascend, count, count_here, engine_stream, scene};
+use crate::heap::ALLOCATIONS;
 
 const CREATED: [&CStr; 3] = [c"CreateOperation", c"creations", c"allocations"];
 const LIVE: [&CStr; 2] = [c"live handles", c"live allocations"];
-
-thread_local!(static HEAP_ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it only counts, and leaves the rest to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP_ALLOCATIONS.set(HEAP_ALLOCATIONS.get() + 1);
-        // SAFETY: the caller keeps the same rules.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the block came from `alloc`.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_warm_call_takes_nothing_from_the_heap() {
@@ -49,9 +27,9 @@ fn a_warm_call_takes_nothing_from_the_heap() {
             let mut tensors = case.tensors(&ctx);
             // These also fill the watchdog's tables.
             (0..64).for_each(|_| case.call(&ctx, &mut tensors).unwrap());
-            let before = HEAP_ALLOCATIONS.get();
+            let before = ALLOCATIONS.get();
             case.call(&ctx, &mut tensors).unwrap();
-            assert_eq!(HEAP_ALLOCATIONS.get(), before, "{case:?}");
+            assert_eq!(ALLOCATIONS.get(), before, "{case:?}");
         }
     });
 }

@@ -6,6 +6,8 @@ mod contexts;
 mod domains;
 mod failures;
 mod harness;
+#[path = "../support/heap.rs"]
+mod heap;
 mod hot_path;
 mod kernels;
 mod plans;

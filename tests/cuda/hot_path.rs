@@ -1,33 +1,10 @@
 //! What a call may not do once it is warm.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use coc_ops::{Op, Reduction};
 
+use crate::heap::ALLOCATIONS;
 use crate::job::Job;
 use crate::support::{cuda, growth, on_engine_stream, ranks};
-
-thread_local!(static HEAP_ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it passes everything on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP_ALLOCATIONS.set(HEAP_ALLOCATIONS.get() + 1);
-        // SAFETY: the system's allocator has the same rules, which the caller keeps.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
-        // SAFETY: the system's allocator has the same rules, which the caller keeps.
-        unsafe { System.dealloc(pointer, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 #[test]
 fn a_warm_call_allocates_nothing_creates_nothing_and_never_waits_for_the_device() {
@@ -45,9 +22,9 @@ fn a_warm_call_allocates_nothing_creates_nothing_and_never_waits_for_the_device(
                 let counters = [c"allocations", c"creations", c"host waits", c"cublasLtMatmul"];
                 let mut on_heap = 0;
                 let grown = growth(counters, || {
-                    on_heap = HEAP_ALLOCATIONS.get();
+                    on_heap = ALLOCATIONS.get();
                     run_all();
-                    on_heap = HEAP_ALLOCATIONS.get() - on_heap;
+                    on_heap = ALLOCATIONS.get() - on_heap;
                 });
                 assert_eq!((grown, on_heap), ([0, 0, 0, 24], 0));
                 ctx.synchronize().unwrap();

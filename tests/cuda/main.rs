@@ -10,6 +10,8 @@ mod deferred;
 mod faults;
 mod gpu_check;
 mod graphs;
+#[path = "../support/heap.rs"]
+mod heap;
 mod hosts;
 mod hot_path;
 mod job;

@@ -6,6 +6,8 @@ mod batched;
 mod checkpoint;
 mod fixtures;
 mod heads;
+#[path = "../support/heap.rs"]
+mod heap;
 mod linear;
 mod mesh;
 mod ranks;

@@ -1,38 +1,13 @@
 //! What an engine's loop relies on: its own stream, and warm calls that allocate nothing.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
-
 use coc_ops::layers::Placement::{Partial, Replicate, Shard};
 use coc_ops::layers::{Attention, Gradients, Heads, Mesh, SequenceParallel, ShardedLinear};
 use coc_ops::{Backend, Context, DType, Device, Domain, ErrorKind, Linear, Stream, row_block};
 
 use crate::array::Array;
+use crate::heap::{ALLOCATIONS, FREED_BYTES};
 use crate::ranks::{assert_fails, backend, mock, on_ranks};
 use crate::sharded::{poisoned, spread};
-
-thread_local!(static ALLOCATIONS: Cell<usize> = const { Cell::new(0) });
-thread_local!(static FREED_BYTES: Cell<usize> = const { Cell::new(0) });
-
-struct Counting;
-
-// SAFETY: it only passes calls on to the system's allocator.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promise.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, ptr: *mut u8, layout: Layout) {
-        FREED_BYTES.set(FREED_BYTES.get() + layout.size());
-        // SAFETY: the caller's promise.
-        unsafe { System.dealloc(ptr, layout) }
-    }
-}
-
-#[global_allocator]
-static ALLOCATOR: Counting = Counting;
 
 /// Gives `run` a closure that calls every layer on two ranks, and returns what the outputs then hold.
 fn with_every_layer(mesh: &Mesh, run: impl FnOnce(&mut dyn FnMut())) -> Vec<Array> {

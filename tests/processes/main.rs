@@ -6,6 +6,8 @@
 mod call_op;
 mod failures;
 mod footprint;
+#[path = "../support/heap.rs"]
+mod heap;
 mod job;
 mod launchers;
 mod meeting;
