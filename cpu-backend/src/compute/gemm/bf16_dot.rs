@@ -19,7 +19,7 @@ use crate::compute::isa::Isa;
 use crate::compute::simd::avx512::Avx512;
 use crate::compute::simd::{MAX_LANES, Simd};
 
-pub const METHOD: Method = packed_gemm::method::<Bf16Pairs>();
+pub const METHOD: Method = packed_gemm::method_for::<Bf16Pairs>();
 
 /// With fewer rows, packing the weight costs more than the instruction saves (measured on Zen 4).
 const MIN_ROWS: usize = 16;

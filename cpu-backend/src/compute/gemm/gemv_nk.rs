@@ -55,7 +55,7 @@ unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
     }
 }
 
-/// Adds the dot product of each row of `a` with each row of `b` to `sums`. ThreadScratch has room for whole
+/// Adds the dot product of each row of `a` with each row of `b` to `sums`. Scratch has room for whole
 /// register tiles.
 #[derive(Clone, Copy)]
 struct GemvNk {

@@ -10,9 +10,9 @@ use crate::compute::float_matrix::FloatMatrix;
 use crate::compute::isa::Isa;
 use crate::compute::scratch::ThreadScratch;
 
-pub const METHOD: Method = method::<Widened>();
+pub const METHOD: Method = method_for::<Widened>();
 
-pub const fn method<F: PackFormat>() -> Method {
+pub const fn method_for<F: PackFormat>() -> Method {
     Method { max_rows: 512, max_cols: 1536, row_unit: 8, col_unit: 48, multiply: multiply::<F> }
 }
 
