@@ -264,6 +264,13 @@ impl<'a> TensorView<'a> {
         Ok(())
     }
 
+    /// # Safety
+    ///
+    /// The elements must keep the rules of [`TensorViewMut::from_raw_parts`].
+    pub unsafe fn assume_mut(self) -> TensorViewMut<'a> {
+        TensorViewMut::wrap(self)
+    }
+
     pub fn matrix(&self) -> Matrix {
         self.matrix
     }

@@ -1,213 +1,122 @@
-//! The path of a call: describe the tensors, release the GIL, and run it or take its turn as refused.
+//! The steps of a call: `begin`, `add` each tensor, and then `run`, or `refuse` if an argument was bad.
 
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use coc_core::{Access, Role};
 use coc_ops::__private::Deferred;
-use coc_ops::{
-    Context, Device, Error, ErrorKind, Op, Result, Stream, Tensor, TensorView, TensorViewMut, WeightLayout,
-};
-use pyo3::exceptions::{PyException, PyOverflowError, PyTypeError, PyValueError};
+use coc_ops::{Context, Device, Error, ErrorKind, Op, Result, Stream};
+use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 
+use crate::argument::{Argument, ArgumentView, Source, Usage};
 use crate::dlpack;
-use crate::strided::Strided;
-use crate::torch::{Autograd, Torch};
-use crate::wait::{exception, try_wait};
+use crate::errors::{about, exception, mark_counted, reworded};
+use crate::member::Member;
+use crate::torch::{Autograd, DynamoPause, Torch};
+use crate::wait::wait;
 
 /// `CU_STREAM_LEGACY`, which is also DLPack's number for CUDA's default stream.
 const DEFAULT_CUDA_STREAM: usize = 1;
 
-/// The attribute that marks the exception of a call that has had its turn.
-pub const TOOK_TURN: &str = "_coc_took_turn";
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Access {
-    Read,
-    /// Read, and as good transposed as not.
-    Weight,
-    Write,
-    Update,
-}
-
-impl Access {
-    fn writes(self) -> bool {
-        matches!(self, Self::Write | Self::Update)
-    }
-}
-
-/// The tensors of one call. The library gets those that are read, and those that are written, each in
-/// the order in which they were added.
-pub struct Operands<'py> {
+pub struct PyCall<'py> {
     py: Python<'py>,
+    deferred: Arc<Deferred>,
+    op: Op,
+    arguments: Vec<Argument>,
     torch: Option<&'static Torch>,
-    device: Option<(Device, &'static str)>,
-    list: Vec<Operand>,
-    /// PyTorch's tensors that are read, or their packed copies. Its allocator reuses their memory only behind our work on its stream.
-    copies: Vec<Bound<'py, PyAny>>,
-    /// It is asked for at the first of PyTorch's tensors.
+    /// It is read at the first of PyTorch's tensors.
     autograd: Option<Autograd>,
-    /// The tensors that are read and that autograd follows, by name.
-    sources: Vec<(&'static str, Bound<'py, PyAny>)>,
-    written: Vec<Written<'py>>,
-    capsules: Vec<Bound<'py, PyAny>>,
-    /// The outputs as they were given, and whether each is written through a packed tensor.
-    spans: Vec<(std::ops::Range<i128>, bool)>,
+    _dynamo: Option<DynamoPause<'py>>,
 }
 
-/// An output that is PyTorch's.
-struct Written<'py> {
-    name: &'static str,
-    given: Bound<'py, PyAny>,
-    plain: Bound<'py, PyAny>,
-    /// What is written in its place.
-    packed: Option<Bound<'py, PyAny>>,
-    in_place: bool,
-    requires_grad: bool,
-}
-
-struct Operand {
-    elements: Strided,
-    access: Access,
-    needs_packing: bool,
-    packed: Option<Tensor>,
-}
-
-/// An operand's place among those that are read, or among those that are written.
-#[derive(Clone, Copy)]
-pub struct Added {
-    pub index: usize,
-    /// Its last two extents, as the caller sees them.
-    pub shape: [usize; 2],
-    pub is_transposed: bool,
-}
-
-impl Added {
-    /// How the library finds a weight that the caller sees as `layout`.
-    pub fn stored(self, layout: WeightLayout) -> WeightLayout {
-        match (self.is_transposed, layout) {
-            (false, layout) => layout,
-            (true, WeightLayout::Kn) => WeightLayout::Nk,
-            (true, _) => WeightLayout::Kn,
-        }
-    }
-}
-
-impl<'py> Operands<'py> {
-    pub fn add(&mut self, name: &'static str, object: &Bound<'py, PyAny>, access: Access) -> PyResult<Added> {
-        self.try_add(name, object, access).map_err(|error| about(self.py, name, error))
+impl<'py> PyCall<'py> {
+    /// Starts a call that the peers count as one of `op`.
+    pub fn begin(py: Python<'py>, member: &Member, op: Op) -> PyResult<Self> {
+        let (deferred, torch) = (member.deferred()?, Torch::get(py)?);
+        let _dynamo = torch.map(|torch| torch.pause_dynamo(py)).transpose()?;
+        Ok(Self { py, deferred, op, arguments: Vec::with_capacity(4), torch, autograd: None, _dynamo })
     }
 
-    fn try_add(&mut self, name: &'static str, given: &Bound<'py, PyAny>, access: Access) -> PyResult<Added> {
-        let torch = match self.torch {
-            Some(torch) if torch.owns(given)? => Some(torch),
-            _ => None,
-        };
-        let (object, requires_grad) = match torch {
-            Some(torch) => {
-                let requires_grad = self.follow(torch, name, given, access)?;
-                (torch.plain(given)?, requires_grad)
+    /// Adds a tensor. An error names the argument.
+    pub fn add(&mut self, usage: Usage, object: &Bound<'py, PyAny>) -> PyResult<()> {
+        let argument = self.import(usage, object).map_err(|error| about(self.py, usage.name, error))?;
+        self.arguments.push(argument);
+        Ok(())
+    }
+
+    fn import(&mut self, usage: Usage, object: &Bound<'py, PyAny>) -> PyResult<Argument> {
+        let is_written = usage.access != Access::Read;
+        let (source, elements) = match self.torch {
+            Some(torch) if torch.owns(object)? => {
+                let autograd = self.autograd.map_or_else(|| torch.check_untraced(self.py), Ok)?;
+                let (tensor, elements) = torch.import(object, is_written, *self.autograd.insert(autograd))?;
+                (Source::Torch(tensor), elements)
             }
-            None => (given.clone(), false),
-        };
-        let object = &object;
-        let mut elements = match torch {
-            Some(torch) => torch.describe(object)?,
-            None => self.export(object, access)?,
-        };
-        self.check(name, &elements, access)?;
-        let shape = match elements.shape[..] {
-            [.., rows, cols] => [rows, cols],
-            _ => [1, elements.shape[0]],
-        };
-        let is_negated = torch.map_or(Ok(false), |torch| torch.is_negated(object))?;
-        let mut needs_packing = is_negated || elements.view().is_err();
-        let is_transposed = access == Access::Weight
-            && needs_packing
-            && !is_negated
-            && elements.clone().transposed().view().is_ok();
-        if is_transposed {
-            (elements, needs_packing) = (elements.transposed(), false);
-        }
-        if access.writes() {
-            self.check_output(&elements, needs_packing)?;
-        }
-        if let Some(torch) = torch {
-            let packed = needs_packing.then(|| torch.packed(object, access != Access::Write)).transpose()?;
-            if let Some(packed) = &packed {
-                (elements, needs_packing) = (torch.describe(packed)?, false);
+            _ => {
+                let stream = self.stream(dlpack::device_of(object)?)?;
+                let (capsule, elements) = dlpack::import(object, is_written, stream)?;
+                (Source::DLPack { _capsule: capsule }, elements)
             }
-            match access.writes() {
-                true => {
-                    let (given, plain, in_place) = (given.clone(), object.clone(), access == Access::Update);
-                    self.written.push(Written { name, given, plain, packed, in_place, requires_grad });
-                }
-                false => self.copies.push(packed.unwrap_or_else(|| object.clone())),
+        };
+        // The device chooses the context, so the library could not tell which tensor is the odd one.
+        if let Some(first) = self.arguments.first().filter(|first| first.elements.device != elements.device) {
+            let (name, device) = (first.usage.name, first.elements.device);
+            return Err(PyValueError::new_err(format!(
+                "it is on {}, but {name} is on {device}",
+                elements.device
+            )));
+        }
+        let argument = Argument::new(self.py, usage, source, elements)?;
+        if self.arguments.iter().any(|other| argument.hides_overlap_with(other)) {
+            return Err(PyValueError::new_err("it overlaps another output"));
+        }
+        Ok(argument)
+    }
+
+    /// The tensors that were added in `role`.
+    pub fn added(&self, role: Role) -> impl Iterator<Item = &Argument> {
+        self.arguments.iter().filter(move |argument| argument.usage.role == role)
+    }
+
+    /// Runs `body` without the GIL, on PyTorch's current stream, with the views in the order of adding.
+    pub fn run<T: Send>(
+        mut self,
+        body: impl FnOnce(&Context, Vec<ArgumentView>) -> Result<T> + Send,
+    ) -> PyResult<T> {
+        let device = self.arguments.first().map_or(Device::Cpu, |first| first.elements.device);
+        // Reading the stream also puts the copies that packed PyTorch's tensors on it.
+        let stream = self.stream(device).map_err(|error| self.refuse(error))?;
+        // DLPack has no way to tell a producer when its memory is free again, or its output ready.
+        let must_end = device != Device::Cpu && self.arguments.iter().any(|it| it.as_torch().is_none());
+        let (mut is_stuck, mut was_refused) = (false, false);
+
+        let (deferred, op, arguments) = (&self.deferred, self.op, &mut self.arguments);
+        let launch = || {
+            let mut context = deferred.context(op, device)?;
+            if let Some(stream) = stream.filter(|_| context.device() == device) {
+                // SAFETY: it is this device's default stream or one of PyTorch's, which are never destroyed.
+                // Capturing is the program's choice, under PyTorch's own rules for a graph's tensors.
+                context = Cow::Owned(unsafe { context.on_stream(stream) });
             }
+            let result = with_views(&context, op, arguments, body);
+            let ended = if must_end { context.synchronize() } else { Ok(()) };
+            is_stuck = ended.is_err();
+            result.and_then(|value| ended.map(|()| value))
+        };
+        let result = wait(self.py, || launch().inspect_err(|error| was_refused = is_refusal(error)));
+
+        let noted = if was_refused { Ok(()) } else { self.note_writes(result.is_ok()) };
+        if is_stuck {
+            // The device may still touch these tensors, so their producers must never get them back.
+            self.arguments.drain(..).filter(|it| it.as_torch().is_none()).for_each(std::mem::forget);
         }
-        let index = self.list.iter().filter(|other| other.access.writes() == access.writes()).count();
-        self.list.push(Operand { elements, access, needs_packing, packed: None });
-        Ok(Added { index, shape, is_transposed })
+        noted.and(result).map_err(|error| mark_counted(self.py, error))
     }
 
-    /// Notes what autograd knows of `tensor`, and returns whether it is an output that requires grad.
-    fn follow(
-        &mut self,
-        torch: &Torch,
-        name: &'static str,
-        tensor: &Bound<'py, PyAny>,
-        access: Access,
-    ) -> PyResult<bool> {
-        let autograd = match self.autograd {
-            Some(autograd) => autograd,
-            None => *self.autograd.insert(torch.check_untraced(self.py)?),
-        };
-        if autograd.has_tangents {
-            torch.check_no_tangent(tensor)?;
-        }
-        let requires_grad = (autograd.is_recording || access.writes()) && torch.requires_grad(tensor)?;
-        if requires_grad && !access.writes() {
-            self.sources.push((name, tensor.clone()));
-        } else if requires_grad && autograd.is_recording {
-            torch.check_output(tensor)?;
-        }
-        Ok(requires_grad && access.writes())
-    }
-
-    fn export(&mut self, object: &Bound<'py, PyAny>, access: Access) -> PyResult<Strided> {
-        let exported = dlpack::export(object, self.stream(dlpack::device_of(object)?)?)?;
-        if access.writes() && !exported.is_writable {
-            return Err(PyValueError::new_err("it is read-only, or its producer gave a copy"));
-        }
-        self.capsules.push(exported.capsule);
-        Ok(exported.elements)
-    }
-
-    fn check(&mut self, name: &'static str, elements: &Strided, access: Access) -> PyResult<()> {
-        elements.check().map_err(exception)?;
-        let (device, first) = *self.device.get_or_insert((elements.device, name));
-        let fault = if elements.device != device {
-            format!("it is on {}, but {first} is on {device}", elements.device)
-        } else if access == Access::Weight && elements.shape.len() != 2 {
-            format!("a weight must have two dimensions, but its shape is {:?}", elements.shape)
-        } else {
-            return Ok(());
-        };
-        Err(PyValueError::new_err(fault))
-    }
-
-    /// Packing would hide these overlaps from the library.
-    fn check_output(&mut self, elements: &Strided, needs_packing: bool) -> PyResult<()> {
-        let span = elements.span();
-        let clashes = |(other, is_packed): &(std::ops::Range<i128>, bool)| {
-            (needs_packing || *is_packed) && span.start < other.end && other.start < span.end
-        };
-        let fault = if needs_packing && elements.may_overlap_itself() {
-            format!("shape {:?} with strides {:?} overlaps itself", elements.shape, elements.strides)
-        } else if self.spans.iter().any(clashes) {
-            "it overlaps another output".to_owned()
-        } else {
-            self.spans.push((span, needs_packing));
-            return Ok(());
-        };
-        Err(PyValueError::new_err(fault))
+    /// As the function [`refuse`].
+    pub fn refuse(&self, error: PyErr) -> PyErr {
+        refuse(self.py, &self.deferred, self.op, error)
     }
 
     fn stream(&self, device: Device) -> PyResult<Option<Stream>> {
@@ -220,140 +129,53 @@ impl<'py> Operands<'py> {
         })
     }
 
-    fn finish(&self, op: Op, succeeded: bool) -> PyResult<()> {
-        let Some(torch) = self.torch else { return Ok(()) };
-        for Written { name, given, plain, packed, in_place, requires_grad } in &self.written {
-            match packed {
-                Some(packed) if succeeded => torch.unpack(plain, packed)?,
-                Some(_) => continue,
-                None => torch.note_write(plain)?,
-            }
-            if !given.is(plain) {
-                torch.note_write(given)?;
-            }
+    /// Tells PyTorch which of its tensors were written, and from which others if the call succeeded.
+    fn note_writes(&self, succeeded: bool) -> PyResult<()> {
+        let tensors = || self.arguments.iter().filter_map(|it| Some((it.usage, it.as_torch()?)));
+        for (written, tensor) in tensors().filter(|(usage, _)| usage.access != Access::Read) {
+            tensor.finish_write(self.py, succeeded)?;
             // The gathered input does not depend on the weight.
-            let sources =
-                self.sources.iter().filter(|(source, _)| *name != "comm_output" || *source == "input1");
-            let sources: Vec<_> = sources.map(|(_, source)| source).collect();
-            if succeeded && (*requires_grad || !sources.is_empty()) {
-                torch.record(op, given, sources, *in_place)?;
+            let depends_on = |read: Usage| match written.role {
+                Role::Gathered => read.role == Role::Input,
+                role => read.role != role && read.access != Access::Write,
+            };
+            if succeeded {
+                let sources = tensors().filter(|(read, _)| depends_on(*read)).map(|(_, source)| source);
+                tensor.record_history(self.py, self.op, sources, written.access == Access::Update)?;
             }
         }
         Ok(())
     }
-}
-
-/// Makes one call of `op`. `translate` adds the tensors and reads the other arguments; if it fails, the
-/// call still takes its turn. `run` gets its result and the views, without the GIL.
-pub fn call<'py, A: Send, T: Send>(
-    py: Python<'py>,
-    rank: &Deferred,
-    op: Op,
-    translate: impl FnOnce(&mut Operands<'py>) -> PyResult<A>,
-    run: impl FnOnce(&Context, A, &[TensorView], Vec<TensorViewMut>) -> Result<T> + Send,
-) -> PyResult<T> {
-    let torch = Torch::get(py)?;
-    let call = || try_call(py, torch, rank, op, translate, run).map_err(|error| took_turn(py, error));
-    match torch {
-        Some(torch) => torch.uncompiled(py, call),
-        None => call(),
-    }
-}
-
-fn try_call<'py, A: Send, T: Send>(
-    py: Python<'py>,
-    torch: Option<&'static Torch>,
-    rank: &Deferred,
-    op: Op,
-    translate: impl FnOnce(&mut Operands<'py>) -> PyResult<A>,
-    run: impl FnOnce(&Context, A, &[TensorView], Vec<TensorViewMut>) -> Result<T> + Send,
-) -> PyResult<T> {
-    let (device, list, copies, autograd, sources, written, capsules, spans) = Default::default();
-    let mut operands =
-        Operands { py, torch, device, list, copies, autograd, sources, written, capsules, spans };
-    let translated = translate(&mut operands).and_then(|arguments| {
-        let device = operands.device.map_or(Device::Cpu, |(device, _)| device);
-        // Last, so that the copies that packed PyTorch's tensors are on the stream too.
-        Ok((arguments, device, operands.stream(device)?))
-    });
-    let (arguments, device, stream) = translated.map_err(|error| refuse(py, rank, op, error))?;
-    // DLPack has no way to tell a producer when its memory is free again, or its output ready.
-    let must_end = device != Device::Cpu && !operands.capsules.is_empty();
-    let list = &mut operands.list;
-    let result = try_wait(py, || {
-        let context = rank.context(op, device)?;
-        let on_stream = stream.filter(|_| context.device() == device).map(|stream| {
-            // SAFETY: it is this device's default stream or one of PyTorch's, which are never destroyed.
-            // Capturing is the program's choice, under PyTorch's own rules for a graph's tensors.
-            unsafe { context.on_stream(stream) }
-        });
-        let context = on_stream.as_ref().unwrap_or(&context);
-        let result = with_views(context, op, list, |reads, writes| run(context, arguments, reads, writes));
-        let ended = if must_end { context.synchronize() } else { Ok(()) };
-        Ok((result, ended))
-    });
-    if must_end && !matches!(result, Ok(Err(_) | Ok((_, Ok(()))))) {
-        // Stuck work may still touch them.
-        std::mem::forget(std::mem::take(&mut operands.capsules));
-    }
-    let result =
-        result.map(|ran| ran.and_then(|(result, ended)| result.and_then(|value| ended.map(|()| value))));
-    let was_refused =
-        |error: &Error| matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported);
-    if !matches!(&result, Ok(Err(error)) if was_refused(error)) {
-        operands.finish(op, matches!(result, Ok(Ok(_))))?;
-    }
-    result?.map_err(exception)
 }
 
 /// Packs what PyTorch has not, runs `body`, and unpacks the outputs.
 fn with_views<T>(
     context: &Context,
     op: Op,
-    list: &mut [Operand],
-    body: impl FnOnce(&[TensorView], Vec<TensorViewMut>) -> Result<T>,
+    arguments: &mut [Argument],
+    body: impl FnOnce(&Context, Vec<ArgumentView>) -> Result<T>,
 ) -> Result<T> {
-    let (mut reads, mut writes) = (Vec::with_capacity(list.len()), Vec::new());
-    let viewed = list.iter_mut().try_for_each(|Operand { elements, access, needs_packing, packed }| {
-        if *needs_packing && elements.device == context.device() {
-            *packed = Some(elements.packed(context, *access != Access::Write)?);
-        }
-        match (packed, access.writes()) {
-            (Some(packed), false) => reads.push(Tensor::view(packed)),
-            (Some(packed), true) => writes.push(packed.view_mut()),
-            (None, false) => reads.push(Strided::view(elements)?),
-            (None, true) => writes.push(elements.view_mut()?),
-        }
-        Ok(())
-    });
-    viewed.map_err(|error| context.refuse(op, error))?;
-    let value = body(&reads, writes)?;
-    for Operand { elements, packed, .. } in list.iter_mut().filter(|operand| operand.access.writes()) {
-        packed.as_mut().map_or(Ok(()), |packed| elements.unpack(context, packed))?;
-    }
+    let views: Result<_> = arguments.iter_mut().map(|argument| argument.view(context)).collect();
+    let value = body(context, views.map_err(|error| context.refuse(op, error))?)?;
+    arguments.iter().try_for_each(|argument| argument.unpack(context))?;
     Ok(value)
 }
 
-/// Takes this rank's turn in a call that raised `error` before it reached the library.
-pub fn refuse(py: Python<'_>, rank: &Deferred, op: Op, error: PyErr) -> PyErr {
-    took_turn(py, take_refused_turn(py, rank, op, error))
+/// Whether the call has written nothing.
+fn is_refusal(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
 }
 
-/// Marks the exception of a call that the library has seen, so that no wrapper takes a second turn for it.
-pub fn took_turn(py: Python<'_>, error: PyErr) -> PyErr {
-    // Every exception has a `__dict__`, whereas its class may forbid `setattr`.
-    let _ = error.value(py).getattr("__dict__").and_then(|names| names.set_item(TOOK_TURN, true));
-    error
-}
-
-fn take_refused_turn(py: Python<'_>, rank: &Deferred, op: Op, error: PyErr) -> PyErr {
-    let reason = error.value(py).to_string();
+/// Counts a call that raised `error` before it reached the library, so that the peers get an error too. Returns
+/// the exception to raise.
+pub fn refuse(py: Python<'_>, deferred: &Deferred, op: Op, error: PyErr) -> PyErr {
     if !error.is_instance_of::<PyException>(py) {
-        // Ctrl-C, or an exit: nothing that should wait for the peers.
-        py.detach(|| rank.abort("it was interrupted"));
-        return error;
+        // Ctrl-C and an exit must not wait for the peers.
+        py.detach(|| deferred.abort("it was interrupted"));
+        return mark_counted(py, error);
     }
-    match try_wait(py, || rank.refuse(op, Error::new(ErrorKind::InvalidArgument, reason))) {
+    let reason = Error::invalid(error.value(py).to_string());
+    let raised = match wait(py, || Ok(deferred.refuse(op, reason))) {
         Ok(refusal) if refusal.kind() == ErrorKind::InvalidArgument => {
             reworded(py, error, refusal.to_string())
         }
@@ -363,22 +185,6 @@ fn take_refused_turn(py: Python<'_>, rank: &Deferred, op: Op, error: PyErr) -> P
             failure
         }
         Err(interruption) => interruption,
-    }
-}
-
-/// Names the argument at fault.
-pub fn about(py: Python<'_>, name: &str, error: PyErr) -> PyErr {
-    let message = format!("{name}: {}", error.value(py));
-    reworded(py, error, message)
-}
-
-/// An error about an argument with a fuller `message`. Any other error stays as it is.
-fn reworded(py: Python<'_>, error: PyErr, message: String) -> PyErr {
-    if error.is_instance_of::<PyTypeError>(py) {
-        PyTypeError::new_err(message)
-    } else if error.is_instance_of::<PyValueError>(py) || error.is_instance_of::<PyOverflowError>(py) {
-        PyValueError::new_err(message)
-    } else {
-        error
-    }
+    };
+    mark_counted(py, raised)
 }

@@ -8,6 +8,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyDict};
 
+use crate::dtypes;
 use crate::strided::Strided;
 
 const CPU: i32 = 1;
@@ -15,46 +16,36 @@ const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
 const CUDA_MANAGED: i32 = 13;
 
-const FLOAT: u8 = 2;
-const BFLOAT: u8 = 4;
-
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
 
-/// `DLTensor`, with which the unversioned `DLManagedTensor` starts.
+/// The unversioned `DLManagedTensor` starts with it.
 #[repr(C)]
-struct Tensor {
+struct DLTensor {
     data: *mut c_void,
     device: [i32; 2],
     ndim: i32,
-    dtype: Element,
+    dtype: DLDataType,
     shape: *const i64,
     strides: *const i64,
     byte_offset: u64,
 }
 
 #[repr(C)]
-struct Element {
+struct DLDataType {
     code: u8,
     bits: u8,
     lanes: u16,
 }
 
-/// `DLManagedTensorVersioned`. Only its version is the same in every major version.
+/// Only its version is the same in every major version.
 #[repr(C)]
-struct Versioned {
+struct DLManagedTensorVersioned {
     version: [u32; 2],
     manager: *mut c_void,
     deleter: *mut c_void,
     flags: u64,
-    tensor: Tensor,
-}
-
-pub struct Exported<'py> {
-    /// It is never marked as used, so dropping it releases the tensor.
-    pub capsule: Bound<'py, PyAny>,
-    pub elements: Strided,
-    pub is_writable: bool,
+    tensor: DLTensor,
 }
 
 pub fn device_of(object: &Bound<'_, PyAny>) -> PyResult<Device> {
@@ -79,8 +70,12 @@ fn device([kind, ordinal]: [i32; 2]) -> PyResult<Device> {
     }
 }
 
-/// Asks the producer for its tensor, ready for work on `stream`.
-pub fn export<'py>(object: &Bound<'py, PyAny>, stream: Option<Stream>) -> PyResult<Exported<'py>> {
+/// Asks the producer for its tensor, ready for work on `stream`. Returns the capsule that holds it, too.
+pub fn import(
+    object: &Bound<'_, PyAny>,
+    is_written: bool,
+    stream: Option<Stream>,
+) -> PyResult<(Py<PyAny>, Strided)> {
     let py = object.py();
     let (method, max_version, options) =
         (intern!(py, "__dlpack__"), intern!(py, "max_version"), PyDict::new(py));
@@ -89,7 +84,7 @@ pub fn export<'py>(object: &Bound<'py, PyAny>, stream: Option<Stream>) -> PyResu
     }
     options.set_item(max_version, (1, 0))?;
     let capsule = match object.call_method(method, (), Some(&options)) {
-        // A producer from before DLPack 1.0.
+        // A producer from before DLPack 1.0 does not know `max_version`.
         Err(error) if error.is_instance_of::<PyTypeError>(py) => {
             options.del_item(max_version).and_then(|()| object.call_method(method, (), Some(&options)))
         }
@@ -100,10 +95,14 @@ pub fn export<'py>(object: &Bound<'py, PyAny>, stream: Option<Stream>) -> PyResu
         false => error,
     })?;
     let (tensor, flags) = open(capsule.cast()?)?;
-    Ok(Exported { elements: describe(tensor)?, is_writable: flags & (READ_ONLY | IS_COPIED) == 0, capsule })
+    let elements = describe(tensor)?;
+    if is_written && flags & (READ_ONLY | IS_COPIED) != 0 {
+        return Err(PyValueError::new_err("it is read-only, or its producer gave a copy"));
+    }
+    Ok((capsule.unbind(), elements))
 }
 
-fn open<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<(&'a Tensor, u64)> {
+fn open<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<(&'a DLTensor, u64)> {
     if capsule.is_valid_checked(Some(c"dltensor")) {
         // SAFETY: a capsule of this name holds a `DLManagedTensor` for as long as it lives.
         return Ok((unsafe { capsule.pointer_checked(Some(c"dltensor"))?.cast().as_ref() }, 0));
@@ -116,23 +115,21 @@ fn open<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<(&'a Tensor, u64)> {
             "it comes as DLPack {major}.{minor}, but only 1.x is known"
         )));
     }
-    // SAFETY: this is the layout of that version, and it lasts as long as the capsule.
-    let versioned: &Versioned = unsafe { pointer.cast().as_ref() };
+    // SAFETY: a capsule of major version 1 holds this struct for as long as it lives.
+    let versioned: &DLManagedTensorVersioned = unsafe { pointer.cast().as_ref() };
     Ok((&versioned.tensor, versioned.flags))
 }
 
-fn describe(tensor: &Tensor) -> PyResult<Strided> {
-    let dtype = match tensor.dtype {
-        Element { code: FLOAT, bits: 16, lanes: 1 } => DType::F16,
-        Element { code: BFLOAT, bits: 16, lanes: 1 } => DType::BF16,
-        Element { code: FLOAT, bits: 32, lanes: 1 } => DType::F32,
-        Element { code, bits, lanes } => {
-            let kinds = ["int", "uint", "float", "handle", "bfloat", "complex", "bool"];
-            let kind = kinds.get(usize::from(code)).unwrap_or(&"another type of width ");
-            let lanes = if lanes == 1 { String::new() } else { format!("x{lanes}") };
-            let message = format!("it is {kind}{bits}{lanes}, but must be float16, bfloat16 or float32");
-            return Err(PyTypeError::new_err(message));
-        }
+fn describe(tensor: &DLTensor) -> PyResult<Strided> {
+    let DLDataType { code, bits, lanes } = tensor.dtype;
+    let fits = |&&dtype: &&DType| {
+        (dtypes::foreign_names(dtype).1, 8 * dtype.size(), 1) == (code, bits.into(), lanes)
+    };
+    let Some(&dtype) = DType::ALL.iter().find(fits) else {
+        let kinds = ["int", "uint", "float", "handle", "bfloat", "complex", "bool"];
+        let kind = kinds.get(usize::from(code)).unwrap_or(&"another type of width ");
+        let lanes = if lanes == 1 { String::new() } else { format!("x{lanes}") };
+        return Err(dtypes::unknown(format_args!("{kind}{bits}{lanes}")));
     };
     let numbers = |list: *const i64| match usize::try_from(tensor.ndim) {
         // SAFETY: the producer gives `ndim` numbers at each of its two lists that is not null.

@@ -2,25 +2,27 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `rank`, `board` | a rank's life: meeting the others, status, leaving |
-//! | `ops`, `linear`, `sequence`, `case` | the operations' arguments |
-//! | `call` | the path of a call: describe the tensors, release the GIL, run or refuse |
-//! | `torch`, `dlpack` | a producer's tensor as a `strided::Strided` |
-//! | `logs` | the library's log records in Python's `logging` |
-//! | `mock` | mocked domains |
-//! | `wait` | waits that Ctrl-C ends, and errors as exceptions |
+//! | `ops`, `sequence` | the functions that the package calls; `ops::execute` shows a whole call |
+//! | `request` | Python's arguments as a `Request` |
+//! | `call` | the steps of a call: add the tensors, release the GIL, run or refuse |
+//! | `argument`, `strided` | one tensor as a view, packed if its strides need that |
+//! | `torch`, `dlpack`, `dtypes` | where a producer's tensor is, and of what type |
+//! | `member`, `store`, `mock` | joining and leaving a domain, real or mocked |
+//! | `wait`, `errors`, `logs` | waits that Ctrl-C ends, exceptions, and Python's `logging` |
 #![cfg(feature = "extension")]
 
-mod board;
+mod argument;
 mod call;
-mod case;
 mod dlpack;
-mod linear;
+mod dtypes;
+mod errors;
 mod logs;
+mod member;
 mod mock;
 mod ops;
-mod rank;
+mod request;
 mod sequence;
+mod store;
 mod strided;
 mod torch;
 mod wait;
@@ -30,20 +32,18 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::case::save_case;
-    #[pymodule_export]
     use crate::logs::flush_logs;
+    #[pymodule_export]
+    use crate::member::{JoinOptions, Member, note_fork};
     #[pymodule_export]
     use crate::mock::Mock;
     #[pymodule_export]
-    use crate::ops::{collective, matmul, refuse, reserve, reserve_collective, tune};
-    #[pymodule_export]
-    use crate::rank::{Options, Rank, note_fork};
+    use crate::ops::{execute, refuse, reserve, reserve_collective, save_case, tune};
     #[pymodule_export]
     use crate::sequence::sequence_parallel;
 
     #[pymodule_export]
-    const TOOK_TURN: &str = crate::call::TOOK_TURN;
+    const COUNTED: &str = crate::errors::COUNTED;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 

@@ -4,10 +4,11 @@
 //! ending. So a record is only queued, and delivered when a call waits or returns, or the program exits.
 
 use std::fmt::{self, Write};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::sync::{Mutex, OnceLock};
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
@@ -22,7 +23,7 @@ const WARNING: u8 = 30;
 static THRESHOLD: AtomicU8 = AtomicU8::new(WARNING);
 static QUEUED: OnceLock<Mutex<Receiver<(u8, String)>>> = OnceLock::new();
 
-struct Queue(SyncSender<(u8, String)>);
+struct LogSender(SyncSender<(u8, String)>);
 
 fn python_level(metadata: &Metadata) -> u8 {
     match *metadata.level() {
@@ -33,7 +34,7 @@ fn python_level(metadata: &Metadata) -> u8 {
     }
 }
 
-impl Subscriber for Queue {
+impl Subscriber for LogSender {
     fn register_callsite(&self, _: &Metadata) -> Interest {
         Interest::sometimes()
     }
@@ -74,7 +75,7 @@ pub fn listen(py: Python<'_>) -> PyResult<()> {
     QUEUED.get_or_init(|| {
         let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED);
         // This module has its own copy of `tracing`, so there is no other subscriber.
-        let _ = tracing::subscriber::set_global_default(Queue(sender));
+        let _ = tracing::subscriber::set_global_default(LogSender(sender));
         Mutex::new(receiver)
     });
     Ok(())
@@ -84,7 +85,7 @@ pub fn listen(py: Python<'_>) -> PyResult<()> {
 #[pyfunction]
 pub fn flush_logs(py: Python<'_>) -> PyResult<()> {
     // The lock is released before a handler runs, since that may release the GIL or make a call.
-    let next = || QUEUED.get()?.try_lock().ok()?.try_recv().ok();
+    let next = || QUEUED.get()?.try_lock()?.try_recv().ok();
     while let Some(record) = next() {
         logger(py)?.call_method1("log", record)?;
     }

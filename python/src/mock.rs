@@ -1,14 +1,14 @@
 //! Mocked domains. Python runs their ranks, on threads of its own.
 
-use std::sync::Mutex;
 use std::time::Duration;
 
 use coc_ops::mock::{Fault, MockDomains};
+use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::rank::{Options, Rank, count, lock};
-use crate::wait::exception;
+use crate::errors::{count, exception};
+use crate::member::{JoinOptions, Member};
 
 type Shape = Option<(usize, usize)>;
 /// The fields of `coc_ops.mock.RecordedCall`.
@@ -42,20 +42,20 @@ impl Mock {
             }
         };
         let (rank, call) = (count("rank", rank)?, count("call", call)?);
-        let mut domains = lock(&self.0);
+        let mut domains = self.0.lock();
         *domains = domains.clone().inject(rank, call, fault);
         Ok(())
     }
 
-    fn ranks(&self, options: &Options) -> PyResult<Vec<Rank>> {
-        let domains = lock(&self.0).domains();
-        domains.map_err(exception)?.into_iter().map(|it| Rank::new(Ok(it), options, None)).collect()
+    fn members(&self, options: &JoinOptions) -> PyResult<Vec<Member>> {
+        let domains = self.0.lock().domains();
+        domains.map_err(exception)?.into_iter().map(|it| Member::new(Ok(it), options, None)).collect()
     }
 
     fn calls(&self, rank: &Bound<'_, PyAny>) -> PyResult<Vec<Record>> {
         let rank = count("rank", rank)?;
         let shape = |shape: Option<[usize; 2]>| shape.map(Into::into);
-        let calls = lock(&self.0).calls(rank).into_iter().map(|call| {
+        let calls = self.0.lock().calls(rank).into_iter().map(|call| {
             let (dtype, error) = (call.dtype.map(|dtype| dtype.name()), call.error.map(|kind| kind.name()));
             (
                 call.op.name(),

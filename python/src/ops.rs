@@ -1,163 +1,143 @@
-//! The operations. Each only names its arguments; `call` does the rest.
+//! The functions that the package calls. Each begins a call, reads its arguments, and runs or refuses it.
 
-use coc_ops::{Context, Grid2d, Linear, Op, Result, TensorView, TensorViewMut};
-use pyo3::exceptions::{PyOSError, PyValueError};
+use std::path::PathBuf;
+
+use coc_conformance::case::Case;
+use coc_core::{Access, Request, Role};
+use coc_ops::{Context, Op, Result};
+use pyo3::exceptions::PyOSError;
 use pyo3::prelude::*;
+use pyo3::types::PyDict;
 
-use crate::call::{Access, Operands, call, took_turn};
-use crate::linear::{Arguments, Translated, text};
-use crate::rank::{Rank, count};
-use crate::wait::exception;
+use crate::argument::{ArgumentView, Usage};
+use crate::call::PyCall;
+use crate::errors::{about, count, exception, mark_counted, text};
+use crate::member::Member;
+use crate::request::{Keywords, read_arguments, request};
 
-pub type Object<'py> = Bound<'py, PyAny>;
+type Object<'py> = Bound<'py, PyAny>;
 
-pub fn op_named(name: &str) -> PyResult<Op> {
-    name.parse().map_err(exception)
-}
-
-/// One of the six fused ops.
+/// Any op on tensors. `operands` holds them by their Python names, and a plain collective has no `keywords`.
 #[pyfunction]
-pub fn matmul<'py>(
-    rank: &Rank,
+pub fn execute<'py>(
+    member: &Member,
     op: &str,
-    input: Object<'py>,
-    linear: Arguments<'py>,
-    output: Object<'py>,
-    gathered: Object<'py>,
+    operands: &Bound<'py, PyDict>,
+    keywords: Option<Keywords<'py>>,
 ) -> PyResult<()> {
-    let op = op_named(op)?;
-    let translate = |operands: &mut Operands<'py>| {
-        let [_, k] = operands.add("input1", &input, Access::Read)?.shape;
-        let linear = linear.translate(operands, op, Some(k))?;
-        operands.add("output", &output, Access::Write)?;
-        if op == Op::AllGatherMatmulV2 {
-            operands.add("comm_output", &gathered, Access::Write)?;
-        }
-        Ok(linear)
-    };
-    call(input.py(), &*rank.deferred()?, op, translate, |context, linear, reads, writes| {
-        run_matmul(context, op, &linear, reads, writes)
-    })
+    let op = op.parse().map_err(exception)?;
+    let mut call = PyCall::begin(operands.py(), member, op)?;
+    let options = read_arguments(&mut call, op, operands, keywords).map_err(|error| call.refuse(error))?;
+    call.run(|context, views| context.execute(&mut request(op, options, views)))
 }
 
-fn run_matmul(
-    context: &Context,
-    op: Op,
-    translated: &Translated,
-    reads: &[TensorView],
-    mut writes: Vec<TensorViewMut>,
-) -> Result<()> {
-    let (input, linear, output) = (reads[0], &translated.linear(reads), writes.remove(0));
-    match (op, translated.grid) {
-        (_, Some(grid)) => context.all_gather_matmul_reduce_scatter(input, linear, output, grid),
-        (Op::MatmulAllReduce, _) => context.matmul_all_reduce(input, linear, output),
-        (Op::MatmulReduceScatter, _) => context.matmul_reduce_scatter(input, linear, output),
-        (Op::AllGatherMatmul, _) => context.all_gather_matmul(input, linear, output),
-        (Op::AllGatherMatmulV2, _) => context.all_gather_matmul_v2(input, linear, output, writes.remove(0)),
-        _ => context.pure_matmul(input, linear, output),
+/// Reads an `op` that the program gave.
+fn op_named(name: &Object<'_>) -> PyResult<Op> {
+    text("op", name)?.parse().map_err(exception)
+}
+
+/// Begins a call for an op that the program named. A bad name is refused as a barrier, so that the peers hear of it.
+fn begin_named<'py>(member: &Member, name: &Object<'py>) -> PyResult<(PyCall<'py>, Op)> {
+    match op_named(name) {
+        Ok(op) => Ok((PyCall::begin(name.py(), member, op)?, op)),
+        Err(error) => Err(PyCall::begin(name.py(), member, Op::Barrier)?.refuse(error)),
     }
 }
 
-/// A collective without a matmul.
-#[pyfunction]
-pub fn collective<'py>(rank: &Rank, op: &str, input: Object<'py>, output: Object<'py>) -> PyResult<()> {
-    let op = op_named(op)?;
-    let translate = |operands: &mut Operands<'py>| {
-        if op == Op::AllReduce && input.is(&output) {
-            return operands.add("input", &input, Access::Update);
-        }
-        operands.add("input", &input, Access::Read)?;
-        operands.add("output", &output, Access::Write)
-    };
-    call(input.py(), &*rank.deferred()?, op, translate, |context, _, reads, mut writes| {
-        match (op, reads.first(), writes.remove(0)) {
-            (_, None, tensor) => context.all_reduce_in_place(tensor),
-            (Op::AllGather, Some(input), output) => context.all_gather(input, output),
-            (Op::AllGatherColumns, Some(input), output) => context.all_gather_columns(input, output),
-            (Op::ReduceScatter, Some(input), output) => context.reduce_scatter(input, output),
-            (_, Some(input), output) => context.all_reduce(input, output),
-        }
-    })
-}
-
-/// The op of this name, and the op whose turn the call takes. An unknown name takes a barrier's.
-fn reserved(name: &Object<'_>) -> (PyResult<Op>, Op) {
-    let op = text("op", name).and_then(|name| op_named(&name));
-    let turn = *op.as_ref().unwrap_or(&Op::Barrier);
-    (op, turn)
-}
-
-/// A call that prepares `op` for a linear and a number of rows.
+/// Reserves or tunes: `body` gets a request that has a weight and a number of rows, but no input.
 fn prepare<'py, T: Send>(
-    rank: &Rank,
+    member: &Member,
     op: &Object<'py>,
-    linear: &Arguments<'py>,
-    (name, rows): (&str, &Object<'py>),
-    run: impl FnOnce(&Context, Op, Option<Grid2d>, &Linear, usize) -> Result<T> + Send,
+    operands: &Bound<'py, PyDict>,
+    keywords: Keywords<'py>,
+    rows: PyResult<usize>,
+    body: fn(&Context, &Request) -> Result<T>,
 ) -> PyResult<T> {
-    let (named, op) = reserved(op);
+    let (mut call, op) = begin_named(member, op)?;
+    let options =
+        read_arguments(&mut call, op, operands, Some(keywords)).map_err(|error| call.refuse(error))?;
+    let rows = rows.map_err(|error| call.refuse(error))?;
     if op == Op::PureMatmul {
-        rank.deferred()?.keep_local_context();
+        member.deferred()?.keep_local_context();
     }
-    let translate = |operands: &mut Operands<'py>| {
-        let linear = linear.translate(operands, named?, None)?;
-        if linear.grid.is_some() && op != Op::AllGatherMatmulReduceScatter {
-            return Err(PyValueError::new_err("only all_gather_matmul_reduce_scatter takes a tp2d_config"));
-        }
-        Ok((linear, count(name, rows)?))
-    };
-    call(rows.py(), &*rank.deferred()?, op, translate, |context, (linear, rows), reads, _| {
-        run(context, op, linear.grid, &linear.linear(reads), rows)
+    call.run(|context, views| {
+        let mut request = request(op, options, views);
+        request.rows = Some(rows);
+        body(context, &request)
     })
 }
 
 #[pyfunction]
-pub fn reserve<'py>(rank: &Rank, op: Object<'py>, linear: Arguments<'py>, rows: Object<'py>) -> PyResult<()> {
-    prepare(rank, &op, &linear, ("most_rows", &rows), |context, op, grid, linear, rows| match grid {
-        Some(grid) => context.reserve_2d(grid, linear, rows),
-        None => context.reserve(op, linear, rows),
-    })
+pub fn reserve<'py>(
+    member: &Member,
+    op: Object<'py>,
+    operands: &Bound<'py, PyDict>,
+    keywords: Keywords<'py>,
+    most_rows: Object<'py>,
+) -> PyResult<()> {
+    prepare(member, &op, operands, keywords, count("most_rows", &most_rows), Context::reserve_outline)
 }
 
 /// Returns the plan that won, in words.
 #[pyfunction]
 pub fn tune<'py>(
-    rank: &Rank,
+    member: &Member,
     op: Object<'py>,
-    linear: Arguments<'py>,
+    operands: &Bound<'py, PyDict>,
+    keywords: Keywords<'py>,
     rows: Object<'py>,
 ) -> PyResult<String> {
-    let tuning =
-        prepare(rank, &op, &linear, ("rows", &rows), |context, op, grid, linear, rows| match grid {
-            Some(grid) => context.tune_2d(grid, linear, rows),
-            None => context.tune(op, linear, rows),
-        })?;
+    let tuning = prepare(member, &op, operands, keywords, count("rows", &rows), Context::tune_outline)?;
     match tuning.save_error {
-        Some(reason) => Err(took_turn(rows.py(), PyOSError::new_err(reason))),
+        Some(reason) => Err(mark_counted(op.py(), PyOSError::new_err(reason))),
         None => Ok(tuning.plan),
     }
 }
 
 #[pyfunction]
 pub fn reserve_collective<'py>(
-    rank: &Rank,
+    member: &Member,
     op: Object<'py>,
     like: Object<'py>,
     most_rows: Object<'py>,
 ) -> PyResult<()> {
-    let (named, op) = reserved(&op);
-    let translate = |operands: &mut Operands<'py>| {
-        named?;
-        operands.add("like", &like, Access::Read)?;
-        count("most_rows", &most_rows)
-    };
-    call(like.py(), &*rank.deferred()?, op, translate, |context, rows, reads, _| {
-        context.reserve_collective(op, reads[0].dtype(), rows, reads[0].cols())
+    let (mut call, op) = begin_named(member, &op)?;
+    call.add(Usage::new("like", Role::Input), &like).map_err(|error| call.refuse(error))?;
+    let rows = count("most_rows", &most_rows).map_err(|error| call.refuse(error))?;
+    call.run(|context, views| {
+        let like = views[0].as_view();
+        context.reserve_collective(op, like.dtype(), rows, like.cols())
     })
 }
 
-/// Takes this rank's turn in a call that raised `error` in Python, and raises it.
+/// Saves a call as a case file.
 #[pyfunction]
-pub fn refuse(rank: &Rank, op: Object<'_>, error: Object<'_>) -> PyResult<()> {
-    Err(crate::call::refuse(error.py(), &*rank.deferred()?, reserved(&op).1, PyErr::from_value(error)))
+pub fn save_case<'py>(
+    member: &Member,
+    path: Object<'py>,
+    op: Object<'py>,
+    operands: &Bound<'py, PyDict>,
+    keywords: Keywords<'py>,
+    expected: Option<Object<'py>>,
+) -> PyResult<()> {
+    let mut call = PyCall::begin(op.py(), member, Op::AllGatherBytes)?;
+    let path: PathBuf = path.extract().map_err(|error| call.refuse(about(op.py(), "path", error)))?;
+    let op = op_named(&op).map_err(|error| call.refuse(error))?;
+    let options =
+        read_arguments(&mut call, op, operands, Some(keywords)).map_err(|error| call.refuse(error))?;
+    if let Some(expected) = expected {
+        let usage = Usage { name: "expected", role: Role::Output, access: Access::Read };
+        call.add(usage, &expected).map_err(|error| call.refuse(error))?;
+    }
+    call.run(|context, mut views| {
+        let expected = views.pop_if(|view| matches!(view, ArgumentView::Read(Role::Output, _)));
+        Case::save(context, &path, &request(op, options, views), expected.as_ref().map(ArgumentView::as_view))
+    })
+}
+
+/// Counts a call that raised `error` in Python, and raises it.
+#[pyfunction]
+pub fn refuse(member: &Member, op: Object<'_>, error: Object<'_>) -> PyResult<()> {
+    let (py, op) = (op.py(), op_named(&op).unwrap_or(Op::Barrier));
+    Err(crate::call::refuse(py, &*member.deferred()?, op, PyErr::from_value(error)))
 }

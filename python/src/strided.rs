@@ -1,12 +1,10 @@
 //! A tensor with any strides, and the copies that pack one.
 
-use std::ffi::c_void;
 use std::ops::Range;
 
-use coc_ops::{Context, DType, Device, Error, Result, Tensor, TensorView, TensorViewMut};
+use coc_ops::{Context, DType, Device, Error, Result, Tensor, TensorView};
 
-/// Where a producer says that its elements are. Whoever holds one also holds the producer's object.
-#[derive(Clone)]
+/// Where a producer says that its elements are.
 pub struct Strided {
     pub device: Device,
     pub address: usize,
@@ -18,7 +16,7 @@ pub struct Strided {
 
 impl Strided {
     /// Fails if the library would refuse even a packed copy.
-    pub fn check(&self) -> Result<()> {
+    pub fn check_packable(&self) -> Result<()> {
         let (rows, cols) = TensorView::extents_of(&self.shape)?;
         if self.address == 0 && rows * cols != 0 {
             return Err(Error::invalid(
@@ -28,50 +26,23 @@ impl Strided {
         Ok(())
     }
 
-    /// How many bytes from the first element to the end of the last, if no stride is negative.
-    pub fn reach(&self) -> i128 {
-        let span = self.span();
-        span.end - span.start
-    }
-
-    pub fn transposed(mut self) -> Self {
-        self.shape.reverse();
-        self.strides.reverse();
-        self
-    }
-
-    fn forward_strides(&self) -> Vec<usize> {
-        // The library refuses a stride of 0, where it matters, as it would a negative one.
-        self.strides.iter().map(|&stride| stride.max(0).cast_unsigned()).collect()
-    }
-
-    fn pointer(&self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.address)
+    pub fn transposed(&self) -> Self {
+        let shape = self.shape.iter().rev().copied().collect();
+        Self { shape, strides: self.strides.iter().rev().copied().collect(), ..*self }
     }
 
     /// Fails if the library cannot take these strides.
-    pub fn view(&self) -> Result<TensorView<'_>> {
-        let strides = self.forward_strides();
-        // SAFETY: the producer vouches for the layout, and its object outlives `self`. Queued work is
-        // either waited for, or on the stream that orders the producer's own reuse of the memory.
-        unsafe {
-            TensorView::from_raw_parts(self.device, self.pointer(), self.dtype, &self.shape, Some(&strides))
-        }
-    }
-
-    /// As `view`.
-    pub fn view_mut(&mut self) -> Result<TensorViewMut<'_>> {
-        let strides = self.forward_strides();
-        // SAFETY: as in `view`; the library refuses an output that overlaps another operand.
-        unsafe {
-            TensorViewMut::from_raw_parts(
-                self.device,
-                self.pointer(),
-                self.dtype,
-                &self.shape,
-                Some(&strides),
-            )
-        }
+    ///
+    /// # Safety
+    ///
+    /// The producer must keep the elements for `'a`. Work that is queued with them must be waited for, or be on
+    /// the stream that orders the producer's own reuse of the memory.
+    pub unsafe fn view<'a>(&self) -> Result<TensorView<'a>> {
+        // The library refuses a stride of 0, where it matters, as it would a negative one.
+        let strides: Vec<_> = self.strides.iter().map(|&stride| stride.max(0).cast_unsigned()).collect();
+        let pointer = std::ptr::with_exposed_provenance(self.address);
+        // SAFETY: the producer described this layout, and keeps the memory until the work on it has ended.
+        unsafe { TensorView::from_raw_parts(self.device, pointer, self.dtype, &self.shape, Some(&strides)) }
     }
 
     fn long_axes(&self) -> impl Iterator<Item = (usize, isize)> {
@@ -100,21 +71,41 @@ impl Strided {
     }
 
     /// A packed tensor of the same shape, which queued work keeps alive.
-    pub fn packed(&self, context: &Context, with_contents: bool) -> Result<Tensor> {
+    ///
+    /// # Safety
+    ///
+    /// The producer must keep the elements until the context's work has ended.
+    pub unsafe fn pack(&self, context: &Context, with_contents: bool) -> Result<Tensor> {
         let mut packed = context.zeros(self.dtype, &self.shape)?;
         if with_contents {
-            self.for_each_piece(|own, place| context.copy(own.view()?, place.of(packed.view_mut())?))?;
+            self.for_each_piece(|piece, rows, cols| {
+                // SAFETY: a piece is a part of the elements that the producer keeps.
+                context.copy(unsafe { piece.view()? }, packed.view_mut().slice_rows(rows)?.slice_cols(cols)?)
+            })?;
         }
         Ok(packed)
     }
 
     /// Writes the elements of `packed` to their places.
-    pub fn unpack(&self, context: &Context, packed: &mut Tensor) -> Result<()> {
-        self.for_each_piece(|own, place| context.copy(place.of(packed.view_mut())?.view(), own.view_mut()?))
+    ///
+    /// # Safety
+    ///
+    /// As for `pack`, and the elements must be writable.
+    pub unsafe fn unpack(&self, context: &Context, packed: &Tensor) -> Result<()> {
+        self.for_each_piece(|piece, rows, cols| {
+            // SAFETY: a piece is a part of the writable elements that the producer keeps.
+            context.copy(packed.view().slice_rows(rows)?.slice_cols(cols)?, unsafe {
+                piece.view()?.assume_mut()
+            })
+        })
     }
 
-    /// Cuts it into pieces that the library can copy: runs along the second-last axis or the last.
-    fn for_each_piece(&self, mut copy: impl FnMut(&mut Self, Place) -> Result<()>) -> Result<()> {
+    /// Cuts it into pieces that the library can copy: runs along the second-last axis or the last. `copy` also
+    /// gets the rows and columns that the piece has in a packed tensor.
+    fn for_each_piece(
+        &self,
+        mut copy: impl FnMut(&Self, Range<usize>, Range<usize>) -> Result<()>,
+    ) -> Result<()> {
         let (rows, cols) = TensorView::extents_of(&self.shape)?;
         let last = self.shape.len() - 1;
         let (step, pitch) = (self.strides[last], last.checked_sub(1).map_or(0, |axis| self.strides[axis]));
@@ -129,21 +120,9 @@ impl Strided {
             for col in (0..cols).step_by(width) {
                 let offset = (row_start + col.cast_signed() * step) * self.dtype.size().cast_signed();
                 piece.address = self.address.wrapping_add_signed(offset);
-                copy(&mut piece, Place { rows: row..row + height, cols: col..col + width })?;
+                copy(&piece, row..row + height, col..col + width)?;
             }
         }
         Ok(())
-    }
-}
-
-/// Where a piece lies in the packed tensor.
-struct Place {
-    rows: Range<usize>,
-    cols: Range<usize>,
-}
-
-impl Place {
-    fn of(self, packed: TensorViewMut<'_>) -> Result<TensorViewMut<'_>> {
-        packed.slice_rows(self.rows)?.slice_cols(self.cols)
     }
 }

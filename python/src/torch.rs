@@ -4,18 +4,19 @@
 //! torch_npu. What is rare or slow anyway is in `coc_ops._torch` and `coc_ops._history`.
 
 use coc_ops::{DType, Device, Op, Stream};
-use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
+use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyType};
 
+use crate::dtypes;
 use crate::strided::Strided;
 
 pub struct Torch {
     tensor: Py<PyType>,
     parameter: Py<PyType>,
-    dtypes: [(Py<PyAny>, DType); 3],
+    dtypes: Vec<(Py<PyAny>, DType)>,
     helpers: Py<PyModule>,
     set_eval_frame: Py<PyAny>,
 }
@@ -43,31 +44,20 @@ impl Torch {
         }
         let torch = MODULES.import(py, "sys", "modules")?.get_item(intern!(py, "torch"))?;
         let Some(torch) = torch.filter(|torch| !torch.is_none()) else { return Ok(None) };
-        let dtype = |name, dtype| torch.getattr(name).map(|object| (object.unbind(), dtype));
+        let dtype = |&dtype| Some((torch.getattr(dtypes::foreign_names(dtype).0).ok()?.unbind(), dtype));
         let helpers = py.import("coc_ops._torch")?;
         let found = Self {
             tensor: torch.getattr("Tensor")?.cast_into()?.unbind(),
             parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into()?.unbind(),
-            dtypes: [
-                dtype("bfloat16", DType::BF16)?,
-                dtype("float16", DType::F16)?,
-                dtype("float32", DType::F32)?,
-            ],
+            dtypes: DType::ALL.iter().filter_map(dtype).collect(),
             set_eval_frame: helpers.getattr("set_eval_frame")?.unbind(),
             helpers: helpers.unbind(),
         };
         Ok(Some(TORCH.get_or_init(py, || found)))
     }
 
-    /// Runs `body` with Dynamo off. Between two compiled graphs it would compile our helpers too, and run
-    /// them on fake tensors.
-    pub fn uncompiled<T>(&self, py: Python<'_>, body: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
-        let before = self.set_eval_frame.call1(py, (py.None(),))?;
-        let result = body();
-        if !before.is_none(py) {
-            self.set_eval_frame.call1(py, (before,))?;
-        }
-        result
+    pub fn pause_dynamo<'py>(&'static self, py: Python<'py>) -> PyResult<DynamoPause<'py>> {
+        Ok(DynamoPause { torch: self, callback: self.set_eval_frame.bind(py).call1((py.None(),))? })
     }
 
     pub fn owns(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -81,49 +71,37 @@ impl Torch {
         Ok(Autograd { is_recording, has_tangents })
     }
 
-    pub fn check_no_tangent(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        self.helpers.bind(tensor.py()).call_method1("check_no_tangent", (tensor,)).map(drop)
-    }
-
-    pub fn requires_grad(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-        tensor.getattr(intern!(tensor.py(), "requires_grad"))?.is_truthy()
-    }
-
-    /// Fails if autograd could not record a write to this tensor, which requires grad.
-    pub fn check_output(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        let py = tensor.py();
-        history(py)?.call_method1(intern!(py, "check_output"), (tensor,)).map(drop)
-    }
-
-    /// Replaces the history of `output`, so that a backward pass through it raises.
-    pub fn record(
-        &self,
-        op: Op,
-        output: &Bound<'_, PyAny>,
-        sources: Vec<&Bound<'_, PyAny>>,
-        in_place: bool,
-    ) -> PyResult<()> {
-        let (py, arguments) = (output.py(), (op.name(), output, sources, in_place));
-        history(py)?.call_method1(intern!(py, "record"), arguments).map(drop)
-    }
-
-    /// The tensor whose memory holds the values of `tensor`, which may be a subclass's.
-    pub fn plain<'py>(&self, tensor: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, class) = (tensor.py(), tensor.get_type());
-        if class.is(&self.tensor) || class.is(&self.parameter) {
-            return Ok(tensor.clone());
+    /// Fails if autograd could not follow what the call does to `given`, or if its values are not in memory.
+    pub fn import(
+        &'static self,
+        given: &Bound<'_, PyAny>,
+        is_written: bool,
+        autograd: Autograd,
+    ) -> PyResult<(TorchTensor, Strided)> {
+        let (py, class) = (given.py(), given.get_type());
+        if autograd.has_tangents {
+            self.helpers.call_method1(py, "check_no_tangent", (given,))?;
         }
-        self.helpers.bind(py).call_method1(intern!(py, "plain"), (tensor,))
+        let requires_grad = (autograd.is_recording || is_written)
+            && given.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
+        if requires_grad && is_written && autograd.is_recording {
+            history(py)?.call_method1(intern!(py, "check_output"), (given,))?;
+        }
+        let plain = match class.is(&self.tensor) || class.is(&self.parameter) {
+            true => given.clone(),
+            false => self.helpers.bind(py).call_method1(intern!(py, "plain"), (given,))?,
+        };
+        let elements = self.describe(&plain)?;
+        let (given, plain) = (given.clone().unbind(), plain.unbind());
+        Ok((TorchTensor { torch: self, given, plain, packed: None, requires_grad }, elements))
     }
 
     /// Fails unless the tensor's storage holds all its elements.
-    pub fn describe(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Strided> {
+    fn describe(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Strided> {
         let py = tensor.py();
         let dtype = tensor.getattr(intern!(py, "dtype"))?;
         let Some(&(_, dtype)) = self.dtypes.iter().find(|(known, _)| dtype.is(known)) else {
-            return Err(PyTypeError::new_err(format!(
-                "it is {dtype}, but must be float16, bfloat16 or float32"
-            )));
+            return Err(dtypes::unknown(dtype));
         };
         let device = match tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             true => Device::Cpu,
@@ -150,8 +128,9 @@ impl Torch {
                 true => PyValueError::new_err(format!("it is not a plain dense tensor: {}", error.value(py))),
                 false => error,
             })?;
-        let (start, reach) = (offset as i128 * dtype.size() as i128, elements.reach());
-        // PyTorch adds the offset to a null pointer too.
+        let span = elements.span();
+        let (start, reach) = (offset as i128 * dtype.size() as i128, span.end - span.start);
+        // A tensor with no storage has its offset as its address, since PyTorch adds that to a null pointer too.
         let stored = if elements.address as i128 > start { stored } else { 0 };
         if reach > 0 && start + reach > stored as i128 {
             return Err(PyValueError::new_err(format!(
@@ -163,31 +142,6 @@ impl Torch {
         Ok(elements)
     }
 
-    /// Whether its memory holds the negatives of its values, as the imaginary part of a conjugate does.
-    pub fn is_negated(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-        tensor.call_method0(intern!(tensor.py(), "is_neg"))?.is_truthy()
-    }
-
-    pub fn packed<'py>(
-        &self,
-        tensor: &Bound<'py, PyAny>,
-        with_contents: bool,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        let py = tensor.py();
-        self.helpers.bind(py).call_method1(intern!(py, "packed"), (tensor, with_contents))
-    }
-
-    pub fn unpack(&self, tensor: &Bound<'_, PyAny>, packed: &Bound<'_, PyAny>) -> PyResult<()> {
-        let py = tensor.py();
-        self.helpers.bind(py).call_method1(intern!(py, "unpack"), (tensor, packed)).map(drop)
-    }
-
-    /// Tells autograd that the tensor has changed.
-    pub fn note_write(&self, tensor: &Bound<'_, PyAny>) -> PyResult<()> {
-        let py = tensor.py();
-        self.helpers.bind(py).call_method1(intern!(py, "note_write"), (tensor,)).map(drop)
-    }
-
     /// The current stream, once all that PyTorch was asked to do so far is on it.
     pub fn current_stream(&self, py: Python<'_>, device: Device) -> PyResult<Option<Stream>> {
         let (getter, ordinal) = match device {
@@ -197,5 +151,81 @@ impl Torch {
         };
         let handle = self.helpers.bind(py).call_method1(getter, (ordinal,))?.extract()?;
         Ok(Some(Stream::from_raw(std::ptr::with_exposed_provenance_mut(handle))))
+    }
+}
+
+/// Keeps Dynamo off while it lives. Between two compiled graphs, Dynamo would compile our helpers too, and run
+/// them on fake tensors.
+pub struct DynamoPause<'py> {
+    torch: &'static Torch,
+    callback: Bound<'py, PyAny>,
+}
+
+impl Drop for DynamoPause<'_> {
+    fn drop(&mut self) {
+        let py = self.callback.py();
+        if !self.callback.is_none()
+            && let Err(error) = self.torch.set_eval_frame.call1(py, (&self.callback,))
+        {
+            error.write_unraisable(py, None);
+        }
+    }
+}
+
+/// A tensor of a call. After the call, PyTorch's allocator reuses its memory only behind our work on its stream.
+pub struct TorchTensor {
+    torch: &'static Torch,
+    given: Py<PyAny>,
+    /// The tensor whose memory holds the values. It differs from `given` for a subclass.
+    plain: Py<PyAny>,
+    /// The copy that the library works on instead.
+    packed: Option<Py<PyAny>>,
+    /// It is false for a tensor that is only read while grad mode is off.
+    requires_grad: bool,
+}
+
+impl TorchTensor {
+    /// Whether its memory holds the negatives of its values, as the imaginary part of a conjugate does.
+    pub fn is_negated(&self, py: Python<'_>) -> PyResult<bool> {
+        self.plain.bind(py).call_method0(intern!(py, "is_neg"))?.is_truthy()
+    }
+
+    /// Makes the packed copy, and returns where its elements are.
+    pub fn pack(&mut self, py: Python<'_>, with_contents: bool) -> PyResult<Strided> {
+        let packed =
+            self.torch.helpers.call_method1(py, intern!(py, "packed"), (&self.plain, with_contents))?;
+        self.torch.describe(self.packed.insert(packed).bind(py))
+    }
+
+    /// Unpacks the result of a call that succeeded, and tells autograd if the tensor has changed.
+    pub fn finish_write(&self, py: Python<'_>, succeeded: bool) -> PyResult<()> {
+        let helpers = self.torch.helpers.bind(py);
+        let note_write = |tensor| helpers.call_method1(intern!(py, "note_write"), (tensor,));
+        match &self.packed {
+            Some(packed) if succeeded => {
+                helpers.call_method1(intern!(py, "unpack"), (&self.plain, packed))?
+            }
+            Some(_) => return Ok(()),
+            None => note_write(&self.plain)?,
+        };
+        if !self.given.is(&self.plain) {
+            note_write(&self.given)?;
+        }
+        Ok(())
+    }
+
+    /// Replaces the tensor's history with `op` on `sources`, so that a backward pass through it raises.
+    pub fn record_history<'a>(
+        &self,
+        py: Python<'_>,
+        op: Op,
+        sources: impl Iterator<Item = &'a Self>,
+        in_place: bool,
+    ) -> PyResult<()> {
+        let sources: Vec<_> = sources.filter(|it| it.requires_grad).map(|it| &it.given).collect();
+        if self.requires_grad || !sources.is_empty() {
+            history(py)?.call_method1(intern!(py, "record"), (op.name(), &self.given, sources, in_place))?;
+        }
+        Ok(())
     }
 }

@@ -1,12 +1,13 @@
-//! Runs the library without the GIL, lets Ctrl-C end its waits, and turns its errors into exceptions.
+//! Runs the library without the GIL, and lets Ctrl-C end its waits.
 
 use std::cell::{Cell, RefCell};
 
-use coc_ops::__private::interrupt;
-use coc_ops::{Error, Result};
+use coc_core::interrupt;
+use coc_ops::Result;
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 
+use crate::errors::exception;
 use crate::logs::flush_logs;
 
 thread_local! {
@@ -24,8 +25,8 @@ fn is_interrupted() -> bool {
     raised.map(|raised| RAISED.set(Some(raised))).is_some()
 }
 
-/// Runs `body` without the GIL. The outer error is a signal handler's, such as `KeyboardInterrupt`.
-pub fn try_wait<T: Send>(py: Python<'_>, body: impl FnOnce() -> T + Send) -> PyResult<T> {
+/// Runs `body` without the GIL. A signal handler's exception, such as `KeyboardInterrupt`, replaces its result.
+pub fn wait<T: Send>(py: Python<'_>, body: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     if IN_HANDLER.get() {
         // The interrupted call holds its context, so this one could wait for ever.
         return Err(PyRuntimeError::new_err("a signal handler cannot make a call while another is waiting"));
@@ -33,19 +34,5 @@ pub fn try_wait<T: Send>(py: Python<'_>, body: impl FnOnce() -> T + Send) -> PyR
     let result = py.detach(|| interrupt::watch(is_interrupted, body));
     let raised = RAISED.take();
     flush_logs(py)?;
-    raised.map_or(Ok(result), Err)
-}
-
-/// Runs `body` without the GIL, and raises its error.
-pub fn wait<T: Send>(py: Python<'_>, body: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    try_wait(py, body)?.map_err(exception)
-}
-
-/// The exception that stands for `error`.
-pub fn exception(error: Error) -> PyErr {
-    Python::attach(|py| {
-        let details = (error.to_string(), error.kind().name(), error.rank_at_fault());
-        let made = py.import("coc_ops._errors").and_then(|errors| errors.call_method1("exception", details));
-        made.map_or_else(|failure| failure, PyErr::from_value)
-    })
+    raised.map_or_else(|| result.map_err(exception), Err)
 }

@@ -117,7 +117,7 @@ def test_the_first_tensors_choose_the_backend_and_all_flops_count():
 
 
 @pytest.mark.parametrize("refusing", [{0}, {1}, {0, 1}])
-def test_a_refused_first_call_takes_its_turn_before_there_is_a_backend(refusing):
+def test_a_refused_first_call_counts_before_there_is_a_backend(refusing):
     domain = uuid.uuid4().hex
 
     def rank_main(rank):
@@ -192,6 +192,6 @@ def test_a_batch_in_front_of_the_divided_sequence_is_refused():
 
 
 def test_from_env_refuses_to_be_alone_in_a_distributed_job(monkeypatch):
-    monkeypatch.setattr(coc_ops._ranks, "world", lambda: (1, 2))
+    monkeypatch.setattr(coc_ops._members, "world", lambda: (1, 2))
     with pytest.raises(ValueError, match="torch.distributed has 2"):
         coc_ops.Context.from_env()

@@ -100,7 +100,7 @@ def equal_shards(rank):
     for uneven in (True, False):
         output = tensor(poisoned(2, 32))
         # The fake PyTorch has no autograd, so this is what the trailing linear's node calls.
-        coc_ops._native.sequence_parallel(ctx._rank, (False, True, uneven), x, [w], (), [output])
+        coc_ops._native.sequence_parallel(ctx._member, (False, True, uneven), x, [w], (), [output])
         ctx.synchronize()
         assert (output.numpy() == SUM[2 * rank : 2 * rank + 2]).all()
         assert ("fused: lcoc" in log.getvalue().rpartition(" plans ")[2]) != uneven, log.getvalue()

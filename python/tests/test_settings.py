@@ -14,8 +14,8 @@ from test_context import ones
 def options(monkeypatch):
     """Gives what the library would be told."""
     names = "device", "reduction", "timeout", "threads", "checked", "exit_on_lost_work"
-    monkeypatch.setattr(coc_ops._native, "Options", lambda *values: dict(zip(names, values)))
-    return coc_ops._ranks.options
+    monkeypatch.setattr(coc_ops._native, "JoinOptions", lambda *values: dict(zip(names, values)))
+    return coc_ops._members.options
 
 
 @pytest.mark.parametrize(("option", "default"), [("checked", False), ("exit_on_lost_work", True)])

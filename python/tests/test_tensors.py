@@ -204,7 +204,7 @@ BAD_ARGUMENTS = [
 
 
 @pytest.mark.parametrize(("change", "kind", "cause"), BAD_ARGUMENTS)
-def test_a_bad_argument_is_named_and_takes_its_turn(change, kind, cause):
+def test_a_bad_argument_is_named_and_its_call_counts(change, kind, cause):
     def rank_main(ctx):
         good = {"input1": torch.ones(2, 4), "input2": torch.ones(4, 3), "output": torch.zeros(2, 3)}
         with pytest.raises(kind, match=f"matmul_all_reduce on rank {ctx.rank}: .*{cause}"):

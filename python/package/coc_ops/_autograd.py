@@ -58,11 +58,13 @@ def _empty(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 class _SequenceParallel(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, rank: _native.Rank, layer: Layer, rows: int, x: torch.Tensor, *ws: Any) -> Tensors:
+    def forward(
+        ctx: Any, member: _native.Member, layer: Layer, rows: int, x: torch.Tensor, *ws: Any
+    ) -> Tensors:
         ctx.layer = layer
         ctx.save_for_backward(x, *ws)
         outputs = tuple(_empty(x, (rows, *x.shape[1:-1], w.shape[1])) for w in ws)
-        _native.sequence_parallel(rank, layer[1:], x, ws, (), outputs)
+        _native.sequence_parallel(member, layer[1:], x, ws, (), outputs)
         return outputs
 
     @staticmethod
@@ -70,11 +72,11 @@ class _SequenceParallel(torch.autograd.Function):  # type: ignore[misc]
         """With `create_graph`, the gradients are marked like any op's outputs, so a second pass raises."""
         layer: Layer = ctx.layer
         try:
-            rank, (x, *ws) = _implicit.in_group(layer.group, layer.op(False)), ctx.saved_tensors
+            member, (x, *ws) = _implicit.in_group(layer.group, layer.op(False)), ctx.saved_tensors
             for_x, *for_ws = (_is_wanted(node) for node, _ in ctx.next_functions)
             gradients = [_empty(x, x.shape) if for_x else None]
             gradients += [torch.empty_like(w) if wanted else None for w, wanted in zip(ws, for_ws)]
-            _native.sequence_parallel(rank, layer[1:], x, ws, grad_outputs, gradients)
+            _native.sequence_parallel(member, layer[1:], x, ws, grad_outputs, gradients)
         except BaseException as error:
             _implicit.fail_in_group(lambda: layer.group, layer.op(False), error)
             raise
@@ -82,9 +84,9 @@ class _SequenceParallel(torch.autograd.Function):  # type: ignore[misc]
 
 
 def apply(layer: Layer, x: torch.Tensor, ws: Sequence[torch.Tensor]) -> Tensors:
-    rank = _implicit.in_group(layer.group, layer.op(True))
-    # Inside a node, a tracer is paused and so could not be seen.
+    member = _implicit.in_group(layer.group, layer.op(True))
+    # PyTorch pauses a tracer inside a node, so the check must come before it.
     _torch.check_untraced()
-    rows = _output_rows(rank.size, layer.is_leading, x, ws)
-    outputs: Tensors = _SequenceParallel.apply(rank, layer, rows, x, *ws)
+    rows = _output_rows(member.size, layer.is_leading, x, ws)
+    outputs: Tensors = _SequenceParallel.apply(member, layer, rows, x, *ws)
     return outputs

@@ -6,9 +6,9 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
 
-from . import _native, _ranks
-from ._native import collective, matmul
-from ._turns import Arguments, refuse, takes_turn
+from . import _members, _native
+from ._native import execute
+from ._refusals import Arguments, refuse, refuses_on_error
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -54,10 +54,10 @@ def _on_error(name: str, arguments: Arguments, error: BaseException) -> None:
     elif name == "save_case":
         op = "all_gather_bytes"
     if isinstance(context, Context):
-        refuse(context._rank, op, error)
+        refuse(context._member, op, error)
 
 
-_takes_turn = takes_turn(_on_error)
+_refuses_on_error = refuses_on_error(_on_error)
 
 
 class Context:
@@ -70,17 +70,17 @@ class Context:
     """
 
     __module__ = "coc_ops"
-    __slots__ = ("__weakref__", "_rank")
+    __slots__ = ("__weakref__", "_member")
 
-    def __init__(self, rank: _native.Rank) -> None:
+    def __init__(self, member: _native.Member) -> None:
         """Use `from_process_group` or `from_env`."""
-        if not isinstance(rank, _native.Rank):
+        if not isinstance(member, _native.Member):
             raise TypeError("make a Context with Context.from_process_group or Context.from_env")
-        self._rank = rank
+        self._member = member
         try:
-            rank.join()
+            member.join()
         except BaseException:
-            rank.leave()
+            member.leave()
             raise
 
     @classmethod
@@ -103,9 +103,9 @@ class Context:
         host. Unless `exit_on_lost_work` is False, the process ends if queued work was lost and no call has
         raised that within 10 s or by its exit.
         """
-        group = _ranks.checked_group(group)
-        options = _ranks.options(group, device, reduction, timeout, threads, checked, exit_on_lost_work)
-        return cls(_ranks.new_in_group(group, options, "context"))
+        group = _members.checked_group(group)
+        options = _members.options(group, device, reduction, timeout, threads, checked, exit_on_lost_work)
+        return cls(_members.new_in_group(group, options, "context"))
 
     @classmethod
     def from_env(
@@ -124,33 +124,33 @@ class Context:
         Contexts that are being made at the same time need a `name` each. The rest is as for
         `from_process_group`, with the timeout of torch.distributed's world, or else 10 minutes.
         """
-        world = _ranks.world_group()
-        options = _ranks.options(world, device, reduction, timeout, threads, checked, exit_on_lost_work)
-        rank, (_, world_size) = _native.Rank.from_env(name, options), _ranks.world() or (0, 1)
-        if rank.size == 1 < world_size:
-            # As under torch.multiprocessing.spawn. Each rank alone would return its partial as the sum.
+        world = _members.world_group()
+        options = _members.options(world, device, reduction, timeout, threads, checked, exit_on_lost_work)
+        member, (_, world_size) = _native.Member.from_env(name, options), _members.world() or (0, 1)
+        if member.size == 1 < world_size:
+            # This happens under torch.multiprocessing.spawn. Each rank would return its partial as the sum.
             raise ValueError(
                 f"no launcher names other ranks, but torch.distributed has {world_size}: "
                 "use Context.from_process_group"
             )
-        return cls(_ranks.until_exit(rank))
+        return cls(_members.until_exit(member))
 
     @property
     def rank(self) -> int:
         """This rank, within the domain."""
-        return self._rank.rank
+        return self._member.rank
 
     @property
     def size(self) -> int:
         """The number of ranks."""
-        return self._rank.size
+        return self._member.size
 
     @property
     def backend(self) -> str | None:
         """cpu, cuda or ascend, or None until a call has chosen it."""
-        return self._rank.backend
+        return self._member.backend
 
-    @_takes_turn
+    @_refuses_on_error
     def pure_matmul(
         self,
         input1: Tensor,
@@ -163,11 +163,11 @@ class Context:
         uneven: bool = False,
     ) -> Output:
         """`output [M, N]` = `input1 [M, K]` times the weight. The other ranks need not call it."""
-        linear = (input2, bias, weight_layout, activation, uneven, None)
-        matmul(self._rank, "pure_matmul", input1, linear, output, None)
+        operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
+        execute(self._member, "pure_matmul", operands, (weight_layout, activation, uneven, None))
         return output
 
-    @_takes_turn
+    @_refuses_on_error
     def matmul_all_reduce(
         self,
         input1: Tensor,
@@ -180,11 +180,11 @@ class Context:
         uneven: bool = False,
     ) -> Output:
         """`output [M, N]` = the sum over all ranks of `input1 [M, K]` times the weight."""
-        linear = (input2, bias, weight_layout, activation, uneven, None)
-        matmul(self._rank, "matmul_all_reduce", input1, linear, output, None)
+        operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
+        execute(self._member, "matmul_all_reduce", operands, (weight_layout, activation, uneven, None))
         return output
 
-    @_takes_turn
+    @_refuses_on_error
     def matmul_reduce_scatter(
         self,
         input1: Tensor,
@@ -197,11 +197,11 @@ class Context:
         uneven: bool = False,
     ) -> Output:
         """`output` = this rank's block of the sum over all ranks of `input1 [M, K]` times the weight."""
-        linear = (input2, bias, weight_layout, activation, uneven, None)
-        matmul(self._rank, "matmul_reduce_scatter", input1, linear, output, None)
+        operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
+        execute(self._member, "matmul_reduce_scatter", operands, (weight_layout, activation, uneven, None))
         return output
 
-    @_takes_turn
+    @_refuses_on_error
     def all_gather_matmul(
         self,
         input1: Tensor,
@@ -214,11 +214,11 @@ class Context:
         uneven: bool = False,
     ) -> Output:
         """`output [M, N]` = all ranks' `input1`, stacked in rank order, times the weight."""
-        linear = (input2, bias, weight_layout, activation, uneven, None)
-        matmul(self._rank, "all_gather_matmul", input1, linear, output, None)
+        operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
+        execute(self._member, "all_gather_matmul", operands, (weight_layout, activation, uneven, None))
         return output
 
-    @_takes_turn
+    @_refuses_on_error
     def all_gather_matmul_v2(
         self,
         input1: Tensor,
@@ -232,11 +232,12 @@ class Context:
         uneven: bool = False,
     ) -> tuple[Output, Gathered]:
         """As `all_gather_matmul`, and the stacked inputs go to `comm_output [M, K]`."""
-        linear = (input2, bias, weight_layout, activation, uneven, None)
-        matmul(self._rank, "all_gather_matmul_v2", input1, linear, output, comm_output)
+        operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
+        operands["comm_output"] = comm_output
+        execute(self._member, "all_gather_matmul_v2", operands, (weight_layout, activation, uneven, None))
         return output, comm_output
 
-    @_takes_turn
+    @_refuses_on_error
     def all_gather_matmul_reduce_scatter(
         self,
         input1: Tensor,
@@ -250,41 +251,43 @@ class Context:
         uneven: bool = False,
     ) -> Output:
         """Stacks the gather group's inputs, multiplies, and keeps a block of the scatter group's sum."""
-        linear = (input2, bias, weight_layout, activation, uneven, tp2d_config)
-        matmul(self._rank, "all_gather_matmul_reduce_scatter", input1, linear, output, None)
+        operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
+        keywords = (weight_layout, activation, uneven, tp2d_config)
+        execute(self._member, "all_gather_matmul_reduce_scatter", operands, keywords)
         return output
 
-    @_takes_turn
+    @_refuses_on_error
     def all_reduce(self, input: Output, output: Output | None = None) -> Output:
         """`output`, or without one `input` itself, = the sum of all ranks' `input`."""
         output = input if output is None else output
-        collective(self._rank, "all_reduce", input, output)
+        operands = {"in_place": input} if output is input else {"input": input, "output": output}
+        execute(self._member, "all_reduce", operands, None)
         return output
 
-    @_takes_turn
+    @_refuses_on_error
     def all_gather(self, input: Tensor, output: Output) -> Output:
         """`output` = all ranks' `input`, stacked in rank order."""
-        collective(self._rank, "all_gather", input, output)
+        execute(self._member, "all_gather", {"input": input, "output": output}, None)
         return output
 
-    @_takes_turn
+    @_refuses_on_error
     def all_gather_columns(self, input: Tensor, output: Output) -> Output:
         """`output` = all ranks' `input`, side by side in rank order."""
-        collective(self._rank, "all_gather_columns", input, output)
+        execute(self._member, "all_gather_columns", {"input": input, "output": output}, None)
         return output
 
-    @_takes_turn
+    @_refuses_on_error
     def reduce_scatter(self, input: Tensor, output: Output) -> Output:
         """`output` = this rank's block of the sum of all ranks' `input`."""
-        collective(self._rank, "reduce_scatter", input, output)
+        execute(self._member, "reduce_scatter", {"input": input, "output": output}, None)
         return output
 
-    @_takes_turn
+    @_refuses_on_error
     def barrier(self) -> None:
         """Returns once all ranks have called it and the work that they queued before has ended."""
-        self._rank.barrier()
+        self._member.barrier()
 
-    @_takes_turn
+    @_refuses_on_error
     def reserve(
         self,
         op: str,
@@ -301,15 +304,15 @@ class Context:
 
         Any M up to `most_rows` then runs, or is captured in a graph, with no allocation and no handshake.
         """
-        linear = (weight, bias, weight_layout, activation, uneven, tp2d_config)
-        _native.reserve(self._rank, op, linear, most_rows)
+        keywords = (weight_layout, activation, uneven, tp2d_config)
+        _native.reserve(self._member, op, {"weight": weight, "bias": bias}, keywords, most_rows)
 
-    @_takes_turn
+    @_refuses_on_error
     def reserve_collective(self, op: str, like: Tensor, most_rows: int) -> None:
         """The same for a plain collective on whole tensors with the device, dtype and width of `like`."""
-        _native.reserve_collective(self._rank, op, like, most_rows)
+        _native.reserve_collective(self._member, op, like, most_rows)
 
-    @_takes_turn
+    @_refuses_on_error
     def tune(
         self,
         op: str,
@@ -323,10 +326,10 @@ class Context:
         tp2d_config: TP2DConfig | None = None,
     ) -> str:
         """Collective: times the plans for `op` on M = `rows`, keeps and caches the fastest, and names it."""
-        linear = (weight, bias, weight_layout, activation, uneven, tp2d_config)
-        return _native.tune(self._rank, op, linear, rows)
+        keywords = (weight_layout, activation, uneven, tp2d_config)
+        return _native.tune(self._member, op, {"weight": weight, "bias": bias}, keywords, rows)
 
-    @_takes_turn
+    @_refuses_on_error
     def save_case(
         self,
         path: str | os.PathLike[str],
@@ -341,35 +344,37 @@ class Context:
         tp2d_config: TP2DConfig | None = None,
     ) -> None:
         """Collective: rank 0 writes all ranks' arguments for `op` to a case file, which `coc run` replays."""
-        linear = (input2, bias, weight_layout, activation, False, tp2d_config)
-        _native.save_case(self._rank, path, op, input1, linear, expected)
+        operands = {"input1": input1, "input2": input2, "bias": bias}
+        _native.save_case(
+            self._member, path, op, operands, (weight_layout, activation, False, tp2d_config), expected
+        )
 
     def flops(self, op: str | None = None) -> int:
         """The FLOPs of this rank's successful calls since the last reset: of one op, or of all."""
-        return self._rank.flops(op, False)
+        return self._member.flops(op, False)
 
     def reset_flops(self) -> int:
         """Sets the counter to zero, and returns the total that it held."""
-        return self._rank.flops(None, True)
+        return self._member.flops(None, True)
 
     def synchronize(self) -> None:
         """Waits until all queued work has ended. On a device, outputs count once this or `status` passes."""
-        self._rank.synchronize()
+        self._member.synchronize()
 
     def status(self) -> None:
         """Raises if the domain has failed. It does not wait, and works from any thread."""
-        self._rank.status()
+        self._member.status()
 
     def abort(self, reason: str) -> None:
         """Closes the domain on all ranks, and frees whatever waits on it. It works from any thread."""
-        self._rank.abort(reason)
+        self._member.abort(reason)
 
     def close(self) -> None:
         """Leaves the domain once queued work has ended, and raises if any was lost that no call has reported.
 
         Dropping the context, or exiting, leaves the domain too.
         """
-        self._rank.close()
+        self._member.close()
 
     def __enter__(self) -> Context:  # noqa: PYI034 (Self needs Python 3.11)
         return self

@@ -32,7 +32,7 @@ class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
 
 
 _NODE = _NoGradient._backward_cls
-# A view that has required grad always will, so its buffer must keep some source.
+# A view that once required grad always does, so its buffer must too. This is its source if it has no other.
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 # For each buffer that is written through views, a weak reference to the node of its last write.
@@ -87,7 +87,7 @@ def _traceable(source: torch.Tensor) -> torch.Tensor:
     try:
         _ = source.grad_fn
     except RuntimeError:
-        # Autograd gives up on a shard from `chunk` or `no_grad` once its weight has been loaded in place.
+        # A view from `chunk` or `no_grad` has no usable history once its base was changed in place.
         return _buffer(source)
     return source
 
@@ -103,7 +103,7 @@ def _link(op: str, *tensors: torch.Tensor) -> torch.Tensor:
 
 
 def _parts(op: str, buffer: torch.Tensor) -> dict[Region | None, torch.Tensor]:
-    """The history of each region's values. That under None may hold for any element."""
+    """The history of each region's values. The key None stands for a history that may apply to any element."""
     last = _last_writes[buffer]() if buffer.requires_grad and buffer in _last_writes else None
     if last is None:
         return {None: _link(op, buffer)}
@@ -118,7 +118,7 @@ def _parts(op: str, buffer: torch.Tensor) -> dict[Region | None, torch.Tensor]:
 
 
 def _record_part(op: str, buffer: torch.Tensor, region: Region, sources: Sequence[torch.Tensor]) -> None:
-    """Autograd's own record of a write to a view keeps all the buffer's past. This keeps what is still there."""
+    """Records a write to a part of `buffer`. Unlike autograd, it drops the history of overwritten values."""
     parts, own = _parts(op, buffer), _link(op, *sources)
     if any(old and (region.covers(old) or old.covers(region)) for old in parts):
         parts = {old: part for old, part in parts.items() if not (old and region.covers(old))}

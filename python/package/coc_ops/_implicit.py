@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from . import _native, _ranks, _turns
+from . import _members, _native, _refusals
 from ._errors import Error
 
 if TYPE_CHECKING:
@@ -22,41 +22,43 @@ _ANY_GROUP, _ANY_NAME = object(), object()
 _REJOIN = ". The group's domain is joined again after a torch.distributed.barrier(group) on all its ranks"
 
 _lock = threading.RLock()
-_by_name: dict[tuple[str, int, int], _native.Rank] = {}
-_by_group: weakref.WeakKeyDictionary[ProcessGroup, _native.Rank] = weakref.WeakKeyDictionary()
-# The groups whose domain has failed, and the counts when a call last said so.
-_failed: weakref.WeakKeyDictionary[ProcessGroup, tuple[_native.Rank, _Counts]] = weakref.WeakKeyDictionary()
-# The op and the cause of failed calls that did not tell their domain, by the ranks or names in question.
+_by_name: dict[tuple[str, int, int], _native.Member] = {}
+_by_group: weakref.WeakKeyDictionary[ProcessGroup, _native.Member] = weakref.WeakKeyDictionary()
+# The groups whose domain has failed, with their counts at the last call that reported the failure.
+_failed: weakref.WeakKeyDictionary[ProcessGroup, tuple[_native.Member, _Counts]] = weakref.WeakKeyDictionary()
+# Refusals that are yet to be sent, as (op, cause), because the failed call did not tell its domain. The key is
+# a member that it may have been meant for, or else the name or kind of the next domain that is made.
 _owed: dict[object, tuple[str, str]] = {}
 
 
-def in_group(group: ProcessGroup | None, op: str) -> _native.Rank:
-    """The rank on which to call `op` in `group`. It meets its peers at its first collective."""
+def in_group(group: ProcessGroup | None, op: str) -> _native.Member:
+    """This rank's member of the domain of `group`, for a call of `op`. It joins at its first collective."""
     try:
-        rank = _by_group[group]
+        member = _by_group[group]
     except (KeyError, TypeError):
-        group = _ranks.checked_group(group)
+        group = _members.checked_group(group)
         with _lock:
-            rank = _by_group.get(group) or _renewed(group)
+            member = _by_group.get(group) or _renewed(group)
     if _owed:
-        _take_owed_turns(rank, op, _ANY_GROUP)
-    return rank
+        _refuse_owed(member, op, _ANY_GROUP)
+    return member
 
 
-def _renewed(group: ProcessGroup) -> _native.Rank:
+def _renewed(group: ProcessGroup) -> _native.Member:
+    """A new member for `group`, or the failed one while the ranks are not known to be in step."""
     position = "for the first time"
     if group in _failed:
-        rank, before = _failed[group]
+        member, before = _failed[group]
         # Ranks learn of a failure in different calls, and then retry or go on. Only a collective that all
         # have made since shows where they are in step again.
         moved = [it for it in zip(("group", "world"), _counts(group), before) if it[1] != it[2]]
         if not moved:
-            return rank
-        rank.close()
+            return member
+        member.close()
         position = f"after the {moved[0][0]}'s collective {moved[0][1]}"
-    rank = _by_group[group] = _ranks.new_in_group(group, _ranks.options(group), "implicit", position)
+    member = _by_group[group] = _members.new_in_group(group, _members.options(group), "implicit", position)
     _failed.pop(group, None)
-    return rank
+    return member
 
 
 def _counts(group: ProcessGroup) -> _Counts:
@@ -66,90 +68,90 @@ def _counts(group: ProcessGroup) -> _Counts:
         except (AttributeError, RuntimeError):
             return None
 
-    return count(group), count(_ranks.world_group())
+    return count(group), count(_members.world_group())
 
 
-def _note_error(group: ProcessGroup, rank: _native.Rank, error: BaseException) -> None:
-    if not rank.has_failed:
+def _note_error(group: ProcessGroup, member: _native.Member, error: BaseException) -> None:
+    if not member.has_failed:
         return
     counts = _counts(group)
     with _lock:
-        _failed[group] = rank, counts
+        _failed[group] = member, counts
         _by_group.pop(group, None)
     if isinstance(error, Error) and counts[0] is not None:
         error.args = (f"{error}{_REJOIN}",)
 
 
-def _group_ranks() -> list[tuple[ProcessGroup, _native.Rank]]:
+def _group_members() -> list[tuple[ProcessGroup, _native.Member]]:
     with _lock:
-        return [*_by_group.items(), *((group, rank) for group, (rank, _) in _failed.items())]
+        return [*_by_group.items(), *((group, member) for group, (member, _) in _failed.items())]
 
 
 def fail_in_group(find_group: Callable[[], ProcessGroup | None], op: str, error: BaseException) -> None:
-    """Takes the turn of a call that raised `error`, unless it has had it."""
+    """Refuses a call that raised `error`, unless the library has counted it already."""
     try:
-        group = _ranks.checked_group(find_group())
-        known = dict(_group_ranks()).get(group) if _turns.took_turn(error) else None
-        rank = known or in_group(group, op)
+        group = _members.checked_group(find_group())
+        known = dict(_group_members()).get(group) if _refusals.was_counted(error) else None
+        member = known or in_group(group, op)
     except Exception:  # noqa: BLE001 (the call's own error says why)
-        rank = None
-    if rank is None:
-        _owe([rank for _, rank in _group_ranks()], _ANY_GROUP, op, error)
+        member = None
+    if member is None:
+        _owe([member for _, member in _group_members()], _ANY_GROUP, op, error)
         return
     try:
-        _turns.refuse(rank, op, error)
+        _refusals.refuse(member, op, error)
     finally:
-        _note_error(group, rank, error)
+        _note_error(group, member, error)
 
 
-def named(name: str, rank: int, size: int, op: str) -> _native.Rank:
-    """The same for the processes of this host that give `name`."""
+def named(name: str, rank: int, size: int, op: str) -> _native.Member:
+    """As `in_group`, for the processes of this host that give `name`."""
     try:
         found = _by_name[name, rank, size]
     except (KeyError, TypeError):
         if not isinstance(name, str):
             raise TypeError(f"a domain's name must be a str, not {name!r}") from None
-        options = _ranks.options(_ranks.world_group())
-        made = _native.Rank.on_host(name, rank, size, _ranks.world(), _ranks.job_id(), options)
-        found = _by_name.setdefault((name, rank, size), _ranks.until_exit(made))
+        options = _members.options(_members.world_group())
+        made = _native.Member.on_host(name, rank, size, _members.world(), _members.job_id(), options)
+        found = _by_name.setdefault((name, rank, size), _members.until_exit(made))
     if _owed:
-        _take_owed_turns(found, op, name, _ANY_NAME)
+        _refuse_owed(found, op, name, _ANY_NAME)
     return found
 
 
 def fail_in_named(name: Any, rank: Any, size: Any, op: str, error: BaseException) -> None:
     """As `fail_in_group`. What the call did not give is None."""
-    if _turns.took_turn(error):
+    if _refusals.was_counted(error):
         return
     try:
         found = named(name, rank, size, op)
     except Exception:  # noqa: BLE001 (the call's own error says why)
         found = None
     if found is None:
-        ranks = [known for key, known in list(_by_name.items()) if name is None or key[0] == str(name)]
-        _owe(ranks, _ANY_NAME if name is None else str(name), op, error)
+        members = [known for key, known in list(_by_name.items()) if name is None or key[0] == str(name)]
+        _owe(members, _ANY_NAME if name is None else str(name), op, error)
     else:
-        _turns.refuse(found, op, error)
+        _refusals.refuse(found, op, error)
 
 
-def _owe(ranks: list[_native.Rank], unborn: object, op: str, error: BaseException) -> None:
-    """The call was meant for one of `ranks`, or without any for the next domain that is `unborn`."""
+def _owe(members: list[_native.Member], next_domain: object, op: str, error: BaseException) -> None:
+    """Refuses a call that was meant for one of `members`, or, if there are none, for `next_domain`."""
     if op == "pure_matmul":
         return
-    if len(ranks) == 1:
-        _turns.refuse(ranks[0], op, error)
+    if len(members) == 1:
+        _refusals.refuse(members[0], op, error)
     else:
-        # To wait for the peers of several domains now could deadlock.
-        keys: list[object] = [*ranks] if ranks else [unborn]
+        # Waiting for the peers of several domains could deadlock, so each is told at its next call.
+        keys: list[object] = [*members] if members else [next_domain]
         _owed.update(dict.fromkeys(keys, (op, str(error))))
 
 
-def _take_owed_turns(rank: _native.Rank, next_op: str, *keys: object) -> None:
-    for key in () if next_op == "pure_matmul" else (rank, *keys):
+def _refuse_owed(member: _native.Member, next_op: str, *keys: object) -> None:
+    for key in () if next_op == "pure_matmul" else (member, *keys):
         if owed := _owed.pop(key, None):
             # The program has had this error. If it closes the domain, the next call says so.
             with contextlib.suppress(ValueError):
-                _native.refuse(rank, owed[0], ValueError(owed[1]))
+                _native.refuse(member, owed[0], ValueError(owed[1]))
 
 
 def synchronize() -> None:
@@ -158,16 +160,16 @@ def synchronize() -> None:
     On a device, their outputs count once this has passed.
     """
     errors = []
-    for group, rank in [*_group_ranks(), *((None, rank) for rank in list(_by_name.values()))]:
+    for group, member in [*_group_members(), *((None, member) for member in list(_by_name.values()))]:
         try:
-            if group is not None and rank.has_failed:
+            if group is not None and member.has_failed:
                 with _lock:
-                    rank = _by_group.get(group) or _renewed(group)
-            rank.synchronize()
+                    member = _by_group.get(group) or _renewed(group)
+            member.synchronize()
         except Error as error:
             errors.append(error)
             if group is not None:
-                _note_error(group, rank, error)
+                _note_error(group, member, error)
     if errors:
         raise errors[0]
 

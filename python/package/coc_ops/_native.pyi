@@ -1,15 +1,14 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NoReturn, TypeAlias, final
 
 __all__ = [
-    "TOOK_TURN",
+    "COUNTED",
     "VERSION",
+    "JoinOptions",
+    "Member",
     "Mock",
-    "Options",
-    "Rank",
-    "collective",
+    "execute",
     "flush_logs",
-    "matmul",
     "note_fork",
     "refuse",
     "reserve",
@@ -20,15 +19,17 @@ __all__ = [
     "tune",
 ]
 
-TOOK_TURN: str
+COUNTED: str
 VERSION: str
 
-# Weight, bias, layout, activation, the mark of uneven shards, and the grid.
-_Linear: TypeAlias = tuple[object, object, object, object, object, object]
+# Tensors by the name of their role, or by MindSpeed's. It must be a dict.
+_Operands: TypeAlias = Mapping[str, object]
+# weight_layout, activation, uneven and tp2d_config.
+_Keywords: TypeAlias = tuple[object, object, object, object]
 _Shape: TypeAlias = tuple[int, int] | None
 
 @final
-class Options:
+class JoinOptions:
     def __new__(
         cls,
         device: str | None,
@@ -37,18 +38,18 @@ class Options:
         threads: int | None,
         checked: bool,
         exit_on_lost_work: bool,
-    ) -> Options: ...
+    ) -> JoinOptions: ...
 
 @final
-class Rank:
+class Member:
     @staticmethod
-    def from_env(name: str, options: Options) -> Rank: ...
+    def from_env(name: str, options: JoinOptions) -> Member: ...
     @staticmethod
     def on_host(
-        name: str, rank: int, size: int, process: tuple[int, int] | None, job: str, options: Options
-    ) -> Rank: ...
+        name: str, rank: int, size: int, process: tuple[int, int] | None, job: str, options: JoinOptions
+    ) -> Member: ...
     @staticmethod
-    def on_board(board: object, rank: int, size: int, options: Options) -> Rank: ...
+    def from_store(store: object, rank: int, size: int, options: JoinOptions) -> Member: ...
     @property
     def rank(self) -> int: ...
     @property
@@ -70,26 +71,25 @@ class Rank:
 class Mock:
     def __new__(cls, size: int) -> Mock: ...
     def inject(self, rank: int, call: int, fault: str, seconds: float) -> None: ...
-    def ranks(self, options: Options) -> list[Rank]: ...
+    def members(self, options: JoinOptions) -> list[Member]: ...
     def calls(self, rank: int) -> list[tuple[str, str | None, _Shape, _Shape, _Shape, str | None, bool]]: ...
 
-def matmul(rank: Rank, op: str, input: object, linear: _Linear, output: object, gathered: object) -> None: ...
-def collective(rank: Rank, op: str, input: object, output: object) -> None: ...
-def reserve(rank: Rank, op: str, linear: _Linear, rows: int) -> None: ...
-def tune(rank: Rank, op: str, linear: _Linear, rows: int) -> str: ...
-def reserve_collective(rank: Rank, op: str, like: object, most_rows: int) -> None: ...
+def execute(member: Member, op: str, operands: _Operands, keywords: _Keywords | None) -> None: ...
+def reserve(member: Member, op: str, operands: _Operands, keywords: _Keywords, most_rows: int) -> None: ...
+def tune(member: Member, op: str, operands: _Operands, keywords: _Keywords, rows: int) -> str: ...
+def reserve_collective(member: Member, op: str, like: object, most_rows: int) -> None: ...
 def save_case(
-    rank: Rank, path: object, op: str, input: object, linear: _Linear, expected: object
+    member: Member, path: object, op: str, operands: _Operands, keywords: _Keywords, expected: object
 ) -> None: ...
 def sequence_parallel(
-    rank: Rank,
+    member: Member,
     layer: tuple[bool, bool, bool],
     input: object,
     weights: Sequence[object],
     grad_outputs: Sequence[object],
     results: Sequence[object],
 ) -> None: ...
-def refuse(rank: Rank, op: object, error: BaseException) -> NoReturn: ...
+def refuse(member: Member, op: object, error: BaseException) -> NoReturn: ...
 def row_block(rows: int, ranks: int, rank: int) -> tuple[int, int]: ...
 def flush_logs() -> None: ...
 def note_fork() -> None: ...

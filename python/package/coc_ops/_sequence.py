@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from . import _implicit
-from ._turns import Arguments, takes_turn
+from ._refusals import Arguments, refuses_on_error
 
 if TYPE_CHECKING:
     import torch
@@ -15,13 +15,13 @@ if TYPE_CHECKING:
 def _on_error(name: str, arguments: Arguments, error: BaseException) -> None:
     import torch.distributed as dist
 
-    # A process outside the group has no turn in it.
+    # A process outside the group has no peers to tell.
     if arguments.get("process_group") is not dist.GroupMember.NON_GROUP_MEMBER:
         op = "all_gather_matmul" if "leading" in name else "matmul_reduce_scatter"
         _implicit.fail_in_group(lambda: arguments["process_group"], op, error)
 
 
-@takes_turn(_on_error)
+@refuses_on_error(_on_error)
 def sequence_parallel_leading_matmul(
     x: torch.Tensor,
     ws: Sequence[torch.Tensor],
@@ -40,7 +40,7 @@ def sequence_parallel_leading_matmul(
     return list(apply(Layer(process_group, True, bool(fuse), bool(uneven)), x, ws))
 
 
-@takes_turn(_on_error)
+@refuses_on_error(_on_error)
 def sequence_parallel_trailing_matmul(
     x: torch.Tensor,
     w: torch.Tensor,

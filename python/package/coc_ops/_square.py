@@ -35,7 +35,7 @@ def _is_backward() -> bool:
             return False
         in_forward |= frame.f_code.co_name == "forward"
         frame = frame.f_back
-    # With no node's `backward` among them the caller is a hook, which could do either.
+    # If no node's `backward` is on the stack, the caller is a hook, which could make either kind of call.
     if frame and not frame.f_globals.get("__name__", "").startswith("torch.autograd"):
         is_checkpoint = "Checkpoint" in type(torch._C._current_autograd_node()).__name__
         if is_checkpoint and in_forward:

@@ -9,10 +9,10 @@ from __future__ import annotations
 from ._context import Tensor, TP2DConfig
 from ._implicit import fail_in_named as _fail_in_named
 from ._implicit import named as _named
-from ._native import Rank as _Rank
-from ._native import matmul as _matmul
-from ._turns import Arguments as _Arguments
-from ._turns import takes_turn as _takes_turn
+from ._native import Member as _Member
+from ._native import execute as _execute
+from ._refusals import Arguments as _Arguments
+from ._refusals import refuses_on_error as _refuses_on_error
 
 __all__ = [
     "all_gather_matmul",
@@ -34,19 +34,20 @@ def _on_error(op: str, arguments: _Arguments, error: BaseException) -> None:
 
 
 def _call(
-    rank: _Rank,
+    member: _Member,
     op: str,
     input1: Tensor,
     input2: Tensor,
     bias: Tensor | None,
     output: Tensor,
-    comm_output: Tensor | None = None,
+    gathered: Tensor | None = None,
     grid: TP2DConfig | None = None,
 ) -> None:
-    _matmul(rank, op, input1, (input2, bias, "_as_mindspeed", None, False, grid), output, comm_output)
+    operands = {"input1": input1, "input2": input2, "bias": bias, "output": output, "comm_output": gathered}
+    _execute(member, op, operands, ("_as_mindspeed", None, False, grid))
 
 
-@_takes_turn(_on_error)
+@_refuses_on_error(_on_error)
 def matmul_all_reduce(
     input1: Tensor,
     input2: Tensor,
@@ -61,7 +62,7 @@ def matmul_all_reduce(
     _call(_named(commDomain, rank, rankSize, op), op, input1, input2, biasOpt, output)
 
 
-@_takes_turn(_on_error)
+@_refuses_on_error(_on_error)
 def all_gather_matmul(
     input1: Tensor,
     input2: Tensor,
@@ -76,7 +77,7 @@ def all_gather_matmul(
     _call(_named(commDomain, rank, rankSize, op), op, input1, input2, biasOpt, output)
 
 
-@_takes_turn(_on_error)
+@_refuses_on_error(_on_error)
 def all_gather_matmul_v2(
     input1: Tensor,
     input2: Tensor,
@@ -92,7 +93,7 @@ def all_gather_matmul_v2(
     _call(_named(commDomain, rank, rankSize, op), op, input1, input2, biasOpt, output, commOutput)
 
 
-@_takes_turn(_on_error)
+@_refuses_on_error(_on_error)
 def matmul_reduce_scatter(
     input1: Tensor,
     input2: Tensor,
@@ -107,7 +108,7 @@ def matmul_reduce_scatter(
     _call(_named(commDomain, rank, rankSize, op), op, input1, input2, biasOpt, output)
 
 
-@_takes_turn(_on_error)
+@_refuses_on_error(_on_error)
 def pure_matmul(
     input1: Tensor,
     input2: Tensor,
@@ -122,7 +123,7 @@ def pure_matmul(
     _call(_named(commDomain, rank, rankSize, op), op, input1, input2, biasOpt, output)
 
 
-@_takes_turn(_on_error)
+@_refuses_on_error(_on_error)
 def all_gather_matmul_reduce_scatter(
     input1: Tensor,
     input2: Tensor,

@@ -8,7 +8,7 @@ from typing import Any
 
 from . import _implicit
 from ._context import Gathered, Output, Tensor, TP2DConfig
-from ._turns import Arguments, takes_turn
+from ._refusals import Arguments, refuses_on_error
 from .lcal import _call
 
 __all__ = ["CoCConfig", "TP2DConfig", "coc_ops"]
@@ -67,7 +67,7 @@ class CoCOperations:
         """Moves `all_gather_matmul_v2`, and no other op, to this domain until it is set again."""
         self.comm_config = config
 
-    @takes_turn(_on_error)
+    @refuses_on_error(_on_error)
     def pure_matmul(
         self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
     ) -> Output:
@@ -75,7 +75,7 @@ class CoCOperations:
         _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
         return output
 
-    @takes_turn(_on_error)
+    @refuses_on_error(_on_error)
     def matmul_all_reduce(
         self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
     ) -> Output:
@@ -83,7 +83,7 @@ class CoCOperations:
         _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
         return output
 
-    @takes_turn(_on_error)
+    @refuses_on_error(_on_error)
     def matmul_reduce_scatter(
         self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
     ) -> Output:
@@ -91,7 +91,7 @@ class CoCOperations:
         _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
         return output
 
-    @takes_turn(_on_error)
+    @refuses_on_error(_on_error)
     def all_gather_matmul(
         self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
     ) -> Output:
@@ -99,7 +99,7 @@ class CoCOperations:
         _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
         return output
 
-    @takes_turn(_on_error)
+    @refuses_on_error(_on_error)
     def all_gather_matmul_v2(
         self,
         input1: Tensor,
@@ -110,13 +110,13 @@ class CoCOperations:
     ) -> tuple[Output, Gathered]:
         op, config = "all_gather_matmul_v2", self.comm_config
         if config is None:
-            rank = _implicit.in_group(_tensor_parallel_group(), op)
+            member = _implicit.in_group(_tensor_parallel_group(), op)
         else:
-            rank = _implicit.named(config.comm_domain, config.rank_id, config.rank_size, op)
-        _call(rank, op, input1, input2, bias, output, comm_output)
+            member = _implicit.named(config.comm_domain, config.rank_id, config.rank_size, op)
+        _call(member, op, input1, input2, bias, output, comm_output)
         return output, comm_output
 
-    @takes_turn(_on_error)
+    @refuses_on_error(_on_error)
     def all_gather_matmul_reduce_scatter(
         self,
         input1: Tensor,
@@ -126,15 +126,8 @@ class CoCOperations:
         bias: Tensor | None = None,
     ) -> Output:
         op = "all_gather_matmul_reduce_scatter"
-        _call(
-            _implicit.in_group(_tensor_parallel_group(), op),
-            op,
-            input1,
-            input2,
-            bias,
-            output,
-            grid=tp2d_config,
-        )
+        member = _implicit.in_group(_tensor_parallel_group(), op)
+        _call(member, op, input1, input2, bias, output, grid=tp2d_config)
         return output
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, TypeVar, overload
 
-from . import _native, _ranks
+from . import _members, _native
 from ._context import Context
 from ._errors import Error
 
@@ -40,7 +40,7 @@ class MockDomains:
 
     def __init__(self, size: int, *, timeout: float | None = None) -> None:
         self._mock = _native.Mock(size)
-        self._options = _ranks.options(device="cpu", timeout=timeout, threads=1)
+        self._options = _members.options(device="cpu", timeout=timeout, threads=1)
 
     def inject(
         self, rank: int, call: int, fault: Literal["delay", "drop", "fail"], seconds: float = 0
@@ -63,27 +63,27 @@ class MockDomains:
         Once all have ended it raises a rank's exception, preferring one that does not merely report a
         peer's. With `return_exceptions`, exceptions take the place of results.
         """
-        ranks = [_ranks.until_exit(rank) for rank in self._mock.ranks(self._options)]
-        results: list[object] = [None] * len(ranks)
+        members = [_members.until_exit(member) for member in self._mock.members(self._options)]
+        results: list[object] = [None] * len(members)
         raised: list[BaseException] = []
 
-        def run_rank(rank: _native.Rank) -> None:
+        def run_rank(member: _native.Member) -> None:
             try:
-                with Context(rank) as context:
-                    results[rank.rank] = rank_main(context)
+                with Context(member) as context:
+                    results[member.rank] = rank_main(context)
             except BaseException as error:  # noqa: BLE001 (it is handed to the caller)
-                results[rank.rank] = error
+                results[member.rank] = error
                 raised.append(error)
 
-        threads = [threading.Thread(target=run_rank, args=(rank,), daemon=True) for rank in ranks]
+        threads = [threading.Thread(target=run_rank, args=(member,), daemon=True) for member in members]
         try:
             for thread in threads:
                 thread.start()
             for thread in threads:
                 thread.join()
         except BaseException:
-            for rank in ranks:
-                rank.abort("the run was interrupted")
+            for member in members:
+                member.abort("the run was interrupted")
             raise
         if raised and not return_exceptions:
             raise min(raised, key=lambda error: isinstance(error, Error) and error.kind == "peer_failed")

@@ -1,6 +1,6 @@
-"""A call that fails before it reaches the library still takes its turn.
+"""Tells the peers of a call that raised before it reached the library.
 
-Otherwise this rank's next call would pair with its peers' present one.
+The call must still count. Otherwise this rank's next call would pair with its peers' present one.
 """
 
 from __future__ import annotations
@@ -14,9 +14,10 @@ from . import _native
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 Arguments = dict[str, Any]
+_OnError = Callable[[str, Arguments, BaseException], None]
 
 
-def takes_turn(on_error: Callable[[str, Arguments, BaseException], None]) -> Callable[[_Function], _Function]:
+def refuses_on_error(on_error: _OnError) -> Callable[[_Function], _Function]:
     """If the function raises, even over its signature, `on_error` gets its name, arguments and exception."""
 
     def decorate(function: _Function) -> _Function:
@@ -34,11 +35,11 @@ def takes_turn(on_error: Callable[[str, Arguments, BaseException], None]) -> Cal
     return decorate
 
 
-def took_turn(error: BaseException) -> bool:
-    return hasattr(error, _native.TOOK_TURN)
+def was_counted(error: BaseException) -> bool:
+    return hasattr(error, _native.COUNTED)
 
 
-def refuse(rank: _native.Rank, op: object, error: BaseException) -> None:
-    """Takes the call's turn and raises, unless the library has seen the call."""
-    if not took_turn(error):
-        _native.refuse(rank, op, error)
+def refuse(member: _native.Member, op: object, error: BaseException) -> None:
+    """Counts the call as refused and raises, unless the library has counted it already."""
+    if not was_counted(error):
+        _native.refuse(member, op, error)

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import coc_ops
 import pytest
 import ranks
-from coc_ops import _native, _ranks
-from coc_ops._board import Board
+from coc_ops import _members, _native
+from coc_ops._store import StoreRendezvous
 from test_context import ones
 from test_processes import FOREVER, ctrl_c_is_heard, interrupted  # noqa: F401 (a fixture)
 
@@ -26,8 +26,11 @@ def store():
 
 
 def join(store, rank, timeout=60, position=""):
-    board, options = Board(store, MEMBERS, rank, "test", position), _ranks.options(timeout=timeout)
-    return coc_ops.Context(_ranks.until_exit(_native.Rank.on_board(board, rank, len(MEMBERS), options)))
+    board, options = (
+        StoreRendezvous(store, MEMBERS, rank, "test", position),
+        _members.options(timeout=timeout),
+    )
+    return coc_ops.Context(_members.until_exit(_native.Member.from_store(board, rank, len(MEMBERS), options)))
 
 
 def on_all(function):
@@ -47,7 +50,7 @@ def test_joins_leave_no_keys_whether_they_end_or_are_given_up(store):
 @pytest.mark.parametrize("killed", [[0], [0, 2], MEMBERS])
 @pytest.mark.parametrize("late", [0, 1])
 def test_what_killed_ranks_left_is_never_joined(store, killed, late):
-    boards = [Board(store, MEMBERS, rank, "test", "") for rank in killed]
+    boards = [StoreRendezvous(store, MEMBERS, rank, "test", "") for rank in killed]
     for board in boards:
         board.post(b"stale")
     for board in boards:
@@ -61,7 +64,7 @@ def test_what_killed_ranks_left_is_never_joined(store, killed, late):
 
 
 def test_later_rounds_carry_their_own_bytes_and_leave_no_keys(store):
-    boards = [Board(store, MEMBERS, rank, "test", "") for rank in MEMBERS]
+    boards = [StoreRendezvous(store, MEMBERS, rank, "test", "") for rank in MEMBERS]
     for posts in ([b"a", b"b", b"c"], [b"?", b"", b"\xff"], [b"1", b"2", b"3"]):
         for board, own in zip(boards, posts):
             board.post(own)

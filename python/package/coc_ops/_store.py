@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch.distributed import Store
 
-# No key holds this: posts start with "+", and greetings with a hexadecimal number.
+# No key holds this: posts start with "+", and nonces with a hexadecimal number.
 _ABSENT = b"?"
 
 
@@ -21,20 +21,20 @@ def _digest(parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
 
-class Board:
+class StoreRendezvous:
     """One rank's side of one join. A thread of the library's drives it.
 
-    A store outlives joins that were given up, and under torchrun whole attempts. So each rank greets with a
-    random number, and posts under the digest of all the greetings that it sees. A stale greeting gives a
-    digest under which its rank never posts, and the others move on once that rank greets again.
+    A store outlives joins that were given up, and under torchrun whole attempts. So each rank publishes a
+    random nonce, and posts under the digest of all the nonces that it sees. A stale nonce gives a digest
+    under which its rank never posts, and the others move on once that rank publishes a new one.
     """
 
-    def __init__(self, store: Store, members: list[int], rank: int, purpose: str, position: str) -> None:
+    def __init__(self, store: Store, global_ranks: list[int], rank: int, purpose: str, position: str) -> None:
         """Only joins of one `purpose` meet. They fail unless all ranks give the same `position`."""
-        self._store, self._rank, self._ranks = store, rank, range(len(members))
-        self._prefix = f"coc-ops/{purpose}/{_digest(members)}"
-        self._greeting = f"{os.urandom(16).hex()} {position}".encode()
-        self._greetings: list[bytes] = []
+        self._store, self._rank, self._ranks = store, rank, range(len(global_ranks))
+        self._prefix = f"coc-ops/{purpose}/{_digest(global_ranks)}"
+        self._nonce = f"{os.urandom(16).hex()} {position}".encode()
+        self._nonces: list[bytes] = []
         self._round, self._own = 0, b""
         self._is_waiting = False
 
@@ -43,7 +43,7 @@ class Board:
         self._round, self._own = self._round + 1, b"+" + own
         self._is_waiting = True
         if self._round == 1:
-            self._store.set(self._greeting_key(self._rank), self._greeting)
+            self._store.set(self._nonce_key(self._rank), self._nonce)
         else:
             self._store.set(self._keys()[self._rank], self._own)
 
@@ -51,32 +51,32 @@ class Board:
         """The round's posts, once all are there."""
         if self._round > 1:
             return self._take_posts()
-        # A rank that has finished drops its greeting, so the posts must be looked for after the greetings.
-        greetings = [self._peek(self._greeting_key(rank)) for rank in self._ranks]
-        posts = self._take_posts() if self._greetings else None
+        # A rank that has finished drops its nonce, so the posts must be looked for after the nonces.
+        nonces = [self._peek(self._nonce_key(rank)) for rank in self._ranks]
+        posts = self._take_posts() if self._nonces else None
         if posts is None:
-            self._follow(greetings)
+            self._follow(nonces)
             return None
-        self._drop_greeting()
+        self._drop_nonce()
         self._compare_positions()
         return posts
 
     def missing(self) -> str:
-        keys = self._keys() if self._greetings else map(self._greeting_key, self._ranks)
+        keys = self._keys() if self._nonces else map(self._nonce_key, self._ranks)
         absent = (rank for rank, key in enumerate(keys) if not self._store.check([key]))
         return ", ".join(f"rank {rank}" for rank in absent) or "a rank"
 
     def withdraw(self) -> None:
         """Gives up the round, so that no peer takes this rank for present."""
         if self._is_waiting:
-            self._drop_greeting()
+            self._drop_nonce()
             self._drop_post()
 
-    def _greeting_key(self, rank: int) -> str:
-        return f"{self._prefix}/greetings/{rank}"
+    def _nonce_key(self, rank: int) -> str:
+        return f"{self._prefix}/nonces/{rank}"
 
     def _folder(self) -> str:
-        return f"{self._prefix}/{_digest(self._greetings)}/{self._round}"
+        return f"{self._prefix}/{_digest(self._nonces)}/{self._round}"
 
     def _keys(self) -> list[str]:
         folder = self._folder()
@@ -92,23 +92,23 @@ class Board:
             for key in keys:
                 self._store.delete_key(key)
 
-    def _drop_greeting(self) -> None:
-        key = self._greeting_key(self._rank)
-        if self._peek(key) == self._greeting:
+    def _drop_nonce(self) -> None:
+        key = self._nonce_key(self._rank)
+        if self._peek(key) == self._nonce:
             self._delete(key)
 
     def _drop_post(self) -> None:
-        if self._greetings:
+        if self._nonces:
             self._delete(self._keys()[self._rank])
 
-    def _follow(self, greetings: list[bytes]) -> None:
-        own = greetings[self._rank]
+    def _follow(self, nonces: list[bytes]) -> None:
+        own = nonces[self._rank]
         if own == _ABSENT:
-            # Another join of this process has come and gone meanwhile.
-            self._store.set(self._greeting_key(self._rank), self._greeting)
-        elif own == self._greeting and _ABSENT not in greetings and greetings != self._greetings:
+            # Another join of this process has replaced this rank's nonce, and then deleted it.
+            self._store.set(self._nonce_key(self._rank), self._nonce)
+        elif own == self._nonce and _ABSENT not in nonces and nonces != self._nonces:
             self._drop_post()
-            self._greetings = greetings
+            self._nonces = nonces
             self._store.set(self._keys()[self._rank], self._own)
 
     def _take_posts(self) -> list[bytes] | None:
@@ -125,7 +125,7 @@ class Board:
         return [post[1:] for post in posts]
 
     def _compare_positions(self) -> None:
-        first, *others = (greeting.decode().partition(" ")[2] for greeting in self._greetings)
+        first, *others = (nonce.decode().partition(" ")[2] for nonce in self._nonces)
         for rank, position in enumerate(others, 1):
             if position != first:
                 raise RuntimeError(

@@ -1,4 +1,4 @@
-"""A call that fails before it reaches the library still takes its turn."""
+"""A call that fails before it reaches the library still counts."""
 
 import inspect
 
@@ -43,7 +43,7 @@ def test_a_bad_keyword_reaches_the_peers(method):
     MockDomains(2).run(rank_main)
 
 
-def test_a_call_takes_one_turn_and_a_local_one_none():
+def test_a_call_counts_once_and_a_local_one_not_at_all():
     def rank_main(ctx):
         with pytest.raises(TypeError):
             ctx.all_reduce(None) if ctx.rank else ctx.all_reduce()
@@ -88,5 +88,5 @@ def bad_calls(rank):
             lcal.matmul_all_reduce(*operands, rank, 2, name)
 
 
-def test_the_calls_without_a_context_take_their_turns_too():
+def test_the_calls_without_a_context_count_too():
     ranks.run(bad_calls, 2)

@@ -1,18 +1,19 @@
-//! A rank's life: meeting the others, its status, and leaving.
+//! A rank's membership in a domain: joining, its status, and leaving.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use coc_ops::__private::Deferred;
 use coc_ops::{Backend, Context, ContextBuilder, Device, Domain, Error, ErrorKind, Op};
+use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::board::Board;
-use crate::call::{about, took_turn};
+use crate::errors::{count, exception, mark_counted};
 use crate::logs;
-use crate::wait::{exception, wait};
+use crate::store::StoreRendezvous;
+use crate::wait::wait;
 
 /// How many forks lie between the process that imported the package and this one.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
@@ -22,20 +23,16 @@ pub fn note_fork() {
     FORKS.fetch_add(1, Ordering::Relaxed);
 }
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
 /// The choices that are made when a rank joins.
 #[pyclass(frozen, module = "coc_ops._native")]
-pub struct Options {
+pub struct JoinOptions {
     builder: ContextBuilder,
     timeout: Duration,
     device: Option<Device>,
 }
 
 #[pymethods]
-impl Options {
+impl JoinOptions {
     #[new]
     fn new(
         py: Python<'_>,
@@ -59,11 +56,6 @@ impl Options {
     }
 }
 
-/// An argument that cannot be negative.
-pub fn count(name: &str, value: &Bound<'_, PyAny>) -> PyResult<usize> {
-    value.extract().map_err(|error| about(value.py(), &format!("{name} = {value:?}"), error))
-}
-
 fn parse_device(text: &str) -> PyResult<Device> {
     match text.split_once(':').map_or((text, None), |(kind, ordinal)| (kind, ordinal.parse().ok())) {
         ("cpu", _) => Ok(Device::Cpu),
@@ -73,23 +65,26 @@ fn parse_device(text: &str) -> PyResult<Device> {
     }
 }
 
+/// What `coc_ops.Context` wraps, and what the calls without a context keep for each domain.
 #[pyclass(frozen, weakref, module = "coc_ops._native")]
-pub struct Rank {
+pub struct Member {
     #[pyo3(get)]
     rank: usize,
     #[pyo3(get)]
     size: usize,
     device: Option<Device>,
+    /// It is `None` once the rank has left.
     deferred: Mutex<Option<Arc<Deferred>>>,
-    board: Option<Arc<Board>>,
+    store: Option<Arc<StoreRendezvous>>,
+    /// The value of `FORKS` in the process that made it.
     forks: usize,
 }
 
-impl Rank {
+impl Member {
     pub fn new(
         domain: coc_ops::Result<Domain>,
-        options: &Options,
-        board: Option<Arc<Board>>,
+        options: &JoinOptions,
+        store: Option<Arc<StoreRendezvous>>,
     ) -> PyResult<Self> {
         let domain = domain.map_err(exception)?;
         let (rank, size) = (domain.rank(), domain.size());
@@ -99,7 +94,7 @@ impl Rank {
             size,
             device: options.device,
             deferred: Mutex::new(Some(Arc::new(deferred))),
-            board,
+            store,
             forks: FORKS.load(Ordering::Relaxed),
         })
     }
@@ -112,26 +107,26 @@ impl Rank {
         if self.is_inherited() {
             return Ok(());
         }
-        // A call that is still running leaves when it ends.
-        let last = lock(&self.deferred).take().and_then(Arc::into_inner);
+        // If a call is still running on another thread, the rank leaves when that call drops its share.
+        let last = self.deferred.lock().take().and_then(Arc::into_inner);
         let left = last.map_or(Ok(()), |deferred| wait(py, || end(deferred)));
-        py.detach(|| self.board.as_deref().map(Board::close));
+        py.detach(|| self.store.as_deref().map(StoreRendezvous::close));
         left
     }
 
     pub fn deferred(&self) -> PyResult<Arc<Deferred>> {
         let deferred = match self.is_inherited() {
             true => Err("belongs to the process that this one was forked from"),
-            false => lock(&self.deferred).clone().ok_or("has been closed"),
+            false => self.deferred.lock().clone().ok_or("has been closed"),
         };
         deferred.map_err(|state| exception(Error::new(ErrorKind::Aborted, format!("the context {state}"))))
     }
 }
 
 #[pymethods]
-impl Rank {
+impl Member {
     #[staticmethod]
-    fn from_env(name: &str, options: &Options) -> PyResult<Self> {
+    fn from_env(name: &str, options: &JoinOptions) -> PyResult<Self> {
         Self::new(Domain::from_env().and_then(|domain| domain.named(name)), options, None)
     }
 
@@ -142,21 +137,21 @@ impl Rank {
         size: &Bound<'_, PyAny>,
         process: Option<(usize, usize)>,
         job: &str,
-        options: &Options,
+        options: &JoinOptions,
     ) -> PyResult<Self> {
         let domain = Domain::on_host_in_job(name, count("rank", rank)?, count("size", size)?, process, job);
         Self::new(domain, options, None)
     }
 
     #[staticmethod]
-    fn on_board(board: Py<PyAny>, rank: usize, size: usize, options: &Options) -> PyResult<Self> {
-        let board = Arc::new(Board::new(board, options.timeout));
-        let shared = board.clone();
+    fn from_store(store: Py<PyAny>, rank: usize, size: usize, options: &JoinOptions) -> PyResult<Self> {
+        let store = Arc::new(StoreRendezvous::new(store, options.timeout));
+        let shared = store.clone();
         let domain = Domain::from_all_gather(rank, size, move |own| Ok(shared.all_gather(own)?));
-        Self::new(domain, options, Some(board))
+        Self::new(domain, options, Some(store))
     }
 
-    /// Meets the other ranks now, and opens the backend if a device was named.
+    /// Connects to the other ranks now, and opens the backend if a device was named.
     fn join(&self, py: Python<'_>) -> PyResult<()> {
         let deferred = self.deferred()?;
         wait(py, || self.device.map_or_else(|| deferred.connect(), |device| deferred.open(device).map(drop)))
@@ -181,7 +176,7 @@ impl Rank {
 
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
         let deferred = self.deferred()?;
-        wait(py, || deferred.barrier()).map_err(|error| took_turn(py, error))
+        wait(py, || deferred.barrier()).map_err(|error| mark_counted(py, error))
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
@@ -205,17 +200,17 @@ impl Rank {
         self.end(py, Deferred::close)
     }
 
-    /// The same where nobody could catch an exception. Lost work then ends the process.
+    /// As `close`, for places where nobody could catch an exception. Lost work then ends the process.
     fn leave(&self, py: Python<'_>) -> PyResult<()> {
         self.end(py, |_| Ok(()))
     }
 }
 
-impl Drop for Rank {
+impl Drop for Member {
     fn drop(&mut self) {
         if self.is_inherited() {
             // Leaving would take the parent out of its domain.
-            std::mem::forget(lock(&self.deferred).take());
+            std::mem::forget(self.deferred.lock().take());
         } else {
             Python::try_attach(|py| self.leave(py).unwrap_or_else(|error| error.write_unraisable(py, None)));
         }

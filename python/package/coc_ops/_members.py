@@ -1,4 +1,4 @@
-"""This process's ranks: how each meets its peers, and their end when the interpreter's comes."""
+"""Makes this process's members of domains, and has them leave when the interpreter exits."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import weakref
 from typing import TYPE_CHECKING
 
 from . import _environment, _native
-from ._board import Board
+from ._store import StoreRendezvous
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 _DEFAULT_TIMEOUT = 600
 
-_living: weakref.WeakSet[_native.Rank] = weakref.WeakSet()
+_living: weakref.WeakSet[_native.Member] = weakref.WeakSet()
 
 
 def options(
@@ -27,7 +27,7 @@ def options(
     threads: int | None = None,
     checked: bool = False,
     exit_on_lost_work: bool | None = None,
-) -> _native.Options:
+) -> _native.JoinOptions:
     """What is not given comes from the environment, and the timeout then from `group`."""
     if timeout is None:
         timeout = _environment.timeout() or _timeout_of(group) or _DEFAULT_TIMEOUT
@@ -35,7 +35,7 @@ def options(
     if exit_on_lost_work is None:
         exit_on_lost_work = _environment.flag("COC_EXIT_ON_LOST_WORK", True)
     device = None if device is None else str(device)
-    return _native.Options(device, reduction, timeout, threads, checked, exit_on_lost_work)
+    return _native.JoinOptions(device, reduction, timeout, threads, checked, exit_on_lost_work)
 
 
 def _timeout_of(group: ProcessGroup | None) -> float | None:
@@ -49,9 +49,9 @@ def _timeout_of(group: ProcessGroup | None) -> float | None:
     return min(seconds, _environment.LONGEST_TIMEOUT) if seconds > 0 else None
 
 
-def until_exit(rank: _native.Rank) -> _native.Rank:
-    _living.add(rank)
-    return rank
+def until_exit(member: _native.Member) -> _native.Member:
+    _living.add(member)
+    return member
 
 
 def checked_group(group: ProcessGroup | None) -> ProcessGroup:
@@ -69,16 +69,16 @@ def checked_group(group: ProcessGroup | None) -> ProcessGroup:
 
 
 def new_in_group(
-    group: ProcessGroup, choices: _native.Options, purpose: str, position: str = ""
-) -> _native.Rank:
+    group: ProcessGroup, choices: _native.JoinOptions, purpose: str, position: str = ""
+) -> _native.Member:
     import torch.distributed as dist
 
     if hasattr(group, "get_group_store"):
         store = group.get_group_store()
     else:
         store = dist.distributed_c10d._get_process_group_store(group)
-    board = Board(store, dist.get_process_group_ranks(group), group.rank(), purpose, position)
-    return until_exit(_native.Rank.on_board(board, group.rank(), group.size(), choices))
+    rendezvous = StoreRendezvous(store, dist.get_process_group_ranks(group), group.rank(), purpose, position)
+    return until_exit(_native.Member.from_store(rendezvous, group.rank(), group.size(), choices))
 
 
 def world_group() -> ProcessGroup | None:
@@ -112,8 +112,8 @@ def job_id() -> str:
 def _leave_all() -> None:
     # Otherwise peers whose device work is still queued would take this rank's exit for its death. An
     # exception here would not change the exit status, so lost work is left for the library to report.
-    for rank in list(_living):
-        rank.leave()
+    for member in list(_living):
+        member.leave()
     _native.flush_logs()
 
 

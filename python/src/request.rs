@@ -1,0 +1,139 @@
+//! Python's arguments as a `Request`. Operands go by their roles, so a new role needs no edit here.
+
+use coc_core::{Access, Need, Options, Request, Role};
+use coc_ops::{Grid2d, Op, WeightLayout};
+use pyo3::exceptions::{PyKeyError, PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::PyDict;
+
+use crate::argument::{Argument, ArgumentView, Usage};
+use crate::call::PyCall;
+use crate::errors::{count, exception, text};
+
+/// The layout that `coc_ops.lcal` and `coc_ops.mindspeed` pass, since their functions have no argument for one.
+const AS_MINDSPEED: &str = "_as_mindspeed";
+
+/// As Python passes them: `weight_layout`, `activation`, `uneven` and `tp2d_config`.
+#[derive(FromPyObject)]
+pub struct Keywords<'py>(
+    Option<Bound<'py, PyAny>>,
+    Option<Bound<'py, PyAny>>,
+    Bound<'py, PyAny>,
+    Bound<'py, PyAny>,
+);
+
+/// Adds the operands to `call`, and reads the keywords. `None` stands for an operand that `op` can do without.
+pub fn read_arguments<'py>(
+    call: &mut PyCall<'py>,
+    op: Op,
+    operands: &Bound<'py, PyDict>,
+    keywords: Option<Keywords<'py>>,
+) -> PyResult<Options> {
+    for (key, object) in operands {
+        let usage = usage_of(&key)?;
+        if !object.is_none() || usage.role.need(op) == Need::Always {
+            call.add(usage, &object)?;
+        }
+    }
+    let mut options = Options::NONE;
+    let Some(Keywords(layout, activation, uneven, grid)) = keywords else { return Ok(options) };
+    if let Some(weight) = call.added(Role::Weight).next() {
+        let layout = layout_of(operands.py(), weight, call.added(Role::Input).next(), layout)?;
+        options.layout = weight.stored_layout(layout);
+    }
+    if let Some(activation) = activation {
+        options.activation = text("activation", &activation)?.parse().map_err(exception)?;
+    }
+    if op.has_grid() || !grid.is_none() {
+        options.grid = Some(grid_of(&grid)?);
+    }
+    options.uneven = uneven.is_truthy()?;
+    Ok(options)
+}
+
+pub fn request(op: Op, options: Options, views: Vec<ArgumentView<'_>>) -> Request<'_> {
+    let mut request = Request::new(op);
+    request.options = options;
+    for view in views {
+        match view {
+            ArgumentView::Read(role, view) => request.read(role, view),
+            ArgumentView::Written(role, view) => request.write(role, view),
+        };
+    }
+    request
+}
+
+/// An operand's key is the name of its role, or one of MindSpeed's names.
+fn usage_of(key: &Bound<'_, PyAny>) -> PyResult<Usage> {
+    // Looking a key up in a Python dict needs no conversion of the string, and so no allocation.
+    static USAGES: PyOnceLock<(Py<PyDict>, Vec<Usage>)> = PyOnceLock::new();
+    let py = key.py();
+    let (indices, usages) = USAGES.get_or_try_init(py, || {
+        let mindspeed = [("input1", Role::Input), ("input2", Role::Weight), ("comm_output", Role::Gathered)];
+        let names = Role::all().map(|role| (role.name(), role)).chain(mindspeed);
+        let in_place = ("in_place", Usage { name: "input", role: Role::Output, access: Access::Update });
+        let (indices, mut usages) = (PyDict::new(py), Vec::new());
+        for (key, usage) in names.map(|(name, role)| (name, Usage::new(name, role))).chain([in_place]) {
+            indices.set_item(key, usages.len())?;
+            usages.push(usage);
+        }
+        PyResult::Ok((indices.unbind(), usages))
+    })?;
+    let index = indices.bind(py).get_item(key)?.ok_or_else(|| PyKeyError::new_err(key.to_string()))?;
+    Ok(usages[index.extract::<usize>()?])
+}
+
+/// The weight's layout as the caller sees it: the `stated` one, or else the one that the shapes allow.
+fn layout_of(
+    py: Python<'_>,
+    weight: &Argument,
+    input: Option<&Argument>,
+    stated: Option<Bound<'_, PyAny>>,
+) -> PyResult<WeightLayout> {
+    static SQUARE_LAYOUT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let stated = stated.map(|layout| text("weight_layout", &layout)).transpose()?;
+    if let Some(layout) = stated.as_deref().filter(|&layout| layout != AS_MINDSPEED) {
+        return layout.parse().map_err(exception);
+    }
+    let Some(&k) = input.and_then(|input| input.elements.shape.last()) else {
+        return Err(PyValueError::new_err(
+            "with no input to tell the layout, weight_layout must be kn or nk",
+        ));
+    };
+    let (rows, cols) = (weight.elements.shape[0], weight.elements.shape[1]);
+    let is_ambiguous = rows == k && cols == k && k > 1;
+    if is_ambiguous && stated.is_none() {
+        Err(PyValueError::new_err(format!(
+            "input2 is square, [{rows}, {cols}], so its shape cannot tell its layout: pass weight_layout=\"kn\" \
+             for input1 @ input2, or \"nk\" for input1 @ input2.T as in torch.nn.Linear"
+        )))
+    } else if is_ambiguous && !weight.is_transposed {
+        // In MindSpeed's interface a transposed view is `[K, N]`, and the environment tells for any other.
+        let layout = SQUARE_LAYOUT.import(py, "coc_ops._square", "layout")?.call1((k,))?;
+        layout.extract::<String>()?.parse().map_err(exception)
+    } else if rows == k {
+        Ok(WeightLayout::Kn)
+    } else if cols == k {
+        Ok(WeightLayout::Nk)
+    } else {
+        Err(PyValueError::new_err(format!(
+            "input2 is [{rows}, {cols}], but must be [{k}, N] or [N, {k}], since input1 has {k} columns"
+        )))
+    }
+}
+
+/// Any object with the three attributes will do, MindSpeed's own `TP2DConfig` included.
+fn grid_of(config: &Bound<'_, PyAny>) -> PyResult<Grid2d> {
+    let py = config.py();
+    let field = |name| {
+        let missing = || PyTypeError::new_err(format!("tp2d_config must be a TP2DConfig, not {config:?}"));
+        config.getattr_opt(name)?.ok_or_else(missing)
+    };
+    Ok(Grid2d::new(
+        count("ag_dim", &field(intern!(py, "ag_dim"))?)?,
+        count("rs_dim", &field(intern!(py, "rs_dim"))?)?,
+        field(intern!(py, "inner_dim_is_ag"))?.is_truthy()?,
+    ))
+}
