@@ -102,11 +102,10 @@ impl Error {
 
     /// What the other ranks report when `rank` closes the domain with this cause.
     pub fn as_seen_by_peers_of(self, rank: usize) -> Self {
-        match self.kind() {
-            ErrorKind::Mismatch | ErrorKind::PeerFailed | ErrorKind::Timeout => self,
-            _ => Self::new(ErrorKind::PeerFailed, format!("rank {rank} failed: {self}"))
-                .with_rank_at_fault(rank),
+        if matches!(self.kind(), ErrorKind::Mismatch | ErrorKind::PeerFailed | ErrorKind::Timeout) {
+            return self;
         }
+        Self::new(ErrorKind::PeerFailed, format!("rank {rank} failed: {self}")).with_rank_at_fault(rank)
     }
 
     /// Names the rank at fault.

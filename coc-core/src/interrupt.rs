@@ -45,7 +45,7 @@ pub fn check() -> Result<()> {
     }
     match WATCH.get() {
         Watch::Interrupted => Err(Error::new(ErrorKind::Aborted, "it was interrupted")),
-        _ => Ok(()),
+        Watch::Off | Watch::On { .. } => Ok(()),
     }
 }
 

@@ -6,6 +6,8 @@
 //! Request -> Problem (validated once) -> Backend::plan (cached) -> Plan::enqueue(operands, stream)
 //! ```
 
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 mod activation;
 mod backend;
 pub mod device;

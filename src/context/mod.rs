@@ -12,6 +12,8 @@
 //! | `sync` | keeping the ranks' calls in step |
 //! | `shared` | what all handles share, and the lock on it |
 
+#![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+
 pub mod check_support;
 mod custom;
 mod dispatch;

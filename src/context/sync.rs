@@ -30,12 +30,12 @@ impl Context {
     /// Shows the peers a call of `op` that failed with `fault`.
     fn skip_call(&self, op: Op, fault: Error, reason: Error) -> Error {
         let call = OwnCall { op, signature: Signature::of_op(op), description: &op, fault: Some(&fault) };
-        let skipped = self.enter(Call::Bare(op), |state| match op {
-            _ if op.is_local() => Err(fault.clone()),
-            _ if op.takes_tensors() || op == Op::Layer => {
-                self.sync_call(&call, self.comparison(&mut state.signatures))
+        let skipped = self.enter(Call::Bare(op), |state| {
+            if op.is_local() {
+                return Err(fault.clone());
             }
-            _ => self.sync_call(&call, self.wait_to_compare(&mut state.signatures)),
+            let (all, is_on_host) = (&mut state.signatures, !op.takes_tensors() && op != Op::Layer);
+            self.sync_call(&call, if is_on_host { self.wait_to_compare(all) } else { self.comparison(all) })
         });
         match skipped {
             Err(error) if error.kind() != ErrorKind::InvalidArgument => error,
