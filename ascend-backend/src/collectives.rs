@@ -4,6 +4,7 @@ use std::ptr;
 use std::sync::{Arc, Weak};
 
 use atb_sys::hccl::{self, RootInfo, SendRecvItem};
+use coc_core::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
 use coc_core::schedule::Buffers;
 use coc_core::{Collective, Error, Link, Matrix, Message, Result, Stream};
 use parking_lot::Mutex;
@@ -103,17 +104,16 @@ impl Communicator {
         // SAFETY: the regions and the stream are valid, and a schedule's regions are packed and of HCCL's sizes.
         let queued = unsafe {
             match collective {
-                &Collective::AllReduce { send, receive, .. } => {
-                    let ((from, count, dtype), (to, ..)) = (resolve(send), resolve(receive));
-                    hccl.HcclAllReduce(from, to, count, dtype, hccl::SUM, comm, stream)
-                }
-                &Collective::AllGather { send, receive, .. } => {
-                    let ((from, count, dtype), (to, ..)) = (resolve(send), resolve(receive));
-                    hccl.HcclAllGather(from, to, count, dtype, comm, stream)
-                }
-                &Collective::ReduceScatter { send, receive, .. } => {
-                    let ((from, ..), (to, count, dtype)) = (resolve(send), resolve(receive));
-                    hccl.HcclReduceScatter(from, to, count, dtype, hccl::SUM, comm, stream)
+                Collective::Native(call) => {
+                    let (from, to, (_, count, dtype)) =
+                        (resolve(call.send).0, resolve(call.receive).0, resolve(call.block()));
+                    match call.kind {
+                        AllReduce => hccl.HcclAllReduce(from, to, count, dtype, hccl::SUM, comm, stream),
+                        AllGather => hccl.HcclAllGather(from, to, count, dtype, comm, stream),
+                        ReduceScatter => {
+                            hccl.HcclReduceScatter(from, to, count, dtype, hccl::SUM, comm, stream)
+                        }
+                    }
                 }
                 Collective::SendRecv { sends, receives } if sends.is_empty() && receives.is_empty() => Ok(()),
                 Collective::SendRecv { sends, receives } => {

@@ -51,7 +51,7 @@ pub use matrix::Matrix;
 pub use memory::{Allocation, BorrowedWorkspace, Direction, Owner};
 pub use op::{Gather, Local, Op, Pattern, Reduce, Reduction};
 pub use operands::{Operands, UserKernel};
-pub use primitives::{Collective, Message, Primitives, StreamRole};
+pub use primitives::{Collective, CollectiveKind, Message, NativeCollective, Primitives, StreamRole};
 pub use problem::{Problem, RankInfo, Spec};
 pub use request::{Options, Request};
 pub use role::{Access, ByRole, Need, Role, Roles};

@@ -28,36 +28,47 @@ pub struct Message {
     pub region: Region,
 }
 
+/// The collectives that NCCL and HCCL both have. Blocks are equal, and sums are made in the vendor's order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum CollectiveKind {
+    /// `send` may be this rank's block of `receive`.
+    AllGather,
+    /// `send` has this rank's part of all blocks.
+    ReduceScatter,
+    /// `send` may be `receive`.
+    AllReduce,
+}
+
+/// A call of a vendor's collective.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct NativeCollective<R = Region> {
+    /// Which one.
+    pub kind: CollectiveKind,
+    /// The ranks that take part.
+    pub group: Group,
+    /// What this rank gives.
+    pub send: R,
+    /// What it gets.
+    pub receive: R,
+}
+
+impl<R: Copy> NativeCollective<R> {
+    /// The smaller of the two buffers, whose elements the vendors count.
+    pub fn block(&self) -> R {
+        if self.kind == CollectiveKind::ReduceScatter { self.receive } else { self.send }
+    }
+
+    /// The same call on other operands.
+    pub fn map<T>(self, f: impl Fn(R) -> T) -> NativeCollective<T> {
+        NativeCollective { kind: self.kind, group: self.group, send: f(self.send), receive: f(self.receive) }
+    }
+}
+
 /// Communication. Every region is packed. Only a `SendRecv` can be empty.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Collective {
-    /// The vendor's sum. `send` may be `receive`.
-    AllReduce {
-        /// The ranks that take part.
-        group: Group,
-        /// This rank's part.
-        send: Region,
-        /// The sum.
-        receive: Region,
-    },
-    /// Equal blocks. `send` may be this rank's block of `receive`.
-    AllGather {
-        /// The ranks that take part.
-        group: Group,
-        /// This rank's block.
-        send: Region,
-        /// All blocks.
-        receive: Region,
-    },
-    /// The vendor's sum, in equal blocks.
-    ReduceScatter {
-        /// The ranks that take part.
-        group: Group,
-        /// This rank's part of all blocks.
-        send: Region,
-        /// This rank's block of the sum.
-        receive: Region,
-    },
+    /// One of the vendor's.
+    Native(NativeCollective),
     /// Sends and receives that proceed together, at most one of each for a peer. Every rank of
     /// the domain has this step, with or without messages.
     SendRecv {

@@ -152,11 +152,7 @@ fn accesses(action: &Action) -> (Vec<Region>, Vec<Region>) {
             }
             (reads, writes)
         }
-        Action::Collective(
-            Collective::AllReduce { send, receive, .. }
-            | Collective::AllGather { send, receive, .. }
-            | Collective::ReduceScatter { send, receive, .. },
-        ) => (vec![*send], vec![*receive]),
+        Action::Collective(Collective::Native(call)) => (vec![call.send], vec![call.receive]),
         Action::Collective(Collective::SendRecv { sends, receives }) => {
             [sends, receives].map(|messages| messages.iter().map(|message| message.region).collect()).into()
         }

@@ -68,13 +68,13 @@ impl<'a> Composer<'a> {
     }
 
     /// Whether the vendor has collectives on `group`.
-    pub fn native(&self, group: Group) -> bool {
+    pub fn is_native(&self, group: Group) -> bool {
         if group.size == self.problem.place().size { self.caps.native_world } else { self.caps.native_groups }
     }
 
     /// Whether the vendor's collective adds the partials, rather than our own sum in rank order.
     pub fn vendor_sums(&self, group: Group) -> bool {
-        !self.exact && self.native(group) && group.size > 1
+        !self.exact && self.is_native(group) && group.size > 1
     }
 
     /// What finishes `rows` of the output.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{Action, Buffer, Region, Schedule};
-use crate::{Collective, Kernel};
+use crate::{Collective, CollectiveKind, Kernel};
 
 impl fmt::Display for Schedule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -21,14 +21,13 @@ impl fmt::Display for Action {
                 write!(f, "softmax {} -> {}", softmax.scores, softmax.out)
             }
             Self::Kernel(Kernel::Copy { from, to }) => write!(f, "copy {from} -> {to}"),
-            Self::Collective(Collective::AllReduce { send, receive, .. }) => {
-                write!(f, "all-reduce {send} -> {receive}")
-            }
-            Self::Collective(Collective::AllGather { send, receive, .. }) => {
-                write!(f, "all-gather {send} -> {receive}")
-            }
-            Self::Collective(Collective::ReduceScatter { send, receive, .. }) => {
-                write!(f, "reduce-scatter {send} -> {receive}")
+            Self::Collective(Collective::Native(call)) => {
+                let name = match call.kind {
+                    CollectiveKind::AllGather => "all-gather",
+                    CollectiveKind::ReduceScatter => "reduce-scatter",
+                    CollectiveKind::AllReduce => "all-reduce",
+                };
+                write!(f, "{name} {} -> {}", call.send, call.receive)
             }
             Self::Collective(Collective::SendRecv { sends, receives }) => {
                 f.write_str("send/recv")?;

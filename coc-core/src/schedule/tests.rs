@@ -146,10 +146,8 @@ impl Primitives for Recorder {
         buffers: &Buffers,
     ) -> Result<()> {
         let (reads, writes): (Vec<_>, Vec<_>) = match collective {
-            Collective::AllReduce { send, receive, .. }
-            | Collective::AllGather { send, receive, .. }
-            | Collective::ReduceScatter { send, receive, .. } => {
-                (vec![buffers.resolve(*send)], vec![buffers.resolve(*receive)])
+            Collective::Native(call) => {
+                (vec![buffers.resolve(call.send)], vec![buffers.resolve(call.receive)])
             }
             Collective::SendRecv { sends, receives } => [sends, receives]
                 .map(|messages| messages.iter().map(|message| buffers.resolve(message.region)).collect())
@@ -303,7 +301,7 @@ fn all_ranks_issue_matching_collectives() {
         };
         let all: Vec<_> = problems.iter().map(collectives).collect();
         // What `rank` expects of `peer`, in order: the kind of each step, and the bytes out and in.
-        let between = |rank: usize, peer: usize| -> Vec<(&str, usize, usize)> {
+        let between = |rank: usize, peer: usize| -> Vec<(_, usize, usize)> {
             let with_peer = |group: &Group| (0..group.size).any(|index| group.member(index) == peer);
             let bytes = |messages: &[crate::Message]| {
                 messages
@@ -313,16 +311,10 @@ fn all_ranks_issue_matching_collectives() {
                     .sum()
             };
             let steps = all[rank].iter().filter_map(|collective| match collective {
-                Collective::AllReduce { group, send, .. } => {
-                    with_peer(group).then(|| ("ar", send.bytes(), send.bytes()))
+                Collective::Native(crate::NativeCollective { kind, group, send, .. }) => {
+                    with_peer(group).then(|| (Some(*kind), send.bytes(), send.bytes()))
                 }
-                Collective::AllGather { group, send, .. } => {
-                    with_peer(group).then(|| ("ag", send.bytes(), send.bytes()))
-                }
-                Collective::ReduceScatter { group, send, .. } => {
-                    with_peer(group).then(|| ("rs", send.bytes(), send.bytes()))
-                }
-                Collective::SendRecv { sends, receives } => Some(("exchange", bytes(sends), bytes(receives))),
+                Collective::SendRecv { sends, receives } => Some((None, bytes(sends), bytes(receives))),
             });
             steps.collect()
         };

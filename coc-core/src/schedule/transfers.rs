@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use super::builder::Builder;
 use super::{Action, Region};
-use crate::{Collective, Epilogue, Group, Kernel, Message, StreamRole, Sum};
+use crate::{
+    Collective, CollectiveKind, Epilogue, Group, Kernel, Message, NativeCollective, StreamRole, Sum,
+};
 
 /// Equal parts whose sum is a result, one under the other in a buffer.
 #[derive(Clone, Copy)]
@@ -74,9 +76,7 @@ impl Builder {
         }
         let send = if own.packed { own } else { place };
         self.copy(stream, own, send);
-        if all.bytes() > 0 {
-            self.push(stream, Action::Collective(Collective::AllGather { group, send, receive: all }));
-        }
+        self.native(stream, CollectiveKind::AllGather, group, send, all);
     }
 
     /// Brings every member's part of this rank's block of the packed `partial` into `stack`.
@@ -96,16 +96,20 @@ impl Builder {
         parts
     }
 
-    /// The vendor's scattered sum of the packed `send` into the packed `receive`.
-    pub fn reduce_scatter(
+    /// One of the vendor's collectives on packed regions, unless they are empty. Returns what it received.
+    pub fn native(
         &mut self,
         stream: StreamRole,
+        kind: CollectiveKind,
         group: Group,
         send: Region,
         receive: Region,
     ) -> Parts {
         if send.bytes() > 0 {
-            self.push(stream, Action::Collective(Collective::ReduceScatter { group, send, receive }));
+            self.push(
+                stream,
+                Action::Collective(Collective::Native(NativeCollective { kind, group, send, receive })),
+            );
         }
         Parts::one(receive)
     }

@@ -6,10 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use coc_core::schedule::{Action, Schedule};
-use coc_core::{Collective, Group};
+use coc_core::{Collective, CollectiveKind, Group};
 
-use super::calls::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
-use super::calls::{CollectiveKind, P2p};
+use super::calls::P2p;
 
 /// Latency alone picks the algorithm for blocks up to this size.
 pub(super) const SMALLEST_CLASS_BYTES: usize = 256;
@@ -54,20 +53,14 @@ impl RequiredConnections {
     pub(super) fn of(schedules: &[Schedule]) -> Self {
         let mut required = Self::default();
         for step in schedules.iter().flat_map(Schedule::steps) {
-            let Action::Collective(collective) = &step.action else { continue };
-            let (kind, group, block) = match *collective {
-                Collective::AllGather { group, send, .. } => (AllGather, group, send),
-                Collective::ReduceScatter { group, receive, .. } => (ReduceScatter, group, receive),
-                Collective::AllReduce { group, send, .. } => (AllReduce, group, send),
-                Collective::SendRecv { ref sends, ref receives } => {
-                    required.peers.extend(sends.iter().map(|message| P2p::Send(message.peer)));
-                    required.peers.extend(receives.iter().map(|message| P2p::Recv(message.peer)));
-                    continue;
-                }
-            };
-            let (known_group, largest) = required.collectives.entry(kind).or_insert((group, 0));
-            debug_assert_eq!(*known_group, group, "an op uses each kind of collective on one group");
-            *largest = block.bytes().max(*largest);
+            if let Action::Collective(Collective::Native(call)) = &step.action {
+                let (group, largest) = required.collectives.entry(call.kind).or_insert((call.group, 0));
+                debug_assert_eq!(*group, call.group, "an op uses each kind of collective on one group");
+                *largest = call.block().bytes().max(*largest);
+            } else if let Action::Collective(Collective::SendRecv { sends, receives }) = &step.action {
+                required.peers.extend(sends.iter().map(|message| P2p::Send(message.peer)));
+                required.peers.extend(receives.iter().map(|message| P2p::Recv(message.peer)));
+            }
         }
         required
     }

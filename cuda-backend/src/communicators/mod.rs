@@ -15,14 +15,14 @@ use std::time::Duration;
 
 use coc_core::schedule::{Buffers, Schedule};
 use coc_core::wait::{poll, poll_for};
-use coc_core::{Collective, DType, Error, Group, Link, Matrix, Result, Stream};
+use coc_core::{Collective, DType, Error, Group, Link, Matrix, NativeCollective, Result, Stream};
 use parking_lot::Mutex;
 
 use crate::api::nccl::UniqueId;
 use crate::api::{Nccl, call};
 use crate::gpu::Gpu;
-use calls::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
-use calls::{CollectiveCall, P2p, P2pCall, enqueue_send_recv};
+use calls::{P2p, P2pCall, enqueue_collective, enqueue_send_recv};
+use coc_core::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
 use connections::{Connections, RequiredConnections, SMALLEST_CLASS_BYTES, sizes_up_to};
 use handles::{Closing, CommHandles, aborted};
 use helper::{Helper, HelperJob};
@@ -124,26 +124,22 @@ impl Communicators {
         stream: Stream,
     ) -> Result<()> {
         let at = |region| buffers.resolve(region);
-        let (kind, group, send, receive) = match *collective {
-            Collective::AllGather { group, send, receive } => (AllGather, group, send, receive),
-            Collective::ReduceScatter { group, send, receive } => (ReduceScatter, group, send, receive),
-            Collective::AllReduce { group, send, receive } => (AllReduce, group, send, receive),
-            Collective::SendRecv { ref sends, ref receives } => {
+        match collective {
+            // SAFETY: the matrices are the caller's valid regions.
+            Collective::Native(call) => unsafe { self.call_collective(call.map(at), stream) },
+            Collective::SendRecv { sends, receives } => {
                 let sends = sends.iter().map(|sent| P2pCall(P2p::Send(sent.peer), at(sent.region)));
                 let receives = receives.iter().map(|due| P2pCall(P2p::Recv(due.peer), at(due.region)));
                 // SAFETY: the matrices are the caller's valid regions.
-                return unsafe { self.send_recv(sends.chain(receives), stream) };
+                unsafe { self.send_recv(sends.chain(receives), stream) }
             }
-        };
-        let call = CollectiveCall { kind, group, send: at(send), receive: at(receive) };
-        // SAFETY: the matrices are the caller's valid regions.
-        unsafe { self.call_collective(call, stream) }
+        }
     }
 
-    unsafe fn call_collective(&self, call: CollectiveCall, stream: Stream) -> Result<()> {
+    unsafe fn call_collective(&self, call: NativeCollective<Matrix>, stream: Stream) -> Result<()> {
         let (mut connections, bytes) = (self.connections.lock(), call.block().bytes());
         // SAFETY: the caller keeps the matrices and the stream valid until the work has ended.
-        let enqueue = move |comms: &CommHandles| unsafe { call.enqueue(comms, stream) };
+        let enqueue = move |comms: &CommHandles| unsafe { enqueue_collective(comms, call, stream) };
         if connections.covers(call.kind, call.group, bytes) {
             return self.on_this_thread(enqueue);
         }
@@ -195,7 +191,7 @@ impl Communicators {
                     AllReduce => (all, all),
                 };
                 // SAFETY: both lie in the scratch, whose contents do not matter.
-                unsafe { self.call_collective(CollectiveCall { kind, group, send, receive }, stream)? };
+                unsafe { self.call_collective(NativeCollective { kind, group, send, receive }, stream)? };
             }
         }
         peers.retain(|p2p| !self.connections.lock().peers.contains(p2p));

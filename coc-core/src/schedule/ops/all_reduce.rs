@@ -1,9 +1,8 @@
 //! All-reduces, with or without a GEMM before them.
 
-use crate::schedule::Action;
 use crate::schedule::composer::{CHUNKS_IN_FLIGHT, Composer};
 use crate::schedule::transfers::Parts;
-use crate::{Collective, DType, Epilogue, Group, row_block};
+use crate::{CollectiveKind, DType, Epilogue, Group, row_block};
 
 /// Up to this size, an exact all-reduce sends all partials to all ranks: one step instead of two.
 pub const ONE_STEP_BYTES: usize = 256 << 10;
@@ -29,10 +28,8 @@ impl Composer<'_> {
             let output = self.output.slice_rows(rows.clone());
             let receive = if output.packed { output } else { staging.slot(chunk).slice_rows(0..rows.len()) };
             let send = self.partial_for(rows.clone(), receive);
-            if send.bytes() > 0 {
-                self.steps.push(stream, Action::Collective(Collective::AllReduce { group, send, receive }));
-            }
-            self.finish(stream, Parts::one(receive), rows);
+            let total = self.steps.native(stream, CollectiveKind::AllReduce, group, send, receive);
+            self.finish(stream, total, rows);
         }
     }
 
@@ -49,7 +46,7 @@ impl Composer<'_> {
             self.steps.gather(
                 stream,
                 group,
-                self.native(group),
+                self.is_native(group),
                 parts(chunk).part(group.index),
                 stack(chunk),
             );
@@ -87,7 +84,7 @@ impl Composer<'_> {
             let total = if direct { output } else { staging.slice_rows(0..output.rows) };
             let own = total.slice_rows(group.own_block(total.rows));
             self.steps.sum(stream, parts, early, own);
-            self.steps.gather(stream, group, self.native(group), own, total);
+            self.steps.gather(stream, group, self.is_native(group), own, total);
             match finishes_last {
                 true => self.finish(stream, Parts::one(total), rows),
                 false => self.steps.copy(stream, total, output),

@@ -8,7 +8,7 @@ impl Composer<'_> {
     pub(super) fn gather_whole(&mut self, group: Group) {
         let target = self.gather_target();
         let all = target.unwrap_or_else(|| self.steps.workspace(self.input.dtype, self.m, self.input.cols));
-        self.steps.gather(StreamRole::Main, group, self.native(group), self.input, all);
+        self.steps.gather(StreamRole::Main, group, self.is_native(group), self.input, all);
         self.consume(0..self.m, all);
     }
 
@@ -54,7 +54,7 @@ impl Composer<'_> {
             let all = stack.slice_rows(0..group.size * rows.len());
             let own = all.piece(group.index, rows.len());
             self.steps.copy(stream, self.input.slice_rows(rows.clone()), own.slice_cols(0..self.input.cols));
-            self.steps.gather(stream, group, self.native(group), own, all);
+            self.steps.gather(stream, group, self.is_native(group), own, all);
             for index in 0..group.size {
                 let cols = group.block(self.n, index);
                 let shard = all.piece(index, rows.len()).slice_cols(0..cols.len());

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::schedule::composer::{CHUNKS_IN_FLIGHT, Composer, chunk_of};
-use crate::{Epilogue, Group, row_block};
+use crate::{CollectiveKind, Epilogue, Group, row_block};
 
 impl Composer<'_> {
     /// The gathered rows are cut into `cells` that both axes can divide, and a chunk is the same
@@ -29,7 +29,7 @@ impl Composer<'_> {
             for (index, run) in runs(this.input.rows, chunk).into_iter().enumerate() {
                 this.steps.copy(stream, this.input.slice_rows(run.clone()), own.piece(index, run.len()));
             }
-            this.steps.gather(stream, gather, this.native(gather), own, all);
+            this.steps.gather(stream, gather, this.is_native(gather), own, all);
             all
         };
         let mut next = gather_chunk(self, 0);
@@ -42,7 +42,7 @@ impl Composer<'_> {
             self.gemm(gathered, Epilogue::NONE, partial);
             let parts = if by_vendor {
                 let block = received.slice_rows(0..gathered.rows / scatter.size);
-                self.steps.reduce_scatter(stream, scatter, partial, block)
+                self.steps.native(stream, CollectiveKind::ReduceScatter, scatter, partial, block)
             } else {
                 self.steps.collect_parts(stream, scatter, partial, received)
             };

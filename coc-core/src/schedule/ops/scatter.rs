@@ -2,7 +2,7 @@
 
 use crate::schedule::composer::{CHUNKS_IN_FLIGHT, Composer, PIECES_IN_FLIGHT, chunk_of};
 use crate::schedule::transfers::Parts;
-use crate::{Group, StreamRole, row_block};
+use crate::{CollectiveKind, Group, StreamRole, row_block};
 
 impl Composer<'_> {
     pub(super) fn scatter_whole(&mut self, group: Group) {
@@ -11,7 +11,7 @@ impl Composer<'_> {
         let parts = if self.vendor_sums(group) && self.m.is_multiple_of(group.size) {
             let direct = output.packed && output.dtype == self.partial;
             let total = if direct { output } else { self.steps.workspace(self.partial, output.rows, self.n) };
-            self.steps.reduce_scatter(StreamRole::Main, group, partial, total)
+            self.steps.native(StreamRole::Main, CollectiveKind::ReduceScatter, group, partial, total)
         } else {
             let stack = self.steps.workspace(self.partial, self.m.next_multiple_of(group.size), self.n);
             self.steps.collect_parts(StreamRole::Main, group, partial, stack)
