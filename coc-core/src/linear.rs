@@ -92,8 +92,4 @@ impl<'a> Linear<'a> {
     pub fn weight(&self) -> TensorView<'a> {
         self.weight
     }
-
-    pub fn parts(&self) -> (TensorView<'a>, WeightLayout, Option<TensorView<'a>>, Activation) {
-        (self.weight, self.layout, self.bias, self.activation)
-    }
 }
