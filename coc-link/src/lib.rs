@@ -7,6 +7,7 @@
 //! | `launcher` | what torchrun, mpirun and srun tell a process |
 //! | `join` | the entry point, from a rank's parameters to its link |
 //! | `rendezvous` | first contact: through a local socket, a shared folder or the caller's all-gather |
+//! | `calls` | comparing a rank's call with its peers' |
 //! | `shm` | the link among the ranks of one host |
 //! | `remote` | the link between hosts, over any channel |
 //! | `mpi` | MPI as such a channel |
@@ -26,6 +27,7 @@ mod lineage;
 mod mpi;
 mod params;
 mod peer_errors;
+#[cfg_attr(not(target_os = "linux"), allow(dead_code))]
 mod remote;
 mod rendezvous;
 mod shm;
