@@ -1,12 +1,10 @@
 //! A context whose backend follows the tensors of its first call, for front doors with no set-up call.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 
 use crate::builder::Connected;
 use crate::flops::FlopCounter;
@@ -29,44 +27,6 @@ pub struct Deferred {
     aborted: OnceLock<Error>,
     /// Both contexts count in it.
     flops: Arc<FlopCounter>,
-}
-
-/// A collective call of a rank that has no backend yet. The ranks compare these, as contexts compare signatures.
-#[derive(PartialEq, Serialize, Deserialize)]
-enum EarlyCall {
-    Open(Backend),
-    Barrier,
-    Refused(Op, String),
-}
-
-impl fmt::Display for EarlyCall {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Open(backend) => write!(f, "has tensors for the {backend} backend"),
-            Self::Barrier => f.write_str("is in a barrier"),
-            Self::Refused(op, reason) => write!(f, "refused its {op}: {reason}"),
-        }
-    }
-}
-
-impl EarlyCall {
-    /// Collective: succeeds if all ranks make this call or all refuse theirs, and otherwise closes the domain.
-    fn compare(&self, Connected { link, .. }: &Connected) -> Result<()> {
-        let all = coc_core::all_gather(&**link, self)?;
-        let is_refused = |call: &Self| matches!(call, Self::Refused(..));
-        let cause = match (all.iter().position(is_refused), all.iter().position(|call| *call != all[0])) {
-            (Some(rank), _) if !all.iter().all(is_refused) => {
-                Error::new(ErrorKind::PeerFailed, format!("rank {rank} {}", all[rank]))
-                    .with_rank_at_fault(rank)
-            }
-            (None, Some(rank)) => {
-                Error::new(ErrorKind::Mismatch, format!("rank 0 {}, but rank {rank} {}", all[0], all[rank]))
-            }
-            _ => return Ok(()),
-        };
-        link.close(&cause);
-        Err(cause)
-    }
 }
 
 impl Deferred {
@@ -110,7 +70,7 @@ impl Deferred {
         let (builder, backend) = self.builder_for(device);
         let opened = self.with_connection(|connected| {
             Ok(self.opened.get_or_init(|| {
-                let agreed = EarlyCall::Open(backend).compare(connected);
+                let agreed = compare(connected, Ok(format!("has tensors for the {backend} backend")));
                 self.joining(agreed.and_then(|()| builder.open(connected, &self.flops)))
             }))
         })?;
@@ -123,7 +83,7 @@ impl Deferred {
         Ok(context)
     }
 
-    /// Keeps `pure_matmul` on the context that it has run on so far, which holds a reservation or a tuned plan.
+    /// Keeps `pure_matmul` on its present context, which holds a reservation or a tuned plan.
     /// Otherwise the domain's context takes over when it opens on the same device.
     pub fn keep_local_context(&self) {
         self.keeps_local.store(true, Ordering::Relaxed);
@@ -134,21 +94,16 @@ impl Deferred {
         self.contexts().next().map(|context| context.backend())
     }
 
-    /// As [`Context::flops`].
-    pub fn flops(&self) -> Flops {
-        self.flops.read()
-    }
-
-    /// As [`Context::reset_flops`].
-    pub fn reset_flops(&self) -> Flops {
-        self.flops.take()
+    /// As [`Context::flops`], or with `reset` as [`Context::reset_flops`].
+    pub fn flops(&self, reset: bool) -> Flops {
+        if reset { self.flops.take() } else { self.flops.read() }
     }
 
     /// As [`Context::barrier`].
     pub fn barrier(&self) -> Result<()> {
         let local = self.local.lock().clone();
         local.map_or(Ok(()), |local| local.synchronize())?;
-        self.context_or_compare(&EarlyCall::Barrier)?.map_or(Ok(()), Context::barrier)
+        self.context_or_compare(Ok("is in a barrier".into()))?.map_or(Ok(()), Context::barrier)
     }
 
     /// As [`Context::refuse`].
@@ -156,8 +111,10 @@ impl Deferred {
         let context = if op == Op::PureMatmul {
             self.opened.get().and_then(|opened| opened.as_ref().ok())
         } else {
+            let refusal =
+                Error::new(ErrorKind::PeerFailed, format!("rank {} refused its {op}: {reason}", self.rank));
             // If the comparison fails, this rank's own fault is still the error to return.
-            self.context_or_compare(&EarlyCall::Refused(op, reason.to_string())).unwrap_or(None)
+            self.context_or_compare(Err(refusal.with_rank_at_fault(self.rank))).unwrap_or(None)
         };
         match context {
             Some(context) => context.refuse(op, reason),
@@ -203,7 +160,7 @@ impl Deferred {
         self.opened.get().into_iter().flatten().cloned().chain(local)
     }
 
-    /// Fails if the domain is closed. It also tells the peers of an abort that came while the ranks were connecting.
+    /// Fails if the domain is closed. It also tells the peers of an abort that came before the connection.
     fn check_open(&self) -> Result<()> {
         let failure = match self.connected.get() {
             Some(Ok(connected)) => {
@@ -242,14 +199,28 @@ impl Deferred {
         body(connected)
     }
 
-    /// The domain's context, for the caller to make `call` on. Without one, it compares `call` with the peers'.
-    fn context_or_compare(&self, call: &EarlyCall) -> Result<Option<&Context>> {
+    /// The domain's context, to make `call` on. Without one, it compares `call` with the peers' calls.
+    fn context_or_compare(&self, call: Result<String>) -> Result<Option<&Context>> {
         if let Some(Ok(context)) = self.opened.get() {
             return Ok(Some(context));
         }
         self.with_connection(|connected| match self.opened.get() {
             Some(opened) => opened.as_ref().map(Some).map_err(Error::clone),
-            None => call.compare(connected).map(|()| None),
+            None => compare(connected, call).map(|()| None),
         })
     }
+}
+
+/// Collective: compares the calls of ranks with no backend yet. Each gives a description, or its refusal.
+/// It closes the domain unless all describe the same call or all refuse.
+fn compare(Connected { link, .. }: &Connected, own: Result<String>) -> Result<()> {
+    let all = coc_core::all_gather(&**link, &own)?;
+    if all.iter().all(Result::is_err) {
+        return Ok(());
+    }
+    let all: Vec<_> = all.into_iter().collect::<Result<_>>().inspect_err(|refusal| link.close(refusal))?;
+    let Some(rank) = all.iter().position(|call| *call != all[0]) else { return Ok(()) };
+    let cause = Error::new(ErrorKind::Mismatch, format!("rank 0 {}, but rank {rank} {}", all[0], all[rank]));
+    link.close(&cause);
+    Err(cause)
 }

@@ -50,7 +50,7 @@ impl ArgumentView<'_> {
 
 pub struct Argument {
     pub usage: Usage,
-    pub source: Source,
+    source: Source,
     /// The elements as the caller gave them.
     pub elements: Strided,
     /// Whether it is a weight that the library reads in place, in the other layout.
@@ -96,7 +96,7 @@ impl Argument {
         Ok(Self { usage, source, elements, is_transposed, needs_packing, view, packed: None })
     }
 
-    pub fn is_written(&self) -> bool {
+    fn is_written(&self) -> bool {
         self.usage.access != Access::Read
     }
 
@@ -130,8 +130,8 @@ impl Argument {
         };
         Ok(match access {
             Access::Read => ArgumentView::Read(role, view),
-            // SAFETY: the producer gave the tensor as writable, `self` is borrowed exclusively, and the library
-            // refuses a written operand that overlaps another.
+            // SAFETY: the producer gave the tensor as writable, `self` is borrowed exclusively, and the
+            // library refuses a written operand that overlaps another.
             Access::Write | Access::Update => ArgumentView::Written(role, unsafe { view.assume_mut() }),
         })
     }

@@ -62,10 +62,8 @@ impl<'py> PyCall<'py> {
         // The device chooses the context, so the library could not tell which tensor is the odd one.
         if let Some(first) = self.arguments.first().filter(|first| first.elements.device != elements.device) {
             let (name, device) = (first.usage.name, first.elements.device);
-            return Err(PyValueError::new_err(format!(
-                "it is on {}, but {name} is on {device}",
-                elements.device
-            )));
+            let fault = format!("it is on {}, but {name} is on {device}", elements.device);
+            return Err(PyValueError::new_err(fault));
         }
         let argument = Argument::new(self.py, usage, source, elements)?;
         if self.arguments.iter().any(|other| argument.hides_overlap_with(other)) {
@@ -166,8 +164,8 @@ fn is_refusal(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
 }
 
-/// Counts a call that raised `error` before it reached the library, so that the peers get an error too. Returns
-/// the exception to raise.
+/// Counts a call that raised `error` before it reached the library, so that the peers get an error too.
+/// Returns the exception to raise.
 pub fn refuse(py: Python<'_>, deferred: &Deferred, op: Op, error: PyErr) -> PyErr {
     if !error.is_instance_of::<PyException>(py) {
         // Ctrl-C and an exit must not wait for the peers.

@@ -32,15 +32,13 @@ mod native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::logs::flush_logs;
-    #[pymodule_export]
-    use crate::member::{JoinOptions, Member, note_fork};
-    #[pymodule_export]
-    use crate::mock::Mock;
-    #[pymodule_export]
-    use crate::ops::{execute, refuse, reserve, reserve_collective, save_case, tune};
-    #[pymodule_export]
-    use crate::sequence::sequence_parallel;
+    use crate::{
+        logs::flush_logs,
+        member::{JoinOptions, Member, note_fork},
+        mock::Mock,
+        ops::{execute, prepare, refuse, reserve_collective, save_case},
+        sequence::sequence_parallel,
+    };
 
     #[pymodule_export]
     const COUNTED: &str = crate::errors::COUNTED;

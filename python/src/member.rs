@@ -169,8 +169,7 @@ impl Member {
 
     fn flops(&self, op: Option<&str>, reset: bool) -> PyResult<u64> {
         let op: Option<Op> = op.map(str::parse).transpose().map_err(exception)?;
-        let deferred = self.deferred()?;
-        let flops = if reset { deferred.reset_flops() } else { deferred.flops() };
+        let flops = self.deferred()?.flops(reset);
         Ok(op.map_or(flops.total(), |op| flops.of(op)))
     }
 

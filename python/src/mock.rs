@@ -54,18 +54,10 @@ impl Mock {
 
     fn calls(&self, rank: &Bound<'_, PyAny>) -> PyResult<Vec<Record>> {
         let rank = count("rank", rank)?;
-        let shape = |shape: Option<[usize; 2]>| shape.map(Into::into);
         let calls = self.0.lock().calls(rank).into_iter().map(|call| {
             let (dtype, error) = (call.dtype.map(|dtype| dtype.name()), call.error.map(|kind| kind.name()));
-            (
-                call.op.name(),
-                dtype,
-                shape(call.input),
-                shape(call.weight),
-                shape(call.output),
-                error,
-                call.preparing,
-            )
+            let [input, weight, output] = [call.input, call.weight, call.output].map(|it| it.map(Into::into));
+            (call.op.name(), dtype, input, weight, output, error, call.preparing)
         });
         Ok(calls.collect())
     }

@@ -3,15 +3,14 @@
 use std::path::PathBuf;
 
 use coc_conformance::case::Case;
-use coc_core::{Access, Request, Role};
-use coc_ops::{Context, Op, Result};
-use pyo3::exceptions::PyOSError;
+use coc_core::{Access, Role};
+use coc_ops::{Error, ErrorKind, Op};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::argument::{ArgumentView, Usage};
 use crate::call::PyCall;
-use crate::errors::{about, count, exception, mark_counted, text};
+use crate::errors::{about, count, exception, text};
 use crate::member::Member;
 use crate::request::{Keywords, read_arguments, request};
 
@@ -36,7 +35,7 @@ fn op_named(name: &Object<'_>) -> PyResult<Op> {
     text("op", name)?.parse().map_err(exception)
 }
 
-/// Begins a call for an op that the program named. A bad name is refused as a barrier, so that the peers hear of it.
+/// Begins a call of an op that the program named. A bad name is refused as a barrier, to tell the peers.
 fn begin_named<'py>(member: &Member, name: &Object<'py>) -> PyResult<(PyCall<'py>, Op)> {
     match op_named(name) {
         Ok(op) => Ok((PyCall::begin(name.py(), member, op)?, op)),
@@ -44,54 +43,31 @@ fn begin_named<'py>(member: &Member, name: &Object<'py>) -> PyResult<(PyCall<'py
     }
 }
 
-/// Reserves or tunes: `body` gets a request that has a weight and a number of rows, but no input.
-fn prepare<'py, T: Send>(
+/// Reserves or tunes for a weight and a number of rows. Returns the tuned plan in words.
+#[pyfunction]
+pub fn prepare<'py>(
     member: &Member,
-    op: &Object<'py>,
+    op: Object<'py>,
     operands: &Bound<'py, PyDict>,
-    keywords: Keywords<'py>,
-    rows: PyResult<usize>,
-    body: fn(&Context, &Request) -> Result<T>,
-) -> PyResult<T> {
-    let (mut call, op) = begin_named(member, op)?;
-    let options =
-        read_arguments(&mut call, op, operands, Some(keywords)).map_err(|error| call.refuse(error))?;
-    let rows = rows.map_err(|error| call.refuse(error))?;
+    keywords: Option<Keywords<'py>>,
+    rows: Object<'py>,
+    tune: bool,
+) -> PyResult<String> {
+    let (mut call, op) = begin_named(member, &op)?;
+    let options = read_arguments(&mut call, op, operands, keywords).map_err(|error| call.refuse(error))?;
+    let rows = count(if tune { "rows" } else { "most_rows" }, &rows).map_err(|error| call.refuse(error))?;
     if op == Op::PureMatmul {
         member.deferred()?.keep_local_context();
     }
     call.run(|context, views| {
-        let mut request = request(op, options, views);
-        request.rows = Some(rows);
-        body(context, &request)
+        let mut outline = request(op, options, views);
+        outline.rows = Some(rows);
+        if !tune {
+            return context.reserve_outline(&outline).map(|()| String::new());
+        }
+        let tuning = context.tune_outline(&outline)?;
+        tuning.save_error.map_or(Ok(tuning.plan), |reason| Err(Error::new(ErrorKind::Io, reason)))
     })
-}
-
-#[pyfunction]
-pub fn reserve<'py>(
-    member: &Member,
-    op: Object<'py>,
-    operands: &Bound<'py, PyDict>,
-    keywords: Keywords<'py>,
-    most_rows: Object<'py>,
-) -> PyResult<()> {
-    prepare(member, &op, operands, keywords, count("most_rows", &most_rows), Context::reserve_outline)
-}
-
-/// Returns the plan that won, in words.
-#[pyfunction]
-pub fn tune<'py>(
-    member: &Member,
-    op: Object<'py>,
-    operands: &Bound<'py, PyDict>,
-    keywords: Keywords<'py>,
-    rows: Object<'py>,
-) -> PyResult<String> {
-    let tuning = prepare(member, &op, operands, keywords, count("rows", &rows), Context::tune_outline)?;
-    match tuning.save_error {
-        Some(reason) => Err(mark_counted(op.py(), PyOSError::new_err(reason))),
-        None => Ok(tuning.plan),
-    }
 }
 
 #[pyfunction]
@@ -117,14 +93,13 @@ pub fn save_case<'py>(
     path: Object<'py>,
     op: Object<'py>,
     operands: &Bound<'py, PyDict>,
-    keywords: Keywords<'py>,
+    keywords: Option<Keywords<'py>>,
     expected: Option<Object<'py>>,
 ) -> PyResult<()> {
     let mut call = PyCall::begin(op.py(), member, Op::AllGatherBytes)?;
     let path: PathBuf = path.extract().map_err(|error| call.refuse(about(op.py(), "path", error)))?;
     let op = op_named(&op).map_err(|error| call.refuse(error))?;
-    let options =
-        read_arguments(&mut call, op, operands, Some(keywords)).map_err(|error| call.refuse(error))?;
+    let options = read_arguments(&mut call, op, operands, keywords).map_err(|error| call.refuse(error))?;
     if let Some(expected) = expected {
         let usage = Usage { name: "expected", role: Role::Output, access: Access::Read };
         call.add(usage, &expected).map_err(|error| call.refuse(error))?;

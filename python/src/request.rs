@@ -12,7 +12,7 @@ use crate::argument::{Argument, ArgumentView, Usage};
 use crate::call::PyCall;
 use crate::errors::{count, exception, text};
 
-/// The layout that `coc_ops.lcal` and `coc_ops.mindspeed` pass, since their functions have no argument for one.
+/// The layout that `coc_ops.lcal` and `coc_ops.mindspeed` pass, since they have no argument for one.
 const AS_MINDSPEED: &str = "_as_mindspeed";
 
 /// As Python passes them: `weight_layout`, `activation`, `uneven` and `tp2d_config`.
@@ -24,7 +24,7 @@ pub struct Keywords<'py>(
     Bound<'py, PyAny>,
 );
 
-/// Adds the operands to `call`, and reads the keywords. `None` stands for an operand that `op` can do without.
+/// Adds the operands to `call`, and reads the keywords. An operand that `op` can do without may be `None`.
 pub fn read_arguments<'py>(
     call: &mut PyCall<'py>,
     op: Op,

@@ -14,7 +14,7 @@ use pyo3::types::PyBytes;
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct StoreRendezvous {
-    /// Its lock is held while the library's thread may enter the interpreter, so that `close` can wait for that.
+    /// It is locked while the library's thread may enter the interpreter, so that `close` can wait.
     protocol: Mutex<Py<PyAny>>,
     is_closed: AtomicBool,
     timeout: Duration,
@@ -41,7 +41,7 @@ impl StoreRendezvous {
         let mut posts = None;
         // It gives up just before the link would, since only the store can name the missing ranks.
         poll_for(self.timeout.mul_f64(0.95), |waited| {
-            // Each look takes the GIL and sends requests to a store that the whole job shares, so looks are rare.
+            // Looks must be rare, since each takes the GIL and loads a store that the whole job shares.
             sleep((waited / 8).min(Duration::from_millis(20)));
             self.check_open()?;
             posts = attached(protocol, |it| it.call_method0("collect")?.extract())?;

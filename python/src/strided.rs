@@ -35,8 +35,8 @@ impl Strided {
     ///
     /// # Safety
     ///
-    /// The producer must keep the elements for `'a`. Work that is queued with them must be waited for, or be on
-    /// the stream that orders the producer's own reuse of the memory.
+    /// The producer must keep the elements for `'a`. Work that is queued with them must be waited for, or
+    /// be on the stream that orders the producer's own reuse of the memory.
     pub unsafe fn view<'a>(&self) -> Result<TensorView<'a>> {
         // The library refuses a stride of 0, where it matters, as it would a negative one.
         let strides: Vec<_> = self.strides.iter().map(|&stride| stride.max(0).cast_unsigned()).collect();
@@ -100,8 +100,8 @@ impl Strided {
         })
     }
 
-    /// Cuts it into pieces that the library can copy: runs along the second-last axis or the last. `copy` also
-    /// gets the rows and columns that the piece has in a packed tensor.
+    /// Cuts it into pieces that the library can copy: runs along the second-last axis or the last. `copy`
+    /// also gets the rows and columns that the piece has in a packed tensor.
     fn for_each_piece(
         &self,
         mut copy: impl FnMut(&Self, Range<usize>, Range<usize>) -> Result<()>,

@@ -130,7 +130,7 @@ impl Torch {
             })?;
         let span = elements.span();
         let (start, reach) = (offset as i128 * dtype.size() as i128, span.end - span.start);
-        // A tensor with no storage has its offset as its address, since PyTorch adds that to a null pointer too.
+        // PyTorch adds the offset to a null pointer too, so an address that low means no storage.
         let stored = if elements.address as i128 > start { stored } else { 0 };
         if reach > 0 && start + reach > stored as i128 {
             return Err(PyValueError::new_err(format!(
@@ -154,8 +154,8 @@ impl Torch {
     }
 }
 
-/// Keeps Dynamo off while it lives. Between two compiled graphs, Dynamo would compile our helpers too, and run
-/// them on fake tensors.
+/// Keeps Dynamo off while it lives. Between two compiled graphs, Dynamo would compile our helpers too, and
+/// run them on fake tensors.
 pub struct DynamoPause<'py> {
     torch: &'static Torch,
     callback: Bound<'py, PyAny>,
@@ -172,7 +172,7 @@ impl Drop for DynamoPause<'_> {
     }
 }
 
-/// A tensor of a call. After the call, PyTorch's allocator reuses its memory only behind our work on its stream.
+/// A tensor of a call. PyTorch's allocator reuses its memory only behind our work on the current stream.
 pub struct TorchTensor {
     torch: &'static Torch,
     given: Py<PyAny>,

@@ -25,7 +25,7 @@ fn is_interrupted() -> bool {
     raised.map(|raised| RAISED.set(Some(raised))).is_some()
 }
 
-/// Runs `body` without the GIL. A signal handler's exception, such as `KeyboardInterrupt`, replaces its result.
+/// Runs `body` without the GIL. A signal handler's exception, as on Ctrl-C, replaces its result.
 pub fn wait<T: Send>(py: Python<'_>, body: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
     if IN_HANDLER.get() {
         // The interrupted call holds its context, so this one could wait for ever.

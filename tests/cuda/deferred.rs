@@ -29,13 +29,13 @@ fn the_domains_context_takes_over_with_the_flops_counted_so_far() {
         let (job, local) = (Job::new(Op::PureMatmul, 2), for_pure_matmul(deferred, device));
         job.on(&local).run(&local).unwrap();
         drop(local);
-        let flops = deferred.flops().total();
+        let flops = deferred.flops(false).total();
         assert_ne!(flops, 0);
 
         deferred.open(device).unwrap();
         let ctx = for_pure_matmul(deferred, device);
         job.on(&ctx).run(&ctx).unwrap();
-        assert_eq!((ctx.size(), deferred.flops().total()), (2, 2 * flops));
+        assert_eq!((ctx.size(), deferred.flops(false).total()), (2, 2 * flops));
     });
 }
 

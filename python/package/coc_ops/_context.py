@@ -305,7 +305,7 @@ class Context:
         Any M up to `most_rows` then runs, or is captured in a graph, with no allocation and no handshake.
         """
         keywords = (weight_layout, activation, uneven, tp2d_config)
-        _native.reserve(self._member, op, {"weight": weight, "bias": bias}, keywords, most_rows)
+        _native.prepare(self._member, op, {"weight": weight, "bias": bias}, keywords, most_rows, tune=False)
 
     @_refuses_on_error
     def reserve_collective(self, op: str, like: Tensor, most_rows: int) -> None:
@@ -327,7 +327,7 @@ class Context:
     ) -> str:
         """Collective: times the plans for `op` on M = `rows`, keeps and caches the fastest, and names it."""
         keywords = (weight_layout, activation, uneven, tp2d_config)
-        return _native.tune(self._member, op, {"weight": weight, "bias": bias}, keywords, rows)
+        return _native.prepare(self._member, op, {"weight": weight, "bias": bias}, keywords, rows, tune=True)
 
     @_refuses_on_error
     def save_case(

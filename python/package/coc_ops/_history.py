@@ -103,7 +103,7 @@ def _link(op: str, *tensors: torch.Tensor) -> torch.Tensor:
 
 
 def _parts(op: str, buffer: torch.Tensor) -> dict[Region | None, torch.Tensor]:
-    """The history of each region's values. The key None stands for a history that may apply to any element."""
+    """The history of each region's values. The one under the key None may apply to any element."""
     last = _last_writes[buffer]() if buffer.requires_grad and buffer in _last_writes else None
     if last is None:
         return {None: _link(op, buffer)}

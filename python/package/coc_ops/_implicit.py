@@ -26,8 +26,8 @@ _by_name: dict[tuple[str, int, int], _native.Member] = {}
 _by_group: weakref.WeakKeyDictionary[ProcessGroup, _native.Member] = weakref.WeakKeyDictionary()
 # The groups whose domain has failed, with their counts at the last call that reported the failure.
 _failed: weakref.WeakKeyDictionary[ProcessGroup, tuple[_native.Member, _Counts]] = weakref.WeakKeyDictionary()
-# Refusals that are yet to be sent, as (op, cause), because the failed call did not tell its domain. The key is
-# a member that it may have been meant for, or else the name or kind of the next domain that is made.
+# Refusals that are yet to be sent, as (op, cause), because the failed call did not tell its domain. The
+# key is a member that it may have been meant for, or else the name or kind of the next domain that is made.
 _owed: dict[object, tuple[str, str]] = {}
 
 

@@ -10,13 +10,12 @@ __all__ = [
     "execute",
     "flush_logs",
     "note_fork",
+    "prepare",
     "refuse",
-    "reserve",
     "reserve_collective",
     "row_block",
     "save_case",
     "sequence_parallel",
-    "tune",
 ]
 
 COUNTED: str
@@ -75,8 +74,9 @@ class Mock:
     def calls(self, rank: int) -> list[tuple[str, str | None, _Shape, _Shape, _Shape, str | None, bool]]: ...
 
 def execute(member: Member, op: str, operands: _Operands, keywords: _Keywords | None) -> None: ...
-def reserve(member: Member, op: str, operands: _Operands, keywords: _Keywords, most_rows: int) -> None: ...
-def tune(member: Member, op: str, operands: _Operands, keywords: _Keywords, rows: int) -> str: ...
+def prepare(
+    member: Member, op: str, operands: _Operands, keywords: _Keywords, rows: int, tune: bool
+) -> str: ...
 def reserve_collective(member: Member, op: str, like: object, most_rows: int) -> None: ...
 def save_case(
     member: Member, path: object, op: str, operands: _Operands, keywords: _Keywords, expected: object
