@@ -62,7 +62,6 @@ struct Manual;
 pub mod __private {
     pub use crate::context::check_support;
     pub use crate::deferred::Deferred;
-    pub use coc_core::{Stopwatch, interrupt, limits};
     pub use coc_cpu_backend::available_memory;
     #[cfg(feature = "cuda")]
     pub use coc_cuda_backend::{EngineStream, FallbackMatmul, Graph};

@@ -67,9 +67,8 @@ impl Tensor {
 
     /// Borrows it for writing.
     pub fn view_mut(&mut self) -> TensorViewMut<'_> {
-        // SAFETY: as in `view`, and no other view exists while `self` is borrowed exclusively.
-        unsafe { TensorViewMut::from_matrix(self.matrix, self.device, Some(&self.memory)) }
-            .with_shape(&self.shape)
+        // SAFETY: the memory is this tensor's own, and no other view exists while `self` is borrowed exclusively.
+        unsafe { self.view().assume_mut() }
     }
 }
 

@@ -42,6 +42,7 @@ pub struct BackendInfo {
 
 /// How a call's matmul and communication are arranged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(tag = "strategy", rename_all = "lowercase")]
 pub enum Strategy {
     /// One matmul and one collective, in turn: the baseline.
     Unfused,
@@ -54,10 +55,12 @@ pub enum Strategy {
     },
 }
 
-/// One of the plans that a backend can make for a problem. All ranks make the same choice.
+/// One of the plans that a backend can make for a problem. All ranks take the same. The tuning cache stores
+/// it as it is serialised here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct PlanConfig {
     /// The arrangement.
+    #[serde(flatten)]
     pub strategy: Strategy,
     /// The backend's matmul algorithm or blocking. 0 is its default, and so is an unknown number.
     pub algorithm: u32,
@@ -113,19 +116,19 @@ pub trait Backend: Send + Sync {
     unsafe fn launch(&self, kernel: &Kernel, owners: &[Option<&Owner>], stream: Option<Stream>)
     -> Result<()>;
 
-    /// Makes a plan, by the cost model unless there is a `choice`. A choice that does not suit the
+    /// Makes a plan, by the cost model unless there is a `config`. One that does not suit the
     /// problem is replaced by the cost model's.
     ///
     /// This never communicates, since other ranks may have theirs cached. The collectives of the
     /// plan, and whether it is `Unsupported`, depend only on what all ranks share.
-    fn plan(&self, problem: &Problem, choice: Option<PlanConfig>) -> Result<Box<dyn Plan>>;
+    fn plan(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<Box<dyn Plan>>;
 
-    /// The choices worth timing for `problem`: the same list on every rank.
+    /// The plans worth timing for `problem`: the same list on every rank.
     fn choices(&self, problem: &Problem) -> Vec<PlanConfig>;
 
     /// Collective: prepares workspace, events, communicators and connections for `problem` at any
-    /// M up to its own, with any pitch, under the cost model, any of `choices`, or `choice`.
-    fn reserve(&self, problem: &Problem, choice: Option<PlanConfig>) -> Result<()>;
+    /// M up to its own, with any pitch, under the cost model, any of `choices`, or `config`.
+    fn reserve(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()>;
 
     /// Notes that the peers wait for the work queued so far, so that its progress extends their deadlines.
     fn mark_awaited(&self) {}

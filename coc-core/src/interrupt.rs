@@ -19,17 +19,10 @@ enum Watch {
 
 thread_local!(static WATCH: Cell<Watch> = const { Cell::new(Watch::Off) });
 
-struct Restore(Watch);
-
-impl Drop for Restore {
-    fn drop(&mut self) {
-        WATCH.set(self.0);
-    }
-}
-
 /// Runs `body`. Its waits on this thread fail, and close their domain, once `is_interrupted` says so.
 pub fn watch<T>(is_interrupted: fn() -> bool, body: impl FnOnce() -> T) -> T {
-    let _restore = Restore(WATCH.replace(Watch::On { is_interrupted, due: None }));
+    let _restore =
+        scopeguard::guard(WATCH.replace(Watch::On { is_interrupted, due: None }), |was| WATCH.set(was));
     body()
 }
 

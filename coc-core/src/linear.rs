@@ -6,16 +6,14 @@ use crate::{Activation, Grid2d, Op, Options, Request, Role, TensorView, WeightLa
 #[derive(Clone, Copy, Debug)]
 pub struct Linear<'a> {
     weight: TensorView<'a>,
-    layout: WeightLayout,
     bias: Option<TensorView<'a>>,
-    activation: Activation,
-    uneven: bool,
+    options: Options,
 }
 
 impl<'a> Linear<'a> {
     /// A weight with the given layout, no bias and no activation.
     pub fn new(weight: impl Into<TensorView<'a>>, layout: WeightLayout) -> Self {
-        Self { weight: weight.into(), layout, bias: None, activation: Activation::None, uneven: false }
+        Self { weight: weight.into(), bias: None, options: Options { layout, ..Options::NONE } }
     }
 
     /// A weight stored as `[K, N]`.
@@ -39,7 +37,7 @@ impl<'a> Linear<'a> {
     /// Applies `activation` after the bias.
     #[must_use]
     pub fn activation(self, activation: Activation) -> Self {
-        Self { activation, ..self }
+        Self { options: Options { activation, ..self.options }, ..self }
     }
 
     /// Lets K differ between the ranks of a sum, and N between the ranks of a gather.
@@ -47,17 +45,17 @@ impl<'a> Linear<'a> {
     /// All ranks must agree on the mark.
     #[must_use]
     pub fn uneven(self, uneven: bool) -> Self {
-        Self { uneven, ..self }
+        Self { options: Options { uneven, ..self.options }, ..self }
     }
 
     /// The input features, K.
     pub fn k(&self) -> usize {
-        self.layout.k_and_n(&self.weight).0
+        self.options.layout.k_and_n(&self.weight).0
     }
 
     /// The output features, N.
     pub fn n(&self) -> usize {
-        self.layout.k_and_n(&self.weight).1
+        self.options.layout.k_and_n(&self.weight).1
     }
 }
 
@@ -67,7 +65,7 @@ impl<'a> Linear<'a> {
     /// A call of `op` with all of this linear's operands and options.
     pub fn request(&self, op: Op) -> Request<'a> {
         let mut request = Request::new(op);
-        request.options = self.options();
+        request.options = self.options;
         self.operands().for_each(|(role, view)| _ = request.read(role, view));
         request
     }
@@ -81,12 +79,12 @@ impl<'a> Linear<'a> {
 
     pub fn operands(&self) -> impl Iterator<Item = (Role, TensorView<'a>)> + Clone + use<'a> {
         // Every field is named, so that a new one cannot be left out of calls.
-        let Self { weight, bias, layout: _, activation: _, uneven: _ } = *self;
+        let Self { weight, bias, options: _ } = *self;
         [(Role::Weight, weight)].into_iter().chain(bias.map(|bias| (Role::Bias, bias)))
     }
 
     pub fn options(&self) -> Options {
-        Options { layout: self.layout, activation: self.activation, uneven: self.uneven, ..Options::NONE }
+        self.options
     }
 
     pub fn weight(&self) -> TensorView<'a> {

@@ -31,7 +31,7 @@ pub struct Stream(*mut c_void);
 
 // SAFETY: the handle is never dereferenced here, and both vendors allow its use from any thread.
 unsafe impl Send for Stream {}
-// SAFETY: as for `Send`.
+// SAFETY: sharing it only lets other threads copy the handle.
 unsafe impl Sync for Stream {}
 
 impl Stream {

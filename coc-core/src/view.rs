@@ -190,7 +190,7 @@ impl<'a> TensorViewMut<'a> {
         shape: &[usize],
         strides: Option<&[usize]>,
     ) -> Result<Self> {
-        // SAFETY: the caller promises more than a read-only view needs.
+        // SAFETY: the elements are allocated and left alone for `'a`, and the view reads none until it is written.
         unsafe { TensorView::from_raw_parts(device, ptr, dtype, shape, strides) }.map(Self::wrap)
     }
 
@@ -288,17 +288,6 @@ impl<'a> TensorView<'a> {
 /// For the crates of this workspace; not part of the stable interface.
 #[doc(hidden)]
 impl<'a> TensorViewMut<'a> {
-    /// # Safety
-    ///
-    /// As for `from_raw_parts`, but `owner`, if given, keeps the memory alive for queued work.
-    pub unsafe fn from_matrix(matrix: Matrix, device: Device, owner: Option<&'a Owner>) -> Self {
-        Self::wrap(TensorView { matrix, device, owner, leading: Leading::default() })
-    }
-
-    pub fn with_shape(self, shape: &[usize]) -> Self {
-        Self::wrap(self.view.with_shape(shape))
-    }
-
     pub fn into_view(self) -> TensorView<'a> {
         self.view
     }

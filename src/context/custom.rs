@@ -46,11 +46,10 @@ impl Context {
     ) -> Result<()> {
         let mut request = Request::new(Op::AllGatherWith);
         request.read(Role::Input, input).rows = Some(rows);
+        let owner = Some(&self.shared.borrowed_workspace);
         let mut user_kernel = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
             // SAFETY: the schedule keeps these rows unchanged until the work queued here has ended.
-            let view = unsafe {
-                TensorView::from_matrix(matrix, self.device(), Some(&self.shared.borrowed_workspace))
-            };
+            let view = unsafe { TensorView::from_matrix(matrix, self.device(), owner) };
             self.in_kernel(|| kernel(rows, view, &mut Queue { device }))
         };
         self.execute_with(&mut request, Some(&mut user_kernel))
@@ -72,12 +71,11 @@ impl Context {
         let mut request = Request::new(Op::ReduceScatterWith);
         request.write(Role::Output, output).rows = Some(rows);
         request.options.partial = Some(partial);
+        let owner = Some(&self.shared.borrowed_workspace);
         let mut user_kernel = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
             // SAFETY: the schedule gives these rows to the work queued here alone. Host workspace is zeroed
             // when it is made, and safe code cannot read a device's.
-            let view = unsafe {
-                TensorViewMut::from_matrix(matrix, self.device(), Some(&self.shared.borrowed_workspace))
-            };
+            let view = unsafe { TensorView::from_matrix(matrix, self.device(), owner).assume_mut() };
             self.in_kernel(|| kernel(rows, view, &mut Queue { device }))
         };
         self.execute_with(&mut request, Some(&mut user_kernel))

@@ -148,6 +148,8 @@ impl<'a> Pieces<'a> {
         self.used += bytes;
         // SAFETY: these bytes lie in the block, which was zeroed when it was made and is borrowed
         // exclusively; no other piece has them.
-        Ok(unsafe { TensorViewMut::from_matrix(matrix, self.device, self.block.map(|(owner, _)| owner)) })
+        Ok(unsafe {
+            TensorView::from_matrix(matrix, self.device, self.block.map(|(owner, _)| owner)).assume_mut()
+        })
     }
 }

@@ -64,16 +64,16 @@ impl Context {
         Ok(Tuning { saved_to: saved.ok().flatten(), save_error, ..tuning })
     }
 
-    /// The backend's choices but the cost model's own, which could only win by noise.
+    /// The backend's plans but the cost model's own, which could only win by noise.
     fn rivals(&self, problem: &Problem) -> Result<Vec<PlanConfig>> {
         let (_guard, backend) = (self.shared.lock()?, &self.shared.backend);
-        let steps = |choice| backend.plan(problem, choice).map(|plan| plan.to_string()).ok();
-        let (default, mut choices) = (steps(None), backend.choices(problem));
-        let same = choices.iter().position(|&choice| choice.algorithm == 0 && steps(Some(choice)) == default);
+        let steps = |config| backend.plan(problem, config).map(|plan| plan.to_string()).ok();
+        let (default, mut configs) = (steps(None), backend.choices(problem));
+        let same = configs.iter().position(|&config| config.algorithm == 0 && steps(Some(config)) == default);
         if let Some(index) = same {
-            choices.remove(index);
+            configs.remove(index);
         }
-        Ok(choices)
+        Ok(configs)
     }
 }
 
@@ -102,10 +102,10 @@ impl<'a> Trial<'a> {
         Ok(Self { ctx, problem, outline, own, bare: false })
     }
 
-    /// The seconds of one of `calls` calls on the plan `choice`.
-    fn time(&mut self, choice: Option<PlanConfig>, calls: usize) -> Result<f64> {
+    /// The seconds of one of `calls` calls on the plan `config`.
+    fn time(&mut self, config: Option<PlanConfig>, calls: usize) -> Result<f64> {
         let (ctx, op) =
-            (Context { planning: Planning::Trial(choice), ..self.ctx.clone() }, self.problem.op());
+            (Context { planning: Planning::Trial(config), ..self.ctx.clone() }, self.problem.op());
         let mut request = Request::new(op);
         request.options = self.outline.options;
         if self.bare {
@@ -127,11 +127,11 @@ impl<'a> Trial<'a> {
     }
 
     /// What the plan leaves in each written operand.
-    fn result(&mut self, choice: Option<PlanConfig>) -> Result<Vec<Vec<f32>>> {
+    fn result(&mut self, config: Option<PlanConfig>) -> Result<Vec<Vec<f32>>> {
         let mut written = self.own.present_mut().filter(|(role, _)| role.is_written());
         written.try_for_each(|(role, tensor)| reset(&self.ctx, role, tensor))?;
         drop(written);
-        self.time(choice, 1)?;
+        self.time(config, 1)?;
         self.own
             .present()
             .filter(|(role, _)| role.is_written())
@@ -173,22 +173,22 @@ impl<'a> Trial<'a> {
     }
 
     /// Every rank ends with the same figures, and so with the same winner.
-    fn contest(&mut self, choices: &[PlanConfig]) -> Result<(Option<PlanConfig>, Tuning)> {
+    fn contest(&mut self, configs: &[PlanConfig]) -> Result<(Option<PlanConfig>, Tuning)> {
         let baseline = self.result(Some(Strategy::Unfused.into()))?;
         let scale = self.scale_of_sums()?;
-        let entrants: Vec<_> = [None].into_iter().chain(choices.iter().copied().map(Some)).collect();
+        let entrants: Vec<_> = [None].into_iter().chain(configs.iter().copied().map(Some)).collect();
         let mut wrong = Vec::new();
-        for &choice in &entrants {
+        for &config in &entrants {
             let right = self
-                .result(choice)?
+                .result(config)?
                 .iter()
                 .zip(&baseline)
                 .all(|(got, due)| agrees(self.problem.dtype(), got, due, scale));
             wrong.push(f64::from(!right));
         }
         let (mut candidates, mut rejected) = (Vec::new(), Vec::new());
-        for (choice, wrong) in entrants.into_iter().zip(self.worst(wrong)?) {
-            if wrong == 0.0 { candidates.push(choice) } else { rejected.push(describe(choice)) }
+        for (config, wrong) in entrants.into_iter().zip(self.worst(wrong)?) {
+            if wrong == 0.0 { candidates.push(config) } else { rejected.push(describe(config)) }
         }
         if candidates.first() != Some(&None) {
             let message = format!("these plans disagree with the unfused one: {}", rejected.join("; "));
@@ -202,7 +202,7 @@ impl<'a> Trial<'a> {
         let calls = (SAMPLE_SECONDS / self.worst(vec![once])?[0]).clamp(1.0, 1000.0) as usize;
         let mut best = vec![f64::INFINITY; candidates.len()];
         for _ in 0..ROUNDS {
-            let round = candidates.iter().map(|&choice| self.time(choice, calls)).collect::<Result<_>>()?;
+            let round = candidates.iter().map(|&config| self.time(config, calls)).collect::<Result<_>>()?;
             best.iter_mut().zip(self.worst(round)?).for_each(|(best, seconds)| *best = best.min(seconds));
         }
         let fastest = (1..best.len()).min_by(|&a, &b| best[a].total_cmp(&best[b]));

@@ -214,5 +214,5 @@ pub(super) fn reshaped(view: TensorView<'_>, rows: usize, cols: usize) -> Result
 pub(super) fn reshaped_mut(view: TensorViewMut<'_>, rows: usize, cols: usize) -> Result<TensorViewMut<'_>> {
     let view = reshaped(view.into_view(), rows, cols)?;
     // SAFETY: these are the elements that were borrowed exclusively.
-    Ok(unsafe { TensorViewMut::from_matrix(view.matrix(), view.device(), view.owner()) })
+    Ok(unsafe { view.assume_mut() })
 }

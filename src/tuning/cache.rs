@@ -3,13 +3,14 @@
 //! Writers merge under a lock and replace the file whole, so readers need no lock.
 
 use std::collections::BTreeMap;
+use std::env;
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
-use std::{env, thread};
 
-use coc_core::Stopwatch;
+use coc_core::wait::poll_for;
+use coc_core::{Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -18,7 +19,6 @@ const VERSION: u64 = 1;
 /// Room for about 100,000 entries.
 const MAX_BYTES: u64 = 16 << 20;
 const MAX_LOCK_WAIT: Duration = Duration::from_secs(5);
-const LOCK_RETRY: Duration = Duration::from_millis(5);
 
 /// For each machine, the plan for each call. Plans stay JSON here, so that a rewrite keeps those it cannot read.
 type Machines = BTreeMap<String, BTreeMap<String, Value>>;
@@ -107,16 +107,14 @@ impl Cache {
 
     fn lock(&self, timeout: Duration) -> io::Result<File> {
         let lock = File::options().create(true).append(true).open(self.file().with_extension("lock"))?;
-        let mut stopwatch = Stopwatch::start();
-        loop {
-            match lock.try_lock() {
-                Ok(()) => return Ok(lock),
-                Err(TryLockError::WouldBlock) if stopwatch.elapsed() < timeout => thread::sleep(LOCK_RETRY),
-                Err(TryLockError::WouldBlock) => {
-                    return Err(io::Error::other(format!("another process held its lock for {timeout:?}")));
-                }
-                Err(TryLockError::Error(error)) => return Err(error),
-            }
+        let is_locked = |_| match lock.try_lock() {
+            Ok(()) => Ok(true),
+            Err(TryLockError::WouldBlock) => Ok(false),
+            Err(TryLockError::Error(error)) => Err(Error::new(ErrorKind::Io, error.to_string())),
+        };
+        match poll_for(timeout, is_locked).map_err(io::Error::other)? {
+            true => Ok(lock),
+            false => Err(io::Error::other(format!("another process held its lock for {timeout:?}"))),
         }
     }
 }

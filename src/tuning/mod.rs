@@ -2,12 +2,12 @@
 
 mod cache;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
 use coc_core::{Link, Options, PlanConfig, Problem, Strategy, all_gather};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{Backend, Device, Result};
@@ -17,6 +17,8 @@ use cache::Cache;
 const EXACT_ROWS: usize = 64;
 /// No backend offers nearly as many, so a larger count in a file is damage.
 const MAX_CHUNKS: usize = 1 << 16;
+/// The strategy of an entry that leaves the plan to the cost model.
+const COST_MODEL: &str = "default";
 const ANY_LAYOUT: &str = "any layout";
 
 /// What [`Context::tune`](crate::Context::tune) found. Times are the slowest rank's.
@@ -33,18 +35,18 @@ pub struct Tuning {
     pub candidates: usize,
     /// Those, in words, that were left out because their result was wrong.
     pub rejected: Vec<String>,
-    /// The cache file, on the rank that saved the choice there. Failing to is a warning, not an error.
+    /// The cache file, on the rank that saved the plan there. Failing to is a warning, not an error.
     pub saved_to: Option<PathBuf>,
-    /// Why the choice could not be saved, on all ranks that tuned. It is used all the same.
+    /// Why the plan could not be saved, on all ranks that tuned. It is used all the same.
     pub save_error: Option<String>,
 }
 
 /// The tuned plans. Those of the communicating ops are the same on all ranks.
 pub(crate) struct Tuned {
-    choices: Mutex<HashMap<String, PlanConfig>>,
+    configs: Mutex<HashMap<String, PlanConfig>>,
     cache: Option<Cache>,
     machine: Machine,
-    /// The ranks may store their weights differently, so no choice may depend on this rank's layout.
+    /// The ranks may store their weights differently, so no plan may depend on this rank's layout.
     pub any_layout: bool,
 }
 
@@ -81,34 +83,29 @@ impl Tuned {
         let cache = folder.or_else(cache::default_folder).map(Cache::new);
         let stored = cache.as_ref().filter(|_| link.rank() == 0).map(Cache::read).unwrap_or_default();
         let own = (!stored.is_empty()).then(|| stored.get(&machine.key())).flatten();
-        let mut own_choices = HashMap::new();
-        for (key, value) in own.into_iter().flatten() {
-            match Entry::read(value) {
-                Some(entry) => own_choices.extend(entry.choice().map(|choice| (key.clone(), choice))),
-                None => tracing::warn!("ignoring the damaged tuning entry {key:?}: {value}"),
-            }
-        }
-        let choices = all_gather(link, &own_choices)?.swap_remove(0);
-        Ok(Self { choices: Mutex::new(choices), cache, machine, any_layout })
+        // The entries travel as JSON, since a `PlanConfig` has the file's layout and no other.
+        let shared = all_gather(link, &json!(own.map(read_entries)).to_string())?;
+        let configs = serde_json::from_str(&shared[0]).unwrap_or_default();
+        Ok(Self { configs: Mutex::new(configs), cache, machine, any_layout })
     }
 
     /// `None` leaves it to the cost model.
     pub fn get(&self, problem: &Problem, link: &dyn Link) -> Option<PlanConfig> {
-        let choices = self.choices.lock();
+        let configs = self.configs.lock();
         let layouts: &[&str] =
             if self.any_layout { &[ANY_LAYOUT, "nk", "kn"] } else { &[problem.layout().name()] };
-        let tuned_for = |layout: &&str| choices.get(&key(problem, layout, link)).copied();
-        (!choices.is_empty()).then(|| layouts.iter().find_map(tuned_for)).flatten()
+        let tuned_for = |layout: &&str| configs.get(&key(problem, layout, link)).copied();
+        (!configs.is_empty()).then(|| layouts.iter().find_map(tuned_for)).flatten()
     }
 
     fn key(&self, problem: &Problem, link: &dyn Link) -> String {
         key(problem, if self.any_layout { ANY_LAYOUT } else { problem.layout().name() }, link)
     }
 
-    pub fn set(&self, problem: &Problem, link: &dyn Link, choice: Option<PlanConfig>) {
-        match choice {
-            Some(choice) => self.choices.lock().insert(self.key(problem, link), choice),
-            None => self.choices.lock().remove(&self.key(problem, link)),
+    pub fn set(&self, problem: &Problem, link: &dyn Link, config: Option<PlanConfig>) {
+        match config {
+            Some(config) => self.configs.lock().insert(self.key(problem, link), config),
+            None => self.configs.lock().remove(&self.key(problem, link)),
         };
     }
 
@@ -117,32 +114,26 @@ impl Tuned {
         &self,
         problem: &Problem,
         link: &dyn Link,
-        choice: Option<PlanConfig>,
+        config: Option<PlanConfig>,
     ) -> Result<PathBuf, String> {
-        let save = |cache: &Cache| {
-            let (file, timeout) = (cache.file(), link.timeout() / 2);
-            match cache.insert(
-                &self.machine.key(),
-                &self.key(problem, link),
-                json!(Entry::new(choice)),
-                timeout,
-            ) {
-                Ok(()) => Ok(file),
-                Err(error) => {
-                    Err(format!("the tuned plan is not saved to the cache {}: {error}", file.display()))
-                }
-            }
+        let entry = config.map_or_else(|| json!({ "strategy": COST_MODEL }), |config| json!(config));
+        let saved = match &self.cache {
+            Some(cache) => cache
+                .insert(&self.machine.key(), &self.key(problem, link), entry, link.timeout() / 2)
+                .map(|()| cache.file())
+                .map_err(|error| {
+                    format!("the tuned plan is not saved to the cache {}: {error}", cache.file().display())
+                }),
+            None => Err("the tuned plan is not saved: there is no cache folder; set COC_CACHE_DIR".into()),
         };
-        let no_folder =
-            || Err("the tuned plan is not saved: there is no cache folder; set COC_CACHE_DIR".into());
-        self.cache.as_ref().map_or_else(no_folder, save).inspect_err(|reason| tracing::warn!("{reason}"))
+        saved.inspect_err(|reason| tracing::warn!("{reason}"))
     }
 }
 
 impl Clone for Tuned {
     /// A split's ranks may tune apart from the others, so it gets a table of its own.
     fn clone(&self) -> Self {
-        Self { choices: Mutex::new(self.choices.lock().clone()), cache: self.cache.clone(), ..*self }
+        Self { configs: Mutex::new(self.configs.lock().clone()), cache: self.cache.clone(), ..*self }
     }
 }
 
@@ -161,48 +152,25 @@ fn key(problem: &Problem, layout: &str, link: &dyn Link) -> String {
     format!("{op} {dtype} {layout} {rows} k={k} n={n} {} w={}{grid}{hosts}", place.reduction, place.size)
 }
 
-/// A choice as the file holds it.
-#[derive(Serialize, Deserialize)]
-#[serde(tag = "strategy", rename_all = "lowercase")]
-enum Entry {
-    Default,
-    Unfused { algorithm: u32 },
-    Fused { algorithm: u32 },
-    Overlapped { chunks: usize, algorithm: u32 },
-}
-
-impl Entry {
-    fn new(choice: Option<PlanConfig>) -> Self {
-        let Some(PlanConfig { strategy, algorithm }) = choice else { return Self::Default };
-        match strategy {
-            Strategy::Unfused => Self::Unfused { algorithm },
-            Strategy::Fused => Self::Fused { algorithm },
-            Strategy::Overlapped { chunks } => Self::Overlapped { chunks, algorithm },
+/// Reads a machine's entries one by one, so that a damaged one spoils no other.
+fn read_entries(entries: &BTreeMap<String, Value>) -> HashMap<String, PlanConfig> {
+    let is_sound = |config: &PlanConfig| match config.strategy {
+        Strategy::Overlapped { chunks } => (1..=MAX_CHUNKS).contains(&chunks),
+        Strategy::Unfused | Strategy::Fused => true,
+    };
+    let mut configs = HashMap::new();
+    for (key, entry) in entries.iter().filter(|(_, entry)| entry["strategy"] != COST_MODEL) {
+        match PlanConfig::deserialize(entry).ok().filter(is_sound) {
+            Some(config) => _ = configs.insert(key.clone(), config),
+            None => tracing::warn!("ignoring the damaged tuning entry {key:?}: {entry}"),
         }
     }
-
-    /// `None` for a damaged entry. Each is read on its own, so that it does not spoil the others.
-    fn read(value: &Value) -> Option<Self> {
-        let entry = Self::deserialize(value).ok().filter(|_| value.is_object());
-        entry.filter(
-            |entry| !matches!(entry, Self::Overlapped { chunks, .. } if !(1..=MAX_CHUNKS).contains(chunks)),
-        )
-    }
-
-    fn choice(self) -> Option<PlanConfig> {
-        let (strategy, algorithm) = match self {
-            Self::Default => return None,
-            Self::Unfused { algorithm } => (Strategy::Unfused, algorithm),
-            Self::Fused { algorithm } => (Strategy::Fused, algorithm),
-            Self::Overlapped { chunks, algorithm } => (Strategy::Overlapped { chunks }, algorithm),
-        };
-        Some(PlanConfig { strategy, algorithm })
-    }
+    configs
 }
 
-/// A choice in words.
-pub(crate) fn describe(choice: Option<PlanConfig>) -> String {
-    let Some(PlanConfig { strategy, algorithm }) = choice else { return "the cost model's".to_owned() };
+/// A plan in words.
+pub(crate) fn describe(config: Option<PlanConfig>) -> String {
+    let Some(PlanConfig { strategy, algorithm }) = config else { return "the cost model's".to_owned() };
     match strategy {
         Strategy::Unfused => format!("unfused, algorithm {algorithm}"),
         Strategy::Fused => format!("fused, algorithm {algorithm}"),

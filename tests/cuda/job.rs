@@ -126,7 +126,7 @@ impl Operands {
     fn written<'a>(&self, tensor: &'a Tensor) -> TensorViewMut<'a> {
         let view = self.inner(tensor);
         // SAFETY: each output is a tensor of its own, which no test reads while a call is being made.
-        unsafe { TensorViewMut::from_matrix(view.matrix(), view.device(), view.owner()) }
+        unsafe { view.assume_mut() }
     }
 
     fn linear(&self) -> Linear<'_> {

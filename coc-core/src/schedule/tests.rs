@@ -6,7 +6,7 @@ use super::*;
 use crate::{
     Activation, ByRole, Collective, DType, Device, Epilogue, Gemm, Grid2d, Group, Kernel, Linear, Matrix, Op,
     Operands, Owner, Primitives, Problem, RankInfo, Reduction, Request, Result, Role, Roles, Strategy,
-    Stream, StreamRole, Sum, TensorView, TensorViewMut, WeightLayout,
+    Stream, StreamRole, Sum, TensorView, WeightLayout,
 };
 
 const RATES: Rates =
@@ -67,8 +67,7 @@ fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
             Problem::of_linear(place, op, &linear, m, grid)
         } else if op == Op::AllReduce && rng.bool() {
             // SAFETY: no test here touches the elements.
-            let output =
-                unsafe { TensorViewMut::from_matrix(matrix(4, dtype, (m, n), true), Device::Cpu, None) };
+            let output = unsafe { view(matrix(4, dtype, (m, n), true)).assume_mut() };
             Problem::new(place, Request::new(op).write(Role::Output, output))
         } else {
             Problem::of_collective(place, op, dtype, m, n)
