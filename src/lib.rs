@@ -62,6 +62,7 @@ struct Manual;
 pub mod __private {
     pub use crate::context::check_support;
     pub use crate::deferred::Deferred;
+    pub use crate::layers::checkpoint::{dtype_stored_as, stored_dtype};
     pub use coc_cpu_backend::available_memory;
     #[cfg(feature = "cuda")]
     pub use coc_cuda_backend::{EngineStream, FallbackMatmul, Graph};

@@ -8,9 +8,12 @@ use std::{env, fmt};
 
 use clap::{Args, Parser, Subcommand};
 use coc_core::limits::{MAX_EXTENT, MAX_RANKS, MAX_THREADS, MAX_TIMEOUT};
-use coc_ops::{Backend, DType, Op, Reduction, WeightLayout};
+use coc_core::name_all;
+use coc_ops::{Activation, Backend, DType, Op, Reduction, WeightLayout};
+use serde::Serialize;
+use serde_json::json;
 
-use crate::status::bad_input;
+use crate::report::bad_input;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -44,8 +47,7 @@ pub enum Command {
 #[derive(Args)]
 #[command(next_help_heading = "Common options")]
 pub struct Common {
-    /// auto, cpu, cuda or ascend
-    #[arg(long, global = true, default_value_t)]
+    #[arg(long, global = true, default_value_t, help = name_all(Backend::ALL, "or"))]
     pub backend: Backend,
     /// The number of ranks [default: the launcher's, the case file's, else 2]
     #[arg(long, global = true, value_parser = count::<MAX_RANKS>)]
@@ -73,11 +75,9 @@ pub struct SweepArgs {
     /// A rank's product, with M counting gathered rows; repeatable [default: 8x2048x4096, 512x1024x2048]
     #[arg(long, value_name = "MxKxN", value_delimiter = ',')]
     pub shape: Vec<Mkn>,
-    /// f16, bf16 or f32; repeatable
-    #[arg(long, default_value = "bf16", value_delimiter = ',')]
+    #[arg(long, default_value = "bf16", value_delimiter = ',', help = name_all(DType::ALL, "or") + "; repeatable")]
     pub dtype: Vec<DType>,
-    /// kn or nk
-    #[arg(long, default_value = "nk")]
+    #[arg(long, default_value = "nk", help = name_all(WeightLayout::ALL, "or"))]
     pub weight_layout: WeightLayout,
     /// The ranks that gather in the 2D op [default: the squarest grid]
     #[arg(long, value_parser = count::<MAX_RANKS>)]
@@ -111,18 +111,16 @@ pub struct RunArgs {
     pub metadata: MetadataArgs,
 }
 
-/// The case reader parses these, as it does the file's own.
-#[derive(Args)]
+/// The case reader parses these, as it does the file's own. A field's name is its key there.
+#[derive(Args, Serialize)]
 #[command(next_help_heading = "Metadata that the file may lack")]
 pub struct MetadataArgs {
     /// One of the six fused ops
     #[arg(long)]
     op: Option<String>,
-    /// kn or nk
-    #[arg(long)]
+    #[arg(long, help = name_all(WeightLayout::ALL, "or"))]
     weight_layout: Option<String>,
-    /// none, relu, leaky_relu, gelu, gelu_tanh, quick_gelu, sigmoid or silu
-    #[arg(long)]
+    #[arg(long, help = name_all(Activation::ALL, "or"))]
     activation: Option<String>,
     /// Allow no tolerance
     #[arg(long, default_missing_value = "true", num_args = 0..=1, require_equals = true, value_name = "BOOL")]
@@ -164,18 +162,10 @@ impl Common {
 }
 
 impl MetadataArgs {
-    pub fn pairs(&self) -> Vec<(&'static str, String)> {
-        let all = [
-            ("op", &self.op),
-            ("weight_layout", &self.weight_layout),
-            ("activation", &self.activation),
-            ("exact", &self.exact),
-            ("expected_flops", &self.expected_flops),
-            ("ag_dim", &self.ag_dim),
-            ("rs_dim", &self.rs_dim),
-            ("inner_dim_is_ag", &self.inner_dim_is_ag),
-        ];
-        all.into_iter().filter_map(|(key, value)| Some((key, value.clone()?))).collect()
+    /// The keys and values of the flags that were given.
+    pub fn pairs(&self) -> Vec<(String, String)> {
+        let flags = json!(self).as_object().cloned().unwrap_or_default();
+        flags.into_iter().filter_map(|(key, value)| Some((key, value.as_str()?.to_owned()))).collect()
     }
 }
 

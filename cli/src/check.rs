@@ -8,15 +8,12 @@ use coc_ops::{Backend, Context, Reduction};
 use serde_json::json;
 
 use crate::args::{CheckArgs, Common};
-use crate::ranks::{Ranks, describe_backend};
-use crate::report;
-use crate::status::{Status, bad_input};
+use crate::ranks::Ranks;
+use crate::report::{self, Status, bad_input};
 
 pub fn main(common: &Common, args: &CheckArgs) -> Result<Status> {
     let ranks = Ranks::new(common, None)?;
-    ranks.run(|| {
-        let mut ctx = ranks.join("check", common.reduction, true)?;
-        describe_backend(&ctx);
+    ranks.run("check", true, |mut ctx| {
         let mut outcomes = run_suite(&ctx, &ranks, common, args)?;
         // The CPU backend has one way of adding, whatever the mode.
         if common.reduction.is_none() && ctx.backend() != Backend::Cpu {

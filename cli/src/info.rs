@@ -6,8 +6,7 @@ use coc_ops::Backend;
 use serde_json::json;
 
 use crate::args::Common;
-use crate::report;
-use crate::status::Status;
+use crate::report::{self, Status};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 

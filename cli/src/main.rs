@@ -10,7 +10,6 @@ mod info;
 mod ranks;
 mod report;
 mod run;
-mod status;
 mod sweep;
 mod tune;
 mod workload;
@@ -20,7 +19,7 @@ use std::process::ExitCode;
 use clap::Parser;
 
 use args::{Cli, Command};
-use status::Status;
+use report::Status;
 
 fn main() -> ExitCode {
     #[cfg(unix)]

@@ -5,16 +5,17 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use coc_core::wait::poll_for;
+use coc_core::wait::Backoff;
 use coc_ops::__private::{available_memory, random_token};
 use coc_ops::{Backend, Context, ContextBuilder, Domain, Error, ErrorKind, Reduction};
 
 use crate::args::Common;
-use crate::report;
-use crate::status::{Status, bad_input};
+use crate::report::{self, Status, bad_input};
 
 const STARTED_BY_COC: &str = "COC_STARTED_BY_COC";
 const DEFAULT_SIZE: usize = 2;
+/// The parent looks at its children seldom, so that it takes no time from ranks that are being timed.
+const POLL: Backoff = Backoff::every(Duration::from_millis(5));
 /// After one rank has failed, the others have this long to report it themselves.
 const GRACE: Duration = Duration::from_secs(3);
 
@@ -62,10 +63,18 @@ impl<'a> Ranks<'a> {
         }
     }
 
-    /// Runs `rank_main` if this process is a rank. Otherwise it starts this same command once for each.
-    pub fn run(&self, rank_main: impl FnOnce() -> Result<Status>) -> Result<Status> {
+    /// If this process is a rank, it joins the domain `name` and runs `rank_main`. Otherwise it starts this same
+    /// command once for each rank.
+    pub fn run(
+        &self,
+        name: &str,
+        checked: bool,
+        rank_main: impl FnOnce(Context) -> Result<Status>,
+    ) -> Result<Status> {
         if self.launched || self.size == 1 {
-            return rank_main();
+            let ctx = self.join(name, self.common.reduction, checked)?;
+            describe_backend(&ctx);
+            return rank_main(ctx);
         }
         // It may own a whole case file, which this process no longer needs.
         drop(rank_main);
@@ -103,7 +112,7 @@ impl<'a> Ranks<'a> {
 }
 
 /// Says, on rank 0, what `auto` passed over, and whether the backend is a stand-in.
-pub fn describe_backend(ctx: &Context) {
+fn describe_backend(ctx: &Context) {
     if ctx.rank() != 0 {
         return;
     }
@@ -143,8 +152,8 @@ impl Children {
     /// The status of the first rank to fail.
     fn wait(&mut self) -> Result<Status> {
         let mut failure = None;
-        poll_for(Duration::MAX, |_| Ok(self.reap(&mut failure)? || failure.is_some()))?;
-        let all_ended = poll_for(GRACE, |_| self.reap(&mut failure))?;
+        POLL.poll_for(Duration::MAX, |_| Ok(self.reap(&mut failure)? || failure.is_some()))?;
+        let all_ended = POLL.poll_for(GRACE, |_| self.reap(&mut failure))?;
         let Some((rank, status)) = failure else { return Ok(Status::Success) };
         if !all_ended {
             report::note(format_args!("error: rank {rank} failed; ending the ranks that are still running"));

@@ -8,9 +8,8 @@ use coc_ops::Context;
 use serde_json::json;
 
 use crate::args::{Common, RunArgs};
-use crate::ranks::{Ranks, describe_backend};
-use crate::report;
-use crate::status::{Status, bad_input};
+use crate::ranks::Ranks;
+use crate::report::{self, Status, bad_input};
 
 pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
     let (case, ignored) = Case::read(&args.case, &args.metadata.pairs())?;
@@ -22,11 +21,9 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
     {
         return Err(bad_input(format!("--output would overwrite the case file {name}")));
     }
-    ranks.run(|| {
+    ranks.run("run", true, |ctx| {
         // Moved into the closure, so that a process which only starts the ranks can free it.
         let case = case;
-        let ctx = ranks.join("run", common.reduction, true)?;
-        describe_backend(&ctx);
         if ctx.rank() == 0 && !ignored.is_empty() {
             report::note(format_args!("warning: {name}: ignoring the tensors {}", ignored.join(", ")));
         }

@@ -8,8 +8,7 @@ use serde_json::{Value, json};
 
 use crate::args::{Mkn, SweepArgs};
 use crate::ranks::Ranks;
-use crate::report;
-use crate::status::{Status, bad_input};
+use crate::report::{self, Status, bad_input};
 
 /// One decode step and one prefill.
 const DEFAULT_SHAPES: [Mkn; 2] = [Mkn { m: 8, k: 2048, n: 4096 }, Mkn { m: 512, k: 1024, n: 2048 }];

@@ -4,18 +4,15 @@ use anyhow::{Result, anyhow};
 use serde_json::json;
 
 use crate::args::{Common, SweepArgs};
-use crate::ranks::{Ranks, describe_backend};
-use crate::report;
-use crate::status::Status;
+use crate::ranks::Ranks;
+use crate::report::{self, Status};
 use crate::sweep::Sweep;
 use crate::workload::Workload;
 
 pub fn main(common: &Common, args: &SweepArgs) -> Result<Status> {
     let ranks = Ranks::new(common, None)?;
     let sweep = Sweep::new(args, &ranks)?;
-    ranks.run(|| {
-        let ctx = ranks.join("tune", common.reduction, false)?;
-        describe_backend(&ctx);
+    ranks.run("tune", false, |ctx| {
         let mut cache = None;
         let status = sweep.for_each(&ctx, |row| {
             let workload = Workload::new(&ctx, row)?;

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use coc_conformance::reference::{add_product, rms};
-use coc_conformance::{HostTensor, Sharding, Staged, Tolerance, all_gather};
+use coc_conformance::{HostTensor, RankGroups, Staged, Tolerance, all_gather};
 use coc_core::Role;
 use coc_ops::{Context, Linear, Tensor, WeightLayout};
 
@@ -44,8 +44,8 @@ impl Workload {
     /// Collective.
     pub fn new(ctx: &Context, row: &SweepRow) -> Result<Self> {
         let (rank, dtype, (m, k, n)) = (ctx.rank(), row.dtype, (row.shape.m, row.shape.k, row.shape.n));
-        let sharding = Sharding::new(row.op, row.grid, ctx.size(), rank);
-        let Sharding { gathering, summing, .. } = &sharding;
+        let groups = RankGroups::new(row.op, row.grid, ctx.size(), rank);
+        let RankGroups { gathering, summing, .. } = &groups;
         let random = |seed: usize, extents| {
             let mut rng = fastrand::Rng::with_seed(seed as u64);
             HostTensor::from_fn(dtype, extents, |_, _| rng.f32() - 0.5)
@@ -71,9 +71,9 @@ impl Workload {
         Ok(Self {
             row: *row,
             whole_input: input.upload(ctx)?,
-            own_rows: sharding.input_rows(m),
+            own_rows: groups.input_rows(m),
             whole_output: Staged::output(ctx, dtype, (m, n), 0)?,
-            kept_rows: sharding.output_rows(m),
+            kept_rows: groups.output_rows(m),
             gathered: keeps_gathered.then(|| Staged::output(ctx, dtype, (m, k), 0)).transpose()?,
             scale: result_rms
                 .max(((k * summing.len()) as f64).sqrt() * rms(input.iter()) * rms(weight.iter())),

@@ -47,6 +47,7 @@ pub use link::{Link, agree, all_gather, decode, encode, name_ranks};
 pub use location::{Device, Stream};
 pub use matrix::Matrix;
 pub use memory::{Allocation, BorrowedWorkspace, Direction, Owner};
+pub use names::name_all;
 pub use op::{Gather, Local, Op, Pattern, Reduce, Reduction};
 pub use operands::{Operands, UserKernel};
 pub use primitives::{Collective, CollectiveKind, Message, NativeCollective, Primitives, StreamRole};

@@ -1,5 +1,14 @@
 //! Enums whose values have the same names in the library, the command and files.
 
+/// "a, b or c", if the `conjunction` is "or". Lists of a named enum's values come from its `ALL`.
+pub fn name_all(items: impl IntoIterator<Item: ToString>, conjunction: &str) -> String {
+    let names = Vec::from_iter(items.into_iter().map(|item| item.to_string()));
+    match &names[..] {
+        [others @ .., last] if !others.is_empty() => format!("{} {conjunction} {last}", others.join(", ")),
+        _ => names.concat(),
+    }
+}
+
 /// Declares a public enum with `ALL`, `name`, `Display` and a `FromStr` that ignores letter case.
 ///
 /// The enum is `#[non_exhaustive]`, which would force a wildcard arm on every other crate. `exhaustive as Name`

@@ -7,17 +7,17 @@
 
 pub mod case;
 mod exchange;
+mod groups;
 mod host;
 pub mod reference;
 mod runner;
-mod sharding;
 mod staged;
 pub mod suite;
 mod tolerance;
 
 pub use exchange::all_gather;
+pub use groups::RankGroups;
 pub use host::{HostTensor, Values};
 pub use runner::{Margins, Outputs, PACKED, run_case};
-pub use sharding::Sharding;
 pub use staged::Staged;
 pub use tolerance::Tolerance;

@@ -70,14 +70,14 @@ pub fn add_product(sums: &mut [f64], x: &[f64], weight: &HostTensor, layout: Wei
 
 impl Case {
     fn stacked_inputs(&self, rank: usize) -> Vec<f64> {
-        self.sharding(rank).gathering.iter().flat_map(|&member| self.ranks[member].input().iter()).collect()
+        self.groups(rank).gathering.iter().flat_map(|&member| self.ranks[member].input().iter()).collect()
     }
 
     /// The rank's sums before bias, activation and scattering.
     fn sums(&self, rank: usize) -> Vec<f64> {
         let (m, _, n) = self.extents(rank);
         let mut sums = vec![0.0; m * n];
-        for member in self.sharding(rank).summing {
+        for member in self.groups(rank).summing {
             add_product(&mut sums, &self.stacked_inputs(member), self.ranks[member].weight(), self.layout);
         }
         sums
@@ -86,7 +86,7 @@ impl Case {
     /// What `rank` must get, by the definition of the op.
     pub fn reference(&self, rank: usize) -> Expected {
         let ((m, k, n), sums) = (self.extents(rank), self.sums(rank));
-        let rows = self.sharding(rank).output_rows(m);
+        let rows = self.groups(rank).output_rows(m);
         // Every role is listed, here and in the results, so that a new one is a compile error.
         let ByRole([_input, _weight, bias, _output, _gathered]) = &self.ranks[rank].operands;
         let bias = |index: usize| bias.as_ref().map_or(0.0, |bias| bias.at(index % n));
@@ -109,9 +109,9 @@ impl Case {
 
     /// Bounds on [`scale`](Self::scale) that take no matmul.
     pub fn scale_bounds(&self, rank: usize) -> RangeInclusive<f64> {
-        let summing = self.sharding(rank).summing;
+        let summing = self.groups(rank).summing;
         let total_k = summing.iter().map(|&member| self.extents(member).1).sum::<usize>() as f64;
-        let inputs = summing.iter().flat_map(|&member| self.sharding(member).gathering);
+        let inputs = summing.iter().flat_map(|&member| self.groups(member).gathering);
         let inputs = inputs.flat_map(|member| self.ranks[member].input().iter());
         let weights = summing.iter().flat_map(|&member| self.ranks[member].weight().iter());
         let all_finite = inputs.clone().chain(weights.clone()).all(f64::is_finite);

@@ -24,7 +24,7 @@ pub fn batched_matmul<'a>(
         let (m, k, n) = (rows_of_each("a", a, count)?, a.cols(), b.cols());
         let expect = Expect::like(ctx, "a", a)?;
         expect.operand("b", b, [count.saturating_mul(k), n])?;
-        expect.or_f32(output.view()).operand("the output", output.view(), [a.rows(), n])?;
+        expect.result("the output", output.view(), [a.rows(), n])?;
         check_local(ctx, [a, b], output.view())?;
         check_scale(scale)?;
         let gemm = GemmInputs { scale, ..GemmInputs::new(a, b) };
@@ -48,14 +48,15 @@ pub fn attention_scores<'a>(
 ) -> Result<()> {
     let (qkv, scale, mut scores) = (qkv.into(), scale.unwrap_or(1.0), scores.into());
     let mut run = || {
-        let (packed, expect) = PackedQkv::check(ctx, heads, batch, qkv)?;
-        expect.or_f32(scores.view()).operand("the scores", scores.view(), packed.shape_for(scores.view()))?;
+        let expect = Expect::like(ctx, "the packed QKV", qkv)?;
+        let packed = PackedQkv::new(expect, heads, batch, qkv)?;
+        expect.result("the scores", scores.view(), packed.shape_for(scores.view()))?;
         check_local(ctx, [qkv, qkv], scores.view())?;
         check_scale(scale)?;
         for (tile, rows) in packed.whole_sequences() {
-            packed.scores(ctx, &tile, scale, scores.reborrow().slice_rows(rows)?)?;
+            packed.scores(&tile, scale, scores.reborrow().slice_rows(rows)?)?;
         }
-        packed.count_one_gemm(ctx);
+        packed.count_one_gemm();
         Ok(())
     };
     run().map_err(|error| ctx.with_op_and_rank("attention_scores", error))
@@ -73,15 +74,16 @@ pub fn attention_context<'a>(
 ) -> Result<()> {
     let (probabilities, qkv, mut context) = (probabilities.into(), qkv.into(), context.into());
     let mut run = || {
-        let (packed, expect) = PackedQkv::check(ctx, heads, batch, qkv)?;
+        let expect = Expect::like(ctx, "the packed QKV", qkv)?;
+        let packed = PackedQkv::new(expect, heads, batch, qkv)?;
         expect.operand("the probabilities", probabilities, packed.shape_for(probabilities))?;
         let expected = [qkv.rows(), heads.query_features().len()];
-        expect.or_f32(context.view()).operand("the context", context.view(), expected)?;
+        expect.result("the context", context.view(), expected)?;
         check_local(ctx, [probabilities, qkv], context.view())?;
         for (tile, rows) in packed.whole_sequences() {
-            packed.context(ctx, &tile, probabilities.slice_rows(rows)?, context.reborrow())?;
+            packed.context(&tile, probabilities.slice_rows(rows)?, context.reborrow())?;
         }
-        packed.count_one_gemm(ctx);
+        packed.count_one_gemm();
         Ok(())
     };
     run().map_err(|error| ctx.with_op_and_rank("attention_context", error))
@@ -108,6 +110,7 @@ fn check_local(ctx: &Context, inputs: [TensorView; 2], output: TensorView) -> Re
 
 /// Rows of queries, keys and values side by side, in sequences of one length.
 pub(super) struct PackedQkv<'a> {
+    pub ctx: &'a Context,
     pub heads: Heads,
     pub qkv: TensorView<'a>,
     pub length: usize,
@@ -119,24 +122,10 @@ pub(super) struct QueryTile {
     pub keys: Range<usize>,
 }
 
-/// Query heads whose KV heads are evenly spaced, so that they make one batch.
-struct HeadRun {
-    first: usize,
-    count: usize,
-    kv_step: usize,
-}
-
 impl<'a> PackedQkv<'a> {
-    /// Also returns what the call's other operands must share with `qkv`.
-    fn check(
-        ctx: &'a Context,
-        heads: Heads,
-        batch: usize,
-        qkv: TensorView<'a>,
-    ) -> Result<(Self, Expect<'a>)> {
-        let expect = Expect::like(ctx, "the packed QKV", qkv)?;
+    fn new(expect: Expect<'a>, heads: Heads, batch: usize, qkv: TensorView<'a>) -> Result<Self> {
         expect.operand("the packed QKV", qkv, [qkv.rows(), heads.packed_features()])?;
-        Ok((Self { heads, qkv, length: rows_of_each("the packed QKV", qkv, batch)? }, expect))
+        Ok(Self { ctx: expect.ctx, heads, qkv, length: rows_of_each("the packed QKV", qkv, batch)? })
     }
 
     /// The shape that `scores` must have. An empty `qkv` shows no length, so any width will do then.
@@ -159,64 +148,46 @@ impl<'a> PackedQkv<'a> {
     }
 
     /// The scores' FLOPs and the context's are the same, and a mask changes neither.
-    pub fn count_one_gemm(&self, ctx: &Context) {
-        ctx.count_gemm(Op::PureMatmul, [self.qkv.rows(), self.heads.query_features().len(), self.length]);
+    pub fn count_one_gemm(&self) {
+        let extents = [self.qkv.rows(), self.heads.query_features().len(), self.length];
+        self.ctx.count_gemm(Op::PureMatmul, extents);
     }
 
-    pub fn scores(
-        &self,
-        ctx: &Context,
-        tile: &QueryTile,
-        scale: f32,
-        mut scores: TensorViewMut,
-    ) -> Result<()> {
+    pub fn scores(&self, tile: &QueryTile, scale: f32, mut scores: TensorViewMut) -> Result<()> {
         let gemm = GemmInputs { b_transposed: true, scale, ..GemmInputs::new(self.qkv, self.qkv) };
-        self.runs().try_for_each(|run| {
-            let [queries, keys, out] = self.windows(tile, &run, 0);
-            LocalKernels::On(ctx).batched_gemm(gemm, scores.reborrow(), run.count, [queries, keys, out])
+        self.batches(tile, 0).try_for_each(|(count, [queries, keys, out])| {
+            LocalKernels::On(self.ctx).batched_gemm(gemm, scores.reborrow(), count, [queries, keys, out])
         })
     }
 
     /// Writes the tile's rows of `context`, which has a row for each of `qkv`'s.
-    pub fn context(
-        &self,
-        ctx: &Context,
-        tile: &QueryTile,
-        weights: TensorView,
-        mut context: TensorViewMut,
-    ) -> Result<()> {
+    pub fn context(&self, tile: &QueryTile, weights: TensorView, mut context: TensorViewMut) -> Result<()> {
         let gemm = GemmInputs::new(weights, self.qkv);
-        self.runs().try_for_each(|run| {
-            let [out, values, weights] = self.windows(tile, &run, self.heads.kv_features().len());
-            LocalKernels::On(ctx).batched_gemm(gemm, context.reborrow(), run.count, [weights, values, out])
+        self.batches(tile, self.heads.kv_features().len()).try_for_each(|(count, [out, values, weights])| {
+            LocalKernels::On(self.ctx).batched_gemm(gemm, context.reborrow(), count, [weights, values, out])
         })
     }
 
-    /// A run's queries, what lies `past_keys` columns after its keys, and its scores.
-    fn windows(
-        &self,
-        QueryTile { queries, keys }: &QueryTile,
-        run: &HeadRun,
-        past_keys: usize,
-    ) -> [Windows; 3] {
-        let dim = self.heads.dim();
-        let kv_start = self.heads.query_features().len() + past_keys + self.heads.kv_of(run.first) * dim;
-        let of_heads = |rows: &Range<usize>, col, step| Windows {
+    /// The query heads as batches whose KV heads are evenly spaced: one of all heads if each has a KV head of
+    /// its own, and otherwise one for each KV head.
+    ///
+    /// A batch is its number of heads, and windows on their queries, on what lies `past_keys` columns after
+    /// their keys, and on their scores.
+    fn batches(&self, tile: &QueryTile, past_keys: usize) -> impl Iterator<Item = (usize, [Windows; 3])> {
+        let (QueryTile { queries, keys }, query, dim) = (tile, self.heads.query(), self.heads.dim());
+        let (kv_step, span) =
+            if self.heads.group == 1 { (1, query.end.max(1)) } else { (0, self.heads.group) };
+        let of_heads = move |rows: &Range<usize>, col, step| Windows {
             start: [rows.start, col],
             extents: [rows.len(), dim],
             step: [0, step * dim],
         };
-        let scores = Windows::stacked(run.first * queries.len(), [queries.len(), keys.len()]);
-        [of_heads(queries, run.first * dim, 1), of_heads(keys, kv_start, run.kv_step), scores]
-    }
-
-    /// One run of all heads if each has a KV head of its own, and otherwise a run for each KV head.
-    fn runs(&self) -> impl Iterator<Item = HeadRun> {
-        let (query, group) = (self.heads.query(), self.heads.group());
-        let (kv_step, span) = if group == 1 { (1, query.end.max(1)) } else { (0, group) };
         (query.start / span..query.end.div_ceil(span)).map(move |index| {
             let heads = query.start.max(index * span)..query.end.min((index + 1) * span);
-            HeadRun { first: heads.start - query.start, count: heads.len(), kv_step }
+            let first = heads.start - query.start;
+            let kv_start = self.heads.query_features().len() + past_keys + self.heads.kv_of(first) * dim;
+            let scores = Windows::stacked(first * queries.len(), [queries.len(), keys.len()]);
+            (heads.len(), [of_heads(queries, first * dim, 1), of_heads(keys, kv_start, kv_step), scores])
         })
     }
 }

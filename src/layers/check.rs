@@ -9,7 +9,7 @@ use crate::{Context, DType, Error, Linear, Result, TensorView};
 /// The context and the dtype that all operands of a call must share.
 #[derive(Clone, Copy)]
 pub(super) struct Expect<'c> {
-    ctx: &'c Context,
+    pub ctx: &'c Context,
     dtype: DType,
 }
 
@@ -22,16 +22,17 @@ impl<'c> Expect<'c> {
         Ok(expect)
     }
 
-    /// The same, but `view` may also be f32.
-    pub fn or_f32(self, view: TensorView) -> Self {
-        if view.dtype() == DType::F32 { Self { dtype: DType::F32, ..self } } else { self }
-    }
-
     pub fn operand(self, name: impl Display, view: TensorView, expected: [usize; 2]) -> Result<()> {
         let (own, device) = (view.device(), self.ctx.device());
         require(own == device, format_args!("{name} is on {own}, but the context is on {device}"))?;
         check_dtype(&name, view.dtype(), self.dtype)?;
         check_shape(&name, &shape(view), &expected)
+    }
+
+    /// As `operand`, for a result that may also be f32.
+    pub fn result(self, name: impl Display, view: TensorView, expected: [usize; 2]) -> Result<()> {
+        let dtype = if view.dtype() == DType::F32 { DType::F32 } else { self.dtype };
+        Self { dtype, ..self }.operand(name, view, expected)
     }
 
     /// Checks that `linear` takes `k` features, and that the layers and the backend can compute it.

@@ -66,9 +66,7 @@ impl<'a> Gradients<'a> {
                  values before it: pass that, and the linear without the activation"
             )));
         }
-        let check = |what, view, shape| {
-            expect.or_f32(view).operand(format_args!("the {what} gradient of {name}"), view, shape)
-        };
+        let check = |of, view, shape| expect.result(format_args!("the {of} gradient of {name}"), view, shape);
         self.weight.as_ref().map_or(Ok(()), |gradient| check("weight", gradient.view(), shape(weight)))?;
         self.bias.as_ref().map_or(Ok(()), |bias| check("bias", bias.view(), [1, linear.n()]))
     }

@@ -24,7 +24,7 @@ pub struct Heads {
     first: usize,
     count: usize,
     /// The query heads that read one KV head.
-    group: usize,
+    pub(super) group: usize,
     dim: usize,
 }
 
@@ -86,11 +86,6 @@ impl Heads {
     /// Its features of packed QKV: its queries, then its keys, then its values.
     pub fn packed_features(&self) -> usize {
         self.query_features().len() + 2 * self.kv_features().len()
-    }
-
-    /// The query heads of the layer that read one KV head.
-    pub(super) fn group(&self) -> usize {
-        self.group
     }
 
     fn features(&self, heads: Range<usize>) -> Range<usize> {

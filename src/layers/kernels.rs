@@ -59,10 +59,6 @@ impl Windows {
         Self { start: [first_row, 0], extents, step: [extents[0], 0] }
     }
 
-    fn whole(view: TensorView) -> Self {
-        Self { start: [0, 0], extents: shape(view), step: [0, 0] }
-    }
-
     /// The first of `count` windows on `view`, and the elements from one to the next.
     fn on(self, view: TensorView<'_>, count: usize) -> Result<(TensorView<'_>, usize)> {
         let end = |axis: usize| {
@@ -74,10 +70,6 @@ impl Windows {
         let stride = if count > 1 { self.step[0] * view.pitch() + self.step[1] } else { 0 };
         Ok((first, stride))
     }
-
-    fn are_disjoint(self, count: usize) -> bool {
-        count == 1 || (0..2).any(|axis| self.step[axis] >= self.extents[axis])
-    }
 }
 
 /// Guards a launch's safety. The layers check their arguments first, so only a bug of theirs fails here.
@@ -85,13 +77,13 @@ fn ensure(holds: bool, rule: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::backend(format!("a layer broke a kernel's rule: {rule}"))) }
 }
 
-fn bias_fits(epilogue: Epilogue<TensorView>, out: TensorView) -> Result<()> {
-    ensure(epilogue.bias.is_none_or(|bias| shape(bias) == [1, out.cols()]), "the bias's shape")
+fn epilogue_fits(Epilogue { bias, activation: _ }: Epilogue<TensorView>, out: TensorView) -> Result<()> {
+    ensure(bias.is_none_or(|bias| shape(bias) == [1, out.cols()]), "the bias's shape")
 }
 
 impl LocalKernels<'_, '_> {
     pub fn gemm(&mut self, inputs: GemmInputs, out: TensorViewMut) -> Result<()> {
-        let windows = [inputs.a, inputs.b, out.view()].map(Windows::whole);
+        let windows = [inputs.a, inputs.b, out.view()].map(|view| Windows::stacked(0, shape(view)));
         self.batched_gemm(inputs, out, 1, windows)
     }
 
@@ -107,7 +99,8 @@ impl LocalKernels<'_, '_> {
             return Ok(());
         }
         let GemmInputs { a, a_transposed, b, b_transposed, scale, accumulate, epilogue } = inputs;
-        ensure(on_out.are_disjoint(count), "a batch's outputs overlap")?;
+        let are_disjoint = count == 1 || (0..2).any(|axis| on_out.step[axis] >= on_out.extents[axis]);
+        ensure(are_disjoint, "a batch's outputs overlap")?;
         let ((a, a_stride), (b, b_stride)) = (on_a.on(a, count)?, on_b.on(b, count)?);
         let (out, out_stride) = on_out.on(out.into_view(), count)?;
         let used = |stored, transposed| match shape(stored) {
@@ -118,7 +111,7 @@ impl LocalKernels<'_, '_> {
         ensure(k == inner && shape(out) == [m, n], "a GEMM's shapes")?;
         ensure(a.dtype() == b.dtype() && [a.dtype(), DType::F32].contains(&out.dtype()), "a GEMM's dtypes")?;
         ensure(!accumulate || (out.dtype() == DType::F32 && epilogue.is_none()), "accumulation is in f32")?;
-        bias_fits(epilogue, out)?;
+        epilogue_fits(epilogue, out)?;
         let batch = Batch { count, a_stride, b_stride, out_stride };
         let gemm = Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch };
         // SAFETY: the rules of a GEMM were checked above, and every window lies within its view.
@@ -134,7 +127,7 @@ impl LocalKernels<'_, '_> {
     ) -> Result<()> {
         let to = out.into_view();
         ensure(shape(from) == shape(to), "a conversion's shapes")?;
-        bias_fits(epilogue, to)?;
+        epilogue_fits(epilogue, to)?;
         let is_copy = epilogue.is_none() && from.dtype() == to.dtype();
         let kernel =
             if is_copy { Kernel::Copy { from, to } } else { Kernel::Sum(Sum::convert(from, epilogue, to)) };

@@ -4,7 +4,7 @@
 mod attention;
 mod batched;
 mod check;
-mod checkpoint;
+pub(crate) mod checkpoint;
 mod gradients;
 mod heads;
 mod kernels;

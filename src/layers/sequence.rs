@@ -56,7 +56,7 @@ impl<'c> SequenceParallel<'c> {
             require(!linears.is_empty(), format_args!("a leading layer needs at least one linear"))?;
             check_count(linears.len(), "outputs", outputs.len())?;
             outputs.iter().try_for_each(|output| input.check_divided_dimension(&output.view()))?;
-            self.check_block(expect, "the input", input, rows, input.cols())?;
+            self.check_block(expect, "the input", input, [rows, input.cols()])?;
             for (index, (linear, output)) in linears.iter().zip(&*outputs).enumerate() {
                 expect.linear(format_args!("linear {index}"), linear, input.cols())?;
                 expect.operand(format_args!("output {index}"), output.view(), [rows, linear.n()])?;
@@ -114,9 +114,9 @@ impl<'c> SequenceParallel<'c> {
             for block in [input].into_iter().chain(input_gradient) {
                 grad_outputs.iter().try_for_each(|all| block.check_divided_dimension(all))?;
             }
-            self.check_block(expect, "the input", input, rows, input.cols())?;
+            self.check_block(expect, "the input", input, [rows, input.cols()])?;
             if let Some(gradient) = input_gradient {
-                self.check_block(expect, "the input gradient", gradient, rows, input.cols())?;
+                self.check_block(expect, "the input gradient", gradient, [rows, input.cols()])?;
             }
             for (index, (linear, &grad)) in linears.iter().zip(grad_outputs).enumerate() {
                 expect.linear(format_args!("linear {index}"), linear, input.cols())?;
@@ -160,14 +160,8 @@ impl<'c> SequenceParallel<'c> {
         self.gather(input, rows, |kernels, range, chunk, position| {
             let mut sums = scratch.pieces();
             for ((linear, grad), gradients) in linears.iter().zip(grad_outputs).zip(&mut *gradients) {
-                gradients.add(
-                    kernels,
-                    &mut sums,
-                    chunk,
-                    grad.slice_rows(range.clone())?,
-                    linear,
-                    position,
-                )?;
+                let grad = grad.slice_rows(range.clone())?;
+                gradients.add(kernels, &mut sums, chunk, grad, linear, position)?;
             }
             Ok(())
         })?;
@@ -193,7 +187,7 @@ impl<'c> SequenceParallel<'c> {
             let expect = Expect::like(ctx, "the input", input)?;
             expect.linear("the linear", linear, input.cols())?;
             input.check_divided_dimension(&output.view())?;
-            self.check_block(expect, "the output", output.view(), rows, linear.n())?;
+            self.check_block(expect, "the output", output.view(), [rows, linear.n()])?;
             check_disjoint([output.view()], parameters(linear).chain([input]))?;
             ctx.scratch([sum])
         };
@@ -247,7 +241,7 @@ impl<'c> SequenceParallel<'c> {
             for all in [input].into_iter().chain(input_gradient) {
                 all.check_divided_dimension(&grad_output)?;
             }
-            self.check_block(expect, "the output gradient", grad_output, rows, linear.n())?;
+            self.check_block(expect, "the output gradient", grad_output, [rows, linear.n()])?;
             input_gradient.map_or(Ok(()), |view| expect.operand("the input gradient", view, shape(input)))?;
             gradients.check(expect, "the linear", linear)?;
             let read = parameters(linear).chain([input, grad_output]);
@@ -273,16 +267,9 @@ impl<'c> SequenceParallel<'c> {
         if even { 1 } else { self.batch }
     }
 
-    /// Checks that `view` is this rank's block of `[rows, cols]`.
-    fn check_block(
-        &self,
-        expect: Expect,
-        name: &str,
-        view: TensorView,
-        rows: usize,
-        cols: usize,
-    ) -> Result<()> {
-        let (batch, rank, size) = (self.batch, self.ctx.rank(), self.ctx.size());
+    /// Checks that `view` is this rank's block of a matrix of the shape `whole`.
+    fn check_block(&self, expect: Expect, name: &str, view: TensorView, whole: [usize; 2]) -> Result<()> {
+        let ([rows, cols], batch, rank, size) = (whole, self.batch, self.ctx.rank(), self.ctx.size());
         require(
             rows.is_multiple_of(batch),
             format_args!("a batch of {batch} does not divide the {rows} rows"),
@@ -327,12 +314,8 @@ impl<'c> SequenceParallel<'c> {
             return Ok(());
         }
         // Nothing travelled, but a GEMM over no rows still has a result.
-        visit(
-            &mut LocalKernels::On(self.ctx),
-            0..rows,
-            reshaped(block, rows, cols)?,
-            ChunkPosition::only(rows),
-        )
+        let no_rows = reshaped(block, 0, cols)?;
+        visit(&mut LocalKernels::On(self.ctx), 0..0, no_rows, ChunkPosition::only(0))
     }
 
     /// Asks `produce` for f32 partials of all `rows`, and leaves this rank's block of their sum.

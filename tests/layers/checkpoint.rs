@@ -122,6 +122,7 @@ fn bad_requests_name_the_tensor_and_write_nothing() {
         assert_refused(tensor("a.w").load_into(&ctx, &mut target), "70000 is too large for f16");
         assert_refused(tensor("a.w").narrow(0, 0..1).unwrap().load_into(&ctx, &mut target), "not [1, 2]");
         assert_fails(tensor("ids").load_into(&ctx, &mut target), ErrorKind::Unsupported, "I32");
+        assert_fails(tensor("ids").load(&ctx, DType::F32), ErrorKind::Unsupported, "only F16, BF16 and F32");
         weight.map(|_| 0.0).assert_is(&ctx, &target, "the target");
         let first_row = tensor("a.w").narrow(0, 0..1).unwrap().load(&ctx, DType::F16).unwrap();
         assert_eq!(Array::download(&ctx, &first_row).data, [1.0, f64::INFINITY]);

@@ -8,9 +8,8 @@ use coc_ops::{Backend, Context};
 use serde_json::json;
 
 use crate::args::{BenchArgs, Common};
-use crate::ranks::{Ranks, describe_backend};
-use crate::report;
-use crate::status::Status;
+use crate::ranks::Ranks;
+use crate::report::{self, Status};
 use crate::sweep::{Sweep, SweepRow};
 use crate::workload::Workload;
 use timing::Times;
@@ -18,14 +17,12 @@ use timing::Times;
 pub fn main(common: &Common, args: &BenchArgs) -> Result<Status> {
     let ranks = Ranks::new(common, None)?;
     let sweep = Sweep::new(&args.sweep, &ranks)?;
-    ranks.run(|| {
-        let checked = ranks.join("bench", common.reduction, true)?;
+    ranks.run("bench", true, |checked| {
         // Checked mode makes each device call wait on the host. Engines do not use it, so timing does not.
         let timed = match checked.backend() == Backend::Cpu {
             true => checked.clone(),
             false => ranks.join("bench timing", common.reduction, false)?,
         };
-        describe_backend(&checked);
         if checked.rank() == 0 && !common.json {
             print_header(&checked, args)?;
         }

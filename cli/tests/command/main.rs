@@ -101,6 +101,19 @@ fn a_backend_asked_for_by_name_never_falls_back() {
 }
 
 #[test]
+fn help_lists_the_values_of_each_flag() {
+    for (command, list) in [
+        ("bench", "auto, cpu, cuda or ascend"),
+        ("bench", "f16, bf16 or f32; repeatable"),
+        ("bench", "kn or nk"),
+        ("run", "none, relu, leaky_relu, gelu, gelu_tanh, quick_gelu, sigmoid or silu"),
+    ] {
+        let help = coc([command, "--help"]).expect(0, &[]).stdout;
+        assert!(help.contains(list), "no {list:?} in {help}");
+    }
+}
+
+#[test]
 fn bad_flags_are_usage_errors() {
     for (flags, word) in [
         ("--world-size 0", "1 to 1024"),

@@ -148,6 +148,16 @@ fn leading_dimensions_are_rows() {
 }
 
 #[test]
+fn a_wrong_dtype_is_refused_with_those_that_would_do() {
+    for (tensor, known) in [
+        ("rank0.input", "must be F16, BF16 or F32"),
+        ("rank0.expected", "must be F64, F32, F16, BF16, F8_E5M2 or F8_E4M3"),
+    ] {
+        run(&Draft::of("pure").zeros(tensor, Dtype::I32, &[1]).bytes(), "").0.expect(2, &[tensor, known]);
+    }
+}
+
+#[test]
 fn a_bad_case_file_is_refused_with_its_name_and_the_cause() {
     let (good, bf16) = (Draft::of("all-reduce"), Dtype::BF16);
     let whole = good.bytes();

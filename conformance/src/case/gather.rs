@@ -36,7 +36,8 @@ impl Case {
                 ensure!(*call == calls[0].0, "rank 0 saves {}, but rank {rank} saves {call}", calls[0].0);
                 // A file has one layout for all ranks.
                 if *own_layout != layout {
-                    ranks[rank].operands[Role::Weight] = Some(ranks[rank].weight().transposed());
+                    let weight = &mut ranks[rank].operands[Role::Weight];
+                    *weight = weight.as_ref().map(HostTensor::transposed);
                 }
             }
             Self { activation, grid, ..Self::new(op, layout, ranks) }.write(path)

@@ -8,7 +8,7 @@ mod write;
 use coc_core::{ByRole, Need, Options, Problem, RankInfo, Role};
 use coc_ops::{Activation, DType, Device, Grid2d, Linear, Op, Reduction, Result, WeightLayout};
 
-use crate::{HostTensor, Sharding, Values};
+use crate::{HostTensor, RankGroups, Values};
 pub use write::{NamedTensor, OutputFile};
 
 /// Returns an `InvalidArgument` error with the message, unless the condition holds.
@@ -100,14 +100,14 @@ impl Case {
         self.ranks[0].input().dtype()
     }
 
-    pub(crate) fn sharding(&self, rank: usize) -> Sharding {
-        Sharding::new(self.op, self.grid, self.ranks.len(), rank)
+    pub(crate) fn groups(&self, rank: usize) -> RankGroups {
+        RankGroups::new(self.op, self.grid, self.ranks.len(), rank)
     }
 
     /// The M, K and N of the rank's product.
     pub fn extents(&self, rank: usize) -> (usize, usize, usize) {
         let m =
-            self.sharding(rank).gathering.iter().map(|&member| self.ranks[member].input().extents().0).sum();
+            self.groups(rank).gathering.iter().map(|&member| self.ranks[member].input().extents().0).sum();
         let (k, n) = self.ranks[rank].k_and_n(self.layout);
         (m, k, n)
     }
@@ -115,7 +115,7 @@ impl Case {
     /// The rows and columns of the rank's output.
     pub fn output_extents(&self, rank: usize) -> (usize, usize) {
         let (m, _, n) = self.extents(rank);
-        (self.sharding(rank).output_rows(m).len(), n)
+        (self.groups(rank).output_rows(m).len(), n)
     }
 
     /// The call's arguments that are not tensors. Weights of different shapes mark it as uneven.

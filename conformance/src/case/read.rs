@@ -1,19 +1,19 @@
 //! Reading a case file.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::Path;
 use std::str::FromStr;
 
 use coc_core::limits::MAX_RANKS;
-use coc_core::{Access, Role};
-use coc_ops::__private::available_memory;
+use coc_core::{Access, Role, name_all};
+use coc_ops::__private::{available_memory, dtype_stored_as, stored_dtype};
 use coc_ops::{DType, Error, Grid2d, Op, Result, WeightLayout, f16};
 use safetensors::tensor::TensorView as Stored;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::validate::validate_required;
-use super::write::stored_dtype;
 use super::{Case, RankTensors, ensure, expected_name};
 use crate::{HostTensor, Values};
 
@@ -23,14 +23,14 @@ const MAX_FILE_BYTES: u64 = 64 << 30;
 /// The file's metadata, and what the caller supplies where it has none.
 struct Metadata<'a> {
     stored: HashMap<String, String>,
-    supplied: &'a [(&'a str, String)],
+    supplied: &'a [(String, String)],
 }
 
 impl Case {
     /// Reads and validates a case file. `supplied` gives, by key, metadata that the file may lack.
     ///
     /// It also returns the names of the tensors that it ignored. Errors name the file.
-    pub fn read(path: &Path, supplied: &[(&str, String)]) -> Result<(Self, Vec<String>)> {
+    pub fn read(path: &Path, supplied: &[(String, String)]) -> Result<(Self, Vec<String>)> {
         let read = || {
             let unreadable = |error| Error::invalid(format!("it cannot be read: {error}"));
             let about = fs::metadata(path).map_err(unreadable)?;
@@ -48,7 +48,7 @@ impl Case {
     }
 
     /// As `read`, from the file's bytes.
-    pub fn parse(bytes: &[u8], supplied: &[(&str, String)]) -> Result<(Self, Vec<String>)> {
+    pub fn parse(bytes: &[u8], supplied: &[(String, String)]) -> Result<(Self, Vec<String>)> {
         let damaged = |error| describe_damage(bytes, &error);
         let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
         let metadata = Metadata { stored: header.metadata().clone().unwrap_or_default(), supplied };
@@ -102,7 +102,7 @@ fn describe_damage(bytes: &[u8], error: &SafeTensorError) -> Error {
 impl Metadata<'_> {
     fn get<T: PartialEq>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
         let stored = self.stored.get(key);
-        let supplied = self.supplied.iter().find(|(name, _)| *name == key).map(|(_, value)| value);
+        let supplied = self.supplied.iter().find(|(name, _)| name == key).map(|(_, value)| value);
         let read = |text: Option<&String>| text.map(|text| parse(text.trim())).transpose();
         let flag = format!("--{}", key.replace('_', "-"));
         let from_file = read(stored).map_err(|error| error.context(format_args!("metadata {key}")))?;
@@ -135,43 +135,40 @@ fn boolean(text: &str) -> Result<bool> {
 }
 
 /// What a tensor of the file is.
-enum Part {
+enum Content {
     Operand(Role),
     Expected(Role),
 }
 
-/// The rank and the part that a tensor's name gives.
-fn parse_name(name: &str) -> Option<(usize, Part)> {
+/// The rank and the content that a tensor's name gives.
+fn parse_name(name: &str) -> Option<(usize, Content)> {
     let (digits, part) = name.strip_prefix("rank")?.split_once('.')?;
     let rank: usize = digits.parse().ok().filter(|rank: &usize| rank.to_string() == digits)?;
     let operand = Role::all().find(|role| role.access() != Access::Write && role.name() == part);
     let expected = Role::all().find(|&role| role.is_written() && expected_name(role) == part);
-    Some((rank, operand.map(Part::Operand).or(expected.map(Part::Expected))?))
+    Some((rank, operand.map(Content::Operand).or(expected.map(Content::Expected))?))
 }
 
 /// Every rank's tensors, and the names of those that belong to none.
 fn read_ranks(file: &SafeTensors) -> Result<(Vec<RankTensors>, Vec<String>)> {
     let (mut ranks, mut ignored) = (vec![RankTensors::default()], Vec::new());
     for (name, tensor) in file.iter().collect::<BTreeMap<_, _>>() {
-        let Some((rank, part)) = parse_name(name) else {
+        let Some((rank, content)) = parse_name(name) else {
             ignored.push(name.to_owned());
             continue;
         };
         ensure!(rank < MAX_RANKS, "it has a rank {rank}, but a domain can have at most {MAX_RANKS} ranks");
         ranks.resize_with(ranks.len().max(rank + 1), RankTensors::default);
-        match part {
-            Part::Operand(role) => ranks[rank].operands[role] = Some(operand(name, &tensor)?),
-            Part::Expected(role) => ranks[rank].expected[role] = Some(expected(name, &tensor)?),
+        match content {
+            Content::Operand(role) => ranks[rank].operands[role] = Some(operand(name, &tensor)?),
+            Content::Expected(role) => ranks[rank].expected[role] = Some(expected(name, &tensor)?),
         }
     }
     Ok((ranks, ignored))
 }
 
 fn operand(name: &str, tensor: &Stored) -> Result<HostTensor> {
-    let stored = tensor.dtype();
-    let Some(&dtype) = DType::ALL.iter().find(|&&dtype| stored_dtype(dtype) == stored) else {
-        return Err(Error::invalid(format!("{name} has dtype {stored}, but must be F16, BF16 or F32")));
-    };
+    let dtype = dtype_stored_as(tensor.dtype()).ok_or_else(|| wrong_dtype(name, tensor, library_dtypes()))?;
     Ok(HostTensor::from_bytes(dtype, tensor.shape(), tensor.data()))
 }
 
@@ -183,13 +180,22 @@ fn expected(name: &str, tensor: &Stored) -> Result<Values> {
         // An e5m2 is the upper byte of an f16.
         Dtype::F8_E5M2 => bytes.iter().map(|&byte| f16::from_le_bytes([0, byte]).to_f64()).collect(),
         Dtype::F8_E4M3 => bytes.iter().map(|&byte| from_e4m3(byte)).collect(),
-        Dtype::F16 | Dtype::BF16 | Dtype::F32 => return Ok(operand(name, tensor)?.to_values()),
-        other => {
-            let known = "F64, F32, F16, BF16, F8_E5M2 or F8_E4M3";
-            return Err(Error::invalid(format!("{name} has dtype {other}, but must be {known}")));
+        other if dtype_stored_as(other).is_some() => return Ok(operand(name, tensor)?.to_values()),
+        _ => {
+            let mut known = [library_dtypes(), vec![Dtype::F64, Dtype::F8_E5M2, Dtype::F8_E4M3]].concat();
+            known.sort_by_key(|dtype| Reverse(dtype.bitsize()));
+            return Err(wrong_dtype(name, tensor, known));
         }
     };
     Ok(Values { shape: tensor.shape().to_vec(), values })
+}
+
+fn library_dtypes() -> Vec<Dtype> {
+    DType::ALL.iter().copied().map(stored_dtype).collect()
+}
+
+fn wrong_dtype(name: &str, tensor: &Stored, known: Vec<Dtype>) -> Error {
+    Error::invalid(format!("{name} has dtype {}, but must be {}", tensor.dtype(), name_all(known, "or")))
 }
 
 /// An e4m3's bits fit an f16, whose exponent's bias is larger by 8: hence the 256. It has no infinities.

@@ -5,7 +5,7 @@ use coc_core::{Access, Need, Role, Spec};
 use coc_ops::{DType, Op, Result};
 
 use super::{Case, RankTensors, ensure, expected_name};
-use crate::Sharding;
+use crate::RankGroups;
 use crate::host::{Values, extents};
 
 impl Case {
@@ -67,8 +67,8 @@ impl Case {
                 "the ranks disagree: there is a rank{with}.{role}, but no rank{without}.{role}. {why} have one or none has"
             );
         }
-        let ((m, k, n), sharding) = (self.extents(rank), self.sharding(rank));
-        let Sharding { gathering, summing, .. } = &sharding;
+        let ((m, k, n), groups) = (self.extents(rank), self.groups(rank));
+        let RankGroups { gathering, summing, .. } = &groups;
         let rows = |rank: usize| self.ranks[rank].input().extents().0;
         ensure!(m <= MAX_EXTENT, "it gathers {m} rows, but the limit is {MAX_EXTENT}");
         for (extent, agrees, other, role) in [
@@ -82,7 +82,7 @@ impl Case {
                 "the ranks disagree on {extent}: rank{other}.{role} has shape {theirs:?}, but rank{rank}.{role} has {own:?}"
             );
         }
-        let (own, due, rs_dim) = (rows(rank), sharding.input_rows(m).len(), summing.len());
+        let (own, due, rs_dim) = (rows(rank), groups.input_rows(m).len(), summing.len());
         ensure!(
             own == due,
             "the ranks disagree on their rows: rank{rank}.input has {own}, but its block of the {m} gathered rows has {due}"

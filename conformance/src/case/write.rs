@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use coc_core::Scalar;
+use coc_ops::__private::stored_dtype;
 use coc_ops::{DType, Error, ErrorKind, Result};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView as Stored;
@@ -12,15 +12,6 @@ use tempfile::NamedTempFile;
 
 use super::{Case, expected_name};
 use crate::Values;
-
-/// What safetensors calls `dtype`.
-pub(super) fn stored_dtype(dtype: DType) -> Dtype {
-    match dtype.exhaustive() {
-        Scalar::F16 => Dtype::F16,
-        Scalar::BF16 => Dtype::BF16,
-        Scalar::F32 => Dtype::F32,
-    }
-}
 
 /// A tensor as it is stored.
 pub struct NamedTensor {

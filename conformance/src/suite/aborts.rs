@@ -47,7 +47,7 @@ fn abort_stuck_work(run: &mut CheckRun, aborter: usize) -> Result<()> {
         Some(engine) => engine.owner.synchronize(),
         None => domain.all_reduce_in_place(&mut sum),
     };
-    let waited = abort_during(run, &domain, aborter, wait)?;
+    let waited = abort_during(run, &domain, aborter, wait);
     match (waited, ctx.backend()) {
         (None, _) => {}
         (Some(waited), Backend::Cpu) => expect_aborted(run, waited, aborter),
@@ -70,7 +70,7 @@ fn abort_first_exchange(run: &mut CheckRun) -> Result<()> {
     let input = domain.zeros(dtype, &[rows, 64])?;
     let mut block = domain.zeros(dtype, &[row_block(rows, ctx.size(), ctx.rank()).len(), 64])?;
     let wait = || domain.reduce_scatter(&input, &mut block).and_then(|()| domain.synchronize());
-    if let Some(waited) = abort_during(run, &domain, 0, wait)? {
+    if let Some(waited) = abort_during(run, &domain, 0, wait) {
         expect_aborted(run, waited, 0);
     }
     expect_working(run, ctx)
@@ -82,7 +82,7 @@ fn abort_during(
     domain: &Context,
     aborter: usize,
     wait: impl FnOnce() -> Result<()> + Send,
-) -> Result<Option<Result<()>>> {
+) -> Option<Result<()>> {
     let ctx = run.ctx;
     let (ended_early, waited) = thread::scope(|scope| {
         let waiter = (ctx.rank() < ctx.size() - 1).then(|| scope.spawn(wait));
@@ -95,9 +95,10 @@ fn abort_during(
         (ended_early, waiter.map(joined))
     });
     run.expect(!ended_early, "the work ended without its last rank");
-    poll_for(NEWS_LIMIT, |_| Ok(domain.status().is_err()))?;
+    // However this wait for the news ends, the next line checks that it has come.
+    let _ = poll_for(NEWS_LIMIT, |_| Ok(domain.status().is_err()));
     expect_aborted(run, domain.synchronize(), aborter);
-    Ok(waited)
+    waited
 }
 
 fn expect_aborted(run: &mut CheckRun, outcome: Result<()>, aborter: usize) {

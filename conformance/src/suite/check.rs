@@ -34,7 +34,7 @@ pub(super) type Body = Box<dyn Fn(&mut CheckRun) -> Result<()> + Send + Sync>;
 #[derive(Clone, Copy)]
 pub(super) struct Requirements {
     /// It multiplies matrices of its dtype.
-    pub products: bool,
+    pub gemm: bool,
     /// It tests nothing on one rank.
     pub peers: bool,
     /// It runs in the mode that engines use, where a device call does not wait for the other ranks.
@@ -44,7 +44,7 @@ pub(super) struct Requirements {
 impl Check {
     /// Whether the backend's manual says that it cannot run this check. Anywhere else that is a failure.
     fn may_be_unsupported(&self, backend: Backend) -> bool {
-        backend == Backend::Ascend && self.dtype == DType::F32 && self.needs.products
+        backend == Backend::Ascend && self.dtype == DType::F32 && self.needs.gemm
     }
 }
 

@@ -6,7 +6,7 @@ use coc_core::Role;
 use coc_ops::{Context, Result};
 
 use super::check_run::{CheckRun, Listed};
-use crate::sharding::block;
+use crate::groups::block;
 use crate::{HostTensor, Margins, Staged, Tolerance};
 
 pub(super) const CHECKS: &[Listed] = &[

@@ -7,7 +7,7 @@ use coc_ops::{Activation, Linear, Op, Result, WeightLayout};
 use super::check_run::{CheckRun, Listed};
 use super::random::CaseSize;
 use crate::case::{Case, RankTensors};
-use crate::sharding::block;
+use crate::groups::block;
 use crate::{HostTensor, PACKED, Staged, Tolerance, run_case};
 
 pub(super) const CHECKS: &[Listed] = &[

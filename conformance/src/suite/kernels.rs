@@ -8,12 +8,12 @@ use super::check_run::{CheckRun, Listed};
 use crate::reference::{activate, rms};
 use crate::{HostTensor, Staged, Tolerance};
 
-pub(super) const PRODUCTS: &[Listed] = &[
-    ("matmul kernel", |run| products(run, &|ctx, matmul| launch(ctx, &Kernel::Gemm(*matmul)))),
+pub(super) const GEMMS: &[Listed] = &[
+    ("matmul kernel", |run| gemms(run, &|ctx, gemm| launch(ctx, &Kernel::Gemm(*gemm)))),
     ("the scale precedes rounding in the matmul kernel", scale_precedes_rounding),
 ];
 #[cfg(feature = "cuda")]
-pub(super) const CUDA: &[Listed] = &[("fallback matmul kernel", fallback_products)];
+pub(super) const CUDA: &[Listed] = &[("fallback matmul kernel", fallback_gemms)];
 pub(super) const ELEMENTWISE: &[Listed] = &[
     ("softmax kernel", |run| softmaxes(run, &[(1, 1, None), (5, 33, None), (9, 64, None), (3, 1100, None)])),
     ("causal softmax kernel", |run| {
@@ -100,25 +100,25 @@ struct GemmForm {
     margin: usize,
 }
 
-/// Runs a product to its end, as `launch` does.
+/// Runs a GEMM to its end, as `launch` does.
 type Multiply<'a> = &'a dyn Fn(&Context, &Gemm) -> Result<()>;
 
-/// CUDA's own kernel, for products that cuBLASLt has no algorithm for.
+/// CUDA's own kernel, for GEMMs that cuBLASLt has no algorithm for.
 #[cfg(feature = "cuda")]
-fn fallback_products(run: &mut CheckRun) -> Result<()> {
+fn fallback_gemms(run: &mut CheckRun) -> Result<()> {
     use coc_ops::__private::{EngineStream, FallbackMatmul};
     let stream = EngineStream::new(run.ctx.device())?;
     let (kernel, word) = (FallbackMatmul::new(&stream)?, run.ctx.zeros(DType::F32, &[1])?);
-    products(run, &|ctx, matmul| {
-        // SAFETY: `product` passes live tensors of the right shapes, and the stream is on this device. The
+    gemms(run, &|ctx, gemm| {
+        // SAFETY: `gemm` passes live tensors of the right shapes, and the stream is on this device. The
         // download on that stream waits for the kernel, with a deadline.
-        unsafe { kernel.launch(matmul).and_then(|()| ctx.on_stream(stream.handle()).to_vec::<f32>(&word)) }?;
+        unsafe { kernel.launch(gemm).and_then(|()| ctx.on_stream(stream.handle()).to_vec::<f32>(&word)) }?;
         ctx.synchronize()
     })
 }
 
 /// Every pair of transpositions, alone and in batches, on an aligned and a ragged shape.
-fn products(run: &mut CheckRun, multiply: Multiply) -> Result<()> {
+fn gemms(run: &mut CheckRun, multiply: Multiply) -> Result<()> {
     use Stacking::{Columns, Rows, Shared};
     let forms = [
         (1, [Rows; 3], 1.0, run.dtype, false),
@@ -132,14 +132,14 @@ fn products(run: &mut CheckRun, multiply: Multiply) -> Result<()> {
         for transposed in [[false, false], [false, true], [true, false], [true, true]] {
             for (count, stackings, scale, out, accumulate) in forms {
                 let form = GemmForm { extents, transposed, count, stackings, scale, out, accumulate, margin };
-                product(run, form, multiply)?;
+                gemm(run, form, multiply)?;
             }
         }
     }
     Ok(())
 }
 
-fn product(run: &mut CheckRun, form: GemmForm, multiply: Multiply) -> Result<()> {
+fn gemm(run: &mut CheckRun, form: GemmForm, multiply: Multiply) -> Result<()> {
     let GemmForm { extents: [m, k, n], transposed, count, stackings, scale, accumulate, margin, .. } = form;
     let stored = |operand: usize, (row, col)| if transposed[operand] { (col, row) } else { (row, col) };
     let stack = |stacking, (rows, cols)| Stack { stacking, count, rows, cols };
@@ -167,14 +167,14 @@ fn product(run: &mut CheckRun, form: GemmForm, multiply: Multiply) -> Result<()>
     }
     let ((a_first, a_stride), (b_first, b_stride)) = (of_a.on(&a)?, of_b.on(&b)?);
     let (out, out_stride) = of_out.on(&output)?;
-    let matmul = Gemm {
+    let gemm = Gemm {
         a_transposed: transposed[0],
         scale,
         accumulate,
         batch: Batch { count, a_stride, b_stride, out_stride },
         ..Gemm::new(a_first, b_first, transposed[1], out)
     };
-    multiply(ctx, &matmul)?;
+    multiply(ctx, &gemm)?;
     run.expect_values(format_args!("{form:?}"), &output.result(ctx)?, &expected, Tolerance::NONE);
     Ok(())
 }
@@ -184,8 +184,8 @@ fn scale_precedes_rounding(run: &mut CheckRun) -> Result<()> {
     let (ctx, dtype) = (run.ctx, run.dtype);
     let operand = HostTensor::from_fn(dtype, (8, 64), |_, _| 32.0).upload(ctx)?;
     let output = Staged::output(ctx, dtype, (8, 8), 0)?;
-    let matmul = Gemm::new(operand.view().matrix(), operand.view().matrix(), true, output.view()?.matrix());
-    launch(ctx, &Kernel::Gemm(Gemm { scale: 0.125, ..matmul }))?;
+    let gemm = Gemm::new(operand.view().matrix(), operand.view().matrix(), true, output.view()?.matrix());
+    launch(ctx, &Kernel::Gemm(Gemm { scale: 0.125, ..gemm }))?;
     run.expect_values("the scores", &output.result(ctx)?, &[8192.0; 64], Tolerance::NONE);
     Ok(())
 }

@@ -4,7 +4,7 @@ use coc_core::Role;
 use coc_ops::{Activation, DType, Grid2d, Op, WeightLayout};
 
 use crate::case::{Case, RankTensors};
-use crate::{HostTensor, Sharding};
+use crate::{HostTensor, RankGroups};
 
 /// The size of a case.
 #[derive(Clone, Copy, Debug)]
@@ -50,8 +50,8 @@ pub fn random_case(
     // sum passes 256, up to which bf16 holds every whole number.
     let spacing = (extents.k * size).div_ceil(200).max(1);
     let rank = |rank: usize| {
-        let sharding = Sharding::new(op, grid, size, rank);
-        let (rows, k, n) = (sharding.input_rows(m).len(), ks[sharding.gathering[0]], ns[sharding.summing[0]]);
+        let groups = RankGroups::new(op, grid, size, rank);
+        let (rows, k, n) = (groups.input_rows(m).len(), ks[groups.gathering[0]], ns[groups.summing[0]]);
         let mut draw = |is_zero: bool| match (integers, is_zero) {
             (true, true) => 0.0,
             (true, false) => f32::from(rng.i8(-1..=1)),

@@ -1,10 +1,11 @@
 //! The cores that a rank was given. The calling thread may be pinned to fewer.
 
-use std::ffi::{CStr, CString, c_int};
+use std::ffi::c_int;
 use std::os::unix::thread::JoinHandleExt;
 use std::thread::{self, JoinHandle};
 use std::{env, fs, mem};
 
+use libloading::os::unix::Library;
 use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
 
 /// With any of these, an OpenMP runtime pins the main thread to one core.
@@ -25,7 +26,7 @@ pub fn cores_of_process(process: u32) -> Vec<usize> {
 pub fn given_cores() -> Vec<usize> {
     let mut cores = [cores_of(None), cores_of_process(std::process::id())].concat();
     if OPENMP_BINDING.iter().any(|name| env::var_os(name).is_some()) {
-        cores.extend(openmp_runtimes().iter().flat_map(|path| openmp_places(path)));
+        cores.extend(openmp_runtimes().iter().filter_map(|path| openmp_places(path)).flatten());
     }
     cores.sort_unstable();
     cores.dedup();
@@ -63,41 +64,33 @@ pub fn unpin(workers: &[JoinHandle<()>]) {
 }
 
 /// The runtimes that are loaded. Wheels bring their own copies, under names of their own.
-fn openmp_runtimes() -> Vec<CString> {
+fn openmp_runtimes() -> Vec<String> {
     let maps = fs::read("/proc/self/maps").unwrap_or_default();
     let maps = String::from_utf8_lossy(&maps);
     let is_runtime = |path: &&str| {
         path.rsplit('/').next().is_some_and(|file| OPENMP_RUNTIMES.iter().any(|name| file.starts_with(name)))
     };
     let paths = maps.lines().filter_map(|line| Some(&line[line.find('/')?..])).filter(is_runtime);
-    let mut paths = Vec::from_iter(paths.flat_map(CString::new));
+    let mut paths = Vec::from_iter(paths.map(str::to_owned));
     paths.dedup();
     paths
 }
 
 /// A runtime's places are made from the cores that the process had before it pinned any thread.
-fn openmp_places(runtime: &CStr) -> Vec<usize> {
+fn openmp_places(runtime: &str) -> Option<Vec<usize>> {
     // SAFETY: this loads nothing new, the functions have the types that the OpenMP standard gives them,
     // and each list has room for its place's cores.
     unsafe {
-        let library = libc::dlopen(runtime.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-        if library.is_null() {
-            return Vec::new();
-        }
-        let find = |name: &CStr| libc::dlsym(library, name.as_ptr());
-        let places: Option<extern "C" fn() -> c_int> = mem::transmute(find(c"omp_get_num_places"));
-        let count: Option<extern "C" fn(c_int) -> c_int> = mem::transmute(find(c"omp_get_place_num_procs"));
-        let list: Option<unsafe extern "C" fn(c_int, *mut c_int)> =
-            mem::transmute(find(c"omp_get_place_proc_ids"));
+        let library = Library::open(Some(runtime), libc::RTLD_LAZY | libc::RTLD_NOLOAD).ok()?;
+        let places = library.get::<extern "C" fn() -> c_int>(c"omp_get_num_places").ok()?;
+        let count = library.get::<extern "C" fn(c_int) -> c_int>(c"omp_get_place_num_procs").ok()?;
+        let list = library.get::<unsafe extern "C" fn(c_int, *mut c_int)>(c"omp_get_place_proc_ids").ok()?;
         let mut cores = Vec::new();
-        if let (Some(places), Some(count), Some(list)) = (places, count, list) {
-            for place in 0..places() {
-                let mut ids = vec![-1; count(place).try_into().unwrap_or(0)];
-                list(place, ids.as_mut_ptr());
-                cores.extend(ids.into_iter().flat_map(usize::try_from));
-            }
+        for place in 0..places() {
+            let mut ids = vec![-1; count(place).try_into().unwrap_or(0)];
+            list(place, ids.as_mut_ptr());
+            cores.extend(ids.into_iter().flat_map(usize::try_from));
         }
-        libc::dlclose(library);
-        cores
+        Some(cores)
     }
 }

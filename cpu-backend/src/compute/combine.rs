@@ -25,6 +25,7 @@ impl Combine {
     /// Fails if an operand is no float.
     #[inline]
     pub fn new(sum: &Sum) -> Result<Self> {
+        // Every field is named, so that a new operand of the epilogue does not compile until it is applied.
         let Sum { first, count, stride, epilogue: Epilogue { bias, activation }, out } = *sum;
         let (first, out) = (FloatMatrix::new(first)?, FloatMatrix::new(out)?);
         let addend = bias.map(FloatMatrix::new).transpose()?.map(|bias| FloatMatrix { pitch: 0, ..bias });
@@ -34,8 +35,9 @@ impl Combine {
     /// The part of the work that writes `block` of the output.
     #[inline]
     pub fn within(&self, block: Rect) -> Self {
-        let addend = self.addend.map(|addend| block.of(addend));
-        Self { first: block.of(self.first), addend, out: block.of(self.out), ..*self }
+        let Self { first, count, stride, scale, addend, activation, out } = *self;
+        let addend = addend.map(|addend| block.of(addend));
+        Self { first: block.of(first), count, stride, scale, addend, activation, out: block.of(out) }
     }
 
     /// Writes `N` whole vectors, or `count` elements if `N` is 1.

@@ -20,6 +20,7 @@ mod softmax;
 #[cfg(test)]
 mod tests;
 
+use coc_core::limits::MAX_THREADS;
 use coc_core::{Error, Kernel, Matrix, Result, Softmax, Sum};
 
 use self::block::{Cut, Grid, Rect};
@@ -30,7 +31,6 @@ use self::isa::Isa;
 use self::pool::ThreadPool;
 use self::softmax::SoftmaxRows;
 
-const MAX_THREADS: usize = 1024;
 /// The elements that a thread must get to read before waking it pays.
 const ELEMENTS_PER_THREAD: usize = 1 << 16;
 

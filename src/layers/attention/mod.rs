@@ -86,7 +86,7 @@ impl<'a> Attention<'a> {
             format_args!("of {batch} sequences with {whole:?}, scale {scale} and causal {causal}");
         let length = self.ctx.agree("attention", description, length)?;
         self.forward_with(input, output.into(), |qkv, context| {
-            self.attend(&PackedQkv { heads: self.own, qkv: qkv.view(), length }, context)
+            self.attend(&PackedQkv { ctx: &self.ctx, heads: self.own, qkv: qkv.view(), length }, context)
         })
     }
 
@@ -195,13 +195,13 @@ impl<'a> Attention<'a> {
                     dtypes.map(|dtype| pieces.take((dtype, heads * queries.len(), keys.len())));
                 let tile = QueryTile { queries, keys };
                 let (mut scores, mut weights) = (scores?, weights?);
-                packed.scores(ctx, &tile, self.scale, scores.reborrow())?;
+                packed.scores(&tile, self.scale, scores.reborrow())?;
                 let mask = self.causal.then_some(tile.queries.len());
                 LocalKernels::On(ctx).softmax(scores.view(), mask, weights.reborrow())?;
-                packed.context(ctx, &tile, weights.view(), context.reborrow())?;
+                packed.context(&tile, weights.view(), context.reborrow())?;
             }
         }
-        (0..2).for_each(|_| packed.count_one_gemm(ctx));
+        (0..2).for_each(|_| packed.count_one_gemm());
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::Attention;
 use crate::layers::Placement::{Partial, Replicate, Shard};
 use crate::layers::batched::check_scale;
-use crate::layers::check::check_shape;
+use crate::layers::check::{check_shape, require};
 use crate::layers::kernels::reshaped;
 use crate::layers::{Heads, Mesh, Placement, ShardedLinear, ShardedTensor};
 use crate::{Activation, DType, Error, Linear, Result, TensorView, WeightLayout, row_block};
@@ -40,10 +40,12 @@ impl Mesh {
     ) -> Result<Attention<'a>> {
         let prepare = || {
             let axis = self.axes.find(axis)?;
-            let first = qkv.first().filter(|_| [1, 3].contains(&qkv.len()));
-            let first = first.ok_or_else(|| {
-                Error::invalid(format!("the QKV projection is 1 linear or 3, not {}", qkv.len()))
-            })?;
+            let ([first] | [first, _, _]) = qkv else {
+                return Err(Error::invalid(format!(
+                    "the QKV projection is 1 linear or 3, not {}",
+                    qkv.len()
+                )));
+            };
             let hidden = hidden_of(first, first.layout == WeightLayout::Kn);
             let rules = Rules { mesh: self, axis, heads, dtype: first.weight.dtype(), hidden };
             let (domain, output) = (self.spanning(1 << axis)?, rules.output(output)?);
@@ -52,7 +54,7 @@ impl Mesh {
                     let qkv = [rules.query("Q", q, &[])?, rules.kv("K", k)?, rules.kv("V", v)?];
                     Attention::new(&domain, heads, &qkv, &output)
                 }
-                _ if heads.group() > 1 => {
+                _ if heads.group > 1 => {
                     return Err(Error::invalid("grouped-query heads need separate Q, K and V weights"));
                 }
                 _ => Attention::new(&domain, heads, &[rules.query("QKV", first, &[3])?], &output),
@@ -160,7 +162,8 @@ impl Rules<'_> {
         let weight =
             self.weight(name, linear.weight, self.hidden, linear.layout == WeightLayout::Kn, features)?;
         let bias = linear.bias.map(|bias| {
-            self.check(name, "bias", bias, &features.shape, features.sharded.map_or(Replicate, Shard))?;
+            let placement = features.sharded.map_or(Replicate, Shard);
+            self.check(&format!("the {name} bias"), bias, &features.shape, placement)?;
             let count = bias.local().shape().iter().product();
             reshaped(bias.local().view(), 1, count)?.slice_cols(features.used.clone().unwrap_or(0..count))
         });
@@ -173,7 +176,7 @@ impl Rules<'_> {
             (hidden_of(linear, hidden_first), vec![self.heads.query().len(), self.heads.dim()]);
         let features = Features { shape, sharded: Some(0), used: None };
         let weight = self.weight("output", linear.weight, hidden, hidden_first, &features)?;
-        linear.bias.map_or(Ok(()), |bias| self.check("output", "bias", bias, &[hidden], Replicate))?;
+        linear.bias.map_or(Ok(()), |bias| self.check("the output bias", bias, &[hidden], Replicate))?;
         Ok(linear.on(weight, linear.bias.map(|bias| bias.local().view())))
     }
 
@@ -189,7 +192,7 @@ impl Rules<'_> {
         let mut shape = features.shape.clone();
         shape.insert(if hidden_first { 0 } else { shape.len() }, hidden);
         let placement = features.sharded.map_or(Replicate, |dim| Shard(dim + usize::from(hidden_first)));
-        self.check(name, "weight", weight, &shape, placement)?;
+        self.check(&format!("the {name} weight"), weight, &shape, placement)?;
         let local = weight.local();
         let count = local.shape()[usize::from(hidden_first)..][..features.shape.len()].iter().product();
         let used = features.used.clone().unwrap_or(0..count);
@@ -199,24 +202,16 @@ impl Rules<'_> {
         }
     }
 
-    fn check(
-        &self,
-        name: &str,
-        role: &str,
-        tensor: &ShardedTensor,
-        shape: &[usize],
-        on_heads: Placement,
-    ) -> Result<()> {
-        self.mesh.check_operand(format_args!("the {name} {role}"), tensor, self.dtype)?;
-        check_shape(format_args!("the {name} {role}"), tensor.shape(), shape)?;
+    fn check(&self, name: &str, tensor: &ShardedTensor, shape: &[usize], on_heads: Placement) -> Result<()> {
+        self.mesh.check_operand(name, tensor, self.dtype)?;
+        check_shape(name, tensor.shape(), shape)?;
         for (axis, &actual) in tensor.placements().iter().enumerate() {
             let axis_name = &self.mesh.axes.names[axis];
             let expected = if axis == self.axis { on_heads } else { Replicate };
-            if actual != expected {
-                return Err(Error::invalid(format!(
-                    "the {name} {role} is {actual:?} on axis {axis_name:?}, but must be {expected:?}"
-                )));
-            }
+            require(
+                actual == expected,
+                format_args!("{name} is {actual:?} on axis {axis_name:?}, but must be {expected:?}"),
+            )?;
         }
         Ok(())
     }

@@ -5,10 +5,12 @@ use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
+use coc_core::Scalar;
 use parking_lot::Mutex;
+use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::{Error, ErrorKind, Result};
+use crate::{DType, Error, ErrorKind, Result};
 
 /// The format's own limit on a header. It serves for an index too.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -18,6 +20,20 @@ pub(super) struct TensorFile {
     file: Mutex<File>,
     header: Metadata,
     data_start: u64,
+}
+
+/// What safetensors calls `dtype`.
+pub fn stored_dtype(dtype: DType) -> Dtype {
+    match dtype.exhaustive() {
+        Scalar::F16 => Dtype::F16,
+        Scalar::BF16 => Dtype::BF16,
+        Scalar::F32 => Dtype::F32,
+    }
+}
+
+/// The dtype that safetensors calls `stored`, if the library has it.
+pub fn dtype_stored_as(stored: Dtype) -> Option<DType> {
+    DType::ALL.iter().copied().find(|&dtype| stored_dtype(dtype) == stored)
 }
 
 pub(super) fn fault(path: &Path, what: impl Display) -> Error {

@@ -9,6 +9,7 @@ use std::{fmt, fs};
 
 use crate::{Error, Result};
 use file::{TensorFile, fault};
+pub use file::{dtype_stored_as, stored_dtype};
 pub use stored::StoredTensor;
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";

@@ -3,12 +3,11 @@
 use std::fmt;
 use std::ops::Range;
 
-use coc_core::Float;
+use coc_core::{Float, name_all};
 use half::slice::HalfFloatSliceExt;
-use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use super::file::TensorFile;
+use super::file::{TensorFile, dtype_stored_as, stored_dtype};
 use crate::layers::part::Part;
 use crate::layers::{Mesh, Placement, ShardedTensor};
 use crate::{
@@ -40,12 +39,7 @@ impl<'a> StoredTensor<'a> {
 
     /// The dtype in which it is stored, if that is one of ours. Others cannot be loaded.
     pub fn dtype(&self) -> Option<DType> {
-        let stored_as = |dtype: DType| match dtype.float().ok()? {
-            Float::F16 => Some(Dtype::F16),
-            Float::BF16 => Some(Dtype::BF16),
-            Float::F32 => Some(Dtype::F32),
-        };
-        DType::ALL.iter().copied().find(|&dtype| stored_as(dtype) == Some(self.info.dtype))
+        dtype_stored_as(self.info.dtype)
     }
 
     /// The same elements in another shape, such as one with a dimension for the heads. It must come
@@ -117,8 +111,10 @@ impl<'a> StoredTensor<'a> {
         round: impl Fn(&mut [T], &[f32]),
         is_infinite: impl Fn(T) -> bool,
     ) -> Result<()> {
-        let stored =
-            self.dtype().ok_or_else(|| Error::unsupported("only F16, BF16 and F32 can be loaded"))?;
+        let Some(stored) = self.dtype() else {
+            let floats = DType::ALL.iter().copied().filter(|dtype| dtype.float().is_ok()).map(stored_dtype);
+            return Err(Error::unsupported(format!("only {} can be loaded", name_all(floats, "and"))));
+        };
         let (rows, cols) = TensorView::extents_of(self.tensor_shape())?;
         if (rows, cols) != (target.view().rows(), target.view().cols()) {
             return Err(Error::invalid(format!("the target is {:?}, not [{rows}, {cols}]", target.view())));

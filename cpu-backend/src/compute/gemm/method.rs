@@ -1,6 +1,6 @@
 //! What the GEMM's methods share.
 
-use coc_core::{Float, Gemm, Result, Sum};
+use coc_core::{Batch, Float, Gemm, Result, Sum};
 
 use super::pack::Packing;
 use crate::compute::block::Rect;
@@ -28,39 +28,44 @@ pub struct Method {
 
 /// The GEMM for one block of one output, over all of K.
 #[derive(Clone, Copy)]
-pub struct BlockGemm<'a> {
-    pub whole: &'a Gemm,
+pub struct BlockGemm {
     pub block: Rect,
     pub depth: usize,
-    pub a: FloatMatrix,
+    a: FloatMatrix,
+    a_transposed: bool,
     pub b: FloatMatrix,
+    pub b_transposed: bool,
+    accumulate: bool,
+    batch: Batch,
     /// It covers the whole output, and has no sums to read yet.
     epilogue: Combine,
 }
 
-impl<'a> BlockGemm<'a> {
+impl BlockGemm {
     /// All of the batch's first output. Fails if an operand is no float.
     #[inline]
-    pub fn new(whole: &'a Gemm) -> Result<Self> {
-        let (a, b) = (FloatMatrix::new(whole.a)?, FloatMatrix::new(whole.b)?);
-        let epilogue = Combine::new(&Sum::convert(whole.out, whole.epilogue, whole.out))?;
-        let (rows, depth, cols) = whole.extents();
-        Ok(Self { whole, block: Rect { row: 0, rows, col: 0, cols }, depth, a, b, epilogue })
+    pub fn new(gemm: &Gemm) -> Result<Self> {
+        // Every field is named, so that a new one does not compile until it is handled here.
+        let Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch } = *gemm;
+        let (a, b, (rows, depth, cols)) = (FloatMatrix::new(a)?, FloatMatrix::new(b)?, gemm.extents());
+        let epilogue = Combine { scale, ..Combine::new(&Sum::convert(out, epilogue, out))? };
+        let block = Rect { row: 0, rows, col: 0, cols };
+        Ok(Self { block, depth, a, a_transposed, b, b_transposed, accumulate, batch, epilogue })
     }
 
     /// `block` of the output that comes `index` later in the batch.
     #[inline]
     pub fn part(&self, index: usize, block: Rect) -> Self {
-        let batch = self.whole.batch;
-        let (a, b) = (self.a.offset(index * batch.a_stride), self.b.offset(index * batch.b_stride));
-        let out = self.epilogue.out.offset(index * batch.out_stride);
+        let Batch { count: _, a_stride, b_stride, out_stride } = self.batch;
+        let (a, b) = (self.a.offset(index * a_stride), self.b.offset(index * b_stride));
+        let out = self.epilogue.out.offset(index * out_stride);
         Self { block, a, b, epilogue: Combine { out, ..self.epilogue }, ..*self }
     }
 
     /// The copy of the block's rows of `a`, for a range of K, to rows of scratch.
     #[inline]
     pub fn a_packing(&self, k: usize, depth: usize, to: *mut f32, pitch: usize) -> Packing {
-        let transpose = self.whole.a_transposed;
+        let transpose = self.a_transposed;
         let from = Rect { col: k, cols: depth, ..self.block }.transposed_if(transpose).of(self.a);
         Packing { from, k_along_rows: !transpose, transpose, to, pitch }
     }
@@ -69,7 +74,7 @@ impl<'a> BlockGemm<'a> {
     #[inline]
     pub fn b(&self, k: usize, depth: usize, col: usize, cols: usize) -> FloatMatrix {
         let block = Rect { row: k, rows: depth, col: self.block.col + col, cols };
-        block.transposed_if(self.whole.b_transposed).of(self.b)
+        block.transposed_if(self.b_transposed).of(self.b)
     }
 
     /// The step that turns the block's finished sums into its output.
@@ -77,8 +82,8 @@ impl<'a> BlockGemm<'a> {
     pub fn finish(&self, sums: *mut f32, pitch: usize) -> Combine {
         let part = self.epilogue.within(self.block);
         let first = FloatMatrix { ptr: sums.cast(), dtype: Float::F32, pitch, ..part.out };
-        let addend = if self.whole.accumulate { Some(part.out) } else { part.addend };
-        Combine { first, scale: self.whole.scale, addend, ..part }
+        let addend = if self.accumulate { Some(part.out) } else { part.addend };
+        Combine { first, addend, ..part }
     }
 }
 

@@ -71,8 +71,7 @@ unsafe fn multiply<F: PackFormat>(isa: Isa, gemm: &BlockGemm, scratch: &mut Thre
         for (slab_col, slab_cols) in pieces(n, SLAB_COLS) {
             let source = gemm.b(k, depth, slab_col, slab_cols);
             // SAFETY: the assertions above show that scratch holds a slab of `b`.
-            let b_needs_care =
-                unsafe { pack_slab::<F>(isa, source, gemm.whole.b_transposed, slab, panel_len) };
+            let b_needs_care = unsafe { pack_slab::<F>(isa, source, gemm.b_transposed, slab, panel_len) };
 
             let (next_k, next_col) =
                 if slab_col + slab_cols < n { (k, slab_col + slab_cols) } else { (k + depth, 0) };

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use coc_ops::{Grid2d, Op};
 
-/// One rank's place in a fused op.
-pub struct Sharding {
+/// The ranks with which one rank gathers and sums in a fused op.
+pub struct RankGroups {
     /// The ranks whose inputs it stacks, in rank order.
     pub gathering: Vec<usize>,
     /// The ranks whose products it adds, in rank order.
@@ -15,7 +15,7 @@ pub struct Sharding {
     scatters: bool,
 }
 
-impl Sharding {
+impl RankGroups {
     /// Panics unless `op` is one of the six fused ops, with a grid if it is the 2D one.
     pub fn new(op: Op, grid: Option<Grid2d>, size: usize, rank: usize) -> Self {
         let ranks_where = |test: &dyn Fn(usize) -> bool| (0..size).filter(|&other| test(other)).collect();
