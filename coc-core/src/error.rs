@@ -86,6 +86,10 @@ impl Error {
         Self::new(ErrorKind::Backend, message)
     }
 
+    pub fn allocation_failed(bytes: usize) -> Self {
+        Self::new(ErrorKind::OutOfMemory, format!("{bytes} bytes of memory could not be allocated"))
+    }
+
     pub fn panicked(rank: usize) -> Self {
         Self::new(ErrorKind::PeerFailed, format!("rank {rank} panicked")).with_rank_at_fault(rank)
     }

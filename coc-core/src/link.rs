@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Error, ErrorKind, Op, Result, Signature, TensorPath};
+use crate::{Error, ErrorKind, Op, Result, SharedStages, Signature, Transport};
 
 /// Carries set-up data, call signatures and news of failure.
 ///
@@ -32,21 +32,19 @@ pub trait Link: Send + Sync {
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>>;
 
     /// Collective: fills `all` with every rank's signature.
-    fn share_signature(&self, own: Signature, all: &mut [Signature]) -> Result<()> {
-        for (rank, (slot, bytes)) in all.iter_mut().zip(self.all_gather(&encode(&own))?).enumerate() {
-            *slot = decode(&bytes).ok_or_else(|| {
-                Error::new(ErrorKind::Mismatch, format!("rank {rank} is not making a call on this domain"))
-            })?;
-        }
-        Ok(())
-    }
+    fn share_signature(&self, own: Signature, all: &mut [Signature]) -> Result<()>;
 
     /// Collective: a link among `members`, which holds this rank, in their order. Every rank of
     /// this link is a member of exactly one new link.
     fn split(&self, members: &[usize]) -> Result<Arc<dyn Link>>;
 
     /// How tensors in host memory can reach the peers, if they can.
-    fn tensor_path(self: Arc<Self>) -> Option<TensorPath>;
+    fn transport(self: Arc<Self>) -> Option<Box<dyn Transport>>;
+
+    /// The memory that the ranks share, if they are on one host.
+    fn stages(self: Arc<Self>) -> Option<Arc<dyn SharedStages>> {
+        None
+    }
 
     /// Notes that this rank starts its next collective call, so that late ranks can be named. It
     /// neither waits nor allocates.
@@ -117,7 +115,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Option<T> {
 /// Collective: every rank's value, in rank order. A rank that sent something else closes the link.
 pub fn all_gather<T: Serialize + DeserializeOwned>(link: &dyn Link, own: &T) -> Result<Vec<T>> {
     let other_step =
-        |rank| Error::new(ErrorKind::Mismatch, format!("rank {rank} is not making this call on this domain"));
+        |rank| Error::new(ErrorKind::Mismatch, format!("rank {rank} is not making a call on this domain"));
     let all = link.all_gather(&encode(own))?;
     let values = all.iter().enumerate().map(|(rank, bytes)| decode(bytes).ok_or_else(|| other_step(rank)));
     values.collect::<Result<_>>().inspect_err(|error| link.close(error))

@@ -107,6 +107,7 @@ impl Backoff {
         }
     }
 
+    /// As [`poll`], with this back-off and the caller's measure of `progress`.
     pub(crate) fn poll(
         self,
         link: &dyn Link,
@@ -114,18 +115,17 @@ impl Backoff {
         mut is_done: impl FnMut() -> Result<bool>,
     ) -> Result<()> {
         let mut deadline = Deadline::new(link.timeout());
-        let look = |waited| {
+        self.until(|waited| {
             if is_done()? {
-                return Ok(true);
+                return Ok(Some(()));
             }
             // Between hosts, looking for failure is also what reads the peers' answers.
             if waited < self.busy && link.on_one_host() {
-                return link.known_failure().map_or(Ok(false), Err);
+                return link.known_failure().map_or(Ok(None), Err);
             }
             link.failure().map_or_else(crate::interrupt::check, Err)?;
-            if deadline.has_passed(progress()) { Err(link.overdue()) } else { Ok(false) }
-        };
-        self.poll_for(Duration::MAX, look).map(drop)
+            if deadline.has_passed(progress()) { Err(link.overdue()) } else { Ok(None) }
+        })
     }
 
     /// As [`poll_for`], with this back-off.

@@ -48,14 +48,14 @@ pub fn died(rank: usize) -> Error {
     Error::new(ErrorKind::PeerFailed, message).with_rank_at_fault(rank)
 }
 
+pub fn malformed(rank: usize) -> Error {
+    Error::new(ErrorKind::PeerFailed, format!("rank {rank} sent a malformed message"))
+        .with_rank_at_fault(rank)
+}
+
 /// Names the `absent` ranks, which have not entered `call`, or else the `late` ones, which have.
-pub fn timeout(
-    own: usize,
-    call: &LastCall,
-    timeout: Duration,
-    absent: Vec<usize>,
-    late: Vec<usize>,
-) -> Error {
+pub fn timeout(link: &dyn Link, call: &LastCall, absent: Vec<usize>, late: Vec<usize>) -> Error {
+    let (own, timeout) = (link.rank(), link.timeout());
     let (ranks, verb) = if absent.is_empty() { (late, "finish") } else { (absent, "enter") };
     let Some(&first) = ranks.first() else {
         let message = format!(
@@ -88,6 +88,8 @@ pub fn within<T>(parent: &dyn Link, rendezvous: impl FnOnce(CancelCheck) -> Resu
     // A dying process closes its socket a moment before it drops the lock that the parent watches.
     const LAG: Duration = Duration::from_millis(20);
     let check = || parent.failure().map_or(Ok(()), Err);
-    rendezvous(&check)
-        .or_else(|error| Backoff::every(LAG).poll_for(LAG, |_| check().map(|()| false)).and(Err(error)))
+    rendezvous(&check).or_else(|error| {
+        Backoff::every(LAG).poll_for(LAG, |_| check().map(|()| false))?;
+        Err(error)
+    })
 }

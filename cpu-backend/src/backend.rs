@@ -6,15 +6,14 @@ use std::sync::Arc;
 use coc_core::schedule::{BackendCaps, Schedule};
 use coc_core::{
     Allocation, Backend, BackendInfo, Device, Direction, Error, Kernel, Link, Matrix, Operands, Owner, Plan,
-    PlanConfig, Problem, Result, Settings, SharedStages, Strategy, Stream, TensorPath,
+    PlanConfig, Problem, Result, Settings, Strategy, Stream, Transport,
 };
 use parking_lot::Mutex;
 
 use crate::Compute;
-use crate::composed::{Host, Transport};
+use crate::composed::CpuPrimitives;
 use crate::fused::{TILE_BYTES, Tiling};
 use crate::memory::HostMemory;
-use crate::transport::{MpiTransport, ShmTransport};
 
 /// The ranks' cores do the copying, so nothing is gained by overlap; chunks only bound the workspace.
 const CAPS: BackendCaps = BackendCaps {
@@ -43,21 +42,15 @@ pub fn info() -> Result<BackendInfo> {
 
 /// The backend for this rank of `link`.
 pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>> {
-    let (transport, stages): (Box<dyn Transport>, _) = match link.clone().tensor_path() {
-        Some(TensorPath::SharedMemory(stages)) => {
-            (Box::new(ShmTransport::new(stages.clone(), link.rank(), link.size())), Some(stages))
-        }
-        Some(TensorPath::Mpi(buffer)) => (Box::new(MpiTransport::new(link.clone(), buffer)), None),
-        None => {
-            return Err(Error::unsupported(
-                "the CPU backend reaches ranks on other hosts only through MPI: build with `--features mpi`, and \
-                 start the ranks with mpirun or srun, without COC_RENDEZVOUS_DIR",
-            ));
-        }
+    let Some(transport) = link.clone().transport() else {
+        return Err(Error::unsupported(
+            "the CPU backend reaches ranks on other hosts only through MPI: build with `--features mpi`, and \
+             start the ranks with mpirun or srun, without COC_RENDEZVOUS_DIR",
+        ));
     };
     let state =
-        Mutex::new(CpuState { compute: Compute::new(settings.threads)?, workspace: HostMemory::new(0)? });
-    Ok(Box::new(Cpu(Arc::new(CpuShared { link, transport, stages, settings: settings.clone(), state }))))
+        CpuState { compute: Compute::new(settings.threads)?, transport, workspace: HostMemory::new(0)? };
+    Ok(Box::new(Cpu(Arc::new(CpuShared { link, settings: settings.clone(), state: Mutex::new(state) }))))
 }
 
 struct Cpu(Arc<CpuShared>);
@@ -65,15 +58,13 @@ struct Cpu(Arc<CpuShared>);
 /// What the backend and its plans share.
 struct CpuShared {
     link: Arc<dyn Link>,
-    transport: Box<dyn Transport>,
-    /// Present where the fused plans can run.
-    stages: Option<Arc<dyn SharedStages>>,
     settings: Settings,
     state: Mutex<CpuState>,
 }
 
 struct CpuState {
     compute: Compute,
+    transport: Box<dyn Transport>,
     workspace: HostMemory,
 }
 
@@ -83,19 +74,15 @@ struct CpuPlan {
 }
 
 enum CpuSteps {
-    Fused(Tiling, Arc<dyn SharedStages>),
+    Fused(Tiling),
     Composed(Schedule),
 }
 
 impl CpuShared {
-    fn tiling(
-        &self,
-        problem: &Problem,
-        config: Option<PlanConfig>,
-    ) -> Option<(Tiling, Arc<dyn SharedStages>)> {
-        let config = config.unwrap_or(Strategy::Fused.into());
-        let stages = self.stages.as_ref().filter(|_| config.strategy == Strategy::Fused)?;
-        Some((Tiling::new(problem, stages.slot_bytes(), config.algorithm)?, stages.clone()))
+    /// The fused plan, if `config` asks for one and the problem has one.
+    fn tiling(&self, problem: &Problem, config: PlanConfig) -> Option<Tiling> {
+        let stages = self.link.clone().stages().filter(|_| config.strategy == Strategy::Fused)?;
+        Tiling::new(problem, stages, config.algorithm)
     }
 
     /// The workspace never shrinks, so every plan made so far still fits.
@@ -136,25 +123,20 @@ impl Backend for Cpu {
 
     fn plan(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<Box<dyn Plan>> {
         let shared = self.0.clone();
-        let steps = shared
-            .tiling(problem, config)
-            .map(|(tiling, stages)| CpuSteps::Fused(tiling, stages))
-            .unwrap_or_else(|| {
-                CpuSteps::Composed(Schedule::new(problem, &CAPS, config.map(|config| config.strategy)))
-            });
-        if let CpuSteps::Composed(schedule) = &steps {
-            shared.grow_workspace(schedule.workspace_bytes())?;
+        if let Some(tiling) = shared.tiling(problem, config.unwrap_or(Strategy::Fused.into())) {
+            return Ok(Box::new(CpuPlan { shared, steps: CpuSteps::Fused(tiling) }));
         }
-        Ok(Box::new(CpuPlan { shared, steps }))
+        let schedule = Schedule::new(problem, &CAPS, config.map(|config| config.strategy));
+        shared.grow_workspace(schedule.workspace_bytes())?;
+        Ok(Box::new(CpuPlan { shared, steps: CpuSteps::Composed(schedule) }))
     }
 
     fn choices(&self, problem: &Problem) -> Vec<PlanConfig> {
-        let mut fused: Vec<_> = (0..TILE_BYTES.len() as u32)
-            .map(|algorithm| PlanConfig { strategy: Strategy::Fused, algorithm })
-            .collect();
-        fused.retain(|&config| self.0.tiling(problem, Some(config)).is_some());
+        let config = |algorithm| PlanConfig { strategy: Strategy::Fused, algorithm };
+        let mut fused = Vec::from_iter((0..TILE_BYTES.len() as u32).map(config));
+        fused.retain(|&config| self.0.tiling(problem, config).is_some());
         // Small problems are one tile at any size.
-        fused.dedup_by_key(|&mut config| self.0.tiling(problem, Some(config)).map(|(tiling, _)| tiling));
+        fused.dedup_by_key(|&mut config| self.0.tiling(problem, config).map(|tiling| tiling.cuts()));
         fused.into_iter().chain(CAPS.strategies(problem).into_iter().map(PlanConfig::from)).collect()
     }
 
@@ -180,17 +162,17 @@ impl Backend for Cpu {
 
 impl Plan for CpuPlan {
     unsafe fn enqueue(&self, operands: &mut Operands, _: Option<Stream>) -> Result<()> {
-        let CpuState { compute, workspace } = &mut *self.shared.state.lock();
+        let CpuState { compute, transport, workspace } = &mut *self.shared.state.lock();
         match &self.steps {
             // SAFETY: `enqueue` requires valid operands of this plan's problem. The ranks' calls were compared,
             // so all run this tiling.
-            CpuSteps::Fused(tiling, stages) => unsafe { tiling.run(&**stages, compute, &operands.matrices) },
+            CpuSteps::Fused(tiling) => unsafe { tiling.run(compute, &operands.matrices) },
             CpuSteps::Composed(schedule) => {
-                let mut host = Host::new(compute, &*self.shared.transport);
+                let mut primitives = CpuPrimitives::new(compute, &mut **transport);
                 // SAFETY: `enqueue` requires valid operands of this plan's problem. The workspace was grown for
                 // this plan, and its lock is held.
-                unsafe { schedule.run(&mut host, operands, workspace.ptr())? };
-                host.settle()
+                unsafe { schedule.run(&mut primitives, operands, workspace.ptr())? };
+                primitives.synchronize()
             }
         }
     }
@@ -199,7 +181,7 @@ impl Plan for CpuPlan {
 impl fmt::Display for CpuPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.steps {
-            CpuSteps::Fused(tiling, _) => tiling.fmt(f),
+            CpuSteps::Fused(tiling) => tiling.fmt(f),
             CpuSteps::Composed(schedule) => schedule.fmt(f),
         }
     }

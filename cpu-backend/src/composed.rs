@@ -1,50 +1,39 @@
 //! The CPU as a device for the shared schedules.
 
 use coc_core::schedule::Buffers;
-use coc_core::{Collective, Error, Kernel, Matrix, Message, Owner, Primitives, Result, Stream, StreamRole};
+use coc_core::{Collective, Error, Kernel, Matrix, Owner, Primitives, Result, Stream, StreamRole, Transport};
 
 use crate::Compute;
 
-/// Moves the messages of an exchange between ranks.
-pub(crate) trait Transport: Send + Sync {
-    /// Starts an exchange, and may also finish it. No other is under way.
-    ///
-    /// # Safety
-    ///
-    /// The messages' regions must stay valid, and untouched, until `finish` returns.
-    unsafe fn start(&self, sends: &[Message], receives: &[Message], buffers: &Buffers) -> Result<()>;
-
-    /// Waits for the exchange under way, if any. Even on failure, its regions are then left alone.
-    fn finish(&self) -> Result<()>;
-}
-
-/// Runs each step as it comes. Only an exchange on the communication stream can still be under way
-/// when the next step starts, so an event needs no more than to say whether it follows that one.
-pub(crate) struct Host<'a> {
+/// Runs each step as it comes. Only transfers on the communication stream can still be under way when the next
+/// step starts, so all that matters about an event is whether it was recorded after they began.
+pub(crate) struct CpuPrimitives<'a> {
     compute: &'a mut Compute,
-    transport: &'a dyn Transport,
+    transport: &'a mut dyn Transport,
     under_way: bool,
-    /// The lowest event recorded on the communication stream since that exchange began.
-    marker: Option<usize>,
+    /// The lowest event recorded on the communication stream since those transfers began.
+    first_pending_event: Option<usize>,
 }
 
-impl<'a> Host<'a> {
-    pub fn new(compute: &'a mut Compute, transport: &'a dyn Transport) -> Self {
-        Self { compute, transport, under_way: false, marker: None }
+impl<'a> CpuPrimitives<'a> {
+    pub fn new(compute: &'a mut Compute, transport: &'a mut dyn Transport) -> Self {
+        Self { compute, transport, under_way: false, first_pending_event: None }
     }
 
-    pub fn settle(&mut self) -> Result<()> {
-        self.marker = None;
+    /// Waits for the transfers under way, if any.
+    pub fn synchronize(&mut self) -> Result<()> {
+        self.first_pending_event = None;
         if std::mem::take(&mut self.under_way) { self.transport.finish() } else { Ok(()) }
     }
 }
 
-impl Primitives for Host<'_> {
+impl Primitives for CpuPrimitives<'_> {
     unsafe fn launch(&mut self, stream: StreamRole, kernel: &Kernel) -> Result<()> {
         if stream == StreamRole::Comm {
-            self.settle()?;
+            self.synchronize()?;
         }
-        // SAFETY: the caller vouches for the operands.
+        // SAFETY: `launch` requires valid operands, and the schedule's events keep the kernel off the regions
+        // of transfers under way.
         unsafe { self.compute.run(kernel) }
     }
 
@@ -57,23 +46,23 @@ impl Primitives for Host<'_> {
         let Collective::SendRecv { sends, receives } = collective else {
             return Err(Error::backend("the CPU backend was given a vendor's collective"));
         };
-        self.settle()?;
+        self.synchronize()?;
         self.under_way = true;
-        // SAFETY: the regions are valid for the call, which does not end before `settle`, and the
+        // SAFETY: the regions are valid for the call, which does not end before `synchronize`, and the
         // schedule's events keep other steps off them until then.
         unsafe { self.transport.start(sends, receives, buffers)? };
-        if stream == StreamRole::Comm { Ok(()) } else { self.settle() }
+        if stream == StreamRole::Comm { Ok(()) } else { self.synchronize() }
     }
 
     fn record(&mut self, stream: StreamRole, event: usize) -> Result<()> {
         if stream == StreamRole::Comm && self.under_way {
-            self.marker = Some(event.min(self.marker.unwrap_or(event)));
+            self.first_pending_event = Some(event.min(self.first_pending_event.unwrap_or(event)));
         }
         Ok(())
     }
 
     fn wait(&mut self, _: StreamRole, event: usize) -> Result<()> {
-        if self.marker.is_some_and(|marker| event >= marker) { self.settle() } else { Ok(()) }
+        if self.first_pending_event.is_some_and(|first| event >= first) { self.synchronize() } else { Ok(()) }
     }
 
     fn retain(&mut self, _: &Owner, _: Matrix) {}
@@ -83,9 +72,9 @@ impl Primitives for Host<'_> {
     }
 }
 
-impl Drop for Host<'_> {
-    /// After an error or a panic, the caller's memory must still be let go before the call ends.
+impl Drop for CpuPrimitives<'_> {
+    /// After an error or a panic, the transport must still stop using the caller's memory before the call ends.
     fn drop(&mut self) {
-        let _ = self.settle();
+        let _ = self.synchronize();
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use coc_core::{
     ByRole, DType, Epilogue, Gather, Gemm, Kernel, Local, Matrix, Problem, Result, Role, SharedStages, Stage,
@@ -18,13 +19,13 @@ const PLAIN_TILE_BYTES: usize = 256 << 10;
 /// With this many rows, a tile's matmul has paid for reading the weight.
 const ENOUGH_ROWS: usize = 512;
 const COLUMN_GRAIN: usize = 64;
-/// The operands that are right in tiles, which may cut a row into pieces.
+/// The operands that tiles can handle. One that needs whole rows does not belong here, since tiles may cut rows.
 const TILED_ROLES: [Role; 5] = [Role::Input, Role::Weight, Role::Bias, Role::Output, Role::Gathered];
 
 /// An op as a sequence of tiles, each one round of the link.
-#[derive(PartialEq)]
 pub(crate) struct Tiling {
     problem: Problem,
+    stages: Arc<dyn SharedStages>,
     /// What a tile holds: partials in f32, or inputs as they are.
     dtype: DType,
     row_tiles: usize,
@@ -35,9 +36,9 @@ pub(crate) struct Tiling {
 
 impl Tiling {
     /// `None` if the op has no fused plan, or a gathered row is longer than a stage.
-    pub fn new(problem: &Problem, slot_bytes: usize, algorithm: u32) -> Option<Self> {
+    pub fn new(problem: &Problem, stages: Arc<dyn SharedStages>, algorithm: u32) -> Option<Self> {
         let (op, (m, k, n), size) = (problem.op(), problem.extents(), problem.place().size);
-        let pattern = op.pattern();
+        let (pattern, slot_bytes) = (op.pattern(), stages.slot_bytes());
         if size == 1 || pattern.local == Local::UserKernel || !problem.roles().are_among(&TILED_ROLES) {
             return None;
         }
@@ -63,18 +64,19 @@ impl Tiling {
             _ => return None,
         };
         let col_tiles = width.div_ceil(tile_cols.max(1)).max(1);
-        Some(Self { problem: *problem, dtype, row_tiles: m.div_ceil(tile_rows), col_tiles, tile_cols, width })
+        let row_tiles = m.div_ceil(tile_rows);
+        Some(Self { problem: *problem, stages, dtype, row_tiles, col_tiles, tile_cols, width })
+    }
+
+    /// Two tilings of one problem are the same if these are.
+    pub fn cuts(&self) -> (usize, usize) {
+        (self.row_tiles, self.tile_cols)
     }
 
     /// # Safety
     ///
     /// `operands` must be valid for the problem, and all ranks be running this same tiling.
-    pub unsafe fn run(
-        &self,
-        stages: &dyn SharedStages,
-        compute: &mut Compute,
-        operands: &ByRole<Matrix>,
-    ) -> Result<()> {
+    pub unsafe fn run(&self, compute: &mut Compute, operands: &ByRole<Matrix>) -> Result<()> {
         let mut launch = |kernel: Kernel| {
             kernel.without_empty_extents(|kernel| {
                 // SAFETY: each kernel keeps to the operands and to a tile of a stage, which the
@@ -82,8 +84,8 @@ impl Tiling {
                 unsafe { compute.run(kernel) }
             })
         };
-        stages.run_pipelined(self.row_tiles * self.col_tiles, &mut |step, tile, stage| match step {
-            StageStep::Fill => launch(self.fill(tile, &stage, self.problem.place().rank, operands)),
+        self.stages.run_pipelined(self.row_tiles * self.col_tiles, &mut |step, tile, stage| match step {
+            StageStep::Fill => launch(self.fill(tile, &stage, operands)),
             StageStep::Drain => {
                 self.drain(tile, &stage, operands).into_iter().flatten().try_for_each(&mut launch)
             }
@@ -112,18 +114,15 @@ impl Tiling {
     }
 
     /// A sum's tile is a slot for each rank. A gather's spans the slots, and each rank adds its rows.
-    fn fill(&self, tile: usize, stage: &Stage, rank: usize, operands: &ByRole<Matrix>) -> Kernel {
+    fn fill(&self, tile: usize, stage: &Stage, operands: &ByRole<Matrix>) -> Kernel {
         let (op, (rows, cols)) = (self.problem.op(), self.extents(tile));
-        let shared =
-            Matrix::packed(stage.slot(if op.sums() { rank } else { 0 }), self.dtype, rows.len(), cols.len());
+        let (input, slot) = (operands[Role::Input], if op.sums() { self.problem.place().rank } else { 0 });
+        let shared = Matrix::packed(stage.slot(slot), self.dtype, rows.len(), cols.len());
         if !op.sums() {
             let (in_tile, in_block) = self.own_rows(&rows);
-            return Kernel::Copy {
-                from: operands[Role::Input].slice_rows(in_block),
-                to: shared.slice_rows(in_tile),
-            };
+            return Kernel::Copy { from: input.slice_rows(in_block), to: shared.slice_rows(in_tile) };
         }
-        let input = operands[Role::Input].slice_rows(rows);
+        let input = input.slice_rows(rows);
         if !op.has_matmul() {
             return Kernel::Copy { from: input.slice_cols(cols), to: shared };
         }
@@ -153,12 +152,8 @@ impl Tiling {
             return [Some(copy_to(operands[Role::Output])), None];
         }
         let transposed = self.problem.layout() == WeightLayout::Nk;
-        let gemm = Gemm::new(
-            shared,
-            operands[Role::Weight],
-            transposed,
-            operands[Role::Output].slice_rows(rows.clone()),
-        );
+        let out = operands[Role::Output].slice_rows(rows.clone());
+        let gemm = Gemm::new(shared, operands[Role::Weight], transposed, out);
         let epilogue = self.epilogue(operands, rows.clone(), 0..self.problem.extents().2);
         let kept = self.problem.has(Role::Gathered).then(|| copy_to(operands[Role::Gathered]));
         [kept, Some(Kernel::Gemm(Gemm { epilogue, ..gemm }))]
@@ -167,10 +162,7 @@ impl Tiling {
 
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(
-            f,
-            "Fused, {} x {} tiles of {} through shared memory",
-            self.row_tiles, self.col_tiles, self.dtype
-        )
+        let Self { row_tiles, col_tiles, dtype, .. } = self;
+        writeln!(f, "Fused, {row_tiles} x {col_tiles} tiles of {dtype} through shared memory")
     }
 }

@@ -7,7 +7,6 @@ mod composed;
 mod compute;
 mod fused;
 mod memory;
-mod transport;
 
 pub use backend::{info, open};
 #[cfg(target_os = "linux")]

@@ -41,11 +41,9 @@ impl HostMemory {
     }
 
     fn aligned(bytes: usize, alignment: usize) -> Result<Self> {
-        let refused =
-            || Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes of memory could not be allocated"));
         // The start is aligned by hand, since for a large alignment the allocator would touch every page to zero it.
         let block = bytemuck::try_zeroed_slice_box(bytes.saturating_add(alignment));
-        Ok(Self { block: block.map_err(|()| refused())?, alignment })
+        Ok(Self { block: block.map_err(|()| Error::allocation_failed(bytes))?, alignment })
     }
 
     pub fn len(&self) -> usize {
@@ -56,11 +54,8 @@ impl HostMemory {
 // SAFETY: the address is fixed, and the allocation is freed only on drop.
 unsafe impl Allocation for HostMemory {
     fn ptr(&self) -> *mut u8 {
-        self.block
-            .as_ptr()
-            .cast::<u8>()
-            .cast_mut()
-            .map_addr(|address| address.next_multiple_of(self.alignment))
+        let start = self.block.as_ptr().cast::<u8>().cast_mut();
+        start.map_addr(|address| address.next_multiple_of(self.alignment))
     }
 }
 

@@ -5,6 +5,7 @@ mod cores;
 mod tests;
 
 use std::fmt;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +34,10 @@ pub struct Domain {
     rendezvous: Rendezvous,
     pub(crate) mock: Option<MockRank>,
 }
+
+// Its locks do not poison, but nothing behind them is used before the join, which consumes the domain.
+impl UnwindSafe for Domain {}
+impl RefUnwindSafe for Domain {}
 
 /// A rank among those of its host.
 #[derive(Clone, Copy)]

@@ -71,3 +71,11 @@ fn limits_are_refused_before_anything_is_contacted() {
         assert!(domain.unwrap_err().to_string().contains(fault));
     }
 }
+
+#[test]
+fn a_domain_can_be_joined_inside_catch_unwind() {
+    let domain = Domain::threads(1).unwrap().remove(0);
+    assert_eq!(std::panic::catch_unwind(|| domain.size()).unwrap(), 1);
+    let joined = std::panic::catch_unwind(|| join(Ok(domain), Duration::from_secs(60)).map(|ctx| ctx.size()));
+    assert_eq!(joined.unwrap().unwrap(), 1);
+}

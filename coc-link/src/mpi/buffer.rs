@@ -7,7 +7,7 @@ use std::ffi::c_int;
 use std::mem::{self, MaybeUninit};
 use std::ops::Range;
 
-use coc_core::Result;
+use coc_core::{Error, Result};
 use mpi::ffi;
 
 use super::library::World;
@@ -118,14 +118,10 @@ impl InFlightBuffer {
         self.transfers.is_empty()
     }
 
-    /// The memory, while no transfer is under way.
-    pub fn idle_bytes(&mut self) -> Option<&mut Vec<u8>> {
-        self.is_complete().then_some(&mut self.bytes)
-    }
-
-    /// The memory, or none of it while transfers are under way.
-    pub fn into_bytes(mut self) -> Vec<u8> {
-        if self.is_complete() { mem::take(&mut self.bytes) } else { Vec::new() }
+    /// The memory. It is an error to ask while a transfer is under way.
+    pub fn idle_bytes(&mut self) -> Result<&mut Vec<u8>> {
+        let busy = || Error::backend("the transfers of an earlier call are still under way");
+        self.is_complete().then_some(&mut self.bytes).ok_or_else(busy)
     }
 }
 

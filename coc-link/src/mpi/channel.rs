@@ -3,18 +3,18 @@
 //! Making a communicator blocks, so all domains share one and are told apart by tags. Each rank picks
 //! the tags on which it receives, and never uses one for two domains.
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use coc_core::wait::Backoff;
-use coc_core::{Error, Link, Result, TensorPath, TransferBuffer, decode, encode, interrupt, name_ranks};
+use coc_core::{Error, Result, Transport, decode, encode, interrupt, name_ranks};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::buffer::{Endpoint, InFlightBuffer, MAX_MESSAGE_BYTES};
 use super::library::{World, leave_at_exit};
+use super::transport::MpiTransport;
 use crate::identity::digest;
 use crate::params::JoinParams;
 use crate::remote::link::{Channel, RemoteLink};
@@ -60,8 +60,8 @@ impl Inbox {
         for index in 0..self.0.len() {
             let is_first = self.0[..index].iter().all(|(sender, _)| *sender != self.0[index].0);
             if is_first && self.0[index].1.pending_peers()?.is_empty() {
-                let (sender, buffer) = self.0.remove(index);
-                return Ok(Some((sender, buffer.into_bytes())));
+                let (sender, mut buffer) = self.0.remove(index);
+                return Ok(Some((sender, std::mem::take(buffer.idle_bytes()?))));
             }
         }
         Ok(None)
@@ -171,11 +171,11 @@ impl Channel for MpiChannel {
         leave_at_exit(Arc::downgrade(link) as _);
     }
 
-    fn tensor_path(link: Arc<RemoteLink<Self>>) -> Option<TensorPath> {
+    fn transport(link: Arc<RemoteLink<Self>>) -> Option<Box<dyn Transport>> {
         let (world, mut endpoints) = link.with_channel(|channel| (channel.world, channel.endpoints.clone()));
         endpoints.iter_mut().for_each(|endpoint| endpoint.tag += 1);
         let buffer = InFlightBuffer::new(world, Vec::new());
-        Some(TensorPath::Mpi(Box::new(TensorBuffer { link, endpoints, buffer })))
+        Some(Box::new(MpiTransport { link, endpoints, buffer, recv_targets: Vec::new() }))
     }
 
     fn new_address(&self) -> Result<u32> {
@@ -196,31 +196,5 @@ impl Channel for MpiChannel {
 impl Drop for MpiChannel {
     fn drop(&mut self) {
         let _ = POLL.poll_for(SHUTDOWN_TIMEOUT, |_| Ok(self.undelivered()?.is_empty()));
-    }
-}
-
-struct TensorBuffer {
-    link: Arc<RemoteLink<MpiChannel>>,
-    /// By rank: where its tensors go. This rank's own tag is the one to receive on.
-    endpoints: Vec<Endpoint>,
-    buffer: InFlightBuffer,
-}
-
-impl TransferBuffer for TensorBuffer {
-    fn idle_bytes(&mut self) -> Option<&mut Vec<u8>> {
-        self.buffer.idle_bytes()
-    }
-
-    fn send(&mut self, range: Range<usize>, peer: usize) -> Result<()> {
-        self.buffer.send(range, self.endpoints[peer])
-    }
-
-    fn receive(&mut self, range: Range<usize>, peer: usize) -> Result<()> {
-        let tag = self.endpoints[self.link.rank()].tag;
-        self.buffer.receive(range, Endpoint { tag, ..self.endpoints[peer] })
-    }
-
-    fn wait(&mut self) -> Result<()> {
-        self.link.wait(|| self.buffer.pending_peers())
     }
 }

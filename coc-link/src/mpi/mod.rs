@@ -6,10 +6,12 @@
 //! |---|---|
 //! | `library` | starting and ending MPI, and the one communicator that all domains use |
 //! | `buffer` | memory with transfers under way |
-//! | `channel` | control messages, and the buffer for tensors |
+//! | `channel` | control messages |
+//! | `transport` | tensors |
 
 mod buffer;
 mod channel;
 mod library;
+mod transport;
 
 pub(crate) use channel::MpiChannel;

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use coc_core::wait::Backoff;
-use coc_core::{Deadline, Error, ErrorKind, Link, Op, Result, Signature, TensorPath, interrupt};
+use coc_core::{Deadline, Error, ErrorKind, Link, Op, Result, Signature, Transport, interrupt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -40,11 +40,11 @@ pub trait Channel: Send + Sized + 'static {
         Ok(Vec::new())
     }
 
-    /// Is shown each link that goes into use, in case the channel must make it leave when the process exits.
+    /// Called for each link that goes into use, so that the channel can make it leave when the process exits.
     fn register(_link: &Arc<RemoteLink<Self>>) {}
 
     /// How tensors can reach the peers of `link`, if they can.
-    fn tensor_path(_link: Arc<RemoteLink<Self>>) -> Option<TensorPath> {
+    fn transport(_link: Arc<RemoteLink<Self>>) -> Option<Box<dyn Transport>> {
         None
     }
 
@@ -198,7 +198,7 @@ impl<C: Channel> RemoteLink<C> {
         late.sort_unstable();
         late.dedup();
         let absent = late.iter().copied().filter(is_absent).collect();
-        peer_errors::timeout(self.rank, call, timeout, absent, late)
+        peer_errors::timeout(self, call, absent, late)
     }
 }
 
@@ -237,6 +237,10 @@ impl<C: Channel> Link for RemoteLink<C> {
         Ok(self.mailbox.lock().peers.iter_mut().filter_map(|peer| peer.unread.pop_front()).collect())
     }
 
+    fn share_signature(&self, own: Signature, all: &mut [Signature]) -> Result<()> {
+        coc_core::all_gather(self, &own).map(|signatures| all.copy_from_slice(&signatures))
+    }
+
     fn split(&self, members: &[usize]) -> Result<Arc<dyn Link>> {
         let spans_hosts = members.iter().any(|&member| self.hosts[member] != self.hosts[self.rank]);
         let address = self.mailbox.lock().channel.new_address()?;
@@ -257,8 +261,8 @@ impl<C: Channel> Link for RemoteLink<C> {
         Ok(link.put_into_use(members.iter().map(|&member| self.hosts[member].clone()).collect()))
     }
 
-    fn tensor_path(self: Arc<Self>) -> Option<TensorPath> {
-        C::tensor_path(self)
+    fn transport(self: Arc<Self>) -> Option<Box<dyn Transport>> {
+        C::transport(self)
     }
 
     fn enter(&self, op: Op) {

@@ -1,6 +1,6 @@
 //! The control messages between hosts.
 
-use coc_core::{Error, ErrorKind, Result};
+use coc_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::reports::Report;
@@ -21,9 +21,6 @@ pub enum ControlMessage {
 impl ControlMessage {
     /// Decodes what came from `rank`.
     pub fn from_rank(rank: usize, bytes: &[u8]) -> Result<Self> {
-        coc_core::decode(bytes).ok_or_else(|| {
-            Error::new(ErrorKind::PeerFailed, format!("rank {rank} sent a malformed message"))
-                .with_rank_at_fault(rank)
-        })
+        coc_core::decode(bytes).ok_or_else(|| crate::peer_errors::malformed(rank))
     }
 }

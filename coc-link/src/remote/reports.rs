@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use coc_core::{Result, Signature};
 use serde::{Deserialize, Serialize};
 
-/// ThreadSegment for the calls that are made between two reports, so that posting one does not allocate.
+/// Room for the calls that are made between two reports, so that posting one does not allocate.
 const USUAL_BACKLOG: usize = 1 << 14;
 
 /// One rank's state, as it tells it to all others.

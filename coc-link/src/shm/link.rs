@@ -1,13 +1,14 @@
-//! A rank's end of a shared segment: rounds with deadlines, failure, and the control messages.
+//! A rank's end of a shared segment: rounds with deadlines, failure, and what the rounds carry.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
 
+use coc_core::schedule::Buffers;
 use coc_core::{
-    Deadline, Error, ErrorKind, Link, Op, Result, SharedStages, Signature, Stage, StageStep, TensorPath,
-    interrupt, wait,
+    Deadline, Error, ErrorKind, Link, Message, Op, Result, SharedStages, Signature, Stage, StageStep,
+    Transport, interrupt, wait,
 };
 use parking_lot::{Mutex, MutexGuard};
 
@@ -24,6 +25,8 @@ const SPIN: Duration = Duration::from_micros(30);
 const YIELD: Duration = Duration::from_micros(300);
 /// How often a sleeper looks for dead peers.
 const POLL: Duration = Duration::from_millis(20);
+/// A round moves no more than this for each peer, so that it is read while still in cache.
+const MAX_BYTES_PER_ROUND: usize = 512 << 10;
 
 /// The first word of an all-gather's payload. No signature starts with it, so it is never taken for a call.
 const BYTES_MARKER: u32 = u32::MAX;
@@ -50,8 +53,8 @@ impl ShmLink {
     /// Collective: connects the processes of this user and host that give the same job id and name.
     #[cfg(target_os = "linux")]
     pub(crate) fn connect(params: &JoinParams, cancel: CancelCheck) -> Result<Self> {
-        use crate::rendezvous::socket::{Attempt, connect};
-        let mapping = connect(&Attempt::new(params, cancel), super::segment::segment_bytes(params.size))?;
+        let mapping =
+            crate::rendezvous::socket::connect(params, cancel, super::segment::segment_bytes(params.size))?;
         Ok(Self::new(Backing::Processes(mapping), params.rank, params.size, params.timeout))
     }
 
@@ -72,10 +75,6 @@ impl ShmLink {
         let (adaptive_yield, rounds_lock) = Default::default();
         let segment = Segment::new(backing, size);
         Self { segment, rank, timeout, spin, adaptive_yield, rounds_lock, closing: Once::new() }
-    }
-
-    fn stage(&self, round: u32) -> Stage {
-        Stage { start: self.segment.stage(round), slot_bytes: self.slot_bytes() }
     }
 
     /// Fails on a closed domain, whose stages peers may be using out of step.
@@ -120,7 +119,7 @@ impl ShmLink {
             self.peers().filter(|(_, state)| test(state)).map(|(rank, _)| rank).collect()
         };
         let absent = ranks_where(&|state| state.call.number() < calls);
-        peer_errors::timeout(self.rank, &self.state().call, self.timeout, absent, ranks_where(&is_late))
+        peer_errors::timeout(self, &self.state().call, absent, ranks_where(&is_late))
     }
 
     #[cold]
@@ -205,7 +204,7 @@ impl Link for ShmLink {
         let mut all = vec![Vec::new(); self.size()];
         let mut more = true;
         while more {
-            let stage = self.stage(self.next_round());
+            let stage = self.segment.stage(self.next_round());
             let (now, later) = bytes.split_at(bytes.len().min(stage.slot_bytes));
             // SAFETY: the slot is this rank's to write until the round is published, and `now` fits it.
             unsafe { stage.slot(self.rank).copy_from_nonoverlapping(now.as_ptr(), now.len()) };
@@ -245,8 +244,12 @@ impl Link for ShmLink {
         }))
     }
 
-    fn tensor_path(self: Arc<Self>) -> Option<TensorPath> {
-        Some(TensorPath::SharedMemory(self))
+    fn transport(self: Arc<Self>) -> Option<Box<dyn Transport>> {
+        Some(Box::new(ShmTransport(self)))
+    }
+
+    fn stages(self: Arc<Self>) -> Option<Arc<dyn SharedStages>> {
+        Some(self)
     }
 
     fn enter(&self, op: Op) {
@@ -309,18 +312,44 @@ impl SharedStages for ShmLink {
         work: &mut dyn FnMut(StageStep, usize, Stage) -> Result<()>,
     ) -> Result<()> {
         let _guard = self.lock_rounds()?;
-        self.run_ahead(rounds, |step, index, round| work(step, index, self.stage(round)))
+        self.run_ahead(rounds, |step, index, round| work(step, index, self.segment.stage(round)))
     }
+}
 
-    fn run_at_least(&self, rounds: usize, work: &mut dyn FnMut(StageStep, usize, Stage)) -> Result<()> {
-        let _guard = self.lock_rounds()?;
-        let (mut index, mut more) = (0, true);
+/// Moves messages of any size through the bounded stages. A rank's slot has a part for each peer, and rounds go
+/// on until no rank has more to send.
+struct ShmTransport(Arc<ShmLink>);
+
+impl Transport for ShmTransport {
+    unsafe fn start(&mut self, sends: &[Message], receives: &[Message], buffers: &Buffers) -> Result<()> {
+        let link = &*self.0;
+        let _guard = link.lock_rounds()?;
+        let part_bytes = (link.slot_bytes() / link.size().next_power_of_two()).min(MAX_BYTES_PER_ROUND);
+        let (mut done, mut more) = (0, true);
         while more {
-            let stage = self.stage(self.next_round());
-            work(StageStep::Fill, index, stage);
-            more = self.exchange_payloads(&[u32::from(index + 1 < rounds)])?.any(|theirs| theirs[0] != 0);
-            work(StageStep::Drain, index, stage);
-            index += 1;
+            let stage = link.segment.stage(link.next_round());
+            let part = |sender, receiver: usize| stage.slot(sender).wrapping_add(receiver * part_bytes);
+            let piece = |message: &Message| {
+                let left = message.region.bytes().checked_sub(done).filter(|&left| left > 0)?;
+                Some((
+                    message.peer,
+                    buffers.resolve(message.region).ptr.wrapping_add(done),
+                    left.min(part_bytes),
+                ))
+            };
+            for (peer, from, len) in sends.iter().filter_map(piece) {
+                // SAFETY: the piece lies in a valid packed region, and fits a part of this rank's slot, which is
+                // its own to write until the round is published.
+                unsafe { part(link.rank, peer).copy_from_nonoverlapping(from, len) };
+            }
+            let has_more = sends.iter().any(|send| send.region.bytes() > done + part_bytes);
+            more = link.exchange_payloads(&[has_more.into()])?.any(|theirs| theirs[0] != 0);
+            for (peer, to, len) in receives.iter().filter_map(piece) {
+                // SAFETY: the piece lies in a valid packed region, and fits a part. The round is complete, so
+                // its slots are only read.
+                unsafe { part(peer, link.rank).copy_to_nonoverlapping(to, len) };
+            }
+            done += part_bytes;
         }
         Ok(())
     }

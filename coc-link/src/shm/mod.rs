@@ -5,7 +5,7 @@
 //! | `rounds` | the lock-step protocol that orders all accesses |
 //! | `signatures` | the protocol that compares calls without waiting |
 //! | `segment` | the memory and its layout |
-//! | `link` | waiting, failure and the control messages |
+//! | `link` | waiting, failure, and the control messages and tensors that the rounds carry |
 
 mod link;
 mod rounds;

@@ -32,24 +32,9 @@ pub struct Flag {
 }
 
 impl Flag {
-    /// Sets the payload of a round that is about to be published.
-    fn write_payload(&self, round: u32, payload: InlinePayload) {
-        for (word, value) in self.payloads[round as usize % 2].iter().zip(payload) {
-            word.store(value, Ordering::Relaxed);
-        }
-    }
-
     /// The payload of a round that was seen to be published.
     pub fn read_payload(&self, round: u32) -> InlinePayload {
         self.payloads[round as usize % 2].each_ref().map(|word| word.load(Ordering::Relaxed))
-    }
-
-    /// Releases all that this rank wrote and read so far. Returns whether anyone must be woken.
-    fn publish(&self, round: u32) -> bool {
-        self.round.store(round, Ordering::Release);
-        // With the fence in `sleep`, either the sleeper sees the round or we see the sleeper.
-        fence(Ordering::SeqCst);
-        self.sleepers.load(Ordering::Relaxed) != 0
     }
 
     /// Whether `round` is published; if so, what preceded it is visible.
@@ -87,8 +72,13 @@ pub trait Rounds {
         self.own_flag().round.load(Ordering::Relaxed).wrapping_add(1)
     }
 
+    /// Releases all that this rank wrote and read so far, and wakes those who wait for that.
     fn publish(&self, round: u32) {
-        if self.own_flag().publish(round) {
+        let flag = self.own_flag();
+        flag.round.store(round, Ordering::Release);
+        // With the fence in `Flag::sleep`, either the sleeper sees the round or this rank sees the sleeper.
+        fence(Ordering::SeqCst);
+        if flag.sleepers.load(Ordering::Relaxed) != 0 {
             self.wake();
         }
     }
@@ -97,7 +87,8 @@ pub trait Rounds {
     /// read, until this rank publishes again.
     fn exchange(&self, payload: InlinePayload) -> Result<u32, Self::Error> {
         let round = self.next_round();
-        self.own_flag().write_payload(round, payload);
+        let words = &self.own_flag().payloads[round as usize % 2];
+        words.iter().zip(payload).for_each(|(word, value)| word.store(value, Ordering::Relaxed));
         self.publish(round);
         self.wait(round).map(|()| round)
     }

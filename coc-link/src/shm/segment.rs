@@ -5,13 +5,13 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Condvar};
 use std::time::Duration;
 
-use coc_core::{Error, ErrorKind, Result, decode, encode};
+use coc_core::{Error, Result, Stage, decode, encode};
 use memmap2::{MmapMut, MmapRaw};
 use parking_lot::Mutex;
 
 use super::rounds::{Flag, STAGES, stage_of};
 use super::signatures::{RingCounts, RingEntry, SignatureRing};
-use crate::peer_errors::{LastCall, reworded};
+use crate::peer_errors::{self, LastCall, reworded};
 #[cfg(target_os = "linux")]
 use crate::rendezvous::socket::Mapping;
 
@@ -89,9 +89,8 @@ pub fn segment_bytes(size: usize) -> usize {
 impl ThreadSegment {
     pub fn new(size: usize) -> Result<Arc<Self>> {
         let bytes = segment_bytes(size);
-        let memory = MmapMut::map_anon(bytes).map(MmapRaw::from).map_err(|_| {
-            Error::new(ErrorKind::OutOfMemory, format!("{bytes} bytes of memory could not be allocated"))
-        })?;
+        let memory =
+            MmapMut::map_anon(bytes).map(MmapRaw::from).map_err(|_| Error::allocation_failed(bytes))?;
         let (lock, published, children) = Default::default();
         Ok(Arc::new(Self { memory, lock, published, children }))
     }
@@ -130,10 +129,11 @@ impl Segment {
         SignatureRing { counts, entries }
     }
 
-    /// The first of the `size` adjacent slots that `round` uses.
-    pub fn stage(&self, round: u32) -> *mut u8 {
-        self.base()
-            .wrapping_add(stages_offset(self.size) + stage_of(round) * self.size * slot_bytes(self.size))
+    /// The stage that `round` uses.
+    pub fn stage(&self, round: u32) -> Stage {
+        let slot_bytes = slot_bytes(self.size);
+        let offset = stages_offset(self.size) + stage_of(round) * self.size * slot_bytes;
+        Stage { start: self.base().wrapping_add(offset), slot_bytes }
     }
 
     /// Sleeps until `word` may differ from `seen`, at most for `limit`.
@@ -200,7 +200,6 @@ impl Segment {
         let state = self.states().get(rank)?;
         let len = state.cause_len.load(Ordering::Relaxed) as usize;
         let bytes: Vec<_> = state.cause.iter().take(len).map(|byte| byte.load(Ordering::Relaxed)).collect();
-        let malformed = || Error::new(ErrorKind::PeerFailed, format!("rank {rank} sent a malformed message"));
-        Some((rank, decode(&bytes).unwrap_or_else(malformed)))
+        Some((rank, decode(&bytes).unwrap_or_else(|| peer_errors::malformed(rank))))
     }
 }

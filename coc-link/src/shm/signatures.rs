@@ -49,21 +49,16 @@ impl SignatureRing<'_> {
         mut compare: impl FnMut(usize, Signature) -> Result<(), E>,
     ) -> Result<(), E> {
         let call = self.counts.posted.load(Ordering::Relaxed).wrapping_add(1);
-        self.entry(call)
-            .iter()
-            .zip(own.to_words())
-            .for_each(|(word, value)| word.store(value, Ordering::Relaxed));
+        for (word, value) in self.entry(call).iter().zip(own.to_words()) {
+            word.store(value, Ordering::Relaxed);
+        }
         self.counts.posted.store(call, Ordering::Release);
         // With the peer's own fence, either it sees this post or this rank sees its post.
         fence(Ordering::SeqCst);
         for (rank, peer) in peers {
             if peer.counts.posted.load(Ordering::Acquire).wrapping_sub(call).cast_signed() >= 0 {
-                compare(
-                    rank,
-                    Signature::from_words(
-                        peer.entry(call).each_ref().map(|word| word.load(Ordering::Relaxed)),
-                    ),
-                )?;
+                let theirs = peer.entry(call).each_ref().map(|word| word.load(Ordering::Relaxed));
+                compare(rank, Signature::from_words(theirs))?;
             }
         }
         self.counts.compared.store(call, Ordering::Release);

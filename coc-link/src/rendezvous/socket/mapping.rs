@@ -12,7 +12,7 @@ use crate::close_on_fork::CloseOnFork;
 /// number. The kernel drops the lock however the process ends, and any peer can ask about it.
 pub struct Mapping {
     pub memory: MmapRaw,
-    file: OwnedFd,
+    pub file: OwnedFd,
     _own_description: Option<CloseOnFork<fs::File>>,
 }
 
@@ -54,14 +54,10 @@ impl Mapping {
         Ok(Self { memory: MmapRaw::map_raw(&file)?, file, _own_description: own_description })
     }
 
-    pub fn file(&self) -> BorrowedFd<'_> {
-        self.file.as_fd()
-    }
-
     /// Whether `rank` still holds its lock. If the kernel cannot tell, it counts as held, and a timeout
     /// ends the wait.
     pub fn is_held_by(&self, rank: usize) -> bool {
-        lock_command(self.file(), libc::F_GETLK, rank).map_or(true, |kind| kind != libc::F_UNLCK)
+        lock_command(self.file.as_fd(), libc::F_GETLK, rank).map_or(true, |kind| kind != libc::F_UNLCK)
     }
 }
 

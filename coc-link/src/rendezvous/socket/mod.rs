@@ -10,7 +10,6 @@ mod peer;
 mod root;
 mod wire;
 
-pub use attempt::Attempt;
 pub use group_discovery::find_group;
 pub use mapping::Mapping;
 pub use peer::connect;

@@ -11,7 +11,7 @@ use super::attempt::Attempt;
 use super::mapping::Mapping;
 use super::root;
 use super::wire::{self, Arrival, Packet, Socket, socket_name, system_error};
-use crate::params::JoinParams;
+use crate::params::{CancelCheck, JoinParams};
 use crate::peer_errors;
 use crate::rendezvous::claim::Claim;
 
@@ -20,8 +20,9 @@ const RETRY: Backoff = Backoff::every(Duration::from_millis(2));
 const GRACE: Duration = Duration::from_millis(if cfg!(fuzzing) { 1 } else { 500 });
 
 /// Collective: gives every rank a mapping of one new segment of `bytes`.
-pub fn connect(attempt: &Attempt, bytes: usize) -> Result<Mapping> {
-    let &JoinParams { ref name, rank, timeout, .. } = attempt.params;
+pub fn connect(params: &JoinParams, cancel: CancelCheck, bytes: usize) -> Result<Mapping> {
+    let &JoinParams { ref name, rank, timeout, .. } = params;
+    let attempt = &Attempt::new(params, cancel);
     let mut addresses = Vec::new();
     for (job, suits_any_root) in attempt.job_ids().into_iter().take(if rank == 0 { 1 } else { usize::MAX }) {
         let address = SocketAddrUnix::new_abstract_name(socket_name(&(job, name)).as_bytes());

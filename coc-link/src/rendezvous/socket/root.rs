@@ -1,6 +1,7 @@
 //! Rank 0's side of the handshake.
 
 use std::collections::VecDeque;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use coc_core::{Error, Result, name_ranks};
@@ -159,7 +160,7 @@ impl RootListener<'_> {
         let mapping = Mapping::new(file, bytes, 0, is_shared(own_process)).map_err(system_error)?;
         for (_, peer) in self.peers() {
             let segment = Packet::Segment { shares_process: is_shared(peer.process) };
-            wire::send(&peer.socket, &segment, Some(mapping.file()));
+            wire::send(&peer.socket, &segment, Some(mapping.file.as_fd()));
         }
         let deadline = self.deadline.max(self.attempt.now() + LINGER);
         for (rank, peer) in self.peers() {

@@ -109,13 +109,12 @@ pub fn receive(socket: &OwnedFd) -> Arrival {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC;
-    let len =
-        match retry_on_intr(|| net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags))
-        {
-            Ok(received) => received.bytes,
-            Err(Errno::AGAIN) => return Arrival::Nothing,
-            Err(_) => return Arrival::Gone,
-        };
+    let receive = || net::recvmsg(socket, &mut [IoSliceMut::new(&mut bytes)], &mut control, flags);
+    let len = match retry_on_intr(receive) {
+        Ok(received) => received.bytes,
+        Err(Errno::AGAIN) => return Arrival::Nothing,
+        Err(_) => return Arrival::Gone,
+    };
     let file = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut files) => files.next(),
         _ => None,
