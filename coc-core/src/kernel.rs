@@ -109,7 +109,7 @@ impl<R> Epilogue<R> {
 
     /// Whether it changes nothing.
     pub fn is_none(&self) -> bool {
-        self.bias.is_none() && self.activation == Activation::None
+        matches!(self, Self { bias: None, activation: Activation::None })
     }
 
     /// Whether it reads any tensor. Each rank has its own, so none can apply it for another.
