@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use coc_core::device::{self, Runtime};
-use coc_core::{Backend, BackendInfo, Error, Link, Result, Settings, agree};
+use coc_core::{Backend, BackendInfo, Error, Link, Result, Settings, all_gather};
 
 use crate::api::nccl::refuse_overrides;
 use crate::api::{Blas, Driver, Library, Nccl, Nvrtc};
@@ -82,11 +82,12 @@ pub fn probe(settings: &Settings) -> Result<()> {
     Libraries::load()?.pick_gpu(settings).map(drop)
 }
 
-/// Collective. If a rank lacks something, all get an `Unavailable` error, and the link stays open.
+/// Collective. If a rank lacks something, all get the same `Unavailable` error, and the link stays open.
 pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>> {
-    let handles = prepare(settings, link.size());
+    let (rank, handles) = (link.rank(), prepare(settings, link.size()));
+    let name_rank = |error| Error::unavailable(format!("rank {rank}: {error}")).with_rank_at_fault(rank);
     let own = handles.as_ref().map(|handles| PeerInfo::new(&handles.gpu.props, &handles.blas));
-    let peers = agree(&*link, own.map_err(|error| Error::unavailable(error.to_string())))?;
+    let peers = all_gather(&*link, &own.map_err(name_rank))?.into_iter().collect::<Result<Vec<_>>>()?;
     let (handles, common) = (handles?, CommonCapabilities::of(&peers)?);
     let gpu = handles.gpu.clone();
     gpu.with_current(|| device::open(gpu.clone(), Cuda::join(handles, common, &link)?, link.clone()))

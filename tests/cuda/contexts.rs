@@ -69,11 +69,10 @@ fn several_ranks_all_refuse_to_adopt_a_context_that_is_not_the_primary_one() {
         if domain.rank() == 1 {
             create_engine_context(1);
         }
-        assert_error(
-            adopting().join(domain),
-            ErrorKind::Unavailable,
-            &["rank 1", "cuda:1 is not the primary"],
-        );
+        let joined = adopting().join(domain);
+        assert_eq!(joined.as_ref().err().and_then(|error| error.rank_at_fault()), Some(1));
+        let words = ["unavailable: rank 1: the adopted", "cuda:1 is not the primary"];
+        assert_error(joined, ErrorKind::Unavailable, &words);
     });
 }
 

@@ -5,12 +5,12 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 
 use coc_ops::mock::MockDomains;
-use coc_ops::{Backend, Context, ErrorKind, Op};
+use coc_ops::{Backend, Context, Domain, ErrorKind, Op};
 
 use crate::job::Job;
 use crate::support::{
-    LIBRARY_PATH, alone, assert_error, assert_passed, cuda, in_own_process, ranks, role, stand_in_folder,
-    this_test,
+    LIBRARY_PATH, alone, assert_error, assert_passed, cuda, in_own_process, in_threads, ranks, role,
+    stand_in_folder, this_test,
 };
 
 const DRIVER: (&str, &str) = ("libcuda.so.1", "libcuda.so.1");
@@ -121,6 +121,16 @@ fn two_ranks_on_one_gpu_are_refused_in_plain_words() {
         assert_auto_takes_the_cpu(2, "one GPU");
         assert_error(alone(cuda().device(1)), ErrorKind::Unavailable, &["there is no cuda:1"]);
     });
+}
+
+#[test]
+fn the_peers_of_a_rank_with_no_gpu_name_it() {
+    let errors = in_threads(Domain::threads(2).unwrap(), |domain| {
+        cuda().device([0, 99][domain.rank()]).join(domain).map(drop).unwrap_err()
+    });
+    assert_eq!([0, 1].map(|rank| errors[rank].rank_at_fault()), [Some(1), None]);
+    assert!(errors[0].to_string().contains("unavailable: on rank 1: there is no cuda:99"), "{errors:?}");
+    assert!(errors[1].to_string().contains("unavailable: there is no cuda:99"), "{errors:?}");
 }
 
 #[test]
