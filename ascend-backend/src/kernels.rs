@@ -40,26 +40,26 @@ pub fn activate(launcher: &mut Launcher, from: View, activation: Activation, to:
 }
 
 fn run_gemm(launcher: &mut Launcher, gemm: &Gemm, reduction: Reduction) -> Result<()> {
-    let &Gemm { batch, epilogue, scale, accumulate, b_transposed, .. } = gemm;
-    let dtype = gemm.a.dtype;
+    // Every field is named, so that a new one cannot be ignored.
+    let Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch } = *gemm;
+    let (Epilogue { bias, activation }, dtype) = (epilogue, a.dtype);
     check_gemm_dtype(dtype)?;
     // ATB cannot transpose an f16 `a` when it adds into f32, so the staging copy does it.
-    let a = View::stack(gemm.a, batch.count, batch.a_stride).transposed_if(gemm.a_transposed);
-    let b = View::stack(gemm.b, batch.count, batch.b_stride);
-    let out = View::stack(gemm.out, batch.count, batch.out_stride);
+    let a = View::stack(a, batch.count, batch.a_stride).transposed_if(a_transposed);
+    let b = View::stack(b, batch.count, batch.b_stride);
+    let out = View::stack(out, batch.count, batch.out_stride);
     let linear = LinearParam { transpose_b: b_transposed, ..LinearParam::default() };
 
     // As with lcoc, `fast` lets the product be rounded before its epilogue.
     let may_round = epilogue.is_none() || reduction == Reduction::Fast;
-    let bias_suits = epilogue.bias.is_none_or(|bias| bias.dtype == dtype && batch.count == 1);
+    let bias_suits = bias.is_none_or(|bias| bias.dtype == dtype && batch.count == 1);
     if out.dtype == dtype && scale == 1.0 && may_round && bias_suits {
         let (a, b) = (launcher.dense(a, dtype)?, launcher.dense(b, dtype)?);
         let product = launcher.dense_target(out, dtype)?;
-        let inputs = [a, b, epilogue.bias.map_or(a, View::from)];
-        let has_bias = epilogue.bias.is_some();
+        let (inputs, has_bias) = ([a, b, bias.map_or(a, View::from)], bias.is_some());
         let param = Param::Linear(LinearParam { has_bias, ..linear });
         launcher.atb(&param, &inputs[..2 + usize::from(has_bias)], &[product])?;
-        return activate(launcher, product, epilogue.activation, out);
+        return activate(launcher, product, activation, out);
     }
 
     let in_place = accumulate && scale == 1.0 && launcher.npu.is_a2_or_a3;
@@ -90,9 +90,9 @@ fn run_gemm(launcher: &mut Launcher, gemm: &Gemm, reduction: Reduction) -> Resul
 }
 
 fn run_sum(launcher: &mut Launcher, sum: &Sum) -> Result<()> {
-    let out = View::from(sum.out);
-    let part = |index: usize| View::from(sum.first.offset(index * sum.stride));
-    let first = match (sum.count, sum.epilogue.is_none()) {
+    let Sum { first, count, stride, epilogue, out } = *sum;
+    let (out, part) = (View::from(out), |index: usize| View::from(first.offset(index * stride)));
+    let first = match (count, epilogue.is_none()) {
         (0, true) => return launcher.fill(out, 0.0),
         (1, true) => return launcher.copy(part(0), out),
         (0, false) => {
@@ -102,16 +102,17 @@ fn run_sum(launcher: &mut Launcher, sum: &Sum) -> Result<()> {
         _ => part(0),
     };
     let mut result = F32Value::of(launcher, first)?;
-    (1..sum.count).try_for_each(|index| result.add(part(index)))?;
-    result.finish(sum.epilogue, out)
+    (1..count).try_for_each(|index| result.add(part(index)))?;
+    result.finish(epilogue, out)
 }
 
 fn run_softmax(launcher: &mut Launcher, softmax: &Softmax) -> Result<()> {
-    let (scores, cols) = (View::from(softmax.scores), softmax.scores.cols);
-    let Some(queries) = softmax.causal_queries.filter(|&queries| queries > 1) else {
+    let Softmax { scores, out, causal_queries } = *softmax;
+    let (scores, cols) = (View::from(scores), scores.cols);
+    let Some(queries) = causal_queries.filter(|&queries| queries > 1) else {
         let mut result = F32Value::of(launcher, scores)?;
         result.apply(&Param::Softmax(-1))?;
-        return result.finish(Epilogue::NONE, softmax.out.into());
+        return result.finish(Epilogue::NONE, out.into());
     };
     let runs = |view: View| View::dense(view.ptr, view.dtype, [scores.dims[1] / queries, queries, cols]);
     let seen_by_first = cols - queries;
@@ -127,7 +128,7 @@ fn run_softmax(launcher: &mut Launcher, softmax: &Softmax) -> Result<()> {
     result.apply(&Param::Softmax(-1))?;
     // A NaN among a row's visible scores has spread to its masked columns.
     result.launcher.keep_lower(runs(result.value), seen_by_first)?;
-    result.finish(Epilogue::NONE, softmax.out.into())
+    result.finish(Epilogue::NONE, out.into())
 }
 
 /// A dense f32 value on its way through operators, none of which may write what it reads.
@@ -208,12 +209,12 @@ impl<'l, 'a, 'q> F32Value<'l, 'a, 'q> {
     }
 
     /// Applies the epilogue, and rounds once.
-    fn finish(mut self, epilogue: Epilogue, out: View) -> Result<()> {
-        if let Some(bias) = epilogue.bias {
+    fn finish(mut self, Epilogue { bias, activation }: Epilogue, out: View) -> Result<()> {
+        if let Some(bias) = bias {
             let bias = self.launcher.dense(bias.into(), DType::F32)?;
             self.add_to_each(bias)?;
         }
-        self.activate(epilogue.activation)?;
+        self.activate(activation)?;
         self.launcher.copy(self.value, out)
     }
 }

@@ -100,9 +100,11 @@ impl Cuda {
 
     unsafe fn gemm(&self, gemm: &Gemm, scope: &mut CallScope<Gpu>) -> Result<()> {
         let Gemm { a, out, epilogue, batch, .. } = *gemm;
+        // Every part is named, so that a new one cannot reach cuBLASLt and be ignored there.
+        let Epilogue { bias, activation } = epilogue;
         let bias_suits = |bias: Matrix| bias.dtype == out.dtype && a.dtype == out.dtype && batch.count == 1;
         // cuBLASLt's own activations promise nothing about NaN, and its GELU is approximate.
-        let fusable = epilogue.activation == Activation::None && epilogue.bias.is_none_or(bias_suits);
+        let fusable = activation == Activation::None && bias.is_none_or(bias_suits);
         // SAFETY: each branch works on the caller's valid operands, or on parts of them.
         unsafe {
             if fusable && self.try_blas(gemm, scope)? {

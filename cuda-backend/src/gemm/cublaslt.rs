@@ -62,7 +62,8 @@ fn alignment_of(address: usize) -> u32 {
 
 impl GemmKey {
     pub(super) fn of(gemm: &Gemm, config: GemmConfig) -> Self {
-        let batch = gemm.batch;
+        // Every field is named, so that a new one cannot be ignored. `launch` passes the two that are left out.
+        let Gemm { a, a_transposed, b, b_transposed, out, scale: _, accumulate: _, epilogue, batch } = *gemm;
         let layout = |matrix: Matrix, stride: usize| {
             let Matrix { dtype, rows, cols, .. } = matrix;
             let pitch = if rows == 1 { cols } else { matrix.pitch };
@@ -71,13 +72,9 @@ impl GemmKey {
             MatrixLayout { dtype, rows, cols, pitch, batch_stride, alignment }
         };
         Self {
-            layouts: [
-                layout(gemm.b, batch.b_stride),
-                layout(gemm.a, batch.a_stride),
-                layout(gemm.out, batch.out_stride),
-            ],
-            transposed: [gemm.b_transposed, gemm.a_transposed],
-            bias_alignment: gemm.epilogue.bias.map(|bias| alignment_of(bias.ptr.addr())),
+            layouts: [layout(b, batch.b_stride), layout(a, batch.a_stride), layout(out, batch.out_stride)],
+            transposed: [b_transposed, a_transposed],
+            bias_alignment: epilogue.bias.map(|bias| alignment_of(bias.ptr.addr())),
             batch_count: batch.count,
             config,
         }

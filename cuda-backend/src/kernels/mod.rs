@@ -125,9 +125,9 @@ impl TryFrom<Matrix> for Operand {
 impl TryFrom<Epilogue> for EpilogueArguments {
     type Error = Error;
 
-    fn try_from(epilogue: Epilogue) -> Result<Self> {
+    fn try_from(Epilogue { bias, activation }: Epilogue) -> Result<Self> {
         // `activate` in `kernels.cu` needs a case for each code.
-        let activation = match epilogue.activation.exhaustive() {
+        let activation = match activation.exhaustive() {
             ActivationFn::None => 0,
             ActivationFn::Relu => 1,
             ActivationFn::LeakyRelu => 2,
@@ -137,7 +137,7 @@ impl TryFrom<Epilogue> for EpilogueArguments {
             ActivationFn::Sigmoid => 6,
             ActivationFn::Silu => 7,
         };
-        Ok(Self { bias: epilogue.bias.map_or(Ok(Operand::default()), Operand::try_from)?, activation })
+        Ok(Self { bias: bias.map_or(Ok(Operand::default()), Operand::try_from)?, activation })
     }
 }
 
@@ -236,29 +236,30 @@ impl KernelModule {
     }
 
     pub(crate) unsafe fn softmax(&self, softmax: &Softmax, stream: Stream) -> Result<()> {
-        let Matrix { rows, cols, .. } = softmax.out;
-        let (scores, out) = (softmax.scores.try_into()?, softmax.out.try_into()?);
-        let arguments =
-            SoftmaxArguments { scores, out, rows, cols, causal_queries: softmax.causal_queries.unwrap_or(0) };
+        let Softmax { scores, out, causal_queries } = *softmax;
+        let (rows, cols, causal_queries) = (out.rows, out.cols, causal_queries.unwrap_or(0));
+        let (scores, out) = (scores.try_into()?, out.try_into()?);
+        let arguments = SoftmaxArguments { scores, out, rows, cols, causal_queries };
         // SAFETY: the caller keeps the operands and the stream valid.
         unsafe { self.launch(Function::Softmax, arguments, rows * 32, stream) }
     }
 
     /// The fallback for cuBLASLt. It takes one GEMM, not a batch.
     pub(crate) unsafe fn gemm(&self, gemm: &Gemm, stream: Stream) -> Result<()> {
+        let Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch: _ } = *gemm;
         let (m, k, n) = gemm.extents();
         let arguments = MatmulArguments {
-            a: gemm.a.try_into()?,
-            b: gemm.b.try_into()?,
-            out: gemm.out.try_into()?,
-            epilogue: gemm.epilogue.try_into()?,
+            a: a.try_into()?,
+            b: b.try_into()?,
+            out: out.try_into()?,
+            epilogue: epilogue.try_into()?,
             m,
             k,
             n,
-            a_transposed: gemm.a_transposed.into(),
-            b_transposed: gemm.b_transposed.into(),
-            accumulate: gemm.accumulate.into(),
-            scale: gemm.scale,
+            a_transposed: a_transposed.into(),
+            b_transposed: b_transposed.into(),
+            accumulate: accumulate.into(),
+            scale,
         };
         // SAFETY: the caller keeps the operands and the stream valid.
         unsafe { self.launch(Function::Gemm, arguments, m * n, stream) }
