@@ -41,7 +41,7 @@ impl PendingCollectives {
         let (index, end) = self.begin(stream)?;
         // No lock is held here, since a full queue blocks until it is aborted.
         let queued = enqueue();
-        // SAFETY: this owns the event, and the caller vouches for the stream.
+        // SAFETY: this owns the event, and the caller keeps the stream valid.
         let marked = unsafe { self.npu.record(end, stream) };
         if marked.is_err() {
             // With no event behind it, nothing could tell later whether the collective is stuck or the stream gone.

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use crate::connect::connect;
 use crate::gate::{Gate, Gates, Permit};
 use crate::libraries::Checked;
-use crate::npu::Npu;
+use crate::npu::{Npu, wait_for};
 use crate::view::vendor_types;
 
 pub struct Communicator {
@@ -60,7 +60,7 @@ impl Communicator {
             unsafe { npu.libraries.hccl.HcclCommInitRootInfo(size, &root, rank, &mut comm) }.checked()?;
             Ok(HcclHandle { comm, items: Vec::with_capacity(2 * size as usize) })
         })?;
-        let handle = started.wait(link)?;
+        let handle = wait_for(started, link)?;
         // A barrier, since `connect` keeps other domains from issuing and must not wait for a rank that is here.
         link.all_gather(&[]).map(|_| handle)
     }
@@ -74,15 +74,12 @@ impl Communicator {
             // SAFETY: the communicator is new, and `start` makes the device current.
             unsafe { connect(npu, handle.comm, rank_and_size, &joiner) }.map(|()| handle)
         })?;
-        started.wait(link)
+        wait_for(started, link)
     }
 
     /// It waits only while another thread issues a collective on this device.
     pub fn wait_for_permit(&self) -> Result<Permit> {
-        if let Some(permit) = self.issuing.try_enter() {
-            return Ok(permit);
-        }
-        self.issuing.enter(&*self.link.upgrade().ok_or_else(|| Error::backend("the domain was left"))?)
+        self.issuing.enter(&self.link)
     }
 
     /// # Safety

@@ -4,8 +4,8 @@
 //! so, even those of different communicators. A thread may wait for peers in there, so each wait here has a deadline.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
 
@@ -37,17 +37,17 @@ pub struct Gate(Arc<AtomicBool>);
 pub struct Permit(Gate);
 
 impl Gate {
-    pub fn try_enter(&self) -> Option<Permit> {
-        (!self.0.swap(true, Ordering::Acquire)).then(|| Permit(self.clone()))
+    /// Whoever gets `true` must make the `Permit`, which opens the gate again.
+    fn try_close(&self) -> bool {
+        !self.0.swap(true, Ordering::Acquire)
     }
 
-    pub fn enter(&self, link: &dyn Link) -> Result<Permit> {
-        let mut permit = None;
-        wait::poll(link, || {
-            permit = self.try_enter();
-            Ok(permit.is_some())
-        })?;
-        permit.ok_or_else(|| link.overdue())
+    pub fn enter(&self, link: &Weak<dyn Link>) -> Result<Permit> {
+        if !self.try_close() {
+            let link = link.upgrade().ok_or_else(|| Error::backend("the domain was left"))?;
+            wait::poll(&*link, || Ok(self.try_close()))?;
+        }
+        Ok(Permit(self.clone()))
     }
 
     /// Collective: enters on all ranks or on none, for a call that waits for its peers.
@@ -57,11 +57,7 @@ impl Gate {
     pub fn enter_together(&self, link: &dyn Link) -> Result<Permit> {
         let mut stopwatch = Stopwatch::start();
         loop {
-            let mut permit = None;
-            wait::poll_for(ATTEMPT, |_| {
-                permit = self.try_enter();
-                Ok(permit.is_some())
-            })?;
+            let permit = wait::poll_for(ATTEMPT, |_| Ok(self.try_close()))?.then(|| Permit(self.clone()));
             let all = all_gather(link, &(permit.is_some(), stopwatch.elapsed() >= link.timeout()))?;
             let Some(rank) = all.iter().position(|&(has_entered, _)| !has_entered) else {
                 return permit.ok_or_else(|| link.overdue());

@@ -1,13 +1,14 @@
 //! One device's memory, streams and events.
 
+use std::ptr;
 use std::sync::Arc;
-use std::{ptr, thread};
+use std::thread::{self, JoinHandle};
 
 use atb_sys::Api;
 use atb_sys::acl::{self, Acl};
 use coc_core::device::{Event, Runtime};
 use coc_core::wait;
-use coc_core::{Device, Direction, Error, Link, Result, Settings, Stream, StreamRole};
+use coc_core::{Device, Direction, Error, Link, Matrix, Result, Settings, Stream, StreamRole};
 
 use crate::context::AclContext;
 use crate::libraries::{Checked, Libraries};
@@ -59,33 +60,24 @@ impl Npu {
         &self.libraries.acl
     }
 
-    /// Starts a vendor's call that waits for peers and cannot be interrupted.
+    /// Starts a thread for a vendor's call that waits for peers and cannot be interrupted.
     pub fn start<T: Send + 'static>(
         self: &Arc<Self>,
         call: impl FnOnce(&Self) -> Result<T> + Send + 'static,
-    ) -> Result<Started<T>> {
+    ) -> Result<JoinHandle<Result<T>>> {
         let npu = self.clone();
         thread::Builder::new()
             .name("coc-ascend-join".into())
             .spawn(move || npu.with_current(|| call(&npu)))
-            .map(Started)
             .map_err(|error| Error::setup(format!("cannot start a thread: {error}")))
     }
 }
 
-/// A call on a thread of its own.
-pub struct Started<T>(thread::JoinHandle<Result<T>>);
-
-impl<T> Started<T> {
-    pub fn has_ended(&self) -> bool {
-        self.0.is_finished()
-    }
-
-    /// If the call outlasts the link's timeout, or the domain fails, its thread is left behind with all that it holds.
-    pub fn wait(self, link: &dyn Link) -> Result<T> {
-        wait::poll(link, || Ok(self.has_ended()))?;
-        self.0.join().map_err(|_| Error::backend("its thread panicked"))?
-    }
+/// Waits for a call of `Npu::start`. If it outlasts the link's timeout, or the domain fails, its thread is left
+/// behind with all that it holds.
+pub fn wait_for<T>(call: JoinHandle<Result<T>>, link: &dyn Link) -> Result<T> {
+    wait::poll(link, || Ok(call.is_finished()))?;
+    call.join().map_err(|_| Error::backend("its thread panicked"))?
 }
 
 // SAFETY: each method is ACL's call of that meaning, and work that an abort left running never counts as ended.
@@ -114,19 +106,13 @@ unsafe impl Runtime for Npu {
         unsafe { self.acl().aclrtMemsetAsync(pointer.cast(), bytes, 0, bytes, stream.as_raw()) }.checked()
     }
 
-    unsafe fn copy(
-        &self,
-        from: *const u8,
-        to: *mut u8,
-        bytes: usize,
-        direction: Direction,
-        _: Stream,
-    ) -> Result<()> {
+    unsafe fn copy(&self, from: Matrix, to: Matrix, direction: Direction, _: Stream) -> Result<()> {
         let kind = match direction {
             Direction::Upload => acl::MEMCPY_HOST_TO_DEVICE,
             Direction::Download => acl::MEMCPY_DEVICE_TO_HOST,
         };
-        unsafe { self.acl().aclrtMemcpy(to.cast(), bytes, from.cast(), bytes, kind) }.checked()
+        unsafe { self.acl().aclrtMemcpy(to.ptr.cast(), to.bytes(), from.ptr.cast(), from.bytes(), kind) }
+            .checked()
     }
 
     fn create_stream(&self, _: StreamRole) -> Result<Stream> {

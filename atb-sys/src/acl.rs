@@ -1,11 +1,10 @@
 //! The ACL runtime: devices, memory, streams and events.
 
-use std::ffi::{CStr, c_char, c_void};
-use std::path::Path;
-use std::ptr::{self, NonNull};
+use std::ffi::{c_char, c_void};
+use std::ptr;
 
-use crate::library::{Library, functions};
-use crate::{Api, Error, Result};
+use crate::library::{GetText, Library, functions, read_text};
+use crate::{Api, Result};
 
 /// An `aclrtContext`.
 pub type Context = *mut c_void;
@@ -31,8 +30,6 @@ pub const EVENT_COMPLETE: i32 = 1;
 
 const ALREADY_INITIALISED: i32 = 100_002;
 
-pub(crate) type GetText = unsafe extern "C" fn() -> *const c_char;
-
 /// `libascendcl.so`.
 pub struct Acl {
     library: Library,
@@ -41,7 +38,7 @@ pub struct Acl {
     pub(crate) recent_error: GetText,
 }
 
-functions!(Acl {
+functions!(Acl -> Api::Acl {
     fn aclInit(config: *const c_char);
     fn aclrtGetVersion(major: *mut i32, minor: *mut i32, patch: *mut i32);
     fn aclrtGetDeviceCount(count: *mut u32);
@@ -84,11 +81,6 @@ impl Acl {
         }
     }
 
-    /// The file that was opened.
-    pub fn path(&self) -> &Path {
-        &self.library.path
-    }
-
     /// Whether the library, or one that it needs, exports `symbol`.
     pub fn exports(&self, symbol: &str) -> bool {
         // SAFETY: any symbol can be read as an untyped address.
@@ -127,25 +119,4 @@ impl Acl {
     pub fn soc_name(&self) -> String {
         read_text(self.soc_name)
     }
-
-    fn check(&self, call: &'static str, code: i32) -> Result<()> {
-        check(Api::Acl, call, code, self.recent_error)
-    }
-}
-
-/// Turns a status into a result. The runtime keeps one message a thread for all of CANN's libraries.
-pub(crate) fn check(api: Api, call: &'static str, code: i32, recent_error: GetText) -> Result<()> {
-    match code {
-        0 => Ok(()),
-        _ => Err(Error::Status { api, call, code, detail: read_text(recent_error) }),
-    }
-}
-
-fn read_text(get: GetText) -> String {
-    // SAFETY: the result is null, or a C string that lasts until this thread's next ACL call.
-    unsafe {
-        NonNull::new(get().cast_mut())
-            .map(|text| CStr::from_ptr(text.as_ptr()).to_string_lossy().trim().into())
-    }
-    .unwrap_or_default()
 }

@@ -3,11 +3,10 @@
 //! Each takes two calls. The first gives the workspace's size and an executor, which the second uses up.
 
 use std::ffi::c_void;
-use std::path::Path;
 use std::ptr::NonNull;
 
-use crate::acl::{self, Acl, GetText, Stream};
-use crate::library::{Library, functions};
+use crate::acl::{Acl, Stream};
+use crate::library::{GetText, Library, functions};
 use crate::{Api, DataType, Error, Format, Result};
 
 /// An `aclTensor *` or an `aclScalar *`.
@@ -40,7 +39,7 @@ pub struct Descriptor {
     destroy: Destroy,
 }
 
-functions!(Aclnn {
+functions!(Aclnn -> Api::Acl {
     fn aclnnInplaceCopyGetWorkspaceSize(to: Operand, from: Operand, bytes: *mut u64, executor: *mut Executor);
     fn aclnnInplaceCopy(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
     fn aclnnInplaceFillScalarGetWorkspaceSize(to: Operand, value: Operand, bytes: *mut u64, executor: *mut Executor);
@@ -82,11 +81,6 @@ impl Aclnn {
         }
     }
 
-    /// The file that holds the operators.
-    pub fn path(&self) -> &Path {
-        &self.library.path
-    }
-
     /// Describes a strided tensor at `data`. Strides count elements.
     pub fn tensor<const N: usize>(
         &self,
@@ -113,10 +107,6 @@ impl Aclnn {
         // SAFETY: the value has the stated type and is copied.
         let handle = unsafe { (self.create_scalar)((&raw mut value).cast(), DataType::FLOAT.0) };
         Descriptor::new("aclCreateScalar", handle, self.destroy_scalar)
-    }
-
-    fn check(&self, call: &'static str, code: i32) -> Result<()> {
-        acl::check(Api::Acl, call, code, self.recent_error)
     }
 }
 

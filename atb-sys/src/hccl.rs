@@ -1,10 +1,9 @@
 //! HCCL, the collective library.
 
 use std::ffi::c_void;
-use std::path::Path;
 
-use crate::acl::{self, Acl, GetText, Stream};
-use crate::library::{Library, functions};
+use crate::acl::{Acl, Stream};
+use crate::library::{GetText, Library, functions};
 use crate::{Api, Result};
 
 /// An `HcclComm`.
@@ -50,7 +49,7 @@ pub struct Hccl {
     recent_error: GetText,
 }
 
-functions!(Hccl {
+functions!(Hccl -> Api::Hccl {
     fn HcclGetRootInfo(info: *mut RootInfo);
     fn HcclCommInitRootInfo(ranks: u32, info: *const RootInfo, rank: u32, comm: *mut Comm);
     fn HcclCommDestroy(comm: Comm);
@@ -65,14 +64,5 @@ impl Hccl {
     pub fn load(acl: &Acl) -> Result<Self> {
         let library = Library::under("ASCEND_HOME_PATH", "lib64/libhccl.so")?;
         Ok(Self { functions: Functions::load(&library)?, library, recent_error: acl.recent_error })
-    }
-
-    /// The file that was opened.
-    pub fn path(&self) -> &Path {
-        &self.library.path
-    }
-
-    fn check(&self, call: &'static str, code: i32) -> Result<()> {
-        acl::check(Api::Hccl, call, code, self.recent_error)
     }
 }

@@ -1,9 +1,13 @@
 //! Finds and opens Huawei's libraries, by the run-time environment alone.
 
+use std::ffi::{CStr, c_char};
 use std::path::{Path, PathBuf};
+use std::ptr::NonNull;
 use std::{env, error::Error as _};
 
-use crate::{Error, Result};
+use crate::{Api, Error, Result};
+
+pub(crate) type GetText = unsafe extern "C" fn() -> *const c_char;
 
 /// An open library. It is never closed: these libraries keep threads and registries of their own.
 pub(crate) struct Library {
@@ -17,21 +21,16 @@ impl Library {
     /// The loader's search path is no substitute: ATB reads both variables itself, and without
     /// `ATB_HOME_PATH` it silently stops checking dtypes.
     pub(crate) fn under(variable: &str, file: &str) -> Result<Self> {
-        match env::var_os(variable).filter(|home| !home.is_empty()) {
-            Some(home) => Self::open(&Path::new(&home).join(file)),
-            None => Err(Error::Load {
-                path: format!("${variable}/{file}").into(),
-                reason: format!("{variable} is not set; source the set_env.sh of CANN and of ATB"),
-            }),
-        }
-    }
-
-    fn open(path: &Path) -> Result<Self> {
+        let Some(home) = env::var_os(variable).filter(|home| !home.is_empty()) else {
+            let reason = format!("{variable} is not set; source the set_env.sh of CANN and of ATB");
+            return Err(Error::Load { path: format!("${variable}/{file}").into(), reason });
+        };
+        let path = Path::new(&home).join(file);
         // SAFETY: the environment names this file as the vendor's library, whose initialisers are sound.
-        match unsafe { libloading::Library::new(path) } {
-            Ok(handle) => Ok(Self { handle: Box::leak(Box::new(handle)), path: path.into() }),
+        match unsafe { libloading::Library::new(&path) } {
+            Ok(handle) => Ok(Self { handle: Box::leak(Box::new(handle)), path }),
             Err(error) => Err(Error::Load {
-                path: path.into(),
+                path,
                 reason: error.source().map_or_else(|| error.to_string(), ToString::to_string),
             }),
         }
@@ -50,10 +49,24 @@ impl Library {
     }
 }
 
-/// Declares a table of C functions that return a status, and a method for each that checks it.
+/// Turns a status into a result. The runtime keeps one message a thread for all of CANN's libraries.
+pub(crate) fn check(api: Api, call: &'static str, code: i32, recent_error: GetText) -> Result<()> {
+    match code {
+        0 => Ok(()),
+        _ => Err(Error::Status { api, call, code, detail: read_text(recent_error) }),
+    }
+}
+
+pub(crate) fn read_text(get: GetText) -> String {
+    // SAFETY: the result is null, or a C string that lasts until this thread's next ACL call.
+    let text = unsafe { NonNull::new(get().cast_mut()).map(|text| CStr::from_ptr(text.as_ptr())) };
+    text.unwrap_or_default().to_string_lossy().trim().into()
+}
+
+/// Declares a table of C functions that return a status of `$api`, and a method for each that checks it.
 /// The `optional` ones may be absent, which is an error only when they are called.
 macro_rules! functions {
-    ($owner:ident {
+    ($owner:ident -> $api:path {
         $(fn $name:ident($($arg:ident: $type:ty),*);)*
         $(optional fn $optional:ident($($optional_arg:ident: $optional_type:ty),*);)*
     }) => {
@@ -77,25 +90,31 @@ macro_rules! functions {
 
         #[allow(non_snake_case, clippy::too_many_arguments)]
         impl $owner {
+            /// The file that holds its functions.
+            pub fn path(&self) -> &std::path::Path {
+                &self.library.path
+            }
+
             $(
                 #[doc = concat!("Calls `", stringify!($name), "` and checks its status.")]
                 ///
                 /// # Safety
                 /// The arguments meet the conditions of Huawei's manual.
                 pub unsafe fn $name(&self, $($arg: $type),*) -> $crate::Result<()> {
-                    // SAFETY: passed on to the caller.
-                    self.check(stringify!($name), unsafe { (self.functions.$name)($($arg),*) })
+                    // SAFETY: the function has this type, and the caller's arguments meet its conditions.
+                    let code = unsafe { (self.functions.$name)($($arg),*) };
+                    $crate::library::check($api, stringify!($name), code, self.recent_error)
                 }
             )*
             $(
-                #[doc = concat!("Calls `", stringify!($optional), "`; [`Error::Load`] in releases that lack it.")]
+                #[doc = concat!("Calls `", stringify!($optional), "`; [`crate::Error::Load`] in releases that lack it.")]
                 ///
                 /// # Safety
                 /// The arguments meet the conditions of Huawei's manual.
                 pub unsafe fn $optional(&self, $($optional_arg: $optional_type),*) -> $crate::Result<()> {
-                    let function = self.functions.$optional.clone()?;
-                    // SAFETY: passed on to the caller.
-                    self.check(stringify!($optional), unsafe { function($($optional_arg),*) })
+                    // SAFETY: the function has this type, and the caller's arguments meet its conditions.
+                    let code = unsafe { self.functions.$optional.clone()?($($optional_arg),*) };
+                    $crate::library::check($api, stringify!($optional), code, self.recent_error)
                 }
             )*
         }

@@ -236,7 +236,7 @@ impl Ready<'_> {
     /// same operations with the same shapes in the same order.
     pub unsafe fn execute(self, workspace: *mut c_void) -> Result<()> {
         let Operation { context, raw, .. } = self.operation;
-        // SAFETY: passed on to the caller.
+        // SAFETY: the operation is set up, and the caller keeps its tensors and the workspace valid.
         unsafe {
             shim!(
                 context.atb,

@@ -1,18 +1,19 @@
-//! A stream and graphs outside the backend, with which checks play the part of an engine.
+//! A stream, graphs and a kernel outside the backend, with which checks play the part of an engine.
 
 use std::ptr;
 use std::sync::{Arc, Weak};
 
 use coc_core::device::Runtime;
-use coc_core::{Device, Error, Result, Stream, StreamRole};
+use coc_core::{Device, Error, Gemm, Result, Stream, StreamRole};
 use cudarc::driver::sys::{CUgraphExec, CUstreamCaptureMode};
 
-use crate::api::{Driver, call};
+use crate::api::{Driver, Nvrtc, call};
 use crate::gpu::{DeviceProps, Gpu, per_thread_stream, raw_stream};
+use crate::kernels::KernelModule;
 
 /// A stream that is not the backend's, in the device's primary context.
 pub struct EngineStream {
-    pub(crate) gpu: Arc<Gpu>,
+    gpu: Arc<Gpu>,
     stream: Stream,
 }
 
@@ -104,5 +105,30 @@ impl Drop for Graph<'_> {
         let gpu = &self.stream.gpu;
         // SAFETY: this owns it, and the driver lets a replay in flight end first.
         let _ = gpu.with_current(|| unsafe { call!(gpu.driver, cuGraphExecDestroy(self.executable)) });
+    }
+}
+
+/// Lets checks run the fallback GEMM kernel directly, since on a real GPU no shape is sure to reach it.
+pub struct FallbackMatmul<'a> {
+    stream: &'a EngineStream,
+    kernels: KernelModule,
+}
+
+impl<'a> FallbackMatmul<'a> {
+    /// Compiles the kernel, and loads it for `stream`.
+    pub fn new(stream: &'a EngineStream) -> Result<Self> {
+        let (gpu, nvrtc) = (&stream.gpu, Nvrtc::load(stream.gpu.driver.toolkits())?);
+        Ok(Self { stream, kernels: gpu.with_current(|| KernelModule::load(gpu, &nvrtc))? })
+    }
+
+    /// Queues each GEMM of the batch.
+    ///
+    /// # Safety
+    ///
+    /// The operands must keep the kernel's rules. They and this must last until the work has ended.
+    pub unsafe fn launch(&self, gemm: &Gemm) -> Result<()> {
+        // SAFETY: the caller keeps the operands valid, and the stream is borrowed.
+        let single = |index| unsafe { self.kernels.gemm(&gemm.single(index), self.stream.handle()) };
+        self.stream.gpu.with_current(|| (0..gemm.batch.count).try_for_each(single))
     }
 }

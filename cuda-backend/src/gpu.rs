@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Weak;
 
 use coc_core::device::{Event, Runtime};
-use coc_core::{Device, Direction, Error, Result, Stream, StreamRole};
+use coc_core::{Device, Direction, Error, Matrix, Result, Stream, StreamRole};
 use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
     CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
@@ -156,19 +156,6 @@ fn device_pointer(pointer: *const u8) -> CUdeviceptr {
     pointer.addr() as CUdeviceptr
 }
 
-/// Restores the thread's context and capture mode, also when a caller's kernel panics.
-struct Entered<'a>(&'a Driver, CUstreamCaptureMode);
-
-impl Drop for Entered<'_> {
-    fn drop(&mut self) {
-        // SAFETY: these undo the two calls of `with_current`.
-        unsafe {
-            (self.0.cuThreadExchangeStreamCaptureMode)(&mut self.1);
-            (self.0.cuCtxPopCurrent_v2)(&mut ptr::null_mut());
-        }
-    }
-}
-
 // SAFETY: each method is the driver's call of that meaning, in a context that lives as long as this.
 unsafe impl Runtime for Gpu {
     fn device(&self) -> Device {
@@ -183,7 +170,11 @@ unsafe impl Runtime for Gpu {
             call!(self.driver, cuCtxPushCurrent_v2(self.context))?;
             (self.driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
         }
-        let _entered = Entered(&self.driver, mode);
+        // SAFETY: these undo the two calls above, also when a caller's kernel panics.
+        let _restore = scopeguard::guard(mode, |mut mode| unsafe {
+            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
+            (self.driver.cuCtxPopCurrent_v2)(&mut ptr::null_mut());
+        });
         work()
     }
 
@@ -204,24 +195,19 @@ unsafe impl Runtime for Gpu {
         unsafe { call!(self.driver, cuMemsetD8Async(device_pointer(pointer), 0, bytes, raw_stream(stream))) }
     }
 
-    unsafe fn copy(
-        &self,
-        from: *const u8,
-        to: *mut u8,
-        bytes: usize,
-        direction: Direction,
-        stream: Stream,
-    ) -> Result<()> {
-        let (driver, stream) = (&self.driver, raw_stream(stream));
+    unsafe fn copy(&self, from: Matrix, to: Matrix, direction: Direction, stream: Stream) -> Result<()> {
+        let (driver, stream, bytes) = (&self.driver, raw_stream(stream), from.bytes());
         // SAFETY: both sides hold `bytes`, the stream is valid, and the wait ends the use of the host's side.
         unsafe {
             match direction {
-                Direction::Upload => {
-                    call!(driver, cuMemcpyHtoDAsync_v2(device_pointer(to), from.cast(), bytes, stream))?
-                }
-                Direction::Download => {
-                    call!(driver, cuMemcpyDtoHAsync_v2(to.cast(), device_pointer(from), bytes, stream))?
-                }
+                Direction::Upload => call!(
+                    driver,
+                    cuMemcpyHtoDAsync_v2(device_pointer(to.ptr), from.ptr.cast(), bytes, stream)
+                )?,
+                Direction::Download => call!(
+                    driver,
+                    cuMemcpyDtoHAsync_v2(to.ptr.cast(), device_pointer(from.ptr), bytes, stream)
+                )?,
             }
             call!(driver, cuStreamSynchronize(stream))
         }

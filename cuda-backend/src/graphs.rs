@@ -32,7 +32,7 @@ impl GraphLifetimes {
     pub(crate) unsafe fn of_capture(&self, driver: &Driver, stream: CUstream) -> Result<Weak<()>> {
         let (mut status, mut id, mut graph) = (0, 0, ptr::null_mut());
         let (edges, count) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the caller vouches for the stream, and the last two results may be null.
+        // SAFETY: the stream is valid, and the last two results may be null.
         unsafe {
             call!(driver, cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, edges, count))?
         };

@@ -9,7 +9,6 @@ mod api;
 mod capabilities;
 mod communicators;
 mod engine;
-mod fallback;
 mod gemm;
 mod gpu;
 mod graphs;
@@ -19,6 +18,5 @@ mod kernels;
 mod real_libraries;
 mod vendor;
 
-pub use engine::{EngineStream, Graph};
-pub use fallback::FallbackMatmul;
+pub use engine::{EngineStream, FallbackMatmul, Graph};
 pub use join::{info, open, probe};

@@ -92,7 +92,7 @@ impl Cuda {
     ///
     /// The operands must be valid until the work has ended, here and in the two methods below.
     unsafe fn try_blas(&self, gemm: &Gemm, scope: &mut CallScope<Gpu>) -> Result<bool> {
-        let config = self.gemm_config(scope.algorithm(), scope.is_overlapped());
+        let config = self.gemm_config(scope.algorithm, scope.is_overlapped);
         let workspace = scope.scratch(config.workspace_bytes)?;
         // SAFETY: the operands are valid, the epilogue is one that cuBLASLt takes, and the scope keeps the scratch.
         unsafe { self.gemms.lock().launch(gemm, config, workspace, scope.stream()) }

@@ -91,7 +91,7 @@ impl Context {
     /// As `split`, but the part's FLOPs and errors count as this context's.
     pub(crate) fn split_for_layers(&self, color: usize, key: usize) -> Result<Self> {
         let Accounts { flops, reported } = &self.shared.accounts;
-        let accounts = Accounts { flops: flops.clone(), reported: Arc::new(Reported::or_by(reported)) };
+        let accounts = Accounts { flops: flops.clone(), reported: Arc::new(Reported::with_parent(reported)) };
         let part = self.split_with(color, key, accounts)?;
         let mut parts = self.shared.layers.parts.lock();
         parts.retain(|part| part.strong_count() > 0);

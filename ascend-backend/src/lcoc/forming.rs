@@ -8,12 +8,11 @@ use std::{env, process};
 use atb_sys::{ParallelType, Param};
 use coc_core::{DType, Error, Link, Result, all_gather, wait};
 
-use super::LcocGroup;
-use super::hello::{Hello, LcocMode, select_mode};
-use super::registry::{self, IdleGroups, Membership};
+use super::peers::{LcocMode, PeerInfo, select_mode};
+use super::registry::{self, IdleGroups, LcocGroup};
 use crate::launcher::OperationCache;
 use crate::libraries::Checked;
-use crate::npu::Npu;
+use crate::npu::{Npu, wait_for};
 use crate::view::{View, placeholder};
 
 /// Set to `off`, it makes all ranks take the composed plans.
@@ -38,7 +37,7 @@ pub fn join(
 ) -> Result<(Option<LcocGroup>, OperationCache)> {
     let (rank, size) = (link.rank(), link.size());
     let mut idle = IdleGroups::take(rank, size, npu.ordinal);
-    let all = all_gather(link, &own_hello(npu, size, wanted, &idle)?)?;
+    let all = all_gather(link, &own_info(npu, size, wanted, &idle)?)?;
     let threads = match select_mode(&all, link.on_one_host())? {
         LcocMode::Processes => false,
         LcocMode::Threads if wants_determinism() => {
@@ -51,23 +50,23 @@ pub fn join(
             return Ok((None, operations));
         }
     };
-    let group = |member| Some(LcocGroup { member, has_two_dim: npu.libraries.atb.has_two_dim() });
-    let common = all[0].idle.iter().find(|&nonce| all.iter().all(|hello| hello.idle.contains(nonce)));
-    if let Some(index) = idle.0.iter().position(|member| Some(&member.nonce) == common) {
-        return Ok((group(idle.0.swap_remove(index)), operations));
+    let common = all[0].idle.iter().find(|&nonce| all.iter().all(|peer| peer.idle.contains(nonce)));
+    if let Some(index) = idle.0.iter().position(|group| Some(&group.nonce) == common) {
+        return Ok((Some(idle.0.swap_remove(index)), operations));
     }
     drop(idle);
 
     let (domain, nonce) = share_name(link, &all, threads)?;
-    let member = Membership { domain, nonce, rank, size, device: npu.ordinal, threads };
-    registry::register(&member)?;
-    let what = format!("forming the lcoc group {} ({SWITCH}=off does without one)", member.domain);
-    let (operations, refusal) = form(npu, link, &member, operations).map_err(|error| error.context(what))?;
+    let has_two_dim = npu.libraries.atb.has_two_dim();
+    let group = LcocGroup { domain, nonce, rank, size, device: npu.ordinal, threads, has_two_dim };
+    group.register()?;
+    let what = format!("forming the lcoc group {} ({SWITCH}=off does without one)", group.domain);
+    let (operations, refusal) = form(npu, link, &group, operations).map_err(|error| error.context(what))?;
     if let Some(refusal) = refusal {
         tracing::warn!("not using lcoc: {refusal}");
         return Ok((None, operations));
     }
-    Ok((group(member), operations))
+    Ok((Some(group), operations))
 }
 
 fn wants_determinism() -> bool {
@@ -78,7 +77,7 @@ fn random() -> Result<u64> {
     getrandom::u64().map_err(|error| Error::setup(format!("the system gave no random number: {error}")))
 }
 
-fn own_hello(npu: &Npu, size: usize, wanted: Option<u16>, idle: &IdleGroups) -> Result<Hello> {
+fn own_info(npu: &Npu, size: usize, wanted: Option<u16>, idle: &IdleGroups) -> Result<PeerInfo> {
     // Process ids alone repeat across containers.
     static PROCESS: LazyLock<Result<u64>> = LazyLock::new(random);
     let (atb, visible) = (&npu.libraries.atb, npu.visible_devices);
@@ -95,12 +94,12 @@ fn own_hello(npu: &Npu, size: usize, wanted: Option<u16>, idle: &IdleGroups) -> 
         other => return Err(Error::invalid(format!("{SWITCH} must be `on` or `off`, not {other:?}"))),
     };
     let wanted = wanted.map(|id| id.to_string()).unwrap_or_default();
-    let suits = |member: &&Membership| wanted.is_empty() || member.domain == wanted;
+    let suits = |group: &&LcocGroup| wanted.is_empty() || group.domain == wanted;
     // The variable renumbers the devices. A container may too, which only HCCL can find out.
     let listed = env::var("ASCEND_RT_VISIBLE_DEVICES").unwrap_or_default();
     let number = listed.split(',').nth(npu.ordinal).filter(|number| !number.is_empty());
     let devices = std::fs::read_link("/proc/self/ns/mnt").unwrap_or_default();
-    Ok(Hello {
+    Ok(PeerInfo {
         process: format!("{} {}", process::id(), PROCESS.clone()?),
         device: format!("{} in {}", number.map_or(npu.ordinal.to_string(), Into::into), devices.display()),
         fingerprint: format!(
@@ -111,14 +110,14 @@ fn own_hello(npu: &Npu, size: usize, wanted: Option<u16>, idle: &IdleGroups) -> 
         ),
         unsupported_reason,
         used: registry::names(),
-        idle: idle.0.iter().filter(suits).map(|member| member.nonce).collect(),
+        idle: idle.0.iter().filter(suits).map(|group| group.nonce).collect(),
         wanted,
     })
 }
 
 /// Collective: rank 0 names the new group. Returns the name and the group's nonce.
-fn share_name(link: &dyn Link, all: &[Hello], threads: bool) -> Result<(String, u64)> {
-    let is_used = |name: &String| all.iter().any(|hello| hello.used.contains(name));
+fn share_name(link: &dyn Link, all: &[PeerInfo], threads: bool) -> Result<(String, u64)> {
+    let is_used = |name: &String| all.iter().any(|peer| peer.used.contains(name));
     let wanted = &all[0].wanted;
     if is_used(wanted) {
         return Err(registry::in_use(wanted));
@@ -175,10 +174,10 @@ fn lock_port(_port: u16) -> std::io::Result<Box<()>> {
 fn form(
     npu: &Arc<Npu>,
     link: &dyn Link,
-    member: &Membership,
+    group: &LcocGroup,
     mut operations: OperationCache,
 ) -> Result<(OperationCache, Option<String>)> {
-    let (param, rank) = (Param::LinearParallel(member.param(ParallelType::LINEAR_ALL_REDUCE)), member.rank);
+    let (param, rank) = (Param::LinearParallel(group.param(ParallelType::LINEAR_ALL_REDUCE)), group.rank);
     let own = Arc::new(OnceLock::new());
     let refusal = own.clone();
     let setup = npu.start(move |_| {
@@ -196,8 +195,8 @@ fn form(
     };
     // A refusal on one rank holds the others in Setup until the timeout closes the link, so it is shared first.
     let limit = (link.timeout() / 4).min(REFUSAL_WAIT);
-    wait::poll_for(limit, |_| Ok(setup.has_ended() || link.known_failure().is_some()))?;
+    wait::poll_for(limit, |_| Ok(setup.is_finished() || link.known_failure().is_some()))?;
     let early = share().map_err(|error| explain(error, None))?;
-    let ended = setup.wait(link).and_then(|operations| Ok((operations, share()?)));
+    let ended = wait_for(setup, link).and_then(|operations| Ok((operations, share()?)));
     ended.map_err(|error| explain(error, early.as_ref()))
 }

@@ -1,17 +1,18 @@
 //! ATB's fused kernels: which problems they take, and how a call reaches them.
 
 mod forming;
-mod hello;
+mod peers;
 mod registry;
 
 use std::fmt;
 
-use atb_sys::{Api, CommMode, LinearParallelParam, ParallelType, Param, TwoDimTpInfo};
+use atb_sys::{Api, ParallelType, Param, TwoDimTpInfo};
 use coc_core::{
     Activation, ByRole, Matrix, Op, Options, Problem, Reduction, Result, Role, Spec, WeightLayout,
 };
 
 pub use forming::join;
+pub use registry::LcocGroup;
 
 use crate::kernels;
 use crate::launcher::{Launcher, OperationCache};
@@ -24,28 +25,6 @@ const SHAPE_REFUSALS: [i32; 2] = [4, 17];
 const ROW_ALIGNMENT: usize = 256;
 /// The operands that lcoc applies, in ATB's order: three inputs, then two outputs.
 const ROLES: [Role; 5] = [Role::Input, Role::Weight, Role::Bias, Role::Output, Role::Gathered];
-
-/// A group that lcoc has formed.
-pub struct LcocGroup {
-    member: registry::Membership,
-    has_two_dim: bool,
-}
-
-impl LcocGroup {
-    /// Lets a later domain of the same ranks use it. A group that is only dropped is never used again.
-    pub fn release(self) {
-        registry::release(self.member);
-    }
-}
-
-impl registry::Membership {
-    fn param(&self, parallel_type: ParallelType) -> LinearParallelParam {
-        let mut param =
-            LinearParallelParam::lcoc(parallel_type, self.rank as i32, self.size as i32, &self.domain);
-        param.comm_mode = if self.threads { CommMode::MULTI_THREAD } else { CommMode::MULTI_PROCESS };
-        param
-    }
-}
 
 /// Whether lcoc may run an all-reduce in its serial mode, on any chip and with or without `LCCL_DETERMINISTIC`.
 ///
@@ -97,7 +76,7 @@ impl LcocPlan {
             && (rounds_once || place.reduction == Reduction::Fast)
             && i32::try_from(largest).is_ok();
         suits.then(|| {
-            let mut param = group.member.param(parallel_type);
+            let mut param = group.param(parallel_type);
             param.trans_weight = layout == WeightLayout::Nk;
             param.has_residual = problem.has(Role::Bias);
             param.keep_intermediate = problem.has(Role::Gathered);
@@ -179,9 +158,8 @@ mod tests {
     /// Whether an all-reduce of this shape is left to lcoc, for each layout.
     fn takes(size: usize, m: usize, k: usize, n: usize) -> [bool; 2] {
         let place = RankInfo { rank: 0, size, device: Device::Ascend(0), reduction: Reduction::Fast };
-        let member =
-            registry::Membership { domain: "1".into(), nonce: 0, rank: 0, size, device: 0, threads: false };
-        let group = LcocGroup { member, has_two_dim: true };
+        let (domain, has_two_dim) = ("1".into(), true);
+        let group = LcocGroup { domain, nonce: 0, rank: 0, size, device: 0, threads: false, has_two_dim };
         [(WeightLayout::Kn, (k, n)), (WeightLayout::Nk, (n, k))].map(|(layout, shape)| {
             // SAFETY: only its shape is used.
             let weight = unsafe {

@@ -4,12 +4,14 @@
 //! alone, and would run a new domain of that name with the old one's size and peers. So a name is
 //! formed once, and used again only by the very same ranks.
 
+use std::collections::BTreeMap;
+
+use atb_sys::{CommMode, LinearParallelParam, ParallelType};
 use coc_core::{Error, Result};
 use parking_lot::Mutex;
 
-/// One rank's place in a group.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Membership {
+/// A group of lcoc's, as one of its ranks sees it.
+pub struct LcocGroup {
     pub domain: String,
     /// Tells this group from others that had its name in other processes.
     pub nonce: u64,
@@ -17,29 +19,40 @@ pub struct Membership {
     pub size: usize,
     pub device: usize,
     pub threads: bool,
+    /// Whether the headers of this build have the 2D op.
+    pub has_two_dim: bool,
 }
 
 struct Registry {
     /// Each name that was handed to ATB, with its group's nonce.
-    names: Vec<(String, u64)>,
-    idle: Vec<Membership>,
+    names: BTreeMap<String, u64>,
+    idle: Vec<LcocGroup>,
 }
 
-static REGISTRY: Mutex<Registry> = Mutex::new(Registry { names: Vec::new(), idle: Vec::new() });
+static REGISTRY: Mutex<Registry> = Mutex::new(Registry { names: BTreeMap::new(), idle: Vec::new() });
 
 pub fn names() -> Vec<String> {
-    REGISTRY.lock().names.iter().map(|(name, _)| name.clone()).collect()
+    REGISTRY.lock().names.keys().cloned().collect()
 }
 
-/// Notes that a new group is about to be formed.
-pub fn register(member: &Membership) -> Result<()> {
-    let names = &mut REGISTRY.lock().names;
-    match names.iter().find(|(name, _)| *name == member.domain) {
-        Some(&(_, nonce)) if nonce != member.nonce => return Err(in_use(&member.domain)),
-        Some(_) => {}
-        None => names.push((member.domain.clone(), member.nonce)),
+impl LcocGroup {
+    /// Notes that it is about to be formed.
+    pub fn register(&self) -> Result<()> {
+        let nonce = *REGISTRY.lock().names.entry(self.domain.clone()).or_insert(self.nonce);
+        if nonce == self.nonce { Ok(()) } else { Err(in_use(&self.domain)) }
     }
-    Ok(())
+
+    /// Lets a later domain of the same ranks use it. A group that is only dropped is never used again.
+    pub fn release(self) {
+        REGISTRY.lock().idle.push(self);
+    }
+
+    pub fn param(&self, parallel_type: ParallelType) -> LinearParallelParam {
+        let mut param =
+            LinearParallelParam::lcoc(parallel_type, self.rank as i32, self.size as i32, &self.domain);
+        param.comm_mode = if self.threads { CommMode::MULTI_THREAD } else { CommMode::MULTI_PROCESS };
+        param
+    }
 }
 
 pub fn in_use(domain: &str) -> Error {
@@ -49,17 +62,12 @@ pub fn in_use(domain: &str) -> Error {
     ))
 }
 
-pub fn release(member: Membership) {
-    REGISTRY.lock().idle.push(member);
-}
-
-/// Idle memberships that no other thread can take meanwhile. Those left in it go back on drop.
-pub struct IdleGroups(pub Vec<Membership>);
+/// Idle groups that no other thread can take meanwhile. Those left in it go back on drop.
+pub struct IdleGroups(pub Vec<LcocGroup>);
 
 impl IdleGroups {
     pub fn take(rank: usize, size: usize, device: usize) -> Self {
-        let fits =
-            |member: &mut Membership| (member.rank, member.size, member.device) == (rank, size, device);
+        let fits = |group: &mut LcocGroup| (group.rank, group.size, group.device) == (rank, size, device);
         Self(REGISTRY.lock().idle.extract_if(.., fits).collect())
     }
 }

@@ -1,11 +1,12 @@
 //! [`Backend`] and [`Plan`] for any vendor.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::call::CallScope;
-use super::exit_guard::{ExitGuard, LostWork, Reported};
+use super::exit_guard::{ExitGuard, Reported};
 use super::handles::clean_up;
 use super::memory::MemoryPool;
 use super::runtime::Runtime;
@@ -113,8 +114,8 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
             let rows_at_once = if from.is_packed() && to.is_packed() { from.rows } else { 1 };
             for row in (0..from.rows).step_by(rows_at_once) {
                 let [from, to] = [from, to].map(|matrix| matrix.slice_rows(row..row + rows_at_once));
-                // SAFETY: the caller vouches for both matrices, and these rows are one run of bytes in each.
-                unsafe { runtime.copy(from.ptr, to.ptr, from.bytes(), direction, scope.stream())? };
+                // SAFETY: both matrices are valid, and these rows are one run of bytes in each.
+                unsafe { runtime.copy(from, to, direction, scope.stream())? };
             }
             Ok(())
         };
@@ -209,7 +210,9 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
 
     fn exit_on_lost_work(&self, reported: Arc<Reported>) {
         let backend = Arc::downgrade(&self.shared);
-        self.shared.health.exit_guard.get_or_init(|| ExitGuard::new(backend, reported));
+        // Dropping the last share of the backend at exit would call the vendor's libraries.
+        let lost_work = move || ManuallyDrop::new(backend.upgrade()?).lost_work();
+        self.shared.health.exit_guard.get_or_init(|| ExitGuard::new(Box::new(lost_work), reported));
     }
 
     fn abort(&self) {
@@ -251,7 +254,7 @@ impl<V: Vendor> DevicePlan<V> {
             PlanKind::Fused(plan) => unsafe { vendor.run_fused(plan, operands, scope) },
             PlanKind::Composed(schedule) => {
                 self.shared.connect_groups(&self.problem, scope)?;
-                scope.overlapped = schedule.strategy() != Strategy::Unfused;
+                scope.is_overlapped = schedule.strategy() != Strategy::Unfused;
                 scope.prepare_events(schedule.events())?;
                 let workspace = scope.workspace(schedule.workspace_bytes())?;
                 let mut primitives = CallPrimitives { vendor, scope, deferred: Ok(()) };

@@ -1,4 +1,4 @@
-//! One call on a queueing device: its streams, events and memory.
+//! One call on a device: its streams, events and memory.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -6,9 +6,9 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
 use super::handles::{CompletionEvent, OwnedEvent, OwnedStream};
-use super::memory::{BlockAccess, MemoryBlock, MemoryPool};
+use super::memory::{MemoryBlock, MemoryPool};
 use super::runtime::Runtime;
-use crate::{Allocation, Error, Matrix, Owner, Result, Stream, StreamRole};
+use crate::{Access, Allocation, Error, Matrix, Owner, Result, Stream, StreamRole};
 
 /// What the calls of one backend use, one call at a time.
 pub(super) struct Resources<R: Runtime> {
@@ -77,8 +77,10 @@ pub struct CallScope<'a, R: Runtime> {
     role: StreamRole,
     /// The index of the graph that the call is being captured into.
     graph: Option<usize>,
-    pub(super) algorithm: u32,
-    pub(super) overlapped: bool,
+    /// The plan's GEMM algorithm.
+    pub algorithm: u32,
+    /// Whether collectives may be running beside this stream.
+    pub is_overlapped: bool,
     /// Until the call reaches its end, the main stream may not have waited for the others.
     unfinished: bool,
     /// By role: whether this call has made the stream wait for another, and so must join it.
@@ -94,7 +96,7 @@ impl<'a, R: Runtime> CallScope<'a, R> {
     pub(super) unsafe fn begin(resources: &'a mut Resources<R>, stream: Option<Stream>) -> Result<Self> {
         let runtime = &resources.pool.runtime;
         let main = stream.unwrap_or(resources.pool.stream.raw);
-        // SAFETY: the caller vouches for the stream.
+        // SAFETY: the caller gives a valid stream, or else it is the pool's.
         let capturing = stream.is_some() && unsafe { runtime.is_capturing(main)? };
         let current = Some((main, thread::current().id()));
         if !capturing && resources.last_stream != current {
@@ -103,11 +105,11 @@ impl<'a, R: Runtime> CallScope<'a, R> {
             resources.completion.stream_wait(main)?;
             resources.last_stream = current;
         }
-        // SAFETY: the caller vouches for the stream, which is being captured.
+        // SAFETY: the caller gives a valid stream, which is being captured.
         let lifetime = capturing.then(|| unsafe { runtime.graph_lifetime(main) }).transpose()?;
         let graph = lifetime.map(|lifetime| resources.graph_index(lifetime));
-        let (role, forked) = (StreamRole::Main, Default::default());
-        Ok(Self { resources, main, role, graph, algorithm: 0, overlapped: false, unfinished: true, forked })
+        let (role, algorithm, forked) = (StreamRole::Main, 0, Default::default());
+        Ok(Self { resources, main, role, graph, algorithm, is_overlapped: false, unfinished: true, forked })
     }
 
     /// Ends a call whose main stream has waited for the others.
@@ -141,16 +143,6 @@ impl<'a, R: Runtime> CallScope<'a, R> {
         self.graph.is_some()
     }
 
-    /// The plan's GEMM algorithm.
-    pub fn algorithm(&self) -> u32 {
-        self.algorithm
-    }
-
-    /// Whether collectives may be running beside this stream.
-    pub fn is_overlapped(&self) -> bool {
-        self.overlapped
-    }
-
     /// Memory that only this stream uses, aligned to 256. Asking again may give the same bytes.
     pub fn scratch(&mut self, bytes: usize) -> Result<*mut u8> {
         self.area(self.role as usize, bytes)
@@ -175,7 +167,7 @@ impl<'a, R: Runtime> CallScope<'a, R> {
             self.refuse_during_capture(format_args!("grow the workspace from {present} to {bytes} bytes"))?;
             self.resources.release_dead_graphs();
             let grown = self.resources.pool.allocate(bytes.max(present + present / 2))?;
-            grown.record_use(&self.resources.completion, BlockAccess::Write, self.stream())?;
+            grown.record_use(&self.resources.completion, Access::Write, self.stream())?;
             let outgrown = self.resources.areas[index].replace(grown);
             self.resources.held_for_call.extend(outgrown.map(|block| block as Owner));
         }

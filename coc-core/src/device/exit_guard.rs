@@ -21,11 +21,8 @@ static GUARDS: Mutex<Vec<Weak<ExitGuard>>> = Mutex::new(Vec::new());
 /// The last process to add a guard. A forked child that adds none leaves the list and its lock alone.
 static GUARDED_PROCESS: AtomicU32 = AtomicU32::new(0);
 
-/// A backend, as the process's exit sees it.
-pub(super) trait LostWork: Send + Sync {
-    /// Why work was lost, if some was. It calls no vendor library, since those may have shut down.
-    fn lost_work(&self) -> Option<Error>;
-}
+/// Says why a backend's work was lost, if some was. It calls no vendor library, since those may have shut down.
+type LostWork = Box<dyn Fn() -> Option<Error> + Send + Sync>;
 
 /// Whether a call has told the program that a domain is closed.
 #[derive(Default)]
@@ -37,7 +34,7 @@ pub struct Reported {
 
 impl Reported {
     /// A flag that also counts as set when `parent` is.
-    pub fn or_by(parent: &Arc<Self>) -> Self {
+    pub fn with_parent(parent: &Arc<Self>) -> Self {
         Self { flag: false.into(), parent: Some(parent.clone()) }
     }
 
@@ -53,18 +50,18 @@ impl Reported {
 }
 
 pub(super) struct ExitGuard {
-    backend: Weak<dyn LostWork>,
+    lost_work: LostWork,
     reported: Arc<Reported>,
     cause: OnceLock<Error>,
     process: u32,
 }
 
 impl ExitGuard {
-    pub fn new(backend: Weak<dyn LostWork>, reported: Arc<Reported>) -> Arc<Self> {
+    pub fn new(lost_work: LostWork, reported: Arc<Reported>) -> Arc<Self> {
         static HOOK: Once = Once::new();
         // SAFETY: the function takes nothing, does not unwind, and uses only statics.
         HOOK.call_once(|| _ = unsafe { libc::atexit(check_at_exit) });
-        let guard = Arc::new(Self { backend, reported, cause: OnceLock::new(), process: process::id() });
+        let guard = Arc::new(Self { lost_work, reported, cause: OnceLock::new(), process: process::id() });
         let mut guards = GUARDS.lock();
         guards.retain(|guard| guard.strong_count() > 0);
         guards.push(Arc::downgrade(&guard));
@@ -98,9 +95,7 @@ extern "C" fn check_at_exit() {
         if guard.process != process::id() || guard.reported.get() {
             continue;
         }
-        // Dropping the last share of the backend would call the vendor's libraries.
-        let backend = guard.backend.upgrade().map(mem::ManuallyDrop::new);
-        if let Some(cause) = guard.cause.get().cloned().or_else(|| backend?.lost_work()) {
+        if let Some(cause) = guard.cause.get().cloned().or_else(&guard.lost_work) {
             // SAFETY: a null stream means all of C's streams, which this exit was about to flush.
             unsafe { libc::fflush(std::ptr::null_mut()) };
             end_process(&cause, format_args!("before the exit"));

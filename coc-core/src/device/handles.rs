@@ -45,14 +45,14 @@ impl<R: Runtime> OwnedEvent<R> {
         Ok(Self { raw: runtime.create_event()?, runtime: runtime.clone() })
     }
 
-    /// Here and in `stream_wait`, `stream` is an owned one or that of a call in progress.
+    /// Here and in `stream_wait`, `stream` must be an owned one or that of a call in progress.
     pub fn record(&self, stream: Stream) -> Result<()> {
-        // SAFETY: this owns the event, and the caller of the call vouches for its stream.
+        // SAFETY: this owns the event, and the stream is an owned one or that of a call in progress.
         unsafe { self.runtime.record(self.raw, stream) }
     }
 
     pub fn stream_wait(&self, stream: Stream) -> Result<()> {
-        // SAFETY: this owns the event, and the caller of the call vouches for its stream.
+        // SAFETY: this owns the event, and the stream is an owned one or that of a call in progress.
         unsafe { self.runtime.stream_wait(self.raw, stream) }
     }
 

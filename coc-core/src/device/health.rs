@@ -6,7 +6,6 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use super::exit_guard::LostWork;
 use super::runtime::Runtime;
 use super::shared::DeviceShared;
 use super::vendor::Vendor;
@@ -83,6 +82,15 @@ impl<V: Vendor> DeviceShared<V> {
         self.check_domain()
     }
 
+    /// Why work was lost, if some was. It calls no vendor library, since the check at exit asks it too.
+    pub(super) fn lost_work(&self) -> Option<Error> {
+        if self.health.work.is_vouched_for(self.snapshot()) {
+            return None;
+        }
+        let device = self.pool.runtime.device();
+        Some(self.link.known_failure()?.context(format_args!("work on {device} was lost")))
+    }
+
     pub(super) fn guard_lost_work(&self) {
         if let Some(guard) = self.health.exit_guard.get()
             && let Some(cause) = self.lost_work()
@@ -127,15 +135,5 @@ impl<V: Vendor> DeviceShared<V> {
 
     fn poll(&self, backoff: Backoff, is_done: impl FnMut() -> Result<bool>) -> Result<()> {
         backoff.poll(&*self.link, || self.progress(), is_done)
-    }
-}
-
-impl<V: Vendor> LostWork for DeviceShared<V> {
-    fn lost_work(&self) -> Option<Error> {
-        if self.health.work.is_vouched_for(self.snapshot()) {
-            return None;
-        }
-        let device = self.pool.runtime.device();
-        Some(self.link.known_failure()?.context(format_args!("work on {device} was lost")))
     }
 }

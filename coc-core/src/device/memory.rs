@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::handles::{CompletionEvent, OwnedStream, clean_up};
 use super::runtime::Runtime;
 use crate::wait::poll_for;
-use crate::{Allocation, Error, ErrorKind, Matrix, Result, Stream, StreamRole};
+use crate::{Access, Allocation, Error, ErrorKind, Matrix, Result, Stream, StreamRole};
 
 /// Spares beyond this are freed as soon as their work has ended.
 const SPARE_BYTES: usize = 256 << 20;
@@ -46,12 +46,6 @@ struct Users<R: Runtime> {
     writer: Option<Arc<CompletionEvent<R>>>,
     /// Those that have read it since. Each has waited for the writer.
     readers: Vec<Arc<CompletionEvent<R>>>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum BlockAccess {
-    Read,
-    Write,
 }
 
 impl<R: Runtime> Users<R> {
@@ -131,7 +125,7 @@ impl<R: Runtime> MemoryPool<R> {
 
     pub fn allocate_zeroed(self: &Arc<Self>, bytes: usize) -> Result<Arc<MemoryBlock<R>>> {
         let block = self.allocate(bytes)?;
-        block.record_use(&self.zeroing, BlockAccess::Write, self.stream.raw)?;
+        block.record_use(&self.zeroing, Access::Write, self.stream.raw)?;
         // SAFETY: the block is this large, and is not freed before `zeroing` has ended.
         unsafe { self.runtime.zero(block.ptr(), bytes.max(1), self.stream.raw) }
             .and_then(|()| self.zeroing.record(self.stream.raw))
@@ -180,24 +174,19 @@ impl<R: Runtime> Drop for MemoryPool<R> {
 
 impl<R: Runtime> MemoryBlock<R> {
     /// How a call that writes `outputs` uses this block.
-    pub fn access(&self, outputs: &[Matrix]) -> BlockAccess {
+    pub fn access(&self, outputs: &[Matrix]) -> Access {
         let addresses = self.address..self.address + self.bytes;
         let is_inside = |output: &Matrix| !output.is_empty() && addresses.contains(&output.ptr.addr());
-        if outputs.iter().any(is_inside) { BlockAccess::Write } else { BlockAccess::Read }
+        if outputs.iter().any(is_inside) { Access::Write } else { Access::Read }
     }
 
     /// Adds `user`, and makes its `stream` wait for the work that conflicts with `access`.
-    pub fn record_use(
-        &self,
-        user: &Arc<CompletionEvent<R>>,
-        access: BlockAccess,
-        stream: Stream,
-    ) -> Result<()> {
+    pub fn record_use(&self, user: &Arc<CompletionEvent<R>>, access: Access, stream: Stream) -> Result<()> {
         let users = &mut *self.users.lock();
-        let is_known = users.all().any(|known| Arc::ptr_eq(known, user));
+        let (is_known, writes) = (users.all().any(|known| Arc::ptr_eq(known, user)), access != Access::Read);
         // A known user has waited for the writer already. A write waits again, since the writer may have read since.
-        let writer = users.writer.iter().filter(|_| access == BlockAccess::Write || !is_known);
-        let readers = users.readers.iter().filter(|_| access == BlockAccess::Write);
+        let writer = users.writer.iter().filter(|_| writes || !is_known);
+        let readers = users.readers.iter().filter(|_| writes);
         for earlier in writer.chain(readers).filter(|earlier| !Arc::ptr_eq(earlier, user)) {
             if earlier.is_stuck() {
                 return Err(Error::invalid(
@@ -206,7 +195,7 @@ impl<R: Runtime> MemoryBlock<R> {
             }
             earlier.stream_wait(stream)?;
         }
-        if access == BlockAccess::Write {
+        if writes {
             users.readers.clear();
             users.writer = Some(user.clone());
         } else if !is_known {

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Weak;
 
-use crate::{Device, Direction, Error, Result, Stream, StreamRole};
+use crate::{Device, Direction, Error, Matrix, Result, Stream, StreamRole};
 
 /// A vendor's event handle.
 #[derive(Clone, Copy, Debug)]
@@ -17,12 +17,12 @@ unsafe impl Sync for Event {}
 /// One device's memory, streams and events. Any thread may call it, also while a stream is being captured.
 ///
 /// Every method but `device` is called inside `with_current`. The `unsafe` ones need live handles and
-/// addresses of this runtime, or a stream that the engine vouches for.
+/// addresses of this runtime, or a valid stream of the engine's.
 ///
 /// # Safety
 ///
 /// Memory and handles must stay valid until they are freed, and events must order work as stated below.
-/// Memory is reused and freed on the word of `stream_wait`, `is_complete` and `graph_lifetime`.
+/// Memory is reused and freed as soon as `stream_wait`, `is_complete` or `graph_lifetime` allows it.
 #[expect(clippy::missing_safety_doc, reason = "one condition holds for all methods, and is stated above")]
 pub unsafe trait Runtime: Send + Sync + 'static {
     /// The device.
@@ -36,15 +36,8 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     unsafe fn free(&self, pointer: *mut u8) -> Result<()>;
     /// Queues the zeroing of device memory.
     unsafe fn zero(&self, pointer: *mut u8, bytes: usize, stream: Stream) -> Result<()>;
-    /// Copies between the host and the device, and returns when that has ended. The stream is idle.
-    unsafe fn copy(
-        &self,
-        from: *const u8,
-        to: *mut u8,
-        bytes: usize,
-        direction: Direction,
-        stream: Stream,
-    ) -> Result<()>;
+    /// Copies a matrix with no gaps between the host and the device, and waits for that. The stream is idle.
+    unsafe fn copy(&self, from: Matrix, to: Matrix, direction: Direction, stream: Stream) -> Result<()>;
 
     /// A stream for `role` that no other stream implicitly waits for.
     fn create_stream(&self, role: StreamRole) -> Result<Stream>;
@@ -52,9 +45,7 @@ pub unsafe trait Runtime: Send + Sync + 'static {
     unsafe fn destroy_stream(&self, stream: Stream) -> Result<()>;
     /// Refuses an engine's stream that this runtime cannot use. It is asked when the stream changes, outside
     /// captures.
-    unsafe fn check_stream(&self, _stream: Stream) -> Result<()> {
-        Ok(())
-    }
+    unsafe fn check_stream(&self, stream: Stream) -> Result<()>;
     /// Whether an engine's stream is being captured into a graph.
     unsafe fn is_capturing(&self, stream: Stream) -> Result<bool>;
     /// A handle that lives as long as the graph that `stream` is being captured into can run: until the graph

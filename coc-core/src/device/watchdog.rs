@@ -22,12 +22,7 @@ pub(super) struct Watchdog(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
 impl Watchdog {
     pub fn start<V: Vendor>(shared: Arc<DeviceShared<V>>) -> Result<Self> {
         let (stop, stopped) = mpsc::channel();
-        let watch = move || {
-            let mut watch = WatchState::new(shared.link.timeout());
-            while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
-                shared.watch(&mut watch);
-            }
-        };
+        let watch = move || shared.watch(&stopped);
         match thread::Builder::new().name("coc-watchdog".into()).spawn(watch) {
             Ok(thread) => Ok(Self(Some((stop, thread)))),
             Err(error) => Err(Error::setup(format!("cannot start the watchdog: {error}"))),
@@ -53,14 +48,6 @@ struct WatchState<R: Runtime> {
     last: Option<Snapshot>,
     /// Work that has ended, and the question that the peers were then asked.
     ended: Option<(Snapshot, u64)>,
-    has_failed: bool,
-}
-
-impl<R: Runtime> WatchState<R> {
-    fn new(timeout: Duration) -> Self {
-        let deadline = Deadline::new(timeout);
-        Self { deadline, ended_calls: 0, ahead: None, last: None, ended: None, has_failed: false }
-    }
 }
 
 /// Calls of a backend that had not ended at some moment.
@@ -79,13 +66,15 @@ impl<R: Runtime> Backlog<R> {
 }
 
 impl<V: Vendor> DeviceShared<V> {
-    fn watch(&self, watch: &mut WatchState<V::Runtime>) {
-        if !watch.has_failed {
-            watch.has_failed =
-                self.with_current(|| self.look(watch).map_err(|error| self.fail(error))).is_err();
+    fn watch(&self, stopped: &mpsc::Receiver<()>) {
+        let (deadline, mut has_failed) = (Deadline::new(self.link.timeout()), false);
+        let mut watch = WatchState { deadline, ended_calls: 0, ahead: None, last: None, ended: None };
+        while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+            let look = || self.look(&mut watch).map_err(|error| self.fail(error));
+            has_failed = has_failed || self.with_current(look).is_err();
+            // This goes on after a failure, since a graph can be replayed long afterwards.
+            self.guard_lost_work();
         }
-        // This goes on after a failure, since a graph can be replayed long afterwards.
-        self.guard_lost_work();
     }
 
     fn look(&self, watch: &mut WatchState<V::Runtime>) -> Result<()> {

@@ -1,4 +1,4 @@
-//! NCCL's data calls as values, which any thread can make.
+//! NCCL's calls that move data. Any thread can make them.
 
 use std::ffi::c_int;
 

@@ -15,20 +15,20 @@ use parking_lot::Mutex;
 use crate::api::nccl::{Comm, Config, UniqueId, refuse_overrides};
 use crate::api::{Nccl, call};
 
-struct Member {
+struct GroupComm {
     group: Group,
     raw: Comm,
 }
 
 // SAFETY: NCCL lets any thread use a communicator, one at a time.
-unsafe impl Send for Member {}
+unsafe impl Send for GroupComm {}
 
 /// Every method needs the GPU to be current, and all but `health` may block until the spare is aborted.
 pub(super) struct CommHandles {
     pub(super) nccl: Arc<Nccl>,
     pub(super) world: Group,
     /// Locked for as long as a thread is inside NCCL with one of them.
-    members: Mutex<Vec<Member>>,
+    members: Mutex<Vec<GroupComm>>,
     spare: AtomicPtr<std::ffi::c_void>,
 }
 
@@ -39,7 +39,7 @@ pub(super) enum Closing {
     Abort,
 }
 
-fn find(members: &[Member], group: Group) -> Result<Comm> {
+fn find(members: &[GroupComm], group: Group) -> Result<Comm> {
     let found = members.iter().find(|member| member.group == group).map(|member| member.raw);
     found.ok_or_else(aborted)
 }
@@ -61,7 +61,7 @@ impl CommHandles {
         let made =
             unsafe { call!(self.nccl, ncclCommInitRankConfig(&mut world, size, id, rank, &mut config)) };
         if !world.is_null() {
-            members.push(Member { group: self.world, raw: world });
+            members.push(GroupComm { group: self.world, raw: world });
         }
         // NCCL has by now copied its configuration files into the environment.
         refuse_overrides().and(made)?;
@@ -74,11 +74,11 @@ impl CommHandles {
     pub(super) fn split(&self, group: Group) -> Result<()> {
         let mut members = self.members.lock();
         let raw = self.split_world(&members, group.first as c_int, group.index as c_int)?;
-        members.push(Member { group, raw });
+        members.push(GroupComm { group, raw });
         Ok(())
     }
 
-    fn split_world(&self, members: &[Member], color: c_int, key: c_int) -> Result<Comm> {
+    fn split_world(&self, members: &[GroupComm], color: c_int, key: c_int) -> Result<Comm> {
         let (world, mut child, mut config) = (find(members, self.world)?, ptr::null_mut(), Config::new());
         // SAFETY: the parent is live and ours alone, and it blocks, so NCCL keeps neither pointer.
         unsafe { call!(self.nccl, ncclCommSplit(world, color, key, &mut child, &mut config))? };

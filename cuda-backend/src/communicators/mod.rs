@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use coc_core::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
 use coc_core::schedule::{Buffers, Schedule};
 use coc_core::wait::{poll, poll_for};
 use coc_core::{Collective, DType, Error, Group, Link, Matrix, NativeCollective, Result, Stream};
@@ -22,7 +23,6 @@ use crate::api::nccl::UniqueId;
 use crate::api::{Nccl, call};
 use crate::gpu::Gpu;
 use calls::{P2p, P2pCall, enqueue_collective, enqueue_send_recv};
-use coc_core::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
 use connections::{Connections, RequiredConnections, SMALLEST_CLASS_BYTES, sizes_up_to};
 use handles::{Closing, CommHandles, aborted};
 use helper::{Helper, HelperJob};

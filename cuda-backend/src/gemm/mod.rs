@@ -62,7 +62,7 @@ impl GemmCache {
         };
         let Some((descriptors, algorithm)) = slot else { return Ok(false) };
         let workspace = (workspace, config.workspace_bytes);
-        // SAFETY: the descriptors are those of these operands, which the caller vouches for.
+        // SAFETY: the descriptors are those of these operands, which the caller keeps valid.
         if !unsafe { self.lt.launch(descriptors, algorithm, gemm, workspace, stream)? } {
             warn_of_fallback(gemm);
             *slot = None;
