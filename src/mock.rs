@@ -38,6 +38,10 @@ pub struct MockDomains {
     calls: Record,
 }
 
+// The record's lock does not poison, but each entry is whole at all times, and it is meant to outlive failures.
+impl std::panic::UnwindSafe for MockDomains {}
+impl std::panic::RefUnwindSafe for MockDomains {}
+
 impl MockDomains {
     /// `size` ranks that [`run`](Self::run) on the CPU backend, with one thread each.
     pub fn new(size: usize) -> Self {

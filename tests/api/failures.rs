@@ -136,3 +136,12 @@ fn a_wrappers_refusal_closes_the_domain_whatever_its_kind() {
     });
     expect_error(&ranks.unwrap()[0], ErrorKind::PeerFailed, &["rank 1 refused", "no int8 here"]);
 }
+
+#[test]
+fn a_mock_and_a_checkpoint_can_be_used_inside_catch_unwind() {
+    let mock = MockDomains::new(1);
+    assert!(catch_unwind(|| mock.run(|ctx| ctx.barrier().map(|()| panic!("the rank's own fault")))).is_err());
+    assert_eq!(catch_unwind(move || mock.calls(0).len()).unwrap(), 1);
+    let checkpoint = coc_ops::layers::Checkpoint::open("tests/cases/all-reduce.safetensors").unwrap();
+    assert!(catch_unwind(|| checkpoint.tensor("rank0.input").is_ok()).unwrap());
+}

@@ -22,6 +22,9 @@ pub(super) struct TensorFile {
     data_start: u64,
 }
 
+// The lock does not poison, but every read seeks first, so a panic leaves nothing stale behind it.
+impl std::panic::RefUnwindSafe for TensorFile {}
+
 /// What safetensors calls `dtype`.
 pub fn stored_dtype(dtype: DType) -> Dtype {
     match dtype.exhaustive() {
