@@ -131,15 +131,15 @@ impl ContextBuilder {
     /// Meets the other ranks and opens the backend. It returns once all have joined.
     pub fn join(self, domain: Domain) -> Result<Context> {
         let rank = domain.rank();
-        let joined = self.check().and_then(|()| self.open(&self.meet(domain)?, &Arc::default()));
+        let joined = self.check().and_then(|()| self.open(&self.connect(domain)?, &Arc::default()));
         joined.map_err(|error| error.context(format_args!("rank {rank} could not join")))
     }
 
     /// A context for the work that `rank` does alone, with its share of the host's cores.
     pub(crate) fn join_alone(&self, rank: usize, size: usize, flops: &Arc<FlopCounter>) -> Result<Context> {
-        let met = self.meet(Domain::threads(1)?.remove(0))?;
-        let placement = met.placement.with_display_rank(rank, size);
-        Ok(self.open(&Connected { placement, ..met }, flops)?.with_display_rank(rank))
+        let connected = self.connect(Domain::threads(1)?.remove(0))?;
+        let placement = connected.placement.with_display_rank(rank, size);
+        Ok(self.open(&Connected { placement, ..connected }, flops)?.with_display_rank(rank))
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -155,7 +155,7 @@ impl ContextBuilder {
         Ok(())
     }
 
-    pub(crate) fn meet(&self, mut domain: Domain) -> Result<Connected> {
+    pub(crate) fn connect(&self, mut domain: Domain) -> Result<Connected> {
         let mock = domain.mock.take();
         let (link, placement) = domain.connect(self.timeout)?;
         Ok(Connected { link, placement, mock })

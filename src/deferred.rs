@@ -192,7 +192,7 @@ impl Deferred {
         let mut domain = self.domain.lock();
         let connected = self.connected.get_or_init(|| {
             let domain = domain.take().ok_or_else(|| Error::panicked(self.rank));
-            self.joining(domain.and_then(|domain| self.builder.meet(domain)))
+            self.joining(domain.and_then(|domain| self.builder.connect(domain)))
         });
         let connected = connected.as_ref().map_err(Error::clone)?;
         self.check_open()?;

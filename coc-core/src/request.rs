@@ -1,8 +1,9 @@
-//! A call as a value. Every front door makes one, and `Problem::new` checks it.
+//! A call as a value. Every front door makes one, `Problem::new` checks it, and a plan runs on its addresses.
+
+use std::ops::Range;
 
 use crate::{
-    Activation, ByRole, DType, Grid2d, Matrix, Op, Operands, Role, Roles, TensorView, TensorViewMut,
-    UserKernel,
+    Activation, ByRole, DType, Grid2d, Matrix, Op, Owner, Primitives, Result, Role, TensorView, TensorViewMut,
 };
 
 crate::named_enum! {
@@ -87,23 +88,41 @@ impl<'a> Request<'a> {
         self.views[role].as_ref()
     }
 
-    /// The roles that were given.
-    pub fn roles(&self) -> Roles {
-        Roles::from_fn(|role| self.views[role].is_some())
-    }
-
     /// Whether the output is also the input.
     pub(crate) fn is_in_place(&self) -> bool {
         self.op == Op::AllReduce && self.views[Role::Input].is_none()
     }
 
+    /// Where the call reads or writes `role`. In place, the input is the output.
+    pub(crate) fn matrix(&self, role: Role) -> Option<Matrix> {
+        let role = if role == Role::Input && self.is_in_place() { Role::Output } else { role };
+        self.operand(role).map(TensorView::matrix)
+    }
+
     /// The addresses that a plan runs on.
     pub fn operands<'b>(&'b self, user_kernel: Option<&'b mut UserKernel<'b>>) -> Operands<'b> {
-        let mut matrices =
-            ByRole::from_fn(|role| self.operand(role).map_or(Matrix::EMPTY, TensorView::matrix));
-        if self.is_in_place() {
-            matrices[Role::Input] = matrices[Role::Output];
-        }
+        let matrices = ByRole::from_fn(|role| self.matrix(role).unwrap_or(Matrix::EMPTY));
         Operands { matrices, owners: ByRole::from_fn(|role| self.operand(role)?.owner()), user_kernel }
+    }
+}
+
+/// The caller's kernel. It gets the device, whose main stream it must use, and some of the M rows with
+/// the matrix that holds them or is to receive them.
+pub type UserKernel<'a> = dyn FnMut(&mut dyn Primitives, Range<usize>, Matrix) -> Result<()> + 'a;
+
+/// The addresses of one call.
+pub struct Operands<'a> {
+    /// An operand that the call lacks is empty. In place, the input is the output.
+    pub matrices: ByRole<Matrix>,
+    /// The allocations behind those operands that are owned tensors.
+    pub owners: ByRole<Option<&'a Owner>>,
+    /// Present for the ops with a caller's kernel.
+    pub user_kernel: Option<&'a mut UserKernel<'a>>,
+}
+
+impl Operands<'_> {
+    /// The matrices that the call writes, with empty ones in place of the others.
+    pub fn written(&self) -> [Matrix; Role::COUNT] {
+        ByRole::from_fn(|role| if role.is_written() { self.matrices[role] } else { Matrix::EMPTY }).0
     }
 }

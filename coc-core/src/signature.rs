@@ -1,7 +1,7 @@
 //! What ranks tell each other about a call, and how those are compared.
 
 use std::fmt;
-use std::hash::{BuildHasher, DefaultHasher, Hasher};
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
@@ -66,14 +66,16 @@ impl Signature {
     pub fn of_problem(problem: &Problem) -> Self {
         let (options, (m, k, n)) = (problem.options(), problem.extents());
         let grid = options.grid.unwrap_or(Grid2d::new(0, 0, false));
-        // The limits keep each extent within its field. The layout is a flag, which `without_layout` can clear.
+        // The layout stays out of the digest, so that `without_layout` need only clear a flag.
+        let mut digest = DefaultHasher::new();
+        Options { layout: WeightLayout::Nk, ..options }.hash(&mut digest);
+        // The limits keep each extent within its field.
         let signature = Self {
             dtype: problem.dtype() as u8,
             activation: options.activation as u8,
             roles: problem.roles().0,
             grid: [grid.ag_dim() as u16, grid.rs_dim() as u16],
-            digest: rustc_hash::FxBuildHasher.hash_one(Options { layout: WeightLayout::Nk, ..options })
-                as u32,
+            digest: digest.finish() as u32,
             m: m as u32,
             k: k as u32,
             n: n as u32,

@@ -2,29 +2,20 @@
 
 use crate::limits::{MAX_ELEMENTS, MAX_EXTENT};
 use crate::{
-    DType, Error, Grid2d, Linear, Local, Need, Op, Options, Problem, RankInfo, Request, Result, Role, Roles,
-    Spec, TensorView,
+    DType, Error, Grid2d, Local, Need, Op, Options, Problem, RankInfo, Request, Result, Role, Roles, Spec,
+    TensorView,
 };
 
 impl Problem {
     /// Checks everything about `request` that this rank can know alone.
     pub fn new(place: RankInfo, request: &Request) -> Result<Self> {
-        let (op, given, in_place) = (request.op, request.roles(), request.is_in_place());
-        let operand =
-            |role| request.operand(if in_place && role == Role::Input { Role::Output } else { role });
-        if let Some(role) = Role::all().find(|&role| role.need(op) == Need::Always && operand(role).is_none())
-        {
+        let (op, in_place) = (request.op, request.is_in_place());
+        let is_missing = |role: &Role| role.need(op) == Need::Always && request.matrix(*role).is_none();
+        if let Some(role) = Role::all().find(is_missing) {
             return Err(missing(role));
         }
-        let mut problem = Self::without_operands(place, request)?;
-        if let Some(input) = operand(Role::Input).filter(|_| op.gathers_rows() || op.scatters_rows()) {
-            let mut outputs = given.iter().filter(|role| role.is_written()).filter_map(operand);
-            outputs.try_for_each(|output| input.check_divided_dimension(output))?;
-        }
-        problem.check_operands(request)?;
-        problem.in_place = in_place;
-        problem.packed = Roles::from_fn(|role| operand(role).is_none_or(|view| view.matrix().is_packed()));
-        Ok(problem)
+        let packed = Roles::from_fn(|role| request.matrix(role).is_none_or(|matrix| matrix.is_packed()));
+        Ok(Self { in_place, packed, ..Self::of_given_operands(place, request)? })
     }
 
     /// The calls that `request` describes by its `rows` and its weight, for reserving and tuning. Its other
@@ -33,19 +24,7 @@ impl Problem {
         if !request.op.has_matmul() {
             return Err(Error::invalid(format!("{} takes no linear", request.op)));
         }
-        let problem = Self::without_operands(place, request)?;
-        problem.check_operands(request).map(|()| problem)
-    }
-
-    /// One of the six fused ops on `m` rows. No operand counts as packed.
-    pub fn of_linear(
-        place: RankInfo,
-        op: Op,
-        linear: &Linear,
-        m: usize,
-        grid: Option<Grid2d>,
-    ) -> Result<Self> {
-        Self::of_outline(place, &linear.outline(op, m, grid))
+        Self::of_given_operands(place, request)
     }
 
     /// An op without a matmul on `[m, n]`. No operand counts as packed.
@@ -53,12 +32,13 @@ impl Problem {
         if op.has_matmul() || !op.takes_tensors() {
             return Err(Error::invalid(format!("{op} is not a plain collective on tensors")));
         }
-        let options = Options { partial: kernel_writes_partials(op).then_some(DType::F32), ..Options::NONE };
-        Self::checked(place, op, options, Roles::default(), dtype, (m, 0, n))
+        let mut request = Request::new(op);
+        request.options.partial = kernel_writes_partials(op).then_some(DType::F32);
+        Self::checked(place, &request, dtype, [m, 0, n])
     }
 
-    /// Reads the dtype and the extents off the operands that set them.
-    fn without_operands(place: RankInfo, request: &Request) -> Result<Self> {
+    /// Reads the dtype and the extents off the operands that set them, and checks all that were given.
+    fn of_given_operands(place: RankInfo, request: &Request) -> Result<Self> {
         let &Request { op, options, .. } = request;
         if !op.takes_tensors() {
             return Err(Error::invalid(format!("{op} takes no tensors")));
@@ -76,18 +56,13 @@ impl Problem {
             let (first, whole) = input.or(output).zip(whole).ok_or_else(|| missing(Role::Input))?;
             (first.dtype(), (0, whole.cols()))
         };
-        Self::checked(place, op, options, request.roles(), dtype, (m, k, n))
+        let problem = Self::checked(place, request, dtype, [m, k, n])?;
+        problem.check_operands(request).map(|()| problem)
     }
 
     /// Checks what does not depend on the operands' own shapes.
-    fn checked(
-        place: RankInfo,
-        op: Op,
-        options: Options,
-        given: Roles,
-        dtype: DType,
-        (m, k, n): (usize, usize, usize),
-    ) -> Result<Self> {
+    fn checked(place: RankInfo, request: &Request, dtype: DType, [m, k, n]: [usize; 3]) -> Result<Self> {
+        let &Request { op, options, .. } = request;
         check_grid(op, options.grid, place.size, m)?;
         check_size(m, n)?;
         check_size(m, k)?;
@@ -101,20 +76,30 @@ impl Problem {
         if options.partial.is_some() != kernel_writes_partials(op) || (!op.has_matmul() && options != plain) {
             return Err(Error::invalid(format!("{op} does not take {options:?}")));
         }
-        if let Some(role) = given.iter().find(|role| role.need(op) == Need::Never) {
+        let roles = Roles::from_fn(|role| request.operand(role).is_some() || role.need(op) == Need::Always);
+        if let Some(role) = roles.iter().find(|role| role.need(op) == Need::Never) {
             return Err(Error::invalid(format!("{op} takes no {}", role.noun())));
         }
-        let roles = Roles::from_fn(|role| given.contains(role) || role.need(op) == Need::Always);
         Ok(Self { place, op, options, dtype, m, k, n, roles, packed: Roles::default(), in_place: false })
     }
 
     /// Each operand must be what `spec` says, and share no byte with another if one of the two is written.
     fn check_operands(&self, request: &Request) -> Result<()> {
         let operands = || Role::all().filter_map(|role| Some((role, request.operand(role)?)));
-        // The weight sets the dtype and the extents, so a fault in it is named first.
-        request.operand(Role::Weight).map_or(Ok(()), |weight| self.check_device(Role::Weight, weight))?;
-        operands().try_for_each(|(role, view)| self.check_operand(role, view))?;
-        for (role, written) in operands().filter(|(role, _)| role.is_written()) {
+        let outputs = || operands().filter(|(role, _)| role.is_written());
+        // The weight sets the dtype and the extents, so a fault in the linear is named first.
+        let is_of_linear = |role: Role| role != Role::Input && !role.is_written();
+        for (role, view) in operands().filter(|&(role, _)| is_of_linear(role)) {
+            self.check_operand(role, view)?;
+        }
+        let divides_rows = self.op.gathers_rows() || self.op.scatters_rows();
+        if let Some(input) = request.operand(Role::Input).filter(|_| divides_rows) {
+            outputs().try_for_each(|(_, output)| input.check_divided_dimension(output))?;
+        }
+        for (role, view) in operands().filter(|&(role, _)| !is_of_linear(role)) {
+            self.check_operand(role, view)?;
+        }
+        for (role, written) in outputs() {
             let is_checked_later = |other: Role| other.is_written() && other as usize >= role as usize;
             let mut others = operands().filter(|&(other, _)| !is_checked_later(other));
             if let Some((other, _)) = others.find(|(_, view)| view.matrix().overlaps(&written.matrix())) {
@@ -124,27 +109,16 @@ impl Problem {
         Ok(())
     }
 
-    fn check_device(&self, role: Role, view: &TensorView) -> Result<()> {
-        let (got, due) = (view.device(), self.place.device);
-        if got == due {
-            return Ok(());
-        }
-        Err(Error::invalid(format!("the {} is on {got}, but the context is on {due}", role.noun())))
-    }
-
     fn check_operand(&self, role: Role, view: &TensorView) -> Result<()> {
-        self.check_device(role, view)?;
         let Spec { dtype, shape: (rows, cols) } = self.spec(role);
-        let fault = if view.dtype() != dtype {
+        let fault = if view.device() != self.place.device {
+            format!("is on {}, but the context is on {}", view.device(), self.place.device)
+        } else if view.dtype() != dtype {
             let other = if self.op.has_matmul() { Role::Weight } else { Role::Input };
             format!("is {}, but the {other} is {dtype}: all operands must have one dtype", view.dtype())
         } else if (view.rows(), view.cols()) != (rows, cols) {
-            format!(
-                "is [{}, {}], but must be [{rows}, {cols}] {}",
-                view.rows(),
-                view.cols(),
-                self.explain_shapes()
-            )
+            let explanation = self.explain_shapes();
+            format!("is [{}, {}], but must be [{rows}, {cols}] {explanation}", view.rows(), view.cols())
         } else {
             return Ok(());
         };

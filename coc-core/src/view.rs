@@ -203,6 +203,11 @@ impl<'a> TensorViewMut<'a> {
         self.view
     }
 
+    #[doc(hidden)]
+    pub fn into_view(self) -> TensorView<'a> {
+        self.view
+    }
+
     /// The same elements, borrowed for a shorter time.
     pub fn reborrow(&mut self) -> TensorViewMut<'_> {
         TensorViewMut::wrap(self.view)
@@ -282,14 +287,6 @@ impl<'a> TensorView<'a> {
     /// The rows and columns that `shape` flattens to, if they are within the limits.
     pub fn extents_of(shape: &[usize]) -> Result<(usize, usize)> {
         flatten(std::ptr::null_mut(), DType::F32, shape, None).map(|(matrix, _)| (matrix.rows, matrix.cols))
-    }
-}
-
-/// For the crates of this workspace; not part of the stable interface.
-#[doc(hidden)]
-impl<'a> TensorViewMut<'a> {
-    pub fn into_view(self) -> TensorView<'a> {
-        self.view
     }
 }
 

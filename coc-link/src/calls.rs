@@ -16,19 +16,6 @@ pub struct OwnCall<'a> {
     pub fault: Option<&'a Error>,
 }
 
-/// When a call is compared.
-pub enum Comparison<'a> {
-    /// Before it starts.
-    Wait {
-        /// Room for every rank's signature.
-        all: &'a mut [Signature],
-        /// Whether a peer may be in a call that does not wait, and so sees only posts.
-        post_too: bool,
-    },
-    /// While it runs, so that a device's queue stays full.
-    Post,
-}
-
 /// What came of a comparison in which the calls did not differ.
 pub enum Agreement {
     /// No peer stands in the way: each rank goes by its own verdict. All ranks may have refused.
@@ -41,15 +28,20 @@ pub enum Agreement {
 }
 
 impl OwnCall<'_> {
-    /// Collective. An error means that the calls differ or that the link failed, and the domain must be closed.
-    pub fn compare(&self, link: &dyn Link, comparison: Comparison) -> Result<Agreement> {
+    /// Collective: has the call compared while it runs, so that a device's queue stays full. An error means
+    /// that the calls differ or that the link failed, and the domain must be closed.
+    pub fn post(&self, link: &dyn Link) -> Result<Agreement> {
         let signature = self.signature.with_verdict(self.verdict());
-        let Comparison::Wait { all, post_too } = comparison else {
-            return match self.fault.filter(|_| signature.verdict() == Verdict::Refused) {
-                Some(fault) => Ok(Agreement::Refused(self.as_seen_by_peers(link.rank(), fault))),
-                None => link.post_signature(signature).map(|()| Agreement::Unopposed),
-            };
-        };
+        match self.fault.filter(|_| signature.verdict() == Verdict::Refused) {
+            Some(fault) => Ok(Agreement::Refused(self.as_seen_by_peers(link.rank(), fault))),
+            None => link.post_signature(signature).map(|()| Agreement::Unopposed),
+        }
+    }
+
+    /// As `post`, but it waits for every rank's signature, for which `all` has room. `post_too` says that a
+    /// peer may be in a call that does not wait, and so sees only posts.
+    pub fn compare(&self, link: &dyn Link, all: &mut [Signature], post_too: bool) -> Result<Agreement> {
+        let signature = self.signature.with_verdict(self.verdict());
         if post_too {
             link.post_signature(signature.waiting())?;
         }

@@ -33,7 +33,7 @@ mod rendezvous;
 mod shm;
 mod spawn;
 
-pub use calls::{Agreement, Comparison, OwnCall};
+pub use calls::{Agreement, OwnCall};
 pub use identity::{random_token, this_machine};
 pub use join::{Joined, Rendezvous};
 pub use launcher::{Bootstrap, ENVIRONMENT, Environment, Launch};

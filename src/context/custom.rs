@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
-use coc_core::{Kernel, Matrix, Owner, Primitives, Request, Role, StreamRole};
+use coc_core::{Kernel, Owner, Primitives, Request, Role, StreamRole};
 
 use super::Context;
 use crate::{DType, Error, Op, Result, Stream, TensorView, TensorViewMut};
@@ -42,17 +42,11 @@ impl Context {
         &self,
         input: impl Into<TensorView<'a>>,
         rows: usize,
-        mut kernel: impl FnMut(Range<usize>, TensorView<'_>, &mut Queue<'_>) -> Result<()>,
+        kernel: impl FnMut(Range<usize>, TensorView<'_>, &mut Queue<'_>) -> Result<()>,
     ) -> Result<()> {
         let mut request = Request::new(Op::AllGatherWith);
         request.read(Role::Input, input).rows = Some(rows);
-        let owner = Some(&self.shared.borrowed_workspace);
-        let mut user_kernel = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
-            // SAFETY: the schedule keeps these rows unchanged until the work queued here has ended.
-            let view = unsafe { TensorView::from_matrix(matrix, self.device(), owner) };
-            self.in_kernel(|| kernel(rows, view, &mut Queue { device }))
-        };
-        self.execute_with(&mut request, Some(&mut user_kernel))
+        self.execute_with_kernel(&mut request, kernel)
     }
 
     /// Asks `kernel` for this rank's partial of `rows` rows, a piece at a time while earlier pieces
@@ -71,23 +65,31 @@ impl Context {
         let mut request = Request::new(Op::ReduceScatterWith);
         request.write(Role::Output, output).rows = Some(rows);
         request.options.partial = Some(partial);
-        let owner = Some(&self.shared.borrowed_workspace);
-        let mut user_kernel = |device: &mut dyn Primitives, rows: Range<usize>, matrix: Matrix| {
-            // SAFETY: the schedule gives these rows to the work queued here alone. Host workspace is zeroed
-            // when it is made, and safe code cannot read a device's.
-            let view = unsafe { TensorView::from_matrix(matrix, self.device(), owner).assume_mut() };
-            self.in_kernel(|| kernel(rows, view, &mut Queue { device }))
-        };
-        self.execute_with(&mut request, Some(&mut user_kernel))
+        self.execute_with_kernel(&mut request, |rows, view, queue| {
+            // SAFETY: a scatter's schedule gives these rows to the work queued here alone.
+            kernel(rows, unsafe { view.assume_mut() }, queue)
+        })
     }
 
-    /// The kernel's error changes kind, since its own might promise that the domain stays usable.
-    fn in_kernel(&self, kernel: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.shared.in_kernel.store(true, Ordering::Relaxed);
-        let result = kernel();
-        self.shared.in_kernel.store(false, Ordering::Relaxed);
-        result.map_err(|error| {
-            Error::backend(format!("the kernel failed: {error}")).with_rank_at_fault(self.rank())
-        })
+    fn execute_with_kernel(
+        &self,
+        request: &mut Request,
+        mut kernel: impl FnMut(Range<usize>, TensorView<'_>, &mut Queue<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let shared = &*self.shared;
+        let mut user_kernel = |device: &mut dyn Primitives, rows, matrix| {
+            // SAFETY: no other step writes these rows until the work queued here has ended. Host workspace is
+            // zeroed when it is made, and safe code cannot read a device's.
+            let view =
+                unsafe { TensorView::from_matrix(matrix, self.device(), Some(&shared.borrowed_workspace)) };
+            shared.in_kernel.store(true, Ordering::Relaxed);
+            let result = kernel(rows, view, &mut Queue { device });
+            shared.in_kernel.store(false, Ordering::Relaxed);
+            // The kernel's error changes kind, since its own might promise that the domain stays usable.
+            result.map_err(|error| {
+                Error::backend(format!("the kernel failed: {error}")).with_rank_at_fault(self.rank())
+            })
+        };
+        self.execute_with(request, Some(&mut user_kernel))
     }
 }

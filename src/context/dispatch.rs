@@ -2,7 +2,7 @@
 
 use std::collections::hash_map::Entry;
 
-use coc_core::{Plan, PlanConfig, Problem, Request, Signature, Strategy, UserKernel};
+use coc_core::{Local, Plan, PlanConfig, Problem, Request, Signature, Strategy, UserKernel};
 use coc_link::OwnCall;
 
 use super::Context;
@@ -26,19 +26,20 @@ impl Context {
 
     fn run(&self, state: &mut State, request: &Request, kernel: Option<&mut UserKernel>) -> Result<()> {
         let (shared, op) = (&*self.shared, request.op);
-        let problem = Problem::new(shared.place, request);
+        let problem = match kernel {
+            None if op.pattern().local == Local::UserKernel => Err(Error::invalid("the kernel is missing")),
+            _ => Problem::new(shared.place, request),
+        };
         let planned =
             problem.as_ref().map_err(Error::clone).and_then(|problem| self.plan(&mut state.plans, problem));
-        if !op.is_local() {
-            let signature = match (&planned, &problem) {
-                (Ok((signature, _)), _) => *signature,
-                (Err(_), Ok(problem)) => self.signature(problem),
-                (Err(_), Err(_)) => Signature::of_op(op),
-            };
-            let description = format_args!("{signature} with {:?}", request.options);
-            let call = OwnCall { op, signature, description: &description, fault: planned.as_ref().err() };
-            self.sync_call(&call, self.comparison(&mut state.signatures))?;
-        }
+        let signature = match (&planned, &problem) {
+            (Ok((signature, _)), _) => *signature,
+            (Err(_), Ok(problem)) => self.signature(problem),
+            (Err(_), Err(_)) => Signature::of_op(op),
+        };
+        let description = format_args!("{signature} with {:?}", request.options);
+        let call = OwnCall { op, signature, description: &description, fault: planned.as_ref().err() };
+        self.sync_call(&call, &mut state.signatures, false)?;
         let ((_, plan), problem) = (planned?, problem?);
         let mut operands = request.operands(kernel.map(|kernel| kernel as _));
         // SAFETY: the operands are those of the request that gave this plan's problem. Views and `on_stream`

@@ -82,7 +82,7 @@ impl Context {
         // SAFETY: an empty matrix has no element to be valid.
         let weight = unsafe { TensorView::from_matrix(empty, self.device(), None) };
         let linear = Linear::nk(weight).activation(activation);
-        let problem = Problem::of_linear(self.shared.place, Op::PureMatmul, &linear, 0, None)?;
+        let problem = Problem::of_outline(self.shared.place, &linear.outline(Op::PureMatmul, 0, None))?;
         self.shared.backend.plan(&problem, None)?;
         self.shared.layers.supported.lock().insert((dtype, activation));
         Ok(())

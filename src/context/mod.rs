@@ -145,8 +145,7 @@ impl Context {
 
     fn split_with(&self, color: usize, key: usize, accounts: Accounts) -> Result<Self> {
         let Shared { link, backend, mode, mock, .. } = &*self.shared;
-        self.enter(Call::Bare(Op::Split), |state| {
-            self.sync_on_host(Op::Split, Ok(Signature::of_op(Op::Split)), &mut state.signatures)?;
+        self.host_collective(Call::Bare(Op::Split), Ok(Signature::of_op(Op::Split)), || {
             let fail = |error| self.shared.fail(error);
             let all = all_gather(&**link, &(color, key)).map_err(fail)?;
             let mut members: Vec<_> = (0..self.size()).filter(|&rank| all[rank].0 == color).collect();

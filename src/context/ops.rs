@@ -150,8 +150,8 @@ impl Context {
 
     /// Every rank's host `bytes`, in rank order. Lengths may differ. It does not wait for the device.
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let signature = Ok(Signature::of_op(Op::AllGatherBytes));
-        self.host_collective(Call::Bare(Op::AllGatherBytes), signature, || self.shared.link.all_gather(bytes))
+        let gather = || self.shared.link.all_gather(bytes).map_err(|error| self.shared.fail(error));
+        self.host_collective(Call::Bare(Op::AllGatherBytes), Ok(Signature::of_op(Op::AllGatherBytes)), gather)
     }
 }
 
@@ -186,10 +186,10 @@ impl Context {
         // Planning for no rows costs nothing, and tells whether the backend supports the rest.
         let problem = problem.and_then(|problem| backend.plan(&problem.with_rows(0), None).map(|_| problem));
         let signature = problem.clone().map(|problem| self.signature(&problem).reserving());
-        let reserve = || problem.and_then(|problem| backend.reserve(&problem, self.plan_config(&problem)));
-        if op.is_local() {
-            return self.enter(Call::Prepare(op), |_| reserve());
-        }
-        self.host_collective(Call::Prepare(op), signature, reserve)
+        self.host_collective(Call::Prepare(op), signature, || {
+            let reserved = problem.and_then(|problem| backend.reserve(&problem, self.plan_config(&problem)));
+            // No peer waits for a local op, so its failure leaves the domain open.
+            reserved.map_err(|error| if op.is_local() { error } else { self.shared.fail(error) })
+        })
     }
 }

@@ -1,9 +1,9 @@
 //! Keeping the ranks' calls in step: each collective call is counted and compared, even a refused one.
 
-use std::fmt;
+use std::fmt::Display;
 
 use coc_core::{Signature, Verdict};
-use coc_link::{Agreement, Comparison, OwnCall};
+use coc_link::{Agreement, OwnCall};
 
 use super::Context;
 use crate::mock::rank::Call;
@@ -30,13 +30,9 @@ impl Context {
     /// Shows the peers a call of `op` that failed with `fault`.
     fn skip_call(&self, op: Op, fault: Error, reason: Error) -> Error {
         let call = OwnCall { op, signature: Signature::of_op(op), description: &op, fault: Some(&fault) };
-        let skipped = self.enter(Call::Bare(op), |state| {
-            if op.is_local() {
-                return Err(fault.clone());
-            }
-            let (all, is_on_host) = (&mut state.signatures, !op.takes_tensors() && op != Op::Layer);
-            self.sync_call(&call, if is_on_host { self.wait_to_compare(all) } else { self.comparison(all) })
-        });
+        let is_on_host = !op.takes_tensors() && op != Op::Layer;
+        let skipped =
+            self.enter(Call::Bare(op), |state| self.sync_call(&call, &mut state.signatures, is_on_host));
         match skipped {
             Err(error) if error.kind() != ErrorKind::InvalidArgument => error,
             Ok(()) | Err(_) => self.with_op_and_rank(op, reason),
@@ -44,33 +40,25 @@ impl Context {
     }
 
     /// Runs a collective that waits on the host anyway, and so is compared before it starts. `signature` is an
-    /// error if this rank cannot make the call. An error from `body` closes the domain.
+    /// error if this rank cannot make the call. `body` must close the domain if it fails on this rank alone.
     pub(super) fn host_collective<T>(
         &self,
         call: Call,
         signature: Result<Signature>,
         body: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
+        let (op, fault) = (call.op(), signature.as_ref().err());
+        let signature = signature.as_ref().map_or(Signature::of_op(op), |signature| *signature);
+        let own = OwnCall { op, signature, description: &signature, fault };
         self.enter(call, |state| {
-            self.sync_on_host(call.op(), signature, &mut state.signatures)?;
-            body().map_err(|error| self.shared.fail(error))
+            self.sync_call(&own, &mut state.signatures, true)?;
+            body()
         })
-    }
-
-    pub(super) fn sync_on_host(
-        &self,
-        op: Op,
-        signature: Result<Signature>,
-        all: &mut [Signature],
-    ) -> Result<()> {
-        let (fault, signature) =
-            (signature.as_ref().err(), *signature.as_ref().unwrap_or(&Signature::of_op(op)));
-        self.sync_call(&OwnCall { op, signature, description: &signature, fault }, self.wait_to_compare(all))
     }
 
     /// Starts a layer's call, which this rank accepted or refused as `own` says. The ranks also
     /// compare a `description` of what no op's operands show.
-    pub(crate) fn agree<T>(&self, layer: &str, description: impl fmt::Display, own: Result<T>) -> Result<T> {
+    pub(crate) fn sync_layer<T>(&self, layer: &str, description: impl Display, own: Result<T>) -> Result<T> {
         let own = self.shared.check_open().and(self.check_stream()).and(own);
         let own = own.map_err(|error| self.with_op_and_rank(layer, error));
         if self.size() == 1 {
@@ -80,7 +68,7 @@ impl Context {
         let signature = Signature::of_layer(&description);
         let call = OwnCall { op: Op::Layer, signature, description: &description, fault: own.as_ref().err() };
         let synced = self.enter(Call::Bare(Op::Layer), |state| {
-            self.sync_call(&call, self.comparison(&mut state.signatures))?;
+            self.sync_call(&call, &mut state.signatures, false)?;
             if !self.always_waits() {
                 self.shared.backend.count_layer_call();
             }
@@ -89,14 +77,19 @@ impl Context {
         own.and_then(|own| synced.map(|()| own))
     }
 
-    /// Counts the call, so that it cannot pair with the peers' next one, and compares it with theirs. It succeeds
-    /// if this rank can go ahead.
-    pub(super) fn sync_call(&self, call: &OwnCall, comparison: Comparison) -> Result<()> {
-        let shared = &*self.shared;
-        shared.link.enter(call.op);
-        shared.backend.mark_awaited();
+    /// Counts a collective call, so that it cannot pair with the peers' next one, and compares it with theirs.
+    /// If it `is_on_host`, it waits for their signatures on any backend. It succeeds if this rank can go ahead.
+    pub(super) fn sync_call(&self, call: &OwnCall, all: &mut [Signature], is_on_host: bool) -> Result<()> {
+        let (shared, link) = (&*self.shared, &*self.shared.link);
         let own = || call.fault.cloned().map_or(Ok(()), Err);
-        match call.compare(&*shared.link, comparison).map_err(|error| shared.fail(error))? {
+        if call.op.is_local() {
+            return own();
+        }
+        link.enter(call.op);
+        shared.backend.mark_awaited();
+        let posts = !self.always_waits();
+        let agreement = if posts && !is_on_host { call.post(link) } else { call.compare(link, all, posts) };
+        match agreement.map_err(|error| shared.fail(error))? {
             Agreement::Unopposed => own(),
             Agreement::Unsupported(error) => own().and(Err(error)),
             Agreement::Refused(cause) => {
@@ -104,15 +97,6 @@ impl Context {
                 if call.verdict() == Verdict::Refused { own() } else { Err(cause) }
             }
         }
-    }
-
-    /// The comparison of a call that need not wait on the host.
-    pub(super) fn comparison<'a>(&self, all: &'a mut [Signature]) -> Comparison<'a> {
-        if self.always_waits() { self.wait_to_compare(all) } else { Comparison::Post }
-    }
-
-    fn wait_to_compare<'a>(&self, all: &'a mut [Signature]) -> Comparison<'a> {
-        Comparison::Wait { all, post_too: !self.always_waits() }
     }
 
     /// Whether every call waits for the peers' signatures. All ranks of a domain say the same.

@@ -93,9 +93,8 @@ impl<'a> Trial<'a> {
     fn new(ctx: &Context, problem: Problem, outline: &'a Request<'a>) -> Result<Self> {
         let ctx = Context { planning: Planning::Trial(None), ..ctx.clone() };
         let mut own = ByRole::<Option<Tensor>>::default();
-        for role in
-            problem.roles().iter().filter(|&role| role.is_written() || outline.operand(role).is_none())
-        {
+        let is_own = |role: &Role| role.is_written() || outline.operand(*role).is_none();
+        for role in problem.roles().iter().filter(is_own) {
             let Spec { dtype, shape: (rows, cols) } = problem.spec(role);
             reset(&ctx, role, own[role].insert(ctx.zeros(dtype, &[rows, cols])?))?;
         }
@@ -104,8 +103,8 @@ impl<'a> Trial<'a> {
 
     /// The seconds of one of `calls` calls on the plan `config`.
     fn time(&mut self, config: Option<PlanConfig>, calls: usize) -> Result<f64> {
-        let (ctx, op) =
-            (Context { planning: Planning::Trial(config), ..self.ctx.clone() }, self.problem.op());
+        let ctx = Context { planning: Planning::Trial(config), ..self.ctx.clone() };
+        let op = self.problem.op();
         let mut request = Request::new(op);
         request.options = self.outline.options;
         if self.bare {
@@ -128,15 +127,12 @@ impl<'a> Trial<'a> {
 
     /// What the plan leaves in each written operand.
     fn result(&mut self, config: Option<PlanConfig>) -> Result<Vec<Vec<f32>>> {
-        let mut written = self.own.present_mut().filter(|(role, _)| role.is_written());
-        written.try_for_each(|(role, tensor)| reset(&self.ctx, role, tensor))?;
-        drop(written);
+        for (role, tensor) in self.own.present_mut().filter(|(role, _)| role.is_written()) {
+            reset(&self.ctx, role, tensor)?;
+        }
         self.time(config, 1)?;
-        self.own
-            .present()
-            .filter(|(role, _)| role.is_written())
-            .map(|(_, tensor)| read(&self.ctx, tensor))
-            .collect()
+        let written = self.own.present().filter(|(role, _)| role.is_written());
+        written.map(|(_, tensor)| read(&self.ctx, tensor)).collect()
     }
 
     /// The typical size of a result before its bias. A masked column would otherwise hide any error.
@@ -179,12 +175,9 @@ impl<'a> Trial<'a> {
         let entrants: Vec<_> = [None].into_iter().chain(configs.iter().copied().map(Some)).collect();
         let mut wrong = Vec::new();
         for &config in &entrants {
-            let right = self
-                .result(config)?
-                .iter()
-                .zip(&baseline)
-                .all(|(got, due)| agrees(self.problem.dtype(), got, due, scale));
-            wrong.push(f64::from(!right));
+            let (result, dtype) = (self.result(config)?, self.problem.dtype());
+            let is_right = result.iter().zip(&baseline).all(|(got, due)| agrees(dtype, got, due, scale));
+            wrong.push(f64::from(!is_right));
         }
         let (mut candidates, mut rejected) = (Vec::new(), Vec::new());
         for (config, wrong) in entrants.into_iter().zip(self.worst(wrong)?) {
@@ -194,9 +187,9 @@ impl<'a> Trial<'a> {
             let message = format!("these plans disagree with the unfused one: {}", rejected.join("; "));
             return Err(self.ctx.with_op_and_rank(self.problem.op(), Error::backend(message)));
         }
-        rejected
-            .iter()
-            .for_each(|plan| tracing::warn!("the plan {plan:?} gave a wrong result, and is left out"));
+        for plan in &rejected {
+            tracing::warn!("the plan {plan:?} gave a wrong result, and is left out");
+        }
 
         let once = self.time(None, 1)?;
         let calls = (SAMPLE_SECONDS / self.worst(vec![once])?[0]).clamp(1.0, 1000.0) as usize;
@@ -268,11 +261,11 @@ fn fill(ctx: &Context, tensor: &mut Tensor, value: impl Fn(usize) -> f32) -> Res
 }
 
 fn read(ctx: &Context, tensor: &Tensor) -> Result<Vec<f32>> {
-    Ok(match tensor.dtype().float()? {
-        Float::F16 => host_vec(ctx.to_vec::<f16>(tensor)?.into_iter().map(f32::from))?,
-        Float::BF16 => host_vec(ctx.to_vec::<bf16>(tensor)?.into_iter().map(f32::from))?,
-        Float::F32 => ctx.to_vec(tensor)?,
-    })
+    match tensor.dtype().float()? {
+        Float::F16 => host_vec(ctx.to_vec::<f16>(tensor)?.into_iter().map(f32::from)),
+        Float::BF16 => host_vec(ctx.to_vec::<bf16>(tensor)?.into_iter().map(f32::from)),
+        Float::F32 => ctx.to_vec(tensor),
+    }
 }
 
 #[cfg(test)]

@@ -78,7 +78,7 @@ impl Mesh {
     /// The same, with `ranks` naming the rank at each position in row-major order.
     pub fn with_ranks(ctx: &Context, axes: &[(&str, usize)], ranks: &[usize]) -> Result<Self> {
         let description = format_args!("with axes {axes:?} and ranks {ranks:?}");
-        let axes = Arc::new(ctx.agree("mesh", description, Axes::new(ctx, axes, ranks))?);
+        let axes = Arc::new(ctx.sync_layer("mesh", description, Axes::new(ctx, axes, ranks))?);
         let mesh = Self { ctx: ctx.clone(), axes, domains: Arc::default() };
         (0..mesh.shape().len()).try_for_each(|axis| mesh.spanning(1 << axis).map(drop))?;
         Ok(mesh)
@@ -163,7 +163,7 @@ impl Mesh {
         prepared: Result<P>,
         steps: impl FnOnce(P) -> Result<T>,
     ) -> Result<T> {
-        let prepared = self.ctx.agree(layer, description, prepared).inspect_err(|error| {
+        let prepared = self.ctx.sync_layer(layer, description, prepared).inspect_err(|error| {
             if self.ctx.is_closed() {
                 self.close(error);
             }

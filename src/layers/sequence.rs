@@ -134,7 +134,7 @@ impl<'c> SequenceParallel<'c> {
         if !gathers || grad_input.is_none() {
             // Ranks must skip the same collective, or the one that remains would pair with a later call.
             let left_out = if gathers { "the input's gradient" } else { "the weights' gradients" };
-            ctx.agree("leading_backward", format_args!("without {left_out}"), Ok(()))?;
+            ctx.sync_layer("leading_backward", format_args!("without {left_out}"), Ok(()))?;
         }
         match grad_input {
             None => {}
@@ -199,7 +199,7 @@ impl<'c> SequenceParallel<'c> {
         let (dtype, with) =
             (input.dtype(), if epilogue.bias.is_some() { "the whole bias" } else { "no bias" });
         let description = format_args!("in {dtype} with {with} and activation {}", epilogue.activation);
-        let mut scratch = ctx.agree("trailing", description, prepare())?;
+        let mut scratch = ctx.sync_layer("trailing", description, prepare())?;
         let mut sum = scratch.pieces().take(sum)?;
         self.scatter(rows, sum.reborrow(), |kernels, range, partial| {
             let gemm = GemmInputs::of_linear(input.slice_rows(range)?, linear);

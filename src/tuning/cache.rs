@@ -34,15 +34,13 @@ pub(super) struct Cache {
     folder: PathBuf,
 }
 
-pub(super) fn default_folder() -> Option<PathBuf> {
-    let folder = |name: &str| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-    let user_cache = || folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-    folder("COC_CACHE_DIR").or_else(|| Some(user_cache()?.join("coc-ops")))
-}
-
 impl Cache {
-    pub fn new(folder: PathBuf) -> Self {
-        Self { folder }
+    /// The cache in the `given` folder, or else in the default one, if there is any.
+    pub fn find(given: Option<PathBuf>) -> Option<Self> {
+        let folder = |name: &str| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let user_cache = || folder("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+        let default = || folder("COC_CACHE_DIR").or_else(|| Some(user_cache()?.join("coc-ops")));
+        given.or_else(default).map(|folder| Self { folder })
     }
 
     pub fn file(&self) -> PathBuf {
@@ -72,9 +70,10 @@ impl Cache {
         }
         let bytes = fs::read(self.file())?;
         let text = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-        match serde_json::from_slice(text).map_err(|error| damaged(error.to_string()))? {
-            Contents { version: VERSION, machines } => Ok(machines),
-            Contents { .. } => Err(damaged(format!("it does not hold version {VERSION} of the format"))),
+        match serde_json::from_slice(text) {
+            Ok(Contents { version: VERSION, machines }) => Ok(machines),
+            Err(error) if !error.is_data() => Err(damaged(error.to_string())),
+            Ok(_) | Err(_) => Err(damaged(format!("it does not hold version {VERSION} of the format"))),
         }
     }
 

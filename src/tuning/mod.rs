@@ -80,7 +80,7 @@ impl Tuned {
         folder: Option<PathBuf>,
         any_layout: bool,
     ) -> Result<Self> {
-        let cache = folder.or_else(cache::default_folder).map(Cache::new);
+        let cache = Cache::find(folder);
         let stored = cache.as_ref().filter(|_| link.rank() == 0).map(Cache::read).unwrap_or_default();
         let own = (!stored.is_empty()).then(|| stored.get(&machine.key())).flatten();
         // The entries travel as JSON, since a `PlanConfig` has the file's layout and no other.

@@ -8,6 +8,7 @@ mod failures;
 mod heap;
 mod hot_path;
 mod numbers;
+mod requests;
 mod tuning;
 
 use coc_ops::{Context, DType, Error, ErrorKind, Linear, Result};

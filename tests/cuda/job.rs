@@ -67,7 +67,7 @@ impl Job {
         let zeros = |(rows, cols)| ctx.zeros(self.dtype, &[rows, cols + 2 * self.margin]).unwrap();
         let (weight, grid) = (zeros((self.n, self.k)), self.grid(place.size));
         let linear = Linear::nk(weight.view().slice_cols(0..self.k).unwrap());
-        let problem = Problem::of_linear(place, self.op, &linear, self.m, grid).unwrap();
+        let problem = Problem::of_outline(place, &linear.outline(self.op, self.m, grid)).unwrap();
         let [input, bias, output, gathered] = [Role::Input, Role::Bias, Role::Output, Role::Gathered]
             .map(|role| zeros(problem.spec(role).shape));
         let mut operands =

@@ -71,8 +71,10 @@ fn only_prefill_on_few_ranks_overlaps_by_default() {
             let place = RankInfo { rank, size, device, reduction: Reduction::Fast };
             for &op in COLLECTIVE_OPS {
                 let grid = Job::new(op, 0).grid(size);
-                let problem =
-                    |m| Problem::of_linear(place, op, &Linear::nk(weight.clone().unwrap()), m, grid).unwrap();
+                let problem = |m| {
+                    Problem::of_outline(place, &Linear::nk(weight.clone().unwrap()).outline(op, m, grid))
+                        .unwrap()
+                };
                 let [decode, prefill] =
                     [32, 4096].map(|m| backend.plan(&problem(m), None).unwrap().to_string());
                 assert!(

@@ -165,8 +165,10 @@ mod tests {
             let weight = unsafe {
                 TensorView::from_matrix(placeholder(0, DType::F16, shape, true), place.device, None)
             };
-            let problem =
-                Problem::of_linear(place, Op::MatmulAllReduce, &Linear::new(weight, layout), m, None);
+            let problem = Problem::of_outline(
+                place,
+                &Linear::new(weight, layout).outline(Op::MatmulAllReduce, m, None),
+            );
             LcocPlan::new(&group, &problem.unwrap()).is_some()
         })
     }

@@ -20,6 +20,7 @@ struct Node {
     event: Option<usize>,
 }
 
+#[derive(Default)]
 pub(super) struct Builder {
     nodes: Vec<Node>,
     clocks: [Clock; STREAMS],
@@ -39,14 +40,8 @@ impl Ring {
 
 impl Builder {
     pub fn new() -> Self {
-        let mut builder = Self {
-            nodes: Vec::new(),
-            clocks: Default::default(),
-            slots: Vec::new(),
-            workspace_bytes: 0,
-            events: 0,
-        };
-        builder.append(StreamRole::Main, None, Vec::new(), Vec::new());
+        let mut builder = Self::default();
+        builder.append(StreamRole::Main, None);
         builder
     }
 
@@ -74,17 +69,11 @@ impl Builder {
     }
 
     pub fn push(&mut self, stream: StreamRole, action: Action) {
-        let (reads, writes) = accesses(&action);
-        self.append(stream, Some(action), reads, writes);
+        self.append(stream, Some(action));
     }
 
-    fn append(
-        &mut self,
-        stream: StreamRole,
-        action: Option<Action>,
-        reads: Vec<Region>,
-        writes: Vec<Region>,
-    ) {
+    fn append(&mut self, stream: StreamRole, action: Option<Action>) {
+        let (reads, writes) = action.as_ref().map(accesses).unwrap_or_default();
         let meet =
             |these: &[Region], those: &[Region]| these.iter().any(|a| those.iter().any(|b| a.overlaps(b)));
         let mut clock = self.clocks[stream as usize];
@@ -117,7 +106,7 @@ impl Builder {
     }
 
     pub fn build(mut self, strategy: Strategy) -> Schedule {
-        self.append(StreamRole::Main, None, Vec::new(), Vec::new());
+        self.append(StreamRole::Main, None);
         let events: Vec<_> = self.nodes.iter().map(|node| node.event).collect();
         let mut steps = Vec::new();
         for Node { stream, action, waits_for, event, .. } in self.nodes {

@@ -32,15 +32,12 @@ impl Schedule {
 impl BackendCaps {
     /// The distinct arrangements of `problem`, for a tuner.
     pub fn strategies(&self, problem: &Problem) -> Vec<Strategy> {
+        let unfused = self.fewest_chunks(problem).is_none().then_some(Strategy::Unfused);
         let overlapped =
             CHUNK_COUNTS.map(|chunks| self.resolve(problem, Some(Strategy::Overlapped { chunks })));
-        let mut strategies =
-            Vec::from_iter((self.fewest_chunks(problem).is_none()).then_some(Strategy::Unfused));
-        for strategy in overlapped {
-            if !strategies.contains(&strategy) {
-                strategies.push(strategy);
-            }
-        }
+        let mut strategies = Vec::from_iter(unfused.into_iter().chain(overlapped));
+        // Asking for more chunks never gives fewer, so equal strategies are adjacent.
+        strategies.dedup();
         strategies
     }
 

@@ -88,9 +88,9 @@ impl Schedule {
             match action {
                 Action::Kernel(kernel) => kernel
                     .map(|region| buffers.resolve(region))
-                    // SAFETY: the regions lie within the buffers that the caller vouches for.
+                    // SAFETY: the regions lie within the operands and the workspace, which outlast the work.
                     .without_empty_extents(|kernel| unsafe { device.launch(stream, kernel) })?,
-                // SAFETY: a collective's regions lie within those same buffers.
+                // SAFETY: its regions lie within the operands and the workspace, which outlast the work.
                 Action::Collective(collective) => unsafe {
                     device.communicate(stream, collective, &buffers)?
                 },

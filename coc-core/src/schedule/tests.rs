@@ -64,7 +64,7 @@ fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
                 .activation(activation)
                 .uneven(uneven);
             let linear = if bias { linear.bias(view(matrix(3, dtype, (1, n), true))) } else { linear };
-            Problem::of_linear(place, op, &linear, m, grid)
+            Problem::of_outline(place, &linear.outline(op, m, grid))
         } else if op == Op::AllReduce && rng.bool() {
             // SAFETY: no test here touches the elements.
             let output = unsafe { view(matrix(4, dtype, (m, n), true)).assume_mut() };
@@ -357,7 +357,7 @@ fn llama_problem(op: Op, size: usize, m: usize) -> Problem {
     let place = RankInfo { rank: 0, size, device: Device::Cpu, reduction: Reduction::Fast };
     let linear = Linear::nk(view(matrix(2, DType::BF16, (8192, 4096), true)));
     let packed = Roles::from_fn(|_| true);
-    Problem::of_linear(place, op, &linear, m, None).unwrap().with_packed(packed)
+    Problem::of_outline(place, &linear.outline(op, m, None)).unwrap().with_packed(packed)
 }
 
 #[test]

@@ -136,6 +136,7 @@ impl Case {
             RankInfo { rank, size: self.ranks.len(), device: Device::Cpu, reduction: Reduction::Exact };
         let linear = Linear::new(self.ranks[rank].weight().view()?, self.layout);
         // M is set afterwards, so that a case which is only too large to run can still be read.
-        Ok(Problem::of_linear(place, self.op, &linear, 0, self.grid)?.with_rows(self.extents(rank).0))
+        Ok(Problem::of_outline(place, &linear.outline(self.op, 0, self.grid))?
+            .with_rows(self.extents(rank).0))
     }
 }

@@ -84,7 +84,7 @@ impl<'a> Attention<'a> {
         let Self { whole, scale, causal, .. } = self;
         let description =
             format_args!("of {batch} sequences with {whole:?}, scale {scale} and causal {causal}");
-        let length = self.ctx.agree("attention", description, length)?;
+        let length = self.ctx.sync_layer("attention", description, length)?;
         self.forward_with(input, output.into(), |qkv, context| {
             self.attend(&PackedQkv { ctx: &self.ctx, heads: self.own, qkv: qkv.view(), length }, context)
         })
