@@ -60,7 +60,6 @@ struct Manual;
 /// For the command and the other front doors of this workspace; not part of the stable interface.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::context::check_support;
     pub use crate::deferred::Deferred;
     pub use crate::layers::checkpoint::{dtype_stored_as, stored_dtype};
     pub use coc_cpu_backend::available_memory;

@@ -2,9 +2,9 @@
 
 use std::fmt;
 
-use coc_core::{Matrix, Owner};
+use coc_core::{Matrix, Owner, require};
 
-use crate::{DType, Device, Error, Result, TensorView, TensorViewMut};
+use crate::{DType, Device, Result, TensorView, TensorViewMut};
 
 /// A packed tensor on a context's device, from [`Context::zeros`](crate::Context::zeros) or
 /// [`Context::tensor`](crate::Context::tensor).
@@ -47,12 +47,11 @@ impl Tensor {
 
     pub(crate) fn set_shape(&mut self, shape: &[usize]) -> Result<()> {
         let (rows, cols) = TensorView::extents_of(shape)?;
-        if rows * cols != self.matrix.rows * self.matrix.cols {
-            return Err(Error::invalid(format!(
-                "shape {shape:?} does not hold the elements of {:?}",
-                self.shape
-            )));
-        }
+        require!(
+            rows * cols == self.matrix.rows * self.matrix.cols,
+            "shape {shape:?} does not hold the elements of {:?}",
+            self.shape
+        )?;
         self.matrix = Matrix::packed(self.matrix.ptr, self.dtype(), rows, cols);
         self.shape = shape.to_vec();
         Ok(())

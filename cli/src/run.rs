@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use coc_conformance::case::{Case, NamedTensor, OutputFile};
-use coc_conformance::{Outputs, PACKED, Tolerance, all_gather, run_case};
+use coc_conformance::{Outputs, PACKED, Tolerance, run_case};
 use coc_core::{Role, Spec};
 use coc_ops::Context;
 use serde_json::json;
@@ -28,8 +28,8 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
             report::note(format_args!("warning: {name}: ignoring the tensors {}", ignored.join(", ")));
         }
         let got = run_case(&ctx, &case, PACKED)?;
-        let wrong: u64 = all_gather(&ctx, &count_wrong(&ctx, &case, &got)?)?.iter().sum();
-        let flops = all_gather(&ctx, &got.flops)?;
+        let wrong: u64 = ctx.all_gather_values(&count_wrong(&ctx, &case, &got)?)?.iter().sum();
+        let flops = ctx.all_gather_values(&got.flops)?;
         let results = output.as_ref().map(|_| gather_results(&ctx, &case, &got)).transpose()?;
         let unexpected_flops = case.expected_flops.as_ref().filter(|&expected| *expected != flops);
         if ctx.rank() == 0 {
@@ -87,7 +87,7 @@ fn count_wrong(ctx: &Context, case: &Case, got: &Outputs) -> Result<u64> {
     // rank. All ranks then compute it, so that none times out while it waits for another.
     let (least, most) = if case.exact { (0.0, 0.0) } else { case.scale_bounds(rank).into_inner() };
     let is_open = least != most && Role::all().any(|role| check(role, least) != check(role, most));
-    let scale = if all_gather(ctx, &is_open)?.contains(&true) { case.scale(rank) } else { least };
+    let scale = if ctx.all_gather_values(&is_open)?.contains(&true) { case.scale(rank) } else { least };
 
     let mut total = 0;
     for role in Role::all() {

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use coc_conformance::reference::{add_product, rms};
-use coc_conformance::{HostTensor, RankGroups, Staged, Tolerance, all_gather};
+use coc_conformance::{HostTensor, RankGroups, Staged, Tolerance};
 use coc_core::Role;
 use coc_ops::{Context, Linear, Tensor, WeightLayout};
 
@@ -59,7 +59,7 @@ impl Workload {
 
         let mut own_results = vec![0.0; PATTERNS * n];
         add_product(&mut own_results, &patterns.to_values().values, &weight, row.layout);
-        let all = all_gather(ctx, &own_results)?;
+        let all = ctx.all_gather_values(&own_results)?;
         let results: Vec<f64> =
             (0..PATTERNS * n).map(|index| summing.iter().map(|&member| all[member][index]).sum()).collect();
 

@@ -35,6 +35,15 @@ crate::named_enum! {
     }
 }
 
+/// `Ok` if the condition holds, and otherwise an `InvalidArgument` error with the message.
+#[macro_export]
+#[doc(hidden)]
+macro_rules! require {
+    ($holds:expr, $($message:tt)+) => {
+        if $holds { Ok(()) } else { Err($crate::Error::invalid(format!($($message)+))) }
+    };
+}
+
 /// A failure, with its kind and a message that names the cause.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error(Box<Details>);

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::{Error, Result};
+use crate::{Result, require};
 
 /// The rows that `rank` owns when `rows` are divided among `ranks`.
 ///
@@ -57,13 +57,12 @@ impl Grid2d {
     }
 
     pub(crate) fn check(self, size: usize) -> Result<()> {
-        if self.ag_dim.checked_mul(self.rs_dim) == Some(size) {
-            return Ok(());
-        }
-        Err(Error::invalid(format!(
+        require!(
+            self.ag_dim.checked_mul(self.rs_dim) == Some(size),
             "ag_dim x rs_dim must equal the domain's size {size}, but is {} x {}",
-            self.ag_dim, self.rs_dim
-        )))
+            self.ag_dim,
+            self.rs_dim
+        )
     }
 
     /// The gather group and the scatter group of `rank`.

@@ -108,8 +108,12 @@ pub trait Primitives {
 
     /// Keeps `owner` until this call's work has ended: the caller's kernel may use further tensors.
     /// `output` is what the kernel writes, there or elsewhere.
-    fn retain(&mut self, owner: &Owner, output: Matrix);
+    fn retain(&mut self, _owner: &Owner, _output: Matrix) -> Result<()> {
+        Ok(())
+    }
 
     /// The vendor's handle of the main stream; `None` on the CPU.
-    fn stream(&self) -> Option<Stream>;
+    fn stream(&self) -> Option<Stream> {
+        None
+    }
 }

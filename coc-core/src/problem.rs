@@ -144,7 +144,7 @@ impl Problem {
 
     /// Whether the call has an operand in `role`.
     pub fn has(&self, role: Role) -> bool {
-        self.roles.contains(role)
+        self.roles[role]
     }
 
     /// Whether this rank's input is its output.

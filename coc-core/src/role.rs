@@ -82,43 +82,30 @@ impl Role {
     }
 }
 
-/// A set of roles.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Roles(pub(crate) u16);
-
-const _: () = assert!(Role::COUNT <= u16::BITS as usize);
-
-impl Roles {
-    /// The roles for which `is_member` holds.
-    pub fn from_fn(mut is_member: impl FnMut(Role) -> bool) -> Self {
-        Self(Role::all().fold(0, |bits, role| bits | u16::from(is_member(role)) << role as u16))
-    }
-
-    /// Whether `role` is one of them.
-    pub fn contains(self, role: Role) -> bool {
-        self.0 >> role as u16 & 1 != 0
-    }
-
-    /// The members, in the order of declaration.
-    pub fn iter(self) -> impl Iterator<Item = Role> {
-        Role::all().filter(move |&role| self.contains(role))
-    }
-
-    /// Whether all are among `known`. A fused plan lists the operands that it applies, so that a call with
-    /// any other takes the composed plan.
-    pub fn are_among(self, known: &[Role]) -> bool {
-        self.iter().all(|role| known.contains(&role))
-    }
-}
-
 /// One value for each role.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct ByRole<T>(pub [T; Role::COUNT]);
 
 impl<T> ByRole<T> {
     /// The values that `value` gives.
     pub fn from_fn(mut value: impl FnMut(Role) -> T) -> Self {
         Self(std::array::from_fn(|index| value(Role::ALL[index])))
+    }
+}
+
+/// A set of roles.
+pub type Roles = ByRole<bool>;
+
+impl Roles {
+    /// The members, in the order of declaration.
+    pub fn iter(self) -> impl Iterator<Item = Role> {
+        Role::all().filter(move |&role| self[role])
+    }
+
+    /// Whether all are among `known`. A fused plan lists the operands that it applies, so that a call with
+    /// any other takes the composed plan.
+    pub fn are_among(self, known: &[Role]) -> bool {
+        self.iter().all(|role| known.contains(&role))
     }
 }
 

@@ -6,9 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use crate::{
-    Activation, DType, Error, Grid2d, Need, Op, Options, Problem, Result, Role, Roles, WeightLayout,
-};
+use crate::{Activation, DType, Error, Grid2d, Need, Op, Options, Problem, Result, Role, WeightLayout};
 
 /// What a rank made of its own arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,6 +51,11 @@ const TUNE: u16 = 1 << 6;
 const NK: u16 = 1 << 7;
 const WAITS: u16 = 1 << 8;
 
+fn bit_of(role: Role) -> u16 {
+    const { assert!(Role::COUNT <= u16::BITS as usize) };
+    1 << role as u16
+}
+
 impl Signature {
     /// Its length in shared memory.
     pub const WORDS: usize = size_of::<Self>() / size_of::<u32>();
@@ -73,7 +76,7 @@ impl Signature {
         let signature = Self {
             dtype: problem.dtype() as u8,
             activation: options.activation as u8,
-            roles: problem.roles().0,
+            roles: problem.roles().iter().map(bit_of).sum(),
             grid: [grid.ag_dim() as u16, grid.rs_dim() as u16],
             digest: digest.finish() as u32,
             m: m as u32,
@@ -196,7 +199,7 @@ impl Signature {
             }
         } else if first.hides_difference_from(&second) {
             " with other arguments. Checked mode names them"
-        } else if (Self { roles: second.roles ^ 1 << Role::Bias as u16, ..with_first_widths }) == first {
+        } else if (Self { roles: second.roles ^ bit_of(Role::Bias), ..with_first_widths }) == first {
             ". Each rank adds its own bias once, after the sum, so give the whole bias to every rank, \
              not to rank 0 alone"
         } else if first.verdict != second.verdict {
@@ -257,7 +260,7 @@ impl fmt::Display for Signature {
             (false, _) => write!(f, "({dtype}, [{m}, {n}]")?,
         }
         for role in Role::all().filter(|role| role.need(op) == Need::Optional) {
-            write!(f, ", {} {role}", if Roles(self.roles).contains(role) { "with" } else { "no" })?;
+            write!(f, ", {} {role}", if self.roles & bit_of(role) != 0 { "with" } else { "no" })?;
         }
         f.write_str(words(F32_PARTIALS, ", f32 partials"))?;
         if let Some(activation) =

@@ -3,7 +3,7 @@
 use crate::limits::{MAX_ELEMENTS, MAX_EXTENT};
 use crate::{
     DType, Error, Grid2d, Local, Need, Op, Options, Problem, RankInfo, Request, Result, Role, Roles, Spec,
-    TensorView,
+    TensorView, require,
 };
 
 impl Problem {
@@ -21,9 +21,7 @@ impl Problem {
     /// The calls that `request` describes by its `rows` and its weight, for reserving and tuning. Its other
     /// operands may be missing, and none counts as packed.
     pub fn of_outline(place: RankInfo, request: &Request) -> Result<Self> {
-        if !request.op.has_matmul() {
-            return Err(Error::invalid(format!("{} takes no linear", request.op)));
-        }
+        require!(request.op.has_matmul(), "{} takes no linear", request.op)?;
         Self::of_given_operands(place, request)
     }
 
@@ -40,9 +38,7 @@ impl Problem {
     /// Reads the dtype and the extents off the operands that set them, and checks all that were given.
     fn of_given_operands(place: RankInfo, request: &Request) -> Result<Self> {
         let &Request { op, options, .. } = request;
-        if !op.takes_tensors() {
-            return Err(Error::invalid(format!("{op} takes no tensors")));
-        }
+        require!(op.takes_tensors(), "{op} takes no tensors")?;
         let (input, output) = (request.operand(Role::Input), request.operand(Role::Output));
         // A gather's input is one block, and so is a scatter's output. A grid has only blocks.
         let whole =
@@ -149,25 +145,22 @@ fn kernel_writes_partials(op: Op) -> bool {
 }
 
 fn check_grid(op: Op, grid: Option<Grid2d>, size: usize, m: usize) -> Result<()> {
-    if grid.is_some() != op.has_grid() {
-        return Err(Error::invalid(
-            "all_gather_matmul_reduce_scatter needs a grid, and no other op takes one",
-        ));
-    }
+    require!(
+        grid.is_some() == op.has_grid(),
+        "all_gather_matmul_reduce_scatter needs a grid, and no other op takes one"
+    )?;
     let Some(grid) = grid else { return Ok(()) };
     grid.check(size)?;
     let (ag_dim, rs_dim) = (grid.ag_dim(), grid.rs_dim());
-    if m.is_multiple_of(ag_dim) && m.is_multiple_of(rs_dim) {
-        return Ok(());
-    }
-    Err(Error::invalid(format!("ag_dim {ag_dim} and rs_dim {rs_dim} must divide the {m} gathered rows")))
+    require!(
+        m.is_multiple_of(ag_dim) && m.is_multiple_of(rs_dim),
+        "ag_dim {ag_dim} and rs_dim {rs_dim} must divide the {m} gathered rows"
+    )
 }
 
 fn check_size(rows: usize, cols: usize) -> Result<()> {
-    if rows <= MAX_EXTENT && cols <= MAX_EXTENT && rows as u64 * cols as u64 <= MAX_ELEMENTS {
-        return Ok(());
-    }
-    Err(Error::invalid(format!(
+    require!(
+        rows <= MAX_EXTENT && cols <= MAX_EXTENT && rows as u64 * cols as u64 <= MAX_ELEMENTS,
         "[{rows}, {cols}] is too large: the limits are {MAX_EXTENT} for an extent and {MAX_ELEMENTS} elements"
-    )))
+    )
 }

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::limits::MAX_EXTENT;
-use crate::{DType, Device, Element, Error, Matrix, Owner, Result};
+use crate::{DType, Device, Element, Error, Matrix, Owner, Result, require};
 
 /// A borrowed, read-only tensor on any device.
 ///
@@ -315,10 +315,10 @@ impl fmt::Debug for TensorView<'_> {
 }
 
 fn check_range(what: &str, range: &Range<usize>, extent: usize) -> Result<()> {
-    if range.start <= range.end && range.end <= extent {
-        return Ok(());
-    }
-    Err(Error::invalid(format!("{what} {range:?} do not lie within 0..{extent}")))
+    require!(
+        range.start <= range.end && range.end <= extent,
+        "{what} {range:?} do not lie within 0..{extent}"
+    )
 }
 
 /// The matrix for a shape and its strides, and the elements from its first to just past its last.
@@ -342,9 +342,7 @@ fn flatten(
     let rows = rows.filter(|&rows| rows <= MAX_EXTENT && cols <= MAX_EXTENT).ok_or_else(too_large)?;
     let mut matrix = Matrix::packed(ptr, dtype, rows, cols);
     if let Some(strides) = strides {
-        if strides.len() != shape.len() {
-            return Err(Error::invalid(format!("shape {shape:?} and strides {strides:?} differ in length")));
-        }
+        require!(strides.len() == shape.len(), "shape {shape:?} and strides {strides:?} differ in length")?;
         if !matrix.is_empty() {
             matrix.pitch = pitch_of(shape, strides).ok_or_else(|| {
                 Error::invalid(format!(

@@ -6,7 +6,6 @@
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 pub mod case;
-mod exchange;
 mod groups;
 mod host;
 pub mod reference;
@@ -15,7 +14,6 @@ mod staged;
 pub mod suite;
 mod tolerance;
 
-pub use exchange::all_gather;
 pub use groups::RankGroups;
 pub use host::{HostTensor, Values};
 pub use runner::{Margins, Outputs, PACKED, run_case};

@@ -1,7 +1,7 @@
 //! The CPU as a device for the shared schedules.
 
 use coc_core::schedule::Buffers;
-use coc_core::{Collective, Error, Kernel, Matrix, Owner, Primitives, Result, Stream, StreamRole, Transport};
+use coc_core::{Collective, Error, Kernel, Primitives, Result, StreamRole, Transport};
 
 use crate::Compute;
 
@@ -63,12 +63,6 @@ impl Primitives for CpuPrimitives<'_> {
 
     fn wait(&mut self, _: StreamRole, event: usize) -> Result<()> {
         if self.first_pending_event.is_some_and(|first| event >= first) { self.synchronize() } else { Ok(()) }
-    }
-
-    fn retain(&mut self, _: &Owner, _: Matrix) {}
-
-    fn stream(&self) -> Option<Stream> {
-        None
     }
 }
 

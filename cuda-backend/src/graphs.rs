@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::{Arc, Weak};
 
-use coc_core::{Error, Result};
+use coc_core::{Result, require};
 use cudarc::driver::sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC;
 use cudarc::driver::sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE;
 use cudarc::driver::sys::{CUstream, CUstreamCaptureStatus};
@@ -36,11 +36,10 @@ impl GraphLifetimes {
         unsafe {
             call!(driver, cuStreamGetCaptureInfo_v2(stream, &mut status, &mut id, &mut graph, edges, count))?
         };
-        if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as u32 {
-            return Err(Error::invalid(
-                "the stream's graph capture has ended, or an earlier error invalidated it",
-            ));
-        }
+        require!(
+            status == CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE as u32,
+            "the stream's graph capture has ended, or an earlier error invalidated it"
+        )?;
         let mut known = self.0.lock();
         if let Some(lifetime) = known.get(&id) {
             return Ok(lifetime.clone());

@@ -1,6 +1,6 @@
 //! Tensors on the context's device, and copies to and from it.
 
-use coc_core::{Direction, Kernel, Owner};
+use coc_core::{Direction, Kernel, Owner, require};
 
 use super::Context;
 use crate::{DType, Device, Element, Error, ErrorKind, Result, Tensor, TensorView, TensorViewMut};
@@ -40,11 +40,10 @@ impl Context {
 
     fn copy_views(&self, source: TensorView, target: TensorView) -> Result<()> {
         let (from, to) = (source.matrix(), target.matrix());
-        if (from.dtype, from.rows, from.cols) != (to.dtype, to.rows, to.cols) {
-            return Err(Error::invalid(format!(
-                "cannot copy {source:?} to {target:?}: dtype and shape must agree"
-            )));
-        }
+        require!(
+            (from.dtype, from.rows, from.cols) == (to.dtype, to.rows, to.cols),
+            "cannot copy {source:?} to {target:?}: dtype and shape must agree"
+        )?;
         let own = self.device();
         let direction = match (source.device(), target.device()) {
             (a, b) if a == b && from.overlaps(&to) => return Err(Error::invalid("the two tensors overlap")),
@@ -73,7 +72,8 @@ impl Context {
     /// # Safety
     ///
     /// The operands must keep the kernel's rules and be valid on this device until it has ended.
-    pub(crate) unsafe fn launch(&self, kernel: &Kernel, owners: &[Option<&Owner>]) -> Result<()> {
+    #[doc(hidden)]
+    pub unsafe fn launch(&self, kernel: &Kernel, owners: &[Option<&Owner>]) -> Result<()> {
         let _guard = self.shared.lock()?;
         // SAFETY: the operands keep the kernel's rules and outlast it, by this function's contract. The stream
         // does by that of `on_stream`.

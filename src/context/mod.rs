@@ -7,14 +7,12 @@
 //! | `memory` | tensors and copies |
 //! | `tune` | timing the candidate plans |
 //! | `layer_support` | scratch memory and other needs of the layers |
-//! | `check_support` | the needs of the conformance suite |
 //! | `dispatch` | the path that every call takes: check, plan, compare, enqueue |
 //! | `sync` | keeping the ranks' calls in step |
 //! | `shared` | what all handles share, and the lock on it |
 
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
-pub mod check_support;
 mod custom;
 mod dispatch;
 mod layer_support;
@@ -27,7 +25,7 @@ mod tune;
 use std::fmt;
 use std::sync::Arc;
 
-use coc_core::{Link, Signature, all_gather};
+use coc_core::{Link, Signature, Strategy, all_gather};
 
 use crate::flops::FlopCounter;
 use crate::mock::rank::{Call, MockRank};
@@ -135,6 +133,13 @@ impl Context {
     #[must_use]
     pub fn unfused(&self) -> Self {
         Self { planning: Planning::Unfused, ..self.clone() }
+    }
+
+    /// For the conformance suite: a handle whose calls take the overlapped plan of `chunks` chunks, wherever
+    /// they have the rows and the ranks for one. They count no FLOPs.
+    #[doc(hidden)]
+    pub fn overlapped(&self, chunks: usize) -> Self {
+        Self { planning: Planning::Trial(Some(Strategy::Overlapped { chunks }.into())), ..self.clone() }
     }
 
     /// Collective: the ranks that give the same `color` form a new domain, ordered by `key` and then

@@ -1,6 +1,8 @@
 //! The operations. Each only names its arguments; `dispatch` does the rest.
 
-use coc_core::{Problem, Request, Role, Signature};
+use coc_core::{Problem, Request, Role, Signature, all_gather};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::Context;
 use crate::mock::rank::Call;
@@ -151,6 +153,16 @@ impl Context {
     /// Every rank's host `bytes`, in rank order. Lengths may differ. It does not wait for the device.
     pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
         let gather = || self.shared.link.all_gather(bytes).map_err(|error| self.shared.fail(error));
+        self.host_collective(Call::Bare(Op::AllGatherBytes), Ok(Signature::of_op(Op::AllGatherBytes)), gather)
+    }
+}
+
+/// For the crates of this workspace; not part of the stable interface.
+#[doc(hidden)]
+impl Context {
+    /// As `all_gather_bytes`, for any value. A rank that sends something else closes the domain.
+    pub fn all_gather_values<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {
+        let gather = || all_gather(&*self.shared.link, own).map_err(|error| self.shared.fail(error));
         self.host_collective(Call::Bare(Op::AllGatherBytes), Ok(Signature::of_op(Op::AllGatherBytes)), gather)
     }
 }

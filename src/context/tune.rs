@@ -3,9 +3,7 @@
 use std::hash::BuildHasher;
 use std::time::Instant;
 
-use coc_core::{
-    Access, ByRole, Float, Need, PlanConfig, Problem, Request, Role, Spec, Strategy, decode, encode,
-};
+use coc_core::{Access, ByRole, Float, Need, PlanConfig, Problem, Request, Role, Spec, Strategy};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -145,23 +143,17 @@ impl<'a> Trial<'a> {
 
     /// The values of the ranks that tune together.
     fn all_gather<T: Serialize + DeserializeOwned>(&self, own: T) -> Result<Vec<T>> {
-        if self.problem.op().is_local() {
-            return Ok(vec![own]);
-        }
-        let all: Option<_> =
-            self.ctx.all_gather_bytes(&encode(&own))?.iter().map(|bytes| decode(bytes)).collect();
-        all.ok_or_else(|| self.different_plans())
-    }
-
-    fn different_plans(&self) -> Error {
-        self.ctx.shared.fail(Error::backend("the ranks' backends offer different plans"))
+        if self.problem.op().is_local() { Ok(vec![own]) } else { self.ctx.all_gather_values(&own) }
     }
 
     /// The largest of each value over the ranks that tune together.
     fn worst(&self, mut own: Vec<f64>) -> Result<Vec<f64>> {
         for theirs in self.all_gather(own.clone())? {
             if theirs.len() != own.len() {
-                return Err(self.different_plans());
+                return Err(self
+                    .ctx
+                    .shared
+                    .fail(Error::backend("the ranks' backends offer different plans")));
             }
             own.iter_mut().zip(theirs).for_each(|(own, theirs)| *own = own.max(theirs));
         }

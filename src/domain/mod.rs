@@ -10,13 +10,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coc_core::Link;
 use coc_core::limits::{MAX_NAME_BYTES, MAX_RANKS};
+use coc_core::{Link, require};
 use coc_link::{Bootstrap, ENVIRONMENT, JoinParams, Rendezvous, ShmLink};
 use parking_lot::Mutex;
 
+use crate::Result;
 use crate::mock::rank::MockRank;
-use crate::{Error, Result};
 use cores::Cores;
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -143,12 +143,11 @@ impl Domain {
 
     /// Gives it a name, so that the same processes can be joining several domains at once.
     pub fn named(self, name: &str) -> Result<Self> {
-        if name.len() > MAX_NAME_BYTES {
-            return Err(Error::invalid(format!(
-                "a domain's name can have {MAX_NAME_BYTES} bytes, not {}",
-                name.len()
-            )));
-        }
+        require!(
+            name.len() <= MAX_NAME_BYTES,
+            "a domain's name can have {MAX_NAME_BYTES} bytes, not {}",
+            name.len()
+        )?;
         Ok(Self { name: name.to_owned(), ..self })
     }
 
@@ -202,11 +201,6 @@ impl fmt::Debug for Domain {
 }
 
 fn check_rank(rank: usize, size: usize) -> Result<()> {
-    if !(1..=MAX_RANKS).contains(&size) {
-        return Err(Error::invalid(format!("a domain can have 1 to {MAX_RANKS} ranks, not {size}")));
-    }
-    if rank >= size {
-        return Err(Error::invalid(format!("there is no rank {rank} in a domain of {size}")));
-    }
-    Ok(())
+    require!((1..=MAX_RANKS).contains(&size), "a domain can have 1 to {MAX_RANKS} ranks, not {size}")?;
+    require!(rank < size, "there is no rank {rank} in a domain of {size}")
 }

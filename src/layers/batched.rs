@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use coc_core::require;
+
 use super::Heads;
-use super::check::{Expect, check_disjoint, require};
+use super::check::{Expect, check_disjoint};
 use super::kernels::{GemmInputs, LocalKernels, Windows};
 use crate::{Activation, Context, Op, Result, TensorView, TensorViewMut};
 
@@ -92,15 +94,12 @@ pub fn attention_context<'a>(
 /// The rows of each of the `count` equal parts of `view`.
 pub(super) fn rows_of_each(name: &str, view: TensorView, count: usize) -> Result<usize> {
     let rows = view.rows();
-    require(
-        rows.is_multiple_of(count),
-        format_args!("a batch of {count} does not divide the {rows} rows of {name}"),
-    )?;
+    require!(rows.is_multiple_of(count), "a batch of {count} does not divide the {rows} rows of {name}")?;
     Ok(rows / count.max(1))
 }
 
 pub(super) fn check_scale(scale: f32) -> Result<()> {
-    require(scale.is_finite(), format_args!("the scale must be finite, not {scale}"))
+    require!(scale.is_finite(), "the scale must be finite, not {scale}")
 }
 
 fn check_local(ctx: &Context, inputs: [TensorView; 2], output: TensorView) -> Result<()> {

@@ -1,8 +1,8 @@
 //! Checks that a layer makes before any data moves.
 
-use std::fmt::{Arguments, Display};
+use std::fmt::Display;
 
-use coc_core::{Epilogue, Options, Role};
+use coc_core::{Epilogue, Options, Role, require};
 
 use crate::{Context, DType, Error, Linear, Result, TensorView};
 
@@ -24,7 +24,7 @@ impl<'c> Expect<'c> {
 
     pub fn operand(self, name: impl Display, view: TensorView, expected: [usize; 2]) -> Result<()> {
         let (own, device) = (view.device(), self.ctx.device());
-        require(own == device, format_args!("{name} is on {own}, but the context is on {device}"))?;
+        require!(own == device, "{name} is on {own}, but the context is on {device}")?;
         check_dtype(&name, view.dtype(), self.dtype)?;
         check_shape(&name, &shape(view), &expected)
     }
@@ -47,34 +47,27 @@ impl<'c> Expect<'c> {
         }
         let (weight, bias) = (linear.weight(), epilogue_of(linear).bias);
         self.operand(format_args!("the weight of {name}"), weight, shape(weight))?;
-        if linear.k() != k {
-            return Err(Error::invalid(format!(
-                "the {layout} weight {:?} of {name} takes {} features, but its input has {k}",
-                shape(weight),
-                linear.k()
-            )));
-        }
+        require!(
+            linear.k() == k,
+            "the {layout} weight {:?} of {name} takes {} features, but its input has {k}",
+            shape(weight),
+            linear.k()
+        )?;
         bias.map_or(Ok(()), |bias| self.operand(format_args!("the bias of {name}"), bias, [1, linear.n()]))?;
         self.ctx.check_gemm(self.dtype, activation)
     }
 }
 
-/// Refuses the call with `fault` unless `holds`.
-#[inline]
-pub(super) fn require(holds: bool, fault: Arguments) -> Result<()> {
-    if holds { Ok(()) } else { Err(Error::invalid(fault.to_string())) }
-}
-
 pub(super) fn check_dtype(name: impl Display, own: DType, expected: DType) -> Result<()> {
-    require(own == expected, format_args!("{name} is {own}, but must be {expected}"))
+    require!(own == expected, "{name} is {own}, but must be {expected}")
 }
 
 pub(super) fn check_shape(name: impl Display, own: &[usize], expected: &[usize]) -> Result<()> {
-    require(own == expected, format_args!("{name} is {own:?}, but must be {expected:?}"))
+    require!(own == expected, "{name} is {own:?}, but must be {expected:?}")
 }
 
 pub(super) fn check_count(linears: usize, what: &str, count: usize) -> Result<()> {
-    require(linears == count, format_args!("there are {linears} linears, but {count} {what}"))
+    require!(linears == count, "there are {linears} linears, but {count} {what}")
 }
 
 pub(super) fn shape(view: TensorView) -> [usize; 2] {
@@ -100,7 +93,7 @@ pub(super) fn check_disjoint<'a>(
     while let Some(output) = written.next() {
         for other in written.clone().chain(read.clone()) {
             let apart = !other.matrix().overlaps(&output.matrix());
-            require(apart, format_args!("an output ({output:?}) overlaps another operand ({other:?})"))?;
+            require!(apart, "an output ({output:?}) overlaps another operand ({other:?})")?;
         }
     }
     Ok(())

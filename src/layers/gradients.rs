@@ -2,10 +2,12 @@
 
 use std::fmt::Display;
 
+use coc_core::require;
+
 use super::check::{Expect, shape};
 use super::kernels::{GemmInputs, LocalKernels, reshaped_mut};
 use crate::context::{Extents, Pieces};
-use crate::{Activation, DType, Error, Linear, Result, TensorView, TensorViewMut, WeightLayout};
+use crate::{Activation, DType, Linear, Result, TensorView, TensorViewMut, WeightLayout};
 
 /// Where a backward pass writes the gradients of one [`Linear`]'s parameters.
 ///
@@ -60,12 +62,11 @@ impl<'a> Gradients<'a> {
 
     pub(super) fn check(&self, expect: Expect, name: impl Display, linear: &Linear) -> Result<()> {
         let (weight, activation) = (linear.weight(), linear.options().activation);
-        if activation != Activation::None {
-            return Err(Error::invalid(format!(
-                "{name} has the activation {activation}, but a backward pass needs the gradient of the \
+        require!(
+            activation == Activation::None,
+            "{name} has the activation {activation}, but a backward pass needs the gradient of the \
                  values before it: pass that, and the linear without the activation"
-            )));
-        }
+        )?;
         let check = |of, view, shape| expect.result(format_args!("the {of} gradient of {name}"), view, shape);
         self.weight.as_ref().map_or(Ok(()), |gradient| check("weight", gradient.view(), shape(weight)))?;
         self.bias.as_ref().map_or(Ok(()), |bias| check("bias", bias.view(), [1, linear.n()]))

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use coc_core::limits::MAX_EXTENT;
 
+use coc_core::require;
+
 use crate::{Error, Result, row_block};
 
 /// The heads of an attention layer, or the share of them that one rank owns.
@@ -37,11 +39,10 @@ impl Heads {
                  must divide the query heads"
             )));
         }
-        if query.saturating_add(kv.saturating_mul(2)).saturating_mul(dim) > MAX_EXTENT {
-            return Err(Error::invalid(format!(
-                "{query} query heads and {kv} KV heads of {dim} features exceed {MAX_EXTENT} features in all"
-            )));
-        }
+        require!(
+            query.saturating_add(kv.saturating_mul(2)).saturating_mul(dim) <= MAX_EXTENT,
+            "{query} query heads and {kv} KV heads of {dim} features exceed {MAX_EXTENT} features in all"
+        )?;
         Ok(Self { first: 0, count: query, group: query / kv, dim })
     }
 

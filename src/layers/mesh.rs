@@ -6,6 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use coc_core::require;
+
 use crate::{Context, Error, ErrorKind, Grid2d, Result};
 
 pub(super) const MAX_AXES: usize = 8;
@@ -34,18 +36,21 @@ pub(super) struct Axes {
 
 impl Axes {
     fn new(ctx: &Context, axes: &[(&str, usize)], ranks: &[usize]) -> Result<Self> {
-        if !(1..=MAX_AXES).contains(&axes.len()) {
-            return Err(Error::invalid(format!("a mesh has 1 to {MAX_AXES} axes, not {}", axes.len())));
-        }
+        require!(
+            (1..=MAX_AXES).contains(&axes.len()),
+            "a mesh has 1 to {MAX_AXES} axes, not {}",
+            axes.len()
+        )?;
         let (names, sizes): (Vec<_>, Vec<_>) =
             axes.iter().map(|&(name, size)| (name.to_owned(), size)).unzip();
         if let Some(twice) = (1..names.len()).find(|&axis| names[..axis].contains(&names[axis])) {
             return Err(Error::invalid(format!("two axes are called {:?}", names[twice])));
         }
         let size = ctx.size();
-        if sizes.iter().try_fold(1_usize, |count, &size| count.checked_mul(size)) != Some(size) {
-            return Err(Error::invalid(format!("the sizes of {axes:?} must multiply to the {size} ranks")));
-        }
+        require!(
+            sizes.iter().try_fold(1_usize, |count, &size| count.checked_mul(size)) == Some(size),
+            "the sizes of {axes:?} must multiply to the {size} ranks"
+        )?;
         let is_order = ranks.len() == size && (0..size).all(|rank| ranks.contains(&rank));
         let position = ranks.iter().position(|&rank| rank == ctx.rank()).filter(|_| is_order);
         let position = position
@@ -87,9 +92,10 @@ impl Mesh {
     /// The same mesh, with its calls made through `handle`: another handle on its context, from
     /// [`Context::on_stream`] or [`Context::unfused`].
     pub fn through(&self, handle: &Context) -> Result<Self> {
-        if !handle.is_same(&self.ctx) {
-            return Err(Error::invalid("the handle is not one on the context that the mesh was made from"));
-        }
+        require!(
+            handle.is_same(&self.ctx),
+            "the handle is not one on the context that the mesh was made from"
+        )?;
         Ok(Self { ctx: handle.clone(), ..self.clone() })
     }
 

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use coc_core::Epilogue;
+use coc_core::{Epilogue, require};
 
-use super::check::{Expect, check_count, check_disjoint, epilogue_of, parameters, require, shape};
+use super::check::{Expect, check_count, check_disjoint, epilogue_of, parameters, shape};
 use super::gradients::{ChunkPosition, Gradients, transposed};
 use super::kernels::{GemmInputs, LocalKernels, reshaped, reshaped_mut};
 use crate::{Context, DType, Error, Linear, Op, Result, TensorView, TensorViewMut, row_block};
@@ -53,7 +53,7 @@ impl<'c> SequenceParallel<'c> {
         let rows = outputs.first().map_or(0, |output| output.view().rows());
         let check = || {
             let expect = Expect::like(ctx, "the input", input)?;
-            require(!linears.is_empty(), format_args!("a leading layer needs at least one linear"))?;
+            require!(!linears.is_empty(), "a leading layer needs at least one linear")?;
             check_count(linears.len(), "outputs", outputs.len())?;
             outputs.iter().try_for_each(|output| input.check_divided_dimension(&output.view()))?;
             self.check_block(expect, "the input", input, [rows, input.cols()])?;
@@ -108,7 +108,7 @@ impl<'c> SequenceParallel<'c> {
         let input_gradient = grad_input.as_ref().map(TensorViewMut::view);
         let prepare = || {
             let expect = Expect::like(ctx, "the input", input)?;
-            require(!linears.is_empty(), format_args!("a leading layer needs at least one linear"))?;
+            require!(!linears.is_empty(), "a leading layer needs at least one linear")?;
             check_count(linears.len(), "output gradients", grad_outputs.len())?;
             check_count(linears.len(), "parameter gradients", gradients.len())?;
             for block in [input].into_iter().chain(input_gradient) {
@@ -270,19 +270,15 @@ impl<'c> SequenceParallel<'c> {
     /// Checks that `view` is this rank's block of a matrix of the shape `whole`.
     fn check_block(&self, expect: Expect, name: &str, view: TensorView, whole: [usize; 2]) -> Result<()> {
         let ([rows, cols], batch, rank, size) = (whole, self.batch, self.ctx.rank(), self.ctx.size());
-        require(
-            rows.is_multiple_of(batch),
-            format_args!("a batch of {batch} does not divide the {rows} rows"),
-        )?;
+        require!(rows.is_multiple_of(batch), "a batch of {batch} does not divide the {rows} rows")?;
         let unit = self.rows_per_unit(rows);
         let own = row_block(rows / unit, size, rank).len() * unit;
-        if view.rows() != own {
-            return Err(Error::invalid(format!(
-                "{name} has {} rows, but rank {rank} of {size} holds {own} of the {rows} (batch {batch}). The \
+        require!(
+            view.rows() == own,
+            "{name} has {} rows, but rank {rank} of {size} holds {own} of the {rows} (batch {batch}). The \
                  ranks divide the first dimension, so the sequence must come first",
-                view.rows()
-            )));
-        }
+            view.rows()
+        )?;
         if unit > 1 && !view.matrix().is_packed() {
             return Err(Error::invalid(format!(
                 "{name} has gaps between its rows, which a batch on an unevenly divided sequence does not \

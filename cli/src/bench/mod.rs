@@ -3,7 +3,6 @@
 mod timing;
 
 use anyhow::Result;
-use coc_conformance::all_gather;
 use coc_ops::{Backend, Context};
 use serde_json::json;
 
@@ -29,7 +28,7 @@ pub fn main(common: &Common, args: &BenchArgs) -> Result<Status> {
         sweep.for_each(&checked, |row| {
             let mut workload = Workload::new(&checked, row)?;
             let own_wrong = workload.count_wrong(&checked)? + workload.count_wrong(&checked.unfused())?;
-            let wrong: u64 = all_gather(&checked, &own_wrong)?.iter().sum();
+            let wrong: u64 = checked.all_gather_values(&own_wrong)?.iter().sum();
             let times = timing::measure(&timed, &mut workload, row, args.iters)?;
             if checked.rank() == 0 {
                 print_row(&checked, common, row, wrong, &times)?;

@@ -4,7 +4,6 @@ use std::num::NonZero;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use coc_conformance::all_gather;
 use coc_ops::Context;
 
 use crate::report;
@@ -67,7 +66,7 @@ pub fn measure(
 
     sample(1, &|_| 0.0)?;
     let warm: f64 = sample(1, &|_| 0.0)?.iter().sum();
-    let slowest = all_gather(ctx, &warm)?.into_iter().fold(1e-6, f64::max);
+    let slowest = ctx.all_gather_values(&warm)?.into_iter().fold(1e-6, f64::max);
     let calls = calls.map_or(((BUDGET_SECONDS / slowest) as u64).max(MIN_CALLS), NonZero::get);
     let (mut done, mut samples) = (0, Vec::new());
     while done < calls {
@@ -77,7 +76,7 @@ pub fn measure(
         done += batch;
     }
 
-    let all = all_gather(ctx, &samples)?;
+    let all = ctx.all_gather_values(&samples)?;
     let [fused, unfused, matmul] = std::array::from_fn(|variant| {
         let slowest_rank = |index: usize| all.iter().map(|samples| samples[index]).fold(0.0, f64::max);
         let mut seconds: Vec<_> = (variant..samples.len()).step_by(3).map(slowest_rank).collect();

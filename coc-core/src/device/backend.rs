@@ -257,10 +257,8 @@ impl<V: Vendor> DevicePlan<V> {
                 scope.is_overlapped = schedule.strategy() != Strategy::Unfused;
                 scope.prepare_events(schedule.events())?;
                 let workspace = scope.workspace(schedule.workspace_bytes())?;
-                let mut primitives = CallPrimitives { vendor, scope, deferred: Ok(()) };
                 // SAFETY: the operands are the schedule's, and the workspace has its size and is this call's alone.
-                unsafe { schedule.run(&mut primitives, operands, workspace)? };
-                primitives.deferred
+                unsafe { schedule.run(&mut CallPrimitives { vendor, scope }, operands, workspace) }
             }
         }
     }
@@ -304,13 +302,10 @@ impl<V: Vendor> fmt::Display for DevicePlan<V> {
 struct CallPrimitives<'a, 'b, V: Vendor> {
     vendor: &'a V,
     scope: &'a mut CallScope<'b, V::Runtime>,
-    /// The error of `retain`, which returns nothing. The next launch reports it, or the end of the call.
-    deferred: Result<()>,
 }
 
 impl<V: Vendor> Primitives for CallPrimitives<'_, '_, V> {
     unsafe fn launch(&mut self, role: StreamRole, kernel: &Kernel) -> Result<()> {
-        self.deferred.clone()?;
         // SAFETY: the caller keeps the kernel's rules, and keeps its operands valid until it has ended.
         unsafe { self.vendor.launch(kernel, self.scope.on(role)) }
     }
@@ -341,10 +336,8 @@ impl<V: Vendor> Primitives for CallPrimitives<'_, '_, V> {
         self.scope.on(role).stream_wait(event)
     }
 
-    fn retain(&mut self, owner: &Owner, output: Matrix) {
-        if let Err(error) = self.scope.retain(owner, output) {
-            self.deferred = Err(error);
-        }
+    fn retain(&mut self, owner: &Owner, output: Matrix) -> Result<()> {
+        self.scope.retain(owner, output)
     }
 
     fn stream(&self) -> Option<Stream> {

@@ -8,7 +8,7 @@ use std::thread::{self, ThreadId};
 use super::handles::{CompletionEvent, OwnedEvent, OwnedStream};
 use super::memory::{MemoryBlock, MemoryPool};
 use super::runtime::Runtime;
-use crate::{Access, Allocation, Error, Matrix, Owner, Result, Stream, StreamRole};
+use crate::{Access, Allocation, Matrix, Owner, Result, Stream, StreamRole, require};
 
 /// What the calls of one backend use, one call at a time.
 pub(super) struct Resources<R: Runtime> {
@@ -155,10 +155,7 @@ impl<'a, R: Runtime> CallScope<'a, R> {
 
     /// An error if the call is being captured, for something that a graph cannot do.
     pub fn refuse_during_capture(&self, what: impl std::fmt::Display) -> Result<()> {
-        if !self.is_capturing() {
-            return Ok(());
-        }
-        Err(Error::invalid(format!("cannot {what} during graph capture: call reserve before capturing")))
+        require!(!self.is_capturing(), "cannot {what} during graph capture: call reserve before capturing")
     }
 
     fn area(&mut self, index: usize, bytes: usize) -> Result<*mut u8> {

@@ -39,7 +39,7 @@ pub(super) fn chunk_of(block: Range<usize>, chunks: usize, chunk: usize) -> Rang
 
 fn operand(problem: &Problem, role: Role) -> Region {
     let Spec { dtype, shape } = problem.spec(role);
-    Region::whole(Buffer::Operand(role), dtype, shape, problem.packed().contains(role))
+    Region::whole(Buffer::Operand(role), dtype, shape, problem.packed()[role])
 }
 
 impl<'a> Composer<'a> {

@@ -5,8 +5,8 @@ use std::ptr::without_provenance_mut;
 use super::*;
 use crate::{
     Activation, ByRole, Collective, DType, Device, Epilogue, Gemm, Grid2d, Group, Kernel, Linear, Matrix, Op,
-    Operands, Owner, Primitives, Problem, RankInfo, Reduction, Request, Result, Role, Roles, Strategy,
-    Stream, StreamRole, Sum, TensorView, WeightLayout,
+    Operands, Primitives, Problem, RankInfo, Reduction, Request, Result, Role, Roles, Strategy, StreamRole,
+    Sum, TensorView, WeightLayout,
 };
 
 const RATES: Rates =
@@ -167,12 +167,6 @@ impl Primitives for Recorder {
         *clock = std::array::from_fn(|stream| clock[stream].max(self.events[&event][stream]));
         Ok(())
     }
-
-    fn retain(&mut self, _: &Owner, _: Matrix) {}
-
-    fn stream(&self) -> Option<Stream> {
-        None
-    }
 }
 
 fn without_step(schedule: &Schedule, index: usize) -> Schedule {
@@ -195,7 +189,7 @@ fn has_hazard(problem: &Problem, schedule: &Schedule) -> bool {
     let matrices = ByRole::from_fn(|role| {
         let role = if role == Role::Input && problem.in_place() { Role::Output } else { role };
         let spec = problem.spec(role);
-        matrix(role as usize + 16, spec.dtype, spec.shape, problem.packed().contains(role))
+        matrix(role as usize + 16, spec.dtype, spec.shape, problem.packed()[role])
     });
     let mut operands = Operands { matrices, owners: ByRole::default(), user_kernel: Some(&mut user_kernel) };
     let everything = [&matrices.0[..], &[workspace]].concat();

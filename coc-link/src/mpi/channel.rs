@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use coc_core::wait::Backoff;
-use coc_core::{Error, Result, Transport, decode, encode, interrupt, name_ranks};
+use coc_core::{Error, Result, Transport, decode, encode, interrupt, name_ranks, require};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
@@ -132,11 +132,7 @@ impl MpiChannel {
 
     fn send_to_all(&mut self, bytes: Vec<u8>) -> Result<()> {
         let len = bytes.len();
-        if len > MAX_MESSAGE_BYTES {
-            return Err(Error::invalid(format!(
-                "over MPI a rank can gather less than 1 GiB of bytes, not {len}"
-            )));
-        }
+        require!(len <= MAX_MESSAGE_BYTES, "over MPI a rank can gather less than 1 GiB of bytes, not {len}")?;
         let mut buffer = InFlightBuffer::new(self.world, bytes);
         let peers = self.endpoints.iter().filter(|endpoint| endpoint.peer != self.rank);
         // Every send is tried, so that a peer which cannot be reached does not keep bad news from the rest.

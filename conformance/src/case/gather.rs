@@ -2,11 +2,11 @@
 
 use std::path::Path;
 
-use coc_core::{Access, Options, Request, Role};
+use coc_core::{Access, Options, Request, Role, require};
 use coc_ops::{Context, Op, Result, TensorView};
 
-use super::{Case, RankTensors, ensure};
-use crate::{HostTensor, all_gather};
+use super::{Case, RankTensors};
+use crate::HostTensor;
 
 impl Case {
     /// Collective: rank 0 writes all ranks' operands to `path`, and all ranks learn how that went. Only the
@@ -22,7 +22,8 @@ impl Case {
         let operands = Role::all().map(read).map(download).collect::<Result<Vec<_>>>()?;
         let expected = download(expected.as_ref())?;
 
-        let calls = all_gather(ctx, &(format!("{op} with activation {activation}{grid_text}"), layout))?;
+        let calls =
+            ctx.all_gather_values(&(format!("{op} with activation {activation}{grid_text}"), layout))?;
         let mut ranks = vec![RankTensors::default(); ctx.size()];
         for (role, own) in Role::all().zip(operands) {
             ranks.iter_mut().zip(gather_tensor(ctx, own)?).for_each(|(rank, it)| rank.operands[role] = it);
@@ -33,7 +34,7 @@ impl Case {
 
         let write = || {
             for (rank, (call, own_layout)) in calls.iter().enumerate() {
-                ensure!(*call == calls[0].0, "rank 0 saves {}, but rank {rank} saves {call}", calls[0].0);
+                require!(*call == calls[0].0, "rank 0 saves {}, but rank {rank} saves {call}", calls[0].0)?;
                 // A file has one layout for all ranks.
                 if *own_layout != layout {
                     let weight = &mut ranks[rank].operands[Role::Weight];
@@ -42,13 +43,13 @@ impl Case {
             }
             Self { activation, grid, ..Self::new(op, layout, ranks) }.write(path)
         };
-        all_gather(ctx, &if ctx.rank() == 0 { write() } else { Ok(()) })?.swap_remove(0)
+        ctx.all_gather_values(&if ctx.rank() == 0 { write() } else { Ok(()) })?.swap_remove(0)
     }
 }
 
 /// Collective: every rank's tensor, where it has one.
 fn gather_tensor(ctx: &Context, own: Option<HostTensor>) -> Result<Vec<Option<HostTensor>>> {
-    let all = all_gather(ctx, &own.map(|own| (own.dtype(), own.shape().to_vec(), own.to_bytes())))?;
+    let all = ctx.all_gather_values(&own.map(|own| (own.dtype(), own.shape().to_vec(), own.to_bytes())))?;
     let rebuild = |(dtype, shape, bytes): (_, Vec<_>, Vec<_>)| HostTensor::from_bytes(dtype, &shape, &bytes);
     Ok(all.into_iter().map(|tensor| tensor.map(rebuild)).collect())
 }

@@ -11,16 +11,6 @@ use coc_ops::{Activation, DType, Device, Grid2d, Linear, Op, Reduction, Result, 
 use crate::{HostTensor, RankGroups, Values};
 pub use write::{NamedTensor, OutputFile};
 
-/// Returns an `InvalidArgument` error with the message, unless the condition holds.
-macro_rules! ensure {
-    ($holds:expr, $($message:tt)+) => {
-        if !$holds {
-            return Err(coc_ops::Error::invalid(format!($($message)+)));
-        }
-    };
-}
-use ensure;
-
 /// A call of one of the six fused ops.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Case {

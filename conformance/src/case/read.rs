@@ -7,14 +7,14 @@ use std::path::Path;
 use std::str::FromStr;
 
 use coc_core::limits::MAX_RANKS;
-use coc_core::{Access, Role, name_all};
+use coc_core::{Access, Role, name_all, require};
 use coc_ops::__private::{available_memory, dtype_stored_as, stored_dtype};
 use coc_ops::{DType, Error, Grid2d, Op, Result, WeightLayout, f16};
 use safetensors::tensor::TensorView as Stored;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
 use super::validate::validate_required;
-use super::{Case, RankTensors, ensure, expected_name};
+use super::{Case, RankTensors, expected_name};
 use crate::{HostTensor, Values};
 
 /// The largest case file.
@@ -34,14 +34,14 @@ impl Case {
         let read = || {
             let unreadable = |error| Error::invalid(format!("it cannot be read: {error}"));
             let about = fs::metadata(path).map_err(unreadable)?;
-            ensure!(about.is_file(), "it is not a regular file");
+            require!(about.is_file(), "it is not a regular file")?;
             // Reading holds the file's bytes, and tensors that take up to four times as much once widened.
             let limit = MAX_FILE_BYTES.min(available_memory().map_or(u64::MAX, |free| free / 5));
             let len = about.len();
-            ensure!(
+            require!(
                 len <= limit,
                 "it is too large: {len} bytes, where the limit with the available memory is {limit}"
-            );
+            )?;
             Self::parse(&fs::read(path).map_err(unreadable)?, supplied)
         };
         read().map_err(|error| error.context(path.display()))
@@ -157,7 +157,7 @@ fn read_ranks(file: &SafeTensors) -> Result<(Vec<RankTensors>, Vec<String>)> {
             ignored.push(name.to_owned());
             continue;
         };
-        ensure!(rank < MAX_RANKS, "it has a rank {rank}, but a domain can have at most {MAX_RANKS} ranks");
+        require!(rank < MAX_RANKS, "it has a rank {rank}, but a domain can have at most {MAX_RANKS} ranks")?;
         ranks.resize_with(ranks.len().max(rank + 1), RankTensors::default);
         match content {
             Content::Operand(role) => ranks[rank].operands[role] = Some(operand(name, &tensor)?),

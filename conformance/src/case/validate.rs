@@ -1,10 +1,10 @@
 //! Checks that a case is a call that all ranks can make. Errors name tensors as a case file does.
 
 use coc_core::limits::MAX_EXTENT;
-use coc_core::{Access, Need, Role, Spec};
+use coc_core::{Access, Need, Role, Spec, require};
 use coc_ops::{DType, Op, Result};
 
-use super::{Case, RankTensors, ensure, expected_name};
+use super::{Case, RankTensors, expected_name};
 use crate::RankGroups;
 use crate::host::{Values, extents};
 
@@ -12,17 +12,17 @@ impl Case {
     /// Checks that it is a call that all ranks can make. The other methods rely on that.
     pub fn validate(&self) -> Result<()> {
         let (op, size) = (self.op, self.ranks.len());
-        ensure!(size > 0, "it has no ranks: rank0.input is missing");
-        ensure!(op.has_matmul(), "op {op} is not one of the six fused ops");
+        require!(size > 0, "it has no ranks: rank0.input is missing")?;
+        require!(op.has_matmul(), "op {op} is not one of the six fused ops")?;
         validate_required(op, &self.ranks)?;
-        ensure!(self.grid.is_some() == op.has_grid(), "the 2D op needs a grid, and no other op takes one");
+        require!(self.grid.is_some() == op.has_grid(), "the 2D op needs a grid, and no other op takes one")?;
         if let Some(grid) = self.grid {
             let (ag_dim, rs_dim) = (grid.ag_dim(), grid.rs_dim());
             let fits = ag_dim.checked_mul(rs_dim) == Some(size);
-            ensure!(fits, "ag_dim x rs_dim is {ag_dim} x {rs_dim}, but it has {size} ranks");
+            require!(fits, "ag_dim x rs_dim is {ag_dim} x {rs_dim}, but it has {size} ranks")?;
         }
         let flops = self.expected_flops.as_ref().map_or(size, Vec::len);
-        ensure!(flops == size, "expected_flops has {flops} values, but it has {size} ranks");
+        require!(flops == size, "expected_flops has {flops} values, but it has {size} ranks")?;
         // Each step relies on the earlier ones having passed on all ranks.
         for step in [Self::validate_product, Self::validate_agreement, Self::validate_specs] {
             (0..size).try_for_each(|rank| step(self, rank))?;
@@ -38,18 +38,16 @@ impl Case {
         }
         self.validate_dtype(rank, Role::Weight, own.weight().dtype(), self.dtype())?;
         let (input, weight, (k, _)) = (own.input().shape(), own.weight().shape(), own.k_and_n(layout));
-        ensure!(weight.len() == 2, "rank{rank}.weight has shape {weight:?}, but must have two dimensions");
-        ensure!(
+        require!(weight.len() == 2, "rank{rank}.weight has shape {weight:?}, but must have two dimensions")?;
+        require!(
             own.input().extents().1 == k,
             "rank{rank}.input has shape {input:?}, but rank{rank}.weight, of shape {weight:?} and layout {layout}, needs {k} columns"
-        );
-        Ok(())
+        )
     }
 
     fn validate_dtype(&self, rank: usize, role: Role, dtype: DType, due: DType) -> Result<()> {
         let rule = if due == self.dtype() { "rank0.input has" } else { "must have" };
-        ensure!(dtype == due, "rank{rank}.{role} has dtype {dtype}, but {rule} {due}");
-        Ok(())
+        require!(dtype == due, "rank{rank}.{role} has dtype {dtype}, but {rule} {due}")
     }
 
     /// The rank has the operands and the extents that its peers have.
@@ -62,34 +60,33 @@ impl Case {
             } else {
                 "All"
             };
-            ensure!(
+            require!(
                 operand(rank, role).is_some() == operand(0, role).is_some(),
                 "the ranks disagree: there is a rank{with}.{role}, but no rank{without}.{role}. {why} have one or none has"
-            );
+            )?;
         }
         let ((m, k, n), groups) = (self.extents(rank), self.groups(rank));
         let RankGroups { gathering, summing, .. } = &groups;
         let rows = |rank: usize| self.ranks[rank].input().extents().0;
-        ensure!(m <= MAX_EXTENT, "it gathers {m} rows, but the limit is {MAX_EXTENT}");
+        require!(m <= MAX_EXTENT, "it gathers {m} rows, but the limit is {MAX_EXTENT}")?;
         for (extent, agrees, other, role) in [
             ("K", k == self.extents(gathering[0]).1, gathering[0], Role::Input),
             ("N", n == self.extents(summing[0]).2, summing[0], Role::Weight),
             ("M", !self.op.sums() || rows(rank) == rows(0), 0, Role::Input),
         ] {
             let [theirs, own] = [other, rank].map(|rank| self.ranks[rank].operand(role).shape());
-            ensure!(
+            require!(
                 agrees,
                 "the ranks disagree on {extent}: rank{other}.{role} has shape {theirs:?}, but rank{rank}.{role} has {own:?}"
-            );
+            )?;
         }
         let (own, due, rs_dim) = (rows(rank), groups.input_rows(m).len(), summing.len());
-        ensure!(
+        require!(
             own == due,
             "the ranks disagree on their rows: rank{rank}.input has {own}, but its block of the {m} gathered rows has {due}"
-        );
+        )?;
         let divides = self.grid.is_none() || m.is_multiple_of(rs_dim);
-        ensure!(divides, "rs_dim {rs_dim} does not divide the {m} gathered rows");
-        Ok(())
+        require!(divides, "rs_dim {rs_dim} does not divide the {m} gathered rows")
     }
 
     /// Every operand and every expected result is what the library's table says.
@@ -97,17 +94,17 @@ impl Case {
         let (op, own, problem) = (self.op, &self.ranks[rank], self.problem(rank)?);
         for (role, tensor) in own.operands.present() {
             let (Spec { dtype, shape: (rows, cols) }, shape) = (problem.spec(role), tensor.shape());
-            ensure!(role.need(op) != Need::Never, "there is a rank{rank}.{role}, but {op} takes none");
+            require!(role.need(op) != Need::Never, "there is a rank{rank}.{role}, but {op} takes none")?;
             self.validate_dtype(rank, role, tensor.dtype(), dtype)?;
             let flat = if rows == 1 { format!("[{cols}] or ") } else { String::new() };
             let fits = tensor.extents() == (rows, cols);
-            ensure!(fits, "rank{rank}.{role} has shape {shape:?}, but must be {flat}[{rows}, {cols}]");
+            require!(fits, "rank{rank}.{role} has shape {shape:?}, but must be {flat}[{rows}, {cols}]")?;
         }
         for (role, Values { shape, .. }) in own.expected.present() {
             let (name, (rows, cols)) = (expected_name(role), problem.spec(role).shape);
-            ensure!(self.has(role), "there is a rank{rank}.{name}, but {op} has no {}", role.noun());
+            require!(self.has(role), "there is a rank{rank}.{name}, but {op} has no {}", role.noun())?;
             let fits = extents(shape) == (rows, cols) && !shape.is_empty();
-            ensure!(fits, "rank{rank}.{name} has shape {shape:?}, but the result is [{rows}, {cols}]");
+            require!(fits, "rank{rank}.{name} has shape {shape:?}, but the result is [{rows}, {cols}]")?;
         }
         Ok(())
     }
@@ -120,7 +117,7 @@ pub(super) fn validate_required(op: Op, ranks: &[RankTensors]) -> Result<()> {
         let detail = if is_empty { format!(": it has nothing for rank {rank}") } else { String::new() };
         for role in Role::all().filter(|role| role.access() != Access::Write && role.need(op) == Need::Always)
         {
-            ensure!(own.operands[role].is_some(), "the tensor rank{rank}.{role} is missing{detail}");
+            require!(own.operands[role].is_some(), "the tensor rank{rank}.{role} is missing{detail}")?;
         }
     }
     Ok(())

@@ -4,7 +4,6 @@ use coc_ops::{Backend, DType, ErrorKind, Result};
 
 use super::check_run::CheckRun;
 use super::domains::Suite;
-use crate::all_gather;
 
 /// How a check ended. It is the same on all ranks.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -76,7 +75,7 @@ impl Suite {
                 return Err(error);
             }
         };
-        let faults = all_gather(ctx, &run.fault)?;
+        let faults = ctx.all_gather_values(&run.fault)?;
         let first =
             faults.into_iter().enumerate().find_map(|(rank, fault)| Some(format!("rank {rank}: {}", fault?)));
         Ok(first.map(Outcome::Failed).or(unsupported.map(Outcome::Unsupported)).unwrap_or(Outcome::Passed))

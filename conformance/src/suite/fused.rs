@@ -1,7 +1,6 @@
 //! The six ops against the reference.
 
 use coc_core::Role;
-use coc_ops::__private::check_support;
 use coc_ops::{Activation, Linear, Op, Result, WeightLayout};
 
 use super::check_run::{CheckRun, Listed};
@@ -81,8 +80,7 @@ fn overlapped(run: &mut CheckRun) -> Result<()> {
         for (chunks, integers) in [(2, true), (4, false)] {
             let extents = CaseSize { m: 8 * chunks * size, k: 64, n: 32, uneven: false };
             let case = run.random_case(op, extents, integers);
-            let (ctx, margins) =
-                (check_support::overlapped(run.ctx, chunks), PACKED.map(|_| 8 * (index % 2)));
+            let (ctx, margins) = (run.ctx.overlapped(chunks), PACKED.map(|_| 8 * (index % 2)));
             let got = run_case(&ctx, &case, margins)?;
             run.expect_outputs(&ctx, &case, format_args!("{chunks} chunks, margins {margins:?}"), &got);
         }

@@ -1,7 +1,7 @@
 //! Calls that are captured in a CUDA graph on a stream of the engine's, and replayed with new inputs.
 
 use coc_core::Role;
-use coc_ops::__private::{EngineStream, check_support};
+use coc_ops::__private::EngineStream;
 use coc_ops::{Context, Op, Result};
 
 use super::check_run::{CheckRun, Listed};
@@ -30,8 +30,7 @@ fn per_thread(run: &mut CheckRun) -> Result<()> {
 
 fn overlapped(run: &mut CheckRun) -> Result<()> {
     let stream = EngineStream::new(run.ctx.device())?;
-    let (ctx, extents) =
-        (check_support::overlapped(run.ctx, 2), CaseSize { m: 16 * run.ctx.size(), ..DECODE });
+    let (ctx, extents) = (run.ctx.overlapped(2), CaseSize { m: 16 * run.ctx.size(), ..DECODE });
     [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul]
         .into_iter()
         .try_for_each(|op| replay(run, &ctx, &stream, op, extents))

@@ -1,7 +1,6 @@
 //! The local kernels that the plans and the layers are made of, each launched by itself.
 
 use coc_core::{Batch, Epilogue, Gemm, Kernel, Matrix, Softmax, Sum};
-use coc_ops::__private::check_support;
 use coc_ops::{Activation, Context, DType, Reduction, Result};
 
 use super::check_run::{CheckRun, Listed};
@@ -30,7 +29,7 @@ const WIDTHS: [(usize, usize); 4] = [(64, 0), (64, 8), (64, 1), (13, 2)];
 fn launch(ctx: &Context, kernel: &Kernel) -> Result<()> {
     // SAFETY: every caller in this file passes matrices of live tensors on this device, with the shapes that
     // the kernel needs, and holds them until this wait has ended.
-    unsafe { check_support::launch(ctx, kernel) }.and_then(|()| ctx.synchronize())
+    unsafe { ctx.launch(kernel, &[]) }.and_then(|()| ctx.synchronize())
 }
 
 impl CheckRun<'_> {

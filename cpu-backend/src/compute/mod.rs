@@ -21,7 +21,7 @@ mod softmax;
 mod tests;
 
 use coc_core::limits::MAX_THREADS;
-use coc_core::{Error, Kernel, Matrix, Result, Softmax, Sum};
+use coc_core::{Kernel, Matrix, Result, Softmax, Sum, require};
 
 use self::block::{Cut, Grid, Rect};
 use self::combine::Combine;
@@ -43,11 +43,10 @@ pub struct Compute {
 impl Compute {
     /// Computes on the calling thread and `threads - 1` workers.
     pub fn new(threads: usize) -> Result<Self> {
-        if !(1..=MAX_THREADS).contains(&threads) {
-            return Err(Error::invalid(format!(
-                "expected 1 to {MAX_THREADS} threads per rank, got {threads}"
-            )));
-        }
+        require!(
+            (1..=MAX_THREADS).contains(&threads),
+            "expected 1 to {MAX_THREADS} threads per rank, got {threads}"
+        )?;
         Ok(Self { isa: Isa::from_env()?, pool: ThreadPool::new(threads)? })
     }
 

@@ -5,6 +5,8 @@ mod on_mesh;
 
 use std::ops::Range;
 
+use coc_core::require;
+
 use super::batched::{PackedQkv, QueryTile, check_scale, rows_of_each};
 use super::check::{Expect, check_disjoint, parameters};
 use super::kernels::LocalKernels;
@@ -159,15 +161,14 @@ impl<'a> Attention<'a> {
         let expect = Expect::like(&self.ctx, "the input", input)?;
         for ((linear, _), &(name, features)) in self.projections().zip(expected) {
             expect.linear(format_args!("the {name} projection"), linear, input.cols())?;
-            if linear.n() != features {
-                return Err(Error::invalid(format!(
-                    "the {name} projection gives {} features, but this rank's query heads {:?} and KV heads {:?} \
+            require!(
+                linear.n() == features,
+                "the {name} projection gives {} features, but this rank's query heads {:?} and KV heads {:?} \
                      need {features}",
-                    linear.n(),
-                    self.own.query(),
-                    self.own.kv()
-                )));
-            }
+                linear.n(),
+                self.own.query(),
+                self.own.kv()
+            )?;
         }
         Ok(expect)
     }

@@ -2,10 +2,12 @@
 
 use std::ops::Range;
 
+use coc_core::require;
+
 use super::Attention;
 use crate::layers::Placement::{Partial, Replicate, Shard};
 use crate::layers::batched::check_scale;
-use crate::layers::check::{check_shape, require};
+use crate::layers::check::check_shape;
 use crate::layers::kernels::reshaped;
 use crate::layers::{Heads, Mesh, Placement, ShardedLinear, ShardedTensor};
 use crate::{Activation, DType, Error, Linear, Result, TensorView, WeightLayout, row_block};
@@ -208,9 +210,9 @@ impl Rules<'_> {
         for (axis, &actual) in tensor.placements().iter().enumerate() {
             let axis_name = &self.mesh.axes.names[axis];
             let expected = if axis == self.axis { on_heads } else { Replicate };
-            require(
+            require!(
                 actual == expected,
-                format_args!("{name} is {actual:?} on axis {axis_name:?}, but must be {expected:?}"),
+                "{name} is {actual:?} on axis {axis_name:?}, but must be {expected:?}"
             )?;
         }
         Ok(())

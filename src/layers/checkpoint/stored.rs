@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use coc_core::{Float, name_all};
+use coc_core::{Float, name_all, require};
 use half::slice::HalfFloatSliceExt;
 use safetensors::tensor::TensorInfo;
 
@@ -116,9 +116,11 @@ impl<'a> StoredTensor<'a> {
             return Err(Error::unsupported(format!("only {} can be loaded", name_all(floats, "and"))));
         };
         let (rows, cols) = TensorView::extents_of(self.tensor_shape())?;
-        if (rows, cols) != (target.view().rows(), target.view().cols()) {
-            return Err(Error::invalid(format!("the target is {:?}, not [{rows}, {cols}]", target.view())));
-        }
+        require!(
+            (rows, cols) == (target.view().rows(), target.view().cols()),
+            "the target is {:?}, not [{rows}, {cols}]",
+            target.view()
+        )?;
         let mut values: Vec<T> = Vec::new();
         let reserved = values.try_reserve_exact(rows * cols);
         reserved.map_err(|error| Error::new(ErrorKind::OutOfMemory, error.to_string()))?;

@@ -7,10 +7,12 @@ mod sharding;
 
 use std::fmt;
 
+use coc_core::require;
+
 use super::Mesh;
-use super::check::{check_dtype, require};
+use super::check::check_dtype;
 use super::part::Part;
-use crate::{DType, Element, Error, Result, Tensor, TensorView, TensorViewMut};
+use crate::{DType, Element, Result, Tensor, TensorView, TensorViewMut};
 pub use linear::ShardedLinear;
 pub use relabel::Relabelled;
 pub use sharding::Placement;
@@ -56,12 +58,11 @@ impl Mesh {
     ) -> Result<ShardedTensor> {
         let sharding = Sharding::new(&self.axes, shape, placements)?;
         let (expected, device) = (sharding.local_shape(), self.context().device());
-        if (local.shape(), local.device()) != (&expected[..], device) {
-            return Err(Error::invalid(format!(
-                "the local tensor is {local:?}, but at {:?} the part of {sharding} is {expected:?} on {device}",
-                self.coordinate()
-            )));
-        }
+        require!(
+            (local.shape(), local.device()) == (&expected[..], device),
+            "the local tensor is {local:?}, but at {:?} the part of {sharding} is {expected:?} on {device}",
+            self.coordinate()
+        )?;
         Ok(ShardedTensor { local, sharding })
     }
 
@@ -73,7 +74,7 @@ impl Mesh {
         dtype: DType,
     ) -> Result<()> {
         let is_here = tensor.sharding.axes == self.axes && tensor.local.device() == self.context().device();
-        require(is_here, format_args!("{name} is on another mesh"))?;
+        require!(is_here, "{name} is on another mesh")?;
         dtype.float()?;
         check_dtype(name, tensor.dtype(), dtype)
     }

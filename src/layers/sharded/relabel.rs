@@ -2,6 +2,8 @@
 
 use std::ops::{Deref, DerefMut};
 
+use coc_core::require;
+
 use super::ShardedTensor;
 use super::sharding::{Placement, Sharding};
 use crate::layers::mesh::coordinate_at;
@@ -50,11 +52,7 @@ fn relabelled(old: &Sharding, axis: &str, dim: isize, shape: &[isize]) -> Result
         let [has, needs] = [old, &new].map(|sharding| -> usize {
             (0..sharding.shape.len()).map(|dim| sharding.range(dim, &coordinate).len()).product()
         });
-        if has != needs {
-            return Err(Error::invalid(format!(
-                "rank {rank} has {has} elements, but its part of {new} has {needs}"
-            )));
-        }
+        require!(has == needs, "rank {rank} has {has} elements, but its part of {new} has {needs}")?;
     }
     Ok(new)
 }

@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use coc_core::limits::{MAX_ELEMENTS, MAX_EXTENT};
 
+use coc_core::require;
+
 use crate::layers::mesh::{Axes, MAX_AXES};
 use crate::{Error, Result, row_block};
 
@@ -34,12 +36,11 @@ pub(super) struct Sharding {
 
 impl Sharding {
     pub fn new(axes: &Arc<Axes>, shape: &[usize], given: &[Placement]) -> Result<Self> {
-        if given.len() != axes.names.len() {
-            return Err(Error::invalid(format!(
-                "{given:?} must have one placement for each of {:?}",
-                axes.names
-            )));
-        }
+        require!(
+            given.len() == axes.names.len(),
+            "{given:?} must have one placement for each of {:?}",
+            axes.names
+        )?;
         // Counting an empty dimension as 1 keeps every product of extents within the limit too.
         let count = shape.iter().fold(1_u64, |count, &extent| count.saturating_mul(extent.max(1) as u64));
         if shape.is_empty() || count > MAX_ELEMENTS || shape.iter().any(|&extent| extent > MAX_EXTENT) {
