@@ -52,7 +52,7 @@ pub use primitives::{Collective, CollectiveKind, Message, NativeCollective, Prim
 pub use problem::{Problem, RankInfo, Spec};
 pub use request::{Operands, Options, Request, UserKernel, WeightLayout};
 pub use role::{Access, ByRole, Need, Role, Roles};
-pub use signature::{Signature, Verdict};
+pub use signature::{CallFlag, Signature, Verdict};
 pub use transport::{SharedStages, Stage, StageStep, Transport};
 pub use view::{TensorView, TensorViewMut};
 pub use wait::{Deadline, Stopwatch};

@@ -63,6 +63,7 @@ impl<'a> Linear<'a> {
 #[doc(hidden)]
 impl<'a> Linear<'a> {
     /// A call of `op` with all of this linear's operands and options.
+    #[inline]
     pub fn request(&self, op: Op) -> Request<'a> {
         let mut request = Request::new(op);
         request.options = self.options;

@@ -1,5 +1,6 @@
 //! A checked call, and the one table of its operands' shapes and dtypes.
 
+use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 use crate::{
@@ -32,7 +33,7 @@ pub struct Spec {
 ///
 /// M counts all rows, gathered or not yet scattered. An op without a matmul moves `[M, N]`, and
 /// its K is 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Problem {
     pub(crate) place: RankInfo,
     pub(crate) op: Op,
@@ -44,6 +45,13 @@ pub struct Problem {
     pub(crate) roles: Roles,
     pub(crate) packed: Roles,
     pub(crate) in_place: bool,
+}
+
+// Every call is hashed, and few problems have the same op and extents, so the other fields are left out.
+impl Hash for Problem {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.op, self.m, self.k, self.n).hash(state);
+    }
 }
 
 impl Problem {

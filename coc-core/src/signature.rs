@@ -6,6 +6,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
+use self::CallFlag::{F32Partials, HasShape, InnerIsAg, Nk, Reserve, Tune, Uneven, Unfused, Waits};
 use crate::{Activation, DType, Error, Grid2d, Need, Op, Options, Problem, Result, Role, WeightLayout};
 
 /// What a rank made of its own arguments.
@@ -40,16 +41,22 @@ pub struct Signature {
     n: u32,
 }
 
-const HAS_SHAPE: u16 = 1;
-const F32_PARTIALS: u16 = 1 << 1;
-const UNEVEN: u16 = 1 << 2;
-const INNER_IS_AG: u16 = 1 << 3;
-const UNFUSED: u16 = 1 << 4;
-const RESERVE: u16 = 1 << 5;
-const TUNE: u16 = 1 << 6;
-/// Tuned plans are kept by layout, so ranks must share it.
-const NK: u16 = 1 << 7;
-const WAITS: u16 = 1 << 8;
+/// A yes or no in a signature.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub enum CallFlag {
+    HasShape,
+    F32Partials,
+    Uneven,
+    InnerIsAg,
+    Unfused,
+    Reserve,
+    Tune,
+    /// The weight's layout. Tuned plans are kept by layout, so ranks must share it unless none depends on it.
+    Nk,
+    /// It marks the post of a call which goes on to wait for the peers' signatures.
+    Waits,
+}
 
 fn bit_of(role: Role) -> u16 {
     const { assert!(Role::COUNT <= u16::BITS as usize) };
@@ -85,11 +92,11 @@ impl Signature {
             ..Self::of_op(problem.op())
         };
         signature
-            .with_flag(HAS_SHAPE, true)
-            .with_flag(F32_PARTIALS, options.partial.is_some_and(|partial| partial != problem.dtype()))
-            .with_flag(NK, options.layout == WeightLayout::Nk)
-            .with_flag(UNEVEN, options.uneven)
-            .with_flag(INNER_IS_AG, grid.inner_dim_is_ag())
+            .with_flag(HasShape, true)
+            .with_flag(F32Partials, options.partial.is_some_and(|partial| partial != problem.dtype()))
+            .with_flag(Nk, options.layout == WeightLayout::Nk)
+            .with_flag(Uneven, options.uneven)
+            .with_flag(InnerIsAg, grid.inner_dim_is_ag())
     }
 
     /// A layer's call, with a digest of the `description` of what no op's operands show.
@@ -108,29 +115,9 @@ impl Signature {
         Self { digest: digest as u32, m: (digest >> 32) as u32, ..Self::of_op(Op::Layer) }
     }
 
-    /// Marks a post as that of a call which goes on to wait for the peers' signatures.
-    pub fn waiting(self) -> Self {
-        self.with_flag(WAITS, true)
-    }
-
-    /// Marks the call as made on the unfused plan.
-    pub fn unfused(self, unfused: bool) -> Self {
-        self.with_flag(UNFUSED, unfused)
-    }
-
-    /// Leaves out how the weight is stored, where no plan depends on that.
-    pub fn without_layout(self) -> Self {
-        self.with_flag(NK, false)
-    }
-
-    /// Marks the call as a reservation.
-    pub fn reserving(self) -> Self {
-        self.with_flag(RESERVE, true)
-    }
-
-    /// Marks the call as a request to tune.
-    pub fn tuning(self) -> Self {
-        self.with_flag(TUNE, true)
+    /// Sets or clears `flag`.
+    pub fn with_flag(self, flag: CallFlag, on: bool) -> Self {
+        Self { flags: self.flags & !(1 << flag as u16) | u16::from(on) << flag as u16, ..self }
     }
 
     /// Records what this rank made of the call.
@@ -148,11 +135,13 @@ impl Signature {
     }
 
     /// For shared memory, which is read and written in atomic words.
+    #[inline]
     pub fn to_words(self) -> [u32; Self::WORDS] {
         bytemuck::cast(self)
     }
 
     /// The inverse of `to_words`. Any words are a signature.
+    #[inline]
     pub fn from_words(words: [u32; Self::WORDS]) -> Self {
         bytemuck::cast(words)
     }
@@ -178,7 +167,7 @@ impl Signature {
     /// Checks that the posts of two of `size` ranks fit together. Both ranks get the same answer.
     pub fn compare_posts(one: (usize, Self), other: (usize, Self), size: usize) -> Result<()> {
         // Ranks that wait compare their calls afterwards, and can then also explain a refusal.
-        if one.1.flag(WAITS) && other.1.flag(WAITS) {
+        if one.1.flag(Waits) && other.1.flag(Waits) {
             return Ok(());
         }
         let (low, high) = if one.0 < other.0 { (one, other) } else { (other, one) };
@@ -193,7 +182,7 @@ impl Signature {
         let hint = if with_first_widths == first {
             let [k_may_differ, n_may_differ] = first.widths_that_may_differ(low, high, size);
             match (first.k == second.k || k_may_differ) && (first.n == second.n || n_may_differ) {
-                true if first.flag(UNEVEN) => return Ok(()),
+                true if first.flag(Uneven) => return Ok(()),
                 true => ". If the shards are meant to differ, mark the linear as uneven on every rank",
                 false => "",
             }
@@ -232,15 +221,11 @@ impl Signature {
 
     fn grid(&self) -> Option<Grid2d> {
         let [ag_dim, rs_dim] = self.grid.map(usize::from);
-        (self.grid != [0; 2]).then(|| Grid2d::new(ag_dim, rs_dim, self.flag(INNER_IS_AG)))
+        (self.grid != [0; 2]).then(|| Grid2d::new(ag_dim, rs_dim, self.flag(InnerIsAg)))
     }
 
-    fn flag(&self, flag: u16) -> bool {
-        self.flags & flag != 0
-    }
-
-    fn with_flag(self, flag: u16, on: bool) -> Self {
-        Self { flags: if on { self.flags | flag } else { self.flags & !flag }, ..self }
+    fn flag(&self, flag: CallFlag) -> bool {
+        self.flags & 1 << flag as u16 != 0
     }
 }
 
@@ -248,13 +233,13 @@ impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(op) = self.op() else { return f.write_str("an unknown op") };
         let words = |flag, words| if self.flag(flag) { words } else { "" };
-        write!(f, "{}{}{op}", words(RESERVE, "reserve for "), words(TUNE, "tune for "))?;
-        if !self.flag(HAS_SHAPE) {
+        write!(f, "{}{}{op}", words(Reserve, "reserve for "), words(Tune, "tune for "))?;
+        if !self.flag(HasShape) {
             return Ok(());
         }
         let Self { m, k, n, .. } = *self;
         let dtype = DType::ALL.get(usize::from(self.dtype)).map_or("?", |dtype| dtype.name());
-        match (op.has_matmul(), self.flag(NK)) {
+        match (op.has_matmul(), self.flag(Nk)) {
             (true, true) => write!(f, "({dtype}, input [{m}, {k}], nk weight [{n}, {k}]")?,
             (true, false) => write!(f, "({dtype}, input [{m}, {k}], kn weight [{k}, {n}]")?,
             (false, _) => write!(f, "({dtype}, [{m}, {n}]")?,
@@ -262,7 +247,7 @@ impl fmt::Display for Signature {
         for role in Role::all().filter(|role| role.need(op) == Need::Optional) {
             write!(f, ", {} {role}", if self.roles & bit_of(role) != 0 { "with" } else { "no" })?;
         }
-        f.write_str(words(F32_PARTIALS, ", f32 partials"))?;
+        f.write_str(words(F32Partials, ", f32 partials"))?;
         if let Some(activation) =
             Activation::ALL.get(usize::from(self.activation)).filter(|_| self.activation != 0)
         {
@@ -271,6 +256,6 @@ impl fmt::Display for Signature {
         if let Some(grid) = self.grid() {
             write!(f, ", {grid}")?;
         }
-        write!(f, "{}{})", words(UNEVEN, ", uneven"), words(UNFUSED, ", unfused"))
+        write!(f, "{}{})", words(Uneven, ", uneven"), words(Unfused, ", unfused"))
     }
 }

@@ -34,6 +34,7 @@ struct Leading {
 }
 
 impl Leading {
+    #[inline]
     fn of(shape: &[usize]) -> Self {
         let dims = shape.split_last().map_or(&[][..], |(_, dims)| dims);
         let mut extents = [1_u32; 4];
@@ -241,11 +242,13 @@ impl<'a> TensorView<'a> {
     /// # Safety
     ///
     /// As for `from_raw_parts`, but `owner`, if given, keeps the memory alive for queued work.
+    #[inline]
     pub unsafe fn from_matrix(matrix: Matrix, device: Device, owner: Option<&'a Owner>) -> Self {
         Self { matrix, device, owner, leading: Leading::default() }
     }
 
     /// The same view, whose rows and columns were flattened from `shape`.
+    #[inline]
     pub fn with_shape(self, shape: &[usize]) -> Self {
         Self { leading: Leading::of(shape), ..self }
     }

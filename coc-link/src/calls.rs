@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use coc_core::{Error, ErrorKind, Link, Op, Result, Signature, Verdict, all_gather};
+use coc_core::{CallFlag, Error, ErrorKind, Link, Op, Result, Signature, Verdict, all_gather};
 
 /// A rank's call, as it is compared.
 pub struct OwnCall<'a> {
@@ -43,7 +43,7 @@ impl OwnCall<'_> {
     pub fn compare(&self, link: &dyn Link, all: &mut [Signature], post_too: bool) -> Result<Agreement> {
         let signature = self.signature.with_verdict(self.verdict());
         if post_too {
-            link.post_signature(signature.waiting())?;
+            link.post_signature(signature.with_flag(CallFlag::Waits, true))?;
         }
         link.share_signature(signature, all)?;
         let first_with = |verdict| all.iter().position(|call| call.verdict() == verdict);

@@ -2,7 +2,7 @@
 
 use std::collections::hash_map::Entry;
 
-use coc_core::{Local, Plan, PlanConfig, Problem, Request, Signature, Strategy, UserKernel};
+use coc_core::{CallFlag, Local, Plan, PlanConfig, Problem, Request, Signature, Strategy, UserKernel};
 use coc_link::OwnCall;
 
 use super::Context;
@@ -78,13 +78,12 @@ impl Context {
         let (shared, named) = (&*self.shared, |error| self.with_op_and_rank(call.op(), error));
         let mut guard = shared.lock().map_err(named)?;
         let mock = shared.mock.as_ref().filter(|_| !matches!(self.planning, Planning::Trial(_)));
-        let recording = mock.map(|mock| mock.enter(call));
-        let result = shared.check_open().and_then(|()| {
-            match recording.as_ref().and_then(|it| it.fault(self.rank())) {
+        let recording = mock.map(|mock| mock.enter(call, self.rank()));
+        let result =
+            shared.check_open().and_then(|()| match recording.as_ref().and_then(|it| it.injected.clone()) {
                 Some(injected) => Err(shared.fail(injected)),
                 None => body(&mut guard.state),
-            }
-        });
+            });
         if let (Some(recording), Err(error)) = (recording, &result) {
             recording.note_error(error);
         }
@@ -100,8 +99,9 @@ impl Context {
     }
 
     pub(super) fn signature(&self, problem: &Problem) -> Signature {
-        let signature = Signature::of_problem(problem).unfused(self.planning == Planning::Unfused);
-        if self.shared.mode.tuned.any_layout { signature.without_layout() } else { signature }
+        let signature =
+            Signature::of_problem(problem).with_flag(CallFlag::Unfused, self.planning == Planning::Unfused);
+        if self.shared.mode.tuned.any_layout { signature.with_flag(CallFlag::Nk, false) } else { signature }
     }
 
     /// Refuses a stream that Ascend cannot use, such as one that is being captured. Learning that while

@@ -1,6 +1,6 @@
 //! The operations. Each only names its arguments; `dispatch` does the rest.
 
-use coc_core::{Problem, Request, Role, Signature, all_gather};
+use coc_core::{CallFlag, Problem, Request, Role, Signature, all_gather};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -197,7 +197,8 @@ impl Context {
         let backend = &self.shared.backend;
         // Planning for no rows costs nothing, and tells whether the backend supports the rest.
         let problem = problem.and_then(|problem| backend.plan(&problem.with_rows(0), None).map(|_| problem));
-        let signature = problem.clone().map(|problem| self.signature(&problem).reserving());
+        let signature =
+            problem.clone().map(|problem| self.signature(&problem).with_flag(CallFlag::Reserve, true));
         self.host_collective(Call::Prepare(op), signature, || {
             let reserved = problem.and_then(|problem| backend.reserve(&problem, self.plan_config(&problem)));
             // No peer waits for a local op, so its failure leaves the domain open.

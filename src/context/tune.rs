@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::time::Instant;
 
-use coc_core::{Access, ByRole, Float, Need, PlanConfig, Problem, Request, Role, Spec, Strategy};
+use coc_core::{Access, ByRole, CallFlag, Float, Need, PlanConfig, Problem, Request, Role, Spec, Strategy};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -45,7 +45,8 @@ impl Context {
         let trial =
             Problem::of_outline(shared.place, outline).and_then(|problem| Trial::new(self, problem, outline));
         if !op.is_local() {
-            let signature = trial.as_ref().map(|trial| self.signature(&trial.problem).tuning());
+            let signature =
+                trial.as_ref().map(|trial| self.signature(&trial.problem).with_flag(CallFlag::Tune, true));
             self.host_collective(Call::Prepare(op), signature.map_err(Error::clone), || Ok(()))?;
         }
         let mut trial = trial.map_err(|error| self.with_op_and_rank(op, error))?;

@@ -60,8 +60,8 @@ impl MockRank {
         Self { rank, entered: Arc::default(), faults: faults.into(), record }
     }
 
-    /// Records `call`, and sleeps for any delay that is due.
-    pub fn enter(&self, call: Call) -> Recording<'_> {
+    /// Records `call`, which `rank` makes on one of its domains, and sleeps for any delay that is due.
+    pub fn enter(&self, call: Call, rank: usize) -> Recording<'_> {
         let operand = |role| if let Call::Run(request) = call { request.operand(role) } else { None };
         let shape = |role| operand(role).map(|view| [view.rows(), view.cols()]);
         let recorded = RecordedCall {
@@ -79,10 +79,15 @@ impl MockRank {
         drop(record);
         let due = (self.rank, self.entered.fetch_add(1, Ordering::Relaxed));
         for &(_, _, fault) in self.faults.iter().filter(|&&(rank, call, _)| (rank, call) == due) {
-            match fault {
-                Fault::Delay(delay) => thread::sleep(delay),
-                Fault::Drop | Fault::Fail => recording.injected = Some(fault),
-            }
+            let error = match fault {
+                Fault::Delay(delay) => {
+                    thread::sleep(delay);
+                    continue;
+                }
+                Fault::Drop => Error::new(ErrorKind::PeerFailed, format!("rank {rank} died (injected)")),
+                Fault::Fail => Error::backend("the device failed (injected)"),
+            };
+            recording.injected = Some(error.with_rank_at_fault(rank));
         }
         recording
     }
@@ -112,19 +117,11 @@ impl Call<'_> {
 pub(crate) struct Recording<'a> {
     record: &'a Record,
     position: usize,
-    injected: Option<Fault>,
+    /// The error with which the call is to fail.
+    pub injected: Option<Error>,
 }
 
 impl Recording<'_> {
-    /// The error with which the call is to fail, as `rank` of its domain.
-    pub fn fault(&self, rank: usize) -> Option<Error> {
-        let error = match self.injected? {
-            Fault::Drop => Error::new(ErrorKind::PeerFailed, format!("rank {rank} died (injected)")),
-            Fault::Fail | Fault::Delay(_) => Error::backend("the device failed (injected)"),
-        };
-        Some(error.with_rank_at_fault(rank))
-    }
-
     pub fn note_error(self, error: &Error) {
         if let Some((_, recorded)) = self.record.lock().get_mut(self.position) {
             recorded.error = Some(error.kind());
