@@ -6,7 +6,8 @@ use coc_ops::{DType, Device, Stream};
 use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyCapsule, PyDict};
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyCapsule, PyDict};
 
 use crate::dtypes;
 use crate::strided::Strided;
@@ -71,23 +72,24 @@ fn device([kind, ordinal]: [i32; 2]) -> PyResult<Device> {
 }
 
 /// Asks the producer for its tensor, ready for work on `stream`. Returns the capsule that holds it, too.
-pub fn import(
-    object: &Bound<'_, PyAny>,
+pub fn import<'py>(
+    object: &Bound<'py, PyAny>,
     is_written: bool,
     stream: Option<Stream>,
 ) -> PyResult<(Py<PyAny>, Strided)> {
-    let py = object.py();
-    let (method, max_version, options) =
-        (intern!(py, "__dlpack__"), intern!(py, "max_version"), PyDict::new(py));
-    if let Some(stream) = stream {
+    // Making this dict for each tensor would slow a small call noticeably.
+    static VERSIONED: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    let (py, method) = (object.py(), intern!(object.py(), "__dlpack__"));
+    let versioned = || [(intern!(py, "max_version"), (1, 0))].into_py_dict(py).map(Bound::unbind);
+    let ask = |options: &Bound<'py, PyDict>| {
+        let Some(stream) = stream else { return object.call_method(method, (), Some(options)) };
+        let options = options.copy()?;
         options.set_item(intern!(py, "stream"), stream.as_raw().addr())?;
-    }
-    options.set_item(max_version, (1, 0))?;
-    let capsule = match object.call_method(method, (), Some(&options)) {
+        object.call_method(method, (), Some(&options))
+    };
+    let capsule = match ask(VERSIONED.get_or_try_init(py, versioned)?.bind(py)) {
         // A producer from before DLPack 1.0 does not know `max_version`.
-        Err(error) if error.is_instance_of::<PyTypeError>(py) => {
-            options.del_item(max_version).and_then(|()| object.call_method(method, (), Some(&options)))
-        }
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => ask(&PyDict::new(py)),
         result => result,
     };
     let capsule = capsule.map_err(|error| match error.is_instance_of::<PyBufferError>(py) {

@@ -6,7 +6,7 @@ use pyo3::exceptions::{PyKeyError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyString};
 
 use crate::argument::{Argument, ArgumentView, Usage};
 use crate::call::PyCall;
@@ -67,22 +67,18 @@ pub fn request(op: Op, options: Options, views: Vec<ArgumentView<'_>>) -> Reques
 
 /// An operand's key is the name of its role, or one of MindSpeed's names.
 fn usage_of(key: &Bound<'_, PyAny>) -> PyResult<Usage> {
-    // Looking a key up in a Python dict needs no conversion of the string, and so no allocation.
-    static USAGES: PyOnceLock<(Py<PyDict>, Vec<Usage>)> = PyOnceLock::new();
-    let py = key.py();
-    let (indices, usages) = USAGES.get_or_try_init(py, || {
+    static USAGES: PyOnceLock<Vec<(Py<PyString>, Usage)>> = PyOnceLock::new();
+    let usages = USAGES.get_or_init(key.py(), || {
         let mindspeed = [("input1", Role::Input), ("input2", Role::Weight), ("comm_output", Role::Gathered)];
         let names = Role::all().map(|role| (role.name(), role)).chain(mindspeed);
         let in_place = ("in_place", Usage { name: "input", role: Role::Output, access: Access::Update });
-        let (indices, mut usages) = (PyDict::new(py), Vec::new());
-        for (key, usage) in names.map(|(name, role)| (name, Usage::new(name, role))).chain([in_place]) {
-            indices.set_item(key, usages.len())?;
-            usages.push(usage);
-        }
-        PyResult::Ok((indices.unbind(), usages))
-    })?;
-    let index = indices.bind(py).get_item(key)?.ok_or_else(|| PyKeyError::new_err(key.to_string()))?;
-    Ok(usages[index.extract::<usize>()?])
+        let usages = names.map(|(name, role)| (name, Usage::new(name, role))).chain([in_place]);
+        usages.map(|(name, usage)| (PyString::intern(key.py(), name).unbind(), usage)).collect()
+    });
+    // CPython interns the package's keys, so the first search, by address, finds them.
+    let found = usages.iter().find(|(name, _)| key.is(name));
+    let found = found.or_else(|| usages.iter().find(|(name, _)| key.eq(name).unwrap_or(false)));
+    found.map(|&(_, usage)| usage).ok_or_else(|| PyKeyError::new_err(key.to_string()))
 }
 
 /// The weight's layout as the caller sees it: the `stated` one, or else the one that the shapes allow.

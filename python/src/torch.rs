@@ -8,7 +8,7 @@ use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyType};
+use pyo3::types::{PyDict, PyTuple, PyType};
 
 use crate::dtypes;
 use crate::strided::Strided;
@@ -33,6 +33,11 @@ static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
 fn history(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
     static HISTORY: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
     Ok(HISTORY.get_or_try_init(py, || py.import("coc_ops._history").map(Bound::unbind))?.bind(py))
+}
+
+/// Reads a tuple, which is quicker than extracting it as any sequence.
+fn numbers<'py, T: FromPyObjectOwned<'py>>(tuple: &Bound<'py, PyAny>) -> PyResult<Vec<T>> {
+    tuple.cast::<PyTuple>()?.iter().map(|number| number.extract().map_err(Into::into)).collect()
 }
 
 impl Torch {
@@ -61,7 +66,13 @@ impl Torch {
     }
 
     pub fn owns(&self, object: &Bound<'_, PyAny>) -> PyResult<bool> {
-        object.get_type().is_subclass(self.tensor.bind(object.py()))
+        let class = object.get_type();
+        // `issubclass` is slow here, since it asks PyTorch's metaclass.
+        Ok(self.is_plain(&class) || class.is_subclass(self.tensor.bind(object.py()))?)
+    }
+
+    fn is_plain(&self, class: &Bound<'_, PyType>) -> bool {
+        class.is(&self.tensor) || class.is(&self.parameter)
     }
 
     /// Fails under a tracer or a transform, which would leave the call out.
@@ -78,7 +89,7 @@ impl Torch {
         is_written: bool,
         autograd: Autograd,
     ) -> PyResult<(TorchTensor, Strided)> {
-        let (py, class) = (given.py(), given.get_type());
+        let py = given.py();
         if autograd.has_tangents {
             self.helpers.call_method1(py, "check_no_tangent", (given,))?;
         }
@@ -87,7 +98,7 @@ impl Torch {
         if requires_grad && is_written && autograd.is_recording {
             history(py)?.call_method1(intern!(py, "check_output"), (given,))?;
         }
-        let plain = match class.is(&self.tensor) || class.is(&self.parameter) {
+        let plain = match self.is_plain(&given.get_type()) {
             true => given.clone(),
             false => self.helpers.bind(py).call_method1(intern!(py, "plain"), (given,))?,
         };
@@ -116,8 +127,8 @@ impl Torch {
                 device,
                 dtype,
                 address: tensor.call_method0(intern!(py, "data_ptr"))?.extract()?,
-                shape: tensor.getattr(intern!(py, "shape"))?.extract()?,
-                strides: tensor.call_method0(intern!(py, "stride"))?.extract()?,
+                shape: numbers(&tensor.getattr(intern!(py, "shape"))?)?,
+                strides: numbers(&tensor.call_method0(intern!(py, "stride"))?)?,
             };
             let offset: usize = tensor.call_method0(intern!(py, "storage_offset"))?.extract()?;
             let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
