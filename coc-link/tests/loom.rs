@@ -84,6 +84,7 @@ struct Rank<'a> {
     rank: usize,
     /// A sleeper has no time limit here, so a lost wake-up shows.
     sleeps: bool,
+    last_round: atomic::AtomicU32,
 }
 
 impl Rounds for Rank<'_> {
@@ -91,6 +92,10 @@ impl Rounds for Rank<'_> {
 
     fn own_flag(&self) -> &Flag {
         &self.segment.flags[self.rank]
+    }
+
+    fn last_round(&self) -> &atomic::AtomicU32 {
+        &self.last_round
     }
 
     fn wake(&self) {
@@ -182,7 +187,8 @@ fn check(flaw: Flaw, size: usize, preemptions: usize, sleeps: bool, program: fn(
         let flags = (0..size).map(|_| Flag::default()).collect();
         let rings = (0..size).map(|_| Default::default()).collect();
         let segment = Rc::new(Segment { flags, slots, rings, compared: 0.into(), futex: Default::default() });
-        let run = move |rank| program(&Rank { segment: &segment, rank, sleeps });
+        let run =
+            move |rank| program(&Rank { segment: &segment, rank, sleeps, last_round: Default::default() });
         let spawn = |rank| {
             let run = run.clone();
             loom::thread::spawn(move || run(rank))

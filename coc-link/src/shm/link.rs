@@ -1,6 +1,6 @@
 //! A rank's end of a shared segment: rounds with deadlines, failure, and what the rounds carry.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
@@ -40,6 +40,7 @@ pub struct ShmLink {
     adaptive_yield: AdaptiveYield,
     /// A collective holds it, as the right to use the rounds and their stages.
     rounds_lock: Mutex<()>,
+    last_round: AtomicU32,
     closing: Once,
 }
 
@@ -72,9 +73,9 @@ impl ShmLink {
     fn new(backing: Backing, rank: usize, size: usize, timeout: Duration) -> Self {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let spin = if size <= cores { SPIN } else { Duration::ZERO };
-        let (adaptive_yield, rounds_lock) = Default::default();
+        let (adaptive_yield, rounds_lock, last_round) = Default::default();
         let segment = Segment::new(backing, size);
-        Self { segment, rank, timeout, spin, adaptive_yield, rounds_lock, closing: Once::new() }
+        Self { segment, rank, timeout, spin, adaptive_yield, rounds_lock, last_round, closing: Once::new() }
     }
 
     /// Fails on a closed domain, whose stages peers may be using out of step.
@@ -167,6 +168,10 @@ impl Rounds for ShmLink {
 
     fn own_flag(&self) -> &Flag {
         &self.state().flag
+    }
+
+    fn last_round(&self) -> &AtomicU32 {
+        &self.last_round
     }
 
     fn wake(&self) {

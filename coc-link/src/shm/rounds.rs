@@ -61,6 +61,9 @@ pub trait Rounds {
 
     fn own_flag(&self) -> &Flag;
 
+    /// A private copy of the flag's round. Peers spin on the flag, so reading that would miss the cache.
+    fn last_round(&self) -> &AtomicU32;
+
     /// Wakes those who sleep on this rank's flag.
     fn wake(&self);
 
@@ -69,12 +72,13 @@ pub trait Rounds {
 
     /// The round whose stage this rank may now write.
     fn next_round(&self) -> u32 {
-        self.own_flag().round.load(Ordering::Relaxed).wrapping_add(1)
+        self.last_round().load(Ordering::Relaxed).wrapping_add(1)
     }
 
     /// Releases all that this rank wrote and read so far, and wakes those who wait for that.
     fn publish(&self, round: u32) {
         let flag = self.own_flag();
+        self.last_round().store(round, Ordering::Relaxed);
         flag.round.store(round, Ordering::Release);
         // With the fence in `Flag::sleep`, either the sleeper sees the round or this rank sees the sleeper.
         fence(Ordering::SeqCst);
