@@ -44,6 +44,7 @@ pub struct Problem {
     pub(crate) n: usize,
     pub(crate) roles: Roles,
     pub(crate) packed: Roles,
+    /// Whether this rank's input is its output.
     pub(crate) in_place: bool,
 }
 
@@ -153,11 +154,6 @@ impl Problem {
     /// Whether the call has an operand in `role`.
     pub fn has(&self, role: Role) -> bool {
         self.roles[role]
-    }
-
-    /// Whether this rank's input is its output.
-    pub fn in_place(&self) -> bool {
-        self.in_place
     }
 
     /// This rank's operands that have no gaps between rows.

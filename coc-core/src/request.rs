@@ -119,10 +119,3 @@ pub struct Operands<'a> {
     /// Present for the ops with a caller's kernel.
     pub user_kernel: Option<&'a mut UserKernel<'a>>,
 }
-
-impl Operands<'_> {
-    /// The matrices that the call writes, with empty ones in place of the others.
-    pub fn written(&self) -> [Matrix; Role::COUNT] {
-        ByRole::from_fn(|role| if role.is_written() { self.matrices[role] } else { Matrix::EMPTY }).0
-    }
-}

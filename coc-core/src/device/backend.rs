@@ -17,8 +17,8 @@ use super::work::{ENDED, STARTED};
 use crate::schedule::{Buffers, Schedule};
 use crate::wait::Backoff;
 use crate::{
-    Backend, Collective, Device, Direction, Error, ErrorKind, Group, Kernel, Link, Matrix, Operands, Owner,
-    Plan, PlanConfig, Primitives, Problem, Result, Strategy, Stream, StreamRole,
+    Backend, ByRole, Collective, Device, Direction, Error, ErrorKind, Group, Kernel, Link, Matrix, Operands,
+    Owner, Plan, PlanConfig, Primitives, Problem, Result, Role, Strategy, Stream, StreamRole,
 };
 
 /// Makes the backend of a vendor whose world communicator is ready.
@@ -266,7 +266,8 @@ impl<V: Vendor> DevicePlan<V> {
 
 impl<V: Vendor> Plan for DevicePlan<V> {
     unsafe fn enqueue(&self, operands: &mut Operands, stream: Option<Stream>) -> Result<()> {
-        let (owners, outputs) = (operands.owners.0, operands.written());
+        let written = |role: Role| if role.is_written() { operands.matrices[role] } else { Matrix::EMPTY };
+        let (owners, outputs) = (operands.owners.0, ByRole::from_fn(written).0);
         let needs_peers = !self.problem.op().is_local() && self.problem.place().size > 1;
         let mut is_captured = false;
         let run = |scope: &mut CallScope<V::Runtime>| {

@@ -51,7 +51,7 @@ impl<'a> Composer<'a> {
             steps: Builder::new(),
             m,
             n,
-            input: operand(problem, if problem.in_place() { Role::Output } else { Role::Input }),
+            input: operand(problem, if problem.in_place { Role::Output } else { Role::Input }),
             output: operand(problem, Role::Output),
             partial: problem.options().partial.unwrap_or(widened),
             problem,

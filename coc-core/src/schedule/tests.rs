@@ -187,7 +187,7 @@ fn has_hazard(problem: &Problem, schedule: &Schedule) -> bool {
         unsafe { device.launch(StreamRole::Main, &Kernel::Copy { from, to }) }
     };
     let matrices = ByRole::from_fn(|role| {
-        let role = if role == Role::Input && problem.in_place() { Role::Output } else { role };
+        let role = if role == Role::Input && problem.in_place { Role::Output } else { role };
         let spec = problem.spec(role);
         matrix(role as usize + 16, spec.dtype, spec.shape, problem.packed()[role])
     });

@@ -94,7 +94,9 @@ def _traceable(source: torch.Tensor) -> torch.Tensor:
 
 def _forget(buffer: torch.Tensor) -> None:
     buffer.detach_()
-    _last_writes.pop(buffer, None)
+    # A look-up makes a weak reference, which is slow, and most programs write through no view.
+    if _last_writes:
+        _last_writes.pop(buffer, None)
 
 
 def _link(op: str, *tensors: torch.Tensor) -> torch.Tensor:
