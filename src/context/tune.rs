@@ -95,7 +95,11 @@ impl<'a> Trial<'a> {
         let is_own = |role: &Role| role.is_written() || outline.operand(*role).is_none();
         for role in problem.roles().iter().filter(is_own) {
             let Spec { dtype, shape: (rows, cols) } = problem.spec(role);
-            reset(&ctx, role, own[role].insert(ctx.zeros(dtype, &[rows, cols])?))?;
+            let tensor = own[role].insert(ctx.zeros(dtype, &[rows, cols])?);
+            // `result` resets the written operands before each run.
+            if !role.is_written() {
+                reset(&ctx, role, tensor)?;
+            }
         }
         Ok(Self { ctx, problem, outline, own, bare: false })
     }
