@@ -45,6 +45,8 @@ macro_rules! require {
 }
 
 /// A failure, with its kind and a message that names the cause.
+///
+/// Its serde form is for messages between ranks, and may change in any release.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error(Box<Details>);
 
