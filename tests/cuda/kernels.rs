@@ -8,7 +8,7 @@ use crate::job::{download, upload};
 use crate::support::{backends, count, in_own_process};
 
 /// Random operands, with the tensors that hold them. The last is the output.
-struct Maker<'a> {
+pub struct Maker<'a> {
     ctx: &'a Context,
     rng: Rng,
     tensors: Vec<Tensor>,
@@ -65,6 +65,18 @@ impl Maker<'_> {
         Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch }
     }
 
+    fn softmax(&mut self, queries: usize, rows: usize, cols: usize, to: DType) -> Kernel {
+        let scores = self.matrices(DType::F32, rows, cols, 1).0;
+        let out = self.matrices(to, rows, cols, 1).0;
+        Kernel::Softmax(Softmax { scores, out, causal_queries: self.rng.bool().then_some(queries) })
+    }
+
+    /// Its rows take from two warps to the largest block.
+    pub fn long_softmax(&mut self) -> Kernel {
+        let cols = self.rng.usize(257..2500);
+        self.softmax(3, 18, cols, DType::F32)
+    }
+
     fn kernel(&mut self) -> Kernel {
         let (rows, cols, from, to) = (self.extent(), self.extent(), self.dtype(), self.dtype());
         match self.rng.usize(..6) {
@@ -74,9 +86,7 @@ impl Maker<'_> {
             },
             1 => {
                 let (queries, cols) = (self.rng.usize(1..=cols.min(5)), cols * self.rng.usize(1..4));
-                let scores = self.matrices(DType::F32, 3 * queries, cols, 1).0;
-                let out = self.matrices(to, 3 * queries, cols, 1).0;
-                Kernel::Softmax(Softmax { scores, out, causal_queries: self.rng.bool().then_some(queries) })
+                self.softmax(queries, 3 * queries, cols, to)
             }
             2 | 3 => {
                 let (count, epilogue) = (self.rng.usize(..5), self.epilogue(cols));
@@ -90,8 +100,12 @@ impl Maker<'_> {
     }
 }
 
+pub type Make = fn(&mut Maker) -> Kernel;
+
+pub const WRONG_RESULT: &str = "wrong result";
+
 /// Compares the outputs of seeded kernels, and gives how often each of `counters` was hit.
-fn compare_with_cpu<const N: usize>(counters: [&std::ffi::CStr; N]) -> [i64; N] {
+pub fn compare_with_cpu<const N: usize>(make: Make, seeds: u64, counters: [&std::ffi::CStr; N]) -> [i64; N] {
     let outputs = |kind| {
         let run_all = |_, backend: &dyn coc_core::Backend, ctx: &Context| {
             let run = |seed: u64| {
@@ -101,13 +115,13 @@ fn compare_with_cpu<const N: usize>(counters: [&std::ffi::CStr; N]) -> [i64; N] 
                     tensors: Vec::new(),
                     aligned: seed.is_multiple_of(3),
                 };
-                let kernel = maker.kernel();
+                let kernel = make(&mut maker);
                 let owners: Vec<_> = maker.tensors.iter().map(|tensor| tensor.view().owner()).collect();
                 // SAFETY: the operands lie in these tensors.
                 unsafe { backend.launch(&kernel, &owners, None) }.unwrap();
                 (kernel, download(ctx, maker.tensors.last().unwrap()).unwrap())
             };
-            ((0..400).map(run).collect::<Vec<_>>(), counters.map(count))
+            ((0..seeds).map(run).collect::<Vec<_>>(), counters.map(count))
         };
         backends(kind, 1, Reduction::Fast, run_all).remove(0)
     };
@@ -130,7 +144,7 @@ fn compare_with_cpu<const N: usize>(counters: [&std::ffi::CStr; N]) -> [i64; N] 
                 && (got - wanted).abs() <= last_place * wanted.abs() + last_place.min(1e-6);
             assert!(
                 got == wanted || close || (got.is_nan() && wanted.is_nan()),
-                "{got} for {wanted} in {kernel:?}"
+                "{WRONG_RESULT}: {got} for {wanted} in {kernel:?}"
             );
         }
     }
@@ -148,7 +162,7 @@ fn random_kernels_give_what_the_cpu_gives() {
         c"coc_softmax",
         c"cublasLtMatmul",
     ];
-    let [slow_products, others @ ..] = compare_with_cpu(counters);
+    let [slow_products, others @ ..] = compare_with_cpu(|maker| maker.kernel(), 400, counters);
     assert!(
         slow_products == 0 && others.iter().all(|&launches| launches >= 10),
         "{slow_products} {others:?}"
@@ -158,7 +172,8 @@ fn random_kernels_give_what_the_cpu_gives() {
 #[test]
 fn a_product_that_cublaslt_has_no_algorithm_for_is_still_right() {
     in_own_process(&[("COC_STAND_IN_NO_ALGORITHMS", "1")], || {
-        let [own, vendors] = compare_with_cpu([c"coc_matmul", c"cublasLtMatmul"]);
+        let [own, vendors] =
+            compare_with_cpu(|maker| maker.kernel(), 400, [c"coc_matmul", c"cublasLtMatmul"]);
         assert!(own > 100 && vendors == 0);
     });
 }

@@ -3,6 +3,7 @@
 //! The stand-ins end the process when a rule of CUDA's is broken, so a test that passes broke none.
 
 mod backlogs;
+mod barriers;
 mod communicators;
 mod comparison;
 mod contexts;
@@ -22,4 +23,5 @@ mod memory;
 mod per_thread;
 mod reserve;
 mod schedules;
+mod specimens;
 mod support;

@@ -15,6 +15,8 @@ use coc_ops::{Backend, Context, ContextBuilder, Domain, Reduction, Result};
 use libloading::Library;
 
 pub const LIBRARY_PATH: &str = "COC_CUDA_LIBRARY_PATH";
+/// The exit status of a process that broke a rule of CUDA's.
+pub const VIOLATION: i32 = 86;
 const ROLE: &str = "COC_TEST_ROLE";
 
 pub fn stand_in_folder() -> PathBuf {

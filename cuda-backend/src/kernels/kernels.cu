@@ -1,7 +1,7 @@
 // The kernels that cuBLASLt does not provide. They include nothing, so that NVRTC needs no toolkit.
 //
 // The tests' stand-in for the driver compiles this same file for the host, with its own version of the next block.
-// Each argument struct has a twin in mod.rs.
+// Each argument struct has a twin in mod.rs, and a footprint in the stand-in.
 
 typedef unsigned long long u64;
 typedef unsigned int u32;
@@ -31,15 +31,6 @@ __device__ u16 narrow_f16(float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
-
-// Combines `partial(lane)` over the warp's 32 lanes, and gives each lane the result.
-template <class Partial, class Combine>
-__device__ float warp_reduce(Partial partial, Combine combine) {
-    float value = partial(threadIdx.x % 32);
-    for (int distance = 16; distance > 0; distance /= 2)
-        value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
-    return value;
-}
 #endif
 
 enum : u64 { F16, BF16, F32 };
@@ -61,6 +52,22 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
 
 __device__ u64 first_index() { return u64(blockIdx.x) * blockDim.x + threadIdx.x; }
 __device__ u64 thread_count() { return u64(gridDim.x) * blockDim.x; }
+
+__shared__ float warp_results[32];
+
+// Combines the values of all the block's threads, which form whole warps, and gives each the result.
+template <class Combine>
+__device__ float block_reduce(float value, Combine combine) {
+    for (int distance = 16; distance > 0; distance /= 2)
+        value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+    if (threadIdx.x % 32 == 0) warp_results[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = warp_results[0];
+    for (u32 warp = 1; warp < blockDim.x / 32; warp++) value = combine(value, warp_results[warp]);
+    // The next reduction overwrites the results.
+    __syncthreads();
+    return value;
+}
 
 __device__ u16 narrow_bf16(float value) {
     u32 bits = __float_as_uint(value);
@@ -156,24 +163,17 @@ struct SoftmaxArguments {
     u64 rows, cols, causal_queries;  // 0 queries: no mask
 };
 
-// A warp takes a row at a time.
-extern "C" __global__ void coc_softmax(SoftmaxArguments a) {
-    for (u64 row = first_index() / 32; row < a.rows; row += thread_count() / 32) {
+// A block takes a row at a time, since decoding has few rows and long ones.
+extern "C" __global__ void __launch_bounds__(256) coc_softmax(SoftmaxArguments a) {
+    for (u64 row = blockIdx.x; row < a.rows; row += gridDim.x) {
         u64 visible = a.causal_queries ? a.cols - a.causal_queries + row % a.causal_queries + 1 : a.cols;
         auto score = [&](u64 col) { return load<1>(a.scores, row * a.scores.pitch + col).at[0]; };
-        auto lane_largest = [&](u64 lane) {
-            float largest = __uint_as_float(0xff800000u);
-            for (u64 col = lane; col < visible; col += 32) largest = fmaxf(largest, score(col));
-            return largest;
-        };
-        float largest = warp_reduce(lane_largest, [](float x, float y) { return fmaxf(x, y); });
-        auto lane_total = [&](u64 lane) {
-            float total = 0.0f;
-            for (u64 col = lane; col < visible; col += 32) total += expf(score(col) - largest);
-            return total;
-        };
-        float total = warp_reduce(lane_total, [](float x, float y) { return x + y; });
-        for (u64 col = threadIdx.x % 32; col < a.cols; col += 32)
+        float largest = __uint_as_float(0xff800000u), total = 0.0f;
+        for (u64 col = threadIdx.x; col < visible; col += blockDim.x) largest = fmaxf(largest, score(col));
+        largest = block_reduce(largest, [](float x, float y) { return fmaxf(x, y); });
+        for (u64 col = threadIdx.x; col < visible; col += blockDim.x) total += expf(score(col) - largest);
+        total = block_reduce(total, [](float x, float y) { return x + y; });
+        for (u64 col = threadIdx.x; col < a.cols; col += blockDim.x)
             store<1>(a.out, row * a.out.pitch + col, {{col < visible ? expf(score(col) - largest) / total : 0.0f}});
     }
 }

@@ -13,12 +13,33 @@ use crate::gpu::{Gpu, raw_stream};
 
 pub(crate) const SOURCE: &str = include_str!("kernels.cu");
 
+const WARP_THREADS: usize = 32;
 const BLOCK_THREADS: usize = 256;
 /// Enough to fill a multiprocessor twice. The kernels loop over whatever is left.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 16;
 /// The elements that a thread of the wide sum takes, and the alignment that wide accesses need.
 const WIDE_ELEMENTS: usize = 8;
 const WIDE_BYTES: usize = 16;
+/// The fewest elements of a row that are worth a thread in a reduction.
+const REDUCED_ELEMENTS: usize = 8;
+
+/// As many blocks as a kernel could keep busy, and the threads of each.
+struct Grid {
+    blocks: usize,
+    block_threads: usize,
+}
+
+impl Grid {
+    fn of_threads(threads: usize) -> Self {
+        Self { blocks: threads.div_ceil(BLOCK_THREADS), block_threads: threads.min(BLOCK_THREADS) }
+    }
+
+    /// A block of whole warps for each row, as `block_reduce` needs.
+    fn of_rows(rows: usize, cols: usize) -> Self {
+        let threads = cols.div_ceil(REDUCED_ELEMENTS).next_multiple_of(WARP_THREADS);
+        Self { blocks: rows, block_threads: threads.clamp(WARP_THREADS, BLOCK_THREADS) }
+    }
+}
 
 #[derive(Clone, Copy)]
 enum Function {
@@ -177,17 +198,16 @@ impl KernelModule {
         Ok(kernels)
     }
 
-    /// `A` is the function's argument struct, and `threads` how many it could keep busy.
+    /// `A` is the function's argument struct.
     unsafe fn launch<A>(
         &self,
         function: Function,
         mut arguments: A,
-        threads: usize,
+        grid: Grid,
         stream: Stream,
     ) -> Result<()> {
         let max_blocks = self.gpu.props.multiprocessors as usize * BLOCKS_PER_MULTIPROCESSOR;
-        let blocks = threads.div_ceil(BLOCK_THREADS).min(max_blocks) as u32;
-        let block_threads = threads.min(BLOCK_THREADS) as u32;
+        let (blocks, block_threads) = (grid.blocks.min(max_blocks) as u32, grid.block_threads as u32);
         let (function, stream) = (self.functions[function as usize], raw_stream(stream));
         let mut parameters = [(&raw mut arguments).cast::<c_void>()];
         // SAFETY: the caller gives the function's own arguments, with valid operands and a valid stream. The
@@ -209,7 +229,7 @@ impl KernelModule {
         let (first, out, epilogue) = (first.try_into()?, out.try_into()?, epilogue.try_into()?);
         let arguments = SumArguments { first, out, epilogue, rows, cols, count, stride };
         // SAFETY: the operands are valid, and the wide kernel is used only on aligned ones.
-        unsafe { self.launch(function, arguments, rows * cols / each, stream) }
+        unsafe { self.launch(function, arguments, Grid::of_threads(rows * cols / each), stream) }
     }
 
     pub(crate) unsafe fn copy(&self, from: Matrix, to: Matrix, stream: Stream) -> Result<()> {
@@ -232,7 +252,7 @@ impl KernelModule {
             row_bytes: to.row_bytes(),
         };
         // SAFETY: the operands are valid, and the wide kernel is used only on aligned ones.
-        unsafe { self.launch(function, arguments, to.bytes() / each, stream) }
+        unsafe { self.launch(function, arguments, Grid::of_threads(to.bytes() / each), stream) }
     }
 
     pub(crate) unsafe fn softmax(&self, softmax: &Softmax, stream: Stream) -> Result<()> {
@@ -241,7 +261,7 @@ impl KernelModule {
         let (scores, out) = (scores.try_into()?, out.try_into()?);
         let arguments = SoftmaxArguments { scores, out, rows, cols, causal_queries };
         // SAFETY: the caller keeps the operands and the stream valid.
-        unsafe { self.launch(Function::Softmax, arguments, rows * 32, stream) }
+        unsafe { self.launch(Function::Softmax, arguments, Grid::of_rows(rows, cols), stream) }
     }
 
     /// The fallback for cuBLASLt. It takes one GEMM, not a batch.
@@ -262,14 +282,14 @@ impl KernelModule {
             scale,
         };
         // SAFETY: the caller keeps the operands and the stream valid.
-        unsafe { self.launch(Function::Gemm, arguments, m * n, stream) }
+        unsafe { self.launch(Function::Gemm, arguments, Grid::of_threads(m * n), stream) }
     }
 
     /// `word` is in mapped host memory.
     pub(crate) unsafe fn signal(&self, word: *mut u32, value: u32, stream: Stream) -> Result<()> {
         let arguments = SignalArguments { address: word.expose_provenance(), value: value as usize };
         // SAFETY: the caller keeps the word mapped and the stream valid.
-        unsafe { self.launch(Function::Signal, arguments, 1, stream) }
+        unsafe { self.launch(Function::Signal, arguments, Grid::of_threads(1), stream) }
     }
 }
 

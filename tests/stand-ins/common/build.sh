@@ -23,13 +23,17 @@ prepare_once() {
     ) 8>"$prepared.lock"
 }
 
+compile() {
+    "${CXX:-c++}" -std=c++17 -O1 -g1 -Wall -Wextra -Werror -fPIC -pthread -Itests/stand-ins "$@"
+}
+
 # build_library FOLDER/SONAME ARGUMENT...
 # The library finds its neighbours, and is never unloaded, since device threads run its code.
 build_library() {
     local output=$1
     shift
-    "${CXX:-c++}" -std=c++17 -O1 -g1 -Wall -Wextra -Werror -shared -fPIC -pthread -Itests/stand-ins \
-        -o "$output" -L"${output%/*}" -Wl,-soname,"${output##*/}",-rpath,\$ORIGIN,-z,nodelete,-z,defs,-Bsymbolic "$@"
+    compile -shared -o "$output" -L"${output%/*}" \
+        -Wl,-soname,"${output##*/}",-rpath,\$ORIGIN,-z,nodelete,-z,defs,-Bsymbolic "$@"
 }
 
 # build_common FOLDER ARGUMENT...

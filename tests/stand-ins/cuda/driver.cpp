@@ -1,6 +1,7 @@
 // The CUDA driver: the functions that the backend calls, and those that tests call as an engine would.
 //
-// COC_STAND_IN_DEVICES (16), COC_STAND_IN_ARCHITECTURE (90) and COC_STAND_IN_DRIVER_VERSION (13000) set what it claims.
+// COC_STAND_IN_DEVICES (16), COC_STAND_IN_ARCHITECTURE (90), COC_STAND_IN_MULTIPROCESSORS (132) and
+// COC_STAND_IN_DRIVER_VERSION (13000) set what it claims.
 #include "driver.h"
 
 #include <cstring>
@@ -205,7 +206,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     switch (attribute) {
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = architecture() / 10; break;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = architecture() % 10; break;
-        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = setting("COC_STAND_IN_MULTIPROCESSORS", 132); break;
         default: violation("device attribute %d is not modelled", attribute);
     }
     return CUDA_SUCCESS;
@@ -512,6 +513,6 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned grid_y, uns
     STAND_IN_REQUIRE(modules[function.module]->context == current_context(__func__), "a kernel of another context");
     if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > 1024) return CUDA_ERROR_INVALID_VALUE;
     STAND_IN_REQUIRE(grid_y * grid_z * block_y * block_z == 1 && shared_bytes == 0 && !extra,
-                     "only one-dimensional launches without shared memory are modelled");
+                     "only one-dimensional launches without dynamic shared memory are modelled");
     return result_of(enqueue(stream_of(stream, __func__), function.kernel(parameters, blocks, threads)));
 }

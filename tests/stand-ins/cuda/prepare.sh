@@ -17,11 +17,33 @@ fetch_cuda_headers() {
     done
 }
 
+# Prints OFFER(NAME, MAX_THREADS) for each kernel of a source file.
+list_kernels() {
+    local head bound name='([a-z0-9_]+)\([^()]*\) *$' launch_bounds='__launch_bounds__\(([^,)]+)'
+    sed 's|//.*||' "$1" | tr '\n' ' ' | grep -oE '__global__[^{]*' | while read -r head; do
+        bound=kMaxBlockThreads
+        [[ ! $head =~ $launch_bounds ]] || bound=${BASH_REMATCH[1]}
+        [[ $head =~ $name ]]
+        echo "OFFER(${BASH_REMATCH[1]}, $bound)"
+    done
+}
+
+# Compiles CUDA C++ for the host. It is linked apart, since accesses.cpp replaces the sanitizer's library.
+compile_kernels() {
+    compile -c -O2 -fno-strict-aliasing -Wno-unknown-pragmas -fsanitize=alignment,bounds -fno-sanitize-recover=all "$@"
+}
+
 build_cuda_stand_ins() {
     local out=$1 here=tests/stand-ins/cuda kernels=cuda-backend/src/kernels
-    local flags=(-isystem "$headers/nvidia/cu13/include" -isystem "$headers/nvidia/nccl/include" -lcoc-stand-in)
-    build_common "$out"
-    build_library "$out/libcuda.so.1" -O2 -I$kernels $here/driver.cpp $here/kernels.cpp "${flags[@]}"
+    local includes=(-isystem "$headers/nvidia/cu13/include" -isystem "$headers/nvidia/nccl/include")
+    local flags=("${includes[@]}" -lcoc-stand-in)
+    build_common "$out" $here/{accesses,fibre,grid,shared_memory}.cpp
+    list_kernels $kernels/kernels.cu >"$out/kernel_list.h"
+    compile_kernels -o "$out/kernels.o" -I$kernels -I"$out" $here/kernels.cpp "${includes[@]}"
+    build_library "$out/libcoc-kernels.so" "$out/kernels.o" -lcoc-stand-in
+    compile_kernels -o "$out/specimens.o" -O0 $here/specimens.cpp
+    compile -o "$out/specimens" "$out/specimens.o" -L"$out" -Wl,-rpath,\$ORIGIN -lcoc-stand-in
+    build_library "$out/libcuda.so.1" -O2 $here/driver.cpp "${flags[@]}" -lcoc-kernels
     flags+=(-l:libcuda.so.1)
     build_library "$out/libcublasLt.so.13" $here/cublaslt.cpp "${flags[@]}"
     build_library "$out/libnvrtc.so.13" -DKERNEL_SOURCE="\"$kernels/kernels.cu\"" $here/nvrtc.cpp "${flags[@]}"

@@ -1,0 +1,53 @@
+// What a launch may read and write, by the type of its arguments. Races between streams are judged by this when the
+// launch is queued, and the kernel is held to it when it runs.
+#pragma once
+
+#include <vector>
+
+#include "common/memory.h"
+#include "language.h"
+
+namespace device {
+
+#include "kernels.cu"
+
+using stand_in::Region;
+
+struct Footprint {
+    std::vector<Region> reads, writes;
+};
+
+Region region_of(const Operand& operand, u64 rows, u64 cols, u64 offset = 0) {
+    size_t size = operand.dtype == F32 ? 4 : 2;
+    return {operand.address + offset * size, cols * size, rows, operand.pitch * size};
+}
+
+Footprint finishing(const Epilogue& epilogue, const Operand& out, u64 rows, u64 cols) {
+    return {{region_of(epilogue.bias, epilogue.bias.address ? 1 : 0, cols)}, {region_of(out, rows, cols)}};
+}
+
+Footprint footprint(const SumArguments& a) {
+    Footprint all = finishing(a.epilogue, a.out, a.rows, a.cols);
+    for (u64 part = 0; part < a.count; part++) all.reads.push_back(region_of(a.first, a.rows, a.cols, part * a.stride));
+    return all;
+}
+
+Footprint footprint(const CopyArguments& a) {
+    return {{{a.from, a.row_bytes, a.rows, a.from_pitch_bytes}}, {{a.to, a.row_bytes, a.rows, a.to_pitch_bytes}}};
+}
+
+Footprint footprint(const SoftmaxArguments& a) {
+    return {{region_of(a.scores, a.rows, a.cols)}, {region_of(a.out, a.rows, a.cols)}};
+}
+
+Footprint footprint(const MatmulArguments& p) {
+    Footprint all = finishing(p.epilogue, p.out, p.m, p.n);
+    all.reads.push_back(p.a_transposed ? region_of(p.a, p.k, p.m) : region_of(p.a, p.m, p.k));
+    all.reads.push_back(p.b_transposed ? region_of(p.b, p.n, p.k) : region_of(p.b, p.k, p.n));
+    if (p.accumulate) all.reads.push_back(all.writes[0]);
+    return all;
+}
+
+Footprint footprint(const SignalArguments& a) { return {{}, {{a.address, 4}}}; }
+
+}  // namespace device

@@ -1,0 +1,42 @@
+// Runs a kernel's threads on one thread of the host, a block at a time, in a seeded order.
+//
+// A thread runs until it ends or must wait, and a warp until all its threads have ended or stand at a barrier. Warps
+// thus drift as far apart as the barriers allow, which is what shows a missing one.
+//
+// COC_STAND_IN_SKIP_BARRIER=LINE leaves out the `__syncthreads` on that line of the source.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "shared_memory.h"
+
+namespace stand_in::cuda {
+
+constexpr unsigned kWarpSize = 32, kMaxBlockThreads = 1024;
+
+struct Grid {
+    const char* name;
+    unsigned blocks, threads;
+    const SharedMemory& shared;
+    std::function<void()> kernel;
+};
+
+void run(const Grid& grid);
+
+// Which thread of which grid is running.
+struct Position {
+    const Grid* grid;
+    unsigned block, thread;
+};
+extern __thread Position running __attribute__((tls_model("initial-exec")));
+
+// Waits for the whole block. Unlike on a GPU, a thread that has ended does not count as having come.
+void meet_block(int line);
+
+// Waits until the lanes of `mask` have all called the same `intrinsic` with that mask. Returns the `value` that lane
+// `source` gave.
+enum class Intrinsic { SyncWarp, Shuffle, ShuffleUp, ShuffleDown, ShuffleXor };
+uint64_t meet_lanes(Intrinsic intrinsic, uint32_t mask, uint64_t value, unsigned source, int line);
+
+}  // namespace stand_in::cuda
