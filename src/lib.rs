@@ -2,7 +2,8 @@
 //! meaning on CPUs, NVIDIA GPUs and Ascend NPUs.
 //!
 //! Each rank joins a [`Domain`] and gets a [`Context`], whose methods are the operations. Tensors
-//! are borrowed [`TensorView`]s, and a [`Linear`] names a weight with its bias and activation.
+//! are borrowed [`TensorView`]s, and a [`Linear`] names a weight with its bias and activation or gate.
+//! An [`Output`] can add the result to a residual and norm it.
 //!
 //! ```
 //! use coc_ops::{Backend, Context, Domain, Linear, TensorView, TensorViewMut};
@@ -36,6 +37,8 @@ mod domain;
 mod flops;
 pub mod layers;
 pub mod mock;
+mod outline;
+mod output;
 mod tensor;
 mod tuning;
 
@@ -45,10 +48,12 @@ pub use coc_core::{
     Activation, BackendInfo, DType, Device, Element, Error, ErrorKind, Grid2d, Linear, Op, Reduction, Result,
     Stream, TensorView, TensorViewMut, WeightLayout, row_block,
 };
-pub use context::{Context, Queue};
+pub use context::{Context, Queue, WithCounts};
 pub use domain::Domain;
 pub use flops::Flops;
 pub use half::{bf16, f16};
+pub use outline::Outline;
+pub use output::{Output, RmsNorm};
 pub use tensor::Tensor;
 pub use tuning::Tuning;
 

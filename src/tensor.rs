@@ -20,7 +20,7 @@ pub struct Tensor {
 impl Tensor {
     pub(crate) fn zeros(backend: &dyn coc_core::Backend, dtype: DType, shape: &[usize]) -> Result<Self> {
         let (rows, cols) = TensorView::extents_of(shape)?;
-        let memory = backend.allocate(rows * cols * dtype.size())?;
+        let memory = backend.allocate((rows * cols).saturating_mul(dtype.size()))?;
         let matrix = Matrix::packed(memory.ptr(), dtype, rows, cols);
         Ok(Self { memory, matrix, device: backend.device(), shape: shape.to_vec() })
     }

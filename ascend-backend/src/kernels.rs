@@ -36,13 +36,13 @@ pub fn activate(launcher: &mut Launcher, from: View, activation: Activation, to:
     if activation == Activation::None {
         return launcher.copy(from, to);
     }
-    F32Value::of(launcher, from)?.finish(Epilogue { bias: None, activation }, to)
+    F32Value::of(launcher, from)?.finish(Epilogue { activation, ..Epilogue::NONE }, to)
 }
 
 fn run_gemm(launcher: &mut Launcher, gemm: &Gemm, reduction: Reduction) -> Result<()> {
     // Every field is named, so that a new one cannot be ignored.
     let Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch } = *gemm;
-    let (Epilogue { bias, activation }, dtype) = (epilogue, a.dtype);
+    let (Epilogue { bias, activation, gated: _ }, dtype) = (epilogue, a.dtype);
     check_gemm_dtype(dtype)?;
     // ATB cannot transpose an f16 `a` when it adds into f32, so the staging copy does it.
     let a = View::stack(a, batch.count, batch.a_stride).transposed_if(a_transposed);
@@ -90,7 +90,7 @@ fn run_gemm(launcher: &mut Launcher, gemm: &Gemm, reduction: Reduction) -> Resul
 }
 
 fn run_sum(launcher: &mut Launcher, sum: &Sum) -> Result<()> {
-    let Sum { first, count, stride, epilogue, out } = *sum;
+    let Sum { first, count, stride, epilogue, residual: _, norm: _, out } = *sum;
     let (out, part) = (View::from(out), |index: usize| View::from(first.offset(index * stride)));
     let first = match (count, epilogue.is_none()) {
         (0, true) => return launcher.fill(out, 0.0),
@@ -209,7 +209,7 @@ impl<'l, 'a, 'q> F32Value<'l, 'a, 'q> {
     }
 
     /// Applies the epilogue, and rounds once.
-    fn finish(mut self, Epilogue { bias, activation }: Epilogue, out: View) -> Result<()> {
+    fn finish(mut self, Epilogue { bias, activation, gated: _ }: Epilogue, out: View) -> Result<()> {
         if let Some(bias) = bias {
             let bias = self.launcher.dense(bias.into(), DType::F32)?;
             self.add_to_each(bias)?;

@@ -103,6 +103,7 @@ unsafe impl Vendor for Ascend {
     }
 
     fn check_supported(&self, problem: &Problem) -> Result<()> {
+        problem.refuse_pending()?;
         if problem.op().has_matmul() { kernels::check_gemm_dtype(problem.dtype()) } else { Ok(()) }
     }
 

@@ -85,6 +85,16 @@ pub fn vendor_types(dtype: DType) -> (DataType, i32) {
         Scalar::F16 => (DataType::FLOAT16, hccl::FP16),
         Scalar::BF16 => (DataType::BF16, hccl::BFP16),
         Scalar::F32 => (DataType::FLOAT, hccl::FP32),
+        // PENDING
+        Scalar::F64
+        | Scalar::I8
+        | Scalar::I16
+        | Scalar::I32
+        | Scalar::I64
+        | Scalar::U8
+        | Scalar::U16
+        | Scalar::U32
+        | Scalar::U64 => (DataType::FLOAT, hccl::FP32),
     }
 }
 

@@ -75,7 +75,7 @@ pub struct SweepArgs {
     /// A rank's product, with M counting gathered rows; repeatable [default: 8x2048x4096, 512x1024x2048]
     #[arg(long, value_name = "MxKxN", value_delimiter = ',')]
     pub shape: Vec<Mkn>,
-    #[arg(long, default_value = "bf16", value_delimiter = ',', help = name_all(DType::ALL, "or") + "; repeatable")]
+    #[arg(long, default_value = "bf16", value_delimiter = ',', help = name_all(DType::FLOATS, "or") + "; repeatable")]
     pub dtype: Vec<DType>,
     #[arg(long, default_value = "nk", help = name_all(WeightLayout::ALL, "or"))]
     pub weight_layout: WeightLayout,

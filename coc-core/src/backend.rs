@@ -116,18 +116,37 @@ pub trait Backend: Send + Sync {
     unsafe fn launch(&self, kernel: &Kernel, owners: &[Option<&Owner>], stream: Option<Stream>)
     -> Result<()>;
 
-    /// Makes a plan, by the cost model unless there is a `config`. One that does not suit the
+    /// Refuses, as `Unsupported`, what it cannot compute, by what all ranks share.
+    fn check_supported(&self, _problem: &Problem) -> Result<()> {
+        Ok(())
+    }
+
+    /// Makes a plan for a supported problem without counts, by the cost model unless there is a `config`. One that does not suit the
     /// problem is replaced by the cost model's.
     ///
     /// This never communicates, since other ranks may have theirs cached. The collectives of the
-    /// plan, and whether it is `Unsupported`, depend only on what all ranks share.
+    /// plan depend only on what all ranks share.
     fn plan(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<Box<dyn Plan>>;
+
+    /// Plans and queues a supported call that has counts. They change on every call, so nothing is kept, and
+    /// after `reserve` nothing is allocated.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Plan::enqueue`].
+    unsafe fn enqueue_counted(
+        &self,
+        problem: &Problem,
+        config: Option<PlanConfig>,
+        operands: &mut Operands,
+        stream: Option<Stream>,
+    ) -> Result<()>;
 
     /// The plans worth timing for `problem`: the same list on every rank.
     fn choices(&self, problem: &Problem) -> Vec<PlanConfig>;
 
-    /// Collective: prepares workspace, events, communicators and connections for `problem` at any
-    /// M up to its own, with any pitch, under the cost model, any of `choices`, or `config`.
+    /// Collective: prepares workspace, events, communicators and connections for a supported `problem` at any
+    /// M up to its own, with any pitch and any counts, under the cost model, any of `choices`, or `config`.
     fn reserve(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()>;
 
     /// Notes that the peers wait for the work queued so far, so that its progress extends their deadlines.

@@ -18,6 +18,43 @@ pub fn row_block(rows: usize, ranks: usize, rank: usize) -> Range<usize> {
     start..start + each + usize::from(rank < extra)
 }
 
+/// Each rank's block of the rows that a gather or scatter divides.
+#[derive(Clone, Copy, Debug)]
+pub struct Blocks<'a> {
+    rows: usize,
+    ranks: usize,
+    counts: Option<&'a [usize]>,
+}
+
+impl<'a> Blocks<'a> {
+    /// The blocks that `counts` gives, which has an entry for each rank and adds up to `rows`, or else even ones.
+    pub fn new(rows: usize, ranks: usize, counts: Option<&'a [usize]>) -> Self {
+        Self { rows, ranks, counts }
+    }
+
+    /// The rows of the rank at `index`.
+    pub fn of(self, index: usize) -> Range<usize> {
+        let Some(counts) = self.counts else { return row_block(self.rows, self.ranks, index) };
+        let start = counts[..index].iter().sum();
+        start..start + counts[index]
+    }
+
+    /// The rows of the largest block.
+    pub fn largest(self) -> usize {
+        self.counts.and_then(|counts| counts.iter().copied().max()).unwrap_or(self.largest_if_even())
+    }
+
+    /// The rows that the largest block would have without counts.
+    pub fn largest_if_even(self) -> usize {
+        self.rows.div_ceil(self.ranks)
+    }
+
+    /// Whether all have the same rows, as a vendor's collective needs.
+    pub fn are_equal(self) -> bool {
+        self.largest() * self.ranks == self.rows
+    }
+}
+
 /// The arrangement of ranks for 2D tensor parallelism.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Grid2d {
@@ -118,14 +155,14 @@ impl Group {
         ((self.index + distance) % self.size, (self.index + self.size - distance) % self.size)
     }
 
-    /// The rows, out of `rows`, of the member at `index`.
-    pub fn block(self, rows: usize, index: usize) -> Range<usize> {
-        row_block(rows, self.size, index)
+    /// `rows` divided evenly among the members.
+    pub fn even_blocks(self, rows: usize) -> Blocks<'static> {
+        Blocks::new(rows, self.size, None)
     }
 
-    /// This rank's rows out of `rows`.
+    /// This rank's rows out of `rows`, divided evenly.
     pub fn own_block(self, rows: usize) -> Range<usize> {
-        self.block(rows, self.index)
+        row_block(rows, self.size, self.index)
     }
 }
 

@@ -11,7 +11,7 @@ use crate::{Access, Activation, Matrix};
 pub enum Kernel<R = Matrix> {
     /// A matrix product.
     Gemm(Gemm<R>),
-    /// A sum of partials, which also converts, fills and applies an epilogue.
+    /// A sum of partials, which also converts, fills, and applies an epilogue, a residual and a norm.
     Sum(Sum<R>),
     /// A masked softmax of each row.
     Softmax(Softmax<R>),
@@ -31,26 +31,41 @@ pub struct Epilogue<R = Matrix> {
     pub bias: Option<R>,
     /// Applied after the bias.
     pub activation: Activation,
+    /// Whether the result and the bias have 2I columns for the output's I. Column j of the output is then
+    /// `activation(column j) * column (I + j)`.
+    pub gated: bool,
+}
+
+/// An RMSNorm of each row: `h / sqrt(mean(h^2) + eps) * (offset + weight)`, computed in f32.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Norm<R = Matrix> {
+    /// One row of any dtype.
+    pub weight: R,
+    /// Finite, and not negative.
+    pub eps: f32,
+    /// Added to the weight in f32.
+    pub offset: f32,
 }
 
 /// `out = epilogue(scale * a b)`, accumulated in f32.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Gemm<R = Matrix> {
-    /// Stored as `[m, k]`, or `[k, m]` if transposed.
+    /// Stored as `[m, k]`, or `[k, m]` if transposed. It has `b`'s dtype, or it is f32 and is first rounded to
+    /// that dtype. Such an `a` is neither transposed nor in a batch.
     pub a: R,
     /// Whether `a` is stored as `[k, m]`.
     pub a_transposed: bool,
-    /// Stored as `[k, n]`, or `[n, k]` if transposed. It has `a`'s dtype.
+    /// Stored as `[k, n]`, or `[n, k]` if transposed.
     pub b: R,
     /// Whether `b` is stored as `[n, k]`.
     pub b_transposed: bool,
-    /// `[m, n]`, in `a`'s dtype or f32. Its old contents are read only with `accumulate`.
+    /// `[m, n]`, or `[m, n / 2]` with a gate, in `b`'s dtype or f32. Its old contents are read only with `accumulate`.
     pub out: R,
     /// Multiplies the f32 product, before anything is rounded.
     pub scale: f32,
     /// Adds to `out`, which is then f32, with no epilogue.
     pub accumulate: bool,
-    /// Bias and activation.
+    /// Bias, and activation or gate. A batch has no gate.
     pub epilogue: Epilogue<R>,
     /// Repeats the GEMM at fixed distances.
     pub batch: Batch,
@@ -69,19 +84,24 @@ pub struct Batch {
     pub out_stride: usize,
 }
 
-/// `out = epilogue(part 0 + part 1 + ...)`, added in f32 from left to right.
+/// `out = norm(epilogue(part 0 + part 1 + ...) + residual)`, added in f32 from left to right.
 ///
-/// With no parts the sum is 0. With one, `out` may be that same part.
+/// With no parts the sum is 0. With one and no gate, `out` may be that same part.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sum<R = Matrix> {
-    /// The first part: `out`'s shape, any dtype.
+    /// The first part: `out`'s shape, or twice as wide with a gate. Any dtype.
     pub first: R,
     /// The number of parts.
     pub count: usize,
     /// The elements from one part to the next.
     pub stride: usize,
-    /// Bias and activation.
+    /// Bias, and activation or gate.
     pub epilogue: Epilogue<R>,
+    /// `out`'s shape, any dtype. It is added after the epilogue. The total is rounded to its dtype and written
+    /// back, and that rounded value goes on. Without a norm, `out` may be this same matrix.
+    pub residual: Option<R>,
+    /// Applied last.
+    pub norm: Option<Norm<R>>,
     /// Any dtype.
     pub out: R,
 }
@@ -105,22 +125,21 @@ impl Batch {
 
 impl<R> Epilogue<R> {
     /// No bias and no activation.
-    pub const NONE: Self = Self { bias: None, activation: Activation::None };
+    pub const NONE: Self = Self { bias: None, activation: Activation::None, gated: false };
 
     /// Whether it changes nothing.
     pub fn is_none(&self) -> bool {
-        matches!(self, Self { bias: None, activation: Activation::None })
+        matches!(self, Self { bias: None, activation: Activation::None, gated: false })
     }
 
-    /// Whether it reads any tensor. Each rank has its own, so none can apply it for another.
-    pub(crate) fn has_operands(self) -> bool {
-        let mut any = false;
-        self.map(|_, _| any = true);
-        any
+    /// The columns of the result from which it makes `out_cols` columns.
+    pub fn result_cols(&self, out_cols: usize) -> usize {
+        if self.gated { 2 * out_cols } else { out_cols }
     }
 
     fn map<T>(self, mut f: impl FnMut(R, Access) -> T) -> Epilogue<T> {
-        Epilogue { bias: self.bias.map(|bias| f(bias, Access::Read)), activation: self.activation }
+        let Self { bias, activation, gated } = self;
+        Epilogue { bias: bias.map(|bias| f(bias, Access::Read)), activation, gated }
     }
 }
 
@@ -145,7 +164,7 @@ impl Gemm {
     /// The extents `(m, k, n)` of one GEMM.
     pub fn extents(&self) -> (usize, usize, usize) {
         let k = if self.a_transposed { self.a.rows } else { self.a.cols };
-        (self.out.rows, k, self.out.cols)
+        (self.out.rows, k, self.epilogue.result_cols(self.out.cols))
     }
 
     /// The GEMM at `index` of the batch, on its own.
@@ -163,12 +182,34 @@ impl Gemm {
 impl<R: Copy> Sum<R> {
     /// `out = epilogue(from)`.
     pub fn convert(from: R, epilogue: Epilogue<R>, out: R) -> Self {
-        Self { first: from, count: 1, stride: 0, epilogue, out }
+        Self { first: from, count: 1, stride: 0, epilogue, residual: None, norm: None, out }
     }
 
     /// `out = epilogue(0)`.
     pub fn fill(epilogue: Epilogue<R>, out: R) -> Self {
-        Self { first: out, count: 0, stride: 0, epilogue, out }
+        Self { count: 0, ..Self::convert(out, epilogue, out) }
+    }
+
+    /// Whether it only adds and rounds.
+    pub fn is_plain(&self) -> bool {
+        self.epilogue.is_none() && self.residual.is_none() && self.norm.is_none()
+    }
+}
+
+impl Sum {
+    /// The same sum with its rows joined, if nothing tells them apart. A flat tensor is a column, and kernels
+    /// vectorise along rows.
+    fn as_one_row(&self) -> Option<Self> {
+        let Self { first, epilogue, residual, norm, out, .. } = *self;
+        let is_elementwise = epilogue.bias.is_none() && !epilogue.gated && norm.is_none();
+        let are_packed = [first, out].iter().chain(&residual).all(Matrix::is_packed);
+        let joined = |matrix: Matrix| Matrix::packed(matrix.ptr, matrix.dtype, 1, matrix.rows * matrix.cols);
+        (is_elementwise && are_packed).then(|| Self {
+            first: joined(first),
+            residual: residual.map(joined),
+            out: joined(out),
+            ..*self
+        })
     }
 }
 
@@ -194,11 +235,13 @@ impl<R: Copy> Kernel<R> {
                 epilogue: gemm.epilogue.map(f),
                 batch: gemm.batch,
             }),
-            Self::Sum(Sum { first, count, stride, epilogue, out }) => Kernel::Sum(Sum {
+            Self::Sum(Sum { first, count, stride, epilogue, residual, norm, out }) => Kernel::Sum(Sum {
                 first: f(first, Read),
                 count,
                 stride,
                 out: f(out, Write),
+                residual: residual.map(|residual| f(residual, Update)),
+                norm: norm.map(|Norm { weight, eps, offset }| Norm { weight: f(weight, Read), eps, offset }),
                 epilogue: epilogue.map(f),
             }),
             Self::Softmax(Softmax { scores, out, causal_queries }) => {
@@ -208,7 +251,7 @@ impl<R: Copy> Kernel<R> {
         }
     }
 
-    /// What it writes.
+    /// Where its result goes.
     pub fn output(&self) -> R {
         match self {
             Self::Gemm(Gemm { out, .. })
@@ -220,13 +263,14 @@ impl<R: Copy> Kernel<R> {
 }
 
 impl Kernel {
-    /// Calls `launch` with this kernel, or with what stands for it if an extent is 0.
+    /// Calls `launch` with this kernel, or with what stands for it if an extent is 0 or it sums a column.
     pub fn without_empty_extents<E>(&self, mut launch: impl FnMut(&Self) -> Result<(), E>) -> Result<(), E> {
         match self {
             _ if self.output().is_empty() => Ok(()),
             Self::Gemm(m) if m.batch.count == 0 || (m.extents().1 == 0 && m.accumulate) => Ok(()),
             Self::Gemm(m) if m.extents().1 == 0 => (0..m.batch.count)
                 .try_for_each(|index| launch(&Self::Sum(Sum::fill(m.epilogue, m.single(index).out)))),
+            Self::Sum(sum) if sum.out.cols == 1 => launch(&Self::Sum(sum.as_one_row().unwrap_or(*sum))),
             Self::Gemm(_) | Self::Sum(_) | Self::Softmax(_) | Self::Copy { .. } => launch(self),
         }
     }

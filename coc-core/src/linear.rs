@@ -40,6 +40,15 @@ impl<'a> Linear<'a> {
         Self { options: Options { activation, ..self.options }, ..self }
     }
 
+    /// Takes the weight's 2I outputs as this rank's I gate features and then its I up features. The output is
+    /// `activation(gate) * up`, of I columns. A bias has all 2I.
+    ///
+    /// It serves `pure_matmul` and the two gathers.
+    #[must_use]
+    pub fn gated(self, gated: bool) -> Self {
+        Self { options: Options { gated, ..self.options }, ..self }
+    }
+
     /// Lets K differ between the ranks of a sum, and N between the ranks of a gather.
     ///
     /// All ranks must agree on the mark.
@@ -53,7 +62,7 @@ impl<'a> Linear<'a> {
         self.options.layout.k_and_n(&self.weight).0
     }
 
-    /// The output features, N.
+    /// The weight's output features, N. A gate halves them.
     pub fn n(&self) -> usize {
         self.options.layout.k_and_n(&self.weight).1
     }

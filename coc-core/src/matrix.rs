@@ -70,6 +70,11 @@ impl Matrix {
         Self { cols: cols.len(), ..self.offset(cols.start) }
     }
 
+    /// Whether the two name the same elements.
+    pub fn is_same(&self, other: &Self) -> bool {
+        *self == Self { pitch: if self.rows > 1 { other.pitch } else { self.pitch }, ..*other }
+    }
+
     /// Whether the two share a byte. Column ranges of one buffer that only interleave do not.
     pub fn overlaps(&self, other: &Self) -> bool {
         if self.is_empty() || other.is_empty() {
@@ -109,7 +114,7 @@ mod tests {
     fn overlap_agrees_with_comparing_every_byte() {
         let mut rng = fastrand::Rng::with_seed(1);
         let mut random = || {
-            let (dtype, cols) = (DType::ALL[rng.usize(..3)], rng.usize(..5));
+            let (dtype, cols) = (DType::ALL[rng.usize(..DType::ALL.len())], rng.usize(..5));
             let ptr = std::ptr::without_provenance_mut(64 + rng.usize(..24) * dtype.size());
             Matrix { ptr, dtype, rows: rng.usize(..5), cols, pitch: cols + rng.usize(..6) }
         };

@@ -27,6 +27,8 @@ crate::named_enum! {
         AllGatherWith = "all_gather_with",
         /// A scattered sum that asks the caller's kernel for the rows as they are due.
         ReduceScatterWith = "reduce_scatter_with",
+        /// A sum on all ranks that asks the caller's kernel for the rows as they are due.
+        AllReduceWith = "all_reduce_with",
         /// A wait for all ranks.
         Barrier = "barrier",
         /// An exchange of host bytes.
@@ -105,6 +107,7 @@ impl Op {
             Self::ReduceScatter => (None, Nothing, scatter),
             Self::AllGatherWith => (rows, UserKernel, None),
             Self::ReduceScatterWith => (None, UserKernel, scatter),
+            Self::AllReduceWith => (None, UserKernel, all),
             Self::Barrier | Self::AllGatherBytes | Self::Split | Self::Layer => (None, Nothing, None),
         };
         Pattern { gather, local, reduce, keeps_gathered: matches!(self, Self::AllGatherMatmulV2) }
@@ -133,6 +136,16 @@ impl Op {
     /// Whether it gathers along one axis of a grid and sums along the other.
     pub fn has_grid(self) -> bool {
         self.gathers_rows() && self.sums()
+    }
+
+    /// Whether it is a gather or a scatter along one axis, whose blocks the caller may choose.
+    pub fn takes_counts(self) -> bool {
+        self.pattern().gather.is_some() != self.scatters_rows()
+    }
+
+    /// Whether a rank has whole sums over K for its own features, which a gate needs.
+    pub fn takes_gate(self) -> bool {
+        self.has_matmul() && !self.sums()
     }
 
     /// Whether it has operands. The other ops run on the host.

@@ -4,7 +4,8 @@ use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
 use crate::{
-    DType, Device, Epilogue, Gather, Grid2d, Group, Op, Options, Reduction, Role, Roles, WeightLayout,
+    Blocks, DType, Device, Epilogue, Gather, Grid2d, Group, Norm, Op, Options, Reduction, Role, Roles, Sum,
+    WeightLayout,
 };
 
 /// What is the same for every call on a context.
@@ -29,7 +30,7 @@ pub struct Spec {
     pub shape: (usize, usize),
 }
 
-/// A checked call, without its addresses. It is the key of the plan cache, and only `validate.rs` makes one.
+/// A checked call, without its addresses. It is the key of the plan cache, unless it has counts. Only `validate.rs` makes one.
 ///
 /// M counts all rows, gathered or not yet scattered. An op without a matmul moves `[M, N]`, and
 /// its K is 0.
@@ -42,10 +43,16 @@ pub struct Problem {
     pub(crate) m: usize,
     pub(crate) k: usize,
     pub(crate) n: usize,
+    /// This rank's entry of the caller's counts, if it gave some.
+    pub(crate) own_count: Option<usize>,
     pub(crate) roles: Roles,
+    /// The operands that are f32, where `dtype` is not.
+    pub(crate) wide: Roles,
     pub(crate) packed: Roles,
     /// Whether this rank's input is its output.
     pub(crate) in_place: bool,
+    /// Whether this rank's output is its residual.
+    pub(crate) residual_is_output: bool,
 }
 
 // Every call is hashed, and few problems have the same op and extents, so the other fields are left out.
@@ -58,13 +65,14 @@ impl Hash for Problem {
 impl Problem {
     /// What this rank's operand in `role` must be, where the call has one.
     pub fn spec(&self, role: Role) -> Spec {
-        let Self { op, dtype, m, k, n, .. } = *self;
+        let Self { op, m, k, n, .. } = *self;
+        let own = |group: Group, whole| self.own_count.unwrap_or_else(|| group.own_block(whole).len());
         let shape = match role {
             Role::Input => {
                 let cols = if op.has_matmul() { k } else { n };
                 match op.pattern().gather {
-                    Some(Gather::Rows) => (self.groups().0.own_block(m).len(), cols),
-                    Some(Gather::Columns) => (m, self.groups().0.own_block(cols).len()),
+                    Some(Gather::Rows) => (own(self.groups().0, m), cols),
+                    Some(Gather::Columns) => (m, own(self.groups().0, cols)),
                     None => (m, cols),
                 }
             }
@@ -73,27 +81,54 @@ impl Problem {
                 WeightLayout::Nk => (n, k),
             },
             Role::Bias => (1, n),
-            Role::Output if op.scatters_rows() => (self.groups().1.own_block(m).len(), n),
-            Role::Output => (m, n),
+            Role::NormWeight => (1, self.output_cols()),
+            Role::Residual | Role::Output => {
+                (if op.scatters_rows() { own(self.groups().1, m) } else { m }, self.output_cols())
+            }
             Role::Gathered => (m, k),
         };
-        Spec { dtype, shape }
+        Spec { dtype: if self.wide[role] { DType::F32 } else { self.dtype }, shape }
     }
 
-    /// What finishes `rows` and `cols` of this rank's output. `slice` cuts rows and columns out of an operand.
+    /// The epilogue of `cols` of the product. With a gate these are all N. `slice` cuts rows and columns out of
+    /// an operand.
     pub fn epilogue<R>(
         &self,
-        _rows: Range<usize>,
         cols: Range<usize>,
         slice: impl Fn(Role, Range<usize>, Range<usize>) -> R,
     ) -> Epilogue<R> {
-        let operand = |role, rows, cols| self.has(role).then(|| slice(role, rows, cols));
-        Epilogue { bias: operand(Role::Bias, 0..1, cols), activation: self.options.activation }
+        let Options { activation, gated, .. } = self.options;
+        Epilogue { bias: self.has(Role::Bias).then(|| slice(Role::Bias, 0..1, cols)), activation, gated }
     }
 
-    /// The same problem on `m` rows, which a grid must divide.
+    /// The step that makes `rows` and `cols` of this rank's output from the one part `first`: epilogue, residual
+    /// and norm. With a gate or a norm, `cols` are all of the output's.
+    pub fn finish<R: Copy>(
+        &self,
+        first: R,
+        rows: Range<usize>,
+        cols: Range<usize>,
+        slice: impl Fn(Role, Range<usize>, Range<usize>) -> R,
+    ) -> Sum<R> {
+        let part = |role| slice(role, rows.clone(), cols.clone());
+        let epilogue = self.epilogue(if self.options.gated { 0..self.n } else { cols.clone() }, &slice);
+        let norm = self.options.norm.map(|norm| Norm {
+            weight: slice(Role::NormWeight, 0..1, cols.clone()),
+            eps: norm.eps(),
+            offset: norm.offset(),
+        });
+        let residual = self.has(Role::Residual).then(|| part(Role::Residual));
+        Sum { residual, norm, ..Sum::convert(first, epilogue, part(Role::Output)) }
+    }
+
+    /// Whether the result needs a step that a GEMM's epilogue lacks: a residual or a norm.
+    pub fn has_residual_or_norm(&self) -> bool {
+        self.has(Role::Residual) || self.has(Role::NormWeight)
+    }
+
+    /// The same problem on `m` rows, which a grid must divide, in even blocks.
     pub fn with_rows(self, m: usize) -> Self {
-        Self { m, ..self }
+        Self { m, own_count: None, ..self }
     }
 
     /// The same problem with other operands packed.
@@ -116,7 +151,7 @@ impl Problem {
         self.options
     }
 
-    /// The dtype of the weight, or of the tensors that a plain collective moves.
+    /// The dtype of the weight, or else of the input, or else of the output. Other operands have it, or are f32.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -124,6 +159,23 @@ impl Problem {
     /// This rank's `(M, K, N)`.
     pub fn extents(&self) -> (usize, usize, usize) {
         (self.m, self.k, self.n)
+    }
+
+    /// The output's columns: N, or half of that with a gate.
+    pub fn output_cols(&self) -> usize {
+        if self.options.gated { self.n / 2 } else { self.n }
+    }
+
+    /// Whether the caller chose the blocks. Such a problem is never cached, since they change on every call.
+    pub fn has_counts(&self) -> bool {
+        self.own_count.is_some()
+    }
+
+    /// The blocks of a gather or scatter along one axis, for the call that has these `counts`.
+    pub fn blocks<'a>(&self, counts: Option<&'a [usize]>) -> Blocks<'a> {
+        debug_assert_eq!(counts.map(|counts| counts[self.place.rank]), self.own_count);
+        let whole = if self.op.pattern().gather == Some(Gather::Columns) { self.n } else { self.m };
+        Blocks::new(whole, self.place.size, counts)
     }
 
     /// K, if every rank is known to have the same. Only then may a plan depend on it.
@@ -156,6 +208,11 @@ impl Problem {
         self.roles[role]
     }
 
+    /// The operands that are f32 beside a 16-bit `dtype`. All ranks have the same.
+    pub fn wide(&self) -> Roles {
+        self.wide
+    }
+
     /// This rank's operands that have no gaps between rows.
     ///
     /// Ranks differ here, so it may decide local staging copies, but never a collective.
@@ -167,6 +224,16 @@ impl Problem {
     pub fn groups(&self) -> (Group, Group) {
         let world = Group::world(self.place.rank, self.place.size);
         self.grid().map_or((world, world), |grid| grid.groups(self.place.rank))
+    }
+
+    /// PENDING: refuses what a backend does not apply yet.
+    pub fn refuse_pending(&self) -> crate::Result<()> {
+        let is_new = self.options.gated || self.has_residual_or_norm() || !self.wide.are_among(&[]);
+        if is_new || self.dtype.float().is_err() {
+            Err(crate::Error::unsupported("this backend lacks that keyword"))
+        } else {
+            Ok(())
+        }
     }
 
     /// 2 M K N.

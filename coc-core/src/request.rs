@@ -1,9 +1,11 @@
 //! A call as a value. Every front door makes one, `Problem::new` checks it, and a plan runs on its addresses.
 
+use std::fmt;
 use std::ops::Range;
 
 use crate::{
-    Activation, ByRole, DType, Grid2d, Matrix, Op, Owner, Primitives, Result, Role, TensorView, TensorViewMut,
+    Activation, ByRole, DType, Grid2d, Matrix, Op, Owner, Primitives, Result, Role, TensorView,
+    TensorViewMut, row_block,
 };
 
 crate::named_enum! {
@@ -33,6 +35,10 @@ pub struct Options {
     pub layout: WeightLayout,
     /// Applied after the bias.
     pub activation: Activation,
+    /// Whether the weight's outputs are gate features and then as many up features.
+    pub gated: bool,
+    /// Present with a norm weight.
+    pub norm: Option<NormOptions>,
     /// Whether K may differ between the ranks of a sum, and N between the ranks of a gather.
     pub uneven: bool,
     /// Present for the 2D op.
@@ -41,11 +47,44 @@ pub struct Options {
     pub partial: Option<DType>,
 }
 
+/// The constants of an RMSNorm. They are kept as bits, which can be compared and hashed.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct NormOptions {
+    eps: u32,
+    offset: u32,
+}
+
+impl NormOptions {
+    /// Unchecked, as all options are.
+    pub fn new(eps: f32, offset: f32) -> Self {
+        // Adding 0 turns -0 into 0, so that equal values have equal bits.
+        Self { eps: (eps + 0.0).to_bits(), offset: (offset + 0.0).to_bits() }
+    }
+
+    /// What is added to the mean square.
+    pub fn eps(self) -> f32 {
+        f32::from_bits(self.eps)
+    }
+
+    /// What is added to the weight.
+    pub fn offset(self) -> f32 {
+        f32::from_bits(self.offset)
+    }
+}
+
+impl fmt::Debug for NormOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "norm_eps {:?}, norm_offset {:?}", self.eps(), self.offset())
+    }
+}
+
 impl Options {
     /// Those of a plain collective.
     pub const NONE: Self = Self {
         layout: WeightLayout::Nk,
         activation: Activation::None,
+        gated: false,
+        norm: None,
         uneven: false,
         grid: None,
         partial: None,
@@ -61,13 +100,20 @@ pub struct Request<'a> {
     pub options: Options,
     /// M, where no operand tells it: with a caller's kernel, and in a reservation.
     pub rows: Option<usize>,
+    /// N, in the reservation of an op without a weight.
+    pub cols: Option<usize>,
+    /// Each rank's rows of a gather or scatter, in place of even blocks. For `all_gather_columns`, its columns.
+    pub counts: Option<&'a [usize]>,
+    /// In a reservation, the dtypes of operands that are not at hand. An optional one counts as given.
+    pub stated: ByRole<Option<DType>>,
     views: ByRole<Option<TensorView<'a>>>,
 }
 
 impl<'a> Request<'a> {
     /// A call of `op` with no operands or options yet. An all-reduce that is given no input works in place.
     pub fn new(op: Op) -> Self {
-        Self { op, options: Options::NONE, rows: None, views: ByRole::default() }
+        let (stated, views) = Default::default();
+        Self { op, options: Options::NONE, rows: None, cols: None, counts: None, stated, views }
     }
 
     /// Gives an operand that the call only reads.
@@ -88,9 +134,46 @@ impl<'a> Request<'a> {
         self.views[role].as_ref()
     }
 
+    /// The dtype of the operand in `role`, given or stated.
+    pub fn dtype(&self, role: Role) -> Option<DType> {
+        self.operand(role).map(TensorView::dtype).or(self.stated[role])
+    }
+
+    /// Where a plain gather or scatter divides the elements of a flat tensor, as torch.distributed does, makes each
+    /// element a row. A flat tensor is otherwise one row, which the first of `size` ranks owns.
+    pub fn unflatten(&mut self, rank: usize, size: usize) {
+        let (whole, block) = if self.op == Op::AllGather {
+            (Role::Output, Role::Input)
+        } else if self.op == Op::ReduceScatter {
+            (Role::Input, Role::Output)
+        } else {
+            return;
+        };
+        let (Some(whole), Some(block)) = (self.views[whole].filter(TensorView::is_flat), self.views[block])
+        else {
+            return;
+        };
+        let own_rows = match self.counts {
+            Some(counts) => counts.get(rank).copied().filter(|_| total_of(counts) == Some(1)),
+            None => Some(row_block(1, size, rank).len()),
+        };
+        let is_one_row = whole.cols() > 0 && own_rows == Some(block.rows()) && block.cols() == whole.cols();
+        if !is_one_row {
+            for role in [Role::Input, Role::Residual, Role::Output] {
+                self.views[role] = self.views[role].map(TensorView::as_column);
+            }
+        }
+    }
+
     /// Whether the output is also the input.
     pub(crate) fn is_in_place(&self) -> bool {
         self.op == Op::AllReduce && self.views[Role::Input].is_none()
+    }
+
+    /// Whether the output is the very tensor that holds the residual.
+    pub(crate) fn has_residual_as_output(&self) -> bool {
+        let residual = self.matrix(Role::Residual).filter(|residual| !residual.is_empty());
+        residual.zip(self.matrix(Role::Output)).is_some_and(|(residual, output)| residual.is_same(&output))
     }
 
     /// Where the call reads or writes `role`. In place, the input is the output.
@@ -102,8 +185,14 @@ impl<'a> Request<'a> {
     /// The addresses that a plan runs on.
     pub fn operands<'b>(&'b self, user_kernel: Option<&'b mut UserKernel<'b>>) -> Operands<'b> {
         let matrices = ByRole::from_fn(|role| self.matrix(role).unwrap_or(Matrix::EMPTY));
-        Operands { matrices, owners: ByRole::from_fn(|role| self.operand(role)?.owner()), user_kernel }
+        let owners = ByRole::from_fn(|role| self.operand(role)?.owner());
+        Operands { matrices, owners, counts: self.counts, user_kernel }
     }
+}
+
+/// The sum of `counts`, unless it overflows.
+pub(crate) fn total_of(counts: &[usize]) -> Option<usize> {
+    counts.iter().try_fold(0_usize, |total, &count| total.checked_add(count))
 }
 
 /// The caller's kernel. It gets the device, whose main stream it must use, and some of the M rows with
@@ -116,6 +205,8 @@ pub struct Operands<'a> {
     pub matrices: ByRole<Matrix>,
     /// The allocations behind those operands that are owned tensors.
     pub owners: ByRole<Option<&'a Owner>>,
+    /// The caller's blocks, if it chose them.
+    pub counts: Option<&'a [usize]>,
     /// Present for the ops with a caller's kernel.
     pub user_kernel: Option<&'a mut UserKernel<'a>>,
 }

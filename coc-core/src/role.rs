@@ -13,6 +13,10 @@ crate::named_enum! {
         Weight = "weight",
         /// The bias, as one row.
         Bias = "bias",
+        /// The RMSNorm's weight, as one row.
+        NormWeight = "norm_weight",
+        /// The residual stream, to which the result is added.
+        Residual = "residual",
         /// The result.
         Output = "output",
         /// All ranks' inputs, stacked: the second output of `all_gather_matmul_v2`.
@@ -47,7 +51,8 @@ impl Role {
     /// What a call does to it.
     pub const fn access(self) -> Access {
         match self {
-            Self::Input | Self::Weight | Self::Bias => Access::Read,
+            Self::Input | Self::Weight | Self::Bias | Self::NormWeight => Access::Read,
+            Self::Residual => Access::Update,
             Self::Output | Self::Gathered => Access::Write,
         }
     }
@@ -57,7 +62,7 @@ impl Role {
         !matches!(self.access(), Access::Read)
     }
 
-    /// Whether `op` takes it. The caller's kernel stands in for a scatter's input or a gather's output.
+    /// Whether `op` takes it. The caller's kernel stands in for a sum's input or a gather's output.
     pub fn need(self, op: Op) -> Need {
         let pattern = op.pattern();
         let has_kernel = pattern.local == Local::UserKernel;
@@ -65,6 +70,9 @@ impl Role {
             Self::Input => (Need::Always, !(has_kernel && op.sums())),
             Self::Weight => (Need::Always, op.has_matmul()),
             Self::Bias => (Need::Optional, op.has_matmul()),
+            Self::NormWeight | Self::Residual => {
+                (Need::Optional, op.takes_tensors() && pattern.gather.is_none())
+            }
             Self::Output => (Need::Always, !(has_kernel && op.gathers_rows())),
             Self::Gathered => (Need::Always, pattern.keeps_gathered),
         };
@@ -73,7 +81,11 @@ impl Role {
 
     /// What error messages call it.
     pub fn noun(self) -> &'static str {
-        if self == Self::Gathered { "gathered output" } else { self.name() }
+        match self {
+            Self::Gathered => "gathered output",
+            Self::NormWeight => "norm weight",
+            Self::Input | Self::Weight | Self::Bias | Self::Residual | Self::Output => self.name(),
+        }
     }
 
     /// Every role, in the order of declaration.

@@ -6,8 +6,12 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
-use self::CallFlag::{F32Partials, HasShape, InnerIsAg, Nk, Reserve, Tune, Uneven, Unfused, Waits};
-use crate::{Activation, DType, Error, Grid2d, Need, Op, Options, Problem, Result, Role, WeightLayout};
+use self::CallFlag::{
+    Counts, F32Partials, Gated, HasShape, InnerIsAg, Nk, Reserve, Tune, Uneven, Unfused, Waits,
+};
+use crate::{
+    Activation, DType, Error, Grid2d, Need, Op, Options, Problem, Result, Role, WeightLayout, name_all,
+};
 
 /// What a rank made of its own arguments.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,7 +26,7 @@ pub enum Verdict {
 
 /// A call in a few words, small enough to share a cache line with the flag that announces it.
 ///
-/// `roles` has room for new operands, and `digest` covers all options, new ones too. The other fields let an
+/// `roles` has room for new operands, and `digest` covers all options, dtypes and counts. The other fields let an
 /// error name both calls where ranks only post their signatures, and cannot ask each other for more.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C, align(4))]
@@ -47,6 +51,8 @@ pub struct Signature {
 pub enum CallFlag {
     HasShape,
     F32Partials,
+    Gated,
+    Counts,
     Uneven,
     InnerIsAg,
     Unfused,
@@ -72,13 +78,13 @@ impl Signature {
         Self { op: op as u8, ..Self::default() }
     }
 
-    /// A checked call.
-    pub fn of_problem(problem: &Problem) -> Self {
+    /// A checked call, with its counts if it has some.
+    pub fn of_problem(problem: &Problem, counts: Option<&[usize]>) -> Self {
         let (options, (m, k, n)) = (problem.options(), problem.extents());
         let grid = options.grid.unwrap_or(Grid2d::new(0, 0, false));
         // The layout stays out of the digest, so that `without_layout` need only clear a flag.
         let mut digest = DefaultHasher::new();
-        Options { layout: WeightLayout::Nk, ..options }.hash(&mut digest);
+        (Options { layout: WeightLayout::Nk, ..options }, problem.wide(), counts).hash(&mut digest);
         // The limits keep each extent within its field.
         let signature = Self {
             dtype: problem.dtype() as u8,
@@ -95,6 +101,8 @@ impl Signature {
             .with_flag(HasShape, true)
             .with_flag(F32Partials, options.partial.is_some_and(|partial| partial != problem.dtype()))
             .with_flag(Nk, options.layout == WeightLayout::Nk)
+            .with_flag(Gated, options.gated)
+            .with_flag(Counts, counts.is_some())
             .with_flag(Uneven, options.uneven)
             .with_flag(InnerIsAg, grid.inner_dim_is_ag())
     }
@@ -146,9 +154,9 @@ impl Signature {
         bytemuck::cast(words)
     }
 
-    /// Whether two calls differ in their digests and print alike, so that only a full description tells how.
+    /// Whether two calls of one op differ in their digests, so that it may take a full description to tell how.
     pub fn hides_difference_from(&self, other: &Self) -> bool {
-        self.digest != other.digest && self.to_string() == other.to_string()
+        self.op == other.op && self.digest != other.digest
     }
 
     /// Checks that the calls of all ranks fit together, whatever their verdicts. Every rank gets the same answer.
@@ -186,7 +194,7 @@ impl Signature {
                 true => ". If the shards are meant to differ, mark the linear as uneven on every rank",
                 false => "",
             }
-        } else if first.hides_difference_from(&second) {
+        } else if first.hides_difference_from(&second) && first.to_string() == second.to_string() {
             " with other arguments. Checked mode names them"
         } else if (Self { roles: second.roles ^ bit_of(Role::Bias), ..with_first_widths }) == first {
             ". Each rank adds its own bias once, after the sum, so give the whole bias to every rank, \
@@ -229,6 +237,31 @@ impl Signature {
     }
 }
 
+/// A checked call in full: its signature, and the values that only the digest covers.
+pub struct Description<'a> {
+    /// What it starts with.
+    pub signature: Signature,
+    /// `None` if the call was refused.
+    pub problem: Option<&'a Problem>,
+    /// The caller's blocks.
+    pub counts: Option<&'a [usize]>,
+}
+
+impl fmt::Display for Description<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.signature.fmt(f)?;
+        let Some(problem) = self.problem else { return Ok(()) };
+        // Every option is named, so that a new one which the signature cannot print gets its words here.
+        let Options { norm, layout: _, activation: _, gated: _, uneven: _, grid: _, partial: _ } =
+            problem.options();
+        let wide = problem.wide().iter().map(|role| format!("an f32 {}", role.noun()));
+        let norm = norm.map(|norm| format!("{norm:?}"));
+        let details =
+            Vec::from_iter(wide.chain(norm).chain(self.counts.map(|counts| format!("counts {counts:?}"))));
+        if details.is_empty() { Ok(()) } else { write!(f, " with {}", name_all(details, "and")) }
+    }
+}
+
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(op) = self.op() else { return f.write_str("an unknown op") };
@@ -238,14 +271,18 @@ impl fmt::Display for Signature {
             return Ok(());
         }
         let Self { m, k, n, .. } = *self;
-        let dtype = DType::ALL.get(usize::from(self.dtype)).map_or("?", |dtype| dtype.name());
+        let dtype = DType::FLOATS.get(usize::from(self.dtype)).map_or("?", |dtype| dtype.name());
         match (op.has_matmul(), self.flag(Nk)) {
             (true, true) => write!(f, "({dtype}, input [{m}, {k}], nk weight [{n}, {k}]")?,
             (true, false) => write!(f, "({dtype}, input [{m}, {k}], kn weight [{k}, {n}]")?,
             (false, _) => write!(f, "({dtype}, [{m}, {n}]")?,
         }
         for role in Role::all().filter(|role| role.need(op) == Need::Optional) {
-            write!(f, ", {} {role}", if self.roles & bit_of(role) != 0 { "with" } else { "no" })?;
+            if self.roles & bit_of(role) != 0 {
+                write!(f, ", with {role}")?;
+            } else if role == Role::Bias {
+                f.write_str(", no bias")?;
+            }
         }
         f.write_str(words(F32Partials, ", f32 partials"))?;
         if let Some(activation) =
@@ -253,6 +290,7 @@ impl fmt::Display for Signature {
         {
             write!(f, ", {activation}")?;
         }
+        write!(f, "{}{}", words(Gated, ", gated"), words(Counts, ", with counts"))?;
         if let Some(grid) = self.grid() {
             write!(f, ", {grid}")?;
         }

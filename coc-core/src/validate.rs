@@ -1,9 +1,10 @@
 //! The one place where a call's arguments are checked.
 
 use crate::limits::{MAX_ELEMENTS, MAX_EXTENT};
+use crate::request::total_of;
 use crate::{
-    DType, Error, Grid2d, Local, Need, Op, Options, Problem, RankInfo, Request, Result, Role, Roles, Spec,
-    TensorView, require,
+    DType, Error, Gather, Grid2d, Local, Need, NormOptions, Op, Options, Problem, RankInfo, Request, Result,
+    Role, Roles, TensorView, require,
 };
 
 impl Problem {
@@ -15,24 +16,23 @@ impl Problem {
             return Err(missing(role));
         }
         let packed = Roles::from_fn(|role| request.matrix(role).is_none_or(|matrix| matrix.is_packed()));
-        Ok(Self { in_place, packed, ..Self::of_given_operands(place, request)? })
+        let problem = Self::of_given_operands(place, request)?;
+        if let Some(role) = problem.roles.iter().find(|&role| request.matrix(role).is_none()) {
+            return Err(missing(role));
+        }
+        Ok(Self { in_place, packed, residual_is_output: request.has_residual_as_output(), ..problem })
     }
 
-    /// The calls that `request` describes by its `rows` and its weight, for reserving and tuning. Its other
-    /// operands may be missing, and none counts as packed.
+    /// The calls that `request` describes by its `rows`, its weight or `cols`, and its stated dtypes, for reserving
+    /// and tuning. Its other operands may be missing, none counts as packed, and blocks are even.
     pub fn of_outline(place: RankInfo, request: &Request) -> Result<Self> {
-        require!(request.op.has_matmul(), "{} takes no linear", request.op)?;
-        Self::of_given_operands(place, request)
-    }
-
-    /// An op without a matmul on `[m, n]`. No operand counts as packed.
-    pub fn of_collective(place: RankInfo, op: Op, dtype: DType, m: usize, n: usize) -> Result<Self> {
-        if op.has_matmul() || !op.takes_tensors() {
+        let op = request.op;
+        if request.cols.is_none() {
+            require!(op.has_matmul(), "{op} takes no linear")?;
+        } else if op.has_matmul() || !op.takes_tensors() {
             return Err(Error::invalid(format!("{op} is not a plain collective on tensors")));
         }
-        let mut request = Request::new(op);
-        request.options.partial = kernel_writes_partials(op).then_some(DType::F32);
-        Self::checked(place, &request, dtype, [m, 0, n])
+        Self::of_given_operands(place, request).map(|problem| problem.with_rows(problem.m))
     }
 
     /// Reads the dtype and the extents off the operands that set them, and checks all that were given.
@@ -45,13 +45,12 @@ impl Problem {
             if op.pattern().gather.is_some() && !op.sums() { output.or(input) } else { input.or(output) };
         let rows = whole.map(|whole| whole.rows().saturating_mul(options.grid.map_or(1, Grid2d::ag_dim)));
         let m = request.rows.or(rows).ok_or_else(|| missing(Role::Input))?;
-        let (dtype, (k, n)) = if op.has_matmul() {
-            let weight = request.operand(Role::Weight).ok_or_else(|| missing(Role::Weight))?;
-            (weight.dtype(), options.layout.k_and_n(weight))
+        let (k, n) = if op.has_matmul() {
+            options.layout.k_and_n(request.operand(Role::Weight).ok_or_else(|| missing(Role::Weight))?)
         } else {
-            let (first, whole) = input.or(output).zip(whole).ok_or_else(|| missing(Role::Input))?;
-            (first.dtype(), (0, whole.cols()))
+            (0, request.cols.or(whole.map(TensorView::cols)).ok_or_else(|| missing(Role::Input))?)
         };
+        let dtype = request.dtype(sets_dtype(request)).ok_or_else(|| missing(Role::Input))?;
         let problem = Self::checked(place, request, dtype, [m, k, n])?;
         problem.check_operands(request).map(|()| problem)
     }
@@ -62,58 +61,86 @@ impl Problem {
         check_grid(op, options.grid, place.size, m)?;
         check_size(m, n)?;
         check_size(m, k)?;
-        if op.has_matmul() || op.sums() {
+        let computes = op.has_matmul() || op.sums();
+        if computes {
             dtype.float()?;
         }
-        if options.partial.is_some_and(|partial| partial != dtype && partial != DType::F32) {
-            return Err(Error::invalid(format!("partials must be f32 or the output's {dtype}")));
-        }
-        let plain = Options { partial: options.partial, ..Options::NONE };
-        if options.partial.is_some() != kernel_writes_partials(op) || (!op.has_matmul() && options != plain) {
-            return Err(Error::invalid(format!("{op} does not take {options:?}")));
-        }
-        let roles = Roles::from_fn(|role| request.operand(role).is_some() || role.need(op) == Need::Always);
+        let roles = Roles::from_fn(|role| request.dtype(role).is_some() || role.need(op) == Need::Always);
         if let Some(role) = roles.iter().find(|role| role.need(op) == Need::Never) {
             return Err(Error::invalid(format!("{op} takes no {}", role.noun())));
         }
-        Ok(Self { place, op, options, dtype, m, k, n, roles, packed: Roles::default(), in_place: false })
+        check_options(op, options, dtype, n)?;
+        check_norm(options.norm, roles[Role::NormWeight])?;
+        let may_be_wide = computes && dtype != DType::F32;
+        let mut wide = Roles::default();
+        for role in roles.iter() {
+            match request.dtype(role).filter(|&own| own != dtype) {
+                Some(DType::F32) if may_be_wide => wide[role] = true,
+                Some(own) => {
+                    let (noun, other) = (role.noun(), sets_dtype(request));
+                    let or_f32 = if may_be_wide { " or f32" } else { "" };
+                    return Err(Error::invalid(format!(
+                        "the {noun} is {own}, but the {other} is {dtype}: it must be {dtype}{or_f32}"
+                    )));
+                }
+                None => {}
+            }
+        }
+        let own_count = request.counts.map(|counts| own_count(place, op, counts, m, n)).transpose()?;
+        let (packed, in_place, residual_is_output) = Default::default();
+        Ok(Self {
+            place,
+            op,
+            options,
+            dtype,
+            m,
+            k,
+            n,
+            own_count,
+            roles,
+            wide,
+            packed,
+            in_place,
+            residual_is_output,
+        })
     }
 
     /// Each operand must be what `spec` says, and share no byte with another if one of the two is written.
+    /// Only the output may be the residual.
     fn check_operands(&self, request: &Request) -> Result<()> {
         let operands = || Role::all().filter_map(|role| Some((role, request.operand(role)?)));
         let outputs = || operands().filter(|(role, _)| role.is_written());
         // The weight sets the dtype and the extents, so a fault in the linear is named first.
         let is_of_linear = |role: Role| role != Role::Input && !role.is_written();
         for (role, view) in operands().filter(|&(role, _)| is_of_linear(role)) {
-            self.check_operand(role, view)?;
+            self.check_operand(role, view, request.counts)?;
         }
         let divides_rows = self.op.gathers_rows() || self.op.scatters_rows();
         if let Some(input) = request.operand(Role::Input).filter(|_| divides_rows) {
             outputs().try_for_each(|(_, output)| input.check_divided_dimension(output))?;
         }
         for (role, view) in operands().filter(|&(role, _)| !is_of_linear(role)) {
-            self.check_operand(role, view)?;
+            self.check_operand(role, view, request.counts)?;
         }
         for (role, written) in outputs() {
             let is_checked_later = |other: Role| other.is_written() && other as usize >= role as usize;
-            let mut others = operands().filter(|&(other, _)| !is_checked_later(other));
-            if let Some((other, _)) = others.find(|(_, view)| view.matrix().overlaps(&written.matrix())) {
-                return Err(Error::invalid(format!("the {} overlaps the {}", role.noun(), other.noun())));
+            let others = operands().filter(|&(other, _)| !is_checked_later(other));
+            for (other, _) in others.filter(|(_, view)| view.matrix().overlaps(&written.matrix())) {
+                let is_same =
+                    (role, other) == (Role::Output, Role::Residual) && request.has_residual_as_output();
+                require!(is_same, "the {} overlaps the {}", role.noun(), other.noun())?;
+                require!(!self.has(Role::NormWeight), "with a norm, the output cannot be the residual")?;
             }
         }
         Ok(())
     }
 
-    fn check_operand(&self, role: Role, view: &TensorView) -> Result<()> {
-        let Spec { dtype, shape: (rows, cols) } = self.spec(role);
+    fn check_operand(&self, role: Role, view: &TensorView, counts: Option<&[usize]>) -> Result<()> {
+        let (rows, cols) = self.spec(role).shape;
         let fault = if view.device() != self.place.device {
             format!("is on {}, but the context is on {}", view.device(), self.place.device)
-        } else if view.dtype() != dtype {
-            let other = if self.op.has_matmul() { Role::Weight } else { Role::Input };
-            format!("is {}, but the {other} is {dtype}: all operands must have one dtype", view.dtype())
         } else if (view.rows(), view.cols()) != (rows, cols) {
-            let explanation = self.explain_shapes();
+            let explanation = self.explain_shapes(counts);
             format!("is [{}, {}], but must be [{rows}, {cols}] {explanation}", view.rows(), view.cols())
         } else {
             return Ok(());
@@ -121,17 +148,21 @@ impl Problem {
         Err(Error::invalid(format!("the {} {fault}", role.noun())))
     }
 
-    fn explain_shapes(&self) -> String {
+    fn explain_shapes(&self, counts: Option<&[usize]>) -> String {
         let Self { op, m, k, n, place, .. } = self;
+        let gate = if self.options.gated { ", which the gate halves" } else { "" };
         let extents = match op.has_matmul() {
-            true => format!("M = {m}, and K = {k}, N = {n} from the {} weight", self.layout()),
+            true => format!("M = {m}, and K = {k}, N = {n} from the {} weight{gate}", self.layout()),
             false => format!("[{m}, {n}] in all"),
         };
         let divided = op.pattern().gather.is_some() || op.scatters_rows();
-        match self.grid() {
-            Some(grid) => format!("({extents}; {grid})"),
-            None if divided => format!("({extents}; rank {} of {} has one block)", place.rank, place.size),
-            None => format!("({extents})"),
+        match (self.grid(), counts) {
+            (Some(grid), _) => format!("({extents}; {grid})"),
+            (_, Some(counts)) => {
+                format!("({extents}; rank {} has its entry of the counts {counts:?})", place.rank)
+            }
+            _ if divided => format!("({extents}; rank {} of {} has one block)", place.rank, place.size),
+            _ => format!("({extents})"),
         }
     }
 }
@@ -140,8 +171,60 @@ fn missing(role: Role) -> Error {
     Error::invalid(format!("the {} is missing", role.noun()))
 }
 
-fn kernel_writes_partials(op: Op) -> bool {
-    op.pattern().local == Local::UserKernel && op.sums()
+/// The operand whose dtype the others go by.
+fn sets_dtype(request: &Request) -> Role {
+    match request.op.has_matmul() {
+        true => Role::Weight,
+        false if request.dtype(Role::Input).is_some() => Role::Input,
+        false => Role::Output,
+    }
+}
+
+fn check_options(op: Op, options: Options, dtype: DType, n: usize) -> Result<()> {
+    if options.gated {
+        require!(op.takes_gate(), "{op} takes no gate: only pure_matmul and the two gathers do")?;
+        require!(
+            n.is_multiple_of(2),
+            "a gated weight has I gate features and then I up features, but its {n} outputs are an odd number"
+        )?;
+    }
+    if options.partial.is_some_and(|partial| partial != dtype && partial != DType::F32) {
+        return Err(Error::invalid(format!("partials must be f32 or the output's {dtype}")));
+    }
+    let kernel_writes_partials = op.pattern().local == Local::UserKernel && op.sums();
+    let plain = Options { partial: options.partial, norm: options.norm, ..Options::NONE };
+    require!(
+        options.partial.is_some() == kernel_writes_partials && (op.has_matmul() || options == plain),
+        "{op} does not take {options:?}"
+    )
+}
+
+fn check_norm(norm: Option<NormOptions>, has_weight: bool) -> Result<()> {
+    let Some(norm) = norm else { return require!(!has_weight, "a norm weight needs norm_eps") };
+    require!(has_weight, "a norm needs a norm weight, but has only {norm:?}")?;
+    let (eps, offset) = (norm.eps(), norm.offset());
+    require!(eps.is_finite() && eps >= 0.0, "norm_eps must be finite and not negative, but is {eps:?}")?;
+    require!(offset.is_finite(), "norm_offset must be finite, but is {offset}")
+}
+
+/// This rank's entry, if `counts` divides the whole `[m, n]` among the ranks.
+fn own_count(place: RankInfo, op: Op, counts: &[usize], m: usize, n: usize) -> Result<usize> {
+    require!(op.takes_counts(), "{op} takes no counts: only gathers and scatters along one axis do")?;
+    let (entries, size) = (counts.len(), place.size);
+    require!(
+        entries == size,
+        "counts needs an entry for each of the {size} ranks, but has {entries}: {counts:?}"
+    )?;
+    let (whole, unit) =
+        if op.pattern().gather == Some(Gather::Columns) { (n, "columns") } else { (m, "rows") };
+    let role = if op.scatters_rows() { Role::Input } else { Role::Output };
+    match total_of(counts) {
+        Some(total) if total == whole => Ok(counts[place.rank]),
+        Some(total) => Err(Error::invalid(format!(
+            "the counts {counts:?} add up to {total}, but the {role} has {whole} {unit}"
+        ))),
+        None => Err(Error::invalid(format!("the counts {counts:?} are too large"))),
+    }
 }
 
 fn check_grid(op: Op, grid: Option<Grid2d>, size: usize, m: usize) -> Result<()> {

@@ -10,8 +10,8 @@ use crate::{DType, Device, Element, Error, Matrix, Owner, Result, require};
 
 /// A borrowed, read-only tensor on any device.
 ///
-/// Its leading dimensions are flattened into rows. The elements of a row are adjacent, and rows
-/// may be any distance apart. Other strides are refused. Ranks divide the first dimension, and a call
+/// Its leading dimensions are flattened into rows, and a 0-D tensor is one row of one element. The
+/// elements of a row are adjacent, and rows may be any distance apart. Other strides are refused. Ranks divide the first dimension, and a call
 /// whose operands show that it would divide another is refused.
 ///
 /// A rank that cannot make a view for a collective call, and goes on, must tell its peers with
@@ -31,6 +31,8 @@ struct Leading {
     extents: [u32; 4],
     /// It is 0 where only the rows are known.
     count: u8,
+    /// Whether the tensor is known to have at most one dimension.
+    is_flat: bool,
 }
 
 impl Leading {
@@ -42,7 +44,7 @@ impl Leading {
             let kept = &mut extents[dim.min(3)];
             *kept = kept.saturating_mul(extent.try_into().unwrap_or(u32::MAX));
         }
-        Self { extents, count: dims.len().try_into().unwrap_or(u8::MAX) }
+        Self { extents, count: dims.len().try_into().unwrap_or(u8::MAX), is_flat: dims.is_empty() }
     }
 
     fn extents(&self) -> &[u32] {
@@ -253,6 +255,19 @@ impl<'a> TensorView<'a> {
         Self { leading: Leading::of(shape), ..self }
     }
 
+    pub(crate) fn is_flat(&self) -> bool {
+        self.leading.is_flat
+    }
+
+    /// The same elements as one column, if they have no gaps and are within the limits. Otherwise it stays as it is.
+    pub(crate) fn as_column(self) -> Self {
+        let Matrix { ptr, dtype, rows, cols, .. } = self.matrix;
+        if !self.matrix.is_packed() || rows * cols > MAX_EXTENT {
+            return self;
+        }
+        Self { matrix: Matrix::packed(ptr, dtype, rows * cols, 1), leading: Leading::default(), ..self }
+    }
+
     /// Fails if this view and `other`, of which one is gathered or scattered into the other, differ in a
     /// dimension that follows a batch. Their sizes would fit, but their rows be mixed up.
     pub fn check_divided_dimension(&self, other: &TensorView) -> Result<()> {
@@ -331,9 +346,7 @@ fn flatten(
     shape: &[usize],
     strides: Option<&[usize]>,
 ) -> Result<(Matrix, usize)> {
-    let Some((&cols, leading)) = shape.split_last() else {
-        return Err(Error::invalid("a tensor needs at least one dimension, but its shape is []"));
-    };
+    let (&cols, leading) = shape.split_last().unwrap_or((&1, &[]));
     let too_large = || {
         Error::invalid(format!(
             "shape {shape:?} is too large: rows and columns are limited to {MAX_EXTENT} each, \
@@ -366,7 +379,7 @@ fn flatten(
 /// The distance between rows, if there is a single one. An extent of 1 may have any stride.
 fn pitch_of(shape: &[usize], strides: &[usize]) -> Option<usize> {
     let mut dims = shape.iter().copied().zip(strides.iter().copied()).rev();
-    let (cols, step) = dims.next()?;
+    let (cols, step) = dims.next().unwrap_or((1, 1));
     let mut dims = dims.filter(|&(extent, _)| extent != 1).peekable();
     let pitch = dims.peek().map_or(cols, |&(_, stride)| stride);
     let mut expected = Some(pitch);
@@ -389,6 +402,7 @@ mod tests {
         assert_eq!(layout(&[2, 3, 4], &[24, 8, 1]).unwrap(), (6, 4, 8));
         assert_eq!(layout(&[1, 3, 1, 4], &[0, 5, 99, 1]).unwrap(), (3, 4, 5));
         assert_eq!(layout(&[4], &[1]).unwrap(), (1, 4, 4));
+        assert_eq!(layout(&[], &[]).unwrap(), (1, 1, 1));
         assert_eq!(layout(&[4, 1], &[3, 0]).unwrap(), (4, 1, 3));
         assert_eq!(layout(&[0, 4], &[0, 0]).unwrap(), (0, 4, 4));
     }

@@ -1,6 +1,6 @@
 //! Tensors in host memory.
 
-use coc_core::Scalar;
+use coc_core::Float;
 use coc_ops::{Context, DType, Result, Tensor, TensorView, TensorViewMut, bf16, f16};
 
 /// An operand or a result, in one of the library's dtypes.
@@ -45,10 +45,10 @@ pub(crate) fn extents(shape: &[usize]) -> (usize, usize) {
 
 /// `value` rounded to `dtype`.
 pub(crate) fn round_to(dtype: DType, value: f64) -> f64 {
-    match dtype.exhaustive() {
-        Scalar::F16 => f16::from_f64(value).to_f64(),
-        Scalar::BF16 => bf16::from_f64(value).to_f64(),
-        Scalar::F32 => f64::from(value as f32),
+    match dtype.float().expect("PENDING") {
+        Float::F16 => f16::from_f64(value).to_f64(),
+        Float::BF16 => bf16::from_f64(value).to_f64(),
+        Float::F32 => f64::from(value as f32),
     }
 }
 
@@ -60,10 +60,10 @@ impl HostTensor {
         mut element: impl FnMut(usize, usize) -> f32,
     ) -> Self {
         let values = (0..rows * cols).map(|index| element(index / cols, index % cols));
-        let elements = match dtype.exhaustive() {
-            Scalar::F16 => Elements::F16(values.map(f16::from_f32).collect()),
-            Scalar::BF16 => Elements::BF16(values.map(bf16::from_f32).collect()),
-            Scalar::F32 => Elements::F32(values.collect()),
+        let elements = match dtype.float().expect("PENDING") {
+            Float::F16 => Elements::F16(values.map(f16::from_f32).collect()),
+            Float::BF16 => Elements::BF16(values.map(bf16::from_f32).collect()),
+            Float::F32 => Elements::F32(values.collect()),
         };
         Self { shape: vec![rows, cols], elements }
     }
@@ -78,10 +78,10 @@ impl HostTensor {
         fn read<T, const BYTES: usize>(bytes: &[u8], element: impl Fn([u8; BYTES]) -> T) -> Vec<T> {
             bytes.as_chunks().0.iter().copied().map(element).collect()
         }
-        let elements = match dtype.exhaustive() {
-            Scalar::F16 => Elements::F16(read(bytes, f16::from_le_bytes)),
-            Scalar::BF16 => Elements::BF16(read(bytes, bf16::from_le_bytes)),
-            Scalar::F32 => Elements::F32(read(bytes, f32::from_le_bytes)),
+        let elements = match dtype.float().expect("PENDING") {
+            Float::F16 => Elements::F16(read(bytes, f16::from_le_bytes)),
+            Float::BF16 => Elements::BF16(read(bytes, bf16::from_le_bytes)),
+            Float::F32 => Elements::F32(read(bytes, f32::from_le_bytes)),
         };
         Self { shape: shape.to_vec(), elements }
     }

@@ -88,7 +88,8 @@ impl Case {
         let ((m, k, n), sums) = (self.extents(rank), self.sums(rank));
         let rows = self.groups(rank).output_rows(m);
         // Every role is listed, here and in the results, so that a new one is a compile error.
-        let ByRole([_input, _weight, bias, _output, _gathered]) = &self.ranks[rank].operands;
+        let ByRole([_input, _weight, bias, _norm_weight, _residual, _output, _gathered]) =
+            &self.ranks[rank].operands;
         let bias = |index: usize| bias.as_ref().map_or(0.0, |bias| bias.at(index % n));
         let values = (rows.start * n..rows.end * n)
             .map(|index| activate(self.activation, sums[index] + bias(index)))
@@ -96,7 +97,15 @@ impl Case {
         let output = Values { shape: vec![rows.len(), n], values };
         let gathered = Values { shape: vec![m, k], values: self.stacked_inputs(rank) };
         Expected {
-            results: ByRole([None, None, None, Some(output), self.has(Role::Gathered).then_some(gathered)]),
+            results: ByRole([
+                None,
+                None,
+                None,
+                None,
+                None,
+                Some(output),
+                self.has(Role::Gathered).then_some(gathered),
+            ]),
             scale: rms(sums.into_iter()).max(*self.scale_bounds(rank).start()),
         }
     }

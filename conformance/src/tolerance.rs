@@ -1,6 +1,6 @@
 //! When an element is right.
 
-use coc_core::Scalar;
+use coc_core::Float;
 use coc_ops::{DType, Reduction};
 
 use crate::HostTensor;
@@ -22,10 +22,10 @@ impl Tolerance {
 
     /// What the library promises, for results of the typical size `scale`.
     pub fn promised(dtype: DType, reduction: Reduction, scale: f64) -> Self {
-        let (exact, fast) = match dtype.exhaustive() {
-            Scalar::F16 => (1e-3, 5e-3),
-            Scalar::BF16 => (8e-3, 4e-2),
-            Scalar::F32 => (2e-5, 2e-5),
+        let (exact, fast) = match dtype.float().expect("PENDING") {
+            Float::F16 => (1e-3, 5e-3),
+            Float::BF16 => (8e-3, 4e-2),
+            Float::F32 => (2e-5, 2e-5),
         };
         Self { factor: if reduction == Reduction::Exact { exact } else { fast }, scale }
     }

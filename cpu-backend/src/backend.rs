@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use coc_core::schedule::{BackendCaps, Schedule};
+use coc_core::schedule::{BackendCaps, CountedCalls, Schedule};
 use coc_core::{
     Allocation, Backend, BackendInfo, Device, Direction, Error, Kernel, Link, Matrix, Operands, Owner, Plan,
     PlanConfig, Problem, Result, Settings, Strategy, Stream, Transport,
@@ -48,8 +48,8 @@ pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>
              start the ranks with mpirun or srun, without COC_RENDEZVOUS_DIR",
         ));
     };
-    let state =
-        CpuState { compute: Compute::new(settings.threads)?, transport, workspace: HostMemory::new(0)? };
+    let (compute, counted) = (Compute::new(settings.threads)?, CountedCalls::new(CAPS, link.size()));
+    let state = CpuState { compute, transport, workspace: HostMemory::new(0)?, counted };
     Ok(Box::new(Cpu(Arc::new(CpuShared { link, settings: settings.clone(), state: Mutex::new(state) }))))
 }
 
@@ -66,6 +66,7 @@ struct CpuState {
     compute: Compute,
     transport: Box<dyn Transport>,
     workspace: HostMemory,
+    counted: CountedCalls,
 }
 
 struct CpuPlan {
@@ -121,6 +122,10 @@ impl Backend for Cpu {
         unsafe { self.0.state.lock().compute.run(kernel) }
     }
 
+    fn check_supported(&self, problem: &Problem) -> Result<()> {
+        problem.refuse_pending()
+    }
+
     fn plan(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<Box<dyn Plan>> {
         let shared = self.0.clone();
         if let Some(tiling) = shared.tiling(problem, config.unwrap_or(Strategy::Fused.into())) {
@@ -129,6 +134,27 @@ impl Backend for Cpu {
         let schedule = Schedule::new(problem, &CAPS, config.map(|config| config.strategy));
         shared.grow_workspace(schedule.workspace_bytes())?;
         Ok(Box::new(CpuPlan { shared, steps: CpuSteps::Composed(schedule) }))
+    }
+
+    unsafe fn enqueue_counted(
+        &self,
+        problem: &Problem,
+        config: Option<PlanConfig>,
+        operands: &mut Operands,
+        _: Option<Stream>,
+    ) -> Result<()> {
+        if let Some(tiling) = self.0.tiling(problem, config.unwrap_or(Strategy::Fused.into())) {
+            // SAFETY: the operands are valid for the problem. The ranks' calls were compared, so all run this tiling.
+            return unsafe { tiling.run(&mut self.0.state.lock().compute, operands) };
+        }
+        let strategy = config.map(|config| config.strategy);
+        let bytes = self.0.state.lock().counted.workspace_bytes(problem, strategy, operands.counts);
+        self.0.grow_workspace(bytes)?;
+        let CpuState { compute, transport, workspace, counted } = &mut *self.0.state.lock();
+        let mut primitives = CpuPrimitives::new(compute, &mut **transport);
+        // SAFETY: the operands are valid for the problem. The workspace was grown for it, and its lock is held.
+        unsafe { counted.run(problem, strategy, &mut primitives, operands, workspace.ptr())? };
+        primitives.synchronize()
     }
 
     fn choices(&self, problem: &Problem) -> Vec<PlanConfig> {
@@ -162,11 +188,11 @@ impl Backend for Cpu {
 
 impl Plan for CpuPlan {
     unsafe fn enqueue(&self, operands: &mut Operands, _: Option<Stream>) -> Result<()> {
-        let CpuState { compute, transport, workspace } = &mut *self.shared.state.lock();
+        let CpuState { compute, transport, workspace, .. } = &mut *self.shared.state.lock();
         match &self.steps {
             // SAFETY: `enqueue` requires valid operands of this plan's problem. The ranks' calls were compared,
             // so all run this tiling.
-            CpuSteps::Fused(tiling) => unsafe { tiling.run(compute, &operands.matrices) },
+            CpuSteps::Fused(tiling) => unsafe { tiling.run(compute, operands) },
             CpuSteps::Composed(schedule) => {
                 let mut primitives = CpuPrimitives::new(compute, &mut **transport);
                 // SAFETY: `enqueue` requires valid operands of this plan's problem. The workspace was grown for

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use coc_core::{
-    ByRole, DType, Epilogue, Gather, Gemm, Kernel, Local, Matrix, Problem, Result, Role, SharedStages, Stage,
+    ByRole, DType, Gather, Gemm, Kernel, Local, Matrix, Operands, Problem, Result, Role, SharedStages, Stage,
     StageStep, Sum, WeightLayout, row_block,
 };
 
@@ -39,7 +39,11 @@ impl Tiling {
     pub fn new(problem: &Problem, stages: Arc<dyn SharedStages>, algorithm: u32) -> Option<Self> {
         let (op, (m, k, n), size) = (problem.op(), problem.extents(), problem.place().size);
         let (pattern, slot_bytes) = (op.pattern(), stages.slot_bytes());
-        if size == 1 || pattern.local == Local::UserKernel || !problem.roles().are_among(&TILED_ROLES) {
+        if size == 1
+            || pattern.local == Local::UserKernel
+            || !problem.roles().are_among(&TILED_ROLES)
+            || !problem.wide().are_among(&[])
+        {
             return None;
         }
         let wanted = *TILE_BYTES.get(algorithm as usize).unwrap_or(&TILE_BYTES[0]);
@@ -76,7 +80,9 @@ impl Tiling {
     /// # Safety
     ///
     /// `operands` must be valid for the problem, and all ranks be running this same tiling.
-    pub unsafe fn run(&self, compute: &mut Compute, operands: &ByRole<Matrix>) -> Result<()> {
+    pub unsafe fn run(&self, compute: &mut Compute, operands: &Operands) -> Result<()> {
+        let own = self.problem.blocks(operands.counts).of(self.problem.place().rank);
+        let operands = &operands.matrices;
         let mut launch = |kernel: Kernel| {
             kernel.without_empty_extents(|kernel| {
                 // SAFETY: each kernel keeps to the operands and to a tile of a stage, which the
@@ -85,9 +91,9 @@ impl Tiling {
             })
         };
         self.stages.run_pipelined(self.row_tiles * self.col_tiles, &mut |step, tile, stage| match step {
-            StageStep::Fill => launch(self.fill(tile, &stage, operands)),
+            StageStep::Fill => launch(self.fill(tile, &own, &stage, operands)),
             StageStep::Drain => {
-                self.drain(tile, &stage, operands).into_iter().flatten().try_for_each(&mut launch)
+                self.drain(tile, &own, &stage, operands).into_iter().flatten().try_for_each(&mut launch)
             }
         })
     }
@@ -98,28 +104,13 @@ impl Tiling {
         (rows, first_col..self.width.min(first_col + self.tile_cols))
     }
 
-    /// This rank's rows among `rows`: where they lie in the tile, and where in its own block.
-    fn own_rows(&self, rows: &Range<usize>) -> (Range<usize>, Range<usize>) {
-        let own = self.problem.groups().0.own_block(self.problem.extents().0);
-        let (start, end) = (rows.start.max(own.start), rows.end.min(own.end));
-        if start >= end {
-            return (0..0, 0..0);
-        }
-        (start - rows.start..end - rows.start, start - own.start..end - own.start)
-    }
-
-    /// What finishes `rows` and `cols` of this rank's output.
-    fn epilogue(&self, operands: &ByRole<Matrix>, rows: Range<usize>, cols: Range<usize>) -> Epilogue {
-        self.problem.epilogue(rows, cols, |role, rows, cols| operands[role].slice_rows(rows).slice_cols(cols))
-    }
-
     /// A sum's tile is a slot for each rank. A gather's spans the slots, and each rank adds its rows.
-    fn fill(&self, tile: usize, stage: &Stage, operands: &ByRole<Matrix>) -> Kernel {
+    fn fill(&self, tile: usize, own: &Range<usize>, stage: &Stage, operands: &ByRole<Matrix>) -> Kernel {
         let (op, (rows, cols)) = (self.problem.op(), self.extents(tile));
         let (input, slot) = (operands[Role::Input], if op.sums() { self.problem.place().rank } else { 0 });
         let shared = Matrix::packed(stage.slot(slot), self.dtype, rows.len(), cols.len());
         if !op.sums() {
-            let (in_tile, in_block) = self.own_rows(&rows);
+            let (in_tile, in_block) = own_rows(own, &rows);
             return Kernel::Copy { from: input.slice_rows(in_block), to: shared.slice_rows(in_tile) };
         }
         let input = input.slice_rows(rows);
@@ -132,18 +123,22 @@ impl Tiling {
         })
     }
 
-    fn drain(&self, tile: usize, stage: &Stage, operands: &ByRole<Matrix>) -> [Option<Kernel>; 2] {
+    fn drain(
+        &self,
+        tile: usize,
+        own: &Range<usize>,
+        stage: &Stage,
+        operands: &ByRole<Matrix>,
+    ) -> [Option<Kernel>; 2] {
         let (op, (rows, cols)) = (self.problem.op(), self.extents(tile));
         let shared = Matrix::packed(stage.slot(0), self.dtype, rows.len(), cols.len());
         if op.sums() {
             let (in_tile, in_output) =
-                if op.scatters_rows() { self.own_rows(&rows) } else { (0..rows.len(), rows) };
+                if op.scatters_rows() { own_rows(own, &rows) } else { (0..rows.len(), rows) };
             let sum = Sum {
-                first: shared.slice_rows(in_tile),
                 count: self.problem.place().size,
                 stride: stage.slot_bytes / self.dtype.size(),
-                epilogue: self.epilogue(operands, in_output.clone(), cols.clone()),
-                out: operands[Role::Output].slice_rows(in_output).slice_cols(cols),
+                ..self.problem.finish(shared.slice_rows(in_tile), in_output, cols, slice_of(operands))
             };
             return [Some(Kernel::Sum(sum)), None];
         }
@@ -154,10 +149,23 @@ impl Tiling {
         let transposed = self.problem.layout() == WeightLayout::Nk;
         let out = operands[Role::Output].slice_rows(rows.clone());
         let gemm = Gemm::new(shared, operands[Role::Weight], transposed, out);
-        let epilogue = self.epilogue(operands, rows.clone(), 0..self.problem.extents().2);
+        let epilogue = self.problem.epilogue(0..self.problem.extents().2, slice_of(operands));
         let kept = self.problem.has(Role::Gathered).then(|| copy_to(operands[Role::Gathered]));
         [kept, Some(Kernel::Gemm(Gemm { epilogue, ..gemm }))]
     }
+}
+
+/// The rows of this rank's block `own` among `rows`: where they lie in the tile, and where in the block.
+fn own_rows(own: &Range<usize>, rows: &Range<usize>) -> (Range<usize>, Range<usize>) {
+    let (start, end) = (rows.start.max(own.start), rows.end.min(own.end));
+    if start >= end {
+        return (0..0, 0..0);
+    }
+    (start - rows.start..end - rows.start, start - own.start..end - own.start)
+}
+
+fn slice_of(operands: &ByRole<Matrix>) -> impl Fn(Role, Range<usize>, Range<usize>) -> Matrix {
+    |role, rows, cols| operands[role].slice_rows(rows).slice_cols(cols)
 }
 
 impl fmt::Display for Tiling {

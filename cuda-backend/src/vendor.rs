@@ -101,7 +101,7 @@ impl Cuda {
     unsafe fn gemm(&self, gemm: &Gemm, scope: &mut CallScope<Gpu>) -> Result<()> {
         let Gemm { a, out, epilogue, batch, .. } = *gemm;
         // Every part is named, so that a new one cannot reach cuBLASLt and be ignored there.
-        let Epilogue { bias, activation } = epilogue;
+        let Epilogue { bias, activation, gated: _ } = epilogue;
         let bias_suits = |bias: Matrix| bias.dtype == out.dtype && a.dtype == out.dtype && batch.count == 1;
         // cuBLASLt's own activations promise nothing about NaN, and its GELU is approximate.
         let fusable = activation == Activation::None && bias.is_none_or(bias_suits);
@@ -173,6 +173,10 @@ unsafe impl Vendor for Cuda {
         self.caps
     }
 
+    fn check_supported(&self, problem: &Problem) -> Result<()> {
+        problem.refuse_pending()
+    }
+
     fn algorithms(&self) -> u32 {
         ALGORITHMS
     }
@@ -186,7 +190,7 @@ unsafe impl Vendor for Cuda {
             let (m, _, n) = problem.extents();
             // Where partials are summed, the sum applies the epilogue.
             let is_summed = problem.op().sums() && problem.place().size > 1;
-            let has_epilogue = !(is_summed || problem.epilogue(0..m, 0..n, |_, _, _| ()).is_none());
+            let has_epilogue = !(is_summed || problem.epilogue(0..n, |_, _, _| ()).is_none());
             let staging_bytes = if has_epilogue { 4 * staged_rows(m, n) * n } else { 0 };
             scope.scratch(self.blas_workspace_bytes() + staging_bytes)?;
         }

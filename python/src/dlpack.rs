@@ -127,7 +127,7 @@ fn describe(tensor: &DLTensor) -> PyResult<Strided> {
     let fits = |&&dtype: &&DType| {
         (dtypes::foreign_names(dtype).1, 8 * dtype.size(), 1) == (code, bits.into(), lanes)
     };
-    let Some(&dtype) = DType::ALL.iter().find(fits) else {
+    let Some(&dtype) = DType::FLOATS.iter().find(fits) else {
         let kinds = ["int", "uint", "float", "handle", "bfloat", "complex", "bool"];
         let kind = kinds.get(usize::from(code)).unwrap_or(&"another type of width ");
         let lanes = if lanes == 1 { String::new() } else { format!("x{lanes}") };

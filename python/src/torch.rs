@@ -54,7 +54,7 @@ impl Torch {
         let found = Self {
             tensor: torch.getattr("Tensor")?.cast_into()?.unbind(),
             parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into()?.unbind(),
-            dtypes: DType::ALL.iter().filter_map(dtype).collect(),
+            dtypes: DType::FLOATS.iter().filter_map(dtype).collect(),
             set_eval_frame: helpers.getattr("set_eval_frame")?.unbind(),
             helpers: helpers.unbind(),
         };

@@ -1,4 +1,4 @@
-//! Gathers and scatters around the engine's own kernel, such as a quantised matmul.
+//! Gathers and sums around the engine's own kernel, such as a quantised matmul.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use coc_core::{Kernel, Owner, Primitives, Request, Role, StreamRole};
 
 use super::Context;
-use crate::{DType, Error, Op, Result, Stream, TensorView, TensorViewMut};
+use crate::{DType, Error, Op, Output, Result, Stream, TensorView, TensorViewMut};
 
 /// Where the engine's kernel must queue its work while the context calls it.
 pub struct Queue<'a> {
@@ -31,6 +31,19 @@ impl Queue<'_> {
     }
 }
 
+pub(super) fn gather_request(input: TensorView<'_>, rows: usize) -> Request<'_> {
+    let mut request = Request::new(Op::AllGatherWith);
+    request.read(Role::Input, input).rows = Some(rows);
+    request
+}
+
+pub(super) fn sum_request(op: Op, rows: Option<usize>, partial: DType, output: Output<'_>) -> Request<'_> {
+    let mut request = Request::new(op);
+    output.complete(&mut request).rows = rows;
+    request.options.partial = Some(partial);
+    request
+}
+
 impl Context {
     /// Gathers all ranks' blocks of `rows` rows, and hands them to `kernel` as they arrive, while
     /// others still travel. `input` is this rank's block.
@@ -44,9 +57,7 @@ impl Context {
         rows: usize,
         kernel: impl FnMut(Range<usize>, TensorView<'_>, &mut Queue<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut request = Request::new(Op::AllGatherWith);
-        request.read(Role::Input, input).rows = Some(rows);
-        self.execute_with_kernel(&mut request, kernel)
+        self.execute_with_kernel(&mut gather_request(input.into(), rows), kernel)
     }
 
     /// Asks `kernel` for this rank's partial of `rows` rows, a piece at a time while earlier pieces
@@ -59,19 +70,38 @@ impl Context {
         &self,
         rows: usize,
         partial: DType,
-        output: impl Into<TensorViewMut<'a>>,
+        output: impl Into<Output<'a>>,
+        kernel: impl FnMut(Range<usize>, TensorViewMut<'_>, &mut Queue<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.execute_with_producer(
+            &mut sum_request(Op::ReduceScatterWith, Some(rows), partial, output.into()),
+            kernel,
+        )
+    }
+
+    /// As [`reduce_scatter_with`](Self::reduce_scatter_with), but every rank gets all rows of the sum. At decode
+    /// sizes `kernel` is asked once, for all of the output's rows, and writes straight into the buffer that travels.
+    pub fn all_reduce_with<'a>(
+        &self,
+        partial: DType,
+        output: impl Into<Output<'a>>,
+        kernel: impl FnMut(Range<usize>, TensorViewMut<'_>, &mut Queue<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.execute_with_producer(&mut sum_request(Op::AllReduceWith, None, partial, output.into()), kernel)
+    }
+
+    pub(super) fn execute_with_producer(
+        &self,
+        request: &mut Request,
         mut kernel: impl FnMut(Range<usize>, TensorViewMut<'_>, &mut Queue<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mut request = Request::new(Op::ReduceScatterWith);
-        request.write(Role::Output, output).rows = Some(rows);
-        request.options.partial = Some(partial);
-        self.execute_with_kernel(&mut request, |rows, view, queue| {
-            // SAFETY: a scatter's schedule gives these rows to the work queued here alone.
+        self.execute_with_kernel(request, |rows, view, queue| {
+            // SAFETY: a sum's plan gives these rows to the work queued here alone.
             kernel(rows, unsafe { view.assume_mut() }, queue)
         })
     }
 
-    fn execute_with_kernel(
+    pub(super) fn execute_with_kernel(
         &self,
         request: &mut Request,
         mut kernel: impl FnMut(Range<usize>, TensorView<'_>, &mut Queue<'_>) -> Result<()>,

@@ -2,7 +2,9 @@
 
 use std::collections::hash_map::Entry;
 
-use coc_core::{CallFlag, Local, Plan, PlanConfig, Problem, Request, Signature, Strategy, UserKernel};
+use coc_core::{
+    CallFlag, Description, Local, Plan, PlanConfig, Problem, Request, Signature, Strategy, UserKernel,
+};
 use coc_link::OwnCall;
 
 use super::Context;
@@ -21,6 +23,7 @@ impl Context {
     }
 
     pub(super) fn execute_with(&self, request: &mut Request, kernel: Option<&mut UserKernel>) -> Result<()> {
+        request.unflatten(self.rank(), self.size());
         self.enter(Call::Run(request), |state| self.run(state, request, kernel))
     }
 
@@ -30,14 +33,16 @@ impl Context {
             None if op.pattern().local == Local::UserKernel => Err(Error::invalid("the kernel is missing")),
             _ => Problem::new(shared.place, request),
         };
-        let planned =
-            problem.as_ref().map_err(Error::clone).and_then(|problem| self.plan(&mut state.plans, problem));
+        let planned = problem
+            .as_ref()
+            .map_err(Error::clone)
+            .and_then(|problem| self.plan(&mut state.plans, problem, request.counts));
         let signature = match (&planned, &problem) {
             (Ok((signature, _)), _) => *signature,
-            (Err(_), Ok(problem)) => self.signature(problem),
+            (Err(_), Ok(problem)) => self.signature(problem, request.counts),
             (Err(_), Err(_)) => Signature::of_op(op),
         };
-        let description = format_args!("{signature} with {:?}", request.options);
+        let description = Description { signature, problem: problem.as_ref().ok(), counts: request.counts };
         let call = OwnCall { op, signature, description: &description, fault: planned.as_ref().err() };
         self.sync_call(&call, &mut state.signatures, false)?;
         let ((_, plan), problem) = (planned?, problem?);
@@ -45,32 +50,50 @@ impl Context {
         // SAFETY: the operands are those of the request that gave this plan's problem. Views and `on_stream`
         // promise that memory and stream last until the work has ended, and `execute_with` holds the only
         // borrow of the written operands.
-        unsafe { plan.enqueue(&mut operands, self.stream) }.map_err(|error| shared.fail(error))?;
+        let queued = unsafe {
+            match plan {
+                Some(plan) => plan.enqueue(&mut operands, self.stream),
+                None => shared.backend.enqueue_counted(
+                    &problem,
+                    self.plan_config(&problem),
+                    &mut operands,
+                    self.stream,
+                ),
+            }
+        };
+        queued.map_err(|error| shared.fail(error))?;
         if !matches!(self.planning, Planning::Trial(_)) {
             shared.accounts.flops.add(op, problem.flops());
         }
         Ok(())
     }
 
-    /// The cached plan for `problem`, or a new one, with the signature of its calls.
+    /// The signature of a call, and the cached plan for its `problem` or a new one. A call with counts has no plan.
     fn plan<'a>(
         &self,
         plans: &'a mut PlanCache,
         problem: &Problem,
-    ) -> Result<&'a (Signature, Box<dyn Plan>)> {
+        counts: Option<&[usize]>,
+    ) -> Result<(Signature, Option<&'a dyn Plan>)> {
         self.check_stream()?;
+        let backend = &self.shared.backend;
+        if counts.is_some() {
+            return backend.check_supported(problem).map(|()| (self.signature(problem, counts), None));
+        }
         if plans.len() >= MAX_PLANS {
             plans.clear();
         }
-        match plans.entry((*problem, self.planning)) {
-            Entry::Occupied(known) => Ok(known.into_mut()),
+        let (signature, plan) = match plans.entry((*problem, self.planning)) {
+            Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(unknown) => {
-                let plan = self.shared.backend.plan(problem, self.plan_config(problem))?;
-                let signature = self.signature(problem);
+                backend.check_supported(problem)?;
+                let plan = backend.plan(problem, self.plan_config(problem))?;
+                let signature = self.signature(problem, None);
                 tracing::debug!("rank {} plans {signature}: {plan}", self.rank());
-                Ok(unknown.insert((signature, plan)))
+                unknown.insert((signature, plan))
             }
-        }
+        };
+        Ok((*signature, Some(&**plan)))
     }
 
     /// Runs `body` alone on an open domain, and names the op and the rank in its error.
@@ -98,9 +121,9 @@ impl Context {
         }
     }
 
-    pub(super) fn signature(&self, problem: &Problem) -> Signature {
-        let signature =
-            Signature::of_problem(problem).with_flag(CallFlag::Unfused, self.planning == Planning::Unfused);
+    pub(super) fn signature(&self, problem: &Problem, counts: Option<&[usize]>) -> Signature {
+        let signature = Signature::of_problem(problem, counts)
+            .with_flag(CallFlag::Unfused, self.planning == Planning::Unfused);
         if self.shared.mode.tuned.any_layout { signature.with_flag(CallFlag::Nk, false) } else { signature }
     }
 

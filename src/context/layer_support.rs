@@ -83,7 +83,7 @@ impl Context {
         let weight = unsafe { TensorView::from_matrix(empty, self.device(), None) };
         let linear = Linear::nk(weight).activation(activation);
         let problem = Problem::of_outline(self.shared.place, &linear.outline(Op::PureMatmul, 0, None))?;
-        self.shared.backend.plan(&problem, None)?;
+        self.shared.backend.check_supported(&problem)?;
         self.shared.layers.supported.lock().insert((dtype, activation));
         Ok(())
     }

@@ -13,6 +13,7 @@
 
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
+mod counts;
 mod custom;
 mod dispatch;
 mod layer_support;
@@ -30,6 +31,7 @@ use coc_core::{Link, Signature, Strategy, all_gather};
 use crate::flops::FlopCounter;
 use crate::mock::rank::{Call, MockRank};
 use crate::{Backend, Device, Error, ErrorKind, Flops, Op, Reduction, Result, Stream};
+pub use counts::WithCounts;
 pub use custom::Queue;
 pub(crate) use layer_support::{Extents, Pieces};
 pub(crate) use shared::Mode;

@@ -6,19 +6,19 @@ use serde::de::DeserializeOwned;
 
 use super::Context;
 use crate::mock::rank::Call;
-use crate::{DType, Grid2d, Linear, Op, Result, TensorView, TensorViewMut};
+use crate::{DType, Grid2d, Linear, Op, Outline, Output, Result, TensorView, TensorViewMut};
 
 /// The six fused operations. Each adds this rank's bias once, after any sum, and then applies the
-/// activation. "This rank's block" of M rows is [`row_block`](crate::row_block)`(M, size, rank)`.
+/// activation or gate, and then the residual and the norm of an [`Output`]. "This rank's block" of M rows is [`row_block`](crate::row_block)`(M, size, rank)`.
 impl Context {
     /// `output [M, N] = input [M, K] x weight`, with no communication. Other ranks need not call it.
     pub fn pure_matmul<'a>(
         &self,
         input: impl Into<TensorView<'a>>,
         linear: &Linear<'a>,
-        output: impl Into<TensorViewMut<'a>>,
+        output: impl Into<Output<'a>>,
     ) -> Result<()> {
-        self.execute(linear.request(Op::PureMatmul).read(Role::Input, input).write(Role::Output, output))
+        self.execute(output.into().complete(linear.request(Op::PureMatmul).read(Role::Input, input)))
     }
 
     /// `output [M, N]` = the sum over all ranks of `input [M, K] x weight`: a row-parallel linear.
@@ -26,9 +26,9 @@ impl Context {
         &self,
         input: impl Into<TensorView<'a>>,
         linear: &Linear<'a>,
-        output: impl Into<TensorViewMut<'a>>,
+        output: impl Into<Output<'a>>,
     ) -> Result<()> {
-        self.execute(linear.request(Op::MatmulAllReduce).read(Role::Input, input).write(Role::Output, output))
+        self.execute(output.into().complete(linear.request(Op::MatmulAllReduce).read(Role::Input, input)))
     }
 
     /// `output` = this rank's block of the sum over all ranks of `input [M, K] x weight`.
@@ -36,11 +36,9 @@ impl Context {
         &self,
         input: impl Into<TensorView<'a>>,
         linear: &Linear<'a>,
-        output: impl Into<TensorViewMut<'a>>,
+        output: impl Into<Output<'a>>,
     ) -> Result<()> {
-        self.execute(
-            linear.request(Op::MatmulReduceScatter).read(Role::Input, input).write(Role::Output, output),
-        )
+        self.execute(output.into().complete(linear.request(Op::MatmulReduceScatter).read(Role::Input, input)))
     }
 
     /// `output [M, N]` = all ranks' inputs, stacked in rank order, `x weight`. M is read from the
@@ -98,20 +96,21 @@ impl Context {
     }
 }
 
-/// The plain collectives.
+/// The plain collectives. Gathers move any dtype. As in torch.distributed, `all_gather` and `reduce_scatter` divide
+/// the elements of a flat tensor.
 impl Context {
     /// `output` = the sum of all ranks' `input`.
     pub fn all_reduce<'a>(
         &self,
         input: impl Into<TensorView<'a>>,
-        output: impl Into<TensorViewMut<'a>>,
+        output: impl Into<Output<'a>>,
     ) -> Result<()> {
-        self.execute(Request::new(Op::AllReduce).read(Role::Input, input).write(Role::Output, output))
+        self.execute(output.into().complete(Request::new(Op::AllReduce).read(Role::Input, input)))
     }
 
     /// Replaces `tensor` with its sum over all ranks.
-    pub fn all_reduce_in_place<'a>(&self, tensor: impl Into<TensorViewMut<'a>>) -> Result<()> {
-        self.execute(Request::new(Op::AllReduce).write(Role::Output, tensor))
+    pub fn all_reduce_in_place<'a>(&self, tensor: impl Into<Output<'a>>) -> Result<()> {
+        self.execute(tensor.into().complete(&mut Request::new(Op::AllReduce)))
     }
 
     /// `output` = all ranks' `input`, stacked in rank order. `input` is this rank's block of its rows.
@@ -137,9 +136,9 @@ impl Context {
     pub fn reduce_scatter<'a>(
         &self,
         input: impl Into<TensorView<'a>>,
-        output: impl Into<TensorViewMut<'a>>,
+        output: impl Into<Output<'a>>,
     ) -> Result<()> {
-        self.execute(Request::new(Op::ReduceScatter).read(Role::Input, input).write(Role::Output, output))
+        self.execute(output.into().complete(Request::new(Op::ReduceScatter).read(Role::Input, input)))
     }
 
     /// Returns once all ranks have called it and the work that they queued before has ended.
@@ -167,8 +166,8 @@ impl Context {
     }
 }
 
-/// Reservations. Each is collective, except for [`Op::PureMatmul`]. Afterwards any M up to `most_rows`
-/// runs, or is captured in a graph, with no allocation of workspace and no handshake. On CUDA each
+/// Reservations. Each is collective, except for [`Op::PureMatmul`]. Afterwards any M up to `most_rows`,
+/// with any counts, runs, or is captured in a graph, with no allocation of workspace and no handshake. On CUDA each
 /// waits for the device.
 impl Context {
     /// Prepares `op`, one of the fused ops but the 2D one, for linears shaped like `linear`.
@@ -183,23 +182,21 @@ impl Context {
 
     /// Prepares `op`, a collective without a matmul, for whole tensors of up to `[most_rows, cols]`.
     pub fn reserve_collective(&self, op: Op, dtype: DType, most_rows: usize, cols: usize) -> Result<()> {
-        self.reserve_for(op, Problem::of_collective(self.shared.place, op, dtype, most_rows, cols))
+        self.reserve_for(&Outline::collective(op, dtype, most_rows, cols))
+    }
+
+    /// Prepares calls that also have a residual, a norm or f32 operands, on up to the outline's rows.
+    pub fn reserve_for(&self, outline: &Outline) -> Result<()> {
+        self.reserve_outline(&outline.request)
     }
 
     /// As `reserve`, for the calls that have the options, the rows and the kinds of operand of `outline`.
     #[doc(hidden)]
     pub fn reserve_outline(&self, outline: &Request) -> Result<()> {
-        self.reserve_for(outline.op, Problem::of_outline(self.shared.place, outline))
-    }
-
-    /// Prepares the backend for `problem` and every smaller M.
-    fn reserve_for(&self, op: Op, problem: Result<Problem>) -> Result<()> {
-        let backend = &self.shared.backend;
-        // Planning for no rows costs nothing, and tells whether the backend supports the rest.
-        let problem = problem.and_then(|problem| backend.plan(&problem.with_rows(0), None).map(|_| problem));
-        let signature =
-            problem.clone().map(|problem| self.signature(&problem).with_flag(CallFlag::Reserve, true));
-        self.host_collective(Call::Prepare(op), signature, || {
+        let (op, backend) = (outline.op, &self.shared.backend);
+        let problem = Problem::of_outline(self.shared.place, outline);
+        let problem = problem.and_then(|problem| backend.check_supported(&problem).map(|()| problem));
+        self.prepare_together(op, problem.clone(), CallFlag::Reserve, || {
             let reserved = problem.and_then(|problem| backend.reserve(&problem, self.plan_config(&problem)));
             // No peer waits for a local op, so its failure leaves the domain open.
             reserved.map_err(|error| if op.is_local() { error } else { self.shared.fail(error) })

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use coc_core::{Signature, Verdict};
+use coc_core::{CallFlag, Description, Problem, Signature, Verdict};
 use coc_link::{Agreement, OwnCall};
 
 use super::Context;
@@ -49,9 +49,27 @@ impl Context {
     ) -> Result<T> {
         let (op, fault) = (call.op(), signature.as_ref().err());
         let signature = signature.as_ref().map_or(Signature::of_op(op), |signature| *signature);
-        let own = OwnCall { op, signature, description: &signature, fault };
+        self.compare_then(call, &OwnCall { op, signature, description: &signature, fault }, body)
+    }
+
+    /// As `host_collective`, for reserving or tuning, which `flag` tells apart.
+    pub(super) fn prepare_together(
+        &self,
+        op: Op,
+        problem: Result<Problem>,
+        flag: CallFlag,
+        body: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (problem, fault) = (problem.as_ref().ok(), problem.as_ref().err());
+        let signature = problem
+            .map_or(Signature::of_op(op), |problem| self.signature(problem, None).with_flag(flag, true));
+        let description = &Description { signature, problem, counts: None };
+        self.compare_then(Call::Prepare(op), &OwnCall { op, signature, description, fault }, body)
+    }
+
+    fn compare_then<T>(&self, call: Call, own: &OwnCall, body: impl FnOnce() -> Result<T>) -> Result<T> {
         self.enter(call, |state| {
-            self.sync_call(&own, &mut state.signatures, true)?;
+            self.sync_call(own, &mut state.signatures, true)?;
             body()
         })
     }

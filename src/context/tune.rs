@@ -10,9 +10,8 @@ use serde::de::DeserializeOwned;
 use super::Context;
 use super::memory::host_vec;
 use super::shared::Planning;
-use crate::mock::rank::Call;
 use crate::tuning::{Tuning, describe};
-use crate::{Activation, DType, Element, Error, Grid2d, Linear, Op, Result, Tensor, bf16, f16};
+use crate::{Activation, DType, Element, Error, Grid2d, Linear, Op, Outline, Result, Tensor, bf16, f16};
 
 const ROUNDS: usize = 5;
 /// Short calls are timed in batches of about this length.
@@ -38,6 +37,11 @@ impl Context {
         self.tune_outline(&linear.outline(Op::AllGatherMatmulReduceScatter, rows, Some(grid)))
     }
 
+    /// As [`tune`](Self::tune), for calls that also have a residual, a norm or f32 operands, or no matmul.
+    pub fn tune_for(&self, outline: &Outline) -> Result<Tuning> {
+        self.tune_outline(&outline.request)
+    }
+
     /// As `tune`, for the calls that have the options, the rows and the kinds of operand of `outline`.
     #[doc(hidden)]
     pub fn tune_outline(&self, outline: &Request) -> Result<Tuning> {
@@ -45,9 +49,8 @@ impl Context {
         let trial =
             Problem::of_outline(shared.place, outline).and_then(|problem| Trial::new(self, problem, outline));
         if !op.is_local() {
-            let signature =
-                trial.as_ref().map(|trial| self.signature(&trial.problem).with_flag(CallFlag::Tune, true));
-            self.host_collective(Call::Prepare(op), signature.map_err(Error::clone), || Ok(()))?;
+            let problem = trial.as_ref().map(|trial| trial.problem).map_err(Error::clone);
+            self.prepare_together(op, problem, CallFlag::Tune, || Ok(()))?;
         }
         let mut trial = trial.map_err(|error| self.with_op_and_rank(op, error))?;
         let (winner, tuning) = trial.contest(&self.rivals(&trial.problem)?)?;
@@ -90,6 +93,8 @@ struct Trial<'a> {
 
 impl<'a> Trial<'a> {
     fn new(ctx: &Context, problem: Problem, outline: &'a Request<'a>) -> Result<Self> {
+        problem.dtype().float()?;
+        ctx.shared.backend.check_supported(&problem)?;
         let ctx = Context { planning: Planning::Trial(None), ..ctx.clone() };
         let mut own = ByRole::<Option<Tensor>>::default();
         let is_own = |role: &Role| role.is_written() || outline.operand(*role).is_none();
@@ -111,7 +116,7 @@ impl<'a> Trial<'a> {
         let mut request = Request::new(op);
         request.options = self.outline.options;
         if self.bare {
-            request.options.activation = Activation::None;
+            (request.options.activation, request.options.norm) = (Activation::None, None);
         }
         for (role, own) in Role::all().zip(&mut self.own.0) {
             match (own, self.outline.operand(role)) {
@@ -168,7 +173,8 @@ impl<'a> Trial<'a> {
     /// Every rank ends with the same figures, and so with the same winner.
     fn contest(&mut self, configs: &[PlanConfig]) -> Result<(Option<PlanConfig>, Tuning)> {
         let baseline = self.result(Some(Strategy::Unfused.into()))?;
-        let scale = self.scale_of_sums()?;
+        // A norm brings its output to a size of its own.
+        let scale = if self.problem.has(Role::NormWeight) { f32::INFINITY } else { self.scale_of_sums()? };
         let entrants: Vec<_> = [None].into_iter().chain(configs.iter().copied().map(Some)).collect();
         let mut wrong = Vec::new();
         for &config in &entrants {

@@ -40,7 +40,10 @@ impl<'c> Expect<'c> {
     /// Every layer calls this before it takes a linear apart, so none drops a part in silence: an unknown
     /// operand is refused, and a new option does not compile until it is handled here.
     pub fn linear(self, name: impl Display, linear: &Linear, k: usize) -> Result<()> {
-        let Options { layout, activation, uneven: _, grid: _, partial: _ } = linear.options();
+        let Options { layout, activation, gated, norm: _, uneven: _, grid: _, partial: _ } = linear.options();
+        if gated {
+            return Err(Error::unsupported(format!("the layers cannot apply the gate of {name}")));
+        }
         let is_known = |role| [Role::Weight, Role::Bias].contains(&role);
         if let Some((role, _)) = linear.operands().find(|&(role, _)| !is_known(role)) {
             return Err(Error::unsupported(format!("the layers cannot apply the {role} of {name}")));
@@ -81,7 +84,7 @@ pub(super) fn parameters<'a>(linear: &Linear<'a>) -> impl Iterator<Item = Tensor
 /// What follows the GEMM of a linear that [`Expect::linear`] accepts.
 pub(super) fn epilogue_of<'a>(linear: &Linear<'a>) -> Epilogue<TensorView<'a>> {
     let bias = linear.operands().find_map(|(role, view)| (role == Role::Bias).then_some(view));
-    Epilogue { bias, activation: linear.options().activation }
+    Epilogue { bias, activation: linear.options().activation, gated: false }
 }
 
 /// Checks that no output overlaps another operand. Only views made from raw pointers can.

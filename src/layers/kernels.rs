@@ -77,8 +77,11 @@ fn ensure(holds: bool, rule: &str) -> Result<()> {
     if holds { Ok(()) } else { Err(Error::backend(format!("a layer broke a kernel's rule: {rule}"))) }
 }
 
-fn epilogue_fits(Epilogue { bias, activation: _ }: Epilogue<TensorView>, out: TensorView) -> Result<()> {
-    ensure(bias.is_none_or(|bias| shape(bias) == [1, out.cols()]), "the bias's shape")
+fn epilogue_fits(
+    Epilogue { bias, activation: _, gated }: Epilogue<TensorView>,
+    out: TensorView,
+) -> Result<()> {
+    ensure(!gated && bias.is_none_or(|bias| shape(bias) == [1, out.cols()]), "the epilogue's shape")
 }
 
 impl LocalKernels<'_, '_> {

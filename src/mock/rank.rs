@@ -38,6 +38,16 @@ pub struct RecordedCall {
     pub weight: Option<[usize; 2]>,
     /// The output's shape, if the op has one.
     pub output: Option<[usize; 2]>,
+    /// The output's dtype, if the op has one.
+    pub output_dtype: Option<DType>,
+    /// Whether the linear is gated.
+    pub gated: bool,
+    /// The residual's shape, if the call has one.
+    pub residual: Option<[usize; 2]>,
+    /// The norm weight's shape, if the call has one.
+    pub norm_weight: Option<[usize; 2]>,
+    /// Each rank's rows, if the caller gave them.
+    pub counts: Option<Vec<usize>>,
     /// How it failed, if it did.
     pub error: Option<ErrorKind>,
 }
@@ -62,7 +72,8 @@ impl MockRank {
 
     /// Records `call`, which `rank` makes on one of its domains, and sleeps for any delay that is due.
     pub fn enter(&self, call: Call, rank: usize) -> Recording<'_> {
-        let operand = |role| if let Call::Run(request) = call { request.operand(role) } else { None };
+        let request = if let Call::Run(request) = call { Some(request) } else { None };
+        let operand = |role| request?.operand(role);
         let shape = |role| operand(role).map(|view| [view.rows(), view.cols()]);
         let recorded = RecordedCall {
             op: call.op(),
@@ -71,6 +82,11 @@ impl MockRank {
             input: shape(Role::Input),
             weight: shape(Role::Weight),
             output: shape(Role::Output),
+            output_dtype: operand(Role::Output).map(TensorView::dtype),
+            gated: request.is_some_and(|request| request.options.gated),
+            residual: shape(Role::Residual),
+            norm_weight: shape(Role::NormWeight),
+            counts: request.and_then(|request| request.counts).map(<[usize]>::to_vec),
             error: None,
         };
         let mut record = self.record.lock();

@@ -1,20 +1,21 @@
 //! The plans that timing has shown to be best, and how all ranks come to hold the same ones.
 
 mod cache;
+mod key;
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt::Write;
 use std::path::PathBuf;
 
-use coc_core::{Link, Options, PlanConfig, Problem, Strategy, all_gather};
+use coc_core::{Link, PlanConfig, Problem, Strategy, all_gather};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::{Backend, Device, Result};
 use cache::Cache;
+use key::{Key, key_buffer};
 
-/// Up to here each M is tuned on its own: the best plan changes quickly among few rows.
-const EXACT_ROWS: usize = 64;
 /// No backend offers nearly as many, so a larger count in a file is damage.
 const MAX_CHUNKS: usize = 1 << 16;
 /// The strategy of an entry that leaves the plan to the cost model.
@@ -44,6 +45,8 @@ pub struct Tuning {
 /// The tuned plans. Those of the communicating ops are the same on all ranks.
 pub(crate) struct Tuned {
     configs: Mutex<HashMap<String, PlanConfig>>,
+    /// Room for a key. A call with counts looks its plan up each time, and must not allocate.
+    key_buffer: Mutex<String>,
     cache: Option<Cache>,
     machine: Machine,
     /// The ranks may store their weights differently, so no plan may depend on this rank's layout.
@@ -86,7 +89,7 @@ impl Tuned {
         // The entries travel as JSON, since a `PlanConfig` has the file's layout and no other.
         let shared = all_gather(link, &json!(own.map(read_entries)).to_string())?;
         let configs = serde_json::from_str(&shared[0]).unwrap_or_default();
-        Ok(Self { configs: Mutex::new(configs), cache, machine, any_layout })
+        Ok(Self { configs: Mutex::new(configs), key_buffer: key_buffer(), cache, machine, any_layout })
     }
 
     /// `None` leaves it to the cost model.
@@ -94,12 +97,18 @@ impl Tuned {
         let configs = self.configs.lock();
         let layouts: &[&str] =
             if self.any_layout { &[ANY_LAYOUT, "nk", "kn"] } else { &[problem.layout().name()] };
-        let tuned_for = |layout: &&str| configs.get(&key(problem, layout, link)).copied();
+        let tuned_for = |&layout: &&str| {
+            let mut key = self.key_buffer.lock();
+            key.clear();
+            write!(key, "{}", Key { problem, layout, link }).ok()?;
+            configs.get(&*key).copied()
+        };
         (!configs.is_empty()).then(|| layouts.iter().find_map(tuned_for)).flatten()
     }
 
     fn key(&self, problem: &Problem, link: &dyn Link) -> String {
-        key(problem, if self.any_layout { ANY_LAYOUT } else { problem.layout().name() }, link)
+        let layout = if self.any_layout { ANY_LAYOUT } else { problem.layout().name() };
+        Key { problem, layout, link }.to_string()
     }
 
     pub fn set(&self, problem: &Problem, link: &dyn Link, config: Option<PlanConfig>) {
@@ -133,23 +142,13 @@ impl Tuned {
 impl Clone for Tuned {
     /// A split's ranks may tune apart from the others, so it gets a table of its own.
     fn clone(&self) -> Self {
-        Self { configs: Mutex::new(self.configs.lock().clone()), cache: self.cache.clone(), ..*self }
+        Self {
+            configs: Mutex::new(self.configs.lock().clone()),
+            key_buffer: key_buffer(),
+            cache: self.cache.clone(),
+            ..*self
+        }
     }
-}
-
-/// The calls that share a tuned plan. It holds only what all ranks share.
-fn key(problem: &Problem, layout: &str, link: &dyn Link) -> String {
-    let (m, place) = (problem.extents().0, problem.place());
-    let rows = if m <= EXACT_ROWS { format!("m={m}") } else { format!("m<={}", m.next_power_of_two()) };
-    let extent = |shared: Option<usize>| shared.map_or("uneven".to_owned(), |extent| extent.to_string());
-    let (k, n) = (extent(problem.shared_k()), extent(problem.shared_n()));
-    // Every option is named, so that a new one which changes the best plan gets into the key. Keys are
-    // stored, so they must stay as they are where it has its default.
-    let Options { grid, layout: _, uneven: _, activation: _, partial: _ } = problem.options();
-    let grid = grid.map_or(String::new(), |grid| format!(" ({grid})"));
-    let hosts = if link.on_one_host() { "" } else { " on several hosts" };
-    let (op, dtype) = (problem.op(), problem.dtype());
-    format!("{op} {dtype} {layout} {rows} k={k} n={n} {} w={}{grid}{hosts}", place.reduction, place.size)
 }
 
 /// Reads a machine's entries one by one, so that a damaged one spoils no other.

@@ -56,7 +56,7 @@ impl Arena<'_> {
     }
 
     fn any_dtype(&mut self) -> DType {
-        DType::ALL[self.rng.usize(..DType::ALL.len())]
+        DType::FLOATS[self.rng.usize(..DType::FLOATS.len())]
     }
 
     fn matrix(&mut self, rows: usize, cols: usize) -> Matrix {
@@ -66,7 +66,7 @@ impl Arena<'_> {
 
     fn epilogue(&mut self, cols: usize) -> Epilogue {
         let activation = Activation::ALL[self.rng.usize(..2) * self.rng.usize(..Activation::ALL.len())];
-        Epilogue { bias: self.rng.bool().then(|| self.matrix(1, cols)), activation }
+        Epilogue { bias: self.rng.bool().then(|| self.matrix(1, cols)), activation, gated: false }
     }
 
     fn matmul(&mut self, [m, k, n]: [usize; 3], count: usize) -> Gemm {
@@ -97,7 +97,15 @@ impl Arena<'_> {
             2 => {
                 let ((first, stride), count) = (self.stack(dtype, 5, m, n), self.rng.usize(..=5));
                 let out = if count == 1 && self.rng.bool() { first } else { self.matrix(m, n) };
-                Kernel::Sum(Sum { first, count, stride, epilogue: self.epilogue(n), out })
+                Kernel::Sum(Sum {
+                    first,
+                    count,
+                    stride,
+                    epilogue: self.epilogue(n),
+                    residual: None,
+                    norm: None,
+                    out,
+                })
             }
             _ => Kernel::Gemm(self.matmul([m, k, n], count)),
         }

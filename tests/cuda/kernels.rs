@@ -18,7 +18,7 @@ pub struct Maker<'a> {
 
 impl Maker<'_> {
     fn dtype(&mut self) -> DType {
-        DType::ALL[self.rng.usize(..3)]
+        DType::FLOATS[self.rng.usize(..3)]
     }
 
     fn extent(&mut self) -> usize {
@@ -45,7 +45,11 @@ impl Maker<'_> {
     fn epilogue(&mut self, cols: usize) -> Epilogue {
         let (dtype, activation) = (self.dtype(), self.rng.choice(Activation::ALL).unwrap());
         let activation = if self.rng.bool() { Activation::None } else { activation.to_owned() };
-        Epilogue { bias: self.rng.bool().then(|| self.matrices(dtype, 1, cols, 1).0), activation }
+        Epilogue {
+            bias: self.rng.bool().then(|| self.matrices(dtype, 1, cols, 1).0),
+            activation,
+            gated: false,
+        }
     }
 
     fn matmul(&mut self) -> Gemm {
@@ -93,7 +97,7 @@ impl Maker<'_> {
                 let (first, stride) = self.matrices(from, rows, cols, count.max(1));
                 let out =
                     if count == 1 && self.rng.bool() { first } else { self.matrices(to, rows, cols, 1).0 };
-                Kernel::Sum(Sum { first, count, stride, epilogue, out })
+                Kernel::Sum(Sum { first, count, stride, epilogue, residual: None, norm: None, out })
             }
             _ => Kernel::Gemm(self.matmul()),
         }

@@ -38,7 +38,7 @@ fn any_part_loads_in_any_dtype() {
     on_ranks(1, |ctx| {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
-            let [from, to] = [(); 2].map(|()| *rng.choice(DType::ALL).unwrap());
+            let [from, to] = [(); 2].map(|()| *rng.choice(DType::FLOATS).unwrap());
             let (mut part, mut expected) = (checkpoint.tensor(from.name()).unwrap(), whole.rounded(from));
             assert_eq!(part.dtype(), Some(from));
             for _ in 0..rng.usize(..4) {

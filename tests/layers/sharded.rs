@@ -77,7 +77,8 @@ fn any_redistribution_keeps_the_global_value() {
     on_meshes(|mesh, rng| {
         for seed in 0..40 * mesh.shape().len() as u64 {
             let shape = Vec::from_iter((0..rng.usize(1..4)).map(|_| rng.usize(usize::from(seed % 8 > 0)..8)));
-            let (whole, dtype) = (Array::integers(seed, &shape, -50..50), *rng.choice(DType::ALL).unwrap());
+            let (whole, dtype) =
+                (Array::integers(seed, &shape, -50..50), *rng.choice(DType::FLOATS).unwrap());
             let [from, to] = [(); 2].map(|()| random_placements(mesh, shape.len(), rng));
             let (input, mut output) =
                 (spread(mesh, &whole, &from, dtype), poisoned(mesh, &whole, &to, dtype));

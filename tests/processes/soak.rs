@@ -80,7 +80,8 @@ impl Mix {
         let case = |index: usize| {
             let extents =
                 CaseSize { m: rng.usize(..24), k: rng.usize(..24), n: rng.usize(..40), uneven: rng.bool() };
-            let (op, dtype) = (Op::FUSED[index % Op::FUSED.len()], DType::ALL[rng.usize(..DType::ALL.len())]);
+            let (op, dtype) =
+                (Op::FUSED[index % Op::FUSED.len()], DType::FLOATS[rng.usize(..DType::FLOATS.len())]);
             let (integers, margin) = (rng.bool(), rng.usize(..2));
             Proven::new(ctx, random_case(&mut rng, op, dtype, SIZE, extents, integers), margin)
         };

@@ -51,7 +51,7 @@ impl LcocPlan {
     pub fn new(group: &LcocGroup, problem: &Problem) -> Option<Self> {
         let (op, (m, k, n), place) = (problem.op(), problem.extents(), problem.place());
         // Every option is named, so that lcoc cannot ignore a new one.
-        let Options { layout, activation, uneven, grid, partial: _ } = problem.options();
+        let Options { layout, activation, gated, norm: _, uneven, grid, partial: _ } = problem.options();
         let parallel_type = match op {
             Op::MatmulAllReduce if !is_small_all_reduce(place.size, (m, k, n)) => {
                 ParallelType::LINEAR_ALL_REDUCE
@@ -70,6 +70,8 @@ impl LcocPlan {
         let [padded_k, padded_n] = [k, n].map(|extent| extent.next_multiple_of(ROW_ALIGNMENT));
         let largest = (m.saturating_mul(padded_k.max(padded_n))).max(padded_k.saturating_mul(padded_n));
         let suits = !uneven
+            && !gated
+            && problem.wide().are_among(&[])
             && problem.roles().are_among(&ROLES)
             && ![m, k, n].contains(&0)
             && has_equal_blocks

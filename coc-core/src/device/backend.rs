@@ -5,6 +5,8 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use parking_lot::Mutex;
+
 use super::call::CallScope;
 use super::exit_guard::{ExitGuard, Reported};
 use super::handles::clean_up;
@@ -14,7 +16,7 @@ use super::shared::DeviceShared;
 use super::vendor::Vendor;
 use super::watchdog::Watchdog;
 use super::work::{ENDED, STARTED};
-use crate::schedule::{Buffers, Schedule};
+use crate::schedule::{Buffers, CountedCalls, Schedule};
 use crate::wait::Backoff;
 use crate::{
     Backend, ByRole, Collective, Device, Direction, Error, ErrorKind, Group, Kernel, Link, Matrix, Operands,
@@ -28,19 +30,62 @@ pub fn open<V: Vendor>(runtime: Arc<V::Runtime>, vendor: V, link: Arc<dyn Link>)
 
 struct DeviceBackend<V: Vendor> {
     shared: Arc<DeviceShared<V>>,
+    counted: Mutex<CountedCalls>,
     _watchdog: Watchdog,
 }
 
 impl<V: Vendor> DeviceBackend<V> {
     fn start(pool: Arc<MemoryPool<V::Runtime>>, vendor: V, link: Arc<dyn Link>) -> Result<Box<dyn Backend>> {
+        let counted = Mutex::new(CountedCalls::new(vendor.caps(), link.size()));
         let shared = Arc::new(DeviceShared::new(pool, vendor, link)?);
-        Ok(Box::new(Self { _watchdog: Watchdog::start(shared.clone())?, shared }))
+        Ok(Box::new(Self { _watchdog: Watchdog::start(shared.clone())?, counted, shared }))
     }
 }
 
 impl<V: Vendor> DeviceShared<V> {
     fn plan_fused(&self, problem: &Problem) -> Result<Option<V::Fused>> {
         self.with_current(|| self.vendor().plan_fused(problem))
+    }
+
+    fn algorithm_of(&self, config: Option<PlanConfig>) -> u32 {
+        config
+            .map(|config| config.algorithm)
+            .filter(|&number| number < self.vendor().algorithms())
+            .unwrap_or(0)
+    }
+
+    /// Queues the `steps` of a call as one piece of work, which the watchdog follows.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be valid until the work has ended.
+    unsafe fn enqueue(
+        &self,
+        problem: &Problem,
+        operands: &mut Operands,
+        stream: Option<Stream>,
+        steps: impl FnOnce(&mut Operands, &mut CallScope<V::Runtime>) -> Result<()>,
+    ) -> Result<()> {
+        let written = |role: Role| if role.is_written() { operands.matrices[role] } else { Matrix::EMPTY };
+        let (owners, outputs) = (operands.owners.0, ByRole::from_fn(written).0);
+        let needs_peers = !problem.op().is_local() && problem.place().size > 1;
+        let mut is_captured = false;
+        let run = |scope: &mut CallScope<V::Runtime>| {
+            is_captured = scope.is_capturing();
+            let (stream, watched) = (scope.stream(), needs_peers && is_captured);
+            // SAFETY: the caller gives a valid stream, and no graph outlives its context.
+            unsafe {
+                let signal = |value| if watched { self.vendor().signal(value, stream) } else { Ok(()) };
+                signal(STARTED)?;
+                steps(operands, scope).and(signal(ENDED))
+            }
+        };
+        // SAFETY: the caller keeps the stream valid until the work has ended.
+        unsafe { self.call(&owners, &outputs, stream, run)? };
+        if needs_peers && !is_captured {
+            self.health.work.add();
+        }
+        Ok(())
     }
 
     /// Makes the communicators of a grid. None is ever dropped, so all ranks find the same ones missing.
@@ -136,18 +181,39 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
         }
     }
 
+    fn check_supported(&self, problem: &Problem) -> Result<()> {
+        self.shared.vendor().check_supported(problem)
+    }
+
     fn plan(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<Box<dyn Plan>> {
         let (vendor, strategy) = (self.shared.vendor(), config.map(|config| config.strategy));
-        vendor.check_supported(problem)?;
         let may_fuse = matches!(strategy, None | Some(Strategy::Fused));
         let fused = if may_fuse { self.shared.plan_fused(problem)? } else { None };
         let kind = match fused {
             Some(fused) => PlanKind::Fused(fused),
             None => PlanKind::Composed(Schedule::new(problem, &vendor.caps(), strategy)),
         };
-        let algorithm = config.map(|config| config.algorithm).filter(|&number| number < vendor.algorithms());
-        let (shared, problem) = (self.shared.clone(), *problem);
-        Ok(Box::new(DevicePlan { shared, problem, kind, algorithm: algorithm.unwrap_or(0) }))
+        let (shared, problem, algorithm) = (self.shared.clone(), *problem, self.shared.algorithm_of(config));
+        Ok(Box::new(DevicePlan { shared, problem, kind, algorithm }))
+    }
+
+    unsafe fn enqueue_counted(
+        &self,
+        problem: &Problem,
+        config: Option<PlanConfig>,
+        operands: &mut Operands,
+        stream: Option<Stream>,
+    ) -> Result<()> {
+        let run = |operands: &mut Operands, scope: &mut CallScope<V::Runtime>| {
+            let (vendor, mut counted) = (self.shared.vendor(), self.counted.lock());
+            scope.algorithm = self.shared.algorithm_of(config);
+            // A tuned overlap is left out: on one stream, chunks only cost.
+            let workspace = scope.workspace(counted.workspace_bytes(problem, None, operands.counts))?;
+            // SAFETY: the operands are the problem's, and the workspace has its size and is this call's alone.
+            unsafe { counted.run(problem, None, &mut CallPrimitives { vendor, scope }, operands, workspace) }
+        };
+        // SAFETY: the caller keeps the stream valid until the work has ended.
+        unsafe { self.shared.enqueue(problem, operands, stream, run) }
     }
 
     fn choices(&self, problem: &Problem) -> Vec<PlanConfig> {
@@ -162,7 +228,6 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
 
     fn reserve(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()> {
         let vendor = self.shared.vendor();
-        vendor.check_supported(problem)?;
         let schedules = vendor.caps().largest_schedules(problem, config.map(|config| config.strategy));
         let most = |measure: fn(&Schedule) -> usize| schedules.iter().map(measure).max().unwrap_or(0);
         let is_used = |role| schedules.iter().flat_map(Schedule::steps).any(|step| step.stream == role);
@@ -266,27 +331,10 @@ impl<V: Vendor> DevicePlan<V> {
 
 impl<V: Vendor> Plan for DevicePlan<V> {
     unsafe fn enqueue(&self, operands: &mut Operands, stream: Option<Stream>) -> Result<()> {
-        let written = |role: Role| if role.is_written() { operands.matrices[role] } else { Matrix::EMPTY };
-        let (owners, outputs) = (operands.owners.0, ByRole::from_fn(written).0);
-        let needs_peers = !self.problem.op().is_local() && self.problem.place().size > 1;
-        let mut is_captured = false;
-        let run = |scope: &mut CallScope<V::Runtime>| {
-            is_captured = scope.is_capturing();
-            let (stream, watched) = (scope.stream(), needs_peers && is_captured);
-            // SAFETY: the caller gives this plan's operands and a valid stream, and no graph outlives its context.
-            unsafe {
-                let signal =
-                    |value| if watched { self.shared.vendor().signal(value, stream) } else { Ok(()) };
-                signal(STARTED)?;
-                self.run(operands, scope).and(signal(ENDED))
-            }
-        };
-        // SAFETY: the caller keeps the stream valid until the work has ended.
-        unsafe { self.shared.call(&owners, &outputs, stream, run)? };
-        if needs_peers && !is_captured {
-            self.shared.health.work.add();
+        // SAFETY: the caller gives this plan's operands, and keeps them and the stream valid until the work has ended.
+        unsafe {
+            self.shared.enqueue(&self.problem, operands, stream, |operands, scope| self.run(operands, scope))
         }
-        Ok(())
     }
 }
 

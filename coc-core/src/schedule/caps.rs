@@ -1,5 +1,13 @@
 //! What a backend tells the schedules about itself.
 
+use crate::Problem;
+
+/// With a limit on bytes, a chunk may still have this many rows: each chunk reads the whole weight.
+const ROWS_ALWAYS_ALLOWED: usize = 512;
+
+/// Past this many pieces the workspace grows after all, so that planning stays quick for any M.
+pub(super) const MAX_PIECES: usize = 1024;
+
 /// What the schedules need to know of a backend. It must be the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BackendCaps {
@@ -16,6 +24,15 @@ pub struct BackendCaps {
     pub overlap: Option<Rates>,
     /// About the largest chunk, if workspace must not grow with M.
     pub max_chunk_bytes: Option<usize>,
+}
+
+impl BackendCaps {
+    /// The most rows of a chunk, if workspace must not grow with M.
+    pub(super) fn max_chunk_rows(&self, problem: &Problem) -> Option<usize> {
+        let widest = problem.shared_k().into_iter().chain(problem.shared_n()).max();
+        let rows_in = |bytes: usize| widest.map_or(0, |widest| bytes / (4 * widest.max(1)));
+        self.max_chunk_bytes.map(|bytes| rows_in(bytes).max(ROWS_ALWAYS_ALLOWED))
+    }
 }
 
 /// Nominal speeds. Never measured ones, which would differ between ranks.

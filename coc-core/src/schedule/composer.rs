@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use super::builder::{Builder, Ring};
+use super::caps::MAX_PIECES;
 use super::transfers::Parts;
 use super::{Action, BackendCaps, Buffer, Region};
 use crate::{
-    DType, Epilogue, Gemm, Group, Kernel, Local, Problem, Reduction, Role, Spec, StreamRole, WeightLayout,
-    row_block,
+    Blocks, DType, Epilogue, Gemm, Group, Kernel, Local, Problem, Reduction, Role, Spec, StreamRole, Sum,
+    WeightLayout, row_block,
 };
 
 /// Slots for pieces in flight: one for each GEMM stream, and two so that transfers can run ahead.
@@ -16,14 +17,16 @@ pub(super) const PIECES_IN_FLIGHT: usize = 4;
 pub(super) const CHUNKS_IN_FLIGHT: usize = 2;
 
 pub(super) struct Composer<'a> {
-    pub steps: Builder,
+    pub steps: Builder<'a>,
     pub m: usize,
     pub n: usize,
+    /// Those of a gather or scatter along one axis.
+    pub blocks: Blocks<'a>,
     pub input: Region,
     pub output: Region,
     /// The dtype in which partials travel.
     pub partial: DType,
-    problem: &'a Problem,
+    pub problem: &'a Problem,
     caps: &'a BackendCaps,
     local: Local,
     overlapped: bool,
@@ -38,22 +41,42 @@ pub(super) fn chunk_of(block: Range<usize>, chunks: usize, chunk: usize) -> Rang
 }
 
 fn operand(problem: &Problem, role: Role) -> Region {
+    // Operands that are one tensor need one name, or their steps would get no edges.
+    let role = if role == Role::Input && problem.in_place { Role::Output } else { role };
+    let role = if role == Role::Residual && problem.residual_is_output { Role::Output } else { role };
     let Spec { dtype, shape } = problem.spec(role);
     Region::whole(Buffer::Operand(role), dtype, shape, problem.packed()[role])
 }
 
+fn slice_of(problem: &Problem) -> impl Fn(Role, Range<usize>, Range<usize>) -> Region {
+    move |role, rows, cols| operand(problem, role).slice_rows(rows).slice_cols(cols)
+}
+
 impl<'a> Composer<'a> {
-    pub fn new(problem: &'a Problem, caps: &'a BackendCaps, overlapped: bool) -> Self {
+    pub fn new(
+        steps: Builder<'a>,
+        problem: &'a Problem,
+        blocks: Blocks<'a>,
+        caps: &'a BackendCaps,
+        overlapped: bool,
+    ) -> Self {
         let (m, _, n) = problem.extents();
         let exact = caps.always_exact || problem.place().reduction == Reduction::Exact;
-        let widened = if exact && problem.op().has_matmul() { DType::F32 } else { problem.dtype() };
+        let output = operand(problem, Role::Output);
+        let partial = match (exact, problem.op().has_matmul()) {
+            (true, true) => DType::F32,
+            (true, false) => problem.dtype(),
+            // An f32 output asks for more than 16-bit partials can give.
+            (false, _) => output.dtype,
+        };
         Self {
-            steps: Builder::new(),
+            steps,
+            blocks,
             m,
             n,
-            input: operand(problem, if problem.in_place { Role::Output } else { Role::Input }),
-            output: operand(problem, Role::Output),
-            partial: problem.options().partial.unwrap_or(widened),
+            input: operand(problem, Role::Input),
+            output,
+            partial: problem.options().partial.unwrap_or(partial),
             problem,
             caps,
             local: problem.op().pattern().local,
@@ -77,15 +100,34 @@ impl<'a> Composer<'a> {
         !self.exact && self.is_native(group) && group.size > 1
     }
 
-    /// What finishes `rows` of the output.
-    pub fn epilogue(&self, rows: Range<usize>) -> Epilogue<Region> {
-        let slice = |role, rows, cols| operand(self.problem, role).slice_rows(rows).slice_cols(cols);
-        self.problem.epilogue(rows, 0..self.n, slice)
+    /// The most rows of a piece when even blocks are cut into `chunks`, and the rounds in which the real blocks
+    /// pass in such pieces. So no counts need more workspace than even blocks do.
+    pub fn pieces(&self, chunks: usize) -> (usize, usize) {
+        let max_rows = self.blocks.largest_if_even().div_ceil(chunks);
+        (max_rows, chunks.max(self.blocks.largest().div_ceil(max_rows.max(1))))
+    }
+
+    /// What follows the product of whole rows.
+    pub fn epilogue(&self) -> Epilogue<Region> {
+        self.problem.epilogue(0..self.n, slice_of(self.problem))
+    }
+
+    /// The step that makes `rows` of the output from `first`.
+    fn finishing(&self, first: Region, rows: Range<usize>) -> Sum<Region> {
+        self.problem.finish(first, rows, 0..self.output.cols, slice_of(self.problem))
     }
 
     /// The last step of every sum across ranks: adds `parts`, and finishes them into `rows` of the output.
     pub fn finish(&mut self, stream: StreamRole, parts: Parts, rows: Range<usize>) {
-        self.steps.sum(stream, parts, self.epilogue(rows.clone()), self.output.slice_rows(rows));
+        let sum = self.finishing(parts.first, rows);
+        self.steps.sum(stream, parts, sum);
+    }
+
+    /// Whether the output can hold unfinished sums of `dtype`. It cannot if it may be the residual, which a
+    /// reservation does not know.
+    pub fn can_sum_in_output(&self, dtype: DType) -> bool {
+        self.output.dtype == dtype
+            && (!self.problem.has(Role::Residual) || self.problem.has(Role::NormWeight))
     }
 
     /// GEMMs alternate between streams, so that one fills the last wave of the other.
@@ -101,7 +143,7 @@ impl<'a> Composer<'a> {
     fn user_kernel(&mut self, rows: Range<usize>, region: Region, writes: bool) {
         // Gathered rows without columns still have a product, which only the caller's kernel can write.
         if region.bytes() > 0 || (!writes && region.rows > 0) {
-            self.steps.push(StreamRole::Main, Action::UserKernel { rows, region, writes });
+            self.steps.sink.push(StreamRole::Main, Action::UserKernel { rows, region, writes });
         }
     }
 
@@ -116,7 +158,7 @@ impl<'a> Composer<'a> {
 
     /// Whether the input is itself the partial, and can be sent as it lies.
     fn sends_input(&self) -> bool {
-        self.local == Local::Nothing && self.input.packed
+        self.local == Local::Nothing && self.input.packed && self.input.dtype == self.partial
     }
 
     /// Workspace for `rows` of partials on their way out, unless the input serves.
@@ -142,7 +184,7 @@ impl<'a> Composer<'a> {
         }
         match self.local {
             Local::Nothing => self.finish(StreamRole::Main, Parts::one(from), rows),
-            Local::Gemm => self.gemm(from, self.epilogue(rows.clone()), self.output.slice_rows(rows)),
+            Local::Gemm => self.gemm(from, self.epilogue(), self.output.slice_rows(rows)),
             Local::UserKernel => self.user_kernel(rows, from, false),
         }
     }
@@ -150,17 +192,48 @@ impl<'a> Composer<'a> {
     /// The operand in which gathered rows end, if they can be received straight into it.
     pub fn gather_target(&self) -> Option<Region> {
         let role = if self.local == Local::Nothing { Role::Output } else { Role::Gathered };
-        Some(operand(self.problem, role)).filter(|target| self.problem.has(role) && target.packed)
+        Some(operand(self.problem, role))
+            .filter(|target| self.problem.has(role) && target.packed && target.dtype == self.problem.dtype())
     }
 
     /// No communication: `pure_matmul`, or any op on one rank.
     pub fn alone(&mut self) {
-        if self.problem.has(Role::Input) {
-            return self.consume(0..self.m, self.input);
+        match self.local {
+            Local::Gemm if self.problem.has_residual_or_norm() => self.multiply_then_finish(),
+            // The gathered output must hold the rounded input.
+            Local::Gemm if self.problem.has(Role::Gathered) && self.input.dtype != self.problem.dtype() => {
+                let rounded = self.steps.workspace(self.problem.dtype(), self.m, self.input.cols);
+                self.steps.copy(StreamRole::Main, self.input, rounded);
+                self.consume(0..self.m, rounded);
+            }
+            Local::UserKernel if self.problem.op().sums() => {
+                let direct = self.can_sum_in_output(self.partial);
+                let partial =
+                    if direct { self.output } else { self.steps.workspace(self.partial, self.m, self.n) };
+                self.produce(0..self.m, partial);
+                self.finish(StreamRole::Main, Parts::one(partial), 0..self.m);
+            }
+            Local::Nothing | Local::Gemm | Local::UserKernel => self.consume(0..self.m, self.input),
         }
-        let direct = self.partial == self.output.dtype;
-        let partial = if direct { self.output } else { self.steps.workspace(self.partial, self.m, self.n) };
-        self.produce(0..self.m, partial);
-        self.finish(StreamRole::Main, Parts::one(partial), 0..self.m);
+    }
+
+    /// A GEMM works on blocks of columns, so the residual and the norm follow it, on rows that are still in cache.
+    fn multiply_then_finish(&mut self) {
+        let most_rows = self.caps.max_chunk_rows(self.problem).unwrap_or(self.m);
+        let most_rows = most_rows.max(self.m.div_ceil(MAX_PIECES)).min(self.m);
+        let staging = self.steps.workspace(self.partial, most_rows, self.output.cols);
+        let chunks = self.m.div_ceil(most_rows);
+        for chunk in 0..chunks {
+            let rows = row_block(self.m, chunks, chunk);
+            let staged = staging.slice_rows(0..rows.len());
+            let finish = self.finishing(staged, rows.clone());
+            // The GEMM applies a gate, so that the wide product is never stored.
+            let (early, late) = match finish.epilogue.gated {
+                true => (finish.epilogue, Epilogue::NONE),
+                false => (Epilogue::NONE, finish.epilogue),
+            };
+            self.gemm(self.input.slice_rows(rows), early, staged);
+            self.steps.sum(StreamRole::Main, Parts::one(staged), Sum { epilogue: late, ..finish });
+        }
     }
 }

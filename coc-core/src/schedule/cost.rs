@@ -1,8 +1,9 @@
 //! Which arrangement a problem gets. Only values that all ranks share are consulted.
 
-use super::ops::{ONE_STEP_BYTES, compose};
+use super::caps::MAX_PIECES;
+use super::ops::{ONE_STEP_BYTES, compose, rows_in_a_round};
 use super::{BackendCaps, Rates, Schedule};
-use crate::{Float, Grid2d, Local, Problem, Reduce, Roles, Strategy};
+use crate::{Float, Grid2d, Local, Problem, RankInfo, Reduce, Roles, Strategy};
 
 /// The chunk counts that the cost model and the tuner choose from.
 const CHUNK_COUNTS: [usize; 4] = [1, 2, 4, 8];
@@ -16,16 +17,10 @@ const MIN_PIECE_SECONDS: f64 = 50e-6;
 /// shrinks with the ranks. From this many, overlap is taken only where a tuner has measured a gain.
 const TOO_MANY_RANKS_TO_OVERLAP: usize = 4;
 
-/// With a limit on bytes, a chunk may still have this many rows: each chunk reads the whole weight.
-const ROWS_ALWAYS_ALLOWED: usize = 512;
-
-/// Past this many pieces the workspace grows after all, so that planning stays quick for any M.
-const MAX_PIECES: usize = 1024;
-
 impl Schedule {
     /// The schedule for `strategy`, or by the cost model if that is `None` or `Fused`.
     pub fn new(problem: &Problem, caps: &BackendCaps, strategy: Option<Strategy>) -> Self {
-        compose(problem, caps, caps.resolve(problem, strategy))
+        compose(problem, None, caps, caps.resolve(problem, strategy))
     }
 }
 
@@ -42,7 +37,7 @@ impl BackendCaps {
     }
 
     /// Schedules whose workspace, events and groups together cover `problem` at any M up to its own,
-    /// with any pitch, under the cost model, any of `strategies`, or `also`.
+    /// with any pitch and any counts, under the cost model, any of `strategies`, or `also`.
     pub fn largest_schedules(&self, problem: &Problem, also: Option<Strategy>) -> Vec<Schedule> {
         let (m, size) = (problem.extents().0, problem.place().size);
         let problem = problem.with_packed(Roles::default());
@@ -67,10 +62,23 @@ impl BackendCaps {
             let even = rows.next_multiple_of(unit);
             for rows in if problem.grid().is_some() { vec![even] } else { vec![rows, even, even + 1] } {
                 let problem = problem.with_rows(rows);
-                schedules.push(compose(&problem, self, fit(&problem, strategy)));
+                schedules.push(compose(&problem, None, self, fit(&problem, strategy)));
             }
         }
+        if size > 1 && (problem.op().gathers_rows() != problem.op().scatters_rows()) {
+            let rows = if also == Some(Strategy::Unfused) { m } else { m.min(max_rows) };
+            schedules.push(self.with_largest_block(&problem.with_rows(rows)));
+        }
         schedules
+    }
+
+    /// The unfused schedule in which counts give this rank the most rows that it ever handles at once.
+    fn with_largest_block(&self, problem: &Problem) -> Schedule {
+        let (m, RankInfo { rank, size, .. }) = (problem.extents().0, problem.place());
+        let own = if problem.op().sums() { m.min(rows_in_a_round(problem)) } else { m };
+        let mut counts = vec![0; size];
+        (counts[rank], counts[(rank + 1) % size]) = (own, m - own);
+        compose(&Problem { own_count: Some(own), ..*problem }, Some(&counts), self, Strategy::Unfused)
     }
 
     pub(super) fn resolve(&self, problem: &Problem, wanted: Option<Strategy>) -> Strategy {
@@ -83,12 +91,6 @@ impl BackendCaps {
             Some(chunks) => fit(problem, Strategy::Overlapped { chunks }),
             None => Strategy::Unfused,
         }
-    }
-
-    fn max_chunk_rows(&self, problem: &Problem) -> Option<usize> {
-        let widest = problem.shared_k().into_iter().chain(problem.shared_n()).max();
-        let rows_in = |bytes: usize| widest.map_or(0, |widest| bytes / (4 * widest.max(1)));
-        self.max_chunk_bytes.map(|bytes| rows_in(bytes).max(ROWS_ALWAYS_ALLOWED))
     }
 
     /// The chunks that keep the workspace bounded, if the whole does not fit.

@@ -4,6 +4,8 @@ mod builder;
 mod caps;
 mod composer;
 mod cost;
+mod counted;
+mod graph;
 mod ops;
 mod print;
 mod region;
@@ -13,5 +15,6 @@ mod tests;
 mod transfers;
 
 pub use caps::{BackendCaps, Rates};
+pub use counted::CountedCalls;
 pub use region::{Buffer, Buffers, Region};
 pub use steps::{Action, Schedule, Step};

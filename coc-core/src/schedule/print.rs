@@ -48,7 +48,7 @@ impl fmt::Display for Action {
 impl fmt::Display for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.buffer {
-            Buffer::Workspace(index) => write!(f, "Workspace{index}")?,
+            Buffer::Workspace { offset, .. } => write!(f, "Workspace+{offset}")?,
             Buffer::Operand(role) => write!(f, "{role:?}")?,
         }
         let Self { first_row, rows, first_col, cols, .. } = *self;

@@ -10,7 +10,12 @@ pub enum Buffer {
     /// An operand of the call.
     Operand(Role),
     /// A packed matrix in the workspace.
-    Workspace(usize),
+    Workspace {
+        /// Its first byte.
+        offset: usize,
+        /// The length of its rows.
+        cols: usize,
+    },
 }
 
 /// A rectangle of a buffer.
@@ -30,14 +35,6 @@ pub struct Region {
     pub cols: usize,
     /// Whether it is known to be one run of bytes.
     pub packed: bool,
-}
-
-/// Where a `Buffer::Workspace` lies.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct WorkspaceSlot {
-    pub offset: usize,
-    pub rows: usize,
-    pub cols: usize,
 }
 
 impl Region {
@@ -75,19 +72,18 @@ impl Region {
 }
 
 /// The buffers of one call.
-pub struct Buffers<'a> {
+pub struct Buffers {
     pub(super) operands: ByRole<Matrix>,
-    pub(super) slots: &'a [WorkspaceSlot],
     pub(super) workspace: *mut u8,
 }
 
-impl Buffers<'_> {
+impl Buffers {
     /// The address and extents of `region`.
     pub fn resolve(&self, region: Region) -> Matrix {
         let whole = match region.buffer {
             Buffer::Operand(role) => self.operands[role],
-            Buffer::Workspace(index) => {
-                let WorkspaceSlot { offset, rows, cols } = self.slots[index];
+            Buffer::Workspace { offset, cols } => {
+                let rows = region.first_row + region.rows;
                 Matrix::packed(self.workspace.wrapping_add(offset), region.dtype, rows, cols)
             }
         };

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::region::WorkspaceSlot;
 use super::{Buffers, Region};
 use crate::{Collective, Error, Kernel, Operands, Primitives, Result, Strategy, StreamRole};
 
@@ -42,7 +41,6 @@ pub struct Step {
 pub struct Schedule {
     pub(super) strategy: Strategy,
     pub(super) steps: Vec<Step>,
-    pub(super) slots: Vec<WorkspaceSlot>,
     pub(super) workspace_bytes: usize,
     pub(super) events: usize,
 }
@@ -83,26 +81,39 @@ impl Schedule {
         operands: &mut Operands,
         workspace: *mut u8,
     ) -> Result<()> {
-        let buffers = Buffers { operands: operands.matrices, slots: &self.slots, workspace };
-        for &Step { stream, ref action } in &self.steps {
-            match action {
-                Action::Kernel(kernel) => kernel
-                    .map(|region| buffers.resolve(region))
-                    // SAFETY: the regions lie within the operands and the workspace, which outlast the work.
-                    .without_empty_extents(|kernel| unsafe { device.launch(stream, kernel) })?,
-                // SAFETY: its regions lie within the operands and the workspace, which outlast the work.
-                Action::Collective(collective) => unsafe {
-                    device.communicate(stream, collective, &buffers)?
-                },
-                Action::UserKernel { rows, region, .. } => {
-                    let kernel =
-                        operands.user_kernel.as_mut().ok_or_else(|| Error::invalid("no kernel was given"))?;
-                    kernel(device, rows.clone(), buffers.resolve(*region))?;
-                }
-                Action::Record(event) => device.record(stream, *event)?,
-                Action::Wait(event) => device.wait(stream, *event)?,
+        let buffers = Buffers { operands: operands.matrices, workspace };
+        // SAFETY: the steps' regions lie within the operands and the workspace, which outlast the work.
+        self.steps
+            .iter()
+            .try_for_each(|step| unsafe { step.action.run(step.stream, device, operands, &buffers) })
+    }
+}
+
+impl Action {
+    /// # Safety
+    ///
+    /// Its regions, as `buffers` resolves them, must be valid until the work has ended.
+    pub(super) unsafe fn run(
+        &self,
+        stream: StreamRole,
+        device: &mut dyn Primitives,
+        operands: &mut Operands,
+        buffers: &Buffers,
+    ) -> Result<()> {
+        match self {
+            Self::Kernel(kernel) => kernel
+                .map(|region| buffers.resolve(region))
+                // SAFETY: the regions outlast the work, and the composer keeps the kernel's rules.
+                .without_empty_extents(|kernel| unsafe { device.launch(stream, kernel) }),
+            // SAFETY: the regions outlast the work.
+            Self::Collective(collective) => unsafe { device.communicate(stream, collective, buffers) },
+            Self::UserKernel { rows, region, .. } => {
+                let kernel =
+                    operands.user_kernel.as_mut().ok_or_else(|| Error::invalid("no kernel was given"))?;
+                kernel(device, rows.clone(), buffers.resolve(*region))
             }
+            Self::Record(event) => device.record(stream, *event),
+            Self::Wait(event) => device.wait(stream, *event),
         }
-        Ok(())
     }
 }

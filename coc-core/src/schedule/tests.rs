@@ -4,9 +4,9 @@ use std::ptr::without_provenance_mut;
 
 use super::*;
 use crate::{
-    Activation, ByRole, Collective, DType, Device, Epilogue, Gemm, Grid2d, Group, Kernel, Linear, Matrix, Op,
-    Operands, Primitives, Problem, RankInfo, Reduction, Request, Result, Role, Roles, Strategy, StreamRole,
-    Sum, TensorView, WeightLayout,
+    Activation, ByRole, Collective, DType, Device, Epilogue, Gemm, Grid2d, Group, Kernel, Linear, Local,
+    Matrix, Need, NormOptions, Op, Operands, Primitives, Problem, RankInfo, Reduction, Request, Result, Role,
+    Roles, Strategy, StreamRole, Sum, TensorView, WeightLayout,
 };
 
 const RATES: Rates =
@@ -40,13 +40,20 @@ fn view(matrix: Matrix) -> TensorView<'static> {
 
 /// One call on all ranks, which differ in all that they may differ in.
 fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
-    let op = Op::ALL[rng.usize(..=Op::ReduceScatterWith as usize)];
+    let op = Op::ALL[rng.usize(..=Op::AllReduceWith as usize)];
     let (ag_dim, rs_dim) = (rng.usize(1..=4), rng.usize(1..=4));
     let grid = (op == Op::AllGatherMatmulReduceScatter).then(|| Grid2d::new(ag_dim, rs_dim, rng.bool()));
     let size = if grid.is_some() { ag_dim * rs_dim } else { rng.usize(1..=8) };
     let m = rng.usize(..=most_rows).next_multiple_of(grid.map_or(1, Grid2d::cells));
-    let (dtype, reduction) = (DType::ALL[rng.usize(..3)], Reduction::ALL[rng.usize(..2)]);
-    let (uneven, bias, activation) = (rng.bool(), rng.bool(), Activation::ALL[rng.usize(..2)]);
+    let (dtype, reduction) = (DType::FLOATS[rng.usize(..3)], Reduction::ALL[rng.usize(..2)]);
+    let (uneven, activation, gated) =
+        (rng.bool(), Activation::ALL[rng.usize(..2)], op.takes_gate() && rng.bool());
+    let stated = ByRole::from_fn(|role| {
+        let is_given = role.need(op) == Need::Always || (role.need(op) == Need::Optional && rng.bool());
+        let may_be_wide = op.has_matmul() || (op.sums() && role != Role::Input);
+        is_given.then(|| if may_be_wide && rng.usize(..4) == 0 { DType::F32 } else { dtype })
+    });
+    let norm = stated[Role::NormWeight].map(|_| NormOptions::new(1e-6, 0.0));
     let widths: Vec<_> = (0..2 * size).map(|_| [0, 1, 5, 8, 20_000][rng.usize(..5)]).collect();
     let problem = |rank| {
         let place = RankInfo { rank, size, device: Device::Cpu, reduction };
@@ -56,26 +63,63 @@ fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
             None if op.sums() => (rank, 0),
             None => (0, rank),
         };
-        let (k, n) = (widths[k_from], widths[size + n_from]);
-        let problem = if op.has_matmul() {
+        let (k, n) = (widths[k_from], widths[size + n_from] * if gated { 2 } else { 1 });
+        let mut request = Request::new(op);
+        if op.has_matmul() {
             let layout = WeightLayout::ALL[rng.usize(..2)];
             let stored = if layout == WeightLayout::Nk { (n, k) } else { (k, n) };
-            let linear = Linear::new(view(matrix(2, dtype, stored, true)), layout)
-                .activation(activation)
-                .uneven(uneven);
-            let linear = if bias { linear.bias(view(matrix(3, dtype, (1, n), true))) } else { linear };
-            Problem::of_outline(place, &linear.outline(op, m, grid))
-        } else if op == Op::AllReduce && rng.bool() {
-            // SAFETY: no test here touches the elements.
-            let output = unsafe { view(matrix(4, dtype, (m, n), true)).assume_mut() };
-            Problem::new(place, Request::new(op).write(Role::Output, output))
+            let linear = Linear::new(view(matrix(2, dtype, stored, true)), layout);
+            request = linear.activation(activation).gated(gated).uneven(uneven).outline(op, m, grid);
         } else {
-            Problem::of_collective(place, op, dtype, m, n)
-        };
-        let packed = Roles::from_fn(|role| matches!(role, Role::Weight | Role::Bias) || rng.bool());
-        problem.unwrap().with_packed(packed)
+            (request.rows, request.cols) = (Some(m), Some(n));
+        }
+        (request.stated, request.options.norm) = (stated, norm);
+        if op.sums() && op.pattern().local == Local::UserKernel {
+            (request.stated[Role::Output], request.options.partial) = (Some(dtype), Some(DType::F32));
+        }
+        let problem = Problem::of_outline(place, &request).unwrap();
+        let is_like_output = |role| problem.has(role) && problem.spec(role) == problem.spec(Role::Output);
+        let in_place = op == Op::AllReduce && is_like_output(Role::Input) && rng.bool();
+        let residual_is_output = is_like_output(Role::Residual) && norm.is_none() && rng.bool();
+        let mut packed =
+            Roles::from_fn(|role| matches!(role, Role::Weight | Role::Bias | Role::NormWeight) || rng.bool());
+        for (role, is_output) in [(Role::Input, in_place), (Role::Residual, residual_is_output)] {
+            packed[role] = packed[if is_output { Role::Output } else { role }];
+        }
+        Problem { in_place, residual_is_output, packed, ..problem }
     };
     (0..size).map(problem).collect()
+}
+
+/// Half the time, where the op takes them: counts from nearly even to all on one rank.
+fn random_counts(rng: &mut fastrand::Rng, problem: &Problem) -> Option<Vec<usize>> {
+    if !problem.op().takes_counts() || rng.bool() {
+        return None;
+    }
+    let (blocks, size) = (problem.blocks(None), problem.place().size);
+    let mut counts = Vec::from_iter((0..size).map(|index| blocks.of(index).len()));
+    let favoured = rng.usize(..size);
+    for _ in 0..rng.usize(..4 * size) {
+        let from = rng.usize(..size);
+        let moved = if rng.bool() { counts[from] } else { rng.usize(..=counts[from]) };
+        counts[from] -= moved;
+        counts[if rng.bool() { favoured } else { rng.usize(..size) }] += moved;
+    }
+    Some(counts)
+}
+
+fn with_counts(problem: &Problem, counts: &Option<Vec<usize>>) -> Problem {
+    Problem { own_count: counts.as_ref().map(|counts| counts[problem.place().rank]), ..*problem }
+}
+
+/// The steps that a call takes, kept as a schedule even if it has counts.
+fn schedule_of(
+    problem: &Problem,
+    counts: &Option<Vec<usize>>,
+    caps: &BackendCaps,
+    strategy: Option<Strategy>,
+) -> Schedule {
+    ops::compose(&with_counts(problem, counts), counts.as_deref(), caps, caps.resolve(problem, strategy))
 }
 
 fn random_strategy(rng: &mut fastrand::Rng) -> Option<Strategy> {
@@ -130,11 +174,13 @@ impl Primitives for Recorder {
             Kernel::Sum(sum) => (0..sum.count)
                 .map(|index| sum.first.offset(index * sum.stride))
                 .chain(sum.epilogue.bias)
+                .chain(sum.norm.map(|norm| norm.weight))
                 .collect(),
             Kernel::Softmax(softmax) => vec![softmax.scores],
             Kernel::Copy { from, .. } => vec![from],
         };
-        self.step(stream, &reads, &[kernel.output()]);
+        let residual = if let Kernel::Sum(sum) = kernel { sum.residual } else { None };
+        self.step(stream, &reads, &Vec::from_iter(residual.into_iter().chain([kernel.output()])));
         Ok(())
     }
 
@@ -179,7 +225,7 @@ fn without_step(schedule: &Schedule, index: usize) -> Schedule {
 /// after the call counts as writing everything.
 fn has_hazard(problem: &Problem, schedule: &Schedule) -> bool {
     let workspace = matrix(6, DType::F16, (1, schedule.workspace_bytes() / 2), true);
-    let writes = problem.op() == Op::ReduceScatterWith;
+    let writes = problem.op().sums();
     let mut user_kernel = |device: &mut dyn Primitives, _, matrix: Matrix| {
         let nothing = Matrix { rows: 0, ..matrix };
         let (from, to) = if writes { (nothing, matrix) } else { (matrix, nothing) };
@@ -188,10 +234,12 @@ fn has_hazard(problem: &Problem, schedule: &Schedule) -> bool {
     };
     let matrices = ByRole::from_fn(|role| {
         let role = if role == Role::Input && problem.in_place { Role::Output } else { role };
+        let role = if role == Role::Residual && problem.residual_is_output { Role::Output } else { role };
         let spec = problem.spec(role);
         matrix(role as usize + 16, spec.dtype, spec.shape, problem.packed()[role])
     });
-    let mut operands = Operands { matrices, owners: ByRole::default(), user_kernel: Some(&mut user_kernel) };
+    let mut operands =
+        Operands { matrices, owners: ByRole::default(), counts: None, user_kernel: Some(&mut user_kernel) };
     let everything = [&matrices.0[..], &[workspace]].concat();
     let mut recorder = Recorder::default();
     recorder.step(StreamRole::Main, &[], &everything);
@@ -208,9 +256,14 @@ fn unordered_steps_never_touch_the_same_bytes() {
     let mut rng = fastrand::Rng::with_seed(2);
     for _ in 0..600 {
         let (caps, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
-        for problem in random_problems(&mut rng, 40) {
-            let schedule = Schedule::new(&problem, &caps, strategy);
-            assert!(!has_hazard(&problem, &schedule), "{problem:?}\n{schedule}");
+        let problems = random_problems(&mut rng, 40);
+        let counts = random_counts(&mut rng, &problems[0]);
+        for problem in problems {
+            let schedule = schedule_of(&problem, &counts, &caps, strategy);
+            assert!(
+                !has_hazard(&with_counts(&problem, &counts), &schedule),
+                "{problem:?} {counts:?}\n{schedule}"
+            );
         }
     }
 }
@@ -240,16 +293,18 @@ fn deleting_any_wait_makes_a_hazard() {
 #[test]
 fn an_epilogue_waits_for_the_step_that_writes_its_operand() {
     for in_gemm in [false, true] {
-        let mut steps = builder::Builder::new();
+        let mut graph = graph::Graph::new();
+        let mut steps = builder::Builder::new(&mut graph);
         let [a, b, out, from, bias] = [(); 5].map(|()| steps.workspace(DType::F32, 1, 1));
-        let epilogue = Epilogue { bias: Some(bias), activation: Activation::None };
+        let epilogue = Epilogue { bias: Some(bias), ..Epilogue::NONE };
         steps.copy(StreamRole::Comm, from, bias);
         let gemm = Kernel::Gemm(Gemm { epilogue, ..Gemm::new(a, b, false, out) });
         steps.kernel(
             StreamRole::Main,
             if in_gemm { gemm } else { Kernel::Sum(Sum::convert(a, epilogue, out)) },
         );
-        let schedule = steps.build(Strategy::Unfused);
+        let bytes = steps.workspace_bytes;
+        let schedule = graph.into_schedule(Strategy::Unfused, bytes);
         assert!(!has_hazard(&llama_problem(Op::PureMatmul, 1, 1), &schedule), "{schedule}");
     }
 }
@@ -262,8 +317,8 @@ fn every_operand_is_used() {
     for _ in 0..600 {
         let (caps, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
         for problem in random_problems(&mut rng, 40) {
-            let roles = Roles::from_fn(|role| role.need(problem.op()) != crate::Need::Never);
-            let problem = Problem { roles, in_place: false, ..problem };
+            let (roles, problem) =
+                (problem.roles(), Problem { in_place: false, residual_is_output: false, ..problem });
             let is_empty = |role| matches!(problem.spec(role).shape, (0, _) | (_, 0));
             if roles.iter().any(is_empty) {
                 continue;
@@ -284,8 +339,9 @@ fn all_ranks_issue_matching_collectives() {
     for round in 0..1500 {
         let (caps, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
         let problems = random_problems(&mut rng, if round % 4 == 0 { 9000 } else { 40 });
+        let counts = random_counts(&mut rng, &problems[0]);
         let collectives = |problem| -> Vec<Collective> {
-            let steps = Schedule::new(problem, &caps, strategy).steps.into_iter();
+            let steps = schedule_of(problem, &counts, &caps, strategy).steps.into_iter();
             steps
                 .filter_map(|step| {
                     if let Action::Collective(collective) = step.action { Some(collective) } else { None }
@@ -335,6 +391,12 @@ fn a_reservation_covers_every_smaller_call() {
         for _ in 0..6 {
             let rows = problem.extents().0 >> rng.usize(..4).pow(2);
             let smaller = problem.with_rows(rng.usize(rows / 2..=rows) / unit * unit);
+            if let Some(counts) = random_counts(&mut rng, &smaller) {
+                let counted = with_counts(&smaller, &Some(counts.clone()));
+                let needed =
+                    CountedCalls::new(caps, counts.len()).workspace_bytes(&counted, None, Some(&counts));
+                assert!(needed <= bytes, "{bytes} for {problem:?}\n{smaller:?} {counts:?}");
+            }
             for strategy in caps.strategies(&smaller).into_iter().map(Some).chain([None]) {
                 let schedule = Schedule::new(&smaller, &caps, strategy);
                 assert!(

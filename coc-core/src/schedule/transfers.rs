@@ -4,9 +4,7 @@ use std::ops::Range;
 
 use super::builder::Builder;
 use super::{Action, Region};
-use crate::{
-    Collective, CollectiveKind, Epilogue, Group, Kernel, Message, NativeCollective, StreamRole, Sum,
-};
+use crate::{Blocks, Collective, CollectiveKind, Group, Kernel, Message, NativeCollective, StreamRole, Sum};
 
 /// Equal parts whose sum is a result, one under the other in a buffer.
 #[derive(Clone, Copy)]
@@ -35,16 +33,14 @@ impl Parts {
     }
 }
 
-impl Builder {
-    pub fn sum(&mut self, stream: StreamRole, parts: Parts, epilogue: Epilogue<Region>, out: Region) {
+impl Builder<'_> {
+    /// Queues `sum`, which names the first of `parts`, on all of them.
+    pub fn sum(&mut self, stream: StreamRole, parts: Parts, sum: Sum<Region>) {
         let Parts { first, count, rows_apart } = parts;
-        if count == 1 && epilogue.is_none() && first.dtype == out.dtype {
-            return self.copy(stream, first, out);
+        if count == 1 && sum.is_plain() {
+            return self.copy(stream, first, sum.out);
         }
-        self.kernel(
-            stream,
-            Kernel::Sum(Sum { first, count, stride: rows_apart * first.cols, epilogue, out }),
-        );
+        self.kernel(stream, Kernel::Sum(Sum { count, stride: rows_apart * first.cols, ..sum }));
     }
 
     /// Sends and receives by position in `group`, leaving out what is empty.
@@ -59,27 +55,41 @@ impl Builder {
             (region.bytes() > 0).then(|| Message { peer: group.member(index), region })
         };
         if group.size > 1 {
-            let sends = sends.into_iter().filter_map(message).collect();
-            let receives = receives.into_iter().filter_map(message).collect();
-            self.push(stream, Action::Collective(Collective::SendRecv { sends, receives }));
+            let [mut out, mut back] = self.sink.message_lists();
+            out.extend(sends.into_iter().filter_map(message));
+            back.extend(receives.into_iter().filter_map(message));
+            self.sink.push(stream, Action::Collective(Collective::SendRecv { sends: out, receives: back }));
         }
     }
 
     /// Fills the packed `all` with every member's row block. `own` may already lie in its place.
-    pub fn gather(&mut self, stream: StreamRole, group: Group, native: bool, own: Region, all: Region) {
-        let block = |index| all.slice_rows(group.block(all.rows, index));
+    pub fn gather_blocks(
+        &mut self,
+        stream: StreamRole,
+        group: Group,
+        native: bool,
+        blocks: Blocks,
+        own: Region,
+        all: Region,
+    ) {
+        let block = |index| all.slice_rows(blocks.of(index));
         let place = block(group.index);
-        if !(native && group.size > 1 && all.rows.is_multiple_of(group.size)) {
+        if !(native && group.size > 1 && blocks.are_equal()) {
             self.copy(stream, own, place);
             let sends = group.others().map(|index| (index, place));
             return self.send_recv(stream, group, sends, group.others().map(|index| (index, block(index))));
         }
-        let send = if own.packed { own } else { place };
+        let send = if own.packed && own.dtype == all.dtype { own } else { place };
         self.copy(stream, own, send);
         self.native(stream, CollectiveKind::AllGather, group, send, all);
     }
 
-    /// Brings every member's part of this rank's block of the packed `partial` into `stack`.
+    /// As `gather_blocks`, for even blocks.
+    pub fn gather(&mut self, stream: StreamRole, group: Group, native: bool, own: Region, all: Region) {
+        self.gather_blocks(stream, group, native, group.even_blocks(all.rows), own, all);
+    }
+
+    /// Brings every member's part of this rank's even block of the packed `partial` into `stack`.
     pub fn collect_parts(
         &mut self,
         stream: StreamRole,
@@ -87,7 +97,18 @@ impl Builder {
         partial: Region,
         stack: Region,
     ) -> Parts {
-        let block = |index| partial.slice_rows(group.block(partial.rows, index));
+        let blocks = group.even_blocks(partial.rows);
+        self.exchange_parts(stream, group, |index| partial.slice_rows(blocks.of(index)), stack)
+    }
+
+    /// Sends each member its packed `block`, and brings every member's part for this rank into `stack`.
+    pub fn exchange_parts(
+        &mut self,
+        stream: StreamRole,
+        group: Group,
+        block: impl Fn(usize) -> Region,
+        stack: Region,
+    ) -> Parts {
         let own = block(group.index);
         let parts = Parts::stacked(stack, group.size, own.rows);
         self.copy(stream, own, parts.part(group.index));
@@ -106,7 +127,7 @@ impl Builder {
         receive: Region,
     ) -> Parts {
         if send.bytes() > 0 {
-            self.push(
+            self.sink.push(
                 stream,
                 Action::Collective(Collective::Native(NativeCollective { kind, group, send, receive })),
             );

@@ -16,7 +16,8 @@ impl Case {
             let tensor = view.map(|&view| HostTensor::download(ctx, view)).transpose();
             tensor.map_err(|error| ctx.refuse(Op::AllGatherBytes, error))
         };
-        let (op, Options { layout, activation, grid, uneven: _, partial: _ }) = (request.op, request.options);
+        let (op, Options { layout, activation, grid, gated: _, norm: _, uneven: _, partial: _ }) =
+            (request.op, request.options);
         let grid_text = grid.map(|grid| format!(" and {grid}")).unwrap_or_default();
         let read = |role: Role| request.operand(role).filter(|_| role.access() != Access::Write);
         let operands = Role::all().map(read).map(download).collect::<Result<Vec<_>>>()?;

@@ -112,7 +112,7 @@ impl Case {
     pub fn options(&self) -> Options {
         let weight = |rank: &RankTensors| rank.weight().extents();
         let uneven = self.ranks.iter().any(|rank| weight(rank) != weight(&self.ranks[0]));
-        Options { layout: self.layout, activation: self.activation, uneven, grid: self.grid, partial: None }
+        Options { layout: self.layout, activation: self.activation, uneven, grid: self.grid, ..Options::NONE }
     }
 
     /// Whether the call has an operand in `role`, read or written.

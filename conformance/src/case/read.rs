@@ -191,7 +191,7 @@ fn expected(name: &str, tensor: &Stored) -> Result<Values> {
 }
 
 fn library_dtypes() -> Vec<Dtype> {
-    DType::ALL.iter().copied().map(stored_dtype).collect()
+    DType::FLOATS.iter().copied().map(stored_dtype).collect()
 }
 
 fn wrong_dtype(name: &str, tensor: &Stored, known: Vec<Dtype>) -> Error {

@@ -15,7 +15,7 @@ impl Suite {
     /// The checks that apply to this backend and reduction.
     pub fn checks(&self) -> Vec<Check> {
         let (mut checks, backend) = (Vec::new(), self.ctx.backend());
-        for &dtype in DType::ALL {
+        for &dtype in DType::FLOATS {
             let mut add = |name: &str, needs: Requirements, body: Body| {
                 checks.push(Check { name: format!("{name} {dtype}"), dtype, needs, body });
             };

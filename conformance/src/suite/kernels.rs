@@ -238,11 +238,16 @@ fn sums(run: &mut CheckRun) -> Result<()> {
             let (parts, bias) = (Staged::input(ctx, &parts, margin)?, bias.upload(ctx)?);
             let output = Staged::output(ctx, to, (ROWS, cols), margin)?;
             let epilogue = match has_epilogue {
-                true => Epilogue { bias: Some(bias.view().matrix()), activation: Activation::Relu },
+                true => {
+                    Epilogue { bias: Some(bias.view().matrix()), activation: Activation::Relu, gated: false }
+                }
                 false => Epilogue::NONE,
             };
             let ((first, stride), out) = (stack.on(&parts)?, output.view()?.matrix());
-            launch(ctx, &Kernel::Sum(Sum { first, count, stride, epilogue, out }))?;
+            launch(
+                ctx,
+                &Kernel::Sum(Sum { first, count, stride, epilogue, residual: None, norm: None, out }),
+            )?;
             let what = format!(
                 "{count} parts in {from} to {to}, {cols} columns, margin {margin}, epilogue {has_epilogue}"
             );

@@ -26,7 +26,15 @@ impl Combine {
     #[inline]
     pub fn new(sum: &Sum) -> Result<Self> {
         // Every field is named, so that a new operand of the epilogue does not compile until it is applied.
-        let Sum { first, count, stride, epilogue: Epilogue { bias, activation }, out } = *sum;
+        let Sum {
+            first,
+            count,
+            stride,
+            epilogue: Epilogue { bias, activation, gated: _ },
+            residual: _,
+            norm: _,
+            out,
+        } = *sum;
         let (first, out) = (FloatMatrix::new(first)?, FloatMatrix::new(out)?);
         let addend = bias.map(FloatMatrix::new).transpose()?.map(|bias| FloatMatrix { pitch: 0, ..bias });
         Ok(Self { first, count, stride, scale: 1.0, addend, activation: activation.exhaustive(), out })

@@ -74,7 +74,11 @@ pub(crate) fn refuse_overrides() -> Result<()> {
 /// The `ncclDataType_t`.
 pub(crate) fn data_type(dtype: DType) -> c_int {
     match dtype.exhaustive() {
-        Scalar::F16 => 6,
+        // Integers are only moved, so their size is all that counts.
+        Scalar::I8 | Scalar::U8 => 1,
+        Scalar::I32 | Scalar::U32 => 3,
+        Scalar::F64 | Scalar::I64 | Scalar::U64 => 5,
+        Scalar::F16 | Scalar::I16 | Scalar::U16 => 6,
         Scalar::F32 => 7,
         Scalar::BF16 => 9,
     }

@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::ptr;
 
 use coc_core::device::CallScope;
-use coc_core::{Activation, DType, Epilogue, Gemm, Matrix, Result};
+use coc_core::{DType, Epilogue, Gemm, Matrix, Result};
 use cudarc::cublaslt::sys::cublasLtMatmulAlgo_t;
 use cudarc::cublaslt::sys::cublasLtMatmulAlgoConfigAttributes_t::*;
 
@@ -53,7 +53,7 @@ impl GemmClass {
         let input = |rows, cols| Matrix::packed(inputs, self.dtype, rows, cols);
         let b = if self.b_transposed { input(n, k) } else { input(k, n) };
         Gemm {
-            epilogue: Epilogue { bias: self.has_bias.then(|| input(1, n)), activation: Activation::None },
+            epilogue: Epilogue { bias: self.has_bias.then(|| input(1, n)), ..Epilogue::NONE },
             ..Gemm::new(input(m, k), b, self.b_transposed, Matrix::packed(output, self.out_dtype, m, n))
         }
     }

@@ -146,7 +146,7 @@ impl TryFrom<Matrix> for Operand {
 impl TryFrom<Epilogue> for EpilogueArguments {
     type Error = Error;
 
-    fn try_from(Epilogue { bias, activation }: Epilogue) -> Result<Self> {
+    fn try_from(Epilogue { bias, activation, gated: _ }: Epilogue) -> Result<Self> {
         // `activate` in `kernels.cu` needs a case for each code.
         let activation = match activation.exhaustive() {
             ActivationFn::None => 0,
@@ -220,7 +220,7 @@ impl KernelModule {
     }
 
     pub(crate) unsafe fn sum(&self, sum: &Sum, stream: Stream) -> Result<()> {
-        let Sum { first, count, stride, epilogue, out } = *sum;
+        let Sum { first, count, stride, epilogue, residual: _, norm: _, out } = *sum;
         let Matrix { rows, cols, .. } = out;
         let wide = cols.is_multiple_of(WIDE_ELEMENTS)
             && stride.is_multiple_of(WIDE_ELEMENTS)
@@ -241,6 +241,15 @@ impl KernelModule {
         // `coc_copy` moves two bytes at a time, so it would drop the odd byte of a smaller dtype's row.
         let narrow = match to.dtype.exhaustive() {
             Scalar::F16 | Scalar::BF16 | Scalar::F32 => (Function::Copy, 2),
+            Scalar::F64
+            | Scalar::I8
+            | Scalar::I16
+            | Scalar::I32
+            | Scalar::I64
+            | Scalar::U8
+            | Scalar::U16
+            | Scalar::U32
+            | Scalar::U64 => return Err(Error::unsupported("PENDING")),
         };
         let (function, each) = if wide { (Function::CopyWide, WIDE_BYTES) } else { narrow };
         let arguments = CopyArguments {

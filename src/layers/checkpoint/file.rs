@@ -31,12 +31,21 @@ pub fn stored_dtype(dtype: DType) -> Dtype {
         Scalar::F16 => Dtype::F16,
         Scalar::BF16 => Dtype::BF16,
         Scalar::F32 => Dtype::F32,
+        Scalar::F64 => Dtype::F64,
+        Scalar::I8 => Dtype::I8,
+        Scalar::I16 => Dtype::I16,
+        Scalar::I32 => Dtype::I32,
+        Scalar::I64 => Dtype::I64,
+        Scalar::U8 => Dtype::U8,
+        Scalar::U16 => Dtype::U16,
+        Scalar::U32 => Dtype::U32,
+        Scalar::U64 => Dtype::U64,
     }
 }
 
-/// The dtype that safetensors calls `stored`, if the library has it.
+/// The dtype that safetensors calls `stored`, if it is a float that the library computes on.
 pub fn dtype_stored_as(stored: Dtype) -> Option<DType> {
-    DType::ALL.iter().copied().find(|&dtype| stored_dtype(dtype) == stored)
+    DType::FLOATS.iter().copied().find(|&dtype| stored_dtype(dtype) == stored)
 }
 
 pub(super) fn fault(path: &Path, what: impl Display) -> Error {

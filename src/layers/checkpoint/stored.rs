@@ -112,7 +112,7 @@ impl<'a> StoredTensor<'a> {
         is_infinite: impl Fn(T) -> bool,
     ) -> Result<()> {
         let Some(stored) = self.dtype() else {
-            let floats = DType::ALL.iter().copied().filter(|dtype| dtype.float().is_ok()).map(stored_dtype);
+            let floats = DType::FLOATS.iter().copied().map(stored_dtype);
             return Err(Error::unsupported(format!("only {} can be loaded", name_all(floats, "and"))));
         };
         let (rows, cols) = TensorView::extents_of(self.tensor_shape())?;

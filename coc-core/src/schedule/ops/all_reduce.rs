@@ -2,7 +2,7 @@
 
 use crate::schedule::composer::{CHUNKS_IN_FLIGHT, Composer};
 use crate::schedule::transfers::Parts;
-use crate::{CollectiveKind, DType, Epilogue, Group, row_block};
+use crate::{CollectiveKind, DType, Epilogue, Group, Role, Sum, row_block};
 
 /// Up to this size, an exact all-reduce sends all partials to all ranks: one step instead of two.
 pub const ONE_STEP_BYTES: usize = 256 << 10;
@@ -21,12 +21,13 @@ impl Composer<'_> {
 
     fn all_reduce_by_vendor(&mut self, group: Group, chunks: usize) {
         let stream = self.comm_stream();
-        let staged_rows = if self.output.packed { 0 } else { self.m.div_ceil(chunks) };
+        let direct = self.output.packed && self.can_sum_in_output(self.partial);
+        let staged_rows = if direct { 0 } else { self.m.div_ceil(chunks) };
         let staging = self.steps.ring(CHUNKS_IN_FLIGHT.min(chunks), self.partial, staged_rows, self.n);
         for chunk in 0..chunks {
             let rows = row_block(self.m, chunks, chunk);
             let output = self.output.slice_rows(rows.clone());
-            let receive = if output.packed { output } else { staging.slot(chunk).slice_rows(0..rows.len()) };
+            let receive = if direct { output } else { staging.slot(chunk).slice_rows(0..rows.len()) };
             let send = self.partial_for(rows.clone(), receive);
             let total = self.steps.native(stream, CollectiveKind::AllReduce, group, send, receive);
             self.finish(stream, total, rows);
@@ -60,15 +61,12 @@ impl Composer<'_> {
     /// Each rank adds one block, and the sums are gathered.
     fn all_reduce_in_two_steps(&mut self, group: Group, chunks: usize) {
         let (stream, max_rows) = (self.comm_stream(), self.m.div_ceil(chunks));
-        // An epilogue with operands is each rank's own, so the sums must travel unrounded. Any other is applied
-        // once, before the gather.
-        let finishes_last = self.epilogue(0..self.m).has_operands();
-        let (travelling, early) = if finishes_last {
-            (DType::F32, Epilogue::NONE)
-        } else {
-            (self.output.dtype, self.epilogue(0..self.m))
-        };
-        let direct = self.output.packed && self.output.dtype == travelling;
+        // A bias, residual or norm weight is each rank's own, so the sums must travel unrounded. An activation
+        // alone is applied once, before the gather.
+        let finishes_last = self.problem.has(Role::Bias) || self.problem.has_residual_or_norm();
+        let (travelling, early) =
+            if finishes_last { (DType::F32, Epilogue::NONE) } else { (self.output.dtype, self.epilogue()) };
+        let direct = self.output.packed && self.can_sum_in_output(travelling);
         let send_buffers = self.send_buffers(CHUNKS_IN_FLIGHT.min(chunks), max_rows);
         let stack = self.steps.workspace(self.partial, max_rows.next_multiple_of(group.size), self.n);
         let staging = self.steps.workspace(travelling, if direct { 0 } else { max_rows }, self.n);
@@ -83,7 +81,7 @@ impl Composer<'_> {
             }
             let total = if direct { output } else { staging.slice_rows(0..output.rows) };
             let own = total.slice_rows(group.own_block(total.rows));
-            self.steps.sum(stream, parts, early, own);
+            self.steps.sum(stream, parts, Sum::convert(parts.first, early, own));
             self.steps.gather(stream, group, self.is_native(group), own, total);
             match finishes_last {
                 true => self.finish(stream, Parts::one(total), rows),

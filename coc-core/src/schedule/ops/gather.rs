@@ -1,37 +1,48 @@
 //! All-gathers, with or without a GEMM after them.
 
-use crate::schedule::Region;
 use crate::schedule::composer::{CHUNKS_IN_FLIGHT, Composer, PIECES_IN_FLIGHT, chunk_of};
 use crate::{Group, StreamRole, row_block};
 
 impl Composer<'_> {
     pub(super) fn gather_whole(&mut self, group: Group) {
         let target = self.gather_target();
-        let all = target.unwrap_or_else(|| self.steps.workspace(self.input.dtype, self.m, self.input.cols));
-        self.steps.gather(StreamRole::Main, group, self.is_native(group), self.input, all);
+        let all =
+            target.unwrap_or_else(|| self.steps.workspace(self.problem.dtype(), self.m, self.input.cols));
+        self.steps.gather_blocks(
+            StreamRole::Main,
+            group,
+            self.is_native(group),
+            self.blocks,
+            self.input,
+            all,
+        );
         self.consume(0..self.m, all);
     }
 
     /// The rank's own rows are used at once. Each step then sends them one rank further on, and
     /// brings another rank's while the previous piece is used.
     pub(super) fn gather_in_pieces(&mut self, group: Group, chunks: usize) {
-        let Region { dtype, cols, .. } = self.input;
-        let max_rows = self.m.div_ceil(group.size).div_ceil(chunks);
+        let (dtype, cols, blocks) = (self.problem.dtype(), self.input.cols, self.blocks);
+        let (max_rows, rounds) = self.pieces(chunks);
         let target = self.gather_target();
         let arrivals = PIECES_IN_FLIGHT.min(chunks * (group.size - 1));
         let recv_buffers =
             self.steps.ring(arrivals, dtype, if target.is_some() { 0 } else { max_rows }, cols);
-        let staged_rows = if self.input.packed { 0 } else { max_rows };
+        let sends_input = self.input.packed && self.input.dtype == dtype;
+        let staged_rows = if sends_input { 0 } else { max_rows };
         let send_buffers = self.steps.ring(CHUNKS_IN_FLIGHT.min(chunks), dtype, staged_rows, cols);
         let mut piece = 0;
-        for chunk in 0..chunks {
-            let own = self.input.slice_rows(row_block(self.input.rows, chunks, chunk));
-            let send = if own.packed { own } else { send_buffers.slot(chunk).slice_rows(0..own.rows) };
+        for chunk in 0..rounds {
+            let own = self.input.slice_rows(row_block(self.input.rows, rounds, chunk));
+            let send = if sends_input { own } else { send_buffers.slot(chunk).slice_rows(0..own.rows) };
             self.steps.copy(StreamRole::Comm, own, send);
-            let mut ready = (chunk_of(group.own_block(self.m), chunks, chunk), own);
+            let mut ready = (
+                chunk_of(blocks.of(group.index), rounds, chunk),
+                if own.dtype == dtype { own } else { send },
+            );
             for distance in 1..group.size {
                 let (to, from) = group.neighbours(distance);
-                let rows = chunk_of(group.block(self.m, from), chunks, chunk);
+                let rows = chunk_of(blocks.of(from), rounds, chunk);
                 let receive = match target {
                     Some(target) => target.slice_rows(rows.clone()),
                     None => recv_buffers.slot(piece).slice_rows(0..rows.len()),
@@ -45,18 +56,22 @@ impl Composer<'_> {
         }
     }
 
-    /// Shards are padded to the widest, so that they gather as equal row blocks.
+    /// Shards are padded to the widest, so that they gather as equal row blocks. One that counts make wider than an
+    /// even shard goes in several rounds.
     pub(super) fn gather_columns(&mut self, group: Group, chunks: usize) {
         let (stream, stack_rows) = (self.comm_stream(), group.size * self.m.div_ceil(chunks));
-        let stack = self.steps.workspace(self.input.dtype, stack_rows, self.n.div_ceil(group.size));
-        for chunk in 0..chunks {
+        let (max_cols, rounds) = self.pieces(1);
+        let stack = self.steps.workspace(self.input.dtype, stack_rows, max_cols);
+        for (chunk, round) in (0..chunks).flat_map(|chunk| (0..rounds).map(move |round| (chunk, round))) {
             let rows = row_block(self.m, chunks, chunk);
             let all = stack.slice_rows(0..group.size * rows.len());
             let own = all.piece(group.index, rows.len());
-            self.steps.copy(stream, self.input.slice_rows(rows.clone()), own.slice_cols(0..self.input.cols));
+            let input =
+                self.input.slice_rows(rows.clone()).slice_cols(row_block(self.input.cols, rounds, round));
+            self.steps.copy(stream, input, own.slice_cols(0..input.cols));
             self.steps.gather(stream, group, self.is_native(group), own, all);
             for index in 0..group.size {
-                let cols = group.block(self.n, index);
+                let cols = chunk_of(self.blocks.of(index), rounds, round);
                 let shard = all.piece(index, rows.len()).slice_cols(0..cols.len());
                 self.steps.copy(stream, shard, self.output.slice_rows(rows.clone()).slice_cols(cols));
             }

@@ -6,14 +6,36 @@ mod grid;
 mod scatter;
 
 pub(super) use all_reduce::ONE_STEP_BYTES;
+pub(super) use scatter::rows_in_a_round;
 
+use super::builder::{Builder, Sink};
 use super::composer::Composer;
+use super::graph::Graph;
 use super::{BackendCaps, Schedule};
 use crate::{Gather, Pattern, Problem, Reduce, Strategy};
 
 /// `strategy` is `Unfused`, or has at least one row for each chunk of the largest block.
-pub(super) fn compose(problem: &Problem, caps: &BackendCaps, strategy: Strategy) -> Schedule {
-    let mut composer = Composer::new(problem, caps, strategy != Strategy::Unfused);
+pub(super) fn compose(
+    problem: &Problem,
+    counts: Option<&[usize]>,
+    caps: &BackendCaps,
+    strategy: Strategy,
+) -> Schedule {
+    let mut graph = Graph::new();
+    let workspace_bytes = compose_into(&mut graph, problem, counts, caps, strategy);
+    graph.into_schedule(strategy, workspace_bytes)
+}
+
+/// Gives the steps to `sink`, and returns the bytes of their workspace.
+pub(super) fn compose_into(
+    sink: &mut dyn Sink,
+    problem: &Problem,
+    counts: Option<&[usize]>,
+    caps: &BackendCaps,
+    strategy: Strategy,
+) -> usize {
+    let (steps, blocks) = (Builder::new(sink), problem.blocks(counts));
+    let mut composer = Composer::new(steps, problem, blocks, caps, strategy != Strategy::Unfused);
     let chunks = if let Strategy::Overlapped { chunks } = strategy { Some(chunks) } else { None };
     let (Pattern { gather, reduce, .. }, (ag_group, rs_group)) = (problem.op().pattern(), problem.groups());
     match (gather, reduce, chunks) {
@@ -34,5 +56,5 @@ pub(super) fn compose(problem: &Problem, caps: &BackendCaps, strategy: Strategy)
             unreachable!("`Op::pattern` has no op of this pattern")
         }
     }
-    composer.steps.build(strategy)
+    composer.steps.workspace_bytes
 }

@@ -22,7 +22,10 @@ fn convert(
     let rng = &mut Rng::with_seed(0);
     let from = Operand::new(rng, from, 1, 1, values.len()).holding(values);
     let out = Operand::new(rng, to, 1, 1, values.len());
-    run(compute, Kernel::Sum(Sum::convert(from.matrix, Epilogue { bias: None, activation }, out.matrix)));
+    run(
+        compute,
+        Kernel::Sum(Sum::convert(from.matrix, Epilogue { bias: None, activation, gated: false }, out.matrix)),
+    );
     out.into_result()
 }
 
@@ -31,7 +34,7 @@ fn sums_add_from_left_to_right_and_round_once() {
     let (mut computes, mut rng) = (computes(3), Rng::with_seed(1));
     for _ in 0..200 {
         let ((rows, cols), count) = (extents(&mut rng), rng.usize(..5));
-        let [from, bias_dtype, to] = [(); 3].map(|()| pick(&mut rng, DType::ALL));
+        let [from, bias_dtype, to] = [(); 3].map(|()| pick(&mut rng, DType::FLOATS));
         let activation = if rng.bool() { pick(&mut rng, Activation::ALL) } else { Activation::None };
         let values = random(&mut rng, from, count * rows * cols);
         let bias_values = rng.bool().then(|| random(&mut rng, bias_dtype, cols));
@@ -46,13 +49,13 @@ fn sums_add_from_left_to_right_and_round_once() {
             sums.map(|sum| activate(activation, sum.into())).collect()
         };
         let bias = bias_values.map(|values| Operand::new(&mut rng, bias_dtype, 1, 1, cols).holding(&values));
-        let epilogue = Epilogue { bias: bias.as_ref().map(|bias| bias.matrix), activation };
+        let epilogue = Epilogue { bias: bias.as_ref().map(|bias| bias.matrix), activation, gated: false };
         for compute in &mut computes {
             let parts = Operand::new(&mut rng, from, count, rows, cols).holding(&values);
             let (first, stride) = (parts.matrix, parts.stride);
             let in_place = count == 1 && from == to;
             let out = if in_place { parts } else { Operand::new(&mut rng, to, 1, rows, cols) };
-            let sum = Sum { first, count, stride, epilogue, out: out.matrix };
+            let sum = Sum { first, count, stride, epilogue, residual: None, norm: None, out: out.matrix };
             run(compute, Kernel::Sum(sum));
             let case = format!("{} {sum:?}", compute.isa.name());
             if activation == Activation::None {
@@ -85,7 +88,15 @@ fn the_callers_float_mode_changes_no_result_and_is_kept() {
         let before = register::read();
         run(
             &mut compute,
-            Kernel::Sum(Sum { first, count: 2, stride, epilogue: Epilogue::NONE, out: out.matrix }),
+            Kernel::Sum(Sum {
+                first,
+                count: 2,
+                stride,
+                epilogue: Epilogue::NONE,
+                residual: None,
+                norm: None,
+                out: out.matrix,
+            }),
         );
         let after = register::read();
         register::write(register::DEFAULT);
@@ -134,7 +145,7 @@ fn activations_are_accurate_from_subnormals_to_infinity() {
 fn softmax_matches_f64_and_ignores_masked_columns() {
     let (mut computes, mut rng) = (computes(3), Rng::with_seed(2));
     for _ in 0..200 {
-        let ((rows, cols), to) = (extents(&mut rng), pick(&mut rng, DType::ALL));
+        let ((rows, cols), to) = (extents(&mut rng), pick(&mut rng, DType::FLOATS));
         let causal_queries = (cols > 0 && rng.bool()).then(|| rng.usize(1..=cols.min(rows.max(1))));
         let (spread, shift) = (pick(&mut rng, &[1.0, 8.0, 1e30]), pick(&mut rng, &[0.0, -1e4, 1e4]));
         let (mut values, mut expected) = (Vec::new(), Vec::new());
@@ -165,7 +176,7 @@ fn softmax_matches_f64_and_ignores_masked_columns() {
 fn copies_move_every_element_and_no_gap() {
     let (mut compute, mut rng) = (computes(3).remove(0), Rng::with_seed(3));
     for _ in 0..200 {
-        let ((rows, cols), dtype) = (extents(&mut rng), pick(&mut rng, DType::ALL));
+        let ((rows, cols), dtype) = (extents(&mut rng), pick(&mut rng, DType::FLOATS));
         let from = Operand::new(&mut rng, dtype, 1, rows, cols).filled(|| rng.f32());
         let to = Operand::new(&mut rng, dtype, 1, rows, cols);
         let copy = Kernel::Copy { from: from.matrix, to: to.matrix };

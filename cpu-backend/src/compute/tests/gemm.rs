@@ -51,7 +51,8 @@ impl Shape {
         if rng.u8(..4) == 0 {
             return Self { accumulate: true, ..shape };
         }
-        let (out, bias) = (pick(rng, &[self.dtype, DType::F32]), rng.bool().then(|| pick(rng, DType::ALL)));
+        let (out, bias) =
+            (pick(rng, &[self.dtype, DType::F32]), rng.bool().then(|| pick(rng, DType::FLOATS)));
         let activation = if rng.bool() { pick(rng, Activation::ALL) } else { Activation::None };
         Self { out, bias, activation, ..shape }
     }
@@ -110,7 +111,11 @@ impl Case {
             a_transposed: shape.a_transposed,
             scale: shape.scale,
             accumulate: shape.accumulate,
-            epilogue: Epilogue { bias: bias.as_ref().map(|bias| bias.matrix), activation: shape.activation },
+            epilogue: Epilogue {
+                bias: bias.as_ref().map(|bias| bias.matrix),
+                activation: shape.activation,
+                gated: false,
+            },
             batch: Batch { count: batch, a_stride: a.stride, b_stride, out_stride: out.stride },
             ..Gemm::new(a.matrix, b.matrix, shape.b_transposed, out.matrix)
         };
@@ -134,7 +139,9 @@ impl Case {
 /// A plain product of each of these extents, in each dtype and weight layout.
 fn variants(extents: &[(usize, usize, usize)]) -> impl Iterator<Item = Shape> {
     let layouts = |extents, dtype| [false, true].map(|transposed| Shape::plain(extents, dtype, transposed));
-    extents.iter().flat_map(move |&extents| DType::ALL.iter().flat_map(move |&dtype| layouts(extents, dtype)))
+    extents
+        .iter()
+        .flat_map(move |&extents| DType::FLOATS.iter().flat_map(move |&dtype| layouts(extents, dtype)))
 }
 
 /// One for each method and kind of register tile.
@@ -147,7 +154,7 @@ fn ragged_products_match_f64() {
     for _ in 0..600 {
         let most_rows = pick(&mut rng, &[3, 12, 80]);
         let extents = (rng.usize(..most_rows), rng.usize(..150), rng.usize(..110));
-        let shape = Shape::plain(extents, pick(&mut rng, DType::ALL), rng.bool());
+        let shape = Shape::plain(extents, pick(&mut rng, DType::FLOATS), rng.bool());
         let shape = Shape { batch: pick(&mut rng, &[1, 1, 2, 3]), ..shape.with_random_options(&mut rng) };
         Case::new(&mut rng, shape).check(&mut computes, &mut rng);
     }

@@ -1,0 +1,51 @@
+//! The name under which a tuned plan is kept.
+
+use std::fmt;
+
+use coc_core::{Link, Options, Problem, Role};
+use parking_lot::Mutex;
+
+/// Up to here each M is tuned on its own: the best plan changes quickly among few rows.
+const EXACT_ROWS: usize = 64;
+
+/// The calls that share a tuned plan. It holds only what all ranks share.
+pub(super) struct Key<'a> {
+    pub problem: &'a Problem,
+    pub layout: &'a str,
+    pub link: &'a dyn Link,
+}
+
+/// Room for the longest key.
+pub(super) fn key_buffer() -> Mutex<String> {
+    Mutex::new(String::with_capacity(512))
+}
+
+impl fmt::Display for Key<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { problem, layout, link } = *self;
+        let (m, place) = (problem.extents().0, problem.place());
+        write!(f, "{} {} {layout} ", problem.op(), problem.dtype())?;
+        if m <= EXACT_ROWS { write!(f, "m={m}") } else { write!(f, "m<={}", m.next_power_of_two()) }?;
+        for (name, shared) in [("k", problem.shared_k()), ("n", problem.shared_n())] {
+            match shared {
+                Some(extent) => write!(f, " {name}={extent}")?,
+                None => write!(f, " {name}=uneven")?,
+            }
+        }
+        write!(f, " {} w={}", place.reduction, place.size)?;
+        // Every option is named, so that a new one which changes the best plan gets into the key. Keys are
+        // stored, so they must stay as they are where it has its default.
+        let Options { grid, gated, layout: _, uneven: _, activation: _, norm: _, partial: _ } =
+            problem.options();
+        grid.map_or(Ok(()), |grid| write!(f, " ({grid})"))?;
+        let marks = [
+            (gated, " gated"),
+            (problem.has(Role::Residual), " residual"),
+            (problem.has(Role::NormWeight), " norm"),
+            (problem.wide()[Role::Input], " f32 input"),
+            (problem.wide()[Role::Output], " f32 output"),
+            (!link.on_one_host(), " on several hosts"),
+        ];
+        marks.into_iter().filter(|&(applies, _)| applies).try_for_each(|(_, mark)| f.write_str(mark))
+    }
+}
