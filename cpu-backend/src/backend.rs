@@ -122,10 +122,6 @@ impl Backend for Cpu {
         unsafe { self.0.state.lock().compute.run(kernel) }
     }
 
-    fn check_supported(&self, problem: &Problem) -> Result<()> {
-        problem.refuse_pending()
-    }
-
     fn plan(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<Box<dyn Plan>> {
         let shared = self.0.clone();
         if let Some(tiling) = shared.tiling(problem, config.unwrap_or(Strategy::Fused.into())) {

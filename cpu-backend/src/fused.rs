@@ -42,6 +42,7 @@ impl Tiling {
         if size == 1
             || pattern.local == Local::UserKernel
             || !problem.roles().are_among(&TILED_ROLES)
+            || problem.options().gated
             || !problem.wide().are_among(&[])
         {
             return None;

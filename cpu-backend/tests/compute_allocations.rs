@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use coc_core::{DType, Epilogue, Gemm, Kernel, Matrix, Softmax, Sum};
+use coc_core::{DType, Epilogue, Gemm, Kernel, Matrix, Norm, Softmax, Sum};
 use coc_cpu_backend::Compute;
 
 #[path = "../../tests/support/heap.rs"]
@@ -11,16 +11,26 @@ mod heap;
 #[test]
 fn kernels_allocate_nothing() {
     const SIDE: usize = 600;
-    let mut buffers = [(); 3].map(|()| vec![1f32; SIDE * SIDE]);
-    let [a, b, out] =
+    let mut buffers = [(); 4].map(|()| vec![1f32; SIDE * SIDE]);
+    let [a, b, out, residual] =
         buffers.each_mut().map(|data| Matrix::packed(data.as_mut_ptr().cast(), DType::F32, SIDE, SIDE));
+    let gate = Epilogue { gated: true, ..Epilogue::NONE };
+    let normed = |[a, weight, out, residual]: [Matrix; 4]| {
+        let norm = Some(Norm { weight: weight.slice_rows(0..1), eps: 0.0, offset: 0.0 });
+        Kernel::Sum(Sum { residual: Some(residual), norm, ..Sum::convert(a, Epilogue::NONE, out) })
+    };
     let mut kernels = vec![
+        normed([a, b, out, residual]),
+        normed([a, b, out, residual].map(|matrix| Matrix::packed(matrix.ptr, DType::F32, 1, SIDE * SIDE))),
+        Kernel::Sum(Sum::convert(a, gate, out.slice_cols(0..SIDE / 2))),
         Kernel::Sum(Sum::convert(a, Epilogue::NONE, out)),
         Kernel::Softmax(Softmax { scores: a, out, causal_queries: None }),
         Kernel::Copy { from: a, to: out },
     ];
     for (rows, transposed) in [(1, true), (1, false), (100, true), (100, false)] {
-        kernels.push(Kernel::Gemm(Gemm::new(a.slice_rows(0..rows), b, transposed, out.slice_rows(0..rows))));
+        let gemm = Gemm::new(a.slice_rows(0..rows), b, transposed, out.slice_rows(0..rows));
+        let (b, out) = (Matrix { dtype: DType::BF16, ..b }, gemm.out.slice_cols(0..SIDE / 2));
+        kernels.extend([Gemm { b, out, epilogue: gate, ..gemm }, gemm].map(Kernel::Gemm));
     }
     let mut compute = Compute::new(3).unwrap();
     let mut count_a_round = || {

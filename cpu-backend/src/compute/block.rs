@@ -80,6 +80,12 @@ impl Grid {
         Self { rows, cols: Cut::new(matrix.cols, count.div_ceil(count.min(matrix.rows)), 64) }
     }
 
+    /// Makes about `count` blocks, and cuts no row.
+    #[inline]
+    pub fn of_whole_rows(matrix: &Matrix, count: usize) -> Self {
+        Self { rows: Cut::new(matrix.rows, count, 1), cols: Cut::new(matrix.cols, 1, 1) }
+    }
+
     #[inline]
     pub fn count(&self) -> usize {
         self.rows.count * self.cols.count

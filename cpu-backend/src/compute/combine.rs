@@ -1,14 +1,14 @@
-//! The one element-wise loop: it sums partials, finishes a GEMM, and converts.
+//! The one element-wise loop: it sums partials, finishes a GEMM, gates, adds a residual, and converts.
 
-use coc_core::{ActivationFn, Epilogue, Result, Sum};
+use coc_core::{ActivationFn, Epilogue, Norm, Result, Sum};
 
 use super::activation::activate;
 use super::block::Rect;
 use super::float_matrix::FloatMatrix;
 use super::simd::{FloatElement, Routine, Simd, with_element};
 
-/// `out = activation(scale * (part 0 + part 1 + ...) + addend)`. All have `out`'s extents, and `out`
-/// may be the first part or the addend.
+/// `out = activation(scale * (part 0 + part 1 + ...) + addend) * up + residual`. All have `out`'s extents, and
+/// `out` may be the first part, the addend or the residual.
 #[derive(Clone, Copy)]
 pub struct Combine {
     pub first: FloatMatrix,
@@ -18,40 +18,65 @@ pub struct Combine {
     /// A bias is an addend whose pitch is 0.
     pub addend: Option<FloatMatrix>,
     pub activation: ActivationFn,
+    pub up: Option<Up>,
+    /// It receives the total, and `out` gets that as it was rounded.
+    pub residual: Option<FloatMatrix>,
     pub out: FloatMatrix,
 }
 
+/// A gate's second factor: the same sum without the activation, of elements that lie this much further on.
+#[derive(Clone, Copy)]
+pub struct Up {
+    pub in_parts: usize,
+    pub in_addend: usize,
+}
+
 impl Combine {
-    /// Fails if an operand is no float.
+    /// All of `sum` that is element-wise, and the norm that is left to do. Fails if an operand is no float.
     #[inline]
-    pub fn new(sum: &Sum) -> Result<Self> {
-        // Every field is named, so that a new operand of the epilogue does not compile until it is applied.
-        let Sum {
-            first,
+    pub fn new(sum: &Sum) -> Result<(Self, Option<Norm>)> {
+        // Every field is named, so that a new operand does not compile until it is applied.
+        let Sum { first, count, stride, epilogue: Epilogue { bias, activation, gated }, residual, norm, out } =
+            *sum;
+        let combine = Self {
+            first: FloatMatrix::new(first)?,
             count,
             stride,
-            epilogue: Epilogue { bias, activation, gated: _ },
-            residual: _,
-            norm: _,
-            out,
-        } = *sum;
-        let (first, out) = (FloatMatrix::new(first)?, FloatMatrix::new(out)?);
-        let addend = bias.map(FloatMatrix::new).transpose()?.map(|bias| FloatMatrix { pitch: 0, ..bias });
-        Ok(Self { first, count, stride, scale: 1.0, addend, activation: activation.exhaustive(), out })
+            scale: 1.0,
+            addend: bias.map(FloatMatrix::new).transpose()?.map(|bias| FloatMatrix { pitch: 0, ..bias }),
+            activation: activation.exhaustive(),
+            up: gated.then_some(Up { in_parts: out.cols, in_addend: out.cols }),
+            residual: residual.map(FloatMatrix::new).transpose()?,
+            out: FloatMatrix::new(out)?,
+        };
+        Ok((combine, norm))
+    }
+
+    /// `out = from`, rounded.
+    #[inline]
+    pub fn convert(from: FloatMatrix, out: FloatMatrix) -> Self {
+        let (addend, activation, up, residual) = (None, ActivationFn::None, None, None);
+        Self { first: from, count: 1, stride: 0, scale: 1.0, addend, activation, up, residual, out }
     }
 
     /// The part of the work that writes `block` of the output.
     #[inline]
     pub fn within(&self, block: Rect) -> Self {
-        let Self { first, count, stride, scale, addend, activation, out } = *self;
-        let addend = addend.map(|addend| block.of(addend));
-        Self { first: block.of(first), count, stride, scale, addend, activation, out: block.of(out) }
+        let Self { first, count, stride, scale, addend, activation, up, residual, out } = *self;
+        let [first, out] = [first, out].map(|matrix| block.of(matrix));
+        let [addend, residual] = [addend, residual].map(|matrix| Some(block.of(matrix?)));
+        Self { first, count, stride, scale, addend, activation, up, residual, out }
     }
 
-    /// Writes `N` whole vectors, or `count` elements if `N` is 1.
+    /// `scale * (part 0 + part 1 + ...) + addend`, from the given columns of the parts and of the addend.
     #[inline(always)]
-    unsafe fn span<S: Simd, const N: usize>(&self, row: usize, col: usize, count: usize) {
-        // SAFETY: the span lies within `out`'s extents, which all operands have.
+    unsafe fn total<S: Simd, const N: usize>(
+        &self,
+        row: usize,
+        (col, addend_col): (usize, usize),
+        count: usize,
+    ) -> [S; N] {
+        // SAFETY: `span` asks only for elements within the operands.
         unsafe {
             let mut values = [S::zero(); N];
             if self.count > 0 {
@@ -64,8 +89,18 @@ impl Combine {
                 *value = value.mul(S::splat(self.scale));
             }
             if let Some(addend) = &self.addend {
-                add(&mut values, load(addend, row, col, count));
+                add(&mut values, load(addend, row, addend_col, count));
             }
+            values
+        }
+    }
+
+    /// Writes `N` whole vectors, or `count` elements if `N` is 1.
+    #[inline(always)]
+    unsafe fn span<S: Simd, const N: usize>(&self, row: usize, col: usize, count: usize) {
+        // SAFETY: the span lies within `out`'s extents, which all operands have, also from where `up` points.
+        unsafe {
+            let mut values = self.total::<S, N>(row, (col, col), count);
             if !matches!(self.activation, ActivationFn::None) {
                 // A copy, so that `values` stays in registers even if this long loop is not unrolled.
                 let mut activated = values;
@@ -73,6 +108,17 @@ impl Combine {
                     *value = activate(self.activation, *value);
                 }
                 values = activated;
+            }
+            if let Some(Up { in_parts, in_addend }) = self.up {
+                let up = self.total::<S, N>(row, (col + in_parts, col + in_addend), count);
+                for i in 0..N {
+                    values[i] = values[i].mul(up[i]);
+                }
+            }
+            if let Some(residual) = &self.residual {
+                add(&mut values, load(residual, row, col, count));
+                store(values, residual, row, col, count);
+                values = load(residual, row, col, count);
             }
             store(values, &self.out, row, col, count);
         }
@@ -110,10 +156,16 @@ unsafe fn add<S: Simd, const N: usize>(values: &mut [S; N], others: [S; N]) {
     }
 }
 
+/// Reads `N` whole vectors, or `count` elements if `N` is 1.
 #[inline(always)]
-unsafe fn load<S: Simd, const N: usize>(from: &FloatMatrix, row: usize, col: usize, count: usize) -> [S; N] {
+pub unsafe fn load<S: Simd, const N: usize>(
+    from: &FloatMatrix,
+    row: usize,
+    col: usize,
+    count: usize,
+) -> [S; N] {
     let start = from.address(row, col);
-    // SAFETY: `span` asks only for elements within `from`.
+    // SAFETY: the caller asks only for elements within `from`.
     unsafe {
         if N == 1 {
             return [S::load_first(from.dtype, start, count); N];
@@ -126,8 +178,9 @@ unsafe fn load<S: Simd, const N: usize>(from: &FloatMatrix, row: usize, col: usi
     }
 }
 
+/// Writes `N` whole vectors, or `count` elements if `N` is 1.
 #[inline(always)]
-unsafe fn store<S: Simd, const N: usize>(
+pub unsafe fn store<S: Simd, const N: usize>(
     values: [S; N],
     to: &FloatMatrix,
     row: usize,
@@ -135,7 +188,7 @@ unsafe fn store<S: Simd, const N: usize>(
     count: usize,
 ) {
     let start = to.address(row, col);
-    // SAFETY: `span` asks only for elements within `to`.
+    // SAFETY: the caller asks only for elements within `to`.
     unsafe {
         if N == 1 {
             return values[0].store_first(to.dtype, start, count);

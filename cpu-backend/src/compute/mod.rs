@@ -13,6 +13,7 @@ mod float_matrix;
 mod float_mode;
 mod gemm;
 mod isa;
+mod norm;
 mod pool;
 mod scratch;
 mod simd;
@@ -23,11 +24,12 @@ mod tests;
 use coc_core::limits::MAX_THREADS;
 use coc_core::{Kernel, Matrix, Result, Softmax, Sum, require};
 
-use self::block::{Cut, Grid, Rect};
+use self::block::{Grid, Rect};
 use self::combine::Combine;
 use self::float_matrix::FloatMatrix;
 pub use self::float_mode::in_default_float_mode;
 use self::isa::Isa;
+use self::norm::NormedSum;
 use self::pool::ThreadPool;
 use self::softmax::SoftmaxRows;
 
@@ -79,8 +81,18 @@ impl Compute {
     }
 
     unsafe fn sum(&mut self, sum: &Sum) -> Result<()> {
-        let threads = self.threads_for(&sum.out, sum.count.max(1));
-        let (isa, whole, grid) = (self.isa, Combine::new(sum)?, Grid::of_rows(&sum.out, threads));
+        let threads = self.threads_for(&sum.out, sum.epilogue.result_cols(sum.count.max(1)));
+        let (isa, (whole, norm)) = (self.isa, Combine::new(sum)?);
+        if let Some(norm) = norm {
+            let (normed, grid) = (NormedSum::new(whole, norm)?, Grid::of_whole_rows(&sum.out, threads));
+            self.pool.for_each(threads, grid.count(), |index, scratch| {
+                let Rect { row, rows, .. } = grid.block(index);
+                // SAFETY: the rows are disjoint, and lie within the operands.
+                (row..row + rows).for_each(|row| unsafe { normed.write_row(isa, row, scratch) });
+            });
+            return Ok(());
+        }
+        let grid = Grid::of_rows(&sum.out, threads);
         self.pool.for_each(threads, grid.count(), |index, _| {
             // SAFETY: the blocks are disjoint, and lie within the operands.
             unsafe { isa.run(&mut whole.within(grid.block(index))) }
@@ -92,7 +104,7 @@ impl Compute {
         let (isa, threads) = (self.isa, self.threads_for(&out, 3));
         let softmax =
             &Softmax { scores: FloatMatrix::new(scores)?, out: FloatMatrix::new(out)?, causal_queries };
-        let grid = Grid { rows: Cut::new(out.rows, threads, 1), cols: Cut::new(out.cols, 1, 1) };
+        let grid = Grid::of_whole_rows(&out, threads);
         self.pool.for_each(threads, grid.count(), |index, scratch| {
             let Rect { row, rows, .. } = grid.block(index);
             // SAFETY: the rows are disjoint, and lie within the operands.

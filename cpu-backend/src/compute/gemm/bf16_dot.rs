@@ -14,6 +14,7 @@ use super::pack::Packing;
 use super::packed_gemm::{self, PackFormat};
 use super::register_tile::{Arithmetic, RegisterTile};
 use crate::compute::block::pieces;
+use crate::compute::combine::Combine;
 use crate::compute::float_matrix::FloatMatrix;
 use crate::compute::isa::Isa;
 use crate::compute::simd::avx512::Avx512;
@@ -39,9 +40,17 @@ impl PackFormat for Bf16Pairs {
     const PER_LANE: usize = 2;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-    unsafe fn pack(_: Isa, packing: Packing) -> bool {
-        // SAFETY: `suits` saw AVX-512 and a bf16 weight, whose dtype `a` shares.
+    unsafe fn pack(isa: Isa, mut packing: Packing) -> bool {
+        // SAFETY: `suits` saw AVX-512 and a bf16 weight. An `a` of another dtype is not transposed, so each of its
+        // rounded rows fits the row of scratch that it is packed to.
         unsafe {
+            if packing.from.dtype != Float::BF16 {
+                // The rounded values already lie as pairs. Packing them in place pads and checks them.
+                let (ptr, pitch) = (packing.to.cast(), Self::PER_LANE * packing.pitch);
+                let rounded = FloatMatrix { ptr, dtype: Float::BF16, pitch, ..packing.from };
+                isa.run(&mut Combine::convert(packing.from, rounded));
+                packing.from = rounded;
+            }
             if packing.k_along_rows { pack_pairs::<true>(packing) } else { pack_pairs::<false>(packing) }
         }
     }

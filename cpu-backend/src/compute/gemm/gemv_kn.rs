@@ -1,6 +1,6 @@
 //! Few rows and `kn` weights: a strip of the weight's own rows is swept from left to right.
 
-use super::method::{BlockGemm, Method, PAD, stream_fetch_distance};
+use super::method::{BlockGemm, Method, PAD, UP_SUMS, stream_fetch_distance};
 use crate::compute::block::{Rect, pieces};
 use crate::compute::float_matrix::FloatMatrix;
 use crate::compute::isa::Isa;
@@ -20,8 +20,8 @@ const UNIT_VECTORS: usize = 4;
 const FETCH_SKEW: usize = 8 * LINE;
 
 const _: () = assert!(METHOD.max_rows * A_PITCH <= ThreadScratch::A_LEN);
-const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + PAD) <= ThreadScratch::SUMS_LEN);
-const _: () = assert!(WIDE_METHOD.max_rows * (WIDE_METHOD.max_cols + PAD) <= ThreadScratch::SUMS_LEN);
+const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + PAD) <= UP_SUMS);
+const _: () = assert!(WIDE_METHOD.max_rows * (WIDE_METHOD.max_cols + PAD) <= UP_SUMS);
 const _: () = assert!(DEPTH * UNIT_VECTORS * MAX_LANES <= ThreadScratch::B_LEN);
 
 pub fn suits(isa: Isa, m: usize) -> bool {
@@ -38,29 +38,33 @@ unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
     unsafe {
         for (k, depth) in pieces(gemm.depth, DEPTH) {
             isa.run(&mut gemm.a_packing(k, depth, a, A_PITCH));
-            let (b, first, last) = (gemm.b(k, depth, 0, whole), k == 0, k + depth == gemm.depth);
-            let mut gemv = GemvKn { a, rows, b, sums, sums_pitch, first, last };
-            if whole > 0 {
-                isa.run(&mut gemv);
-            }
-            if rest > 0 {
-                let mut end = gemm.b(k, depth, whole - moved_by, rest + moved_by);
-                if whole == 0 {
-                    let padded = FloatMatrix { ptr: scratch.b().cast(), cols: unit, pitch: unit, ..end };
-                    for row in 0..depth {
-                        end.address(row, 0).copy_to_nonoverlapping(padded.address(row, 0), end.row_bytes());
-                    }
-                    end = padded;
+            for half in 0..gemm.halves() {
+                let sums = sums.add(half * UP_SUMS);
+                let (b, first, last) = (gemm.b(half, k, depth, 0, whole), k == 0, k + depth == gemm.depth);
+                let mut gemv = GemvKn { a, rows, b, sums, sums_pitch, first, last };
+                if whole > 0 {
+                    isa.run(&mut gemv);
                 }
-                isa.run(&mut GemvKn { b: end, sums: sums.add(whole), ..gemv });
+                if rest > 0 {
+                    let mut end = gemm.b(half, k, depth, whole - moved_by, rest + moved_by);
+                    if whole == 0 {
+                        let padded = FloatMatrix { ptr: scratch.b().cast(), cols: unit, pitch: unit, ..end };
+                        for row in 0..depth {
+                            end.address(row, 0)
+                                .copy_to_nonoverlapping(padded.address(row, 0), end.row_bytes());
+                        }
+                        end = padded;
+                    }
+                    isa.run(&mut GemvKn { b: end, sums: sums.add(whole), ..gemv });
+                }
+                if last && moved_by > 0 {
+                    for end in (0..rows).map(|row| sums.add(row * sums_pitch + whole)) {
+                        end.add(moved_by).copy_to(end, rest);
+                    }
+                }
             }
         }
-        if moved_by > 0 {
-            for end in (0..rows).map(|row| sums.add(row * sums_pitch + whole)) {
-                end.add(moved_by).copy_to(end, rest);
-            }
-        }
-        isa.run(&mut gemm.finish(sums, sums_pitch));
+        isa.run(&mut gemm.finish(sums, sums_pitch, UP_SUMS));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::method::{BlockGemm, Method, PAD, stream_fetch_distance};
+use super::method::{BlockGemm, Method, PAD, UP_SUMS, stream_fetch_distance};
 use crate::compute::block::{Rect, pieces};
 use crate::compute::float_matrix::FloatMatrix;
 use crate::compute::isa::Isa;
@@ -29,7 +29,7 @@ const fn a_pitch(rows: usize) -> usize {
 
 const _: () = assert!(METHOD.max_rows * a_pitch(METHOD.max_rows) <= ThreadScratch::A_LEN);
 const _: () = assert!(STREAMING_ROWS * a_pitch(STREAMING_ROWS) <= ThreadScratch::A_LEN);
-const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + SPARE_COLS) <= ThreadScratch::SUMS_LEN);
+const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + SPARE_COLS) <= UP_SUMS);
 
 /// Each result costs a sum across lanes, which a short K does not repay.
 pub fn suits(isa: Isa, m: usize, k: usize) -> bool {
@@ -49,9 +49,12 @@ unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
     unsafe {
         for (k, depth) in pieces(gemm.depth, if rows <= 32 { a_pitch(rows) - PAD } else { DEPTH / 2 }) {
             isa.run(&mut gemm.a_packing(k, depth, a, a_pitch(rows)));
-            isa.run(&mut GemvNk { a, rows, b: gemm.b(k, depth, 0, cols), sums, sums_pitch, first: k == 0 });
+            for half in 0..gemm.halves() {
+                let (b, sums) = (gemm.b(half, k, depth, 0, cols), sums.add(half * UP_SUMS));
+                isa.run(&mut GemvNk { a, a_is_ordered: half > 0, rows, b, sums, sums_pitch, first: k == 0 });
+            }
         }
-        isa.run(&mut gemm.finish(sums, sums_pitch));
+        isa.run(&mut gemm.finish(sums, sums_pitch, UP_SUMS));
     }
 }
 
@@ -60,6 +63,8 @@ unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
 #[derive(Clone, Copy)]
 struct GemvNk {
     a: *mut f32,
+    /// Whether `order_like_b` has been done.
+    a_is_ordered: bool,
     rows: usize,
     b: FloatMatrix,
     sums: *mut f32,
@@ -73,7 +78,9 @@ impl Routine for GemvNk {
     unsafe fn run<S: Simd>(&mut self) {
         // SAFETY: `b` lies in the weight, and `a` and `sums` have room for whole register tiles.
         unsafe {
-            self.order_like_b::<S>();
+            if !self.a_is_ordered {
+                self.order_like_b::<S>();
+            }
             with_element!(self.b.dtype, T => match (self.rows, S::MANY_REGISTERS) {
                 (1, _) => self.sweep::<S, T, 1, 4>(),
                 (2, _) => self.sweep::<S, T, 2, 4>(),

@@ -1,10 +1,10 @@
 //! What the GEMM's methods share.
 
-use coc_core::{Batch, Float, Gemm, Result, Sum};
+use coc_core::{Batch, Float, Gemm, Result, Sum, require};
 
 use super::pack::Packing;
 use crate::compute::block::Rect;
-use crate::compute::combine::Combine;
+use crate::compute::combine::{Combine, Up};
 use crate::compute::float_matrix::FloatMatrix;
 use crate::compute::isa::Isa;
 use crate::compute::scratch::ThreadScratch;
@@ -13,9 +13,12 @@ use crate::compute::simd::{Simd, element_size};
 /// Added to the pitch of scratch rows, so that they fall into different cache sets.
 pub const PAD: usize = 16;
 
+/// Where methods that keep rows of sums keep a gate's second half.
+pub const UP_SUMS: usize = ThreadScratch::SUMS_LEN / 2;
+
 /// A way to compute one block of the output.
 pub struct Method {
-    /// The largest block that scratch holds.
+    /// The largest block that scratch holds. With a gate, a block has half the columns, which is whole units.
     pub max_rows: usize,
     pub max_cols: usize,
     /// Blocks start at multiples of these. If the order of addition depends on a block's rows,
@@ -47,9 +50,15 @@ impl BlockGemm {
     pub fn new(gemm: &Gemm) -> Result<Self> {
         // Every field is named, so that a new one does not compile until it is handled here.
         let Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch } = *gemm;
-        let (a, b, (rows, depth, cols)) = (FloatMatrix::new(a)?, FloatMatrix::new(b)?, gemm.extents());
-        let epilogue = Combine { scale, ..Combine::new(&Sum::convert(out, epilogue, out))? };
-        let block = Rect { row: 0, rows, col: 0, cols };
+        let (a, b, (rows, depth, _)) = (FloatMatrix::new(a)?, FloatMatrix::new(b)?, gemm.extents());
+        require!(
+            a.dtype == b.dtype || (a.dtype == Float::F32 && !a_transposed),
+            "a GEMM cannot round this {} input to {}",
+            gemm.a.dtype,
+            gemm.b.dtype
+        )?;
+        let epilogue = Combine { scale, ..Combine::new(&Sum::convert(out, epilogue, out))?.0 };
+        let block = Rect { row: 0, rows, col: 0, cols: out.cols };
         Ok(Self { block, depth, a, a_transposed, b, b_transposed, accumulate, batch, epilogue })
     }
 
@@ -67,23 +76,30 @@ impl BlockGemm {
     pub fn a_packing(&self, k: usize, depth: usize, to: *mut f32, pitch: usize) -> Packing {
         let transpose = self.a_transposed;
         let from = Rect { col: k, cols: depth, ..self.block }.transposed_if(transpose).of(self.a);
-        Packing { from, k_along_rows: !transpose, transpose, to, pitch }
+        Packing { from, precision: self.b.dtype, k_along_rows: !transpose, transpose, to, pitch }
     }
 
-    /// Some of the block's columns of `b`, for a range of K, as they are stored.
+    /// The columns of the product that make one of the output: 2 with a gate, and else 1.
     #[inline]
-    pub fn b(&self, k: usize, depth: usize, col: usize, cols: usize) -> FloatMatrix {
+    pub fn halves(&self) -> usize {
+        1 + usize::from(self.epilogue.up.is_some())
+    }
+
+    /// Some of the block's columns in one `half` of `b`, for a range of K, as they are stored.
+    #[inline]
+    pub fn b(&self, half: usize, k: usize, depth: usize, col: usize, cols: usize) -> FloatMatrix {
+        let col = half * self.epilogue.out.cols + col;
         let block = Rect { row: k, rows: depth, col: self.block.col + col, cols };
         block.transposed_if(self.b_transposed).of(self.b)
     }
 
-    /// The step that turns the block's finished sums into its output.
+    /// The step that turns the block's finished sums into its output. A gate's second half lies `up_sums` further on.
     #[inline]
-    pub fn finish(&self, sums: *mut f32, pitch: usize) -> Combine {
+    pub fn finish(&self, sums: *mut f32, pitch: usize, up_sums: usize) -> Combine {
         let part = self.epilogue.within(self.block);
         let first = FloatMatrix { ptr: sums.cast(), dtype: Float::F32, pitch, ..part.out };
         let addend = if self.accumulate { Some(part.out) } else { part.addend };
-        Combine { first, addend, ..part }
+        Combine { first, addend, up: part.up.map(|up| Up { in_parts: up_sums, ..up }), ..part }
     }
 }
 

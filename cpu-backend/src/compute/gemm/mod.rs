@@ -15,7 +15,7 @@ mod register_tile;
 use coc_core::{Gemm, Result};
 
 use self::method::{BlockGemm, Method};
-use super::block::{Cut, Grid};
+use super::block::{Cut, Grid, Rect};
 use super::isa::Isa;
 use super::pool::ThreadPool;
 
@@ -43,7 +43,7 @@ pub unsafe fn run(isa: Isa, pool: &mut ThreadPool, gemm: &Gemm) -> Result<()> {
         unsafe { (method.multiply)(isa, &whole, pool.scratch()) };
         return Ok(());
     }
-    let grid = grid(method, m, n, threads.div_ceil(batch));
+    let grid = grid(method, &whole, threads.div_ceil(batch));
     pool.for_each(threads, batch * grid.count(), |index, scratch| {
         let part = whole.part(index / grid.count(), grid.block(index % grid.count()));
         // SAFETY: the blocks are disjoint, lie within the output, and fit the method's scratch.
@@ -53,8 +53,9 @@ pub unsafe fn run(isa: Isa, pool: &mut ThreadPool, gemm: &Gemm) -> Result<()> {
 }
 
 /// Cuts columns before rows, so that each thread reads its own part of the weight.
-fn grid(method: &Method, m: usize, n: usize, threads: usize) -> Grid {
-    let (mut row_count, mut col_count) = (m.div_ceil(method.max_rows), n.div_ceil(method.max_cols));
+fn grid(method: &Method, whole: &BlockGemm, threads: usize) -> Grid {
+    let (Rect { rows: m, cols: n, .. }, max_cols) = (whole.block, method.max_cols / whole.halves());
+    let (mut row_count, mut col_count) = (m.div_ceil(method.max_rows), n.div_ceil(max_cols));
     if threads > 1 {
         let wanted = (row_count * col_count).next_multiple_of(threads);
         col_count = wanted.div_ceil(row_count).min(n.div_ceil(method.col_unit));

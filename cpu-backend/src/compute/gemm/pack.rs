@@ -1,5 +1,7 @@
 //! Copies of operand blocks into scratch.
 
+use coc_core::Float;
+
 use crate::compute::block::pieces;
 use crate::compute::float_matrix::FloatMatrix;
 use crate::compute::simd::{FloatElement, MAX_LANES, Routine, Simd, widens_in_pairs, with_element};
@@ -7,6 +9,8 @@ use crate::compute::simd::{FloatElement, MAX_LANES, Routine, Simd, widens_in_pai
 /// A copy of `from` to rows of scratch, which have room for whole vectors. As a routine, it widens to f32.
 pub struct Packing {
     pub from: FloatMatrix,
+    /// The dtype whose values the copy holds. If it is not `from`'s, that is f32, and there is no transpose.
+    pub precision: Float,
     /// Whether K runs along each row of `from`, and not down its columns.
     #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code, reason = "only bf16_dot reads it"))]
     pub k_along_rows: bool,
@@ -20,28 +24,30 @@ impl Routine for Packing {
     unsafe fn run<S: Simd>(&mut self) {
         // SAFETY: `from` is valid, and `to` has a row of whole vectors for each row that is written.
         unsafe {
-            with_element!(self.from.dtype, T => match self.transpose {
-                true => transpose::<S, T>(self),
-                false => widen::<S, T>(self),
+            with_element!(self.precision, T => match (self.transpose, self.from.dtype == T::DTYPE) {
+                (true, _) => transpose::<S, T>(self),
+                (false, true) => widen::<S, T>(self, Float::F32),
+                (false, false) => widen::<S, f32>(self, T::DTYPE),
             });
         }
     }
 }
 
-/// Copies rows. The spare lanes of a row's last vector become 0.
+/// Copies rows, rounded to `round_to`. The spare lanes of a row's last vector become 0.
 #[inline(always)]
-unsafe fn widen<S: Simd, T: FloatElement>(&Packing { from, to, pitch, .. }: &Packing) {
+unsafe fn widen<S: Simd, T: FloatElement>(&Packing { from, to, pitch, .. }: &Packing, round_to: Float) {
     let whole = from.cols / S::LANES * S::LANES;
     for row in 0..from.rows {
         let (source, target) = (from.address(row, 0).cast::<T>(), to.wrapping_add(row * pitch));
         // SAFETY: only `from`'s columns are read, and `to` has room for whole vectors.
         unsafe {
             for col in (0..whole).step_by(S::LANES) {
-                S::load_as(T::DTYPE, source.wrapping_add(col).cast()).store(target.wrapping_add(col));
+                let vector = S::load_as(T::DTYPE, source.wrapping_add(col).cast());
+                vector.rounded_to(round_to).store(target.wrapping_add(col));
             }
             if whole < from.cols {
                 let rest = S::load_first(T::DTYPE, source.wrapping_add(whole).cast(), from.cols - whole);
-                rest.store(target.wrapping_add(whole));
+                rest.rounded_to(round_to).store(target.wrapping_add(whole));
             }
         }
     }

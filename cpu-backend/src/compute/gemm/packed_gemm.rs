@@ -3,7 +3,7 @@
 use super::method::{BlockGemm, Method, PAD};
 use super::pack::Packing;
 use super::register_tile::{
-    A_PITCH, DEPTH, Prefetcher, RegisterTile, STEPS_PER_BURST, TILE_VECTORS, tile_rows,
+    A_PITCH, DEPTH, Prefetcher, RegisterTile, STEPS_PER_BURST, TILE_VECTORS, prefetch_sums, tile_rows,
 };
 use crate::compute::block::{Rect, pieces};
 use crate::compute::float_matrix::FloatMatrix;
@@ -57,10 +57,9 @@ unsafe fn multiply<F: PackFormat>(isa: Isa, gemm: &BlockGemm, scratch: &mut Thre
     let Rect { rows: m, cols: n, .. } = gemm.block;
     let (tile_rows, tile_cols) = (tile_rows(isa.has_many_registers()), TILE_VECTORS * isa.lanes());
     let (a, slab, all_sums) = (scratch.a(), scratch.b(), scratch.sums());
-    let finish = gemm.finish(all_sums, tile_cols);
     // A row of padding, so that the panels start in different cache sets.
     let panel_len = (DEPTH + 1) * tile_cols;
-    let max_depth = DEPTH * F::PER_LANE;
+    let (max_depth, tile_len, halves) = (DEPTH * F::PER_LANE, tile_rows * tile_cols, gemm.halves());
 
     for (k, depth) in pieces(gemm.depth, max_depth) {
         let (first, last, steps) = (k == 0, k + depth == gemm.depth, depth.div_ceil(F::PER_LANE));
@@ -69,38 +68,53 @@ unsafe fn multiply<F: PackFormat>(isa: Isa, gemm: &BlockGemm, scratch: &mut Thre
         // Each pass over K meets the tiles in the same order, so their sums simply follow each other.
         let mut sums = all_sums;
         for (slab_col, slab_cols) in pieces(n, SLAB_COLS) {
-            let source = gemm.b(k, depth, slab_col, slab_cols);
-            // SAFETY: the assertions above show that scratch holds a slab of `b`.
-            let b_needs_care = unsafe { pack_slab::<F>(isa, source, gemm.b_transposed, slab, panel_len) };
+            let tiles = m.div_ceil(tile_rows) * slab_cols.div_ceil(tile_cols);
+            // A slab of gate columns is followed by its up columns, whose tiles finish both.
+            let to_up = (halves - 1) * tiles * tile_len;
+            let finish = gemm.finish(all_sums, tile_cols, to_up);
+            if first && last {
+                sums = all_sums;
+            }
+            for half in 0..halves {
+                let (source, finishes) =
+                    (gemm.b(half, k, depth, slab_col, slab_cols), last && half + 1 == halves);
+                // SAFETY: the assertions above show that scratch holds a slab of `b`.
+                let b_needs_care = unsafe { pack_slab::<F>(isa, source, gemm.b_transposed, slab, panel_len) };
 
-            let (next_k, next_col) =
-                if slab_col + slab_cols < n { (k, slab_col + slab_cols) } else { (k + depth, 0) };
-            let next =
-                gemm.b(next_k, max_depth.min(gemm.depth - next_k), next_col, SLAB_COLS.min(n - next_col));
-            let bursts =
-                m.div_ceil(tile_rows) * slab_cols.div_ceil(tile_cols) * steps.div_ceil(STEPS_PER_BURST);
-            let mut ahead = Prefetcher::new(&next, bursts);
+                let (next_half, next_k, next_col) = match (half + 1 < halves, slab_col + slab_cols < n) {
+                    (true, _) => (half + 1, k, slab_col),
+                    (false, true) => (0, k, slab_col + slab_cols),
+                    (false, false) => (0, k + depth, 0),
+                };
+                let next_depth = max_depth.min(gemm.depth - next_k);
+                let next = gemm.b(next_half, next_k, next_depth, next_col, SLAB_COLS.min(n - next_col));
+                let mut ahead = Prefetcher::new(&next, tiles * steps.div_ceil(STEPS_PER_BURST));
 
-            for (row, rows) in pieces(m, tile_rows) {
-                for (panel, (col, cols)) in pieces(slab_cols, tile_cols).enumerate() {
-                    let (a, b) = (a.wrapping_add(row * A_PITCH), slab.wrapping_add(panel * panel_len));
-                    let block = Rect { row, rows, col: slab_col + col, cols };
-                    if last {
-                        Prefetcher::new(&block.of(finish.out), 1).burst();
-                    }
-                    // SAFETY: the tile stays in scratch, and only its part within the block is written out.
-                    unsafe {
-                        let mut tile =
-                            RegisterTile { a, b, steps, rows, cols, sums, first, ahead: &mut ahead };
-                        F::sum(isa, &mut tile, a_needs_care || b_needs_care);
-                        if last {
-                            let mut finish = finish.within(block);
-                            finish.first.ptr = sums.cast();
-                            isa.run(&mut finish);
+                for (row, rows) in pieces(m, tile_rows) {
+                    for (panel, (col, cols)) in pieces(slab_cols, tile_cols).enumerate() {
+                        let (a, b) = (a.wrapping_add(row * A_PITCH), slab.wrapping_add(panel * panel_len));
+                        let block = Rect { row, rows, col: slab_col + col, cols };
+                        if finishes {
+                            Prefetcher::new(&block.of(finish.out), 1).burst();
+                            if halves > 1 {
+                                prefetch_sums(sums.wrapping_sub(to_up), tile_len);
+                            }
                         }
-                    }
-                    if !(first && last) {
-                        sums = sums.wrapping_add(tile_rows * tile_cols);
+                        // SAFETY: the tile stays in scratch, and only its part within the block is written out.
+                        unsafe {
+                            let mut tile =
+                                RegisterTile { a, b, steps, rows, cols, sums, first, ahead: &mut ahead };
+                            F::sum(isa, &mut tile, a_needs_care || b_needs_care);
+                            if finishes {
+                                let mut finish = finish.within(block);
+                                finish.first.ptr = sums.sub(to_up).cast();
+                                isa.run(&mut finish);
+                            }
+                        }
+                        // Sums that are finished at once need only one tile's room.
+                        if !(first && last && halves == 1) {
+                            sums = sums.wrapping_add(tile_len);
+                        }
                     }
                 }
             }
@@ -125,7 +139,14 @@ unsafe fn pack_slab<F: PackFormat>(
         for (panel, (col, cols)) in pieces(slab_cols, pitch).enumerate() {
             let from = Rect { row, rows, col, cols }.transposed_if(transposed).of(source);
             let to = slab.wrapping_add(panel * panel_len + row / F::PER_LANE * pitch);
-            let packing = Packing { from, k_along_rows: transposed, transpose: transposed, to, pitch };
+            let packing = Packing {
+                from,
+                precision: from.dtype,
+                k_along_rows: transposed,
+                transpose: transposed,
+                to,
+                pitch,
+            };
             // SAFETY: the block lies in `source`, and a panel's rows are whole vectors.
             needs_care |= unsafe { F::pack(isa, packing) };
         }

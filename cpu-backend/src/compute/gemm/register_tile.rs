@@ -64,6 +64,13 @@ impl Prefetcher {
     }
 }
 
+#[inline(always)]
+pub fn prefetch_sums(sums: *const f32, len: usize) {
+    for offset in (0..len).step_by(LINE / size_of::<f32>()) {
+        prefetch(sums.wrapping_add(offset));
+    }
+}
+
 /// Adds the product of a tile's rows of `a` and one panel to the tile's packed `sums`.
 pub struct RegisterTile<'a> {
     pub a: *const f32,
@@ -103,9 +110,7 @@ impl RegisterTile<'_> {
     unsafe fn sum<S: Simd, A: Arithmetic<S>, const ROWS: usize, const VECTORS: usize>(&mut self) {
         let Self { mut a, mut b, steps, sums, first, .. } = *self;
         let (pitch, mut ahead) = (TILE_VECTORS * S::LANES, *self.ahead);
-        for offset in (0..ROWS * pitch).step_by(LINE / size_of::<f32>()) {
-            prefetch(sums.wrapping_add(offset));
-        }
+        prefetch_sums(sums, ROWS * pitch);
         // SAFETY: `a` and `b` hold all steps of a whole tile, and `sums` a whole tile.
         unsafe {
             let mut totals = [[S::zero(); VECTORS]; ROWS];

@@ -117,6 +117,14 @@ pub trait Simd: Copy {
         }
     }
 
+    /// The nearest values that `dtype` holds.
+    #[inline(always)]
+    unsafe fn rounded_to(self, dtype: Float) -> Self {
+        let mut narrow = [0f32; MAX_LANES];
+        self.store_as(dtype, narrow.as_mut_ptr().cast());
+        Self::load_as(dtype, narrow.as_ptr().cast())
+    }
+
     /// Reads `count <= LANES` elements. The other lanes are 0.
     #[inline(always)]
     unsafe fn load_first(dtype: Float, from: *const u8, count: usize) -> Self {

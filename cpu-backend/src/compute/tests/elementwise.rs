@@ -3,15 +3,6 @@ use coc_core::{Epilogue, Softmax, Sum};
 use super::operand::Operand;
 use super::*;
 
-/// Mostly small, and now and then large enough for threads.
-fn extents(rng: &mut Rng) -> (usize, usize) {
-    match rng.u8(..40) {
-        0 => (rng.usize(1..3), rng.usize(140_000..150_000)),
-        1 => (rng.usize(400..500), rng.usize(400..500)),
-        _ => (rng.usize(..9), rng.usize(..130)),
-    }
-}
-
 fn convert(
     compute: &mut Compute,
     values: &[f32],
@@ -176,11 +167,12 @@ fn softmax_matches_f64_and_ignores_masked_columns() {
 fn copies_move_every_element_and_no_gap() {
     let (mut compute, mut rng) = (computes(3).remove(0), Rng::with_seed(3));
     for _ in 0..200 {
-        let ((rows, cols), dtype) = (extents(&mut rng), pick(&mut rng, DType::FLOATS));
-        let from = Operand::new(&mut rng, dtype, 1, rows, cols).filled(|| rng.f32());
+        let ((rows, cols), dtype) = (extents(&mut rng), pick(&mut rng, DType::ALL));
+        let from = Operand::new(&mut rng, dtype, 1, rows, cols).with_random_bits(&mut rng);
         let to = Operand::new(&mut rng, dtype, 1, rows, cols);
         let copy = Kernel::Copy { from: from.matrix, to: to.matrix };
         run(&mut compute, copy);
-        assert_same(&to.into_result(), &from.values(), &format!("{copy:?}"));
+        assert!(to.bits() == from.bits(), "{copy:?}");
+        to.assert_untouched_around();
     }
 }

@@ -1,4 +1,4 @@
-use coc_core::{Batch, Epilogue, Gemm, Matrix};
+use coc_core::{Batch, Epilogue, Gemm, Matrix, Sum};
 
 use super::operand::Operand;
 use super::*;
@@ -19,6 +19,7 @@ struct Shape {
     batch: usize,
     shared_b: bool,
     dtype: DType,
+    a_dtype: DType,
     out: DType,
     a_transposed: bool,
     b_transposed: bool,
@@ -26,6 +27,7 @@ struct Shape {
     accumulate: bool,
     bias: Option<DType>,
     activation: Activation,
+    gated: bool,
 }
 
 impl Shape {
@@ -35,6 +37,7 @@ impl Shape {
             batch: 1,
             shared_b: false,
             dtype,
+            a_dtype: dtype,
             out: DType::F32,
             a_transposed: false,
             b_transposed,
@@ -42,19 +45,27 @@ impl Shape {
             accumulate: false,
             bias: None,
             activation: Activation::None,
+            gated: false,
         }
     }
 
     fn with_random_options(self, rng: &mut Rng) -> Self {
         let (a_transposed, shared_b, scale) = (rng.u8(..3) == 0, rng.bool(), pick(rng, &[1.0, 0.125, -0.7]));
-        let shape = Self { a_transposed, shared_b, scale, ..self };
+        let a_dtype = if !a_transposed && self.batch == 1 && rng.bool() { DType::F32 } else { self.dtype };
+        let shape = Self { a_dtype, a_transposed, shared_b, scale, ..self };
         if rng.u8(..4) == 0 {
             return Self { accumulate: true, ..shape };
         }
         let (out, bias) =
             (pick(rng, &[self.dtype, DType::F32]), rng.bool().then(|| pick(rng, DType::FLOATS)));
         let activation = if rng.bool() { pick(rng, Activation::ALL) } else { Activation::None };
-        Self { out, bias, activation, ..shape }
+        let shape = Self { out, bias, activation, ..shape };
+        if self.batch == 1 && rng.u8(..3) == 0 { shape.with_gate() } else { shape }
+    }
+
+    fn with_gate(self) -> Self {
+        let (m, k, n) = self.extents;
+        Self { extents: (m, k, n.next_multiple_of(2)), gated: true, ..self }
     }
 
     /// Where element `(row, k)` of `a` is stored.
@@ -72,7 +83,7 @@ impl Case {
         let Shape { extents: (m, k, n), batch, dtype, .. } = shape;
         Self {
             shape,
-            a: random(rng, dtype, batch * m * k),
+            a: random(rng, shape.a_dtype, batch * m * k),
             b: random(rng, dtype, if shape.shared_b { k * n } else { batch * k * n }),
             bias: shape.bias.map_or(Vec::new(), |dtype| random(rng, dtype, n)),
             old_out: random(rng, DType::F32, if shape.accumulate { batch * m * n } else { 0 }),
@@ -80,20 +91,24 @@ impl Case {
     }
 
     fn reference(&self) -> Vec<f64> {
+        self.factors().into_iter().map(|(activated, up)| activated * up).collect()
+    }
+
+    /// The two factors of each element of the output.
+    fn factors(&self) -> Vec<(f64, f64)> {
         let shape @ Shape { extents: (m, k, n), .. } = self.shape;
-        let mut results = Vec::new();
+        let (mut results, a) = (Vec::new(), Vec::from_iter(self.a.iter().map(|&a| round(shape.dtype, a))));
         for index in 0..shape.batch {
-            let (a, b) =
-                (&self.a[index * m * k..], &self.b[if shape.shared_b { 0 } else { index * k * n }..]);
+            let (a, b) = (&a[index * m * k..], &self.b[if shape.shared_b { 0 } else { index * k * n }..]);
             for (row, col) in (0..m).flat_map(|row| (0..n).map(move |col| (row, col))) {
                 let term = |i| f64::from(a[shape.a_index(row, i)]) * f64::from(b[shape.b_index(i, col)]);
                 let addend =
                     self.bias.get(col).or(self.old_out.get(results.len())).map_or(0.0, |&v| f64::from(v));
                 let sum = (0..k).map(term).fold(0.0, |sum, term| sum + term);
-                results.push(activate(shape.activation, f64::from(shape.scale) * sum + addend));
+                results.push(f64::from(shape.scale) * sum + addend);
             }
         }
-        results
+        activated_and_up(&results, n, shape.activation, shape.gated)
     }
 
     /// Computes it with pitches and alignments drawn from `rng`.
@@ -101,10 +116,10 @@ impl Case {
         let shape @ Shape { extents: (m, k, n), batch, dtype, .. } = self.shape;
         let stored = |rows, cols, transposed| if transposed { (cols, rows) } else { (rows, cols) };
         let (a, b) = (stored(m, k, shape.a_transposed), stored(k, n, shape.b_transposed));
-        let a = Operand::new(rng, dtype, batch, a.0, a.1).holding(&self.a);
+        let a = Operand::new(rng, shape.a_dtype, batch, a.0, a.1).holding(&self.a);
         let b = Operand::new(rng, dtype, if shape.shared_b { 1 } else { batch }, b.0, b.1).holding(&self.b);
         let bias = shape.bias.map(|dtype| Operand::new(rng, dtype, 1, 1, n).holding(&self.bias));
-        let out = Operand::new(rng, shape.out, batch, m, n);
+        let out = Operand::new(rng, shape.out, batch, m, if shape.gated { n / 2 } else { n });
         let out = if shape.accumulate { out.holding(&self.old_out) } else { out };
         let b_stride = if shape.shared_b { 0 } else { b.stride };
         let gemm = Gemm {
@@ -114,7 +129,7 @@ impl Case {
             epilogue: Epilogue {
                 bias: bias.as_ref().map(|bias| bias.matrix),
                 activation: shape.activation,
-                gated: false,
+                gated: shape.gated,
             },
             batch: Batch { count: batch, a_stride: a.stride, b_stride, out_stride: out.stride },
             ..Gemm::new(a.matrix, b.matrix, shape.b_transposed, out.matrix)
@@ -124,10 +139,16 @@ impl Case {
     }
 
     fn check(&self, computes: &mut [Compute], rng: &mut Rng) {
-        let (expected, size) = (self.reference(), 1.0 + (self.shape.extents.1 as f64).sqrt() / 3.0);
+        let (factors, size) = (self.factors(), 1.0 + (self.shape.extents.1 as f64).sqrt() / 3.0);
+        let expected = Vec::from_iter(factors.iter().map(|(activated, up)| activated * up));
+        let error = |value: f64| 3e-6 * (value.abs() + size);
+        let slack = |index: usize| match factors[index] {
+            (activated, up) if self.shape.gated => error(activated) * up.abs() + error(up) * activated.abs(),
+            (activated, _) => error(activated),
+        };
         for compute in computes {
             let (got, name) = (self.compute(compute, rng), self.name(compute));
-            assert_close(&got, &expected, self.shape.out, |value| 3e-6 * (value.abs() + size), &name);
+            assert_close_at(&got, &expected, self.shape.out, slack, &name);
         }
     }
 
@@ -155,7 +176,7 @@ fn ragged_products_match_f64() {
         let most_rows = pick(&mut rng, &[3, 12, 80]);
         let extents = (rng.usize(..most_rows), rng.usize(..150), rng.usize(..110));
         let shape = Shape::plain(extents, pick(&mut rng, DType::FLOATS), rng.bool());
-        let shape = Shape { batch: pick(&mut rng, &[1, 1, 2, 3]), ..shape.with_random_options(&mut rng) };
+        let shape = Shape { batch: pick(&mut rng, &[1, 1, 1, 2, 3]), ..shape }.with_random_options(&mut rng);
         Case::new(&mut rng, shape).check(&mut computes, &mut rng);
     }
 }
@@ -185,14 +206,62 @@ fn products_that_span_several_blocks_match_f64() {
 }
 
 #[test]
+fn a_gate_has_the_bits_of_a_product_followed_by_a_gated_sum() {
+    let (mut computes, mut rng) = (computes(1), Rng::with_seed(9));
+    // Each method with several blocks of columns, and with several passes over K.
+    let wide = [(1, 9, 16_500), (2, 35, 6300), (9, 40, 6200), (70, 9, 3100), (513, 3, 1540)];
+    let deep = [(2, 16_500, 10), (7, 2100, 150), (35, 1100, 14), (70, 1100, 210)];
+    for shape in variants(&wide).chain(variants(&deep)) {
+        let ((m, _, n), activation) = (shape.extents, pick(&mut rng, Activation::ALL));
+        let plain = Case::new(&mut rng, Shape { bias: Some(shape.dtype), ..shape });
+        let gated = Case { shape: Shape { activation, ..plain.shape.with_gate() }, ..plain.clone() };
+        for compute in &mut computes {
+            let product = Vec::from_iter(plain.compute(compute, &mut rng).iter().map(|&value| value as f32));
+            let product = Operand::new(&mut rng, DType::F32, 1, m, n).holding(&product);
+            let out = Operand::new(&mut rng, DType::F32, 1, m, n / 2);
+            let epilogue = Epilogue { bias: None, activation, gated: true };
+            run(compute, Kernel::Sum(Sum::convert(product.matrix, epilogue, out.matrix)));
+            assert_same(&gated.compute(compute, &mut rng), &out.into_result(), &gated.name(compute));
+        }
+    }
+}
+
+#[test]
+fn an_f32_input_gives_the_bits_of_its_rounded_copy() {
+    let (mut computes, mut rng) = (computes(1), Rng::with_seed(10));
+    let deep = [(1, 16_501, 5), (20, 2101, 13), (70, 1101, 53)];
+    for shape in variants(&EACH_METHOD).chain(variants(&deep)).filter(|shape| shape.dtype != DType::F32) {
+        let ((m, k, _), dtype) = (shape.extents, shape.dtype);
+        let mut wide = Case::new(&mut rng, Shape { a_dtype: DType::F32, ..shape });
+        // Ties of both dtypes, and a row that only bf16's subnormals hold.
+        wide.a[..3].copy_from_slice(&[1.0 + 1.0 / 256.0, 1.0 + 3.0 / 256.0, 1.0 + 1.0 / 2048.0]);
+        if m > 2 {
+            wide.a[k..2 * k].iter_mut().for_each(|value| *value *= 1e-38);
+            wide.a[m * k - 1] = pick(&mut rng, &[f32::MAX, f32::NAN, 65_520.0]);
+        }
+        let rounded = Case { shape, a: wide.a.iter().map(|&a| round(dtype, a)).collect(), ..wide.clone() };
+        for compute in &mut computes {
+            let (got, expected) = (wide.compute(compute, &mut rng), rounded.compute(compute, &mut rng));
+            assert_same(&got, &expected, &wide.name(compute));
+        }
+    }
+}
+
+#[test]
 fn bits_depend_on_neither_threads_nor_pitch_nor_alignment() {
     let (mut alone, mut threaded, mut rng) = (computes(1), [computes(2), computes(5)], Rng::with_seed(3));
     for shape in variants(&[(1, 1100, 610), (10, 2100, 203), (25, 2500, 70), (130, 450, 101)]) {
-        let shape = Shape { batch: rng.usize(1..3), ..shape.with_random_options(&mut rng) };
-        let case = Case::new(&mut rng, shape);
-        for (index, alone) in alone.iter_mut().enumerate() {
-            let compute = &mut threaded[rng.usize(..2)][index];
-            assert_same(&case.compute(compute, &mut rng), &case.compute(alone, &mut rng), &case.name(alone));
+        let varied = Shape { batch: rng.usize(1..3), ..shape }.with_random_options(&mut rng);
+        let gated = Shape { a_dtype: DType::F32, bias: Some(shape.dtype), ..shape }.with_gate();
+        for case in [varied, gated].map(|shape| Case::new(&mut rng, shape)) {
+            for (index, alone) in alone.iter_mut().enumerate() {
+                let compute = &mut threaded[rng.usize(..2)][index];
+                assert_same(
+                    &case.compute(compute, &mut rng),
+                    &case.compute(alone, &mut rng),
+                    &case.name(alone),
+                );
+            }
         }
     }
 }

@@ -3,6 +3,7 @@
 mod elementwise;
 mod gemm;
 mod operand;
+mod sum;
 
 use coc_core::{Activation, ActivationFn, DType, Float, Kernel};
 use fastrand::Rng;
@@ -21,6 +22,15 @@ fn run(compute: &mut Compute, kernel: Kernel) {
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
+}
+
+/// Mostly small, and now and then large enough for threads.
+fn extents(rng: &mut Rng) -> (usize, usize) {
+    match rng.u8(..40) {
+        0 => (rng.usize(1..3), rng.usize(140_000..150_000)),
+        1 => (rng.usize(400..500), rng.usize(400..500)),
+        _ => (rng.usize(..9), rng.usize(..130)),
+    }
 }
 
 /// Random values that `dtype` holds exactly.
@@ -56,8 +66,23 @@ fn activate(activation: Activation, x: f64) -> f64 {
     }
 }
 
+/// The two factors of each output that an epilogue makes from rows of `cols` biased results.
+fn activated_and_up(results: &[f64], cols: usize, activation: Activation, gated: bool) -> Vec<(f64, f64)> {
+    let factors = |row: &[f64]| {
+        let (gates, ups) = row.split_at(if gated { cols / 2 } else { cols });
+        let ups = ups.iter().copied().chain(std::iter::repeat(1.0));
+        Vec::from_iter(gates.iter().map(|&gate| activate(activation, gate)).zip(ups))
+    };
+    results.chunks(cols.max(1)).flat_map(factors).collect()
+}
+
 /// Allows one rounding to `dtype`, on top of an error of `slack(expected)` in f32.
 fn assert_close(got: &[f64], expected: &[f64], dtype: DType, slack: impl Fn(f64) -> f64, case: &str) {
+    assert_close_at(got, expected, dtype, |index| slack(expected[index]), case);
+}
+
+/// The same, with the slack of each index.
+fn assert_close_at(got: &[f64], expected: &[f64], dtype: DType, slack: impl Fn(usize) -> f64, case: &str) {
     let (half_ulp, smallest) = match dtype.float().unwrap() {
         Float::F16 => (2f64.powi(-11), 2f64.powi(-24)),
         Float::BF16 => (2f64.powi(-8), 2f64.powi(-133)),
@@ -66,7 +91,7 @@ fn assert_close(got: &[f64], expected: &[f64], dtype: DType, slack: impl Fn(f64)
     assert_eq!(got.len(), expected.len());
     for (index, (&got, &expected)) in got.iter().zip(expected).enumerate() {
         let right = match expected.is_finite() {
-            true => (got - expected).abs() <= half_ulp * expected.abs() + smallest / 2.0 + slack(expected),
+            true => (got - expected).abs() <= half_ulp * expected.abs() + smallest / 2.0 + slack(index),
             false => got == expected || (got.is_nan() && expected.is_nan()),
         };
         assert!(right, "{case}: element {index} is {got:e}, expected {expected:e}");

@@ -96,6 +96,22 @@ impl Operand {
         self.elements().map(read).collect()
     }
 
+    pub fn with_random_bits(self, rng: &mut Rng) -> Self {
+        for element in self.elements() {
+            // SAFETY: every element is mapped.
+            rng.fill(unsafe { std::slice::from_raw_parts_mut(element, self.matrix.dtype.size()) });
+        }
+        self
+    }
+
+    /// The bytes of all elements.
+    pub fn bits(&self) -> Vec<u8> {
+        // SAFETY: every element is mapped, and no kernel is running.
+        let read =
+            |element: *mut u8| unsafe { std::slice::from_raw_parts(element, self.matrix.dtype.size()) };
+        self.elements().flat_map(read).copied().collect()
+    }
+
     fn bytes(&self) -> &[u8] {
         let len = self.mapping.addr() + self.usable - self.matrix.ptr.addr();
         // SAFETY: these bytes are mapped, and no kernel is running.
@@ -105,6 +121,11 @@ impl Operand {
     /// The values of an output, after checking that nothing around them was written.
     pub fn into_result(self) -> Vec<f64> {
         let values = self.values();
+        self.assert_untouched_around();
+        values
+    }
+
+    pub fn assert_untouched_around(self) {
         // SAFETY: every element is mapped, as is all that comes before the first.
         let before = unsafe {
             self.elements().for_each(|element| element.write_bytes(POISON, self.matrix.dtype.size()));
@@ -112,7 +133,6 @@ impl Operand {
         };
         assert!(self.bytes().iter().all(|&byte| byte == POISON), "a gap was written");
         assert!(before.iter().rev().take(256).all(|&byte| byte == 0), "memory before the output was written");
-        values
     }
 }
 
