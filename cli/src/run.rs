@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use coc_conformance::case::{Case, NamedTensor, OutputFile};
-use coc_conformance::{Outputs, PACKED, Tolerance, run_case};
+use coc_conformance::{Outputs, PACKED, run_case};
 use coc_core::{Role, Spec};
 use coc_ops::Context;
 use serde_json::json;
@@ -15,7 +15,7 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
     let (case, ignored) = Case::read(&args.case, &args.metadata.pairs())?;
     let name = args.case.display().to_string();
     let ranks = Ranks::new(common, Some((name.clone(), case.ranks.len())))?;
-    ranks.check_memory(&name, bytes_for_a_rank(&case, args.output.is_some())?)?;
+    ranks.check_memory(&name, bytes_for_a_rank(&case, args.output.is_some()))?;
     let output = args.output.as_deref().map(OutputFile::new).transpose()?;
     if output.as_ref().is_some_and(|output| args.case.canonicalize().is_ok_and(|case| case == output.path()))
     {
@@ -51,12 +51,11 @@ pub fn main(common: &Common, args: &RunArgs) -> Result<Status> {
 }
 
 /// Every rank holds the whole case, widened copies for the tolerance, and any results to be written.
-fn bytes_for_a_rank(case: &Case, writes_results: bool) -> Result<u128> {
+fn bytes_for_a_rank(case: &Case, writes_results: bool) -> u128 {
     let (mut shared, mut own) = (0, 0);
     for (rank, tensors) in case.ranks.iter().enumerate() {
-        let problem = case.problem(rank)?;
         let bytes = |role: Role| {
-            let Spec { dtype, shape: (rows, cols) } = problem.spec(role);
+            let Spec { dtype, shape: (rows, cols) } = case.spec(rank, role);
             if case.has(role) { rows as u128 * cols as u128 * dtype.size() as u128 } else { 0 }
         };
         let results: u128 = Role::all().filter(|role| role.is_written()).map(bytes).sum();
@@ -64,35 +63,19 @@ fn bytes_for_a_rank(case: &Case, writes_results: bool) -> Result<u128> {
         shared += tensors.operands.present().map(|(role, _)| bytes(role)).sum::<u128>();
         shared += tensors.expected.present().map(|(_, it)| 8 * it.values.len() as u128).sum::<u128>();
         shared += if writes_results { 2 * results } else { 0 };
-        own = own.max(bytes(Role::Weight) + 3 * results + 16 * m * k + 8 * m * n);
+        // The reference holds the sums, and values and scales for the output and the residual.
+        let copies = if case.has(Role::Residual) { 5 } else { 3 };
+        own = own.max(bytes(Role::Weight) + 3 * results + 16 * m * k + copies * 8 * m * n);
     }
-    Ok(2 * shared + own)
+    2 * shared + own
 }
 
 /// Collective: this rank's wrong elements.
 fn count_wrong(ctx: &Context, case: &Case, got: &Outputs) -> Result<u64> {
-    let (rank, own) = (ctx.rank(), &case.ranks[ctx.rank()]);
-    let check = |role: Role, scale: f64| {
-        let (actual, expected) = got.results[role].as_ref().zip(own.expected[role].as_ref())?;
-        let tolerance = match (case.exact, role) {
-            (true, _) => Tolerance::NONE,
-            // Gathered rows are copies, but the expected ones may have been stored before rounding.
-            (false, Role::Gathered) => Tolerance::ROUNDING,
-            (false, _) => Tolerance::promised(case.dtype(), ctx.reduction(), scale),
-        };
-        let (wrong, first) = tolerance.check(actual, |index| expected.values[index]);
-        Some((wrong, actual.count(), first?))
-    };
-    // The exact scale takes a matmul in float64, so it is computed only if its cheap bounds disagree on some
-    // rank. All ranks then compute it, so that none times out while it waits for another.
-    let (least, most) = if case.exact { (0.0, 0.0) } else { case.scale_bounds(rank).into_inner() };
-    let is_open = least != most && Role::all().any(|role| check(role, least) != check(role, most));
-    let scale = if ctx.all_gather_values(&is_open)?.contains(&true) { case.scale(rank) } else { least };
-
-    let mut total = 0;
-    for role in Role::all() {
-        let Some((wrong, count, first)) = check(role, scale) else { continue };
-        let noun = role.noun();
+    let (rank, mut total) = (ctx.rank(), 0);
+    for (role, wrong, first) in case.compare(ctx, got)? {
+        let (rows, cols) = case.spec(rank, role).shape;
+        let (noun, count) = (role.noun(), rows * cols);
         report::note(format_args!(
             "error: rank {rank}: {wrong} of the {noun}'s {count} elements are wrong; {first}"
         ));
@@ -106,7 +89,7 @@ fn gather_results(ctx: &Context, case: &Case, got: &Outputs) -> Result<Vec<Named
     let mut results = Vec::new();
     for (role, own) in got.results.present() {
         for (rank, bytes) in ctx.all_gather_bytes(&own.to_bytes())?.into_iter().enumerate() {
-            let Spec { dtype, shape: (rows, cols) } = case.problem(rank)?.spec(role);
+            let Spec { dtype, shape: (rows, cols) } = case.spec(rank, role);
             let shape =
                 case.ranks[rank].expected[role].as_ref().map_or(vec![rows, cols], |it| it.shape.clone());
             results.push(NamedTensor::new(format!("rank{rank}.{role}"), dtype, &shape, bytes));

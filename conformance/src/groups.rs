@@ -13,6 +13,7 @@ pub struct RankGroups {
     pub summing: Vec<usize>,
     rank: usize,
     scatters: bool,
+    counts: Option<Vec<usize>>,
 }
 
 impl RankGroups {
@@ -33,7 +34,12 @@ impl RankGroups {
             }
             _ => panic!("the reference has no definition of {op} with the grid {grid:?}"),
         };
-        Self { gathering, summing, rank, scatters }
+        Self { gathering, summing, rank, scatters, counts: None }
+    }
+
+    /// With `counts`, those are each rank's rows of the gather or the scatter.
+    pub fn with_counts(self, counts: Option<&[usize]>) -> Self {
+        Self { counts: counts.map(Vec::from), ..self }
     }
 
     /// Which of the `m` gathered rows are its input.
@@ -47,8 +53,17 @@ impl RankGroups {
     }
 
     fn own_block(&self, m: usize, group: &[usize]) -> Range<usize> {
-        block(m, group.len(), group.partition_point(|&other| other < self.rank))
+        match &self.counts {
+            Some(counts) if group.len() == counts.len() => counted_block(counts, self.rank),
+            _ => block(m, group.len(), group.partition_point(|&other| other < self.rank)),
+        }
     }
+}
+
+/// The rows that `counts` give to `rank`.
+pub(crate) fn counted_block(counts: &[usize], rank: usize) -> Range<usize> {
+    let start = counts[..rank].iter().sum();
+    start..start + counts[rank]
 }
 
 /// The rows that the member at `index` of `members` owns.

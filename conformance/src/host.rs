@@ -3,7 +3,7 @@
 use coc_core::Float;
 use coc_ops::{Context, DType, Result, Tensor, TensorView, TensorViewMut, bf16, f16};
 
-/// An operand or a result, in one of the library's dtypes.
+/// An operand or a result, in one of the dtypes that the library computes on.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HostTensor {
     shape: Vec<usize>,
@@ -37,15 +37,20 @@ macro_rules! with_elements {
     };
 }
 
-/// The rows and columns that a shape flattens to. A scalar counts as having no columns.
+/// The rows and columns that a shape flattens to. A scalar is one element.
 pub(crate) fn extents(shape: &[usize]) -> (usize, usize) {
-    let Some((&cols, leading)) = shape.split_last() else { return (1, 0) };
+    let Some((&cols, leading)) = shape.split_last() else { return (1, 1) };
     (leading.iter().fold(1, |rows: usize, &extent| rows.saturating_mul(extent)), cols)
+}
+
+/// Panics for a dtype that is only moved. Case files and downloads refuse those first.
+pub(crate) fn float_of(dtype: DType) -> Float {
+    dtype.float().expect("the reference only computes on floats")
 }
 
 /// `value` rounded to `dtype`.
 pub(crate) fn round_to(dtype: DType, value: f64) -> f64 {
-    match dtype.float().expect("PENDING") {
+    match float_of(dtype) {
         Float::F16 => f16::from_f64(value).to_f64(),
         Float::BF16 => bf16::from_f64(value).to_f64(),
         Float::F32 => f64::from(value as f32),
@@ -60,7 +65,7 @@ impl HostTensor {
         mut element: impl FnMut(usize, usize) -> f32,
     ) -> Self {
         let values = (0..rows * cols).map(|index| element(index / cols, index % cols));
-        let elements = match dtype.float().expect("PENDING") {
+        let elements = match float_of(dtype) {
             Float::F16 => Elements::F16(values.map(f16::from_f32).collect()),
             Float::BF16 => Elements::BF16(values.map(bf16::from_f32).collect()),
             Float::F32 => Elements::F32(values.collect()),
@@ -78,7 +83,7 @@ impl HostTensor {
         fn read<T, const BYTES: usize>(bytes: &[u8], element: impl Fn([u8; BYTES]) -> T) -> Vec<T> {
             bytes.as_chunks().0.iter().copied().map(element).collect()
         }
-        let elements = match dtype.float().expect("PENDING") {
+        let elements = match float_of(dtype) {
             Float::F16 => Elements::F16(read(bytes, f16::from_le_bytes)),
             Float::BF16 => Elements::BF16(read(bytes, bf16::from_le_bytes)),
             Float::F32 => Elements::F32(read(bytes, f32::from_le_bytes)),
@@ -94,6 +99,7 @@ impl HostTensor {
 
     /// A copy of `view`, which is on the host or on the device of `ctx`.
     pub fn download(ctx: &Context, view: TensorView) -> Result<Self> {
+        view.dtype().float()?;
         let mut host = Self::from_fn(view.dtype(), (view.rows(), view.cols()), |_, _| 0.0);
         let target = with_elements!(&mut host.elements, vector => TensorViewMut::new(vector, &host.shape))?;
         ctx.copy(view, target)?;

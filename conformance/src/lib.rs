@@ -6,6 +6,7 @@
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 pub mod case;
+mod finish;
 mod groups;
 mod host;
 pub mod reference;
@@ -14,6 +15,7 @@ mod staged;
 pub mod suite;
 mod tolerance;
 
+pub use finish::{Expected, Finish};
 pub use groups::RankGroups;
 pub use host::{HostTensor, Values};
 pub use runner::{Margins, Outputs, PACKED, run_case};

@@ -1,43 +1,13 @@
 //! The operations in float64, written from their definitions. It uses no code of the library.
 
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 use std::ops::RangeInclusive;
 
-use coc_core::{ActivationFn, ByRole, Role};
-use coc_ops::{Activation, WeightLayout};
+use coc_core::{ByRole, Role};
+use coc_ops::WeightLayout;
 
 use crate::case::Case;
-use crate::{HostTensor, Values};
-
-/// What one rank must get.
-pub struct Expected {
-    /// Every operand that the call writes.
-    pub results: ByRole<Option<Values>>,
-    /// The typical size of a sum before its bias, for the tolerance.
-    pub scale: f64,
-}
-
-impl Expected {
-    /// The output's elements.
-    pub fn output(&self) -> &[f64] {
-        self.results[Role::Output].as_ref().map_or(&[], |output| &output.values)
-    }
-}
-
-/// `activation` by its formula, in a form that does not cancel where `x` is negative.
-pub fn activate(activation: Activation, x: f64) -> f64 {
-    let sigmoid = |x: f64| 1.0 / (1.0 + (-x).exp());
-    match activation.exhaustive() {
-        ActivationFn::Relu if x < 0.0 => 0.0,
-        ActivationFn::LeakyRelu if x < 0.0 => 0.01 * x,
-        ActivationFn::None | ActivationFn::Relu | ActivationFn::LeakyRelu => x,
-        ActivationFn::Gelu => 0.5 * x * libm::erfc(-x * FRAC_1_SQRT_2),
-        ActivationFn::GeluTanh => x * sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)),
-        ActivationFn::QuickGelu => x * sigmoid(1.702 * x),
-        ActivationFn::Sigmoid => sigmoid(x),
-        ActivationFn::Silu => x * sigmoid(x),
-    }
-}
+use crate::host::round_to;
+use crate::{Expected, Finish, HostTensor, Values};
 
 /// The root mean square of the finite values; 0 if there are none.
 pub fn rms(values: impl Iterator<Item = f64>) -> f64 {
@@ -69,8 +39,15 @@ pub fn add_product(sums: &mut [f64], x: &[f64], weight: &HostTensor, layout: Wei
 }
 
 impl Case {
+    /// The rank's input, rounded to the weight's dtype.
+    fn rounded_input(&self, rank: usize) -> impl Iterator<Item = f64> + Clone {
+        let (input, dtype) = (self.ranks[rank].input(), self.dtype());
+        let is_wider = input.dtype() != dtype;
+        input.iter().map(move |value| if is_wider { round_to(dtype, value) } else { value })
+    }
+
     fn stacked_inputs(&self, rank: usize) -> Vec<f64> {
-        self.groups(rank).gathering.iter().flat_map(|&member| self.ranks[member].input().iter()).collect()
+        self.groups(rank).gathering.iter().flat_map(|&member| self.rounded_input(member)).collect()
     }
 
     /// The rank's sums before bias, activation and scattering.
@@ -87,41 +64,30 @@ impl Case {
     pub fn reference(&self, rank: usize) -> Expected {
         let ((m, k, n), sums) = (self.extents(rank), self.sums(rank));
         let rows = self.groups(rank).output_rows(m);
-        // Every role is listed, here and in the results, so that a new one is a compile error.
-        let ByRole([_input, _weight, bias, _norm_weight, _residual, _output, _gathered]) =
+        // Every role is listed, so that a new one is a compile error.
+        let ByRole([_input, _weight, bias, norm_weight, residual, _output, _gathered]) =
             &self.ranks[rank].operands;
-        let bias = |index: usize| bias.as_ref().map_or(0.0, |bias| bias.at(index % n));
-        let values = (rows.start * n..rows.end * n)
-            .map(|index| activate(self.activation, sums[index] + bias(index)))
-            .collect();
-        let output = Values { shape: vec![rows.len(), n], values };
-        let gathered = Values { shape: vec![m, k], values: self.stacked_inputs(rank) };
-        Expected {
-            results: ByRole([
-                None,
-                None,
-                None,
-                None,
-                None,
-                Some(output),
-                self.has(Role::Gathered).then_some(gathered),
-            ]),
-            scale: rms(sums.into_iter()).max(*self.scale_bounds(rank).start()),
-        }
+        let finish = Finish {
+            bias: bias.as_ref(),
+            activation: self.activation,
+            gated: self.gated,
+            residual: residual.as_ref(),
+            norm: norm_weight.as_ref().zip(self.norm),
+        };
+        let scale = rms(sums.iter().copied()).max(*self.scale_bounds(rank).start());
+        let mut expected = finish.apply(&sums[rows.start * n..rows.end * n], (rows.len(), n), scale);
+        expected.results[Role::Gathered] =
+            self.has(Role::Gathered).then(|| Values { shape: vec![m, k], values: self.stacked_inputs(rank) });
+        expected
     }
 
-    /// The typical size of the rank's sums. The bias has no part in it, or a masked column would hide
-    /// any error in the others.
-    pub fn scale(&self, rank: usize) -> f64 {
-        rms(self.sums(rank).into_iter()).max(*self.scale_bounds(rank).start())
-    }
-
-    /// Bounds on [`scale`](Self::scale) that take no matmul.
-    pub fn scale_bounds(&self, rank: usize) -> RangeInclusive<f64> {
+    /// Bounds on the typical size of the rank's sums that take no matmul. The bias has no part in that size, or a
+    /// masked column would hide any error in the others.
+    pub(crate) fn scale_bounds(&self, rank: usize) -> RangeInclusive<f64> {
         let summing = self.groups(rank).summing;
         let total_k = summing.iter().map(|&member| self.extents(member).1).sum::<usize>() as f64;
         let inputs = summing.iter().flat_map(|&member| self.groups(member).gathering);
-        let inputs = inputs.flat_map(|member| self.ranks[member].input().iter());
+        let inputs = inputs.flat_map(|member| self.rounded_input(member));
         let weights = summing.iter().flat_map(|&member| self.ranks[member].weight().iter());
         let all_finite = inputs.clone().chain(weights.clone()).all(f64::is_finite);
         let unit = rms(inputs) * rms(weights);

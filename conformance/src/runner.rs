@@ -31,19 +31,20 @@ impl Outputs {
 pub(crate) struct StagedCase {
     op: Op,
     options: Options,
+    counts: Option<Vec<usize>>,
     pub operands: ByRole<Option<Staged>>,
     flops: u64,
 }
 
 impl StagedCase {
     pub fn new(ctx: &Context, case: &Case, margins: Margins) -> Result<Self> {
-        let (own, problem, mut operands) =
-            (&case.ranks[ctx.rank()], case.problem(ctx.rank())?, ByRole::default());
+        let (own, mut operands) = (&case.ranks[ctx.rank()], ByRole::default());
         for role in Role::all().filter(|&role| case.has(role)) {
-            // A bias is one row, so it has no pitch.
-            let margin = if role == Role::Bias { 0 } else { margins[role as usize] };
+            // A bias or a norm weight is one row, so it has no pitch.
+            let margin =
+                if matches!(role, Role::Bias | Role::NormWeight) { 0 } else { margins[role as usize] };
             operands[role] = Some(if role.is_written() {
-                let spec = problem.spec(role);
+                let spec = case.spec(ctx.rank(), role);
                 let mut staged = Staged::output(ctx, spec.dtype, spec.shape, margin)?;
                 if let Some(before) = &own.operands[role] {
                     ctx.copy(before.view()?, staged.view_mut()?)?;
@@ -53,13 +54,13 @@ impl StagedCase {
                 Staged::input(ctx, own.operand(role), margin)?
             });
         }
-        Ok(Self { op: case.op, options: case.options(), operands, flops: 0 })
+        Ok(Self { op: case.op, options: case.options(), counts: case.counts.clone(), operands, flops: 0 })
     }
 
     /// The call, on the staged operands.
     pub fn request(&mut self) -> Result<Request<'_>> {
         let mut request = Request::new(self.op);
-        request.options = self.options;
+        (request.options, request.counts) = (self.options, self.counts.as_deref());
         for (role, staged) in self.operands.present_mut() {
             match role.is_written() {
                 true => request.write(role, staged.view_mut()?),

@@ -4,7 +4,7 @@ use coc_core::Float;
 use coc_ops::{DType, Reduction};
 
 use crate::HostTensor;
-use crate::host::round_to;
+use crate::host::{float_of, round_to};
 
 /// An element is right when `|out - ref| <= factor (|ref| + scale)`. NaN and infinities must match.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,12 +17,10 @@ impl Tolerance {
     /// Accepts only the expected value itself.
     pub const NONE: Self = Self { factor: 0.0, scale: 0.0 };
 
-    /// Accepts the expected value, and its nearest in the result's dtype.
-    pub const ROUNDING: Self = Self { factor: f64::MIN_POSITIVE, scale: 0.0 };
-
-    /// What the library promises, for results of the typical size `scale`.
+    /// What the library promises for results of the typical size `scale`, where `dtype` is the narrowest float
+    /// that the call rounds to.
     pub fn promised(dtype: DType, reduction: Reduction, scale: f64) -> Self {
-        let (exact, fast) = match dtype.float().expect("PENDING") {
+        let (exact, fast) = match float_of(dtype) {
             Float::F16 => (1e-3, 5e-3),
             Float::BF16 => (8e-3, 4e-2),
             Float::F32 => (2e-5, 2e-5),
@@ -41,9 +39,20 @@ impl Tolerance {
 
     /// The number of wrong elements, and a description of the first. `expected` gives them by index.
     pub fn check(self, actual: &HostTensor, expected: impl Fn(usize) -> f64) -> (usize, Option<String>) {
+        self.check_scaled(actual, expected, |_| self.scale)
+    }
+
+    /// As `check`, with a scale of its own for each element. A tolerance of nothing stays one.
+    pub fn check_scaled(
+        self,
+        actual: &HostTensor,
+        expected: impl Fn(usize) -> f64,
+        scale: impl Fn(usize) -> f64,
+    ) -> (usize, Option<String>) {
         let dtype = actual.dtype();
-        let mut wrong =
-            (0..actual.count()).filter(|&index| !self.accepts(dtype, actual.at(index), expected(index)));
+        let accepts =
+            |index| Self { scale: scale(index), ..self }.accepts(dtype, actual.at(index), expected(index));
+        let mut wrong = (0..actual.count()).filter(|&index| !accepts(index));
         let Some(first) = wrong.next() else { return (0, None) };
         let (row, col) = (first / actual.extents().1, first % actual.extents().1);
         (1 + wrong.count(), Some(format!("[{row}, {col}] is {}, not {}", actual.at(first), expected(first))))

@@ -106,7 +106,8 @@ pub fn save_case<'py>(
     }
     call.run(|context, mut views| {
         let expected = views.pop_if(|view| matches!(view, ArgumentView::Read(Role::Output, _)));
-        Case::save(context, &path, &request(op, options, views), expected.as_ref().map(ArgumentView::as_view))
+        let expected = expected.as_ref().map(|view| (Role::Output, view.as_view()));
+        Case::save(context, &path, &request(op, options, views), expected.as_slice())
     })
 }
 

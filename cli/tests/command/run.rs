@@ -178,7 +178,7 @@ fn a_bad_case_file_is_refused_with_its_name_and_the_cause() {
         (with(&|case| case.zeros("rank99999.input", bf16, &[1])), "", "at most 1024 ranks"),
         (with(&|case| case.zeros("rank1.input", bf16, &[6, 18])), "", "rank1.input has shape [6, 18]"),
         (with(&|case| case.zeros("rank1.input", bf16, &[5, 19])), "", "disagree on M"),
-        (with(&|case| case.zeros("rank1.input", bf16, &[])), "", "at least one dimension"),
+        (with(&|case| case.zeros("rank1.input", bf16, &[])), "", "rank1.input has shape []"),
         (with(&|case| case.without("bias").zeros("rank1.weight", bf16, &[12, 19])), "", "disagree on N"),
         (with(&|case| case.zeros("rank1.weight", bf16, &[1, 13, 19])), "", "two dimensions"),
         (with(&|case| case.zeros("rank0.bias", bf16, &[12])), "", "must be [13]"),

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use coc_core::{Access, Options, Request, Role, require};
+use coc_core::{Access, Options, Request, Role, name_all, require};
 use coc_ops::{Context, Op, Result, TensorView};
 
 use super::{Case, RankTensors};
@@ -10,27 +10,42 @@ use crate::HostTensor;
 
 impl Case {
     /// Collective: rank 0 writes all ranks' operands to `path`, and all ranks learn how that went. Only the
-    /// operands that `request` reads are saved. `expected` is what its output must be.
-    pub fn save(ctx: &Context, path: &Path, request: &Request, expected: Option<TensorView>) -> Result<()> {
+    /// operands that `request` reads are saved, so a residual must hold what it did before the call. Of an output,
+    /// given or stated, only the dtype counts. `expected` is what the results in some roles must be.
+    pub fn save(
+        ctx: &Context,
+        path: &Path,
+        request: &Request,
+        expected: &[(Role, TensorView)],
+    ) -> Result<()> {
         let download = |view: Option<&TensorView>| {
             let tensor = view.map(|&view| HostTensor::download(ctx, view)).transpose();
             tensor.map_err(|error| ctx.refuse(Op::AllGatherBytes, error))
         };
-        let (op, Options { layout, activation, grid, gated: _, norm: _, uneven: _, partial: _ }) =
-            (request.op, request.options);
-        let grid_text = grid.map(|grid| format!(" and {grid}")).unwrap_or_default();
+        let Options { layout, activation, grid, gated, norm, uneven: _, partial: _ } = request.options;
+        let (op, counts, output_dtype) =
+            (request.op, request.counts.map(Vec::from), request.dtype(Role::Output));
+        let details = [
+            gated.then(|| "a gate".to_owned()),
+            norm.map(|norm| format!("{norm:?}")),
+            counts.as_ref().map(|counts| format!("counts {counts:?}")),
+            output_dtype.map(|dtype| format!("output_dtype {dtype}")),
+            grid.map(|grid| grid.to_string()),
+        ];
+        let details = [format!("activation {activation}")].into_iter().chain(details.into_iter().flatten());
         let read = |role: Role| request.operand(role).filter(|_| role.access() != Access::Write);
         let operands = Role::all().map(read).map(download).collect::<Result<Vec<_>>>()?;
-        let expected = download(expected.as_ref())?;
+        let due = |role: Role| expected.iter().find(|(own, _)| *own == role).map(|(_, view)| view);
+        let expected = Role::all().map(due).map(download).collect::<Result<Vec<_>>>()?;
 
-        let calls =
-            ctx.all_gather_values(&(format!("{op} with activation {activation}{grid_text}"), layout))?;
+        let calls = ctx.all_gather_values(&(format!("{op} with {}", name_all(details, "and")), layout))?;
         let mut ranks = vec![RankTensors::default(); ctx.size()];
-        for (role, own) in Role::all().zip(operands) {
-            ranks.iter_mut().zip(gather_tensor(ctx, own)?).for_each(|(rank, it)| rank.operands[role] = it);
-        }
-        for (rank, expected) in ranks.iter_mut().zip(gather_tensor(ctx, expected)?) {
-            rank.expected[Role::Output] = expected.as_ref().map(HostTensor::to_values);
+        for (role, (operand, expected)) in Role::all().zip(operands.into_iter().zip(expected)) {
+            let all = gather_tensor(ctx, operand)?.into_iter().zip(gather_tensor(ctx, expected)?);
+            for (rank, (operand, expected)) in ranks.iter_mut().zip(all) {
+                rank.operands[role] = operand;
+                rank.expected[role] = expected.as_ref().map(HostTensor::to_values);
+            }
         }
 
         let write = || {
@@ -42,7 +57,8 @@ impl Case {
                     *weight = weight.as_ref().map(HostTensor::transposed);
                 }
             }
-            Self { activation, grid, ..Self::new(op, layout, ranks) }.write(path)
+            Self { activation, gated, norm, counts, output_dtype, grid, ..Self::new(op, layout, ranks) }
+                .write(path)
         };
         ctx.all_gather_values(&if ctx.rank() == 0 { write() } else { Ok(()) })?.swap_remove(0)
     }

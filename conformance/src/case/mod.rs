@@ -1,12 +1,14 @@
 //! One call on all ranks, and the safetensors file that holds it.
 
+mod compare;
 mod gather;
+mod metadata;
 mod read;
 mod validate;
 mod write;
 
-use coc_core::{ByRole, Need, Options, Problem, RankInfo, Role};
-use coc_ops::{Activation, DType, Device, Grid2d, Linear, Op, Reduction, Result, WeightLayout};
+use coc_core::{ByRole, Need, NormOptions, Options, Role, Spec};
+use coc_ops::{Activation, DType, Grid2d, Op, WeightLayout};
 
 use crate::{HostTensor, RankGroups, Values};
 pub use write::{NamedTensor, OutputFile};
@@ -20,6 +22,14 @@ pub struct Case {
     pub layout: WeightLayout,
     /// What follows the bias.
     pub activation: Activation,
+    /// Whether a weight's outputs are gate features and then as many up features.
+    pub gated: bool,
+    /// Present with a norm weight.
+    pub norm: Option<NormOptions>,
+    /// Each rank's rows of a gather or scatter, in place of even blocks.
+    pub counts: Option<Vec<usize>>,
+    /// The output's dtype, if it is stated. Otherwise it is the weight's.
+    pub output_dtype: Option<DType>,
     /// Present for the 2D op.
     pub grid: Option<Grid2d>,
     /// Whether the expected values must be met without tolerance.
@@ -79,19 +89,39 @@ impl RankTensors {
 }
 
 impl Case {
-    /// A case with no activation, grid or expected values.
+    /// A case with no other argument, and no expected values.
     pub fn new(op: Op, layout: WeightLayout, ranks: Vec<RankTensors>) -> Self {
-        let activation = Activation::None;
-        Self { op, layout, activation, grid: None, exact: false, expected_flops: None, ranks }
+        let (activation, gated, norm, counts, output_dtype, grid, exact, expected_flops) = Default::default();
+        Self { op, layout, activation, gated, norm, counts, output_dtype, grid, exact, expected_flops, ranks }
     }
 
-    /// The dtype of all operands.
+    /// The weight's dtype. Every other operand has it, or is f32.
     pub fn dtype(&self) -> DType {
-        self.ranks[0].input().dtype()
+        self.ranks[0].weight().dtype()
+    }
+
+    /// The dtype of the operand in `role`. The gathered output has the input's.
+    pub fn dtype_of(&self, role: Role) -> DType {
+        let given = |role: Role| self.ranks[0].operands[role].as_ref().map(HostTensor::dtype);
+        let of_input = role == Role::Gathered;
+        let stated = if role == Role::Output {
+            self.output_dtype
+        } else {
+            given(if of_input { Role::Input } else { role })
+        };
+        stated.unwrap_or(self.dtype())
+    }
+
+    /// The narrowest float that the call rounds to, which sets its tolerance. It rounds the output, the residual
+    /// and an f32 input.
+    pub fn narrowest(&self) -> DType {
+        let is_wide = |role| self.dtype_of(role) == DType::F32;
+        let keeps_f32 = is_wide(Role::Output) && (!self.has(Role::Residual) || is_wide(Role::Residual));
+        if keeps_f32 && !is_wide(Role::Input) { DType::F32 } else { self.dtype() }
     }
 
     pub(crate) fn groups(&self, rank: usize) -> RankGroups {
-        RankGroups::new(self.op, self.grid, self.ranks.len(), rank)
+        RankGroups::new(self.op, self.grid, self.ranks.len(), rank).with_counts(self.counts.as_deref())
     }
 
     /// The M, K and N of the rank's product.
@@ -105,14 +135,15 @@ impl Case {
     /// The rows and columns of the rank's output.
     pub fn output_extents(&self, rank: usize) -> (usize, usize) {
         let (m, _, n) = self.extents(rank);
-        (self.groups(rank).output_rows(m).len(), n)
+        (self.groups(rank).output_rows(m).len(), if self.gated { n / 2 } else { n })
     }
 
     /// The call's arguments that are not tensors. Weights of different shapes mark it as uneven.
     pub fn options(&self) -> Options {
         let weight = |rank: &RankTensors| rank.weight().extents();
         let uneven = self.ranks.iter().any(|rank| weight(rank) != weight(&self.ranks[0]));
-        Options { layout: self.layout, activation: self.activation, uneven, grid: self.grid, ..Options::NONE }
+        let Self { layout, activation, gated, norm, grid, .. } = *self;
+        Options { layout, activation, gated, norm, uneven, grid, partial: None }
     }
 
     /// Whether the call has an operand in `role`, read or written.
@@ -120,13 +151,13 @@ impl Case {
         role.need(self.op) == Need::Always || self.ranks[0].operands[role].is_some()
     }
 
-    /// The rank's call as the library sees it, for the shapes and dtypes of its operands.
-    pub fn problem(&self, rank: usize) -> Result<Problem> {
-        let place =
-            RankInfo { rank, size: self.ranks.len(), device: Device::Cpu, reduction: Reduction::Exact };
-        let linear = Linear::new(self.ranks[rank].weight().view()?, self.layout);
-        // M is set afterwards, so that a case which is only too large to run can still be read.
-        Ok(Problem::of_outline(place, &linear.outline(self.op, 0, self.grid))?
-            .with_rows(self.extents(rank).0))
+    /// What the rank's operand in `role` must be, where the call has one.
+    pub fn spec(&self, rank: usize, role: Role) -> Spec {
+        let ((m, k, n), (rows, cols)) = (self.extents(rank), self.output_extents(rank));
+        let (own, result) = (&self.ranks[rank], (rows, cols));
+        let [input, weight, bias, norm_weight] =
+            [own.input().extents(), own.weight().extents(), (1, n), (1, cols)];
+        let shapes = ByRole([input, weight, bias, norm_weight, result, result, (m, k)]);
+        Spec { dtype: self.dtype_of(role), shape: shapes[role] }
     }
 }

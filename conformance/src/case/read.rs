@@ -1,30 +1,25 @@
 //! Reading a case file.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::str::FromStr;
 
 use coc_core::limits::MAX_RANKS;
-use coc_core::{Access, Role, name_all, require};
+use coc_core::{Access, NormOptions, Role, name_all, require};
 use coc_ops::__private::{available_memory, dtype_stored_as, stored_dtype};
 use coc_ops::{DType, Error, Grid2d, Op, Result, WeightLayout, f16};
 use safetensors::tensor::TensorView as Stored;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
+use super::metadata::{Metadata, boolean, dtype, number, numbers, real};
 use super::validate::validate_required;
 use super::{Case, RankTensors, expected_name};
 use crate::{HostTensor, Values};
 
 /// The largest case file.
 const MAX_FILE_BYTES: u64 = 64 << 30;
-
-/// The file's metadata, and what the caller supplies where it has none.
-struct Metadata<'a> {
-    stored: HashMap<String, String>,
-    supplied: &'a [(String, String)],
-}
 
 impl Case {
     /// Reads and validates a case file. `supplied` gives, by key, metadata that the file may lack.
@@ -70,12 +65,13 @@ impl Case {
             op,
             layout: metadata.get("weight_layout", str::parse)?.map_or_else(|| infer_layout(&ranks), Ok)?,
             activation: metadata.get("activation", str::parse)?.unwrap_or_default(),
+            gated: metadata.get("gated", boolean)?.unwrap_or(false),
+            norm: read_norm(&metadata, &ranks)?,
+            counts: metadata.get("counts", numbers)?,
+            output_dtype: metadata.get("output_dtype", dtype)?,
             grid: grid.transpose()?,
             exact: metadata.get("exact", boolean)?.unwrap_or(false),
-            // Python writes a list with brackets.
-            expected_flops: metadata.get("expected_flops", |text| {
-                text.trim_matches(['[', ']']).split(',').map(number).collect()
-            })?,
+            expected_flops: metadata.get("expected_flops", numbers)?,
             ranks,
         };
         case.validate()?;
@@ -99,39 +95,18 @@ fn describe_damage(bytes: &[u8], error: &SafeTensorError) -> Error {
     })
 }
 
-impl Metadata<'_> {
-    fn get<T: PartialEq>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
-        let stored = self.stored.get(key);
-        let supplied = self.supplied.iter().find(|(name, _)| name == key).map(|(_, value)| value);
-        let read = |text: Option<&String>| text.map(|text| parse(text.trim())).transpose();
-        let flag = format!("--{}", key.replace('_', "-"));
-        let from_file = read(stored).map_err(|error| error.context(format_args!("metadata {key}")))?;
-        match (from_file, read(supplied).map_err(|error| error.context(&flag))?, stored.zip(supplied)) {
-            (Some(a), Some(b), Some((stored, supplied))) if a != b => {
-                Err(Error::invalid(format!("its metadata {key} is {stored:?}, but {flag} says {supplied:?}")))
-            }
-            (from_file, from_flag, _) => Ok(from_file.or(from_flag)),
-        }
+/// A norm has no default eps, since models differ in it. Its constants mean nothing without a weight.
+fn read_norm(metadata: &Metadata, ranks: &[RankTensors]) -> Result<Option<NormOptions>> {
+    let offset = metadata.get("norm_offset", real)?.unwrap_or(0.0);
+    if ranks.iter().any(|rank| rank.operands[Role::NormWeight].is_some()) {
+        let eps =
+            metadata.require("norm_eps", real).map_err(|error| error.context("it has a norm weight"))?;
+        return Ok(Some(NormOptions::new(eps, offset)));
     }
-
-    fn require<T: PartialEq>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<T> {
-        let missing = || {
-            Error::invalid(format!("its metadata has no {key}; add it, or pass --{}", key.replace('_', "-")))
-        };
-        self.get(key, parse)?.ok_or_else(missing)
-    }
-}
-
-fn number<T: FromStr>(text: &str) -> Result<T> {
-    text.trim().parse().map_err(|_| Error::invalid(format!("{text:?} is not a whole number")))
-}
-
-fn boolean(text: &str) -> Result<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "true" | "1" => Ok(true),
-        "false" | "0" => Ok(false),
-        _ => Err(Error::invalid(format!("{text:?} is neither true nor false"))),
-    }
+    let has_eps = metadata.get("norm_eps", real)?.is_some();
+    let key = if has_eps { "norm_eps" } else { "norm_offset" };
+    require!(!has_eps && offset == 0.0, "it has a {key}, but the tensor rank0.norm_weight is missing")?;
+    Ok(None)
 }
 
 /// What a tensor of the file is.

@@ -1,8 +1,8 @@
 //! Checks that a case is a call that all ranks can make. Errors name tensors as a case file does.
 
 use coc_core::limits::MAX_EXTENT;
-use coc_core::{Access, Need, Role, Spec, require};
-use coc_ops::{DType, Op, Result};
+use coc_core::{Access, Need, Problem, RankInfo, Request, Role, require};
+use coc_ops::{DType, Device, Op, Reduction, Result};
 
 use super::{Case, RankTensors, expected_name};
 use crate::RankGroups;
@@ -23,8 +23,12 @@ impl Case {
         }
         let flops = self.expected_flops.as_ref().map_or(size, Vec::len);
         require!(flops == size, "expected_flops has {flops} values, but it has {size} ranks")?;
+        (0..size).try_for_each(|rank| self.validate_product(rank))?;
+        self.validate_counts()?;
         // Each step relies on the earlier ones having passed on all ranks.
-        for step in [Self::validate_product, Self::validate_agreement, Self::validate_specs] {
+        for step in
+            [Self::validate_agreement, Self::validate_dtypes, Self::validate_options, Self::validate_shapes]
+        {
             (0..size).try_for_each(|rank| step(self, rank))?;
         }
         Ok(())
@@ -36,7 +40,6 @@ impl Case {
         for (role, tensor) in own.operands.present() {
             tensor.view().map_err(|error| error.context(format_args!("rank{rank}.{role}")))?;
         }
-        self.validate_dtype(rank, Role::Weight, own.weight().dtype(), self.dtype())?;
         let (input, weight, (k, _)) = (own.input().shape(), own.weight().shape(), own.k_and_n(layout));
         require!(weight.len() == 2, "rank{rank}.weight has shape {weight:?}, but must have two dimensions")?;
         require!(
@@ -45,9 +48,26 @@ impl Case {
         )
     }
 
-    fn validate_dtype(&self, rank: usize, role: Role, dtype: DType, due: DType) -> Result<()> {
-        let rule = if due == self.dtype() { "rank0.input has" } else { "must have" };
-        require!(dtype == due, "rank{rank}.{role} has dtype {dtype}, but {rule} {due}")
+    /// The counts are the rows of a gather's inputs, or divide those of a scatter's.
+    fn validate_counts(&self) -> Result<()> {
+        let Some(counts) = &self.counts else { return Ok(()) };
+        let (op, size, entries) = (self.op, self.ranks.len(), counts.len());
+        require!(
+            op.takes_counts(),
+            "it has counts, but {op} takes none: only gathers and scatters along one axis do"
+        )?;
+        require!(entries == size, "counts has {entries} values, {counts:?}, but it has {size} ranks")?;
+        let total: u128 = counts.iter().map(|&count| count as u128).sum();
+        for (rank, own) in self.ranks.iter().enumerate() {
+            let (verb, due) =
+                if op.sums() { ("add up to", total) } else { ("give it", counts[rank] as u128) };
+            let rows = own.input().extents().0;
+            require!(
+                rows as u128 == due,
+                "rank{rank}.input has {rows} rows, but the counts {counts:?} {verb} {due}"
+            )?;
+        }
+        Ok(())
     }
 
     /// The rank has the operands and the extents that its peers have.
@@ -81,29 +101,64 @@ impl Case {
             )?;
         }
         let (own, due, rs_dim) = (rows(rank), groups.input_rows(m).len(), summing.len());
+        let hint = if self.op.takes_counts() { ". Other blocks need the metadata counts" } else { "" };
         require!(
             own == due,
-            "the ranks disagree on their rows: rank{rank}.input has {own}, but its block of the {m} gathered rows has {due}"
+            "the ranks disagree on their rows: rank{rank}.input has {own}, but its block of the {m} gathered rows has {due}{hint}"
         )?;
         let divides = self.grid.is_none() || m.is_multiple_of(rs_dim);
         require!(divides, "rs_dim {rs_dim} does not divide the {m} gathered rows")
     }
 
-    /// Every operand and every expected result is what the library's table says.
-    fn validate_specs(&self, rank: usize) -> Result<()> {
-        let (op, own, problem) = (self.op, &self.ranks[rank], self.problem(rank)?);
+    /// Each operand has the weight's dtype or is f32, and has the same dtype on all ranks.
+    fn validate_dtypes(&self, rank: usize) -> Result<()> {
+        let weight = self.dtype();
+        let fits_weight = |name: &str, dtype: DType| {
+            let or_f32 = if weight == DType::F32 { "" } else { " or f32" };
+            require!(
+                dtype == weight || dtype == DType::F32,
+                "{name} {dtype}, but beside a weight of {weight} it must be {weight}{or_f32}"
+            )
+        };
+        for (role, tensor) in self.ranks[rank].operands.present() {
+            let (dtype, first) = (tensor.dtype(), self.dtype_of(role));
+            require!(dtype == first, "rank{rank}.{role} has dtype {dtype}, but rank0.{role} has {first}")?;
+            fits_weight(&format!("rank{rank}.{role} has dtype"), dtype)?;
+        }
+        fits_weight("output_dtype is", self.dtype_of(Role::Output))
+    }
+
+    /// The op takes the rank's operands, and the library takes its other arguments.
+    fn validate_options(&self, rank: usize) -> Result<()> {
+        let (op, own) = (self.op, &self.ranks[rank]);
+        // It is a call of no rows, so that a case which is only too large to run can still be read.
+        let mut outline = Request::new(op);
+        (outline.options, outline.rows) = (self.options(), Some(0));
         for (role, tensor) in own.operands.present() {
-            let (Spec { dtype, shape: (rows, cols) }, shape) = (problem.spec(role), tensor.shape());
             require!(role.need(op) != Need::Never, "there is a rank{rank}.{role}, but {op} takes none")?;
-            self.validate_dtype(rank, role, tensor.dtype(), dtype)?;
+            outline.stated[role] = Some(tensor.dtype());
+        }
+        outline.read(Role::Weight, own.weight().view()?);
+        let place =
+            RankInfo { rank, size: self.ranks.len(), device: Device::Cpu, reduction: Reduction::Exact };
+        Problem::of_outline(place, &outline)
+            .map(drop)
+            .map_err(|error| error.context(format_args!("rank {rank}")))
+    }
+
+    /// Every operand and every expected result has its shape.
+    fn validate_shapes(&self, rank: usize) -> Result<()> {
+        let (op, own) = (self.op, &self.ranks[rank]);
+        for (role, tensor) in own.operands.present() {
+            let ((rows, cols), shape) = (self.spec(rank, role).shape, tensor.shape());
             let flat = if rows == 1 { format!("[{cols}] or ") } else { String::new() };
             let fits = tensor.extents() == (rows, cols);
             require!(fits, "rank{rank}.{role} has shape {shape:?}, but must be {flat}[{rows}, {cols}]")?;
         }
         for (role, Values { shape, .. }) in own.expected.present() {
-            let (name, (rows, cols)) = (expected_name(role), problem.spec(role).shape);
-            require!(self.has(role), "there is a rank{rank}.{name}, but {op} has no {}", role.noun())?;
-            let fits = extents(shape) == (rows, cols) && !shape.is_empty();
+            let (name, (rows, cols)) = (expected_name(role), self.spec(rank, role).shape);
+            require!(self.has(role), "there is a rank{rank}.{name}, but this {op} has no {}", role.noun())?;
+            let fits = extents(shape) == (rows, cols);
             require!(fits, "rank{rank}.{name} has shape {shape:?}, but the result is [{rows}, {cols}]")?;
         }
         Ok(())

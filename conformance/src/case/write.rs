@@ -85,6 +85,10 @@ impl OutputFile {
     }
 }
 
+fn with_commas(numbers: &[impl ToString]) -> String {
+    Vec::from_iter(numbers.iter().map(ToString::to_string)).join(",")
+}
+
 impl Case {
     /// Validates it and writes it to `path`, whole or not at all.
     pub fn write(&self, path: &Path) -> Result<()> {
@@ -95,8 +99,13 @@ impl Case {
             ("activation", self.activation.to_string()),
             ("exact", self.exact.to_string()),
         ];
-        if let Some(flops) = &self.expected_flops {
-            metadata.push(("expected_flops", flops.iter().map(u64::to_string).collect::<Vec<_>>().join(",")));
+        metadata.extend(self.gated.then(|| ("gated", true.to_string())));
+        metadata.extend(self.counts.as_deref().map(|counts| ("counts", with_commas(counts))));
+        metadata.extend(self.output_dtype.map(|dtype| ("output_dtype", dtype.to_string())));
+        metadata.extend(self.expected_flops.as_deref().map(|flops| ("expected_flops", with_commas(flops))));
+        if let Some(norm) = self.norm {
+            metadata.push(("norm_eps", format!("{:?}", norm.eps())));
+            metadata.push(("norm_offset", format!("{:?}", norm.offset())));
         }
         if let Some(grid) = self.grid {
             metadata.push(("ag_dim", grid.ag_dim().to_string()));

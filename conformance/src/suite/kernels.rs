@@ -4,7 +4,8 @@ use coc_core::{Batch, Epilogue, Gemm, Kernel, Matrix, Softmax, Sum};
 use coc_ops::{Activation, Context, DType, Reduction, Result};
 
 use super::check_run::{CheckRun, Listed};
-use crate::reference::{activate, rms};
+use crate::finish::activate;
+use crate::reference::rms;
 use crate::{HostTensor, Staged, Tolerance};
 
 pub(super) const GEMMS: &[Listed] = &[
