@@ -2,8 +2,8 @@ use std::fs;
 use std::path::Path;
 
 use coc_ops::layers::Placement::{Partial, Replicate, Shard};
-use coc_ops::layers::{Checkpoint, Mesh};
-use coc_ops::{DType, ErrorKind, bf16, f16};
+use coc_ops::layers::{Checkpoint, JoinedTensor, Mesh};
+use coc_ops::{Activation, DType, ErrorKind, Linear, bf16, f16, row_block};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::tempdir;
@@ -77,6 +77,126 @@ fn an_index_joins_several_files_and_parts_load_into_one_tensor() {
             expected.assert_is(&ctx, &fused, "the fused weight");
         });
     }
+}
+
+#[test]
+fn parts_of_any_dtypes_and_files_join_in_any_dimension() {
+    let (folder, mut rng) = (tempdir().unwrap(), fastrand::Rng::with_seed(2));
+    let shapes: [&[usize]; 4] = [&[9], &[5, 7], &[4, 5, 6], &[3, 30_001]];
+    let stored = [Dtype::F16, Dtype::BF16, Dtype::F32];
+    let wholes = [0, 1, 2].map(|seed| shapes.map(|shape| Array::integers(seed, shape, -99..99)));
+    let name = |file: usize, shape: usize| format!("{file}.{shape}");
+    for (file, arrays) in wholes.iter().enumerate() {
+        let names = [0, 1, 2, 3].map(|shape| name(file, shape));
+        let tensors = [0, 1, 2, 3].map(|shape| (&*names[shape], stored[file], &arrays[shape]));
+        save(&folder.path().join(format!("{file}.safetensors")), &tensors);
+    }
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    let mut range_of = |extent: usize, whole: bool| {
+        let start = rng.usize(..=extent / 2);
+        if whole { 0..extent } else { start..rng.usize(start..=extent) }
+    };
+    // The last shape is taken whole, so that a read ends in the middle of a row.
+    let mut joins = Vec::new();
+    for round in 0..122 {
+        let shape = if round < 120 { round % 3 } else { 3 };
+        let dim = (round / 3 + round / 121) % shapes[shape].len();
+        let shared: Vec<_> = shapes[shape].iter().map(|&extent| range_of(extent, shape == 3)).collect();
+        let parts = (0..=1 + round % 4).map(|index| {
+            let (file, mut ranges) = ((round / 7 + index) % 3, shared.clone());
+            ranges[dim] = range_of(shapes[shape][dim], shape == 3);
+            let whole = (checkpoint.tensor(&name(file, shape)).unwrap(), wholes[file][shape].clone());
+            ranges.into_iter().enumerate().fold(whole, |(part, array), (dim, range)| {
+                (part.narrow(dim, range.clone()).unwrap(), array.narrow(dim, range))
+            })
+        });
+        let (parts, arrays): (Vec<_>, Vec<_>) = parts.unzip();
+        joins.push((JoinedTensor::new(dim, parts).unwrap(), dim, arrays));
+    }
+    on_ranks(1, |ctx| {
+        for ((joined, dim, arrays), &dtype) in
+            joins.iter().zip(DType::FLOATS.iter().flat_map(|it| [it; 5]).cycle())
+        {
+            let loaded = joined.load(&ctx, dtype).unwrap();
+            assert_eq!((loaded.shape(), loaded.dtype()), (joined.shape(), dtype));
+            let (loaded, mut start) = (Array::download(&ctx, &loaded).reshape(joined.shape()), 0);
+            for array in arrays {
+                let own = loaded.narrow(*dim, start..start + array.shape[*dim]);
+                assert_eq!((&own.shape, &own.data), (&array.shape, &array.data), "{joined:?}");
+                start += array.shape[*dim];
+            }
+            assert_eq!(start, joined.shape()[*dim]);
+        }
+    });
+}
+
+#[test]
+fn a_rank_holds_whole_pairs_of_a_fused_gate_and_up() {
+    // The sums of silu(gate) * up.
+    for (gates_and_ups, expected) in
+        [(&[1.0, 2.0, 3.0, 4.0][..], 9.2396), (&[1.0, 2.0, -1.0, 3.0, 4.0, 5.0], 7.8948)]
+    {
+        let (folder, features) = (tempdir().unwrap(), gates_and_ups.len() / 2);
+        let nk = Array { shape: vec![2 * features, 1], data: gates_and_ups.to_vec() };
+        save(
+            &folder.path().join("model.safetensors"),
+            &[("nk", Dtype::F32, &nk), ("kn", Dtype::F32, &nk.transposed())],
+        );
+        let checkpoint = Checkpoint::open(folder.path()).unwrap();
+        on_ranks(2, |ctx| {
+            let (own, dtype) = (row_block(features, 2, ctx.rank()), DType::F16);
+            let ones = |cols| Array::from_fn(&[1, cols], |_| 1.0).upload(&ctx, dtype);
+            for (dim, layout) in ["nk", "kn"].into_iter().enumerate() {
+                let half = |start: usize| {
+                    checkpoint
+                        .tensor(layout)
+                        .unwrap()
+                        .narrow(dim, start + own.start..start + own.end)
+                        .unwrap()
+                };
+                let weight =
+                    JoinedTensor::new(dim, [half(0), half(features)]).unwrap().load(&ctx, dtype).unwrap();
+                let gate_up =
+                    Linear::new(&weight, layout.parse().unwrap()).activation(Activation::Silu).gated(true);
+                let [mut inner, mut output] =
+                    [own.len(), 1].map(|cols| ctx.zeros(dtype, &[1, cols]).unwrap());
+                ctx.pure_matmul(&ones(1), &gate_up, &mut inner).unwrap();
+                ctx.matmul_all_reduce(&inner, &Linear::nk(&ones(own.len())).uneven(true), &mut output)
+                    .unwrap();
+                let sum = Array::download(&ctx, &output).data[0];
+                assert!((sum - expected).abs() < 0.01, "{layout}: {sum}, not {expected}");
+            }
+        });
+    }
+}
+
+#[test]
+fn bad_joins_name_the_tensors_and_write_nothing() {
+    let folder = tempdir().unwrap();
+    let (small, large) = (Array::integers(1, &[2, 3], 1..9), Array::from_fn(&[1, 3], |_| 70000.0));
+    let (narrow, bias) = (small.narrow(1, 0..2), small.reshape(&[6]));
+    let floats = [("q", &small), ("k", &narrow), ("v", &large), ("bias", &bias)];
+    let tensors = floats.map(|(name, array)| (name, Dtype::F32, array));
+    save(&folder.path().join("model.safetensors"), &[&tensors[..], &[("ids", Dtype::I32, &large)]].concat());
+    let checkpoint = Checkpoint::open(folder.path()).unwrap();
+    let join = |dim, names: &[&str]| {
+        JoinedTensor::new(dim, names.iter().map(|name| checkpoint.tensor(name).unwrap()))
+    };
+    assert_refused(
+        join(0, &["q", "v", "k"]),
+        r#""q" (F32 [2, 3]) and "k" (F32 [2, 2]) cannot be joined in dimension 0"#,
+    );
+    assert_refused(join(0, &["bias", "q"]), r#""bias" (F32 [6]) and "q""#);
+    assert_refused(join(1, &["bias", "bias"]), r#""bias" (F32 [6]) has no dimension 1"#);
+    assert_refused(join(0, &[]), "no parts");
+    on_ranks(1, |ctx| {
+        let mut target = ctx.zeros(DType::F16, &[3, 3]).unwrap();
+        let mut load = |names: &[&str]| join(0, names).unwrap().load_into(&ctx, &mut target);
+        assert_refused(load(&["q", "v"]), r#"loading "v" (F32 [1, 3]): the value 70000 is too large"#);
+        assert_refused(load(&["q", "q"]), r#""q" (F32 [2, 3])] joined in dimension 0: the target is"#);
+        assert_fails(load(&["q", "ids"]), ErrorKind::Unsupported, r#""ids" (I32"#);
+        Array::from_fn(&[3, 3], |_| 0.0).assert_is(&ctx, &target, "the target");
+    });
 }
 
 #[test]

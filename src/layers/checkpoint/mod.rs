@@ -1,6 +1,8 @@
 //! Safetensors checkpoints, of which a rank reads only its own shards.
 
 mod file;
+mod joined;
+mod read;
 mod stored;
 
 use std::collections::BTreeMap;
@@ -10,6 +12,7 @@ use std::{fmt, fs};
 use crate::{Error, Result};
 use file::{TensorFile, fault};
 pub use file::{dtype_stored_as, stored_dtype};
+pub use joined::JoinedTensor;
 pub use stored::StoredTensor;
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
