@@ -4,7 +4,10 @@
 use std::array;
 
 use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Storage, Tensor, WithDType, bail};
-use coc_ops::{Activation, Context, Element, ErrorKind, Op, TensorView, TensorViewMut, bf16, f16};
+use coc_ops::{
+    Activation, Context, Element, ErrorKind, Op, Outline, Output, RmsNorm, TensorView, TensorViewMut, bf16,
+    f16,
+};
 
 /// This rank's shard of a linear layer.
 pub struct Linear {
@@ -12,6 +15,14 @@ pub struct Linear {
     pub weight: Tensor,
     pub bias: Option<Tensor>,
     pub activation: Activation,
+    /// Whether the outputs are this rank's gate features and then its up features.
+    pub gated: bool,
+}
+
+/// An RMSNorm, whole on every rank.
+pub struct Norm {
+    pub weight: Tensor,
+    pub eps: f32,
 }
 
 /// A rank's context, and the candle device whose memory and stream it uses.
@@ -46,33 +57,83 @@ impl Rank {
         &self.device
     }
 
-    /// `input [.., K]` times a weight that is sharded by output features.
-    pub fn matmul(&self, input: &Tensor, linear: &Linear) -> Result<Tensor> {
-        self.linear(Op::PureMatmul, input, linear, |x, linear, out| self.ctx.pure_matmul(x, linear, out))
-    }
-
-    /// `input [.., K]` times a weight that is sharded by input features, summed over the ranks.
-    pub fn matmul_all_reduce(&self, input: &Tensor, linear: &Linear) -> Result<Tensor> {
-        self.linear(Op::MatmulAllReduce, input, linear, |x, linear, out| {
-            self.ctx.matmul_all_reduce(x, linear, out)
+    /// `input [.., K]` times a weight that is sharded by output features, in `dtype`.
+    pub fn matmul(&self, input: &Tensor, linear: &Linear, dtype: coc_ops::DType) -> Result<Tensor> {
+        let (op, [weight, bias]) = (Op::PureMatmul, linear.operands());
+        self.with_views(op, [input, weight, bias], |[x, weight, bias]| {
+            let (cols, linear) =
+                (weight.rows() / if linear.gated { 2 } else { 1 }, linear.borrowed(weight, bias));
+            self.output(op, dtype, input, cols, |out| self.ctx.pure_matmul(x, &linear, out))
         })
     }
 
-    /// The sum of all ranks' `input`.
-    pub fn all_reduce(&self, input: &Tensor) -> Result<Tensor> {
-        let cols = input.dims().last().copied().unwrap_or(0);
-        self.call(Op::AllReduce, [input], cols, |[x], out| self.ctx.all_reduce(x, out))
+    /// Adds `input [.., K]` times a weight that is sharded by input features, summed over the ranks, to `residual`.
+    /// Returns its norm in the weight's dtype, which is also that in which a device sends its partials.
+    pub fn matmul_all_reduce(
+        &self,
+        input: &Tensor,
+        linear: &Linear,
+        residual: TensorViewMut,
+        norm: &Norm,
+    ) -> Result<Tensor> {
+        let (op, [weight, bias]) = (Op::MatmulAllReduce, linear.operands());
+        self.with_views(op, [input, weight, bias, &norm.weight], |[x, weight, bias, gain]| {
+            self.output(op, weight.dtype(), input, weight.rows(), |out| {
+                self.ctx.matmul_all_reduce(
+                    x,
+                    &linear.borrowed(weight, bias),
+                    norm.output(gain, residual, out),
+                )
+            })
+        })
+    }
+
+    /// Adds all ranks' `input` to `residual`. Returns its norm, in the input's dtype.
+    pub fn all_reduce(&self, input: &Tensor, residual: TensorViewMut, norm: &Norm) -> Result<Tensor> {
+        self.with_views(Op::AllReduce, [input, &norm.weight], |[x, gain]| {
+            self.output(Op::AllReduce, x.dtype(), input, x.cols(), |out| {
+                self.ctx.all_reduce(x, norm.output(gain, residual, out))
+            })
+        })
     }
 
     /// All ranks' `input` side by side, `cols` wide in all.
     pub fn all_gather_columns(&self, input: &Tensor, cols: usize) -> Result<Tensor> {
-        self.call(Op::AllGatherColumns, [input], cols, |[x], out| self.ctx.all_gather_columns(x, out))
+        self.with_views(Op::AllGatherColumns, [input], |[x]| {
+            self.output(Op::AllGatherColumns, x.dtype(), input, cols, |out| {
+                self.ctx.all_gather_columns(x, out)
+            })
+        })
     }
 
-    /// Prepares `op` on `linear` for any input of up to `most_rows`.
-    pub fn reserve(&self, op: Op, linear: &Linear, most_rows: usize) -> Result<()> {
-        self.with_views(op, linear.operands(), |views| {
-            self.ctx.reserve(op, &linear.borrowed(views), most_rows)
+    /// Prepares [`matmul`](Self::matmul) into `dtype` for up to `most_rows`.
+    pub fn reserve_matmul(&self, linear: &Linear, dtype: coc_ops::DType, most_rows: usize) -> Result<()> {
+        self.with_views(Op::PureMatmul, linear.operands(), |[weight, bias]| {
+            self.ctx.reserve_for(
+                &Outline::new(Op::PureMatmul, &linear.borrowed(weight, bias), most_rows).output(dtype),
+            )
+        })
+    }
+
+    /// Prepares sums of inputs in `dtype` into any rows of `residual`: [`matmul_all_reduce`](Self::matmul_all_reduce)
+    /// with a linear, and [`all_reduce`](Self::all_reduce) without.
+    pub fn reserve_sum(
+        &self,
+        dtype: coc_ops::DType,
+        linear: Option<&Linear>,
+        residual: TensorView,
+        norm: &Norm,
+    ) -> Result<()> {
+        let op = if linear.is_some() { Op::MatmulAllReduce } else { Op::AllReduce };
+        let [weight, bias] = linear.map_or([&norm.weight; 2], Linear::operands);
+        self.with_views(op, [weight, bias, &norm.weight], |[weight, bias, gain]| {
+            let outline = match linear {
+                Some(linear) => {
+                    Outline::new(op, &linear.borrowed(weight, bias), residual.rows()).input(dtype)
+                }
+                None => Outline::collective(op, dtype, residual.rows(), residual.cols()),
+            };
+            self.ctx.reserve_for(&outline.residual(residual.dtype()).norm(RmsNorm::new(gain, norm.eps)))
         })
     }
 
@@ -91,39 +152,24 @@ impl Rank {
         }
     }
 
-    fn linear(
+    /// Lets `run` fill a new tensor that is like `input`, but `cols` wide and of `dtype`.
+    fn output(
         &self,
         op: Op,
+        dtype: coc_ops::DType,
         input: &Tensor,
-        linear: &Linear,
-        run: impl for<'a> FnOnce(TensorView<'a>, &coc_ops::Linear<'a>, TensorViewMut<'a>) -> coc_ops::Result<()>,
-    ) -> Result<Tensor> {
-        let [weight, bias] = linear.operands();
-        let cols = weight.dims().first().copied().unwrap_or(0);
-        self.call(op, [input, weight, bias], cols, |[x, weight, bias], out| {
-            run(x, &linear.borrowed([weight, bias]), out)
-        })
-    }
-
-    /// Lets `run` fill a new tensor that is like the first input, but `cols` wide.
-    fn call<const N: usize>(
-        &self,
-        op: Op,
-        inputs: [&Tensor; N],
         cols: usize,
-        run: impl for<'a> FnOnce([TensorView<'a>; N], TensorViewMut<'a>) -> coc_ops::Result<()>,
-    ) -> Result<Tensor> {
-        let mut dims = inputs[0].dims().to_vec();
+        run: impl FnOnce(TensorViewMut) -> coc_ops::Result<()>,
+    ) -> coc_ops::Result<Tensor> {
+        let mut dims = input.dims().to_vec();
         dims.pop();
         dims.push(cols);
-        self.with_views(op, inputs, |views| {
-            let mut called = false;
-            let output = self.create(views[0].dtype(), &dims, |out| {
-                called = true;
-                run(views, out)
-            });
-            output.map_err(|error| if called { error } else { self.ctx.refuse(op, error) })
-        })
+        let mut called = false;
+        let output = self.create(dtype, &dims, |out| {
+            called = true;
+            run(out)
+        });
+        output.map_err(|error| if called { error } else { self.ctx.refuse(op, error) })
     }
 
     fn create_as<T: Float>(
@@ -203,9 +249,21 @@ impl Linear {
         [&self.weight, self.bias.as_ref().unwrap_or(&self.weight)]
     }
 
-    fn borrowed<'a>(&self, [weight, bias]: [TensorView<'a>; 2]) -> coc_ops::Linear<'a> {
-        let linear = coc_ops::Linear::nk(weight).activation(self.activation).uneven(true);
+    fn borrowed<'a>(&self, weight: TensorView<'a>, bias: TensorView<'a>) -> coc_ops::Linear<'a> {
+        let linear = coc_ops::Linear::nk(weight).activation(self.activation).gated(self.gated).uneven(true);
         if self.bias.is_some() { linear.bias(bias) } else { linear }
+    }
+}
+
+impl Norm {
+    /// Adds to `residual`, and norms into `normed`. `weight` is this norm's.
+    fn output<'a>(
+        &self,
+        weight: TensorView<'a>,
+        residual: TensorViewMut<'a>,
+        normed: TensorViewMut<'a>,
+    ) -> Output<'a> {
+        Output::new(normed).residual(residual).norm(RmsNorm::new(weight, self.eps))
     }
 }
 

@@ -67,7 +67,7 @@ struct Run {
 }
 
 pub struct Attention {
-    head_dim: usize,
+    heads: Heads,
     window: usize,
     runs: Vec<Run>,
     cache: KvCache,
@@ -78,12 +78,16 @@ impl Attention {
         let kv_of_query: Vec<_> = (0..heads.query().len()).map(|query| heads.kv_of(query)).collect();
         let served: Vec<_> = kv_of_query.chunk_by(usize::eq).map(<[_]>::len).collect();
         let runs = served.chunk_by(usize::eq).map(|run| Run { kv_heads: run.len(), queries_each: run[0] });
-        Self { head_dim: heads.dim(), window, runs: runs.collect(), cache: KvCache::new(1, CACHE_STEP) }
+        Self { heads, window, runs: runs.collect(), cache: KvCache::new(1, CACHE_STEP) }
     }
 
-    /// All tensors are `[positions, heads * head_dim]`.
-    pub fn forward(&mut self, [q, k, v]: [Tensor; 3], at: &Positions) -> Result<Tensor> {
-        let (rows, dim) = (q.dim(0)?, self.head_dim);
+    /// Each row of `qkv` holds a position's queries, then its keys, then its values. The result is
+    /// `[positions, heads * head_dim]`.
+    pub fn forward(&mut self, qkv: &Tensor, at: &Positions) -> Result<Tensor> {
+        let (rows, dim) = (qkv.dim(0)?, self.heads.dim());
+        let (queries, keys) = (self.heads.query_features().len(), self.heads.kv_features().len());
+        let (q, k, v) =
+            (qkv.narrow(1, 0, queries)?, qkv.narrow(1, queries, keys)?, qkv.narrow(1, queries + keys, keys)?);
         let rotate = |x: Tensor| rope_thd(&x.reshape((1, rows, (), dim))?, &at.cos, &at.sin);
         let heads_first = |x: Tensor| x.reshape((rows, (), dim))?.transpose(0, 1)?.contiguous();
         let q = heads_first((rotate(q)? / (dim as f64).sqrt())?)?;

@@ -1,15 +1,17 @@
 //! One rank's part of the model. Heads, MLP features and the vocabulary are sharded; norms are whole.
+//!
+//! A layer is four calls. Each sum adds to the residual and applies the norm that comes next, so the embedding's
+//! applies the first layer's norm, and the last layer's the final one.
 
 use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use candle_core::{DType, Tensor};
-use candle_nn::ops::rms_norm;
+use candle_core::Tensor;
 use coc_ops::layers::Heads;
-use coc_ops::{Context, Op, row_block};
+use coc_ops::{Context, DType, Op, row_block};
 
-use crate::adapter::{Linear, Rank};
+use crate::adapter::{Linear, Norm, Rank};
 use crate::attention::{Attention, Positions};
 use crate::config::Config;
 use crate::shards::Shards;
@@ -20,31 +22,36 @@ const MAX_ROWS: usize = 256;
 pub struct Llama<'a> {
     rank: Rank,
     config: &'a Config,
-    /// The type of everything between the linear layers.
-    working_dtype: DType,
+    /// The weights' type. What only a linear layer reads has it too, since that would round to it anyway.
+    dtype: DType,
+    /// The type in which candle computes attention.
+    attention_dtype: DType,
     /// The tokens whose rows of the embedding and of the head this rank holds.
     tokens: Range<usize>,
     embedding: Tensor,
+    first_norm: Norm,
     layers: Vec<Layer>,
-    norm: Tensor,
     head: Linear,
+    /// The residual stream. Only coc-ops touches it, and it never travels, so it is f32 on any device.
+    residual: coc_ops::Tensor,
+    /// What the residual is when a pass begins.
+    zeros: coc_ops::Tensor,
     position: usize,
 }
 
 struct Layer {
-    attention_norm: Tensor,
-    qkv: [Linear; 3],
+    qkv: Linear,
     attention: Attention,
     output: Linear,
-    mlp_norm: Tensor,
-    gate: Linear,
-    up: Linear,
+    mlp_norm: Norm,
+    gate_up: Linear,
     down: Linear,
+    next_norm: Norm,
 }
 
 impl<'a> Llama<'a> {
     /// Collective: reads this rank's shards of `checkpoint`.
-    pub fn load(ctx: &Context, config: &'a Config, checkpoint: &Path, dtype: coc_ops::DType) -> Result<Self> {
+    pub fn load(ctx: &Context, config: &'a Config, checkpoint: &Path, dtype: DType) -> Result<Self> {
         let rank = Rank::new(ctx.clone())?;
         let shards = Shards::open(checkpoint, &rank, dtype)?;
         let &Config { vocab, hidden, intermediate, heads, kv_heads, head_dim, .. } = config;
@@ -54,7 +61,8 @@ impl<'a> Llama<'a> {
         let own = all.shard(ctx.size(), ctx.rank());
         let (queries, keys) = (all.query_features().len(), all.kv_features().len());
 
-        let by_token = |name| shards.by_outputs(name, [vocab, hidden], tokens.clone(), false);
+        let by_token =
+            |name: &str| shards.by_outputs(&[(name.to_owned(), vocab, tokens.clone())], hidden, false);
         // As in transformers, a tied pair may be stored under either name, and if both are stored both count.
         let (embedding, head) =
             match ["model.embed_tokens.weight", "lm_head.weight"].map(|name| shards.has(name)) {
@@ -65,50 +73,71 @@ impl<'a> Llama<'a> {
                 _ => (by_token("model.embed_tokens")?.weight, by_token("lm_head")?),
             };
         // On the CPU candle emulates 16-bit arithmetic one element at a time, and has no bf16 matmul.
-        let working_dtype = if rank.device().is_cpu() { DType::F32 } else { embedding.dtype() };
-        let norm = |name: &str| anyhow::Ok(shards.whole(name, hidden)?.to_dtype(working_dtype)?);
+        let attention_dtype = if rank.device().is_cpu() { DType::F32 } else { dtype };
+        let norm = |name: &str| shards.norm(name, hidden, config.norm_eps);
+        let norm_before = |index: usize| match index < config.layers {
+            true => norm(&format!("model.layers.{index}.input_layernorm")),
+            false => norm("model.norm"),
+        };
 
         let layer = |index: usize| {
             let name = |part: &str| format!("model.layers.{index}.{part}");
-            let projection =
-                |part, all, own| shards.by_outputs(&name(part), [all, hidden], own, config.qkv_bias);
-            let widening = |part| {
-                shards.by_outputs(&name(part), [intermediate, hidden], features.clone(), config.mlp_bias)
-            };
+            let qkv = [
+                (name("self_attn.q_proj"), queries, own.query_features()),
+                (name("self_attn.k_proj"), keys, own.kv_features()),
+                (name("self_attn.v_proj"), keys, own.kv_features()),
+            ];
+            let gate_up =
+                ["mlp.gate_proj", "mlp.up_proj"].map(|part| (name(part), intermediate, features.clone()));
             let narrowing = |part, all, own, bias| shards.by_inputs(&name(part), [hidden, all], own, bias);
             anyhow::Ok(Layer {
-                attention_norm: norm(&name("input_layernorm.weight"))?,
-                qkv: [
-                    projection("self_attn.q_proj", queries, own.query_features())?,
-                    projection("self_attn.k_proj", keys, own.kv_features())?,
-                    projection("self_attn.v_proj", keys, own.kv_features())?,
-                ],
+                qkv: shards.by_outputs(&qkv, hidden, config.qkv_bias)?,
                 attention: Attention::new(own, config.windows[index]),
                 output: narrowing("self_attn.o_proj", queries, own.query_features(), config.output_bias)?,
-                mlp_norm: norm(&name("post_attention_layernorm.weight"))?,
-                gate: Linear { activation: config.activation, ..widening("mlp.gate_proj")? },
-                up: widening("mlp.up_proj")?,
+                mlp_norm: norm(&name("post_attention_layernorm"))?,
+                gate_up: Linear {
+                    activation: config.activation,
+                    gated: true,
+                    ..shards.by_outputs(&gate_up, hidden, config.mlp_bias)?
+                },
                 down: narrowing("mlp.down_proj", intermediate, features.clone(), config.mlp_bias)?,
+                next_norm: norm_before(index + 1)?,
             })
         };
         let surplus = shards.has(&format!("model.layers.{}.input_layernorm.weight", config.layers));
         ensure!(!surplus, "the checkpoint has more than the {} layers of config.json", config.layers);
-        let layers = (0..config.layers).map(layer).collect::<Result<Vec<_>>>()?;
-        let norm = norm("model.norm.weight")?;
-
-        // All layers have the first one's shapes.
-        let Layer { qkv, output, gate, up, down, .. } = &layers[0];
-        for linear in qkv.iter().chain([gate, up]) {
-            rank.reserve(Op::PureMatmul, linear, MAX_ROWS)?;
-        }
-        for linear in [output, down] {
-            rank.reserve(Op::MatmulAllReduce, linear, MAX_ROWS)?;
-        }
-        rank.reserve(Op::PureMatmul, &head, 1)?;
-        ctx.reserve_collective(Op::AllReduce, dtype, MAX_ROWS, hidden)?;
-        ctx.reserve_collective(Op::AllGatherColumns, dtype, 1, vocab)?;
+        let (first_norm, layers) = (norm_before(0)?, (0..config.layers).map(layer).collect::<Result<_>>()?);
+        let (residual, zeros) =
+            (ctx.zeros(DType::F32, &[MAX_ROWS, hidden])?, ctx.zeros(DType::F32, &[MAX_ROWS, hidden])?);
+        let llama = Self {
+            rank,
+            config,
+            dtype,
+            attention_dtype,
+            tokens,
+            embedding,
+            first_norm,
+            layers,
+            head,
+            residual,
+            zeros,
+            position: 0,
+        };
+        llama.reserve()?;
         ctx.barrier()?;
-        Ok(Self { rank, config, working_dtype, tokens, embedding, layers, norm, head, position: 0 })
+        Ok(llama)
+    }
+
+    /// Collective: prepares each call of a pass. All layers have the first one's shapes.
+    fn reserve(&self) -> Result<()> {
+        let (rank, residual, layer) = (&self.rank, self.residual.view(), &self.layers[0]);
+        rank.reserve_sum(self.dtype, None, residual, &self.first_norm)?;
+        rank.reserve_matmul(&layer.qkv, self.attention_dtype, MAX_ROWS)?;
+        rank.reserve_sum(self.attention_dtype, Some(&layer.output), residual, &layer.mlp_norm)?;
+        rank.reserve_matmul(&layer.gate_up, self.dtype, MAX_ROWS)?;
+        rank.reserve_sum(self.dtype, Some(&layer.down), residual, &layer.next_norm)?;
+        rank.reserve_matmul(&self.head, DType::F32, 1)?;
+        Ok(rank.context().reserve_collective(Op::AllGatherColumns, DType::F32, 1, self.config.vocab)?)
     }
 
     /// Collective: appends `tokens` to the sequence, and returns the logits of the token after them.
@@ -117,39 +146,36 @@ impl<'a> Llama<'a> {
         for chunk in earlier.chunks(MAX_ROWS) {
             self.pass(chunk)?;
         }
-        let x = self.pass(last)?.narrow(0, last.len() - 1, 1)?;
-        let x = rms_norm(&x, &self.norm, self.config.norm_eps)?.to_dtype(self.embedding.dtype())?;
-        let logits = self.rank.all_gather_columns(&self.rank.matmul(&x, &self.head)?, self.config.vocab)?;
-        let logits = logits.to_dtype(DType::F32)?.squeeze(0)?.to_vec1()?;
+        let normed = self.pass(last)?.narrow(0, last.len() - 1, 1)?;
+        let own = self.rank.matmul(&normed, &self.head, DType::F32)?;
+        let logits = self.rank.all_gather_columns(&own, self.config.vocab)?.squeeze(0)?.to_vec1()?;
         // A device that was freed from a failed collective leaves meaningless numbers.
         self.rank.context().status()?;
         Ok(logits)
     }
 
-    /// The last layer's output for `tokens`.
+    /// The final norm's output for `tokens`.
     fn pass(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        let (rank, eps) = (&self.rank, self.config.norm_eps);
-        let (working, stored) = (self.working_dtype, self.embedding.dtype());
+        let (rank, embedded) = (&self.rank, self.embed(tokens)?);
         let positions = self.position..self.position + tokens.len();
-        let at = Positions::new(self.config, positions, working, rank.device())?;
+        let at = Positions::new(self.config, positions, self.attention_dtype.name().parse()?, rank.device())?;
+        let mut residual = self.residual.view_mut().slice_rows(0..tokens.len())?;
+        rank.context().copy(self.zeros.view().slice_rows(0..tokens.len())?, residual.reborrow())?;
 
-        let mut x = self.embed(tokens)?.to_dtype(working)?;
+        let mut normed = rank.all_reduce(&embedded, residual.reborrow(), &self.first_norm)?;
         for layer in &mut self.layers {
-            let normed = rms_norm(&x, &layer.attention_norm, eps)?.to_dtype(stored)?;
-            let [q, k, v] =
-                layer.qkv.each_ref().map(|linear| rank.matmul(&normed, linear)?.to_dtype(working));
-            let attended = layer.attention.forward([q?, k?, v?], &at)?.to_dtype(stored)?;
-            x = (x + rank.matmul_all_reduce(&attended, &layer.output)?.to_dtype(working)?)?;
-
-            let normed = rms_norm(&x, &layer.mlp_norm, eps)?.to_dtype(stored)?;
-            let gated = (rank.matmul(&normed, &layer.gate)? * rank.matmul(&normed, &layer.up)?)?;
-            x = (x + rank.matmul_all_reduce(&gated, &layer.down)?.to_dtype(working)?)?;
+            let qkv = rank.matmul(&normed, &layer.qkv, self.attention_dtype)?;
+            let attended = layer.attention.forward(&qkv, &at)?;
+            normed =
+                rank.matmul_all_reduce(&attended, &layer.output, residual.reborrow(), &layer.mlp_norm)?;
+            let gated = rank.matmul(&normed, &layer.gate_up, self.dtype)?;
+            normed = rank.matmul_all_reduce(&gated, &layer.down, residual.reborrow(), &layer.next_norm)?;
         }
         self.position += tokens.len();
-        Ok(x)
+        Ok(normed)
     }
 
-    /// Each rank gives the rows of its own tokens and zeros for the others, so the sum is exact.
+    /// The rows of this rank's own tokens, and zeros for the others, so that the ranks' sum is exact.
     fn embed(&self, tokens: &[u32]) -> Result<Tensor> {
         let zeros = Tensor::zeros((1, self.config.hidden), self.embedding.dtype(), self.rank.device())?;
         let row = |&token: &u32| match self.tokens.contains(&(token as usize)) {
@@ -157,6 +183,6 @@ impl<'a> Llama<'a> {
             false => Ok(zeros.clone()),
         };
         let rows = tokens.iter().map(row).collect::<Result<Vec<_>, _>>()?;
-        Ok(self.rank.all_reduce(&Tensor::cat(&rows, 0)?)?)
+        Ok(Tensor::cat(&rows, 0)?)
     }
 }

@@ -1,5 +1,5 @@
-//! Tensor-parallel text generation for Llama-family checkpoints: candle computes norms, rotary embedding
-//! and attention, and coc-ops every linear layer.
+//! Tensor-parallel text generation for Llama-family checkpoints: candle computes rotary embedding and
+//! attention, and coc-ops every linear layer, gate, residual add and norm.
 
 mod adapter;
 mod attention;
@@ -46,7 +46,7 @@ struct Args {
     /// auto, cpu or cuda
     #[arg(long, default_value_t = Backend::Auto)]
     backend: Backend,
-    /// The type of the weights and of the linear layers' operands: f16, bf16 or f32
+    /// The type of the weights, to which the linear layers' inputs are rounded: f16, bf16 or f32
     #[arg(long, default_value_t = DType::BF16)]
     dtype: DType,
     /// The text to continue, used as given: no chat template is applied

@@ -5,10 +5,13 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
-use coc_ops::layers::Checkpoint;
+use coc_ops::layers::{Checkpoint, JoinedTensor, StoredTensor};
 use coc_ops::{Activation, DType};
 
-use crate::adapter::{Linear, Rank};
+use crate::adapter::{Linear, Norm, Rank};
+
+/// A linear layer's name, the number of its output features, and those that this rank holds.
+pub type Outputs = (String, usize, Range<usize>);
 
 /// Each read states the whole tensor's shape, so a configuration that does not fit is never sliced wrongly.
 pub struct Shards<'a> {
@@ -26,29 +29,45 @@ impl<'a> Shards<'a> {
         self.checkpoint.tensor(name).is_ok()
     }
 
-    /// All of a vector.
-    pub fn whole(&self, name: &str, len: usize) -> Result<Tensor> {
-        self.part(name, &[len], 0, 0..len)
+    /// The norm `name`. Its weight is small, so it stays in f32.
+    pub fn norm(&self, name: &str, len: usize, eps: f32) -> Result<Norm> {
+        let weight = self.stored(&format!("{name}.weight"), &[len])?;
+        Ok(Norm { weight: self.load(vec![weight], DType::F32)?, eps })
     }
 
-    /// The output features `own` of the `[N, K]` linear layer `name`, with their part of the bias.
-    pub fn by_outputs(&self, name: &str, shape: [usize; 2], own: Range<usize>, bias: bool) -> Result<Linear> {
-        let weight = self.part(&format!("{name}.weight"), &shape, 0, own.clone())?;
-        let bias = bias.then(|| self.part(&format!("{name}.bias"), &shape[..1], 0, own)).transpose()?;
-        Ok(Linear { weight, bias, activation: Activation::None })
+    /// One linear layer that gives this rank's outputs of each of `layers` in turn, with their parts of the biases.
+    pub fn by_outputs(&self, layers: &[Outputs], inputs: usize, bias: bool) -> Result<Linear> {
+        let joined = |kind: &str, dims: usize| {
+            let part = |(name, all, own): &Outputs| {
+                Ok(self.stored(&format!("{name}.{kind}"), &[*all, inputs][..dims])?.narrow(0, own.clone())?)
+            };
+            self.load(layers.iter().map(part).collect::<Result<_>>()?, self.dtype)
+        };
+        Ok(plain(joined("weight", 2)?, bias.then(|| joined("bias", 1)).transpose()?))
     }
 
-    /// Its input features `own`, with the whole bias: coc-ops adds it once, after the sum.
+    /// The input features `own` of the `[N, K]` linear layer `name`, with the whole bias: coc-ops adds it once,
+    /// after the sum.
     pub fn by_inputs(&self, name: &str, shape: [usize; 2], own: Range<usize>, bias: bool) -> Result<Linear> {
-        let weight = self.part(&format!("{name}.weight"), &shape, 1, own)?;
-        let bias = bias.then(|| self.whole(&format!("{name}.bias"), shape[0])).transpose()?;
-        Ok(Linear { weight, bias, activation: Activation::None })
+        let weight = self.stored(&format!("{name}.weight"), &shape)?.narrow(1, own)?;
+        let bias =
+            bias.then(|| self.load(vec![self.stored(&format!("{name}.bias"), &shape[..1])?], self.dtype));
+        Ok(plain(self.load(vec![weight], self.dtype)?, bias.transpose()?))
     }
 
-    fn part(&self, name: &str, shape: &[usize], dim: usize, own: Range<usize>) -> Result<Tensor> {
+    fn stored(&self, name: &str, shape: &[usize]) -> Result<StoredTensor<'_>> {
         let stored = self.checkpoint.tensor(name)?;
         ensure!(stored.shape() == shape, "config.json implies {shape:?}, but the checkpoint has {stored:?}");
-        let part = stored.narrow(dim, own)?;
-        Ok(self.rank.create(self.dtype, part.shape(), |out| part.load_into(self.rank.context(), out))?)
+        Ok(stored)
     }
+
+    /// `parts`, stacked.
+    fn load(&self, parts: Vec<StoredTensor>, dtype: DType) -> Result<Tensor> {
+        let joined = JoinedTensor::new(0, parts)?;
+        Ok(self.rank.create(dtype, joined.shape(), |out| joined.load_into(self.rank.context(), out))?)
+    }
+}
+
+fn plain(weight: Tensor, bias: Option<Tensor>) -> Linear {
+    Linear { weight, bias, activation: Activation::None, gated: false }
 }

@@ -1,9 +1,26 @@
 //! Runs the program on tiny random checkpoints. `check.py` compares it with transformers.
 
-// Included by path, as an engine that lifts it out would.
-#[allow(dead_code)]
+// The model is included by path, so that it can run on mocked ranks.
 #[path = "../../src/adapter.rs"]
 mod adapter;
+#[path = "../../src/attention.rs"]
+mod attention;
+#[allow(dead_code)]
+#[path = "../../src/config.rs"]
+mod config;
+#[allow(dead_code)]
+#[path = "../../src/decoding.rs"]
+mod decoding;
+#[path = "../../src/llama.rs"]
+mod llama;
+#[path = "../../src/rope.rs"]
+mod rope;
+#[path = "../../src/shards.rs"]
+mod shards;
+#[path = "../../src/windows.rs"]
+mod windows;
+
+mod calls;
 mod checkpoint;
 mod failures;
 mod generation;

@@ -1,8 +1,8 @@
 use candle_core::{DType, Device, Tensor};
-use coc_ops::Activation;
 use coc_ops::mock::MockDomains;
+use coc_ops::{Activation, TensorViewMut};
 
-use crate::adapter::{Linear, Rank};
+use crate::adapter::{Linear, Norm, Rank};
 
 fn counting(rows: usize, cols: usize) -> Tensor {
     Tensor::arange(0.0, (rows * cols) as f32, &Device::Cpu).unwrap().reshape((rows, cols)).unwrap()
@@ -12,15 +12,30 @@ fn counting(rows: usize, cols: usize) -> Tensor {
 fn slices_of_candles_tensors_are_operands_as_they_are() {
     let (input, weight, bias) = (counting(4, 5), counting(3, 5), counting(2, 3).get(1).unwrap());
     let input = input.narrow(0, 1, 2).unwrap();
-    let expected = input.matmul(&weight.t().unwrap()).unwrap().broadcast_add(&bias).unwrap();
+    let sum = (input.matmul(&weight.t().unwrap()).unwrap().broadcast_add(&bias).unwrap() + 100.0).unwrap();
+    let norm = Norm { weight: counting(3, 3).get(2).unwrap(), eps: 1e-5 };
+    let expected = candle_nn::ops::rms_norm(&sum, &norm.weight, norm.eps).unwrap();
     let outputs = MockDomains::new(2).run(|ctx| {
         let (start, len) = [(0, 3), (3, 2)][ctx.rank()];
         let own = |tensor: &Tensor| tensor.narrow(1, start, len).unwrap();
-        let linear = Linear { weight: own(&weight), bias: Some(bias.clone()), activation: Activation::None };
-        Rank::new(ctx.clone()).unwrap().matmul_all_reduce(&own(&input), &linear).unwrap()
+        let linear = Linear {
+            weight: own(&weight),
+            bias: Some(bias.clone()),
+            activation: Activation::None,
+            gated: false,
+        };
+        let mut residual = [[100.0_f32; 3]; 2];
+        let view = TensorViewMut::new(residual.as_flattened_mut(), &[2, 3]).unwrap();
+        (
+            Rank::new(ctx.clone()).unwrap().matmul_all_reduce(&own(&input), &linear, view, &norm).unwrap(),
+            residual,
+        )
     });
-    for output in outputs.unwrap() {
-        assert_eq!(output.to_vec2::<f32>().unwrap(), expected.to_vec2::<f32>().unwrap());
+    for (output, residual) in outputs.unwrap() {
+        assert_eq!(sum.to_vec2::<f32>().unwrap(), residual);
+        let error =
+            (output - &expected).unwrap().abs().unwrap().sum_all().unwrap().to_scalar::<f32>().unwrap();
+        assert!(error < 1e-4, "{error}");
     }
 }
 
@@ -29,7 +44,11 @@ fn a_tensor_that_cannot_be_borrowed_is_an_error_on_all_ranks() {
     let good = counting(2, 2);
     for (bad, cause) in [(good.t().unwrap(), "contiguous"), (good.to_dtype(DType::F64).unwrap(), "not f64")] {
         let errors = MockDomains::new(2).run(|ctx| {
-            Rank::new(ctx.clone()).unwrap().all_reduce([&good, &bad][ctx.rank()]).unwrap_err().to_string()
+            Rank::new(ctx.clone())
+                .unwrap()
+                .all_gather_columns([&good, &bad][ctx.rank()], 4)
+                .unwrap_err()
+                .to_string()
         });
         for error in errors.unwrap() {
             assert!(error.contains("rank 1") && error.contains(cause), "{error}");
