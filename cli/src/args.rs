@@ -13,6 +13,7 @@ use coc_ops::{Activation, Backend, DType, Op, Reduction, WeightLayout};
 use serde::Serialize;
 use serde_json::json;
 
+use crate::keywords::{Keywords, float};
 use crate::report::bad_input;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -75,7 +76,7 @@ pub struct SweepArgs {
     /// A rank's product, with M counting gathered rows; repeatable [default: 8x2048x4096, 512x1024x2048]
     #[arg(long, value_name = "MxKxN", value_delimiter = ',')]
     pub shape: Vec<Mkn>,
-    #[arg(long, default_value = "bf16", value_delimiter = ',', help = name_all(DType::FLOATS, "or") + "; repeatable")]
+    #[arg(long, default_value = "bf16", value_parser = float, value_delimiter = ',', help = name_all(DType::FLOATS, "or") + "; repeatable")]
     pub dtype: Vec<DType>,
     #[arg(long, default_value = "nk", help = name_all(WeightLayout::ALL, "or"))]
     pub weight_layout: WeightLayout,
@@ -89,15 +90,17 @@ pub struct SweepArgs {
     #[arg(long, default_value = "true", default_missing_value = "true", num_args = 0..=1, action = clap::ArgAction::Set,
         value_parser = clap::builder::BoolishValueParser::new(), value_name = "BOOL", hide_possible_values = true)]
     pub inner_dim_is_ag: bool,
+    #[command(flatten)]
+    pub keywords: Keywords,
 }
 
 #[derive(Args)]
 pub struct BenchArgs {
-    #[command(flatten)]
-    pub sweep: SweepArgs,
     /// The timed calls of each row [default: about a second's worth]
     #[arg(long)]
     pub iters: Option<NonZero<u64>>,
+    #[command(flatten)]
+    pub sweep: SweepArgs,
 }
 
 #[derive(Args)]
@@ -122,6 +125,20 @@ pub struct MetadataArgs {
     weight_layout: Option<String>,
     #[arg(long, help = name_all(Activation::ALL, "or"))]
     activation: Option<String>,
+    /// Whether a weight's outputs are gate features and then as many up features
+    #[arg(long, default_missing_value = "true", num_args = 0..=1, require_equals = true, value_name = "BOOL")]
+    gated: Option<String>,
+    /// What the norm adds to the mean square
+    #[arg(long, allow_hyphen_values = true)]
+    norm_eps: Option<String>,
+    /// What the norm adds to its weight
+    #[arg(long, allow_hyphen_values = true)]
+    norm_offset: Option<String>,
+    /// Each rank's rows of a gather or scatter, with commas
+    #[arg(long)]
+    counts: Option<String>,
+    #[arg(long, help = name_all(DType::FLOATS, "or"))]
+    output_dtype: Option<String>,
     /// Allow no tolerance
     #[arg(long, default_missing_value = "true", num_args = 0..=1, require_equals = true, value_name = "BOOL")]
     exact: Option<String>,

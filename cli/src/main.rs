@@ -7,6 +7,7 @@ mod args;
 mod bench;
 mod check;
 mod info;
+mod keywords;
 mod ranks;
 mod report;
 mod run;

@@ -2,11 +2,13 @@
 
 use std::fmt;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
+use coc_core::Role;
 use coc_ops::{Context, DType, Grid2d, Op, WeightLayout};
 use serde_json::{Value, json};
 
 use crate::args::{Mkn, SweepArgs};
+use crate::keywords::Keywords;
 use crate::ranks::Ranks;
 use crate::report::{self, Status, bad_input};
 
@@ -14,13 +16,14 @@ use crate::report::{self, Status, bad_input};
 const DEFAULT_SHAPES: [Mkn; 2] = [Mkn { m: 8, k: 2048, n: 4096 }, Mkn { m: 512, k: 1024, n: 2048 }];
 
 /// One call to time or tune: a row of the printed table.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct SweepRow {
     pub op: Op,
     pub grid: Option<Grid2d>,
     pub shape: Mkn,
     pub dtype: DType,
     pub layout: WeightLayout,
+    pub keywords: Keywords,
 }
 
 pub struct Sweep {
@@ -32,14 +35,15 @@ pub struct Sweep {
 impl Sweep {
     /// Refuses at once any row that cannot run on `ranks`.
     pub fn new(args: &SweepArgs, ranks: &Ranks) -> Result<Self> {
-        let (mut rows, mut left_out) = (Vec::new(), Vec::new());
-        for &op in if args.op.is_empty() { &Op::FUSED[..] } else { &args.op } {
+        let (keywords, mut rows, mut left_out) = (&args.keywords, Vec::new(), Vec::new());
+        for op in keywords.ops(&args.op)? {
             let grid = op.has_grid().then(|| grid(args, ranks.size)).transpose()?;
             let divides = |m: usize| {
                 grid.is_none_or(|grid| m.is_multiple_of(grid.ag_dim()) && m.is_multiple_of(grid.rs_dim()))
             };
-            let defaults = DEFAULT_SHAPES
-                .map(|shape| Mkn { m: (shape.m..).find(|&m| divides(m)).unwrap_or(shape.m), ..shape });
+            let rows_near =
+                |least: usize| keywords.counted_rows().or((least..).find(|&m| divides(m))).unwrap_or(least);
+            let defaults = DEFAULT_SHAPES.map(|shape| Mkn { m: rows_near(shape.m), ..shape });
             for &shape in if args.shape.is_empty() { &defaults[..] } else { &args.shape } {
                 if let Some(grid) = grid.filter(|_| !divides(shape.m)) {
                     let (ag_dim, rs_dim) = (grid.ag_dim(), grid.rs_dim());
@@ -51,8 +55,18 @@ impl Sweep {
                     left_out.push(format!("left out: {reason}"));
                     continue;
                 }
-                let layout = args.weight_layout;
-                rows.extend(args.dtype.iter().map(|&dtype| SweepRow { op, grid, shape, dtype, layout }));
+                for &dtype in &args.dtype {
+                    let checked = keywords.check((shape.m, shape.n), dtype, ranks.size);
+                    checked.with_context(|| format!("at {shape} in {dtype}"))?;
+                    rows.push(SweepRow {
+                        op,
+                        grid,
+                        shape,
+                        dtype,
+                        layout: args.weight_layout,
+                        keywords: keywords.clone(),
+                    });
+                }
             }
         }
         rows.iter().try_for_each(|row| ranks.check_memory(row, row.bytes_for_a_rank(ranks.size)))?;
@@ -105,7 +119,17 @@ fn grid(args: &SweepArgs, size: usize) -> Result<Grid2d> {
 }
 
 impl SweepRow {
-    /// Prints the row as a JSON object, followed by the fields of the object `results`.
+    /// The dtype of the operand in `role`.
+    pub fn dtype_of(&self, role: Role) -> DType {
+        self.keywords.dtype_of(role, self.dtype)
+    }
+
+    /// The output's columns.
+    pub fn output_cols(&self) -> usize {
+        if self.keywords.gated { self.shape.n / 2 } else { self.shape.n }
+    }
+
+    /// Prints the row as a JSON object, with the fields of the object `results` before its keywords.
     pub fn print_json(&self, ctx: &Context, results: Value) -> Result<()> {
         let row = json!({
             "op": self.op.name(),
@@ -116,7 +140,10 @@ impl SweepRow {
             "k": self.shape.k,
             "n": self.shape.n,
         });
-        let fields = [row, results].into_iter().flat_map(|it| it.as_object().cloned()).flatten();
+        let fields = [row, results, self.keywords.json(self.dtype)]
+            .into_iter()
+            .flat_map(|it| it.as_object().cloned())
+            .flatten();
         report::print(Value::from_iter(fields))
     }
 
@@ -126,15 +153,20 @@ impl SweepRow {
         let [m, k, n, element] =
             [self.shape.m, self.shape.k, self.shape.n, self.dtype.size()].map(|it| it as u128);
         let partials = if self.op.sums() { 12 } else { 0 };
-        m * k * 5 * element
+        let [input, output, residual] =
+            [Role::Input, Role::Output, Role::Residual].map(|role| self.dtype_of(role).size() as u128);
+        let residual = if self.keywords.residual { 3 * residual } else { 0 };
+        // The matmul alone has an output of its own where the op's does not serve.
+        let bare = if self.keywords.gated || output != element { element } else { 0 };
+        m * k * 5 * input
             + k * n * 2 * element
-            + m * n * (3 * element + partials)
-            + 128 * (k + n * size as u128)
+            + m * n * (3 * output + residual + bare + partials)
+            + 128 * (4 * k + n * (12 + size as u128))
     }
 }
 
 impl fmt::Display for SweepRow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {} in {}", self.op, self.shape, self.dtype)
+        write!(f, "{} at {} in {}{}", self.op, self.shape, self.dtype, self.keywords)
     }
 }

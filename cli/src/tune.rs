@@ -16,7 +16,7 @@ pub fn main(common: &Common, args: &SweepArgs) -> Result<Status> {
         let mut cache = None;
         let status = sweep.for_each(&ctx, |row| {
             let workload = Workload::new(&ctx, row)?;
-            let tuning = ctx.tune_outline(&workload.linear().outline(row.op, row.shape.m, row.grid))?;
+            let tuning = ctx.tune_outline(&workload.outline())?;
             if ctx.rank() != 0 {
                 return Ok(true);
             }

@@ -3,6 +3,7 @@
 mod timing;
 
 use anyhow::Result;
+use coc_core::Role;
 use coc_ops::{Backend, Context};
 use serde_json::json;
 
@@ -51,6 +52,10 @@ fn print_header(ctx: &Context, args: &BenchArgs) -> Result<()> {
     report::print(format_args!(
         "# {size} ranks on {backend} ({device}); {layout} weights, {reduction} reduction"
     ))?;
+    let keywords = args.sweep.keywords.to_string();
+    if !keywords.is_empty() {
+        report::print(format_args!("# Every op runs{keywords}; the matmul column is without."))?;
+    }
     report::print("# Medians of the slowest rank. Rates are one rank's.")?;
     report::print(table_line([
         "# op", "dtype", "M", "K", "N", "time", "rate", "busbw", "unfused", "speed-up", "matmul", "#wrong",
@@ -65,9 +70,9 @@ fn bus_bytes(row: &SweepRow, size: usize) -> f64 {
     let share = |used: bool, ranks: usize| if used { (ranks - 1) as f64 / ranks as f64 } else { 0.0 };
     let (gathering, summing) = row.grid.map_or((size, size), |grid| (grid.ag_dim(), grid.rs_dim()));
     let trips = if row.op.scatters_rows() { 1.0 } else { 2.0 };
-    let per_row = row.shape.k as f64 * share(row.op.gathers_rows(), gathering)
-        + row.shape.n as f64 * share(row.op.sums(), summing) * trips;
-    per_row * (row.shape.m * row.dtype.size()) as f64
+    let per_row = (row.shape.k * row.dtype.size()) as f64 * share(row.op.gathers_rows(), gathering)
+        + (row.shape.n * row.dtype_of(Role::Output).size()) as f64 * share(row.op.sums(), summing) * trips;
+    per_row * row.shape.m as f64
 }
 
 fn print_row(ctx: &Context, common: &Common, row: &SweepRow, wrong: u64, times: &Times) -> Result<()> {

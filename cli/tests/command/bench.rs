@@ -1,4 +1,5 @@
 use coc_ops::Op;
+use serde_json::json;
 
 use crate::coc_with;
 
@@ -19,6 +20,67 @@ fn there_is_a_row_for_each_op_shape_and_dtype() {
             ["seconds", "unfused_seconds", "gemm_seconds"].iter().all(|key| row[key].as_f64().unwrap() > 0.0)
         );
     }
+}
+
+#[test]
+fn keywords_pick_the_ops_that_take_them_and_every_row_is_right() {
+    let [pure, all_reduce, scatter] = [Op::PureMatmul, Op::MatmulAllReduce, Op::MatmulReduceScatter];
+    let [gather, v2] = [Op::AllGatherMatmul, Op::AllGatherMatmulV2];
+    for (flags, ops, fields) in [
+        ("--gated --weight-layout kn", &[pure, gather, v2][..], json!({"gated": true})),
+        ("--residual", &[pure, all_reduce, scatter], json!({"residual": true, "residual_dtype": "bf16"})),
+        ("--norm", &[pure, all_reduce, scatter], json!({"norm": true, "norm_eps": 1e-6, "norm_offset": 0.0})),
+        ("--counts 7,0,2", &[scatter, gather, v2], json!({"counts": [7, 0, 2]})),
+        ("--input-dtype f32", &Op::FUSED, json!({"input_dtype": "f32"})),
+        ("--output-dtype f32", &Op::FUSED, json!({"output_dtype": "f32"})),
+        (
+            "--gated --counts 0,9,0 --input-dtype f32",
+            &[gather, v2],
+            json!({"gated": true, "counts": [0, 9, 0], "input_dtype": "f32"}),
+        ),
+        (
+            "--residual --residual-dtype f32 --output-dtype f32 --norm --norm-eps 0.5 --norm-offset -1 --counts 1,8,0",
+            &[scatter],
+            json!({"residual": true, "residual_dtype": "f32", "output_dtype": "f32", "norm": true, "norm_eps": 0.5,
+                "norm_offset": -1.0, "counts": [1, 8, 0]}),
+        ),
+    ] {
+        let usual = "bench --backend cpu --json --iters 2 --world-size 3 --shape 9x40x22";
+        let rows = coc_with(&format!("{usual} {flags}")).expect(0, &[]).objects();
+        assert_eq!(
+            Vec::from_iter(rows.iter().map(|row| row["op"].as_str().unwrap().parse::<Op>().unwrap())),
+            ops
+        );
+        let plain = json!({"wrong": 0, "flops": 2 * 9 * 40 * 22, "n": 22, "dtype": "bf16", "gated": false,
+            "residual": false, "norm": false, "norm_eps": null, "norm_offset": null, "counts": null,
+            "input_dtype": "bf16", "output_dtype": "bf16", "residual_dtype": null});
+        for (key, usual) in plain.as_object().unwrap() {
+            assert!(
+                rows.iter().all(|row| row.get(key) == fields.get(key).or(Some(usual))),
+                "{flags}: {key}: {rows:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn keywords_serve_every_dtype_and_empty_shapes_and_the_table_names_them() {
+    let flags = "--gated --residual --norm --dtype f16,bf16,f32 --shape 5x33x18,0x8x8,3x0x8,3x8x0";
+    let printed = coc_with(&format!("bench --backend cpu --iters 2 {flags}")).expect(0, &[]).stdout;
+    assert!(printed.contains("with gated, residual, norm (eps 1e-6, offset 0)"), "{printed}");
+    assert_eq!(
+        printed.lines().filter(|row| row.starts_with("pure_matmul") && row.ends_with(" 0")).count(),
+        12
+    );
+}
+
+#[test]
+fn counts_give_the_default_shapes_their_rows() {
+    let rows = coc_with("bench --backend cpu --json --iters 1 --op matmul_reduce_scatter --counts 0,1");
+    assert_eq!(
+        Vec::from_iter(rows.expect(0, &[]).objects().iter().map(|row| row["m"].as_u64())),
+        [Some(1); 2]
+    );
 }
 
 #[test]

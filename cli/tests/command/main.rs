@@ -123,12 +123,30 @@ fn bad_flags_are_usage_errors() {
         ("--timeout nan", "above 0"),
         ("--backend tpu", "auto, cpu, cuda, ascend"),
         ("--op all_reduce", "matmul_all_reduce"),
-        ("--dtype f64", "f16, bf16, f32"),
+        ("--dtype f64", "expected f16, bf16 or f32"),
+        ("--dtype i8", "expected f16, bf16 or f32"),
+        ("--input-dtype u8", "expected f16, bf16 or f32"),
+        ("--dtype f32 --output-dtype bf16", "in f32: --output-dtype is bf16"),
+        ("--residual --residual-dtype f16", "in bf16: --residual-dtype is f16"),
+        ("--residual-dtype f32", "--residual\n"),
+        ("--norm-eps 1e-5", "--norm\n"),
+        ("--norm-offset 1", "--norm\n"),
+        ("--norm --norm-eps -1e-5", "not negative"),
+        ("--norm --norm-offset 1e39", "finite"),
+        ("--gated --op matmul_all_reduce", "matmul_all_reduce does not take --gated"),
+        ("--residual --op pure_matmul,all_gather_matmul", "all_gather_matmul does not take --residual"),
+        ("--norm --op all_gather_matmul_reduce_scatter", "does not take --norm"),
+        ("--counts 1,1 --op pure_matmul", "pure_matmul does not take --counts"),
+        ("--gated --norm --counts 1,1", "no op takes --gated, --norm and --counts together"),
+        ("--gated --shape 4x4x5", "even N, not 5"),
+        ("--counts 1,2,3", "each of the 2 ranks, but has 3"),
+        ("--counts 1,2 --shape 4x4x4", "adds up to 3, but M is 4"),
+        ("--counts 1,18446744073709551615", "--counts"),
         ("--shape 4x4", "MxKxN"),
         ("--iters 0", "--iters"),
         ("--ag-dim 3", "world size 2"),
         ("--op all_gather_matmul_reduce_scatter --shape 3x4x4", "divide"),
     ] {
-        coc_with(&format!("bench {flags}")).expect(2, &[word]);
+        assert_eq!(coc_with(&format!("bench {flags}")).expect(2, &[word]).stdout, "");
     }
 }

@@ -2,6 +2,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use coc_conformance::HostTensor;
+use coc_ops::__private::stored_dtype;
+use coc_ops::DType;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -12,7 +15,7 @@ fn cases() -> PathBuf {
 }
 
 /// A case file, taken apart to be changed.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Draft {
     metadata: HashMap<String, String>,
     tensors: BTreeMap<String, (Dtype, Vec<usize>, Vec<u8>)>,
@@ -46,6 +49,13 @@ impl Draft {
     fn zeros(mut self, name: &str, dtype: Dtype, shape: &[usize]) -> Self {
         let bytes = shape.iter().product::<usize>() * dtype.bitsize() / 8;
         self.tensors.insert(name.into(), (dtype, shape.to_vec(), vec![0; bytes]));
+        self
+    }
+
+    /// Sets the matrix `name` to `rows`, in `dtype`.
+    fn with<const COLS: usize>(mut self, name: &str, dtype: DType, rows: &[[f32; COLS]]) -> Self {
+        let bytes = HostTensor::from_rows(dtype, rows).to_bytes();
+        self.tensors.insert(name.into(), (stored_dtype(dtype), vec![rows.len(), COLS], bytes));
         self
     }
 
@@ -132,6 +142,52 @@ fn metadata_may_be_spelled_as_python_does_inferred_or_supplied() {
     run(&Draft::of("pure").zeros("rank0.expectd", Dtype::F32, &[1]).bytes(), "")
         .0
         .expect(0, &["ignoring", "rank0.expectd"]);
+}
+
+#[test]
+fn a_residual_is_compared_and_written_and_flags_supply_the_norm_and_counts() {
+    let (bf16, f32) = (DType::BF16, DType::F32);
+    // Both rows are rank 1's. The sums are [2, 4] and [4, 8].
+    let mut case = Draft::default().set("op", "matmul_reduce_scatter").set("weight_layout", "nk");
+    for rank in 0..2 {
+        case = case
+            .with(&format!("rank{rank}.input"), bf16, &[[1.0], [2.0]])
+            .with(&format!("rank{rank}.weight"), bf16, &[[1.0], [2.0]])
+            .with(&format!("rank{rank}.norm_weight"), f32, &[[0.0, 0.5]]);
+    }
+    let case = case
+        .with::<2>("rank0.residual", bf16, &[])
+        .with("rank1.residual", bf16, &[[1.0, -1.0], [-7.0, -5.0]])
+        .with("rank1.expected_residual", bf16, &[[3.0, 3.0], [-3.0, 3.0]])
+        .with("rank1.expected", f32, &[[0.75, 1.125], [-0.75, 1.125]]);
+    let flags = "--counts 0,2 --norm-eps 7 --norm-offset 1 --output-dtype f32 --exact";
+    let (ended, output) = run(&case.bytes(), flags);
+    assert_eq!(ended.expect(0, &[]).objects()[0]["compared"], true);
+    let output = output.unwrap().tensors;
+    assert_eq!(
+        Vec::from_iter(output.keys()),
+        ["rank0.output", "rank0.residual", "rank1.output", "rank1.residual"]
+    );
+    assert_eq!(output["rank1.residual"], case.tensors["rank1.expected_residual"]);
+    assert_eq!(output["rank1.output"], case.tensors["rank1.expected"]);
+
+    let wrong = case.clone().with("rank1.expected_residual", bf16, &[[3.0, 3.0], [-3.0, 4.0]]);
+    let (ended, _) = run(&wrong.bytes(), &flags.replace("--exact", ""));
+    assert_eq!(ended.expect(1, &["rank 1", "residual's", "[1, 1] is 3, not 4"]).objects()[0]["wrong"], 1);
+    run(&case.bytes(), "--counts 0,2").0.expect(2, &["pass --norm-eps"]);
+    run(&case.bytes(), "--norm-eps 7").0.expect(2, &["rank0.residual has shape [0, 2]"]);
+    run(&case.set("norm_offset", "0.0").bytes(), flags).0.expect(2, &["--norm-offset says"]);
+}
+
+#[test]
+fn a_flag_supplies_the_gate() {
+    let case = Draft::default().set("op", "pure_matmul").set("activation", "relu");
+    let case = case
+        .with("rank0.input", DType::F32, &[[1.0]])
+        .with("rank0.weight", DType::F16, &[[2.0], [-1.0], [3.0], [4.0]])
+        .with("rank0.expected", DType::F32, &[[6.0, 0.0]]);
+    assert_eq!(run(&case.bytes(), "--gated").0.expect(0, &[]).objects()[0]["flops"][0], 8);
+    run(&case.bytes(), "").0.expect(2, &["the result is [1, 4]"]);
 }
 
 #[test]

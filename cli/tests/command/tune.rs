@@ -37,6 +37,23 @@ fn eight_writers_at_once_lose_no_entry() {
 }
 
 #[test]
+fn calls_with_keywords_have_entries_of_their_own() {
+    for (flags, field, key) in [
+        ("--op matmul_all_reduce --residual --norm --output-dtype f32", "norm", "residual norm f32 output"),
+        ("--op all_gather_matmul_v2 --gated --counts 4,0 --input-dtype f32", "gated", "gated f32 input"),
+    ] {
+        let folder = tempfile::tempdir().unwrap();
+        let tune = format!("tune --backend cpu --threads 1 --json --shape 4x8x8 {flags}");
+        let row = &with_cache(folder.path(), &tune).expect(0, &["saved to"]).objects()[0];
+        assert_eq!((&row[field], &row["rejected"]), (&true.into(), &Value::Array(Vec::new())));
+        let op = row["op"].as_str().unwrap();
+        assert_eq!(entries(folder.path()), [format!("{op} bf16 nk m=4 k=8 n=8 fast w=2 {key}")]);
+        with_cache(folder.path(), "tune --op matmul_all_reduce --gated")
+            .expect(2, &["does not take --gated"]);
+    }
+}
+
+#[test]
 fn a_damaged_cache_is_a_miss_with_a_warning_and_is_replaced() {
     let folder = tempfile::tempdir().unwrap();
     let (file, tune) = (folder.path().join("tuning-v1.json"), format!("tune {CALL} --shape 4x8x8"));

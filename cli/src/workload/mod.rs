@@ -1,0 +1,192 @@
+//! One rank's operands for a row, the calls on them, and the check of their results.
+
+mod recipe;
+
+use std::ops::Range;
+
+use anyhow::Result;
+use coc_conformance::{HostTensor, RankGroups, Staged};
+use coc_core::{Request, Role};
+use coc_ops::{Context, Linear, Tensor, TensorView};
+
+use crate::args::Mkn;
+use crate::report;
+use crate::sweep::SweepRow;
+use recipe::{Recipe, spread};
+
+pub struct Workload {
+    row: SweepRow,
+    recipe: Recipe,
+    /// All M rows, of which `own_rows` are this rank's input.
+    whole_input: Tensor,
+    own_rows: Range<usize>,
+    weight: Tensor,
+    norm_weight: Option<Tensor>,
+    /// All M rows, of which the first `kept_rows.len()` are this rank's output.
+    whole_output: Staged,
+    kept_rows: Range<usize>,
+    residual: Option<Tensor>,
+    gathered: Option<Staged>,
+    /// The operands of the matmul alone, where the op's own have another dtype or shape.
+    bare_input: Option<Tensor>,
+    bare_output: Option<Staged>,
+}
+
+/// A call of the row's op with its weights and options.
+fn with_weights<'a>(row: &SweepRow, weight: &'a Tensor, norm_weight: Option<&'a Tensor>) -> Request<'a> {
+    let SweepRow { op, layout, grid, keywords, .. } = row;
+    let mut request =
+        Linear::new(weight, *layout).activation(keywords.activation()).gated(keywords.gated).request(*op);
+    (request.options.grid, request.options.norm) = (*grid, keywords.norm());
+    if let Some(norm_weight) = norm_weight {
+        request.read(Role::NormWeight, norm_weight);
+    }
+    request
+}
+
+impl Workload {
+    /// Collective.
+    pub fn new(ctx: &Context, row: &SweepRow) -> Result<Self> {
+        let &SweepRow { op, grid, dtype, shape: Mkn { m, k, n }, ref keywords, .. } = row;
+        let groups =
+            RankGroups::new(op, grid, ctx.size(), ctx.rank()).with_counts(keywords.counts.as_deref());
+        let (recipe, weight) = Recipe::new(ctx, row, &groups)?;
+        let [input, output] = [Role::Input, Role::Output].map(|role| row.dtype_of(role));
+        let (kept_rows, cols) = (groups.output_rows(m), row.output_cols());
+        let whole_input = |dtype| spread(&recipe.inputs, 0..m, dtype).upload(ctx);
+        let staged = |dtype, cols| Staged::output(ctx, dtype, (m, cols), 0);
+        let residual =
+            keywords.residual.then(|| ctx.zeros(row.dtype_of(Role::Residual), &[kept_rows.len(), cols]));
+        Ok(Self {
+            row: row.clone(),
+            whole_input: whole_input(input)?,
+            own_rows: groups.input_rows(m),
+            weight: weight.upload(ctx)?,
+            norm_weight: recipe.norm_weight.as_ref().map(|weight| weight.upload(ctx)).transpose()?,
+            whole_output: staged(output, cols)?,
+            kept_rows,
+            residual: residual.transpose()?,
+            gathered: op.pattern().keeps_gathered.then(|| staged(input, k)).transpose()?,
+            bare_input: (input != dtype).then(|| whole_input(dtype)).transpose()?,
+            bare_output: ((output, cols) != (dtype, n)).then(|| staged(dtype, n)).transpose()?,
+            recipe,
+        })
+    }
+
+    /// Its calls, for the tuner.
+    pub fn outline(&self) -> Request<'_> {
+        let mut outline = with_weights(&self.row, &self.weight, self.norm_weight.as_ref());
+        outline.rows = Some(self.row.shape.m);
+        for role in [Role::Input].into_iter().chain(self.results().map(|(role, _)| role)) {
+            outline.stated[role] = Some(self.row.dtype_of(role));
+        }
+        outline
+    }
+
+    /// Collective: queues the op.
+    pub fn call(&mut self, ctx: &Context) -> coc_ops::Result<()> {
+        let mut request = with_weights(&self.row, &self.weight, self.norm_weight.as_ref());
+        request.counts = self.row.keywords.counts.as_deref();
+        request.read(Role::Input, self.whole_input.view().slice_rows(self.own_rows.clone())?);
+        request.write(Role::Output, self.whole_output.view_mut()?.slice_rows(0..self.kept_rows.len())?);
+        if let Some(residual) = &mut self.residual {
+            request.write(Role::Residual, residual);
+        }
+        if let Some(gathered) = &mut self.gathered {
+            request.write(Role::Gathered, gathered.view_mut()?);
+        }
+        ctx.execute(&mut request)
+    }
+
+    /// Queues the op's matmul alone, with no keyword.
+    pub fn multiply(&mut self, ctx: &Context) -> coc_ops::Result<()> {
+        let input = self.bare_input.as_ref().unwrap_or(&self.whole_input);
+        let output = self.bare_output.as_mut().unwrap_or(&mut self.whole_output);
+        ctx.pure_matmul(input, &Linear::new(&self.weight, self.row.layout), output.view_mut()?)
+    }
+
+    /// Collective: runs the op on poisoned outputs and a fresh residual, and counts this rank's wrong elements.
+    pub fn count_wrong(&mut self, ctx: &Context) -> Result<u64> {
+        self.whole_output.poison(ctx)?;
+        self.gathered.iter_mut().try_for_each(|gathered| gathered.poison(ctx))?;
+        if let Some((residual, kinds)) = self.residual.as_mut().zip(self.recipe.residuals.as_ref()) {
+            ctx.copy(spread(kinds, self.kept_rows.clone(), kinds.dtype()).view()?, residual)?;
+        }
+        self.call(ctx)?;
+        ctx.synchronize()?;
+
+        let mut total = 0;
+        for (role, view) in self.results() {
+            // A gather keeps all rows, so every result begins at the same row.
+            let (wrong, first) =
+                self.recipe.check(ctx, role, &HostTensor::download(ctx, view?)?, self.kept_rows.start);
+            if let Some(first) = first {
+                let (rank, row, noun) = (ctx.rank(), &self.row, role.noun());
+                report::note(format_args!("error: rank {rank}: {row} is wrong: the {noun}'s {first}"));
+            }
+            total += wrong as u64;
+        }
+        Ok(total)
+    }
+
+    /// The operands that the op writes.
+    fn results(&self) -> impl Iterator<Item = (Role, coc_ops::Result<TensorView<'_>>)> {
+        let output = self.whole_output.view().and_then(|whole| whole.slice_rows(0..self.kept_rows.len()));
+        let residual = self.residual.as_ref().map(|residual| (Role::Residual, Ok(residual.view())));
+        let gathered = self.gathered.as_ref().map(|gathered| (Role::Gathered, gathered.view()));
+        [(Role::Output, output)].into_iter().chain(residual).chain(gathered)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+    use coc_ops::mock::MockDomains;
+    use coc_ops::{DType, Op, WeightLayout};
+
+    use super::*;
+    use crate::keywords::Keywords;
+
+    #[derive(Parser)]
+    struct Flags {
+        #[command(flatten)]
+        keywords: Keywords,
+    }
+
+    /// Runs `test` on a `pure_matmul` in f16 with these flags.
+    fn with_workload(flags: &str, test: impl Fn(&Context, Workload) + Sync) {
+        let Flags { keywords } = Flags::parse_from(["coc"].into_iter().chain(flags.split(' ')));
+        let (shape, layout) = (Mkn { m: 2, k: 4096, n: 8 }, WeightLayout::Nk);
+        let row = SweepRow { op: Op::PureMatmul, grid: None, shape, dtype: DType::F16, layout, keywords };
+        MockDomains::new(1).run(|ctx| test(&ctx, Workload::new(&ctx, &row).unwrap())).unwrap();
+    }
+
+    #[test]
+    fn a_residual_comes_to_rest_at_normal_values() {
+        with_workload("--gated --residual", |ctx, mut workload| {
+            let [earlier, later] = [4200, 10].map(|calls| {
+                (0..calls).for_each(|_| workload.call(ctx).unwrap());
+                ctx.to_vec::<coc_ops::f16>(workload.residual.as_ref().unwrap()).unwrap()
+            });
+            assert!(earlier == later && later.iter().all(|value| value.is_normal()), "{earlier:?} {later:?}");
+        });
+    }
+
+    #[test]
+    fn a_call_that_differs_from_the_row_is_found_wrong() {
+        let changes: [fn(&mut Workload); 3] = [
+            |workload| workload.residual = None,
+            |workload| {
+                workload.row.keywords = Flags::parse_from(["coc", "--gated", "--residual", "--norm"]).keywords
+            },
+            |workload| workload.kept_rows = 1..3,
+        ];
+        for change in changes {
+            with_workload("--gated --residual --norm --norm-offset 1", |ctx, mut workload| {
+                assert_eq!(workload.count_wrong(ctx).unwrap(), 0);
+                change(&mut workload);
+                assert_ne!(workload.count_wrong(ctx).unwrap(), 0);
+            });
+        }
+    }
+}
