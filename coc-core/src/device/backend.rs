@@ -175,10 +175,10 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
         stream: Option<Stream>,
     ) -> Result<()> {
         let Self { shared, .. } = self;
+        let residual = if let Kernel::Sum(sum) = kernel { sum.residual } else { None };
+        let written = [kernel.output(), residual.unwrap_or(Matrix::EMPTY)];
         // SAFETY: the caller keeps the kernel's rules, and keeps its operands and the stream valid.
-        unsafe {
-            shared.call(owners, &[kernel.output()], stream, |scope| shared.vendor().launch(kernel, scope))
-        }
+        unsafe { shared.call(owners, &written, stream, |scope| shared.vendor().launch(kernel, scope)) }
     }
 
     fn check_supported(&self, problem: &Problem) -> Result<()> {
