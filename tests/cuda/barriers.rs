@@ -7,7 +7,7 @@ const SOURCE: &str = include_str!("../../cuda-backend/src/kernels/kernels.cu");
 
 /// Launches that together need every barrier. Each should have several warps in a block, and more than 16 blocks'
 /// work, so that some block goes round its loop twice.
-const WORKLOAD: &[Make] = &[|maker| maker.long_softmax()];
+const WORKLOAD: &[Make] = &[|maker| maker.long_softmax(), |maker| maker.long_norm()];
 
 fn barrier_lines() -> Vec<usize> {
     let has_barrier = |line: &str| line.split("//").next().unwrap().contains("__syncthreads");

@@ -7,7 +7,7 @@ use std::time::Duration;
 use coc_ops::__private::{EngineStream, Graph};
 use coc_ops::{Context, Device, ErrorKind, Op};
 
-use crate::job::{Job, Operands};
+use crate::job::{Job, Operands, assert_close};
 use crate::support::{
     Meeting, assert_error, cuda, in_own_process, on_engine_stream, process_count, ranks, stall,
     stalled_at_first, wait_until,
@@ -106,6 +106,26 @@ fn two_graphs_replayed_in_turn_each_equal_the_eager_result() {
             }
         });
     });
+}
+
+#[test]
+fn calls_with_keywords_and_counts_can_be_captured_straight_after_their_reservation() {
+    // These have an f32 input, and so need the most scratch.
+    for job in Op::FUSED.map(|op| Job::with_keywords(op, 200)[1]) {
+        let smaller = Vec::from_iter(job.smaller().into_iter().map(|job| (job, job.expected(4, 2))));
+        ranks(4, cuda(), |ctx| {
+            on_engine_stream(&ctx, |stream, ctx| {
+                job.on(ctx).reserve(ctx, 200).unwrap();
+                for (job, expected) in &smaller {
+                    let mut operands = job.on(ctx);
+                    let graph = stream.capture(|| operands.run(ctx)).unwrap();
+                    operands.fill(ctx, 1);
+                    replay(&graph, stream);
+                    assert_close(&operands.results(ctx).unwrap(), &expected[ctx.rank()][1], *job);
+                }
+            });
+        });
+    }
 }
 
 #[test]

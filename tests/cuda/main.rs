@@ -4,6 +4,7 @@
 
 mod backlogs;
 mod barriers;
+mod bytes;
 mod communicators;
 mod comparison;
 mod contexts;

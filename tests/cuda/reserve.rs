@@ -1,8 +1,8 @@
 //! What `reserve` connects and loads: all that later calls need, and no more.
 
-use coc_ops::{Activation, DType, Linear, Op, Reduction};
+use coc_ops::{Activation, DType, Linear, Op, Outline, Reduction};
 
-use crate::job::Job;
+use crate::job::{Job, assert_close};
 use crate::support::{alone, cuda, growth, in_own_process, process_count, ranks};
 
 #[test]
@@ -64,6 +64,69 @@ fn no_call_up_to_the_reserved_rows_loads_a_kernel() {
                 let run = || ctx.pure_matmul(&input, &linear, &mut output).unwrap();
                 assert_eq!(growth([c"kernel loads", c"cublasLtMatmul"], run), [0, 1], "{dtype} {m}");
             }
+        }
+    });
+}
+
+#[test]
+fn no_gate_or_f32_operand_loads_a_kernel_after_its_reservation() {
+    use DType::{BF16, F32};
+    in_own_process(&[], || {
+        // Whether there is a gate, the dtypes of the input, the bias and the output, and the launches of our own.
+        let cases = [
+            (true, [BF16, BF16, BF16], 1),
+            (true, [F32, F32, F32], 2),
+            (false, [F32, BF16, BF16], 1),
+            (false, [BF16, F32, BF16], 1),
+            (false, [BF16, BF16, F32], 1),
+            (false, [BF16, F32, F32], 0),
+        ];
+        // Each case has a device of its own, where no kernel is loaded yet.
+        for (device, (gated, [from, added, to], launches)) in cases.into_iter().enumerate() {
+            let (ctx, k, n) = (alone(cuda().device(device)).unwrap(), 24, 16);
+            let zeros = |dtype, rows, cols| ctx.zeros(dtype, &[rows, cols]).unwrap();
+            let (weight, bias) = (zeros(BF16, n, k), zeros(added, 1, n));
+            let linear = Linear::nk(&weight).bias(&bias).gated(gated);
+            ctx.reserve_for(&Outline::new(Op::PureMatmul, &linear, 70).input(from).output(to)).unwrap();
+            for m in [1, 2, 9, 25, 70] {
+                let (input, mut output) = (zeros(from, m, k), zeros(to, m, if gated { n / 2 } else { n }));
+                let run = || ctx.pure_matmul(&input, &linear, &mut output).unwrap();
+                let [own, others @ ..] =
+                    growth([c"cuLaunchKernel", c"kernel loads", c"allocations", c"cublasLtMatmul"], run);
+                // cuBLASLt refuses the bias of a single row.
+                assert!(
+                    others == [0, 0, 1] && (own == launches || m == 1),
+                    "case {device} at {m}: {own} {others:?}"
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn a_reservation_covers_the_keywords_at_any_rows_pitch_and_counts() {
+    in_own_process(&[], || {
+        for (index, job) in Op::FUSED.into_iter().flat_map(|op| Job::with_keywords(op, 200)).enumerate() {
+            let reduction = [Reduction::Fast, Reduction::Exact][index % 2];
+            let smaller = Vec::from_iter(job.smaller().into_iter().map(|job| (job, job.expected(4, 1))));
+            ranks(4, cuda().reduction(reduction), |ctx| {
+                job.on(&ctx).reserve(&ctx, 200).and_then(|()| ctx.barrier()).unwrap();
+                let connections = process_count(c"connections");
+                ctx.barrier().unwrap();
+                for (job, expected) in &smaller {
+                    let mut operands = job.on(&ctx);
+                    let counters = [c"kernel loads", c"allocations", c"host waits"];
+                    let [loads, others @ ..] = growth(counters, || operands.run(&ctx).unwrap());
+                    // Rows that are not aligned to 16 bytes can need a kernel that was not loaded.
+                    assert!(
+                        others == [0; 2] && (loads == 0 || job.margin == 1),
+                        "{job:?}: {loads} {others:?}"
+                    );
+                    assert_close(&operands.results(&ctx).unwrap(), &expected[ctx.rank()][0], *job);
+                }
+                assert_eq!(process_count(c"connections"), connections, "{job:?}");
+                ctx.barrier().unwrap();
+            });
         }
     });
 }

@@ -4,7 +4,7 @@ use coc_core::{Kernel, Plan, PlanConfig, Problem, RankInfo, Strategy};
 use coc_ops::__private::EngineStream;
 use coc_ops::{Backend, Context, DType, Device, Linear, Op, Reduction, Stream, TensorView};
 
-use crate::job::{Job, Operands};
+use crate::job::{Job, Operands, assert_close};
 use crate::support::{backends, count, cuda, drop_event_wait, growth, ranks, role, stall, this_test};
 
 const COLLECTIVE_OPS: &[Op] = Op::FUSED.split_at(1).1;
@@ -16,15 +16,21 @@ fn enqueue(plan: &dyn Plan, operands: &Operands, stream: Option<Stream>) {
 
 #[test]
 fn every_choice_gives_what_the_cpu_gives_also_from_a_graph() {
-    for (size, reduction, dtype, margin) in [
-        (2, Reduction::Fast, DType::F32, 0),
-        (3, Reduction::Exact, DType::F16, 0),
-        (4, Reduction::Fast, DType::BF16, 3),
-        (6, Reduction::Exact, DType::BF16, 1),
+    for (size, reduction, dtype, margin, has_keywords) in [
+        (2, Reduction::Fast, DType::F32, 0, false),
+        (2, Reduction::Fast, DType::BF16, 0, true),
+        (3, Reduction::Exact, DType::F16, 0, false),
+        (3, Reduction::Exact, DType::BF16, 1, true),
+        (4, Reduction::Fast, DType::BF16, 3, false),
+        (6, Reduction::Exact, DType::BF16, 1, false),
     ] {
         let jobs = Op::FUSED.map(|op| {
             let m = if op == Op::AllGatherMatmulReduceScatter { 18 * size } else { 9 * size + 1 };
-            let job = Job { dtype, margin, ..Job::new(op, m) };
+            let job = Job {
+                dtype,
+                margin,
+                ..if has_keywords { Job::with_keywords(op, m)[1] } else { Job::new(op, m) }
+            };
             (job, job.expected(size, 2))
         });
         backends(Backend::Cuda, size, reduction, |rank, backend, ctx| {
@@ -43,7 +49,8 @@ fn every_choice_gives_what_the_cpu_gives_also_from_a_graph() {
                     operands.fill(ctx, 0);
                     let [split] = growth([c"split products"], || enqueue(&*plan, &operands, None));
                     assert_eq!(split > 0, choice.algorithm > 0, "the algorithm must reach cuBLASLt");
-                    assert_eq!(operands.results(ctx).unwrap(), expected[rank][0], "{job:?} {plan}");
+                    println!("rank {rank} checks {choice:?} and its replay");
+                    assert_close(&operands.results(ctx).unwrap(), &expected[rank][0], *job);
 
                     let capture = || {
                         enqueue(&*plan, &operands, Some(stream.handle()));
@@ -53,7 +60,7 @@ fn every_choice_gives_what_the_cpu_gives_also_from_a_graph() {
                     operands.fill(ctx, 1);
                     // SAFETY: the operands and the backend outlive the wait.
                     unsafe { graph.launch() }.and_then(|()| stream.synchronize()).unwrap();
-                    assert_eq!(operands.results(ctx).unwrap(), expected[rank][1], "replay of {job:?} {plan}");
+                    assert_close(&operands.results(ctx).unwrap(), &expected[rank][1], *job);
                 }
             }
         });

@@ -42,14 +42,14 @@ impl Nvrtc {
     }
 
     /// Compiles to machine code for `sm_{architecture}`, since a driver older than NVRTC can refuse its PTX.
-    pub(crate) fn compile(&self, source: &str, architecture: u32) -> Result<Vec<u8>> {
+    pub(crate) fn compile(&self, source: &str, architecture: u32, options: &[&CStr]) -> Result<Vec<u8>> {
         let text = |text: String| CString::new(text).map_err(|error| Error::backend(error.to_string()));
         let (source, target) = (text(source.into())?, text(format!("--gpu-architecture=sm_{architecture}"))?);
         let (name, none, mut program) = (c"kernels.cu".as_ptr(), ptr::null(), ptr::null_mut());
         // SAFETY: the strings outlive the program, which is live from its creation until it is destroyed.
         let code = unsafe {
             call!(self, nvrtcCreateProgram(&mut program, source.as_ptr(), name, 0, none, none))?;
-            let code = self.build(program, &target);
+            let code = self.build(program, &[&[&target, c"--std=c++17"], options].concat());
             (self.nvrtcDestroyProgram)(&mut program);
             code
         };
@@ -59,8 +59,8 @@ impl Nvrtc {
 
     /// # Safety
     /// `program` is live.
-    unsafe fn build(&self, program: nvrtcProgram, target: &CStr) -> Result<Vec<u8>> {
-        let (options, mut size) = ([target.as_ptr(), c"--std=c++17".as_ptr()], 0);
+    unsafe fn build(&self, program: nvrtcProgram, options: &[&CStr]) -> Result<Vec<u8>> {
+        let (options, mut size) = (Vec::from_iter(options.iter().map(|option| option.as_ptr())), 0);
         // SAFETY: the program is live, and the buffer has the size that NVRTC asked for.
         unsafe {
             call!(self, nvrtcCompileProgram(program, options.len() as c_int, options.as_ptr()))

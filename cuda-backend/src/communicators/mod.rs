@@ -172,14 +172,13 @@ impl Communicators {
         stream: Stream,
     ) -> Result<()> {
         let RequiredConnections { collectives, mut peers } = RequiredConnections::of(schedules);
-        // Every size is a whole number of bf16 elements.
         let dtype = DType::BF16;
         let mut blocks = |count: usize, bytes: usize| {
             scratch(count * bytes).map(|memory| Matrix::packed(memory, dtype, count, bytes / dtype.size()))
         };
         for (kind, (group, largest)) in collectives {
             // The largest comes first, so that the scratch grows only once.
-            for bytes in sizes_up_to(largest) {
+            for bytes in sizes_up_to(largest.next_multiple_of(dtype.size())) {
                 if self.connections.lock().covers(kind, group, bytes) {
                     continue;
                 }

@@ -6,7 +6,7 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::Arc;
 
-use coc_core::{DType, Error, ErrorKind, Float, Gemm, Matrix, Result, Stream};
+use coc_core::{Activation, DType, Epilogue, Error, ErrorKind, Float, Gemm, Matrix, Result, Stream};
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::{self, *};
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
@@ -23,12 +23,12 @@ pub(crate) const ALGORITHMS: u32 = 4;
 
 /// How a GEMM is to run, beyond what it computes.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct GemmConfig {
+pub(super) struct GemmConfig {
     /// The algorithm's place in cuBLASLt's ranking.
-    pub(crate) algorithm: u32,
+    pub(super) algorithm: u32,
     /// The multiprocessors to plan for; 0 for all.
-    pub(crate) multiprocessors: u32,
-    pub(crate) workspace_bytes: usize,
+    pub(super) multiprocessors: u32,
+    pub(super) workspace_bytes: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -50,6 +50,16 @@ pub(super) struct GemmKey {
     bias_alignment: Option<u32>,
     batch_count: usize,
     config: GemmConfig,
+}
+
+/// Whether the descriptors can say all that `gemm` asks for. By NVIDIA's table, both inputs have one dtype, and a
+/// bias has the output's.
+pub(super) fn is_expressible(gemm: &Gemm) -> bool {
+    // Every part is named, so that a new one cannot reach cuBLASLt and be ignored there.
+    let Epilogue { bias, activation, gated } = gemm.epilogue;
+    let bias_suits = |bias: Matrix| bias.dtype == gemm.out.dtype && gemm.batch.count == 1;
+    // cuBLASLt's own activations promise nothing about NaN, and its GELU is approximate.
+    gemm.a.dtype == gemm.b.dtype && activation == Activation::None && !gated && bias.is_none_or(bias_suits)
 }
 
 /// The alignment to promise for `address`, in few classes so that the cache needs few keys.
@@ -227,7 +237,7 @@ impl LtHandle {
         key: &GemmKey,
         gemm: &Gemm,
         wanted: u32,
-    ) -> Result<Vec<cublasLtMatmulAlgo_t>> {
+    ) -> Result<impl Iterator<Item = cublasLtMatmulAlgo_t> + use<>> {
         // The heuristic reads the bias's alignment from its address.
         descriptors.set_bias(&self.blas, gemm)?;
         let [a, b, d] = descriptors.layouts.each_ref().map(|layout| layout.raw);
@@ -239,8 +249,8 @@ impl LtHandle {
                 wanted.min(ALGORITHMS) as c_int, results.as_mut_ptr().cast(), &mut found
             ) }
         });
-        let results = results.iter().take(if is_accepted(asked)? { found as usize } else { 0 });
-        Ok(results.filter(|result| result.status == 0).map(|result| result.algorithm).collect())
+        let results = results.into_iter().take(if is_accepted(asked)? { found as usize } else { 0 });
+        Ok(results.filter(|result| result.status == 0).map(|result| result.algorithm))
     }
 
     /// Queues `gemm` and returns true, or returns false if cuBLASLt refuses it.

@@ -21,14 +21,14 @@ const LAUNCHED_EXTENT: usize = 1024;
 
 /// The GEMMs of packed, aligned operands that differ only in their number of rows.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct GemmClass {
-    pub(crate) dtype: DType,
-    pub(crate) out_dtype: DType,
-    pub(crate) k: usize,
-    pub(crate) n: usize,
-    pub(crate) b_transposed: bool,
-    pub(crate) has_bias: bool,
-    pub(crate) config: GemmConfig,
+pub(super) struct GemmClass {
+    pub(super) dtype: DType,
+    pub(super) out_dtype: DType,
+    pub(super) k: usize,
+    pub(super) n: usize,
+    pub(super) b_transposed: bool,
+    pub(super) has_bias: bool,
+    pub(super) config: GemmConfig,
 }
 
 /// A small extent that is as aligned as `extent`, so that the same kernel serves it.
@@ -46,14 +46,17 @@ impl GemmClass {
     /// The bytes of the inputs, which share their memory, and of the output, for any launch of up to `rows` rows.
     fn launch_bytes(&self, rows: usize) -> (usize, usize) {
         let (m, k, n) = (rows.min(LAUNCHED_EXTENT + ALIGNMENT), shortened(self.k), shortened(self.n));
-        ((m.max(n) * k * self.dtype.size()).next_multiple_of(ALIGNMENT), m * n * self.out_dtype.size())
+        let (matrix_bytes, row_bytes) = (m.max(n) * k * self.dtype.size(), n * self.out_dtype.size());
+        // The bias is like a row of the output.
+        (matrix_bytes.max(row_bytes).next_multiple_of(ALIGNMENT), m * row_bytes)
     }
 
     fn at(&self, (m, k, n): (usize, usize, usize), inputs: *mut u8, output: *mut u8) -> Gemm {
         let input = |rows, cols| Matrix::packed(inputs, self.dtype, rows, cols);
         let b = if self.b_transposed { input(n, k) } else { input(k, n) };
+        let bias = self.has_bias.then(|| Matrix::packed(inputs, self.out_dtype, 1, n));
         Gemm {
-            epilogue: Epilogue { bias: self.has_bias.then(|| input(1, n)), ..Epilogue::NONE },
+            epilogue: Epilogue { bias, ..Epilogue::NONE },
             ..Gemm::new(input(m, k), b, self.b_transposed, Matrix::packed(output, self.out_dtype, m, n))
         }
     }
@@ -78,19 +81,19 @@ impl GemmClass {
         for m in sampled_rows(done, rows) {
             // The heuristic reads no operand, so this GEMM need not fit that memory.
             let (gemm, key, descriptors) = describe((m, self.k, self.n))?;
-            let suggested = lt.suggest(&descriptors, &key, &gemm, ALGORITHMS)?;
-            if suggested.is_empty() {
+            let mut suggested = lt.suggest(&descriptors, &key, &gemm, ALGORITHMS)?.peekable();
+            if suggested.peek().is_none() {
                 refused = m;
             }
-            for algorithm in &suggested {
-                let kernel = kernel_of(&lt.blas, algorithm)?;
+            for algorithm in suggested {
+                let kernel = kernel_of(&lt.blas, &algorithm)?;
                 if loaded.contains(&kernel) {
                     continue;
                 }
                 let (small, _, descriptors) = describe([m, self.k, self.n].map(shortened).into())?;
                 // SAFETY: the scope keeps both areas and the stream until the work has ended, and their contents
                 // do not matter.
-                if unsafe { lt.launch(&descriptors, algorithm, &small, workspace, stream)? } {
+                if unsafe { lt.launch(&descriptors, &algorithm, &small, workspace, stream)? } {
                     loaded.insert(kernel);
                 }
             }

@@ -1,20 +1,28 @@
-//! Launches the kernels of `kernels.cu`. Each argument struct here has a twin there.
+//! Launches the kernels of `kernels.cu`.
+
+mod arguments;
 
 use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::Arc;
 
 use coc_core::device::Runtime;
-use coc_core::{ActivationFn, Epilogue, Error, Float, Gemm, Matrix, Result, Scalar, Softmax, Stream, Sum};
+use coc_core::{Gemm, Matrix, Result, Softmax, Stream, Sum};
 use cudarc::driver::sys::{CUfunction, CUmodule};
 
 use crate::api::{Nvrtc, call};
 use crate::gpu::{Gpu, raw_stream};
+use arguments::{
+    CopyArguments, MatmulArguments, NormArguments, SignalArguments, SoftmaxArguments, SumArguments,
+    pitch_bytes,
+};
 
 pub(crate) const SOURCE: &str = include_str!("kernels.cu");
 
 const WARP_THREADS: usize = 32;
 const BLOCK_THREADS: usize = 256;
+/// The largest block that CUDA allows. Decoding has few rows, so a row's own threads must hide the latency of memory.
+const NORM_THREADS: usize = 1024;
 /// Enough to fill a multiprocessor twice. The kernels loop over whatever is left.
 const BLOCKS_PER_MULTIPROCESSOR: usize = 16;
 /// The elements that a thread of the wide sum takes, and the alignment that wide accesses need.
@@ -35,9 +43,9 @@ impl Grid {
     }
 
     /// A block of whole warps for each row, as `block_reduce` needs.
-    fn of_rows(rows: usize, cols: usize) -> Self {
+    fn of_rows(rows: usize, cols: usize, most_threads: usize) -> Self {
         let threads = cols.div_ceil(REDUCED_ELEMENTS).next_multiple_of(WARP_THREADS);
-        Self { blocks: rows, block_threads: threads.clamp(WARP_THREADS, BLOCK_THREADS) }
+        Self { blocks: rows, block_threads: threads.clamp(WARP_THREADS, most_threads) }
     }
 }
 
@@ -45,6 +53,9 @@ impl Grid {
 enum Function {
     Sum,
     SumWide,
+    Norm,
+    NormWide,
+    CopyBytes,
     Copy,
     CopyWide,
     Softmax,
@@ -52,9 +63,12 @@ enum Function {
     Signal,
 }
 
-pub(crate) const NAMES: [&CStr; 7] = [
+pub(crate) const NAMES: [&CStr; 10] = [
     c"coc_sum",
     c"coc_sum_wide",
+    c"coc_norm",
+    c"coc_norm_wide",
+    c"coc_copy_bytes",
     c"coc_copy",
     c"coc_copy_wide",
     c"coc_softmax",
@@ -62,114 +76,9 @@ pub(crate) const NAMES: [&CStr; 7] = [
     c"coc_signal",
 ];
 
-#[repr(C)]
-#[derive(Default)]
-struct Operand {
-    address: usize,
-    dtype: usize,
-    pitch: usize,
-}
-
-#[repr(C)]
-struct EpilogueArguments {
-    bias: Operand,
-    activation: usize,
-}
-
-#[repr(C)]
-struct SumArguments {
-    first: Operand,
-    out: Operand,
-    epilogue: EpilogueArguments,
-    rows: usize,
-    cols: usize,
-    count: usize,
-    stride: usize,
-}
-
-#[repr(C)]
-struct CopyArguments {
-    from: usize,
-    from_pitch_bytes: usize,
-    to: usize,
-    to_pitch_bytes: usize,
-    rows: usize,
-    row_bytes: usize,
-}
-
-#[repr(C)]
-struct SoftmaxArguments {
-    scores: Operand,
-    out: Operand,
-    rows: usize,
-    cols: usize,
-    causal_queries: usize,
-}
-
-#[repr(C)]
-struct MatmulArguments {
-    a: Operand,
-    b: Operand,
-    out: Operand,
-    epilogue: EpilogueArguments,
-    m: usize,
-    k: usize,
-    n: usize,
-    a_transposed: usize,
-    b_transposed: usize,
-    accumulate: usize,
-    scale: f32,
-}
-
-#[repr(C)]
-struct SignalArguments {
-    address: usize,
-    value: usize,
-}
-
-const _: () = assert!(usize::BITS == 64, "CUDA needs a 64-bit target");
-
-impl TryFrom<Matrix> for Operand {
-    type Error = Error;
-
-    fn try_from(matrix: Matrix) -> Result<Self> {
-        // `load` and `store` in `kernels.cu` need a branch for each code.
-        let dtype = match matrix.dtype.float()? {
-            Float::F16 => 0,
-            Float::BF16 => 1,
-            Float::F32 => 2,
-        };
-        Ok(Self { address: matrix.ptr.addr(), dtype, pitch: matrix.pitch })
-    }
-}
-
-impl TryFrom<Epilogue> for EpilogueArguments {
-    type Error = Error;
-
-    fn try_from(Epilogue { bias, activation, gated: _ }: Epilogue) -> Result<Self> {
-        // `activate` in `kernels.cu` needs a case for each code.
-        let activation = match activation.exhaustive() {
-            ActivationFn::None => 0,
-            ActivationFn::Relu => 1,
-            ActivationFn::LeakyRelu => 2,
-            ActivationFn::Gelu => 3,
-            ActivationFn::GeluTanh => 4,
-            ActivationFn::QuickGelu => 5,
-            ActivationFn::Sigmoid => 6,
-            ActivationFn::Silu => 7,
-        };
-        Ok(Self { bias: bias.map_or(Ok(Operand::default()), Operand::try_from)?, activation })
-    }
-}
-
-fn pitch_bytes(matrix: Matrix) -> usize {
-    matrix.pitch * matrix.dtype.size()
-}
-
-/// Whether every row starts where a wide access may.
-fn has_wide_rows(matrix: Matrix) -> bool {
-    matrix.ptr.addr().is_multiple_of(WIDE_BYTES)
-        && (matrix.rows == 1 || pitch_bytes(matrix).is_multiple_of(WIDE_BYTES))
+/// Whether every row starts at a multiple of `bytes`.
+fn has_aligned_rows(matrix: Matrix, bytes: usize) -> bool {
+    (matrix.ptr.addr() | pitch_bytes(matrix)).is_multiple_of(bytes)
 }
 
 /// The kernels, loaded on one GPU. To launch one, its operands and stream must be valid until it has ended.
@@ -186,7 +95,7 @@ unsafe impl Sync for KernelModule {}
 
 impl KernelModule {
     pub(crate) fn load(gpu: &Arc<Gpu>, nvrtc: &Nvrtc) -> Result<Self> {
-        let (code, mut module) = (nvrtc.compile(SOURCE, gpu.props.architecture)?, ptr::null_mut());
+        let (code, mut module) = (nvrtc.compile(SOURCE, gpu.props.architecture, &[])?, ptr::null_mut());
         // SAFETY: the code is a whole image from NVRTC.
         unsafe { call!(gpu.driver, cuModuleLoadData(&mut module, code.as_ptr().cast()))? };
         let mut kernels = Self { gpu: gpu.clone(), module, functions: [ptr::null_mut(); NAMES.len()] };
@@ -220,14 +129,18 @@ impl KernelModule {
     }
 
     pub(crate) unsafe fn sum(&self, sum: &Sum, stream: Stream) -> Result<()> {
-        let Sum { first, count, stride, epilogue, residual: _, norm: _, out } = *sum;
-        let Matrix { rows, cols, .. } = out;
-        let wide = cols.is_multiple_of(WIDE_ELEMENTS)
-            && stride.is_multiple_of(WIDE_ELEMENTS)
-            && [first, out].into_iter().chain(epilogue.bias).all(has_wide_rows);
+        let Sum { first, count: _, stride, epilogue, residual, norm, out } = *sum;
+        let (Matrix { rows, cols, .. }, arguments) = (out, SumArguments::new(sum)?);
+        let operands = [Some(first), Some(out), epilogue.bias, residual, norm.map(|norm| norm.weight)];
+        let wide = (cols | stride).is_multiple_of(WIDE_ELEMENTS)
+            && operands.into_iter().flatten().all(|operand| has_aligned_rows(operand, WIDE_BYTES));
+        if let Some(norm) = norm {
+            let function = if wide { Function::NormWide } else { Function::Norm };
+            let grid = Grid::of_rows(rows, cols, NORM_THREADS);
+            // SAFETY: the operands are valid, and the wide kernel is used only on aligned ones.
+            return unsafe { self.launch(function, NormArguments::new(arguments, norm)?, grid, stream) };
+        }
         let (function, each) = if wide { (Function::SumWide, WIDE_ELEMENTS) } else { (Function::Sum, 1) };
-        let (first, out, epilogue) = (first.try_into()?, out.try_into()?, epilogue.try_into()?);
-        let arguments = SumArguments { first, out, epilogue, rows, cols, count, stride };
         // SAFETY: the operands are valid, and the wide kernel is used only on aligned ones.
         unsafe { self.launch(function, arguments, Grid::of_threads(rows * cols / each), stream) }
     }
@@ -237,61 +150,30 @@ impl KernelModule {
             |matrix: Matrix| Matrix::packed(matrix.ptr, matrix.dtype, 1, matrix.rows * matrix.cols);
         let (from, to) =
             if from.is_packed() && to.is_packed() { (as_one_row(from), as_one_row(to)) } else { (from, to) };
-        let wide = to.row_bytes().is_multiple_of(WIDE_BYTES) && has_wide_rows(from) && has_wide_rows(to);
-        // `coc_copy` moves two bytes at a time, so it would drop the odd byte of a smaller dtype's row.
-        let narrow = match to.dtype.exhaustive() {
-            Scalar::F16 | Scalar::BF16 | Scalar::F32 => (Function::Copy, 2),
-            Scalar::F64
-            | Scalar::I8
-            | Scalar::I16
-            | Scalar::I32
-            | Scalar::I64
-            | Scalar::U8
-            | Scalar::U16
-            | Scalar::U32
-            | Scalar::U64 => return Err(Error::unsupported("PENDING")),
+        let suits = |&(_, bytes): &(Function, usize)| {
+            to.row_bytes().is_multiple_of(bytes)
+                && has_aligned_rows(from, bytes)
+                && has_aligned_rows(to, bytes)
         };
-        let (function, each) = if wide { (Function::CopyWide, WIDE_BYTES) } else { narrow };
-        let arguments = CopyArguments {
-            from: from.ptr.addr(),
-            from_pitch_bytes: pitch_bytes(from),
-            to: to.ptr.addr(),
-            to_pitch_bytes: pitch_bytes(to),
-            rows: to.rows,
-            row_bytes: to.row_bytes(),
-        };
-        // SAFETY: the operands are valid, and the wide kernel is used only on aligned ones.
-        unsafe { self.launch(function, arguments, Grid::of_threads(to.bytes() / each), stream) }
+        let units = [(Function::CopyWide, WIDE_BYTES), (Function::Copy, 2)];
+        let (function, each) = units.into_iter().find(suits).unwrap_or((Function::CopyBytes, 1));
+        // SAFETY: the operands are valid, and their rows are aligned runs of the kernel's unit.
+        unsafe {
+            self.launch(function, CopyArguments::new(from, to), Grid::of_threads(to.bytes() / each), stream)
+        }
     }
 
     pub(crate) unsafe fn softmax(&self, softmax: &Softmax, stream: Stream) -> Result<()> {
-        let Softmax { scores, out, causal_queries } = *softmax;
-        let (rows, cols, causal_queries) = (out.rows, out.cols, causal_queries.unwrap_or(0));
-        let (scores, out) = (scores.try_into()?, out.try_into()?);
-        let arguments = SoftmaxArguments { scores, out, rows, cols, causal_queries };
+        let grid = Grid::of_rows(softmax.out.rows, softmax.out.cols, BLOCK_THREADS);
         // SAFETY: the caller keeps the operands and the stream valid.
-        unsafe { self.launch(Function::Softmax, arguments, Grid::of_rows(rows, cols), stream) }
+        unsafe { self.launch(Function::Softmax, SoftmaxArguments::new(softmax)?, grid, stream) }
     }
 
     /// The fallback for cuBLASLt. It takes one GEMM, not a batch.
     pub(crate) unsafe fn gemm(&self, gemm: &Gemm, stream: Stream) -> Result<()> {
-        let Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch: _ } = *gemm;
-        let (m, k, n) = gemm.extents();
-        let arguments = MatmulArguments {
-            a: a.try_into()?,
-            b: b.try_into()?,
-            out: out.try_into()?,
-            epilogue: epilogue.try_into()?,
-            m,
-            k,
-            n,
-            a_transposed: a_transposed.into(),
-            b_transposed: b_transposed.into(),
-            accumulate: accumulate.into(),
-            scale,
-        };
+        let grid = Grid::of_threads(gemm.out.rows * gemm.out.cols);
         // SAFETY: the caller keeps the operands and the stream valid.
-        unsafe { self.launch(Function::Gemm, arguments, Grid::of_threads(m * n), stream) }
+        unsafe { self.launch(Function::Gemm, MatmulArguments::new(gemm)?, grid, stream) }
     }
 
     /// `word` is in mapped host memory.

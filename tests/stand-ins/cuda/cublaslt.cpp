@@ -94,6 +94,7 @@ struct Problem {
                 return CUBLAS_STATUS_INVALID_VALUE;
             if (layout.ld > INT32_MAX || layout.cols > INT32_MAX) return CUBLAS_STATUS_NOT_SUPPORTED;
         }
+        // NVIDIA's table for CUBLAS_COMPUTE_32F. In each of its rows the bias has D's type, and is read so.
         bool types_agree = a.dtype == b.dtype && c.dtype == d.dtype && (d.dtype == a.dtype || d.dtype == DType::F32);
         return types_agree ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
     }

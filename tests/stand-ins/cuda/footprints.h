@@ -23,12 +23,24 @@ Region region_of(const Operand& operand, u64 rows, u64 cols, u64 offset = 0) {
 }
 
 Footprint finishing(const Epilogue& epilogue, const Operand& out, u64 rows, u64 cols) {
-    return {{region_of(epilogue.bias, epilogue.bias.address ? 1 : 0, cols)}, {region_of(out, rows, cols)}};
+    Region bias = region_of(epilogue.bias, epilogue.bias.address ? 1 : 0, cols + epilogue.up_offset);
+    return {{bias}, {region_of(out, rows, cols)}};
 }
 
 Footprint footprint(const SumArguments& a) {
     Footprint all = finishing(a.epilogue, a.out, a.rows, a.cols);
-    for (u64 part = 0; part < a.count; part++) all.reads.push_back(region_of(a.first, a.rows, a.cols, part * a.stride));
+    for (u64 part = 0; part < a.count; part++)
+        all.reads.push_back(region_of(a.first, a.rows, a.cols + a.epilogue.up_offset, part * a.stride));
+    if (a.residual.address) {
+        all.reads.push_back(region_of(a.residual, a.rows, a.cols));
+        all.writes.push_back(all.reads.back());
+    }
+    return all;
+}
+
+Footprint footprint(const NormArguments& n) {
+    Footprint all = footprint(n.sum);
+    all.reads.push_back(region_of(n.weight, 1, n.sum.cols));
     return all;
 }
 
@@ -41,9 +53,10 @@ Footprint footprint(const SoftmaxArguments& a) {
 }
 
 Footprint footprint(const MatmulArguments& p) {
-    Footprint all = finishing(p.epilogue, p.out, p.m, p.n);
-    all.reads.push_back(p.a_transposed ? region_of(p.a, p.k, p.m) : region_of(p.a, p.m, p.k));
-    all.reads.push_back(p.b_transposed ? region_of(p.b, p.n, p.k) : region_of(p.b, p.k, p.n));
+    Footprint all = finishing(p.epilogue, p.out, p.rows, p.cols);
+    u64 m = p.rows, n = p.cols + p.epilogue.up_offset;
+    all.reads.push_back(p.a_transposed ? region_of(p.a, p.k, m) : region_of(p.a, m, p.k));
+    all.reads.push_back(p.b_transposed ? region_of(p.b, n, p.k) : region_of(p.b, p.k, n));
     if (p.accumulate) all.reads.push_back(all.writes[0]);
     return all;
 }

@@ -51,6 +51,7 @@ inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z,
 
 // The other mathematical functions are C's.
 inline float rsqrtf(float value) { return 1.0f / sqrtf(value); }
+inline float __fadd_rn(float x, float y) { return x + y; }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 

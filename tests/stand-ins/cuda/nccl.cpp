@@ -107,9 +107,25 @@ struct Message {
 thread_local int group_depth = 0;
 thread_local std::vector<Message> grouped;
 
-DType dtype_of(ncclDataType_t type) {
-    STAND_IN_REQUIRE(type == ncclFloat16 || type == ncclBfloat16 || type == ncclFloat32, "type %d is not modelled",
-                     type);
+size_t size_of(ncclDataType_t type) {
+    switch (type) {
+        case ncclInt8:
+        case ncclUint8: return 1;
+        case ncclFloat16:
+        case ncclBfloat16: return 2;
+        case ncclInt32:
+        case ncclUint32:
+        case ncclFloat32: return 4;
+        case ncclInt64:
+        case ncclUint64:
+        case ncclFloat64: return 8;
+        default: violation("type %d is not modelled", type);
+    }
+}
+
+DType summed_as(ncclDataType_t type) {
+    STAND_IN_REQUIRE(type == ncclFloat16 || type == ncclBfloat16 || type == ncclFloat32,
+                     "sums of type %d are not modelled", type);
     return type == ncclFloat16 ? DType::F16 : type == ncclBfloat16 ? DType::BF16 : DType::F32;
 }
 
@@ -220,8 +236,7 @@ ncclResult_t collective(const char* name, Collective kind, const void* from, voi
     STAND_IN_REQUIRE(group_depth == 0, "collectives in a group are not modelled");
     Entered comm(handle, name);
     auto group = comm->group;
-    DType dtype = dtype_of(type);
-    size_t block = count * size_of(dtype), size = group->size, own = group->rank * block;
+    size_t block = count * size_of(type), size = group->size, own = group->rank * block;
     Region input = Region::flat(from, kind == Collective::ReduceScatter ? size * block : block);
     Region output = Region::flat(to, kind == Collective::AllGather ? size * block : block);
     bool in_place = input.address + (kind == Collective::ReduceScatter ? own : 0) ==
@@ -244,8 +259,9 @@ ncclResult_t collective(const char* name, Collective kind, const void* from, voi
                 write_bytes({output.address + peer * block, block}, transfer.received(peer));
             return;
         }
+        DType dtype = summed_as(type);
         char* host = resolve(output, name);
-        for (size_t offset = 0; offset < block; offset += size_of(dtype)) {
+        for (size_t offset = 0; offset < block; offset += size_of(type)) {
             size_t owner = kind == Collective::ReduceScatter ? group->rank : offset * size / block;
             auto term = [&](size_t hop) { return decode(dtype, &transfer.received((owner + hop) % size)[offset]); };
             float sum = term(1);
@@ -261,7 +277,7 @@ ncclResult_t add_message(bool sent, const void* buffer, size_t count, ncclDataTy
                          cudaStream_t stream) {
     if (peer < 0 || peer >= Entered(comm, "ncclSend or ncclRecv")->group->size) return ncclInvalidArgument;
     ncclGroupStart();
-    grouped.push_back({sent, peer, Region::flat(buffer, count * size_of(dtype_of(type))), comm, stream});
+    grouped.push_back({sent, peer, Region::flat(buffer, count * size_of(type)), comm, stream});
     return ncclGroupEnd();
 }
 
