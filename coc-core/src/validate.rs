@@ -3,8 +3,8 @@
 use crate::limits::{MAX_ELEMENTS, MAX_EXTENT};
 use crate::request::total_of;
 use crate::{
-    DType, Error, Gather, Grid2d, Local, Need, NormOptions, Op, Options, Problem, RankInfo, Request, Result,
-    Role, Roles, TensorView, require,
+    ByRole, DType, Error, Gather, Grid2d, Local, Need, NormOptions, Op, Options, Problem, RankInfo, Request,
+    Result, Role, Roles, TensorView, require,
 };
 
 impl Problem {
@@ -15,11 +15,9 @@ impl Problem {
         if let Some(role) = Role::all().find(is_missing) {
             return Err(missing(role));
         }
+        require!(request.stated == ByRole::default(), "only a reservation states dtypes without operands")?;
         let packed = Roles::from_fn(|role| request.matrix(role).is_none_or(|matrix| matrix.is_packed()));
         let problem = Self::of_given_operands(place, request)?;
-        if let Some(role) = problem.roles.iter().find(|&role| request.matrix(role).is_none()) {
-            return Err(missing(role));
-        }
         Ok(Self { in_place, packed, residual_is_output: request.has_residual_as_output(), ..problem })
     }
 

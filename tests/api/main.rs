@@ -2,11 +2,13 @@
 
 mod arguments;
 mod call_op;
+mod counts;
 mod custom;
 mod failures;
 #[path = "../support/heap.rs"]
 mod heap;
 mod hot_path;
+mod keywords;
 mod numbers;
 mod requests;
 mod tuning;

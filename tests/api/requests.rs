@@ -1,6 +1,6 @@
 //! The entries that take an op as a value. They are safe, so they must refuse whatever does not fit.
 
-use coc_core::{Need, Request, Role};
+use coc_core::{Need, NormOptions, Request, Role};
 use coc_ops::mock::MockDomains;
 use coc_ops::{Activation, DType, ErrorKind, Grid2d, Linear, Op, TensorView, TensorViewMut, WeightLayout};
 
@@ -22,8 +22,10 @@ fn any_request_is_refused_or_keeps_to_its_operands() {
             let mut lengths = [0; Role::COUNT];
             let mut request = Request::new(op);
             for (role, memory) in Role::all().zip(&mut memory) {
-                let is_taken = role.need(op) != Need::Never;
-                let rows = if role == Role::Bias { 1 } else { [2, 4][rng.usize(..2)] };
+                let is_taken =
+                    role.need(op) == Need::Always || (role.need(op) == Need::Optional && rng.bool());
+                let rows =
+                    if matches!(role, Role::Bias | Role::NormWeight) { 1 } else { [2, 4][rng.usize(..2)] };
                 let [rows, cols] = [rows, 2].map(|usual| *[0, 4].get(rng.usize(..20)).unwrap_or(&usual));
                 if is_taken == (rng.usize(..12) > 0) {
                     lengths[role as usize] = rows * cols;
@@ -32,7 +34,14 @@ fn any_request_is_refused_or_keeps_to_its_operands() {
                     request.write(role, TensorViewMut::new(elements, &[rows, cols]).unwrap());
                 }
             }
-            match rng.usize(..12) {
+            if request.operand(Role::NormWeight).is_some() == (rng.usize(..12) > 0) {
+                request.options.norm = Some(NormOptions::new(1e-5, 0.0));
+            }
+            match rng.usize(..17) {
+                12 => request.options.gated = true,
+                13 => request.counts = Some([&[1, 1][..], &[2, 2], &[4], &[usize::MAX; 2]][rng.usize(..4)]),
+                14 => request.cols = Some([0, 2, 4, usize::MAX][rng.usize(..4)]),
+                15 => request.stated.0[rng.usize(..Role::COUNT)] = rng.choice(DType::ALL).copied(),
                 0 => request.rows = Some([0, 2, 4, usize::MAX][rng.usize(..4)]),
                 1 => request.options.partial = Some(DType::ALL[rng.usize(..DType::ALL.len())]),
                 2 => request.options.layout = WeightLayout::Kn,
