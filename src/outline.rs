@@ -14,7 +14,8 @@ use crate::{DType, Grid2d, Linear, Op, RmsNorm};
 /// # let (weight, gain) = (ctx.zeros(DType::BF16, &[8, 4])?, ctx.zeros(DType::F32, &[8])?);
 /// let (down, norm) = (Linear::nk(&weight), RmsNorm::new(&gain, 1e-5));
 /// ctx.reserve_for(&Outline::new(Op::MatmulAllReduce, &down, 512).residual(DType::F32).norm(norm))
-/// # })?.into_iter().collect::<Result<(), _>>()
+/// # })?.into_iter().collect::<Result<(), _>>()?;
+/// # Ok::<(), coc_ops::Error>(())
 /// ```
 #[derive(Debug)]
 pub struct Outline<'a> {
