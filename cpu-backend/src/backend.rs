@@ -140,8 +140,9 @@ impl Backend for Cpu {
         _: Option<Stream>,
     ) -> Result<()> {
         if let Some(tiling) = self.0.tiling(problem, config.unwrap_or(Strategy::Fused.into())) {
+            let CpuState { compute, transport, .. } = &mut *self.0.state.lock();
             // SAFETY: the operands are valid for the problem. The ranks' calls were compared, so all run this tiling.
-            return unsafe { tiling.run(&mut self.0.state.lock().compute, operands) };
+            return unsafe { tiling.run(&mut CpuPrimitives::new(compute, &mut **transport), operands) };
         }
         let strategy = config.map(|config| config.strategy);
         let bytes = self.0.state.lock().counted.workspace_bytes(problem, strategy, operands.counts);
@@ -185,12 +186,12 @@ impl Backend for Cpu {
 impl Plan for CpuPlan {
     unsafe fn enqueue(&self, operands: &mut Operands, _: Option<Stream>) -> Result<()> {
         let CpuState { compute, transport, workspace, .. } = &mut *self.shared.state.lock();
+        let mut primitives = CpuPrimitives::new(compute, &mut **transport);
         match &self.steps {
             // SAFETY: `enqueue` requires valid operands of this plan's problem. The ranks' calls were compared,
             // so all run this tiling.
-            CpuSteps::Fused(tiling) => unsafe { tiling.run(compute, operands) },
+            CpuSteps::Fused(tiling) => unsafe { tiling.run(&mut primitives, operands) },
             CpuSteps::Composed(schedule) => {
-                let mut primitives = CpuPrimitives::new(compute, &mut **transport);
                 // SAFETY: `enqueue` requires valid operands of this plan's problem. The workspace was grown for
                 // this plan, and its lock is held.
                 unsafe { schedule.run(&mut primitives, operands, workspace.ptr())? };

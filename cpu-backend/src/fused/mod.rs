@@ -1,15 +1,16 @@
-//! The fused plans of one host: matmuls write to, or read from, shared memory directly.
+//! The fused plans of one host: matmuls, and the caller's kernels, work in shared memory directly.
+
+#[cfg(test)]
+mod tests;
 
 use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
 use coc_core::{
-    ByRole, DType, Gather, Gemm, Kernel, Local, Matrix, Operands, Problem, Result, Role, SharedStages, Stage,
-    StageStep, Sum, WeightLayout, row_block,
+    ByRole, DType, Epilogue, Error, Gather, Gemm, Kernel, Local, Matrix, Operands, Primitives, Problem,
+    Result, Role, SharedStages, Stage, StageStep, StreamRole, Sum, WeightLayout, row_block,
 };
-
-use crate::Compute;
 
 /// A rank's bytes in a tile, by the tuner's algorithm number. Smaller tiles stay in cache between
 /// the matmul and the sum; larger ones read the operands fewer times.
@@ -19,14 +20,15 @@ const PLAIN_TILE_BYTES: usize = 256 << 10;
 /// With this many rows, a tile's matmul has paid for reading the weight.
 const ENOUGH_ROWS: usize = 512;
 const COLUMN_GRAIN: usize = 64;
-/// The operands that tiles can handle. One that needs whole rows does not belong here, since tiles may cut rows.
-const TILED_ROLES: [Role; 5] = [Role::Input, Role::Weight, Role::Bias, Role::Output, Role::Gathered];
+/// The operands that tiles apply. A call with any other takes a schedule.
+const TILED_ROLES: [Role; 7] =
+    [Role::Input, Role::Weight, Role::Bias, Role::NormWeight, Role::Residual, Role::Output, Role::Gathered];
 
 /// An op as a sequence of tiles, each one round of the link.
 pub(crate) struct Tiling {
     problem: Problem,
     stages: Arc<dyn SharedStages>,
-    /// What a tile holds: partials in f32, or inputs as they are.
+    /// What a tile holds: partials, or inputs in the problem's dtype.
     dtype: DType,
     row_tiles: usize,
     col_tiles: usize,
@@ -35,25 +37,23 @@ pub(crate) struct Tiling {
 }
 
 impl Tiling {
-    /// `None` if the op has no fused plan, or a gathered row is longer than a stage.
+    /// `None` if the op has no fused plan, or needs whole rows that its tiles cannot hold.
     pub fn new(problem: &Problem, stages: Arc<dyn SharedStages>, algorithm: u32) -> Option<Self> {
         let (op, (m, k, n), size) = (problem.op(), problem.extents(), problem.place().size);
         let (pattern, slot_bytes) = (op.pattern(), stages.slot_bytes());
-        if size == 1
-            || pattern.local == Local::UserKernel
-            || !problem.roles().are_among(&TILED_ROLES)
-            || problem.options().gated
-            || !problem.wide().are_among(&[])
-        {
+        if size == 1 || !problem.roles().are_among(&TILED_ROLES) {
             return None;
         }
+        // The caller's kernel is taken for a matmul.
+        let (multiplies, has_kernel) = (pattern.local != Local::Nothing, pattern.local == Local::UserKernel);
         let wanted = *TILE_BYTES.get(algorithm as usize).unwrap_or(&TILE_BYTES[0]);
-        let tile_bytes = slot_bytes.min(if op.has_matmul() { wanted } else { PLAIN_TILE_BYTES });
+        let tile_bytes = slot_bytes.min(if multiplies { wanted } else { PLAIN_TILE_BYTES });
         let dtype = if op.has_matmul() && op.sums() { DType::F32 } else { problem.dtype() };
+        let dtype = problem.options().partial.unwrap_or(dtype);
         let elements = tile_bytes / dtype.size();
         let (width, tile_rows, tile_cols) = match (pattern.gather, pattern.reduce) {
             (None, Some(_)) => {
-                let min_rows = if op.has_matmul() { ENOUGH_ROWS.min(elements / COLUMN_GRAIN) } else { 1 };
+                let min_rows = if multiplies { ENOUGH_ROWS.min(elements / COLUMN_GRAIN) } else { 1 };
                 let max_rows = (elements / n.max(1)).max(min_rows);
                 let rows = m.div_ceil(m.div_ceil(max_rows).max(1)).max(1);
                 let max_cols =
@@ -61,7 +61,7 @@ impl Tiling {
                 let even_cols = n.div_ceil(n.div_ceil(max_cols.max(1)).max(1)).next_multiple_of(COLUMN_GRAIN);
                 (n, rows, even_cols.min(max_cols))
             }
-            (Some(Gather::Rows), None) => {
+            (Some(Gather::Rows), None) if !has_kernel => {
                 let width = if op.has_matmul() { k } else { n };
                 let fits = width * dtype.size() <= size * slot_bytes;
                 (fits.then_some(width)?, (size * elements / width.max(1)).max(1), width)
@@ -69,6 +69,12 @@ impl Tiling {
             _ => return None,
         };
         let col_tiles = width.div_ceil(tile_cols.max(1)).max(1);
+        // Without a residual, nothing holds a cut row's unrounded sums until its norm. Tiles of fewer but whole rows
+        // would read the weight more often, which costs more than a schedule's copy.
+        let needs_whole_rows = has_kernel || (problem.has(Role::NormWeight) && !problem.has(Role::Residual));
+        if needs_whole_rows && col_tiles > 1 {
+            return None;
+        }
         let row_tiles = m.div_ceil(tile_rows);
         Some(Self { problem: *problem, stages, dtype, row_tiles, col_tiles, tile_cols, width })
     }
@@ -81,22 +87,33 @@ impl Tiling {
     /// # Safety
     ///
     /// `operands` must be valid for the problem, and all ranks be running this same tiling.
-    pub unsafe fn run(&self, compute: &mut Compute, operands: &Operands) -> Result<()> {
+    pub unsafe fn run(&self, device: &mut impl Primitives, operands: &mut Operands) -> Result<()> {
         let own = self.problem.blocks(operands.counts).of(self.problem.place().rank);
-        let operands = &operands.matrices;
-        let mut launch = |kernel: Kernel| {
-            kernel.without_empty_extents(|kernel| {
+        let Operands { matrices, user_kernel, .. } = operands;
+        self.stages.run_pipelined(self.row_tiles * self.col_tiles, &mut |step, tile, stage| {
+            let kernels = match step {
+                StageStep::Fill if self.problem.op().pattern().local == Local::UserKernel => {
+                    let kernel = user_kernel.as_mut().ok_or_else(|| Error::invalid("no kernel was given"))?;
+                    let (rows, shared) =
+                        (self.extents(tile).0, self.in_slot(tile, &stage, self.problem.place().rank));
+                    return if shared.is_empty() { Ok(()) } else { kernel(device, rows, shared) };
+                }
+                StageStep::Fill => [Some(self.fill(tile, &own, &stage, matrices)), None],
+                StageStep::Drain if self.problem.op().sums() => self.drain_sum(tile, &own, &stage, matrices),
+                StageStep::Drain => self.drain_gather(tile, &stage, matrices),
+            };
+            kernels.iter().flatten().try_for_each(|kernel| {
                 // SAFETY: each kernel keeps to the operands and to a tile of a stage, which the
                 // rounds give to this rank alone for writing, and then to all for reading.
-                unsafe { compute.run(kernel) }
+                kernel.without_empty_extents(|kernel| unsafe { device.launch(StreamRole::Main, kernel) })
             })
-        };
-        self.stages.run_pipelined(self.row_tiles * self.col_tiles, &mut |step, tile, stage| match step {
-            StageStep::Fill => launch(self.fill(tile, &own, &stage, operands)),
-            StageStep::Drain => {
-                self.drain(tile, &own, &stage, operands).into_iter().flatten().try_for_each(&mut launch)
-            }
         })
+    }
+
+    /// The tile as it lies in shared memory, from the start of `slot`.
+    fn in_slot(&self, tile: usize, stage: &Stage, slot: usize) -> Matrix {
+        let (rows, cols) = self.extents(tile);
+        Matrix::packed(stage.slot(slot), self.dtype, rows.len(), cols.len())
     }
 
     fn extents(&self, tile: usize) -> (Range<usize>, Range<usize>) {
@@ -109,10 +126,10 @@ impl Tiling {
     fn fill(&self, tile: usize, own: &Range<usize>, stage: &Stage, operands: &ByRole<Matrix>) -> Kernel {
         let (op, (rows, cols)) = (self.problem.op(), self.extents(tile));
         let (input, slot) = (operands[Role::Input], if op.sums() { self.problem.place().rank } else { 0 });
-        let shared = Matrix::packed(stage.slot(slot), self.dtype, rows.len(), cols.len());
+        let shared = self.in_slot(tile, stage, slot);
         if !op.sums() {
             let (in_tile, in_block) = own_rows(own, &rows);
-            return Kernel::Copy { from: input.slice_rows(in_block), to: shared.slice_rows(in_tile) };
+            return copy_or_convert(input.slice_rows(in_block), shared.slice_rows(in_tile));
         }
         let input = input.slice_rows(rows);
         if !op.has_matmul() {
@@ -124,26 +141,33 @@ impl Tiling {
         })
     }
 
-    fn drain(
+    fn drain_sum(
         &self,
         tile: usize,
         own: &Range<usize>,
         stage: &Stage,
         operands: &ByRole<Matrix>,
     ) -> [Option<Kernel>; 2] {
-        let (op, (rows, cols)) = (self.problem.op(), self.extents(tile));
-        let shared = Matrix::packed(stage.slot(0), self.dtype, rows.len(), cols.len());
-        if op.sums() {
-            let (in_tile, in_output) =
-                if op.scatters_rows() { own_rows(own, &rows) } else { (0..rows.len(), rows) };
-            let sum = Sum {
-                count: self.problem.place().size,
-                stride: stage.slot_bytes / self.dtype.size(),
-                ..self.problem.finish(shared.slice_rows(in_tile), in_output, cols, slice_of(operands))
-            };
+        let (rows, cols) = self.extents(tile);
+        let (in_tile, in_output) =
+            if self.problem.op().scatters_rows() { own_rows(own, &rows) } else { (0..rows.len(), rows) };
+        let first = self.in_slot(tile, stage, 0).slice_rows(in_tile);
+        let finish = |cols| self.problem.finish(first, in_output.clone(), cols, slice_of(operands));
+        let (count, stride) = (self.problem.place().size, stage.slot_bytes / self.dtype.size());
+        let sum = Sum { count, stride, ..finish(cols.clone()) };
+        let Some(residual) = sum.residual.filter(|_| sum.norm.is_some() && self.col_tiles > 1) else {
             return [Some(Kernel::Sum(sum)), None];
-        }
-        let copy_to = |target: Matrix| Kernel::Copy { from: shared, to: target.slice_rows(rows.clone()) };
+        };
+        // The residual collects the pieces of cut rows, and is normed after the last.
+        let Sum { residual: whole_rows, norm, out, .. } = finish(0..self.width);
+        let whole_rows = whole_rows.filter(|_| cols.end == self.width);
+        let normed = whole_rows.map(|rows| Sum { norm, ..Sum::convert(rows, Epilogue::NONE, out) });
+        [Some(Kernel::Sum(Sum { norm: None, out: residual, ..sum })), normed.map(Kernel::Sum)]
+    }
+
+    fn drain_gather(&self, tile: usize, stage: &Stage, operands: &ByRole<Matrix>) -> [Option<Kernel>; 2] {
+        let (op, rows, shared) = (self.problem.op(), self.extents(tile).0, self.in_slot(tile, stage, 0));
+        let copy_to = |target: Matrix| copy_or_convert(shared, target.slice_rows(rows.clone()));
         if !op.has_matmul() {
             return [Some(copy_to(operands[Role::Output])), None];
         }
@@ -153,6 +177,14 @@ impl Tiling {
         let epilogue = self.problem.epilogue(0..self.problem.extents().2, slice_of(operands));
         let kept = self.problem.has(Role::Gathered).then(|| copy_to(operands[Role::Gathered]));
         [kept, Some(Kernel::Gemm(Gemm { epilogue, ..gemm }))]
+    }
+}
+
+fn copy_or_convert(from: Matrix, to: Matrix) -> Kernel {
+    if from.dtype == to.dtype {
+        Kernel::Copy { from, to }
+    } else {
+        Kernel::Sum(Sum::convert(from, Epilogue::NONE, to))
     }
 }
 
