@@ -7,8 +7,11 @@ use crate::kernels::{NAMES, SOURCE};
 
 const TOOLKITS: &[u32] = &[13, 12];
 /// Makes it an error for a kernel to spill registers, or to keep an array in local memory.
-const ONLY_REGISTERS: &CStr =
-    c"--ptxas-options=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error";
+const ONLY_REGISTERS: &[&CStr] = &[
+    c"--ptxas-options=--warn-on-spills",
+    c"--ptxas-options=--warn-on-local-memory-usage",
+    c"--ptxas-options=--warning-as-error",
+];
 
 #[test]
 fn cublaslt_and_nccl_have_every_function() {
@@ -28,7 +31,7 @@ fn nvrtc_compiles_every_kernel_for_each_generation_without_spills() {
     let has_blackwell =
         !["12.0", "12.1", "12.2", "12.3", "12.4", "12.5", "12.6"].contains(&&*nvrtc.version());
     for architecture in [80, 90].into_iter().chain(has_blackwell.then_some(100)) {
-        let code = nvrtc.compile(SOURCE, architecture, &[ONLY_REGISTERS]).unwrap();
+        let code = nvrtc.compile(SOURCE, architecture, ONLY_REGISTERS).unwrap();
         let holds = |name: &[u8]| code.windows(name.len()).any(|window| window == name);
         assert!(code.starts_with(b"\x7fELF") && NAMES.iter().all(|name| holds(name.to_bytes_with_nul())));
     }
@@ -42,6 +45,6 @@ fn a_kernel_that_needs_local_memory_would_be_noticed() {
         "__global__ void f(int* p) { int a[99]; for (int i = 0; i < 99; i++) a[p[i]] = i; *p = a[*p]; }";
     let nvrtc = Nvrtc::load(TOOLKITS).unwrap();
     nvrtc.compile(source, 90, &[]).unwrap();
-    let error = nvrtc.compile(source, 90, &[ONLY_REGISTERS]).unwrap_err().to_string();
+    let error = nvrtc.compile(source, 90, ONLY_REGISTERS).unwrap_err().to_string();
     assert!(error.contains("Local memory used"), "{error}");
 }
