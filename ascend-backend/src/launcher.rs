@@ -111,6 +111,15 @@ impl<'a, 'q> Launcher<'a, 'q> {
         if view.is_dense() && view.dtype == dtype { Ok(view) } else { self.temporary(dtype, view.dims) }
     }
 
+    /// Dense room for `view`'s values that is none of `inputs`, since few operators may write what they read.
+    pub fn target_apart_from(&mut self, view: View, inputs: &[View]) -> Result<View> {
+        if view.is_dense() && inputs.iter().all(|input| input.ptr != view.ptr) {
+            Ok(view)
+        } else {
+            self.temporary(view.dtype, view.dims)
+        }
+    }
+
     /// The values of `view`, dense and of `dtype`.
     pub fn dense(&mut self, view: View, dtype: DType) -> Result<View> {
         let place = self.dense_target(view, dtype)?;
@@ -187,6 +196,62 @@ impl<'a, 'q> Launcher<'a, 'q> {
         run_aclnn!(self, [x, y, out], aclnnMulGetWorkspaceSize(x, y, out), aclnnMul)
     }
 
+    pub fn add_scalar(&mut self, x: View, term: f32, out: View) -> Result<()> {
+        let aclnn = &self.npu.libraries.aclnn;
+        let (term, one) = (aclnn.scalar(term).checked()?, aclnn.scalar(1.0).checked()?);
+        run_aclnn!(self, [x, out], aclnnAddsGetWorkspaceSize(x, term.raw(), one.raw(), out), aclnnAdds)
+    }
+
+    /// `silu(left half) * right half` of dense rows, computed in f32.
+    pub fn swiglu(&mut self, x: View, out: View) -> Result<()> {
+        run_aclnn!(self, [x, out], aclnnSwiGluGetWorkspaceSize(x, -1, out), aclnnSwiGlu)
+    }
+
+    /// The RMSNorm of dense rows. All operands have one dtype.
+    pub fn norm(&mut self, x: View, weight: View, eps: f32, out: View) -> Result<()> {
+        let (gamma, rstd, eps) = (weight.as_vector(), self.room_for_rstd(x)?, f64::from(eps));
+        run_aclnn!(
+            self,
+            [x, gamma, out, rstd],
+            aclnnRmsNormGetWorkspaceSize(x, gamma, eps, out, rstd),
+            aclnnRmsNorm
+        )
+    }
+
+    /// Writes `x + y` to `sum` and its norm to `out`, as `norm` does.
+    pub fn add_and_norm(
+        &mut self,
+        [x, y]: [View; 2],
+        weight: View,
+        eps: f32,
+        [out, sum]: [View; 2],
+    ) -> Result<()> {
+        let (gamma, rstd, eps) = (weight.as_vector(), self.room_for_rstd(x)?, f64::from(eps));
+        run_aclnn!(
+            self,
+            [x, y, gamma, out, rstd, sum],
+            aclnnAddRmsNormGetWorkspaceSize(x, y, gamma, eps, out, rstd, sum),
+            aclnnAddRmsNorm
+        )
+    }
+
+    /// The same with the norm written to `x` and the sum to `y`. Older releases lack it.
+    pub fn add_and_norm_in_place(&mut self, [x, y]: [View; 2], weight: View, eps: f32) -> Result<()> {
+        let (gamma, rstd, eps) = (weight.as_vector(), self.room_for_rstd(x)?, f64::from(eps));
+        run_aclnn!(
+            self,
+            [x, y, gamma, rstd],
+            aclnnInplaceAddRmsNormGetWorkspaceSize(x, y, gamma, eps, rstd),
+            aclnnInplaceAddRmsNorm
+        )
+    }
+
+    /// The norms insist on writing each row's factor somewhere.
+    fn room_for_rstd(&mut self, x: View) -> Result<View> {
+        self.npu.check_norm()?;
+        self.temporary(DType::F32, [x.dims[0], x.dims[1], 1])
+    }
+
     /// The product of f32 matrices, in full precision.
     pub fn gemm_f32(&mut self, a: View, b: View, out: View) -> Result<()> {
         run_aclnn!(self, [a, b, out], aclnnMatmulGetWorkspaceSize(a, b, out, aclnn::KEEP_DTYPE), aclnnMatmul)
@@ -199,7 +264,8 @@ impl<'a, 'q> Launcher<'a, 'q> {
         plan: impl FnOnce(&Aclnn, [Operand; N], &mut u64, &mut Executor) -> atb_sys::Result<()>,
     ) -> Result<()> {
         if self.dry_run {
-            let largest = views.iter().map(View::elements).max().unwrap_or(0) * DType::F32.size();
+            let widened = |view: &View| view.bytes().max(view.elements() * DType::F32.size());
+            let largest = views.iter().map(widened).max().unwrap_or(0);
             return free_scratch(self.scope, self.used, N * largest + ACLNN_MARGIN).map(drop);
         }
         let aclnn = &self.npu.libraries.aclnn;

@@ -9,6 +9,7 @@ mod aborts;
 mod collectives;
 mod connect;
 mod context;
+mod f32_value;
 mod gate;
 mod kernels;
 mod launcher;
@@ -16,6 +17,7 @@ mod lcoc;
 mod libraries;
 mod npu;
 mod streams;
+mod sum;
 mod vendor;
 mod view;
 

@@ -17,6 +17,8 @@ use crate::streams::StreamTracker;
 /// The Atlas A2 and A3 models, after `Ascend910`.
 const A2_AND_A3: [&str; 13] =
     ["B1", "B2", "B2C", "B3", "B4", "B4-1", "_9391", "_9392", "_9381", "_9382", "_9372", "_9361", "_9362"];
+/// The same for the first 910.
+const FIRST_910: [&str; 6] = ["", "A", "B", "ProA", "ProB", "PremiumA"];
 
 /// ACL's status for a stream that is not of the current context.
 const FOREIGN_STREAM: i32 = 107_003;
@@ -54,6 +56,21 @@ impl Npu {
 
     pub fn is_a3(&self) -> bool {
         self.is_a2_or_a3 && self.chip.starts_with("Ascend910_93")
+    }
+
+    /// Whether aclnn's RMSNorm and SwiGLU take any rows here. The first 910 lacks them, and on a 310 they take only
+    /// some widths, and no NaN.
+    pub fn has_norm_and_swiglu(&self) -> bool {
+        let is_first_910 =
+            self.chip.strip_prefix("Ascend910").is_some_and(|model| FIRST_910.contains(&model));
+        !is_first_910 && !self.chip.starts_with("Ascend310")
+    }
+
+    pub fn check_norm(&self) -> Result<()> {
+        if self.has_norm_and_swiglu() {
+            return Ok(());
+        }
+        Err(Error::unsupported(format!("the Ascend backend has no norm on an {}", self.chip)))
     }
 
     pub fn acl(&self) -> &Acl {

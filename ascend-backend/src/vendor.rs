@@ -103,7 +103,9 @@ unsafe impl Vendor for Ascend {
     }
 
     fn check_supported(&self, problem: &Problem) -> Result<()> {
-        problem.refuse_pending()?;
+        if problem.options().norm.is_some() {
+            self.npu.check_norm()?;
+        }
         if problem.op().has_matmul() { kernels::check_gemm_dtype(problem.dtype()) } else { Ok(()) }
     }
 
@@ -146,7 +148,7 @@ unsafe impl Vendor for Ascend {
         // lcoc may take the nearest even M, even if it cannot take this one.
         let even = problem.with_rows(problem.extents().0.next_multiple_of(problem.place().size));
         match self.plan_fused(&even)?.filter(|_| role == StreamRole::Main) {
-            Some(plan) => self.dry_run(scope, |launcher| plan.run(launcher, &plan.placeholders(false))),
+            Some(plan) => self.dry_run(scope, |launcher| plan.run(launcher, &plan.placeholders())),
             None => Ok(()),
         }
     }

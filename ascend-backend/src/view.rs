@@ -16,6 +16,8 @@ pub struct View {
     pub dims: [usize; 3],
     /// In elements.
     strides: [usize; 3],
+    /// Whether aclnn gets it with one dimension.
+    is_vector: bool,
 }
 
 impl From<Matrix> for View {
@@ -33,7 +35,7 @@ impl View {
     }
 
     pub fn dense(ptr: *mut u8, dtype: DType, dims: [usize; 3]) -> Self {
-        Self { ptr, dtype, dims, strides: [dims[1] * dims[2], dims[2], 1] }
+        Self { ptr, dtype, dims, strides: [dims[1] * dims[2], dims[2], 1], is_vector: false }
     }
 
     /// Whether it has no gaps, as ATB demands.
@@ -64,6 +66,19 @@ impl View {
         Self::dense(self.ptr, self.dtype, [1, self.elements() / cols, cols])
     }
 
+    /// The left and the right half of the columns.
+    pub fn halves(self) -> [Self; 2] {
+        let [count, rows, cols] = self.dims;
+        let left = Self { dims: [count, rows, cols / 2], ..self };
+        [left, Self { ptr: self.ptr.wrapping_add(cols / 2 * self.dtype.size()), ..left }]
+    }
+
+    /// One row as a norm's weight: aclnn norms over as many dimensions as that has.
+    pub fn as_vector(self) -> Self {
+        debug_assert!(self.is_dense() && self.elements() == self.dims[2]);
+        Self { is_vector: true, ..self }
+    }
+
     /// A dense view as ATB takes it: a single matrix has two dimensions.
     pub fn for_atb(&self) -> Result<Tensor> {
         debug_assert!(self.is_dense());
@@ -75,26 +90,28 @@ impl View {
         let data =
             NonNull::new(self.ptr.cast()).ok_or_else(|| Error::invalid("an operand's address is null"))?;
         let signed = |values: [usize; 3]| values.map(|value| value as i64);
-        aclnn.tensor(data, vendor_types(self.dtype).0, signed(self.dims), signed(self.strides)).checked()
+        let (dtype, dims) = (vendor_types(self.dtype).0, signed(self.dims));
+        if self.is_vector {
+            aclnn.tensor(data, dtype, [dims[2]], [1]).checked()
+        } else {
+            aclnn.tensor(data, dtype, dims, signed(self.strides)).checked()
+        }
     }
 }
 
 /// ACL's and HCCL's numbers for a dtype.
+///
+/// One that is only moved goes as the signed integer of its size. aclnn has two strided copies: the AI core's lacks
+/// f64, and the AI CPU's the wider unsigned integers.
 pub fn vendor_types(dtype: DType) -> (DataType, i32) {
     match dtype.exhaustive() {
         Scalar::F16 => (DataType::FLOAT16, hccl::FP16),
         Scalar::BF16 => (DataType::BF16, hccl::BFP16),
         Scalar::F32 => (DataType::FLOAT, hccl::FP32),
-        // PENDING
-        Scalar::F64
-        | Scalar::I8
-        | Scalar::I16
-        | Scalar::I32
-        | Scalar::I64
-        | Scalar::U8
-        | Scalar::U16
-        | Scalar::U32
-        | Scalar::U64 => (DataType::FLOAT, hccl::FP32),
+        Scalar::I8 | Scalar::U8 => (DataType::INT8, hccl::INT8),
+        Scalar::I16 | Scalar::U16 => (DataType::INT16, hccl::INT16),
+        Scalar::I32 | Scalar::U32 => (DataType::INT32, hccl::INT32),
+        Scalar::I64 | Scalar::U64 | Scalar::F64 => (DataType::INT64, hccl::INT64),
     }
 }
 

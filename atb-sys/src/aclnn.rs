@@ -1,4 +1,4 @@
-//! The few aclnn operators that fill ATB's gaps: strided copies, and f32 forms that ATB lacks.
+//! The few aclnn operators that fill ATB's gaps: strided copies, f32 forms that ATB lacks, RMSNorm and SwiGLU.
 //!
 //! Each takes two calls. The first gives the workspace's size and an executor, which the second uses up.
 
@@ -60,6 +60,16 @@ functions!(Aclnn -> Api::Acl {
     fn aclnnMul(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
     fn aclnnMatmulGetWorkspaceSize(a: Operand, b: Operand, out: Operand, math: i8, bytes: *mut u64, executor: *mut Executor);
     fn aclnnMatmul(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
+    fn aclnnAddsGetWorkspaceSize(x: Operand, term: Operand, factor: Operand, out: Operand, bytes: *mut u64, executor: *mut Executor);
+    fn aclnnAdds(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
+    fn aclnnSwiGluGetWorkspaceSize(x: Operand, axis: i64, out: Operand, bytes: *mut u64, executor: *mut Executor);
+    fn aclnnSwiGlu(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
+    fn aclnnRmsNormGetWorkspaceSize(x: Operand, gamma: Operand, eps: f64, out: Operand, rstd: Operand, bytes: *mut u64, executor: *mut Executor);
+    fn aclnnRmsNorm(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
+    fn aclnnAddRmsNormGetWorkspaceSize(x: Operand, y: Operand, gamma: Operand, eps: f64, out: Operand, rstd: Operand, sum: Operand, bytes: *mut u64, executor: *mut Executor);
+    fn aclnnAddRmsNorm(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
+    optional fn aclnnInplaceAddRmsNormGetWorkspaceSize(x_and_out: Operand, y_and_sum: Operand, gamma: Operand, eps: f64, rstd: Operand, bytes: *mut u64, executor: *mut Executor);
+    optional fn aclnnInplaceAddRmsNorm(workspace: *mut c_void, bytes: u64, executor: Executor, stream: Stream);
 });
 
 impl Aclnn {
@@ -79,6 +89,12 @@ impl Aclnn {
                 recent_error: acl.recent_error,
             })
         }
+    }
+
+    /// Whether this release has `aclnnInplaceAddRmsNorm`, as CANN 8.3 does.
+    pub fn has_inplace_add_rms_norm(&self) -> bool {
+        self.functions.aclnnInplaceAddRmsNormGetWorkspaceSize.is_ok()
+            && self.functions.aclnnInplaceAddRmsNorm.is_ok()
     }
 
     /// Describes a strided tensor at `data`. Strides count elements.

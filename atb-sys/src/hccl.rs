@@ -11,7 +11,15 @@ pub type Comm = *mut c_void;
 /// What one rank makes and sends to the others, so that they can form a communicator.
 pub type RootInfo = [u8; 4108];
 
-/// HCCL's number for f16. It differs from ACL's, as the others do.
+/// HCCL's number for i8. It differs from ACL's, as the others do.
+pub const INT8: i32 = 0;
+/// HCCL's number for i16.
+pub const INT16: i32 = 1;
+/// HCCL's number for i32.
+pub const INT32: i32 = 2;
+/// HCCL's number for i64.
+pub const INT64: i32 = 5;
+/// HCCL's number for f16.
 pub const FP16: i32 = 3;
 /// HCCL's number for f32.
 pub const FP32: i32 = 4;

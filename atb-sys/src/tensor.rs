@@ -16,6 +16,7 @@ impl DataType {
     pub const FLOAT16: Self = Self(1);
     pub const INT8: Self = Self(2);
     pub const INT32: Self = Self(3);
+    pub const INT16: Self = Self(6);
     pub const INT64: Self = Self(9);
     pub const UINT64: Self = Self(10);
     pub const BF16: Self = Self(27);
@@ -24,7 +25,7 @@ impl DataType {
     pub fn size(self) -> Option<u64> {
         match self {
             Self::INT8 => Some(1),
-            Self::FLOAT16 | Self::BF16 => Some(2),
+            Self::FLOAT16 | Self::BF16 | Self::INT16 => Some(2),
             Self::FLOAT | Self::INT32 => Some(4),
             Self::INT64 | Self::UINT64 => Some(8),
             _ => None,

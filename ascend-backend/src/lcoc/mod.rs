@@ -14,17 +14,19 @@ use coc_core::{
 pub use forming::join;
 pub use registry::LcocGroup;
 
-use crate::kernels;
+use crate::kernels::may_round_before;
 use crate::launcher::{Launcher, OperationCache};
 use crate::libraries::Checked;
+use crate::sum;
 use crate::view::{View, placeholder};
 
 /// Setup's statuses for a shape that no tiling fits, and for one past the kernel's limits.
 const SHAPE_REFUSALS: [i32; 2] = [4, 17];
 /// The kernels pad rows to this many elements, and count elements in 32 bits.
 const ROW_ALIGNMENT: usize = 256;
-/// The operands that lcoc applies, in ATB's order: three inputs, then two outputs.
-const ROLES: [Role; 5] = [Role::Input, Role::Weight, Role::Bias, Role::Output, Role::Gathered];
+/// The operands that a plan applies. Those that lcoc lacks, or would need in 16 bits, follow it in a sum kernel.
+const ROLES: [Role; 7] =
+    [Role::Input, Role::Weight, Role::Bias, Role::NormWeight, Role::Residual, Role::Output, Role::Gathered];
 
 /// Whether lcoc may run an all-reduce in its serial mode, on any chip and with or without `LCCL_DETERMINISTIC`.
 ///
@@ -39,6 +41,10 @@ fn is_small_all_reduce(ranks: usize, (m, k, n): (usize, usize, usize)) -> bool {
     }
 }
 
+fn adds_bias(problem: &Problem) -> bool {
+    problem.has(Role::Bias) && !problem.wide()[Role::Bias]
+}
+
 pub struct LcocPlan {
     problem: Problem,
     /// Always `Param::LinearParallel`.
@@ -50,8 +56,9 @@ impl LcocPlan {
     #[allow(clippy::wildcard_enum_match_arm, reason = "an op that lcoc lacks takes a composed plan")]
     pub fn new(group: &LcocGroup, problem: &Problem) -> Option<Self> {
         let (op, (m, k, n), place) = (problem.op(), problem.extents(), problem.place());
-        // Every option is named, so that lcoc cannot ignore a new one.
-        let Options { layout, activation, gated, norm: _, uneven, grid, partial: _ } = problem.options();
+        // Every option is named, so that lcoc cannot ignore a new one. The sum kernel applies the epilogue and the norm.
+        let Options { layout, activation: _, gated: _, norm: _, uneven, grid, partial: _ } =
+            problem.options();
         let parallel_type = match op {
             Op::MatmulAllReduce if !is_small_all_reduce(place.size, (m, k, n)) => {
                 ParallelType::LINEAR_ALL_REDUCE
@@ -65,22 +72,22 @@ impl LcocPlan {
             _ => return None,
         };
         let has_equal_blocks = grid.is_some() || op == Op::MatmulAllReduce || m.is_multiple_of(place.size);
-        // lcoc sums, and adds the bias, in 16 bits.
-        let rounds_once = !op.sums() && !problem.has(Role::Bias) && activation == Activation::None;
+        // lcoc rounds the product to 16 bits, and then sums and adds the bias in those.
+        let may_round = !problem.wide()[Role::Output]
+            && (!op.sums() || place.reduction == Reduction::Fast)
+            && may_round_before(&problem.epilogue(0..n, |_, _, _| ()), place.reduction);
         let [padded_k, padded_n] = [k, n].map(|extent| extent.next_multiple_of(ROW_ALIGNMENT));
         let largest = (m.saturating_mul(padded_k.max(padded_n))).max(padded_k.saturating_mul(padded_n));
         let suits = !uneven
-            && !gated
-            && problem.wide().are_among(&[])
             && problem.roles().are_among(&ROLES)
             && ![m, k, n].contains(&0)
             && has_equal_blocks
-            && (rounds_once || place.reduction == Reduction::Fast)
+            && may_round
             && i32::try_from(largest).is_ok();
         suits.then(|| {
             let mut param = group.param(parallel_type);
             param.trans_weight = layout == WeightLayout::Nk;
-            param.has_residual = problem.has(Role::Bias);
+            param.has_residual = adds_bias(problem);
             param.keep_intermediate = problem.has(Role::Gathered);
             param.two_dim_tp_info = grid.map(|grid| TwoDimTpInfo {
                 ag_dim: grid.ag_dim() as u16,
@@ -98,12 +105,15 @@ impl LcocPlan {
     ///
     /// The device must be current.
     pub unsafe fn is_accepted(&self, operations: &mut OperationCache) -> Result<bool> {
-        let operands = self.placeholders(true);
-        let tensors = |roles: &[Role]| -> Result<Vec<_>> {
-            let given = roles.iter().filter(|&&role| self.problem.has(role));
-            given.map(|&role| View::from(operands[role]).for_atb()).collect()
+        let tensor = |&role: &Role| {
+            let (rows, cols) = self.problem.spec(role).shape;
+            let cols = if role == Role::Output { self.problem.extents().2 } else { cols };
+            View::from(placeholder(role as usize, self.problem.dtype(), (rows, cols), true)).for_atb()
         };
-        let (inputs, outputs) = (tensors(&ROLES[..3])?, tensors(&ROLES[3..])?);
+        let (input_count, output_count) = self.tensor_counts();
+        let inputs = [Role::Input, Role::Weight, Role::Bias][..input_count].iter().map(tensor);
+        let outputs = [Role::Output, Role::Gathered][..output_count].iter().map(tensor);
+        let (inputs, outputs) = (inputs.collect::<Result<Vec<_>>>()?, outputs.collect::<Result<Vec<_>>>()?);
         // SAFETY: the caller has made the device current.
         let error = match unsafe { operations.setup(&self.param, &inputs, &outputs) } {
             Ok(_) => return Ok(true),
@@ -118,25 +128,42 @@ impl LcocPlan {
         Ok(false)
     }
 
-    /// Operands that have only their shapes.
-    pub fn placeholders(&self, packed: bool) -> ByRole<Matrix> {
+    /// ATB's inputs are the input, the weight and perhaps the bias. Its outputs are the product and perhaps the
+    /// gathered input.
+    fn tensor_counts(&self) -> (usize, usize) {
+        (2 + usize::from(adds_bias(&self.problem)), 1 + usize::from(self.problem.has(Role::Gathered)))
+    }
+
+    /// Operands that have only their shapes, with gaps between their rows.
+    pub fn placeholders(&self) -> ByRole<Matrix> {
         ByRole::from_fn(|role| {
             let Spec { dtype, shape } = self.problem.spec(role);
-            placeholder(role as usize, dtype, shape, packed)
+            placeholder(role as usize, dtype, shape, false)
         })
     }
 
-    /// Queues the call. Operands with gaps between their rows pass through dense copies.
+    /// Queues the call. Operands that are f32, or have gaps between their rows, pass through dense 16-bit copies.
     pub fn run(&self, launcher: &mut Launcher, operands: &ByRole<Matrix>) -> Result<()> {
-        let [input, weight, bias, output, gathered] = ROLES.map(|role| View::from(operands[role]));
-        let (dtype, has) = (self.problem.dtype(), |role| usize::from(self.problem.has(role)));
-        let (input_count, output_count) = (2 + has(Role::Bias), 1 + has(Role::Gathered));
+        let [input, weight, bias, output, gathered] =
+            [Role::Input, Role::Weight, Role::Bias, Role::Output, Role::Gathered]
+                .map(|role| View::from(operands[role]));
+        let (problem, (input_count, output_count)) = (&self.problem, self.tensor_counts());
+        let (dtype, [_, rows, cols], n) = (problem.dtype(), output.dims, problem.extents().2);
         let inputs = [launcher.dense(input, dtype)?, launcher.dense(weight, dtype)?, bias];
-        let product = launcher.dense_target(output, dtype)?;
+        // Without a norm, the output may be the residual.
+        let fits_output = cols == n && (!problem.has(Role::Residual) || problem.has(Role::NormWeight));
+        let product = if fits_output {
+            launcher.dense_target(output, dtype)?
+        } else {
+            launcher.temporary(dtype, [1, rows, n])?
+        };
         let stack = if output_count == 2 { launcher.dense_target(gathered, dtype)? } else { gathered };
         launcher.atb(&self.param, &inputs[..input_count], &[product, stack][..output_count])?;
         launcher.copy(stack, gathered)?;
-        kernels::activate(launcher, product, self.problem.options().activation, output)
+        let product = Matrix::packed(product.ptr, dtype, rows, n);
+        let mut rest = problem.finish(product, 0..rows, 0..cols, |role, _, _| operands[role]);
+        rest.epilogue.bias.take_if(|_| adds_bias(problem));
+        sum::run(launcher, &rest, problem.place().reduction)
     }
 }
 
@@ -146,8 +173,15 @@ impl fmt::Display for LcocPlan {
         if let Param::LinearParallel(param) = &self.param {
             write!(f, " type {} in domain {}", param.parallel_type.0, param.comm_domain)?;
         }
-        let activation = self.problem.options().activation;
-        if activation == Activation::None { Ok(()) } else { write!(f, ", then {activation}") }
+        let (problem, Options { activation, gated, .. }) = (&self.problem, self.problem.options());
+        let steps: [(bool, &dyn fmt::Display); 5] = [
+            (problem.wide()[Role::Bias], &"bias"),
+            (activation != Activation::None, &activation),
+            (gated, &"gate"),
+            (problem.has(Role::Residual), &"residual"),
+            (problem.has(Role::NormWeight), &"norm"),
+        ];
+        steps.iter().filter(|(is_taken, _)| *is_taken).try_for_each(|(_, step)| write!(f, ", then {step}"))
     }
 }
 

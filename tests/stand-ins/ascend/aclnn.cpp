@@ -1,72 +1,49 @@
-// The stand-in libopapi and libnnopbase. No public package has their headers, so the declarations
-// here follow Huawei's manual.
+// The stand-in libnnopbase, and libopapi's copies and element-wise operators.
+#include "aclnn.h"
+
+#include <algorithm>
 #include <cmath>
-#include <cstring>
-
-#include "runtime.h"
-
-using namespace stand_in;
-using namespace stand_in::ascend;
-
-// A stack of strided matrices.
-struct aclTensor {
-    uintptr_t address;
-    DType dtype;
-    size_t dims[3] = {1, 1, 1}, strides[3] = {0, 0, 1};
-
-    size_t count() const { return dims[0] * dims[1] * dims[2]; }
-    bool dense() const {
-        return (dims[2] == 1 || strides[2] == 1) && (dims[1] == 1 || strides[1] == dims[2]) &&
-               (dims[0] == 1 || strides[0] == dims[1] * dims[2]);
-    }
-
-    Region region() const {
-        size_t size = size_of(dtype), last = 0;
-        for (int axis = 0; axis < 3; axis++) last += (dims[axis] - 1) * strides[axis];
-        bool rows_apart = dims[0] == 1 && strides[2] == 1 && strides[1] > dims[2];
-        return rows_apart ? Region{address, dims[2] * size, dims[1], strides[1] * size}
-                          : Region{address, (last + 1) * size};
-    }
-
-    // Calls `visit(element, row, column)` in row-major order.
-    template <class Visit>
-    void for_each(const char* user, Visit visit) const {
-        char* host = resolve(region(), user);
-        for (size_t matrix = 0; matrix < dims[0]; matrix++)
-            for (size_t row = 0; row < dims[1]; row++)
-                for (size_t col = 0; col < dims[2]; col++)
-                    visit(host + (matrix * strides[0] + row * strides[1] + col * strides[2]) * size_of(dtype), row,
-                          col);
-    }
-
-    Values load(const char* user) const {
-        Values values(dims[0] * dims[1], dims[2]);
-        float* next = values.data.data();
-        for_each(user, [&](char* element, size_t, size_t) { *next++ = decode(dtype, element); });
-        return values;
-    }
-
-    void store(const Values& values, const char* user) const {
-        const float* next = values.data.data();
-        for_each(user, [&](char* element, size_t, size_t) { encode(dtype, *next++, element); });
-    }
-};
 
 struct aclScalar {
     float value;
 };
 
-struct aclOpExecutor {
-    const char* name;
-    std::vector<aclTensor> inputs;
-    aclTensor output;
-    std::function<void()> compute;
-    uint64_t workspace_bytes;
-};
+int stand_in::ascend::hand_over(aclOpExecutor planned, uint64_t* bytes, aclOpExecutor** executor) {
+    std::vector<aclTensor> others = planned.inputs;
+    for (const aclTensor& output : planned.outputs) {
+        for (const aclTensor& other : others)
+            STAND_IN_REQUIRE(!other.region().overlaps(output.region()), "%s: an output overlaps another operand",
+                             planned.name);
+        others.push_back(output);
+    }
+    *bytes = planned.workspace_bytes;
+    *executor = new aclOpExecutor(std::move(planned));
+    count("live handles");
+    return ACL_SUCCESS;
+}
+
+int stand_in::ascend::execute(const char* name, void* workspace, uint64_t bytes, aclOpExecutor* planned,
+                              aclrtStream stream) {
+    std::unique_ptr<aclOpExecutor> executor(planned);
+    count("live handles", -1);
+    if (int injected = enter(name)) return injected;
+    STAND_IN_REQUIRE(strcmp(name, executor->name) == 0, "%s is given an executor of %s", name, executor->name);
+    STAND_IN_REQUIRE(bytes >= executor->workspace_bytes, "%s is given too little workspace", name);
+    Region scratch = Region::flat(workspace, executor->workspace_bytes);
+    // Overwriting all of a norm's 16 MiB would take most of a test's time.
+    Region start = Region::flat(workspace, std::min<uint64_t>(executor->workspace_bytes, 256 << 10));
+    Work work{name, {}, {scratch}, [=, compute = executor->compute] {
+                  scribble(start, name);
+                  compute();
+                  return true;
+              }};
+    for (const aclTensor& input : executor->inputs) work.reads.push_back(input.region());
+    for (const aclTensor& output : executor->outputs) work.writes.push_back(output.region());
+    submit(stream, std::move(work));
+    return ACL_SUCCESS;
+}
 
 namespace {
-
-constexpr int kInvalidParameter = 161002;
 
 // Stretches extents of 1. Returns whether the shapes then agree.
 bool broadcast(aclTensor& tensor, const aclTensor& like) {
@@ -78,19 +55,13 @@ bool broadcast(aclTensor& tensor, const aclTensor& like) {
     return true;
 }
 
-bool same_shape(const aclTensor& a, const aclTensor& b) { return memcmp(a.dims, b.dims, sizeof a.dims) == 0; }
-
 // As in the real library, each operand that is strided or converted passes through the workspace.
 int plan(const char* name, std::vector<aclTensor> inputs, const aclTensor& output, std::function<void()> compute,
          uint64_t* bytes, aclOpExecutor** executor) {
-    *bytes = output.dense() ? 0 : output.count() * size_of(output.dtype);
-    for (const aclTensor& input : inputs) {
-        if (!input.dense() || input.dtype != output.dtype) *bytes += output.count() * size_of(output.dtype);
-        STAND_IN_REQUIRE(!input.region().overlaps(output.region()), "%s: an input overlaps the output", name);
-    }
-    *executor = new aclOpExecutor{name, std::move(inputs), output, std::move(compute), *bytes};
-    count("live handles");
-    return ACL_SUCCESS;
+    size_t copies = !output.dense();
+    for (const aclTensor& input : inputs) copies += !input.dense() || input.type != output.type;
+    uint64_t workspace = copies * output.count() * output.element_bytes();
+    return hand_over({name, std::move(inputs), {output}, std::move(compute), workspace}, bytes, executor);
 }
 
 template <class Function>
@@ -109,37 +80,13 @@ int plan_triangle(const char* name, aclTensor matrices, int64_t diagonal, bool l
                   aclOpExecutor** executor) {
     auto compute = [=] {
         matrices.for_each(name, [&](char* element, int64_t row, int64_t col) {
-            if (lower ? col - row > diagonal : col - row < diagonal) encode(matrices.dtype, 0, element);
+            if (lower ? col - row > diagonal : col - row < diagonal) encode(matrices.dtype(), 0, element);
         });
     };
     return plan(name, {}, matrices, compute, bytes, executor);
 }
 
-int execute(const char* name, void* workspace, uint64_t bytes, aclOpExecutor* planned, aclrtStream stream) {
-    std::unique_ptr<aclOpExecutor> executor(planned);
-    count("live handles", -1);
-    if (int injected = enter(name)) return injected;
-    STAND_IN_REQUIRE(strcmp(name, executor->name) == 0, "%s is given an executor of %s", name, executor->name);
-    STAND_IN_REQUIRE(bytes >= executor->workspace_bytes, "%s is given too little workspace", name);
-    Region scratch = Region::flat(workspace, executor->workspace_bytes);
-    Work work{name, {}, {executor->output.region(), scratch}, [=, compute = executor->compute] {
-                  scribble(scratch, name);
-                  compute();
-                  return true;
-              }};
-    for (const aclTensor& input : executor->inputs) work.reads.push_back(input.region());
-    submit(stream, std::move(work));
-    return ACL_SUCCESS;
-}
-
 }  // namespace
-
-// Defines an operator's second call, and begins its first.
-#define OPERATOR(name, ...)                                                                  \
-    int name(void* workspace, uint64_t bytes, aclOpExecutor* executor, aclrtStream stream) { \
-        return execute(#name, workspace, bytes, executor, stream);                           \
-    }                                                                                        \
-    int name##GetWorkspaceSize(__VA_ARGS__, uint64_t* bytes, aclOpExecutor** executor)
 
 extern "C" {
 
@@ -148,10 +95,11 @@ aclTensor* aclCreateTensor(const int64_t* dims, uint64_t rank, aclDataType dtype
                            void* data) {
     STAND_IN_REQUIRE(rank >= 1 && rank <= 3 && format == ACL_FORMAT_ND && storage_rank == 1,
                      "the stand-in's tensors are ND, of 1 to 3 dimensions, in flat storage");
-    auto* tensor = new aclTensor{uintptr_t(data) + offset * size_of(to_dtype(dtype)), to_dtype(dtype)};
+    auto* tensor = new aclTensor{uintptr_t(data) + offset * bytes_of(dtype), dtype, rank};
+    STAND_IN_REQUIRE(tensor->address % bytes_of(dtype) == 0, "aclCreateTensor: the address is not aligned");
     std::copy_n(dims, rank, tensor->dims + 3 - rank);
     std::copy_n(strides, rank, tensor->strides + 3 - rank);
-    STAND_IN_REQUIRE(tensor->count() > 0 && tensor->region().span() <= (storage[0] - offset) * size_of(tensor->dtype),
+    STAND_IN_REQUIRE(tensor->count() > 0 && tensor->region().span() <= (storage[0] - offset) * bytes_of(dtype),
                      "aclCreateTensor: the view is empty, or exceeds its storage");
     count("live handles");
     return tensor;
@@ -178,8 +126,8 @@ OPERATOR(aclnnInplaceCopy, aclTensor* target, const aclTensor* source) {
     const char* name = "aclnnInplaceCopy";
     aclTensor from = *source, to = *target;
     if (!broadcast(from, to)) return kInvalidParameter;
-    if (from.dtype != to.dtype) return plan_map(name, from, to, [](float x) { return x; }, bytes, executor);
-    auto copy_bits = [=, size = size_of(to.dtype)] {
+    if (from.type != to.type) return plan_map(name, from, to, [](float x) { return x; }, bytes, executor);
+    auto copy_bits = [=, size = to.element_bytes()] {
         std::vector<char> bits(to.count() * size);
         char* next = bits.data();
         from.for_each(name, [&](char* element, size_t, size_t) { memcpy(next, element, size), next += size; });
@@ -192,7 +140,7 @@ OPERATOR(aclnnInplaceCopy, aclTensor* target, const aclTensor* source) {
 OPERATOR(aclnnInplaceFillScalar, aclTensor* target, const aclScalar* scalar) {
     const char* name = "aclnnInplaceFillScalar";
     auto fill = [name, to = *target, value = scalar->value] {
-        to.for_each(name, [&](char* element, size_t, size_t) { encode(to.dtype, value, element); });
+        to.for_each(name, [&](char* element, size_t, size_t) { encode(to.dtype(), value, element); });
     };
     return plan(name, {}, *target, fill, bytes, executor);
 }
@@ -215,6 +163,11 @@ OPERATOR(aclnnRelu, const aclTensor* x, const aclTensor* out) {
 
 OPERATOR(aclnnMuls, const aclTensor* x, const aclScalar* scalar, aclTensor* out) {
     return plan_map("aclnnMuls", *x, *out, [factor = scalar->value](float x) { return x * factor; }, bytes, executor);
+}
+
+OPERATOR(aclnnAdds, const aclTensor* x, const aclScalar* other, const aclScalar* alpha, aclTensor* out) {
+    auto add = [term = alpha->value * other->value](float x) { return x + term; };
+    return plan_map("aclnnAdds", *x, *out, add, bytes, executor);
 }
 
 OPERATOR(aclnnLeakyRelu, const aclTensor* x, const aclScalar* scalar, aclTensor* out) {
@@ -240,7 +193,7 @@ OPERATOR(aclnnMatmul, const aclTensor* left, const aclTensor* right, aclTensor* 
     STAND_IN_REQUIRE(math == 0, "aclnnMatmul may drop precision with cubeMathType %d", math);
     bool fits = a.dims[2] == b.dims[1] && out.dims[1] == a.dims[1] && out.dims[2] == b.dims[2] &&
                 a.dims[0] == out.dims[0] && b.dims[0] == out.dims[0];
-    if (!fits || a.dtype != b.dtype || a.dtype != out.dtype) return kInvalidParameter;
+    if (!fits || a.type != b.type || a.type != out.type) return kInvalidParameter;
     auto compute = [=] { out.store(multiply_stacks(a.load(name), b.load(name), out.dims[0], false), name); };
     return plan(name, {a, b}, out, compute, bytes, executor);
 }

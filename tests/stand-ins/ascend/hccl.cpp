@@ -49,6 +49,17 @@ DType float_type(HcclDataType dtype) {
     return dtype == HCCL_DATA_TYPE_FP32 ? DType::F32 : dtype == HCCL_DATA_TYPE_FP16 ? DType::F16 : DType::BF16;
 }
 
+// Only sums need floats.
+Region elements_at(void* address, uint64_t count, HcclDataType dtype) {
+    size_t size = dtype == HCCL_DATA_TYPE_INT8    ? 1
+                  : dtype == HCCL_DATA_TYPE_INT16 ? 2
+                  : dtype == HCCL_DATA_TYPE_INT32 ? 4
+                  : dtype == HCCL_DATA_TYPE_INT64 ? 8
+                                                  : size_of(float_type(dtype));
+    STAND_IN_REQUIRE(uintptr_t(address) % size == 0, "HCCL needs addresses that are aligned to their dtype");
+    return Region::flat(address, count * size);
+}
+
 struct Message {
     int peer;
     Region region;
@@ -70,8 +81,8 @@ bool connect(const char* name, Communicator& communicator, const std::vector<Mes
 }
 
 // Queues a set of transfers. With `sum`, all that is received is added into one buffer.
-HcclResult communicate(const char* name, HcclComm comm, aclrtStream stream, DType dtype, std::vector<Message> sends,
-                       std::vector<Message> receives, bool sum) {
+HcclResult communicate(const char* name, HcclComm comm, aclrtStream stream, HcclDataType type,
+                       std::vector<Message> sends, std::vector<Message> receives, bool sum) {
     Alone alone(issuing, name);
     auto group = group_of(comm, name);
     if (!connect(name, *static_cast<Communicator*>(comm), sends, receives)) return HCCL_E_TIMEOUT;
@@ -80,12 +91,13 @@ HcclResult communicate(const char* name, HcclComm comm, aclrtStream stream, DTyp
     for (auto& message : receives) work.writes.push_back(message.region);
     work.step = [=, transfer = std::optional<Transfer>()]() mutable {
         if (!transfer) {
-            transfer.emplace(group, name + (" of dtype " + std::to_string(int(dtype))));
+            transfer.emplace(group, name + (" of dtype " + std::to_string(int(type))));
             for (auto& [peer, region] : sends) transfer->send(peer, read_bytes(region, name));
             for (auto& [peer, region] : receives) transfer->receive(peer, region.row_bytes);
         }
         if (!transfer->step()) return false;
         if (sum) {
+            DType dtype = float_type(type);
             size_t count = receives[0].region.row_bytes / size_of(dtype);
             Matrix{receives[0].region.address, dtype, 1, count, count}.store(
                 sum_received(*transfer, receives.size(), dtype, 1, count), name);
@@ -108,17 +120,17 @@ HcclResult collective(const char* name, void* from, void* to, uint64_t count, Hc
     if (!from || !to || !stream) return HCCL_E_PTR;
     STAND_IN_REQUIRE(count > 0, "%s of no elements is not documented", name);
     auto group = group_of(comm, name);
-    size_t bytes = count * size_of(float_type(type));
+    size_t bytes = elements_at(from, count, type).row_bytes;
     std::vector<Message> sends, receives;
     for (int peer = 0; peer < group->size; peer++) {
         sends.push_back({peer, {uintptr_t(from) + (scatter ? peer * bytes : 0), bytes}});
         receives.push_back({peer, {uintptr_t(to) + (sum ? 0 : peer * bytes), bytes}});
     }
     Region input = Region::flat(from, scatter ? group->size * bytes : bytes);
-    Region output = Region::flat(to, sum ? bytes : group->size * bytes);
+    Region output = elements_at(to, sum ? count : group->size * count, type);
     bool in_place = sends[group->rank].region == receives[group->rank].region;
     STAND_IN_REQUIRE(in_place || !input.overlaps(output), "%s: the buffers overlap", name);
-    return communicate(name, comm, stream, float_type(type), sends, receives, sum);
+    return communicate(name, comm, stream, type, sends, receives, sum);
 }
 
 }  // namespace
@@ -185,9 +197,9 @@ HcclResult HcclBatchSendRecv(HcclSendRecvItem* items, uint32_t count, HcclComm c
                          "HcclBatchSendRecv of no elements, or to the rank itself, is not documented");
         STAND_IN_REQUIRE(seen.emplace(item->sendRecvType, item->remoteRank).second,
                          "HcclBatchSendRecv takes one transfer to and one from each peer");
-        Region region = Region::flat(item->buf, item->count * size_of(float_type(item->dataType)));
+        Region region = elements_at(item->buf, item->count, item->dataType);
         (item->sendRecvType == HCCL_SEND ? sends : receives).push_back({int(item->remoteRank), region});
     }
     // Items may differ in dtype, so only their sizes are compared.
-    return communicate(__func__, comm, stream, DType::F16, sends, receives, false);
+    return communicate(__func__, comm, stream, HCCL_DATA_TYPE_INT8, sends, receives, false);
 }

@@ -21,7 +21,7 @@ build_ascend() {
     build_common "$lib"
     build_library "$lib/libascendcl.so" "${flags[@]}" $source/acl.cpp -lcoc-stand-in
     build_library "$lib/libhccl.so" "${flags[@]}" $source/hccl.cpp -lascendcl -lcoc-stand-in
-    build_library "$lib/libopapi.so" "${flags[@]}" $source/aclnn.cpp -lascendcl -lcoc-stand-in
+    build_library "$lib/libopapi.so" "${flags[@]}" $source/aclnn*.cpp -lascendcl -lcoc-stand-in
     ln -s libopapi.so "$lib/libnnopbase.so"
     build_library "$lib/liblcal.so" "${flags[@]}" $source/lcal.cpp -lascendcl -lcoc-stand-in
     for abi in 0 1; do

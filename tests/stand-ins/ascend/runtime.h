@@ -39,6 +39,17 @@ inline DType to_dtype(aclDataType dtype) {
     return dtype == ACL_FLOAT ? DType::F32 : dtype == ACL_FLOAT16 ? DType::F16 : DType::BF16;
 }
 
+// The size of a float, or of an integer that the stand-ins move.
+inline size_t bytes_of(aclDataType dtype) {
+    switch (dtype) {
+        case ACL_INT8: return 1;
+        case ACL_INT16: return 2;
+        case ACL_INT32: return 4;
+        case ACL_INT64: return 8;
+        default: return size_of(to_dtype(dtype));
+    }
+}
+
 // The stacked products of two stacks of `count` matrices. Each of `b` may be stored transposed.
 Values multiply_stacks(const Values& a, const Values& b, size_t count, bool transposed);
 
