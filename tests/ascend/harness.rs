@@ -38,6 +38,10 @@ impl Rank {
         self.try_join("main", ascend()).unwrap()
     }
 
+    pub fn join_cpu(&self) -> Context {
+        self.try_join("cpu", Context::builder().backend(Backend::Cpu).threads(1)).unwrap()
+    }
+
     /// The lines that ATB has logged for this rank since the last call.
     pub fn take_log(&self) -> Vec<String> {
         let path = env::var("COC_STAND_IN_ATB_LOG").unwrap();
@@ -126,6 +130,26 @@ pub fn outputs_of(
         child.kill().and_then(|()| child.wait()).unwrap();
     }
     (0..size).map(|rank| fs::read_to_string(file("output", rank)).unwrap()).collect()
+}
+
+/// A CANN for `ASCEND_HOME_PATH` that lacks `aclnnInplaceAddRmsNorm`, as older releases do.
+pub fn older_cann() -> tempfile::TempDir {
+    let home = tempfile::tempdir().unwrap();
+    let (from, to) = (ACL.path().parent().unwrap(), home.path().join("lib64"));
+    fs::create_dir(&to).unwrap();
+    for name in fs::read_dir(from).unwrap().map(|entry| entry.unwrap().file_name()) {
+        if name != "libopapi.so" {
+            std::os::unix::fs::symlink(from.join(&name), to.join(&name)).unwrap();
+        }
+    }
+    let (mut bytes, symbol) = (fs::read(from.join("libopapi.so")).unwrap(), b"aclnnInplaceAddRmsNorm");
+    for at in 0..bytes.len() {
+        if bytes[at] == symbol[0] && bytes[at..].starts_with(symbol) {
+            bytes[at] = b'#';
+        }
+    }
+    fs::write(to.join("libopapi.so"), bytes).unwrap();
+    home
 }
 
 pub static ACL: LazyLock<Acl> = LazyLock::new(|| Acl::load().unwrap());

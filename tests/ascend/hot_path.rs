@@ -4,10 +4,12 @@ use std::ffi::CStr;
 use std::ptr;
 
 use atb_sys::acl::{MALLOC_HUGE_FIRST, MEMCPY_DEVICE_TO_HOST, MEMCPY_HOST_TO_DEVICE};
+use coc_core::Role::{Bias, Gathered, Input, NormWeight, Output, Residual};
 use coc_ops::{Activation, DType, Linear, Op, Reduction, TensorView, TensorViewMut, f16};
 
+use crate::block::Block;
 use crate::case::{COMMUNICATING, Case};
-use crate::harness::{acl, ascend, count, count_here, engine_stream, scene};
+use crate::harness::{acl, ascend, count, count_here, engine_stream, older_cann, scene};
 use crate::heap::ALLOCATIONS;
 
 const CREATED: [&CStr; 3] = [c"CreateOperation", c"creations", c"allocations"];
@@ -102,6 +104,86 @@ fn after_reserve_no_smaller_call_allocates_or_creates_an_operation() {
             }
         });
     }
+}
+
+fn blocks() -> [Block<'static>; 12] {
+    let scatter = Block::new(Op::MatmulReduceScatter, &[Residual, NormWeight]);
+    let gather = Block::gated(Op::AllGatherMatmul, Activation::Silu);
+    [
+        scatter,
+        Block { extras: &[Residual], ..scatter },
+        Block {
+            extras: &[Bias, Residual, NormWeight],
+            wide: &[Input, Bias, NormWeight],
+            offset: 1.0,
+            ..scatter
+        },
+        Block { wide: &[Residual, Output], ..scatter },
+        Block { op: Op::MatmulAllReduce, ..scatter },
+        Block { op: Op::AllReduce, wide: &[Output], ..scatter },
+        Block { op: Op::ReduceScatter, ..scatter },
+        Block { op: Op::PureMatmul, gate: gather.gate, ..scatter },
+        gather,
+        Block { extras: &[Bias], gate: Some(Activation::Gelu), ..gather },
+        Block { op: Op::AllGatherMatmulV2, wide: &[Input, Gathered], ..gather },
+        Block::new(Op::AllGather, &[]),
+    ]
+}
+
+#[test]
+fn after_reserve_no_gate_norm_or_counts_allocate_or_create_an_operation() {
+    let home = older_cann();
+    for (label, reduction, variables) in [
+        ("fast", Reduction::Fast, &[][..]),
+        ("older CANN", Reduction::Fast, &[("ASCEND_HOME_PATH", home.path().to_str().unwrap())]),
+        ("exact", Reduction::Exact, &[]),
+        ("Ascend 950", Reduction::Exact, &[("COC_STAND_IN_SOC", "Ascend950PR_9599")]),
+    ] {
+        scene(label, 2, variables, |rank| {
+            let cpu = rank.join_cpu();
+            for (index, most) in blocks().into_iter().enumerate() {
+                let ctx = rank.try_join(&index.to_string(), ascend().reduction(reduction)).unwrap();
+                Block { m: 101, ..most }.reserve(&ctx);
+                let even = [1, 2, 37, 100, 101].map(|m| Block { m, gap: m % 3, ..most });
+                let counted = [&[101, 0][..], &[0, 101], &[50, 50], &[3, 60], &[0, 0]].map(|counts| Block {
+                    m: counts.iter().sum(),
+                    counts: Some(counts),
+                    gap: rank.rank,
+                    ..most
+                });
+                for block in even.into_iter().chain(counted.into_iter().filter(|_| most.op.takes_counts())) {
+                    let mut operands = block.operands(&ctx);
+                    let before = [c"allocations", c"CreateOperation"].map(count_here);
+                    block.call(&ctx, &mut operands);
+                    assert_eq!([c"allocations", c"CreateOperation"].map(count_here), before, "{block:?}");
+                    block.check(&ctx, &operands, &cpu);
+                }
+            }
+        });
+    }
+}
+
+#[test]
+fn counts_that_were_never_seen_take_nothing_from_the_heap() {
+    scene("heap", 2, &[], |rank| {
+        let ctx = rank.join();
+        for most in blocks().into_iter().filter(|block| block.op.takes_counts()) {
+            Block { m: 64, ..most }.reserve(&ctx);
+            for round in 0..64 {
+                let counts = [round % 7, 1 + round / 2];
+                let block = Block { m: counts.iter().sum(), counts: Some(&counts), ..most };
+                let mut operands = block.operands(&ctx);
+                let before = ALLOCATIONS.get();
+                block.call(&ctx, &mut operands);
+                // The first rounds fill the watchdog's tables.
+                assert!(
+                    round < 48 || ALLOCATIONS.get() == before,
+                    "{} in {block:?}",
+                    ALLOCATIONS.get() - before
+                );
+            }
+        }
+    });
 }
 
 /// The engine has buffers of [4, 8], and uses three columns of each from an odd offset.

@@ -1,10 +1,12 @@
 //! The Ascend backend, through the real shim, against the stand-ins of `scripts/simulate ascend`.
 
 mod aborts;
+mod block;
 mod case;
 mod contexts;
 mod domains;
 mod failures;
+mod fusion;
 mod harness;
 #[path = "../support/heap.rs"]
 mod heap;
