@@ -248,7 +248,7 @@ impl<'a, 'q> Launcher<'a, 'q> {
 
     /// The norms insist on writing each row's factor somewhere.
     fn room_for_rstd(&mut self, x: View) -> Result<View> {
-        self.npu.check_norm()?;
+        self.npu.check_norm(x.elements())?;
         self.temporary(DType::F32, [x.dims[0], x.dims[1], 1])
     }
 

@@ -66,11 +66,17 @@ impl Npu {
         !is_first_910 && !self.chip.starts_with("Ascend310")
     }
 
-    pub fn check_norm(&self) -> Result<()> {
-        if self.has_norm_and_swiglu() {
-            return Ok(());
+    /// Refuses a norm of this many elements where aclnn's would be absent or wrong. Its offsets have 32 bits.
+    pub fn check_norm(&self, elements: usize) -> Result<()> {
+        if !self.has_norm_and_swiglu() {
+            Err(Error::unsupported(format!("the Ascend backend has no norm on an {}", self.chip)))
+        } else if u32::try_from(elements).is_err() {
+            Err(Error::unsupported(format!(
+                "the Ascend backend norms fewer than 2^32 elements, not {elements}"
+            )))
+        } else {
+            Ok(())
         }
-        Err(Error::unsupported(format!("the Ascend backend has no norm on an {}", self.chip)))
     }
 
     pub fn acl(&self) -> &Acl {

@@ -104,7 +104,7 @@ unsafe impl Vendor for Ascend {
 
     fn check_supported(&self, problem: &Problem) -> Result<()> {
         if problem.options().norm.is_some() {
-            self.npu.check_norm()?;
+            self.npu.check_norm(problem.extents().0.saturating_mul(problem.output_cols()))?;
         }
         if problem.op().has_matmul() { kernels::check_gemm_dtype(problem.dtype()) } else { Ok(()) }
     }

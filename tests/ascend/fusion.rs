@@ -7,7 +7,7 @@ use coc_ops::Activation::{GeluTanh, Silu};
 use coc_ops::Op::{
     AllGatherMatmul, AllGatherMatmulV2, AllReduce, MatmulAllReduce, MatmulReduceScatter, PureMatmul,
 };
-use coc_ops::{Context, DType, ErrorKind, Linear, Reduction, RmsNorm, bf16};
+use coc_ops::{Context, DType, ErrorKind, Linear, Outline, Reduction, RmsNorm, bf16};
 
 use crate::block::Block;
 use crate::harness::{ascend, assert_fails, count_here, older_cann, scene};
@@ -129,4 +129,15 @@ fn older_chips_compose_the_gate_and_refuse_the_norm() {
             expect(&ctx, &cpu, Block::gated(PureMatmul, Silu), &[]);
         });
     }
+}
+
+#[test]
+fn a_norm_that_would_overflow_aclnns_offsets_is_refused() {
+    scene("huge", 1, &[], |rank| {
+        let ctx = rank.join();
+        let weight = ctx.zeros(DType::BF16, &[4096]).unwrap();
+        let outline =
+            Outline::collective(AllReduce, DType::BF16, 1 << 20, 4096).norm(RmsNorm::new(&weight, 0.0));
+        assert_fails(ctx.reserve_for(&outline), ErrorKind::Unsupported, "not 4294967296");
+    });
 }
