@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use coc_ops::{Grid2d, Op};
+use coc_ops::{Context, Grid2d, Op};
 
 /// The ranks with which one rank gathers and sums in a fused op.
 pub struct RankGroups {
@@ -60,8 +60,13 @@ impl RankGroups {
     }
 }
 
+/// The part of `whole` that the rank of `ctx` owns: its entry of `counts`, or its even block.
+pub(crate) fn own_block(ctx: &Context, whole: usize, counts: Option<&[usize]>) -> Range<usize> {
+    counts.map_or_else(|| block(whole, ctx.size(), ctx.rank()), |counts| counted_block(counts, ctx.rank()))
+}
+
 /// The rows that `counts` give to `rank`.
-pub(crate) fn counted_block(counts: &[usize], rank: usize) -> Range<usize> {
+fn counted_block(counts: &[usize], rank: usize) -> Range<usize> {
     let start = counts[..rank].iter().sum();
     start..start + counts[rank]
 }

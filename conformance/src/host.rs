@@ -48,11 +48,11 @@ pub(crate) fn float_of(dtype: DType) -> Float {
     dtype.float().expect("the reference only computes on floats")
 }
 
-/// `value` rounded to `dtype`.
+/// `value` rounded to `dtype`, by way of f32. `half` drops an f64's low bits first, and then sees false ties.
 pub(crate) fn round_to(dtype: DType, value: f64) -> f64 {
     match float_of(dtype) {
-        Float::F16 => f16::from_f64(value).to_f64(),
-        Float::BF16 => bf16::from_f64(value).to_f64(),
+        Float::F16 => f16::from_f32(value as f32).to_f64(),
+        Float::BF16 => bf16::from_f32(value as f32).to_f64(),
         Float::F32 => f64::from(value as f32),
     }
 }

@@ -1,6 +1,6 @@
 //! Running a case on a context.
 
-use coc_core::{ByRole, Op, Options, Request, Role};
+use coc_core::{Access, ByRole, Op, Options, Request, Role, Spec};
 use coc_ops::{Context, Result};
 
 use crate::case::Case;
@@ -13,6 +13,7 @@ pub type Margins = [usize; Role::COUNT];
 pub const PACKED: Margins = [0; Role::COUNT];
 
 /// What one rank got.
+#[derive(PartialEq)]
 pub struct Outputs {
     /// Every operand that the call wrote.
     pub results: ByRole<Option<HostTensor>>,
@@ -21,17 +22,29 @@ pub struct Outputs {
 }
 
 impl Outputs {
-    /// The output, which every fused op has.
+    /// Waits for a call, and downloads those of its `operands` that it wrote.
+    pub(crate) fn of(ctx: &Context, operands: &ByRole<Option<Staged>>) -> Result<Self> {
+        ctx.synchronize()?;
+        let mut results = ByRole::default();
+        for (role, staged) in operands.present().filter(|(role, _)| role.is_written()) {
+            results[role] = Some(staged.result(ctx)?);
+        }
+        Ok(Self { results, flops: 0 })
+    }
+
+    /// The output, which may be the residual.
     pub fn output(&self) -> &HostTensor {
-        self.results[Role::Output].as_ref().expect("every fused op has an output")
+        let output = self.results[Role::Output].as_ref();
+        output.or(self.results[Role::Residual].as_ref()).expect("every call has an output")
     }
 }
 
 /// This rank's part of a case, on the device.
 pub(crate) struct StagedCase {
     op: Op,
-    options: Options,
-    counts: Option<Vec<usize>>,
+    pub options: Options,
+    pub counts: Option<Vec<usize>>,
+    /// Without an output, the residual is the output too.
     pub operands: ByRole<Option<Staged>>,
     flops: u64,
 }
@@ -43,15 +56,11 @@ impl StagedCase {
             // A bias or a norm weight is one row, so it has no pitch.
             let margin =
                 if matches!(role, Role::Bias | Role::NormWeight) { 0 } else { margins[role as usize] };
-            operands[role] = Some(if role.is_written() {
-                let spec = case.spec(ctx.rank(), role);
-                let mut staged = Staged::output(ctx, spec.dtype, spec.shape, margin)?;
-                if let Some(before) = &own.operands[role] {
-                    ctx.copy(before.view()?, staged.view_mut()?)?;
-                }
-                staged
-            } else {
-                Staged::input(ctx, own.operand(role), margin)?
+            let Spec { dtype, shape } = case.spec(ctx.rank(), role);
+            operands[role] = Some(match role.access() {
+                Access::Read => Staged::input(ctx, own.operand(role), margin)?,
+                Access::Update => Staged::updated(ctx, own.operand(role), margin)?,
+                Access::Write => Staged::output(ctx, dtype, shape, margin)?,
             });
         }
         Ok(Self { op: case.op, options: case.options(), counts: case.counts.clone(), operands, flops: 0 })
@@ -61,8 +70,14 @@ impl StagedCase {
     pub fn request(&mut self) -> Result<Request<'_>> {
         let mut request = Request::new(self.op);
         (request.options, request.counts) = (self.options, self.counts.as_deref());
+        let has_output = self.operands[Role::Output].is_some();
         for (role, staged) in self.operands.present_mut() {
             match role.is_written() {
+                true if !has_output => {
+                    let view = staged.view_mut()?.into_view();
+                    // SAFETY: the residual is borrowed exclusively, and one request may have it in both roles.
+                    unsafe { request.write(role, view.assume_mut()).write(Role::Output, view.assume_mut()) }
+                }
                 true => request.write(role, staged.view_mut()?),
                 false => request.read(role, staged.view()?),
             };
@@ -80,12 +95,7 @@ impl StagedCase {
 
     /// Waits for the call's results.
     pub fn outputs(&self, ctx: &Context) -> Result<Outputs> {
-        ctx.synchronize()?;
-        let mut results = ByRole::default();
-        for (role, staged) in self.operands.present().filter(|(role, _)| role.is_written()) {
-            results[role] = Some(staged.result(ctx)?);
-        }
-        Ok(Outputs { results, flops: self.flops })
+        Ok(Outputs { flops: self.flops, ..Outputs::of(ctx, &self.operands)? })
     }
 }
 

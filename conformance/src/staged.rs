@@ -32,6 +32,13 @@ impl Staged {
         Self::filled(ctx, dtype, extents, margin, POISON)
     }
 
+    /// An operand that the call reads and writes back, between poisoned margins.
+    pub fn updated(ctx: &Context, host: &HostTensor, margin: usize) -> Result<Self> {
+        let mut staged = Self::output(ctx, host.dtype(), host.extents(), margin)?;
+        ctx.copy(host.view()?, staged.view_mut()?)?;
+        Ok(staged)
+    }
+
     fn filled(ctx: &Context, dtype: DType, shape: (usize, usize), margin: usize, value: f32) -> Result<Self> {
         let (rows, cols) = shape;
         let tensor = HostTensor::from_fn(dtype, (rows, cols + 2 * margin), |_, _| value).upload(ctx)?;

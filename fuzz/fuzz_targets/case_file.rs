@@ -11,7 +11,13 @@ fn examine(file: &[u8]) {
     for rank in 0..case.ranks.len() {
         let (rows, cols) = case.output_extents(rank);
         if all_are_small {
-            assert_eq!(case.reference(rank).output().len(), rows * cols);
+            let expected = case.reference(rank);
+            assert_eq!(expected.output().len(), rows * cols);
+            // `coc run` indexes a file's values and the reference's scales by the elements of each result.
+            for (role, stored) in case.ranks[rank].expected.present() {
+                assert_eq!(stored.values.len(), expected.values(role).len());
+                (0..stored.values.len()).for_each(|index| _ = expected.scale_at(role, index));
+            }
         }
     }
 }

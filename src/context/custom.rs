@@ -24,7 +24,8 @@ impl Queue<'_> {
     /// # Safety
     ///
     /// The operands must keep the kernel's rules and be valid on this device until it has ended.
-    pub(crate) unsafe fn launch(&mut self, kernel: &Kernel, owners: &[Option<&Owner>]) -> Result<()> {
+    #[doc(hidden)]
+    pub unsafe fn launch(&mut self, kernel: &Kernel, owners: &[Option<&Owner>]) -> Result<()> {
         owners.iter().flatten().try_for_each(|owner| self.device.retain(owner, kernel.output()))?;
         // SAFETY: the operands keep the kernel's rules and outlast it, by this function's contract.
         kernel.without_empty_extents(|kernel| unsafe { self.device.launch(StreamRole::Main, kernel) })

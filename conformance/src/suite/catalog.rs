@@ -4,7 +4,11 @@ use coc_ops::{Backend, DType, Op};
 
 use super::check::{Body, Check, Requirements};
 use super::check_run::{Listed, is_exact};
-use super::{Suite, aborts, collectives, engine, fused, kernels, known_faults, refusals};
+use super::sample::keywords_of;
+use super::{
+    Suite, aborts, any_dtype, bad_keywords, block_faults, collectives, engine, fused, kernel_epilogues,
+    kernels, keywords, known_faults, plain_sums, refusals,
+};
 
 const NOTHING: Requirements = Requirements { gemm: false, peers: false, default_mode: false };
 const GEMM: Requirements = Requirements { gemm: true, ..NOTHING };
@@ -22,6 +26,15 @@ impl Suite {
             for op in Op::FUSED {
                 add(op.name(), GEMM, Box::new(move |run| fused::random_calls(run, op)));
             }
+            for op in Op::FUSED.into_iter().chain(plain_sums::OPS) {
+                let taken = keywords_of(op, dtype).join(", ");
+                let name = format!("{op} ({taken})");
+                if !op.has_matmul() {
+                    add(&name, NOTHING, Box::new(move |run| plain_sums::combinations(run, op)));
+                } else if !taken.is_empty() {
+                    add(&name, GEMM, Box::new(move |run| keywords::combinations(run, op)));
+                }
+            }
             // Some checks are costly or close domains, and take the same path in every dtype. Those run in one.
             let once = dtype == DType::BF16;
             let families: &[(bool, &[Listed], Requirements)] = &[
@@ -29,13 +42,20 @@ impl Suite {
                 (true, fused::OVERLAPPED, PEERS),
                 (true, collectives::CHECKS, NOTHING),
                 (true, known_faults::CHECKS, GEMM),
+                (true, block_faults::CHECKS, GEMM),
                 (is_exact(&self.ctx), fused::REPEATABLE, GEMM),
                 (is_exact(&self.ctx), known_faults::EXACT_SUMS, GEMM),
+                (once && is_exact(&self.ctx), keywords::REPEATABLE, GEMM),
+                (once && is_exact(&self.ctx), block_faults::EXACT_SUMS, GEMM),
                 (true, kernels::GEMMS, GEMM),
+                (true, kernel_epilogues::GEMMS, GEMM),
                 #[cfg(feature = "cuda")]
                 (backend == Backend::Cuda, kernels::CUDA, GEMM),
                 (true, kernels::ELEMENTWISE, NOTHING),
+                (true, kernel_epilogues::SUMS, NOTHING),
                 (once, fused::LARGE, GEMM),
+                (once, keywords::ONCE, GEMM),
+                (once, plain_sums::LARGE, NOTHING),
                 (once && backend != Backend::Cpu, fused::PREFILL, ENGINE),
                 (once, engine::CHECKS, ENGINE),
                 (once && backend != Backend::Cpu, engine::STREAMS, ENGINE),
@@ -49,11 +69,21 @@ impl Suite {
                 ),
                 (once, refusals::BY_ALL, GEMM),
                 (once, refusals::BY_SOME, PEERS),
+                (once, bad_keywords::BY_ALL, GEMM),
+                (once, bad_keywords::BY_SOME, PEERS),
                 (once, aborts::CHECKS, PEERS),
             ];
             for &(_, listed, needs) in families.iter().filter(|(applies, ..)| *applies) {
                 listed.iter().for_each(|&(name, body)| add(name, needs, Box::new(body)));
             }
+        }
+        for &dtype in DType::ALL {
+            let is_float = dtype.float().is_ok() || dtype == DType::F64;
+            let name = format!(
+                "gathers and copies keep the bits of {} (flat, counts) {dtype}",
+                if is_float { "floats" } else { "integers" }
+            );
+            checks.push(Check { name, dtype, needs: NOTHING, body: Box::new(any_dtype::gathers) });
         }
         checks
     }

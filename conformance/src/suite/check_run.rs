@@ -2,13 +2,13 @@
 
 use std::fmt::Display;
 
-use coc_core::Role;
+use coc_core::{NormOptions, Role};
 use coc_ops::{Backend, Context, DType, ErrorKind, Op, Reduction, Result};
 
 use super::domains::Suite;
 use super::random::{CaseSize, random_case};
 use crate::case::Case;
-use crate::{HostTensor, Margins, Outputs, PACKED, Tolerance, run_case};
+use crate::{Expected, Finish, HostTensor, Margins, Outputs, PACKED, Tolerance, run_case};
 
 /// A check's name and body.
 pub(super) type Listed = (&'static str, fn(&mut CheckRun) -> Result<()>);
@@ -65,8 +65,62 @@ impl CheckRun<'_> {
     }
 
     pub fn tolerance(&self, scale: f64) -> Tolerance {
-        let reduction = if is_exact(self.ctx) { Reduction::Exact } else { Reduction::Fast };
-        Tolerance::promised(self.dtype, reduction, scale)
+        self.tolerance_in(self.dtype, scale)
+    }
+
+    pub fn tolerance_in(&self, dtype: DType, scale: f64) -> Tolerance {
+        Tolerance::promised(dtype, if is_exact(self.ctx) { Reduction::Exact } else { Reduction::Fast }, scale)
+    }
+
+    /// Compares a call's results with `expected`. `narrowest` is the narrowest float that it rounds to, or `None`
+    /// if they must match exactly.
+    pub fn expect_results(
+        &mut self,
+        what: impl Display,
+        got: &Outputs,
+        expected: &Expected,
+        narrowest: Option<DType>,
+    ) {
+        let residual = got.results[Role::Residual].as_ref();
+        for (role, actual) in got.results.present() {
+            let tolerance = match narrowest.filter(|_| role != Role::Gathered) {
+                None => Tolerance::NONE,
+                // Only the residual and the output round here, and the reference has rounded an f32 input too.
+                Some(_) if is_exact(self.ctx) => {
+                    let earlier = residual.map(HostTensor::dtype).filter(|&dtype| dtype != DType::F32);
+                    self.tolerance_in(earlier.unwrap_or(actual.dtype()), 0.0)
+                }
+                Some(narrowest) => self.tolerance_in(narrowest, 0.0),
+            };
+            let (count, due) = (actual.count(), expected.values(role).len());
+            if count != due {
+                self.expect(false, format_args!("{what}, {role}: {count} elements, not {due}"));
+            } else if let (wrong, Some(first)) = expected.check(role, actual, tolerance) {
+                self.expect(false, format_args!("{what}, {role}: {wrong} wrong elements; {first}"));
+            }
+        }
+    }
+
+    /// In exact mode, the output must follow from the very values that were written back to the residual.
+    pub fn expect_output_of_residual(
+        &mut self,
+        what: impl Display,
+        got: &Outputs,
+        norm: Option<(&HostTensor, NormOptions)>,
+    ) {
+        let Some(residual) = got.results[Role::Residual].as_ref().filter(|_| is_exact(self.ctx)) else {
+            return;
+        };
+        let finish = Finish { norm, ..Finish::default() };
+        let (expected, output) =
+            (finish.apply(&residual.to_values().values, residual.extents(), 0.0), got.output());
+        if let (_, Some(first)) = expected.check(Role::Output, output, self.tolerance_in(output.dtype(), 0.0))
+        {
+            self.expect(
+                false,
+                format_args!("{what}: the output does not follow from the new residual; {first}"),
+            );
+        }
     }
 
     /// Compares what `case` gave on `ctx` with the reference. `how` says how it was run.
@@ -74,13 +128,9 @@ impl CheckRun<'_> {
         let ((m, k, n), expected) = (case.extents(ctx.rank()), case.reference(ctx.rank()));
         let (Case { op, layout, activation, grid, .. }, bias) = (case, case.has(Role::Bias));
         let what = format!("{op} {m}x{k}x{n} {layout}, {activation}, bias {bias}, grid {grid:?}, {how}");
-        for (role, actual) in got.results.present() {
-            let is_exact = case.exact || role == Role::Gathered;
-            let tolerance = if is_exact { Tolerance::NONE } else { self.tolerance(expected.scale) };
-            let what = if role == Role::Output { what.clone() } else { format!("{what}, {role}") };
-            let values = expected.results[role].as_ref().map_or(&[][..], |expected| &expected.values);
-            self.expect_values(what, actual, values, tolerance);
-        }
+        self.expect_results(&what, got, &expected, (!case.exact).then(|| case.narrowest()));
+        let norm = case.ranks[ctx.rank()].operands[Role::NormWeight].as_ref().zip(case.norm);
+        self.expect_output_of_residual(what, got, norm);
     }
 
     /// Runs `case` on `ctx` and compares results and FLOPs with the reference. Returns the output.
@@ -97,6 +147,11 @@ impl CheckRun<'_> {
 
     pub fn verify(&mut self, case: &Case) -> Result<HostTensor> {
         self.verify_on(self.ctx, case, PACKED)
+    }
+
+    /// As `margins` if `pitched`, and otherwise none.
+    pub fn margins_if(&mut self, pitched: bool) -> Margins {
+        if pitched { self.margins() } else { PACKED }
     }
 
     /// Margins that differ between ranks. Each rank draws only one number from `rng`, so it stays in step.

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use coc_core::Role;
-use coc_ops::{Context, Result};
+use coc_ops::{Context, Output, Result};
 
 use super::check_run::{CheckRun, Listed};
-use crate::groups::block;
-use crate::{HostTensor, Margins, Staged, Tolerance};
+use super::sample::Counts;
+use crate::groups::{block, own_block};
+use crate::{HostTensor, Margins, PACKED, Staged, Tolerance};
 
 pub(super) const CHECKS: &[Listed] = &[
     ("all_reduce", |run| over_shapes(run, all_reduce)),
@@ -15,6 +16,7 @@ pub(super) const CHECKS: &[Listed] = &[
     ("all_gather", |run| over_shapes(run, all_gather)),
     ("all_gather_columns", |run| over_shapes(run, all_gather_columns)),
     ("all_gather_with", |run| over_shapes(run, all_gather_with)),
+    ("flat and 0-D sums (residual, counts)", flat_sums),
     ("split and barrier", split_and_barrier),
 ];
 
@@ -113,6 +115,39 @@ fn all_gather_with(run: &mut CheckRun, scenario @ Scenario { ctx, m, n, .. }: &S
     })?;
     run.expect(visits.iter().all(|&count| count == 1), format_args!("[{m}, {n}]: visits {visits:?}"));
     ctx.synchronize()
+}
+
+/// A scatter divides the elements of a flat tensor. A single element is 0-D.
+fn flat_sums(run: &mut CheckRun) -> Result<()> {
+    let (ctx, dtype, size) = (run.ctx, run.dtype, run.ctx.size());
+    let even = [0, 1, size, 4 * size + 1, 1100].map(|len| (len, Counts::None));
+    for (len, counts) in even.into_iter().chain([(1, Counts::AllOnOneRank), (23, Counts::WithZeros)]) {
+        let scenario =
+            Scenario { ctx: ctx.clone(), m: len, n: 1, margins: PACKED, salt: run.rng.usize(..1 << 20) };
+        let flat = |rank: usize, part: Range<usize>| {
+            let host = HostTensor::from_fn(dtype, (1, part.len()), |_, at| {
+                scenario.element(rank, part.start + at, 0)
+            });
+            host.upload(ctx)?.reshape(&[part.len()][..usize::from(part.len() != 1)])
+        };
+        let counts = counts.draw(&mut run.rng, len, size);
+        let (mut input, own) = (flat(ctx.rank(), 0..len)?, own_block(ctx, len, counts.as_deref()));
+        // The residual is like the partial of one more rank, and so is what the output holds at first.
+        let (mut residual, mut block) = (flat(size, own.clone())?, flat(size, own.clone())?);
+        for output in [Output::add_to(&mut residual), Output::new(&mut block)] {
+            match &counts {
+                Some(counts) => ctx.with_counts(counts).reduce_scatter(&input, output),
+                None => ctx.reduce_scatter(&input, output),
+            }?;
+        }
+        ctx.all_reduce_in_place(&mut input)?;
+        for (result, ranks, part) in
+            [(residual, size + 1, own.clone()), (block, size, own), (input, size, 0..len)]
+        {
+            scenario.expect(run, &HostTensor::download(ctx, result.view())?, 0..ranks, part);
+        }
+    }
+    Ok(())
 }
 
 /// Odd and even ranks form domains of their own, in reverse order, and use them beside the whole.

@@ -1,17 +1,23 @@
 //! Calls that are captured in a CUDA graph on a stream of the engine's, and replayed with new inputs.
 
 use coc_core::Role;
-use coc_ops::__private::EngineStream;
-use coc_ops::{Context, Op, Result};
+use coc_ops::__private::{EngineStream, Graph};
+use coc_ops::{Context, Op, Outline, Result, RmsNorm};
 
 use super::check_run::{CheckRun, Listed};
+use super::keywords::{reserve, stage};
+use super::plain_sums;
 use super::random::CaseSize;
+use super::sample::Sample;
+use crate::case::Case;
 use crate::runner::StagedCase;
-use crate::{HostTensor, PACKED};
+use crate::{HostTensor, Outputs, PACKED};
 
 pub(super) const CHECKS: &[Listed] = &[
     ("graph replay at decode sizes", decode_sizes),
     ("graph replay from the per-thread stream", per_thread),
+    ("graph replay (gated, residual, norm, mixed, counts)", keywords),
+    ("graph replay of plain sums (residual, norm, counts, all_reduce_with)", sums),
 ];
 pub(super) const OVERLAPPED: &[Listed] = &[("graph replay of an overlapped call", overlapped)];
 
@@ -37,30 +43,89 @@ fn overlapped(run: &mut CheckRun) -> Result<()> {
 }
 
 fn replay(run: &mut CheckRun, ctx: &Context, stream: &EngineStream, op: Op, extents: CaseSize) -> Result<()> {
-    let (dtype, rank) = (run.dtype, run.ctx.rank());
-    let mut case = run.random_case(op, extents, true);
-    // SAFETY: the stream is on this device, and outlives the handle and all work; each replay is waited for.
-    let ctx = &unsafe { ctx.on_stream(stream.handle()) };
-
+    let (case, ctx) = (run.random_case(op, extents, true), &on(ctx, stream));
     let mut staged = StagedCase::new(ctx, &case, PACKED)?;
     ctx.reserve_outline(&staged.request()?)?;
-    let graph = stream.capture(|| staged.call(ctx))?;
-    for (_, output) in staged.operands.present().filter(|(role, _)| role.is_written()) {
-        run.expect(output.is_untouched(ctx)?, format_args!("{op} ran while it was being captured"));
+    capture_and_replay(run, ctx, stream, case, staged)
+}
+
+/// The reservation knows neither the call's M nor its counts.
+fn keywords(run: &mut CheckRun) -> Result<()> {
+    let stream = EngineStream::new(run.ctx.device())?;
+    let ctx = &on(run.ctx, &stream);
+    for op in Op::FUSED.into_iter().filter(|op| !op.has_grid()) {
+        let sample = Sample::with_everything(&mut run.rng, op, run.dtype);
+        let case = run.case_for(&sample, DECODE);
+        let staged = stage(ctx, &sample, &case, PACKED)?;
+        reserve(ctx, &sample, &staged, DECODE.m + 3)?;
+        capture_and_replay(run, ctx, &stream, case, staged)?;
     }
+    Ok(())
+}
+
+fn sums(run: &mut CheckRun) -> Result<()> {
+    let stream = EngineStream::new(run.ctx.device())?;
+    let ctx = &on(run.ctx, &stream);
+    for op in plain_sums::OPS {
+        let sample = Sample { in_place: false, ..Sample::with_everything(&mut run.rng, op, run.dtype) };
+        let mut sum = run.sum_for(&sample, (DECODE.m, DECODE.n));
+        let mut staged = sum.stage(ctx, PACKED)?;
+        let mut outline = Outline::collective(op, run.dtype, DECODE.m + 3, DECODE.n)
+            .output(sample.dtype_of(Role::Output))
+            .residual(sample.dtype_of(Role::Residual));
+        if let Some((gain, norm)) = staged[Role::NormWeight].as_ref().zip(sample.norm) {
+            outline = outline.norm(RmsNorm::new(gain.view()?, norm.eps()).offset(norm.offset()));
+        }
+        ctx.reserve_for(&outline)?;
+        let graph = stream.capture(|| sum.call(ctx, &mut staged).map(drop))?;
+        for round in 0..2 {
+            launch(ctx, &stream, &graph)?;
+            let got = Outputs::of(ctx, &staged)?;
+            run.expect_sum(&sample, &sum, &format!("replay {round}"), &got);
+            sum.residual.clone_from(&got.results[Role::Residual]);
+        }
+    }
+    Ok(())
+}
+
+fn on(ctx: &Context, stream: &EngineStream) -> Context {
+    // SAFETY: each check's stream is on this device, and outlives the handle and all work; each replay is waited for.
+    unsafe { ctx.on_stream(stream.handle()) }
+}
+
+/// Replays `graph`, and waits for it.
+fn launch(ctx: &Context, stream: &EngineStream, graph: &Graph) -> Result<()> {
+    // SAFETY: the callers' operands and the context outlive the wait, which the watchdog bounds.
+    unsafe { graph.launch() }.and_then(|()| stream.synchronize()).and_then(|()| ctx.status())
+}
+
+/// Each replay gets new inputs, and the residual that the last one left.
+fn capture_and_replay(
+    run: &mut CheckRun,
+    ctx: &Context,
+    stream: &EngineStream,
+    mut case: Case,
+    mut staged: StagedCase,
+) -> Result<()> {
+    let before = staged.outputs(ctx)?.results;
+    let graph = stream.capture(|| staged.call(ctx))?;
+    let is_untouched = staged.outputs(ctx)?.results == before;
+    run.expect(is_untouched, format_args!("{} ran while it was being captured", case.op));
 
     for round in 0..2 {
         for own in &mut case.ranks {
             let (before, (rows, k)) = (own.input(), own.input().extents());
-            let negated = HostTensor::from_fn(dtype, (rows, k), |row, col| -before.at(row * k + col) as f32);
+            let negated =
+                HostTensor::from_fn(before.dtype(), (rows, k), |row, col| -before.at(row * k + col) as f32);
             own.operands[Role::Input] = Some(negated);
         }
         if let Some(input) = &mut staged.operands[Role::Input] {
-            ctx.copy(case.ranks[rank].input().view()?, input.view_mut()?)?;
+            ctx.copy(case.ranks[ctx.rank()].input().view()?, input.view_mut()?)?;
         }
-        // SAFETY: the operands and the context outlive the wait, which the watchdog bounds.
-        unsafe { graph.launch() }.and_then(|()| stream.synchronize()).and_then(|()| ctx.status())?;
-        run.expect_outputs(ctx, &case, format_args!("replay {round}"), &staged.outputs(ctx)?);
+        launch(ctx, stream, &graph)?;
+        let got = staged.outputs(ctx)?;
+        run.expect_outputs(ctx, &case, format_args!("replay {round}"), &got);
+        case.ranks[ctx.rank()].operands[Role::Residual].clone_from(&got.results[Role::Residual]);
     }
     Ok(())
 }

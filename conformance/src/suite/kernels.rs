@@ -27,8 +27,8 @@ pub(super) const ELEMENTWISE: &[Listed] = &[
 const WIDTHS: [(usize, usize); 4] = [(64, 0), (64, 8), (64, 1), (13, 2)];
 
 /// Runs a kernel, and waits for it.
-fn launch(ctx: &Context, kernel: &Kernel) -> Result<()> {
-    // SAFETY: every caller in this file passes matrices of live tensors on this device, with the shapes that
+pub(super) fn launch(ctx: &Context, kernel: &Kernel) -> Result<()> {
+    // SAFETY: every caller passes matrices of live tensors on this device, with the shapes that
     // the kernel needs, and holds them until this wait has ended.
     unsafe { ctx.launch(kernel, &[]) }.and_then(|()| ctx.synchronize())
 }

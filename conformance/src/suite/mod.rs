@@ -1,6 +1,9 @@
 //! The conformance suite. Every rank runs it on its own context, of any backend and any size.
 
 mod aborts;
+mod any_dtype;
+mod bad_keywords;
+mod block_faults;
 mod catalog;
 mod check;
 mod check_run;
@@ -10,10 +13,15 @@ mod engine;
 mod fused;
 #[cfg(feature = "cuda")]
 mod graphs;
+mod kernel_epilogues;
 mod kernels;
+mod keywords;
 mod known_faults;
+mod pairs;
+mod plain_sums;
 mod random;
 mod refusals;
+mod sample;
 
 pub use check::{Check, Outcome};
 pub use domains::Suite;

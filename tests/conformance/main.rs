@@ -1,4 +1,6 @@
-//! The conformance suite on the CPU backend, with threads as ranks.
+//! The conformance suite and case files on the CPU backend, with threads as ranks.
+
+mod case_files;
 
 use coc_conformance::suite::{Outcome, Suite};
 use coc_ops::Context;
