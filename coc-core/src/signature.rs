@@ -271,7 +271,7 @@ impl fmt::Display for Signature {
             return Ok(());
         }
         let Self { m, k, n, .. } = *self;
-        let dtype = DType::FLOATS.get(usize::from(self.dtype)).map_or("?", |dtype| dtype.name());
+        let dtype = DType::ALL.get(usize::from(self.dtype)).map_or("?", |dtype| dtype.name());
         match (op.has_matmul(), self.flag(Nk)) {
             (true, true) => write!(f, "({dtype}, input [{m}, {k}], nk weight [{n}, {k}]")?,
             (true, false) => write!(f, "({dtype}, input [{m}, {k}], kn weight [{k}, {n}]")?,

@@ -115,6 +115,17 @@ fn abort_frees_a_call_that_waits_on_another_thread() {
 }
 
 #[test]
+fn ranks_that_gather_different_integers_are_told_which() {
+    let gather = |ctx: Context| {
+        let dtype = [DType::I32, DType::I64][ctx.rank()];
+        ctx.all_gather(&ctx.zeros(dtype, &[1])?, &mut ctx.zeros(dtype, &[2])?)
+    };
+    for result in patient(2).run(gather).unwrap() {
+        expect_error(&result, ErrorKind::Mismatch, &["all_gather(i32", "all_gather(i64"]);
+    }
+}
+
+#[test]
 fn a_wrappers_refusal_takes_its_turn() {
     let refuse = |ctx: &Context| {
         Err(ctx.refuse(Op::MatmulAllReduce, Error::new(ErrorKind::InvalidArgument, "not a tensor")))
