@@ -27,9 +27,9 @@ impl Usage {
 /// The Python objects that keep a tensor's memory alive during the call.
 pub enum Source {
     Torch(TorchTensor),
-    /// A capsule that is never marked as used, so dropping it releases the tensor.
+    /// A NumPy array, or a capsule that is never marked as used, so that dropping it releases the tensor.
     DLPack {
-        _capsule: Py<PyAny>,
+        _holder: Py<PyAny>,
     },
 }
 
@@ -55,6 +55,8 @@ pub struct Argument {
     pub elements: Strided,
     /// Whether it is a weight that the library reads in place, in the other layout.
     pub is_transposed: bool,
+    /// Whether its memory holds the negatives or conjugates of its values.
+    is_lazy: bool,
     /// Whether the library gets a packed copy, because it cannot take the elements where they are.
     needs_packing: bool,
     /// It is valid while `source` lives. An error means that the library must make the packed copy.
@@ -74,15 +76,16 @@ impl Argument {
             let fault = format!("a weight must have two dimensions, but its shape is {:?}", elements.shape);
             return Err(PyValueError::new_err(fault));
         }
-        let is_negated = matches!(&source, Source::Torch(tensor) if tensor.is_negated(py)?);
+        let is_lazy = matches!(&source, Source::Torch(tensor)
+            if tensor.is_negated(py)? || (elements.element.is_foreign() && tensor.is_conjugated(py)?));
         let mut is_transposed = false;
-        if usage.role == Role::Weight && view.is_err() && !is_negated {
+        if usage.role == Role::Weight && view.is_err() && !is_lazy {
             // SAFETY: these are the same elements, which `source` holds.
             if let Ok(transposed) = unsafe { elements.transposed().view() } {
                 (view, is_transposed) = (Ok(transposed), true);
             }
         }
-        let needs_packing = is_negated || view.is_err();
+        let needs_packing = is_lazy || view.is_err();
         // The library sees only the packed copy, so it could not refuse this.
         if needs_packing && usage.access != Access::Read && elements.may_overlap_itself() {
             let Strided { shape, strides, .. } = elements;
@@ -93,7 +96,7 @@ impl Argument {
             // SAFETY: `pack` stores the copy in `source`.
             view = unsafe { tensor.pack(py, usage.access != Access::Write)?.view() };
         }
-        Ok(Self { usage, source, elements, is_transposed, needs_packing, view, packed: None })
+        Ok(Self { usage, source, elements, is_transposed, is_lazy, needs_packing, view, packed: None })
     }
 
     fn is_written(&self) -> bool {
@@ -107,6 +110,11 @@ impl Argument {
         }
         let (own, others) = (self.elements.span(), other.elements.span());
         own.start < others.end && others.start < own.end
+    }
+
+    /// Whether both are the very same tensor, as two objects may be.
+    pub fn is_same(&self, other: &Self) -> bool {
+        self.elements == other.elements && self.is_lazy == other.is_lazy
     }
 
     /// The layout in which the library finds a weight that the caller sees in `layout`.

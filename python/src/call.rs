@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use coc_core::{Access, Role};
 use coc_ops::__private::Deferred;
-use coc_ops::{Context, Device, Error, ErrorKind, Op, Result, Stream};
+use coc_ops::{Context, DType, Device, Error, ErrorKind, Op, Result, Stream};
 use pyo3::exceptions::{PyException, PyValueError};
 use pyo3::prelude::*;
 
 use crate::argument::{Argument, ArgumentView, Source, Usage};
-use crate::dlpack;
+use crate::dtypes::Element;
 use crate::errors::{about, exception, mark_counted, reworded};
 use crate::member::Member;
 use crate::torch::{Autograd, DynamoPause, Torch};
 use crate::wait::wait;
+use crate::{dlpack, dtypes};
 
 /// `CU_STREAM_LEGACY`, which is also DLPack's number for CUDA's default stream.
 const DEFAULT_CUDA_STREAM: usize = 1;
@@ -55,10 +56,13 @@ impl<'py> PyCall<'py> {
             }
             _ => {
                 let stream = self.stream(dlpack::device_of(object)?)?;
-                let (capsule, elements) = dlpack::import(object, is_written, stream)?;
-                (Source::DLPack { _capsule: capsule }, elements)
+                let (holder, elements) = dlpack::import(object, is_written, stream)?;
+                (Source::DLPack { _holder: holder }, elements)
             }
         };
+        if !DType::FLOATS.contains(&elements.element.dtype) || self.only_moves() {
+            self.check_element(&source, &elements.element)?;
+        }
         // The device chooses the context, so the library could not tell which tensor is the odd one.
         if let Some(first) = self.arguments.first().filter(|first| first.elements.device != elements.device) {
             let (name, device) = (first.usage.name, first.elements.device);
@@ -66,10 +70,36 @@ impl<'py> PyCall<'py> {
             return Err(PyValueError::new_err(fault));
         }
         let argument = Argument::new(self.py, usage, source, elements)?;
-        if self.arguments.iter().any(|other| argument.hides_overlap_with(other)) {
-            return Err(PyValueError::new_err("it overlaps another output"));
+        if let Some(other) = self.arguments.iter().find(|other| argument.hides_overlap_with(other)) {
+            if usage.role != Role::Residual || !argument.is_same(other) {
+                return Err(PyValueError::new_err("it overlaps another output"));
+            }
+            // Without a norm, the packed copies of the output and the residual get the same values.
+            if self.added(Role::NormWeight).next().is_some() {
+                return Err(PyValueError::new_err("with a norm, the output cannot be the residual"));
+            }
         }
         Ok(argument)
+    }
+
+    fn only_moves(&self) -> bool {
+        matches!(self.op, Op::AllGather | Op::AllGatherColumns)
+    }
+
+    /// Only a plain gather takes any dtype. The library cannot tell apart those that it lacks.
+    fn check_element(&self, source: &Source, element: &Element) -> PyResult<()> {
+        let name = element.name();
+        if !self.only_moves() {
+            let module = if matches!(source, Source::Torch(_)) { "torch." } else { "" };
+            return Err(dtypes::not_float(format_args!("{module}{name}")));
+        }
+        match self.arguments.first().map(|first| (first.usage.name, &first.elements.element)) {
+            Some((first, other)) if other != element => Err(PyValueError::new_err(format!(
+                "it is {name}, but {first} is {}: a gather does not convert",
+                other.name()
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// The tensors that were added in `role`.
@@ -129,20 +159,29 @@ impl<'py> PyCall<'py> {
 
     /// Tells PyTorch which of its tensors were written, and from which others if the call succeeded.
     fn note_writes(&self, succeeded: bool) -> PyResult<()> {
-        let tensors = || self.arguments.iter().filter_map(|it| Some((it.usage, it.as_torch()?)));
-        for (written, tensor) in tensors().filter(|(usage, _)| usage.access != Access::Read) {
+        for written in self.arguments.iter().filter(|it| it.usage.access != Access::Read) {
+            let Some(tensor) = written.as_torch() else { continue };
             tensor.finish_write(self.py, succeeded)?;
-            // The gathered input does not depend on the weight.
-            let depends_on = |read: Usage| match written.role {
-                Role::Gathered => read.role == Role::Input,
-                role => read.role != role && read.access != Access::Write,
-            };
-            if succeeded {
-                let sources = tensors().filter(|(read, _)| depends_on(*read)).map(|(_, source)| source);
-                tensor.record_history(self.py, self.op, sources, written.access == Access::Update)?;
+            if !succeeded {
+                continue;
             }
+            let sources = || self.arguments.iter().filter(|read| depends_on(written.usage, read.usage));
+            // An output that is the residual, in whatever shape, was computed from its own old values.
+            let address = written.elements.address;
+            let in_place = written.usage.access == Access::Update
+                || (address != 0 && sources().any(|read| read.elements.address == address));
+            tensor.record_history(self.py, self.op, sources().filter_map(Argument::as_torch), in_place)?;
         }
         Ok(())
+    }
+}
+
+/// Whether the values that a call writes are computed from another of its operands.
+fn depends_on(written: Usage, read: Usage) -> bool {
+    match (written.role, read.role) {
+        (Role::Gathered, role) => role == Role::Input,
+        (Role::Residual, Role::NormWeight) => false,
+        (own, role) => role != own && read.access != Access::Write,
     }
 }
 

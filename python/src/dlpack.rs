@@ -9,13 +9,36 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyCapsule, PyDict};
 
-use crate::dtypes;
+use crate::dtypes::{self, Element};
+use crate::numpy;
 use crate::strided::Strided;
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
 const CUDA_MANAGED: i32 = 13;
+
+/// What each `DLDataTypeCode` is called. The first six are followed by their width.
+const KINDS: [&str; 18] = [
+    "int",
+    "uint",
+    "float",
+    "handle",
+    "bfloat",
+    "complex",
+    "bool",
+    "float8_e3m4",
+    "float8_e4m3",
+    "float8_e4m3b11fnuz",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float6_e2m3fn",
+    "float6_e3m2fn",
+    "float4_e2m1fn",
+];
 
 const READ_ONLY: u64 = 1;
 const IS_COPIED: u64 = 2;
@@ -71,7 +94,7 @@ fn device([kind, ordinal]: [i32; 2]) -> PyResult<Device> {
     }
 }
 
-/// Asks the producer for its tensor, ready for work on `stream`. Returns the capsule that holds it, too.
+/// Asks the producer for its tensor, ready for work on `stream`. Returns the object that holds it, too.
 pub fn import<'py>(
     object: &Bound<'py, PyAny>,
     is_written: bool,
@@ -92,16 +115,24 @@ pub fn import<'py>(
         Err(error) if error.is_instance_of::<PyTypeError>(py) => ask(&PyDict::new(py)),
         result => result,
     };
-    let capsule = capsule.map_err(|error| match error.is_instance_of::<PyBufferError>(py) {
-        true => PyValueError::new_err(format!("its producer cannot export it: {}", error.value(py))),
-        false => error,
-    })?;
-    let (tensor, flags) = open(capsule.cast()?)?;
-    let elements = describe(tensor)?;
-    if is_written && flags & (READ_ONLY | IS_COPIED) != 0 {
+    let (holder, elements, is_read_only) = match capsule {
+        Ok(capsule) => {
+            let (tensor, flags) = open(capsule.cast()?)?;
+            let elements = describe(tensor)?;
+            (capsule, elements, flags & (READ_ONLY | IS_COPIED) != 0)
+        }
+        Err(error) if error.is_instance_of::<PyBufferError>(py) => {
+            let fault =
+                || PyValueError::new_err(format!("its producer cannot export it: {}", error.value(py)));
+            let (elements, is_read_only) = numpy::describe(object)?.ok_or_else(fault)?;
+            (object.clone(), elements, is_read_only)
+        }
+        Err(error) => return Err(error),
+    };
+    if is_written && is_read_only {
         return Err(PyValueError::new_err("it is read-only, or its producer gave a copy"));
     }
-    Ok((capsule.unbind(), elements))
+    Ok((holder.unbind(), elements))
 }
 
 fn open<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<(&'a DLTensor, u64)> {
@@ -122,17 +153,28 @@ fn open<'a>(capsule: &'a Bound<'_, PyCapsule>) -> PyResult<(&'a DLTensor, u64)> 
     Ok((&versioned.tensor, versioned.flags))
 }
 
-fn describe(tensor: &DLTensor) -> PyResult<Strided> {
-    let DLDataType { code, bits, lanes } = tensor.dtype;
+fn element_of(&DLDataType { code, bits, lanes }: &DLDataType) -> PyResult<Element> {
     let fits = |&&dtype: &&DType| {
         (dtypes::foreign_names(dtype).1, 8 * dtype.size(), 1) == (code, bits.into(), lanes)
     };
-    let Some(&dtype) = DType::FLOATS.iter().find(fits) else {
-        let kinds = ["int", "uint", "float", "handle", "bfloat", "complex", "bool"];
-        let kind = kinds.get(usize::from(code)).unwrap_or(&"another type of width ");
-        let lanes = if lanes == 1 { String::new() } else { format!("x{lanes}") };
-        return Err(dtypes::unknown(format_args!("{kind}{bits}{lanes}")));
+    if let Some(&dtype) = DType::ALL.iter().find(fits) {
+        return Ok(Element::native(dtype));
+    }
+    let kind = match KINDS.get(usize::from(code)) {
+        Some(kind) if code < 6 => format!("{kind}{bits}"),
+        Some(kind) => (*kind).to_owned(),
+        None => format!("DLPack's type {code} of {bits} bits"),
     };
+    let name = if lanes == 1 { kind } else { format!("{kind}_x{lanes}") };
+    let bits = usize::from(bits) * usize::from(lanes);
+    if bits == 0 || !bits.is_multiple_of(8) {
+        return Err(PyTypeError::new_err(format!("it is {name}, whose elements are not whole bytes")));
+    }
+    Ok(Element::foreign(&name, bits / 8))
+}
+
+fn describe(tensor: &DLTensor) -> PyResult<Strided> {
+    let element = element_of(&tensor.dtype)?;
     let numbers = |list: *const i64| match usize::try_from(tensor.ndim) {
         // SAFETY: the producer gives `ndim` numbers at each of its two lists that is not null.
         Ok(len) if !list.is_null() => unsafe { std::slice::from_raw_parts(list, len) },
@@ -148,5 +190,5 @@ fn describe(tensor: &DLTensor) -> PyResult<Strided> {
         strides = (0..shape.len()).map(|axis: usize| packed(axis)).collect();
     }
     let address = tensor.data.expose_provenance().wrapping_add(tensor.byte_offset as usize);
-    Ok(Strided { device: device(tensor.device)?, address, dtype, shape, strides })
+    Ok(Strided { device: device(tensor.device)?, address, element, shape, strides })
 }

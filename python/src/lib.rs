@@ -2,24 +2,29 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `ops`, `sequence` | the functions that the package calls; `ops::execute` shows a whole call |
-//! | `request` | Python's arguments as a `Request` |
+//! | `ops`, `prepare`, `sequence` | the functions that the package calls; `ops::execute` shows a whole call |
+//! | `request`, `counts` | Python's arguments as a `Request` |
 //! | `call` | the steps of a call: add the tensors, release the GIL, run or refuse |
 //! | `argument`, `strided` | one tensor as a view, packed if its strides need that |
-//! | `torch`, `dlpack`, `dtypes` | where a producer's tensor is, and of what type |
+//! | `torch`, `dlpack`, `numpy`, `dtypes` | where a producer's tensor is, and of what type |
+//! | `parts` | gathers of elements that are wider than the library's |
 //! | `member`, `store`, `mock` | joining and leaving a domain, real or mocked |
 //! | `wait`, `errors`, `logs` | waits that Ctrl-C ends, exceptions, and Python's `logging` |
 #![cfg(feature = "extension")]
 
 mod argument;
 mod call;
+mod counts;
 mod dlpack;
 mod dtypes;
 mod errors;
 mod logs;
 mod member;
 mod mock;
+mod numpy;
 mod ops;
+mod parts;
+mod prepare;
 mod request;
 mod sequence;
 mod store;
@@ -36,7 +41,8 @@ mod native {
         logs::flush_logs,
         member::{JoinOptions, Member, note_fork},
         mock::Mock,
-        ops::{execute, prepare, refuse, reserve_collective, save_case},
+        ops::{execute, refuse, save_case},
+        prepare::{prepare, reserve_collective},
         sequence::sequence_parallel,
     };
 

@@ -71,7 +71,7 @@ pub struct Member {
     #[pyo3(get)]
     rank: usize,
     #[pyo3(get)]
-    size: usize,
+    pub size: usize,
     device: Option<Device>,
     /// It is `None` once the rank has left.
     deferred: Mutex<Option<Arc<Deferred>>>,

@@ -2,17 +2,34 @@
 
 use std::time::Duration;
 
-use coc_ops::mock::{Fault, MockDomains};
+use coc_ops::mock::{Fault, MockDomains, RecordedCall};
+use coc_ops::{DType, ErrorKind};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::errors::{count, exception};
 use crate::member::{JoinOptions, Member};
 
 type Shape = Option<(usize, usize)>;
+
 /// The fields of `coc_ops.mock.RecordedCall`.
-type Record = (&'static str, Option<&'static str>, Shape, Shape, Shape, Option<&'static str>, bool);
+#[derive(IntoPyObject)]
+struct Record<'py> {
+    op: &'static str,
+    dtype: Option<&'static str>,
+    input: Shape,
+    weight: Shape,
+    output: Shape,
+    error: Option<&'static str>,
+    preparing: bool,
+    output_dtype: Option<&'static str>,
+    gated: bool,
+    residual: Shape,
+    norm_weight: Shape,
+    counts: Option<Bound<'py, PyTuple>>,
+}
 
 #[pyclass(frozen, module = "coc_ops._native")]
 pub struct Mock(Mutex<MockDomains>);
@@ -52,13 +69,25 @@ impl Mock {
         domains.map_err(exception)?.into_iter().map(|it| Member::new(Ok(it), options, None)).collect()
     }
 
-    fn calls(&self, rank: &Bound<'_, PyAny>) -> PyResult<Vec<Record>> {
-        let rank = count("rank", rank)?;
-        let calls = self.0.lock().calls(rank).into_iter().map(|call| {
-            let (dtype, error) = (call.dtype.map(|dtype| dtype.name()), call.error.map(|kind| kind.name()));
-            let [input, weight, output] = [call.input, call.weight, call.output].map(|it| it.map(Into::into));
-            (call.op.name(), dtype, input, weight, output, error, call.preparing)
-        });
-        Ok(calls.collect())
+    fn calls<'py>(&self, rank: &Bound<'py, PyAny>) -> PyResult<Vec<Record<'py>>> {
+        let (py, rank) = (rank.py(), count("rank", rank)?);
+        let calls = self.0.lock().calls(rank);
+        let record = |call: RecordedCall| {
+            Ok(Record {
+                op: call.op.name(),
+                dtype: call.dtype.map(DType::name),
+                input: call.input.map(Into::into),
+                weight: call.weight.map(Into::into),
+                output: call.output.map(Into::into),
+                error: call.error.map(ErrorKind::name),
+                preparing: call.preparing,
+                output_dtype: call.output_dtype.filter(|&own| Some(own) != call.dtype).map(DType::name),
+                gated: call.gated,
+                residual: call.residual.map(Into::into),
+                norm_weight: call.norm_weight.map(Into::into),
+                counts: call.counts.map(|counts| PyTuple::new(py, counts)).transpose()?,
+            })
+        };
+        calls.into_iter().map(record).collect()
     }
 }

@@ -4,15 +4,16 @@ use std::path::PathBuf;
 
 use coc_conformance::case::Case;
 use coc_core::{Access, Role};
-use coc_ops::{Error, ErrorKind, Op};
+use coc_ops::Op;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::argument::{ArgumentView, Usage};
 use crate::call::PyCall;
-use crate::errors::{about, count, exception, text};
+use crate::errors::{about, exception, text};
 use crate::member::Member;
-use crate::request::{Keywords, read_arguments, request};
+use crate::parts;
+use crate::request::{Around, Keywords, Stated, read_arguments, read_stated};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -23,91 +24,65 @@ pub fn execute<'py>(
     op: &str,
     operands: &Bound<'py, PyDict>,
     keywords: Option<Keywords<'py>>,
+    around: Option<&Around<'py>>,
 ) -> PyResult<()> {
     let op = op.parse().map_err(exception)?;
     let mut call = PyCall::begin(operands.py(), member, op)?;
-    let options = read_arguments(&mut call, op, operands, keywords).map_err(|error| call.refuse(error))?;
-    call.run(|context, views| context.execute(&mut request(op, options, views)))
+    let settings =
+        read_arguments(&mut call, op, operands, keywords, around).map_err(|error| call.refuse(error))?;
+    let in_parts = call.added(Role::Output).find(|output| output.elements.element.parts > 1);
+    match in_parts.map(|output| output.elements.clone()) {
+        Some(output) => call.run(|context, views| parts::gather(context, op, &output, settings, views)),
+        None => call.run(|context, views| context.execute(&mut settings.request(op, views))),
+    }
 }
 
 /// Reads an `op` that the program gave.
-fn op_named(name: &Object<'_>) -> PyResult<Op> {
+pub fn op_named(name: &Object<'_>) -> PyResult<Op> {
     text("op", name)?.parse().map_err(exception)
 }
 
-/// Begins a call of an op that the program named. A bad name is refused as a barrier, to tell the peers.
-fn begin_named<'py>(member: &Member, name: &Object<'py>) -> PyResult<(PyCall<'py>, Op)> {
-    match op_named(name) {
-        Ok(op) => Ok((PyCall::begin(name.py(), member, op)?, op)),
-        Err(error) => Err(PyCall::begin(name.py(), member, Op::Barrier)?.refuse(error)),
-    }
-}
-
-/// Reserves or tunes for a weight and a number of rows. Returns the tuned plan in words.
-#[pyfunction]
-pub fn prepare<'py>(
-    member: &Member,
-    op: Object<'py>,
-    operands: &Bound<'py, PyDict>,
-    keywords: Option<Keywords<'py>>,
-    rows: Object<'py>,
-    tune: bool,
-) -> PyResult<String> {
-    let (mut call, op) = begin_named(member, &op)?;
-    let options = read_arguments(&mut call, op, operands, keywords).map_err(|error| call.refuse(error))?;
-    let rows = count(if tune { "rows" } else { "most_rows" }, &rows).map_err(|error| call.refuse(error))?;
-    if op == Op::PureMatmul {
-        member.deferred()?.keep_local_context();
-    }
-    call.run(|context, views| {
-        let mut outline = request(op, options, views);
-        outline.rows = Some(rows);
-        if !tune {
-            return context.reserve_outline(&outline).map(|()| String::new());
-        }
-        let tuning = context.tune_outline(&outline)?;
-        tuning.save_error.map_or(Ok(tuning.plan), |reason| Err(Error::new(ErrorKind::Io, reason)))
-    })
-}
-
-#[pyfunction]
-pub fn reserve_collective<'py>(
-    member: &Member,
-    op: Object<'py>,
-    like: Object<'py>,
-    most_rows: Object<'py>,
-) -> PyResult<()> {
-    let (mut call, op) = begin_named(member, &op)?;
-    call.add(Usage::new("like", Role::Input), &like).map_err(|error| call.refuse(error))?;
-    let rows = count("most_rows", &most_rows).map_err(|error| call.refuse(error))?;
-    call.run(|context, views| {
-        let like = views[0].as_view();
-        context.reserve_collective(op, like.dtype(), rows, like.cols())
-    })
-}
-
-/// Saves a call as a case file.
+/// Saves a call as a case file. `results` are the residual before the call, and what the output and the
+/// residual must be after it. Each may be `None`.
 #[pyfunction]
 pub fn save_case<'py>(
     member: &Member,
     path: Object<'py>,
     op: Object<'py>,
     operands: &Bound<'py, PyDict>,
-    keywords: Option<Keywords<'py>>,
-    expected: Option<Object<'py>>,
+    keywords: (Keywords<'py>, Around<'py>),
+    stated: Vec<Stated<'py>>,
+    results: [Option<Object<'py>>; 3],
 ) -> PyResult<()> {
     let mut call = PyCall::begin(op.py(), member, Op::AllGatherBytes)?;
     let path: PathBuf = path.extract().map_err(|error| call.refuse(about(op.py(), "path", error)))?;
     let op = op_named(&op).map_err(|error| call.refuse(error))?;
-    let options = read_arguments(&mut call, op, operands, keywords).map_err(|error| call.refuse(error))?;
-    if let Some(expected) = expected {
-        let usage = Usage { name: "expected", role: Role::Output, access: Access::Read };
-        call.add(usage, &expected).map_err(|error| call.refuse(error))?;
-    }
-    call.run(|context, mut views| {
-        let expected = views.pop_if(|view| matches!(view, ArgumentView::Read(Role::Output, _)));
-        let expected = expected.as_ref().map(|view| (Role::Output, view.as_view()));
-        Case::save(context, &path, &request(op, options, views), expected.as_slice())
+    let read = || {
+        let settings = read_arguments(&mut call, op, operands, Some(keywords.0), Some(&keywords.1))?;
+        let roles =
+            [("residual", Role::Residual), ("expected", Role::Output), ("expected_residual", Role::Residual)];
+        for ((name, role), result) in roles.into_iter().zip(&results) {
+            result.iter().try_for_each(|it| call.add(Usage { name, role, access: Access::Read }, it))?;
+        }
+        Ok((settings, read_stated(&stated)?))
+    };
+    let (settings, stated) = read().map_err(|error| call.refuse(error))?;
+    let has_residual = results[0].is_some();
+    call.run(|context, views| {
+        let (mut operands, mut expected) = (Vec::new(), Vec::new());
+        for view in views {
+            match view {
+                ArgumentView::Read(role, view) if role.is_written() => expected.push((role, view)),
+                view => operands.push(view),
+            }
+        }
+        let mut request = settings.request(op, operands);
+        request.stated = stated;
+        if has_residual {
+            // SAFETY: the request is never run, and saving it only reads its operands.
+            request.write(Role::Residual, unsafe { expected.remove(0).1.assume_mut() });
+        }
+        Case::save(context, &path, &request, &expected)
     })
 }
 

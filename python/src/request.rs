@@ -1,16 +1,17 @@
-//! Python's arguments as a `Request`. Operands go by their roles, so a new role needs no edit here.
+//! Python's arguments as a `Request`.
 
-use coc_core::{Access, Need, Options, Request, Role};
-use coc_ops::{Grid2d, Op, WeightLayout};
+use coc_core::{Access, ByRole, Need, NormOptions, Options, Request, Role};
+use coc_ops::{DType, Grid2d, Op, WeightLayout};
 use pyo3::exceptions::{PyKeyError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyString};
+use pyo3::types::{PyDict, PyString, PyTuple};
 
 use crate::argument::{Argument, ArgumentView, Usage};
 use crate::call::PyCall;
-use crate::errors::{count, exception, text};
+use crate::errors::{about, count, exception, text};
+use crate::{counts, dtypes};
 
 /// The layout that `coc_ops.lcal` and `coc_ops.mindspeed` pass, since they have no argument for one.
 const AS_MINDSPEED: &str = "_as_mindspeed";
@@ -24,21 +25,51 @@ pub struct Keywords<'py>(
     Bound<'py, PyAny>,
 );
 
+/// As Python passes them: `gated`, `residual`, `norm_weight`, `norm_eps`, `norm_offset` and `counts`.
+pub type Around<'py> = Bound<'py, PyTuple>;
+
+pub type Stated<'py> = (String, String, Bound<'py, PyAny>);
+
+/// A call's arguments that are not tensors.
+pub struct Settings {
+    pub options: Options,
+    pub counts: Option<Vec<usize>>,
+}
+
+impl Settings {
+    pub fn request<'a>(&'a self, op: Op, views: Vec<ArgumentView<'a>>) -> Request<'a> {
+        let mut request = Request::new(op);
+        (request.options, request.counts) = (self.options, self.counts.as_deref());
+        for view in views {
+            match view {
+                ArgumentView::Read(role, view) => request.read(role, view),
+                ArgumentView::Written(role, view) => request.write(role, view),
+            };
+        }
+        request
+    }
+}
+
 /// Adds the operands to `call`, and reads the keywords. An operand that `op` can do without may be `None`.
 pub fn read_arguments<'py>(
     call: &mut PyCall<'py>,
     op: Op,
     operands: &Bound<'py, PyDict>,
     keywords: Option<Keywords<'py>>,
-) -> PyResult<Options> {
+    around: Option<&Around<'py>>,
+) -> PyResult<Settings> {
     for (key, object) in operands {
         let usage = usage_of(&key)?;
         if !object.is_none() || usage.role.need(op) == Need::Always {
             call.add(usage, &object)?;
         }
     }
-    let mut options = Options::NONE;
-    let Some(Keywords(layout, activation, uneven, grid)) = keywords else { return Ok(options) };
+    let mut settings = Settings { options: Options::NONE, counts: None };
+    if let Some(around) = around {
+        read_around(call, around, &mut settings)?;
+    }
+    let Some(Keywords(layout, activation, uneven, grid)) = keywords else { return Ok(settings) };
+    let options = &mut settings.options;
     if let Some(weight) = call.added(Role::Weight).next() {
         let layout = layout_of(operands.py(), weight, call.added(Role::Input).next(), layout)?;
         options.layout = weight.stored_layout(layout);
@@ -50,19 +81,48 @@ pub fn read_arguments<'py>(
         options.grid = Some(grid_of(&grid)?);
     }
     options.uneven = uneven.is_truthy()?;
-    Ok(options)
+    Ok(settings)
 }
 
-pub fn request(op: Op, options: Options, views: Vec<ArgumentView<'_>>) -> Request<'_> {
-    let mut request = Request::new(op);
-    request.options = options;
-    for view in views {
-        match view {
-            ArgumentView::Read(role, view) => request.read(role, view),
-            ArgumentView::Written(role, view) => request.write(role, view),
-        };
+fn read_around<'py>(call: &mut PyCall<'py>, around: &Around<'py>, settings: &mut Settings) -> PyResult<()> {
+    // Most calls give none of these, so the items are only borrowed.
+    let given = |index| around.get_borrowed_item(index).map(|item| (!item.is_none()).then_some(item));
+    let number = |name, index| {
+        let value = given(index)?.map(|value| value.extract::<f32>()).transpose();
+        value.map_err(|error| about(around.py(), name, error))
+    };
+    settings.options.gated = given(0)?.map_or(Ok(false), |gated| gated.is_truthy())?;
+    let (eps, offset) = (number("norm_eps", 3)?, number("norm_offset", 4)?.unwrap_or(0.0));
+    let without_weight =
+        |name, value| PyValueError::new_err(format!("{name} is {value:?}, but there is no norm_weight"));
+    match (given(2)?, eps) {
+        (Some(weight), Some(eps)) => {
+            call.add(Usage::new("norm_weight", Role::NormWeight), &weight)?;
+            settings.options.norm = Some(NormOptions::new(eps, offset));
+        }
+        (Some(_), None) => {
+            return Err(PyValueError::new_err("norm_weight needs norm_eps, which has no default"));
+        }
+        (None, Some(eps)) => return Err(without_weight("norm_eps", eps)),
+        (None, None) if offset != 0.0 => return Err(without_weight("norm_offset", offset)),
+        (None, None) => {}
     }
-    request
+    // It comes after the output and the norm weight, which decide whether it may be the output.
+    if let Some(residual) = given(1)? {
+        call.add(Usage::new("residual", Role::Residual), &residual)?;
+    }
+    settings.counts = given(5)?.map(|given| counts::read(&given)).transpose()?;
+    Ok(())
+}
+
+/// Reads the dtypes that a program states, each as (keyword, role, value), for operands that are not at hand.
+pub fn read_stated(stated: &[Stated]) -> PyResult<ByRole<Option<DType>>> {
+    let mut by_role = ByRole::default();
+    for (name, role, value) in stated.iter().filter(|(.., value)| !value.is_none()) {
+        let dtype = dtypes::stated(value).map_err(|error| about(value.py(), name, error))?;
+        by_role[role.parse().map_err(exception)?] = Some(dtype);
+    }
+    Ok(by_role)
 }
 
 /// An operand's key is the name of its role, or one of MindSpeed's names.
@@ -93,7 +153,7 @@ fn layout_of(
     if let Some(layout) = stated.as_deref().filter(|&layout| layout != AS_MINDSPEED) {
         return layout.parse().map_err(exception);
     }
-    let Some(&k) = input.and_then(|input| input.elements.shape.last()) else {
+    let Some(k) = input.map(|input| input.elements.shape.last().copied().unwrap_or(1)) else {
         return Err(PyValueError::new_err(
             "with no input to tell the layout, weight_layout must be kn or nk",
         ));

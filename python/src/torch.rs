@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple, PyType};
 
-use crate::dtypes;
+use crate::dtypes::{self, Element};
 use crate::strided::Strided;
 
 pub struct Torch {
@@ -54,7 +54,7 @@ impl Torch {
         let found = Self {
             tensor: torch.getattr("Tensor")?.cast_into()?.unbind(),
             parameter: torch.getattr("nn")?.getattr("Parameter")?.cast_into()?.unbind(),
-            dtypes: DType::FLOATS.iter().filter_map(dtype).collect(),
+            dtypes: DType::ALL.iter().filter_map(dtype).collect(),
             set_eval_frame: helpers.getattr("set_eval_frame")?.unbind(),
             helpers: helpers.unbind(),
         };
@@ -111,8 +111,13 @@ impl Torch {
     fn describe(&self, tensor: &Bound<'_, PyAny>) -> PyResult<Strided> {
         let py = tensor.py();
         let dtype = tensor.getattr(intern!(py, "dtype"))?;
-        let Some(&(_, dtype)) = self.dtypes.iter().find(|(known, _)| dtype.is(known)) else {
-            return Err(dtypes::unknown(dtype));
+        let element = match self.dtypes.iter().find(|(known, _)| dtype.is(known)) {
+            Some(&(_, dtype)) => Element::native(dtype),
+            None => {
+                let found = self.helpers.bind(py).call_method1(intern!(py, "element_of"), (tensor,))?;
+                let (name, size): (String, _) = found.extract()?;
+                Element::foreign(&name, size)
+            }
         };
         let device = match tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             true => Device::Cpu,
@@ -125,7 +130,7 @@ impl Torch {
         let layout = || {
             let elements = Strided {
                 device,
-                dtype,
+                element,
                 address: tensor.call_method0(intern!(py, "data_ptr"))?.extract()?,
                 shape: numbers(&tensor.getattr(intern!(py, "shape"))?)?,
                 strides: numbers(&tensor.call_method0(intern!(py, "stride"))?)?,
@@ -140,7 +145,7 @@ impl Torch {
                 false => error,
             })?;
         let span = elements.span();
-        let (start, reach) = (offset as i128 * dtype.size() as i128, span.end - span.start);
+        let (start, reach) = (offset as i128 * elements.element.size() as i128, span.end - span.start);
         // PyTorch adds the offset to a null pointer too, so an address that low means no storage.
         let stored = if elements.address as i128 > start { stored } else { 0 };
         if reach > 0 && start + reach > stored as i128 {
@@ -201,6 +206,11 @@ impl TorchTensor {
         self.plain.bind(py).call_method0(intern!(py, "is_neg"))?.is_truthy()
     }
 
+    /// Whether its memory holds the conjugates of its values.
+    pub fn is_conjugated(&self, py: Python<'_>) -> PyResult<bool> {
+        self.plain.bind(py).call_method0(intern!(py, "is_conj"))?.is_truthy()
+    }
+
     /// Makes the packed copy, and returns where its elements are.
     pub fn pack(&mut self, py: Python<'_>, with_contents: bool) -> PyResult<Strided> {
         let packed =
@@ -225,7 +235,8 @@ impl TorchTensor {
         Ok(())
     }
 
-    /// Replaces the tensor's history with `op` on `sources`, so that a backward pass through it raises.
+    /// Replaces the tensor's history with `op` on `sources`, so that a backward pass through it raises. If it was
+    /// computed `in_place`, its old history is a source too.
     pub fn record_history<'a>(
         &self,
         py: Python<'_>,
@@ -233,7 +244,8 @@ impl TorchTensor {
         sources: impl Iterator<Item = &'a Self>,
         in_place: bool,
     ) -> PyResult<()> {
-        let sources: Vec<_> = sources.filter(|it| it.requires_grad).map(|it| &it.given).collect();
+        let is_other = |source: &&Self| source.requires_grad && !source.given.is(&self.given);
+        let sources: Vec<_> = sources.filter(is_other).map(|it| &it.given).collect();
         if self.requires_grad || !sources.is_empty() {
             history(py)?.call_method1(intern!(py, "record"), (op.name(), &self.given, sources, in_place))?;
         }

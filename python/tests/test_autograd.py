@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import random
 import weakref
 
@@ -106,6 +107,71 @@ def test_an_overwritten_activation_passes_no_gradient_on(ctx):
     ctx.pure_matmul(integers(2, 5), integers(5, 3), partly[:2])
     with no_gradient("pure_matmul"):
         torch.autograd.grad(partly.sum() + leaf.sum(), leaf)
+
+
+ALIASES = {
+    "another": lambda _: torch.zeros(2, 3),
+    "itself": lambda residual: residual,
+    "a view": lambda residual: residual[:],
+    "reshaped": lambda residual: residual[None] if residual.is_contiguous() else residual,
+    "detached": torch.Tensor.detach,
+}
+
+
+@pytest.mark.parametrize("make", OUTPUTS.values(), ids=OUTPUTS)
+@pytest.mark.parametrize("alias", ALIASES)
+def test_a_residual_and_its_output_keep_the_sources_of_every_call(ctx, make, alias):
+    residual, leaves = make(), [integers(2, 3).requires_grad_()]
+    ctx.pure_matmul(leaves[0], torch.eye(3), residual, weight_layout="kn")
+    for _ in range(2):
+        leaves.append(integers(2, 4).requires_grad_())
+        output = ALIASES[alias](residual)
+        ctx.matmul_all_reduce(leaves[-1], integers(4, 3), output, residual=residual)
+        for written, leaf in itertools.product([residual, output], leaves):
+            with no_gradient(""):
+                torch.autograd.grad(written.sum() + leaf.sum(), leaf, retain_graph=True)
+
+
+def test_a_norm_weight_and_a_sum_in_place_are_sources_too(ctx):
+    x, start, gain = (torch.ones(shape, requires_grad=True) for shape in [(2, 3), (2, 3), (3,)])
+    output, residual = x * 1, start * 1
+    ctx.all_reduce(output, residual=residual, norm_weight=gain, norm_eps=1e-5)
+    for written, leaf in [(output, x), (output, start), (output, gain), (residual, x), (residual, start)]:
+        with no_gradient("all_reduce"):
+            torch.autograd.grad(written.sum() + leaf.sum(), leaf, retain_graph=True)
+
+
+def test_a_residual_and_an_output_in_one_buffer_keep_their_sources(ctx):
+    leaf, x = torch.ones(4, 3, requires_grad=True), integers(2, 4).requires_grad_()
+    buffer = leaf * 1
+    output, residual = buffer.chunk(2)
+    with pytest.raises(ValueError, match="residual: it is one of several views"):
+        ctx.matmul_all_reduce(x, integers(4, 3), output, residual=residual)
+    assert (buffer == 1).all()
+    output, residual = buffer[:2], buffer[2:]
+    ctx.matmul_all_reduce(x, integers(4, 3), output, residual=residual)
+    for written, source in itertools.product([output, residual], [leaf, x]):
+        with no_gradient():
+            torch.autograd.grad(written.sum() + source.sum(), source, retain_graph=True)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])
+def test_autograd_notices_that_a_saved_residual_was_added_to(ctx, mode):
+    for residual in [torch.ones(2, 3), torch.ones(3, 2).t()]:
+        loss = (torch.ones(2, 3, requires_grad=True) * residual).sum()
+        with pytest.raises(ValueError, match="output"):
+            ctx.all_reduce(torch.ones(2, 3), torch.ones(5, 3), residual=residual)
+        loss.backward(retain_graph=True)
+        with mode():
+            ctx.all_reduce(torch.ones(2, 3), residual=residual)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_a_gate_has_no_gradient(ctx):
+    w = torch.nn.Parameter(integers(4, 6))
+    with no_gradient("all_gather_matmul"):
+        ctx.all_gather_matmul(integers(2, 4), w, torch.empty(2, 3), gated=True, counts=[2]).sum().backward()
 
 
 def test_plain_collectives_have_no_gradient_either(ctx):
@@ -290,6 +356,20 @@ def test_what_would_miss_the_call_is_refused(ctx, tracer):
     with pytest.raises(RuntimeError, match="coc_ops (cannot be called under|has no forward-mode)"):
         tracer(layer, integers(2, 4))
     assert not output.any()
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", ["make_fx", "jit.trace", "vmap", "forward AD"])
+def test_a_traced_residual_is_refused_beside_another_librarys_tensors(ctx, name):
+    partial = torch.ones(2, 3).numpy()
+
+    def layer(residual):
+        ctx.all_reduce(partial, residual=residual)
+        return residual
+
+    with pytest.raises(RuntimeError, match="coc_ops (cannot be called under|has no forward-mode)"):
+        TRACERS[name](layer, torch.ones(2, 3))
+    assert (partial == 1).all()
 
 
 @pytest.mark.parametrize("mode", [torch.device("cpu"), forward_ad.dual_level(), contextlib.nullcontext()])

@@ -58,7 +58,12 @@ def test_a_call_counts_once_and_a_local_one_not_at_all():
 
 
 def test_signatures_stay_readable():
-    assert list(inspect.signature(coc_ops.Context.all_gather).parameters) == ["self", "input", "output"]
+    assert list(inspect.signature(coc_ops.Context.all_gather).parameters) == [
+        "self",
+        "input",
+        "output",
+        "counts",
+    ]
     assert "commDomain" in inspect.signature(lcal.pure_matmul).parameters
 
 

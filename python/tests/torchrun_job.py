@@ -97,6 +97,31 @@ def check_contexts():
         dist.new_group([0])
 
 
+def check_flat_and_scalar_tensors():
+    ctx = coc_ops.Context.from_process_group()
+    for shape in [(), (1,), (5,), (0,), (2, 3, 2)]:
+        x = integers(*shape)
+        same(ctx.all_reduce(x.clone()), summed(x, dist.group.WORLD))
+    for own, whole in [
+        ((), (4,)),
+        ((1,), (4,)),
+        ((3,), (12,)),
+        ((0,), (0,)),
+        ((2, 3), (8, 3)),
+        ((3,), (4, 3)),
+        ((2, 3), (4, 2, 3)),
+        ((2, 3), (24,)),
+    ]:
+        # Gloo does not take all of these shapes, so it gets the same memory as flat tensors.
+        for dtype in (torch.bfloat16, torch.int64, torch.bool, torch.float64, torch.complex128):
+            x, expected = integers(*own, dtype=dtype), torch.zeros(whole, dtype=dtype)
+            dist.all_gather_into_tensor(expected.view(-1), x.view(-1))
+            same(ctx.all_gather(x, torch.ones_like(expected)), expected)
+        x, expected = integers(*whole), torch.empty(own)
+        dist.reduce_scatter_tensor(expected.view(-1), x.view(-1))
+        same(ctx.reduce_scatter(x, poisoned(expected)), expected)
+
+
 def check_lcal():
     x, w = integers(4, 5), integers(5, 3)
     for group, name in [(ADJACENT, str(RANK // 2)), (APART, f"2{RANK % 2}"), (APART, "shared")]:
@@ -195,6 +220,26 @@ def leading(x, w, **options):
     return coc_ops.sequence_parallel_leading_matmul(x, [w], **options)[0]
 
 
+def check_mixed_dtypes_and_autocast(layer):
+    options = {"fuse": True, "process_group": APART}
+    x, w = torch.randn(4, 5, requires_grad=True), torch.randn(5, 3, requires_grad=True)
+
+    def run():
+        output = layer(x, w, **options)
+        return output, *torch.autograd.grad(output.square().sum(), [x, w])
+
+    expected = run()
+    with torch.autocast("cpu"):
+        same(run(), expected)
+        for mixed in [(x, w.bfloat16()), (x.bfloat16(), w)]:
+            with pytest.raises(ValueError, match="the weight of .* is (bf16|f32), but must be"):
+                layer(*mixed, **options)
+    with pytest.raises(TypeError, match="x: it is torch.float64"):
+        layer(x.double(), w.double(), **options)
+    with pytest.raises(ValueError, match=r"expected x \[s, ..., k\]"):
+        layer(x[0, 0], w[:1], **options)
+
+
 def check_subclasses():
     ctx, x, w = coc_ops.Context.from_process_group(ADJACENT), integers(4, 5), integers(5, 3)
     total = summed(x, APART)
@@ -273,6 +318,7 @@ def check_a_dead_peer():
 
 
 check_contexts()
+check_flat_and_scalar_tensors()
 check_lcal()
 check_mindspeed()
 for arguments in itertools.product(
@@ -281,6 +327,8 @@ for arguments in itertools.product(
     check_sequence_parallel(*arguments)
 for arguments in itertools.product([leading, coc_ops.sequence_parallel_trailing_matmul], [True, False]):
     check_gradients_that_are_asked_for(*arguments)
+for layer in (leading, coc_ops.sequence_parallel_trailing_matmul):
+    check_mixed_dtypes_and_autocast(layer)
 check_subclasses()
 check_a_groups_domain_is_joined_again()
 check_sequence_parallel_refusals()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Literal, Protocol, TypeVar, Union
 
 from . import _members, _native
 from ._native import execute
@@ -20,6 +21,7 @@ class Tensor(Protocol):
     def __dlpack_device__(self) -> object: ...
 
 
+Counts = Union[Sequence[int], Tensor]  # noqa: UP007 (it is evaluated, and `|` needs Python 3.10)
 Output = TypeVar("Output", bound=Tensor)
 Gathered = TypeVar("Gathered", bound=Tensor)
 Layout = Literal["kn", "nk"]
@@ -47,6 +49,18 @@ def row_block(rows: int, ranks: int, rank: int) -> slice:
     return slice(*_native.row_block(rows, ranks, rank))
 
 
+def _stated(
+    residual: object, output: object, input: object = None, gathered: object = None
+) -> list[tuple[str, str, object]]:
+    """The dtypes of operands that are not at hand, each after its keyword and its role."""
+    return [
+        ("residual", "residual", residual),
+        ("output_dtype", "output", output),
+        ("input_dtype", "input", input),
+        ("comm_output_dtype", "gathered", gathered),
+    ]
+
+
 def _on_error(name: str, arguments: Arguments, error: BaseException) -> None:
     context, op = arguments.get("self"), name
     if name in ("reserve", "reserve_collective", "tune"):
@@ -66,6 +80,13 @@ class Context:
     In the six ops, `input2` is this rank's weight, `[K, N]` or `[N, K]`; only a square one needs
     `weight_layout`. The bias is added once, after any sum, and then the activation is applied. With
     `uneven` on all ranks, K may differ between the ranks of a sum, and N between those of a gather.
+    Beside a 16-bit weight, any other operand may be float32.
+
+    With `gated`, the weight's N outputs are gate features and then as many up features, and the output is
+    `activation(gate) * up`. The result is then added to `residual`, in place, and that total h goes on:
+    with `norm_weight` the output is `h / sqrt(mean(h^2) + norm_eps) * (norm_offset + norm_weight)`, and
+    without, it is h and may be `residual` itself. `counts` gives each rank's rows of a gather or scatter.
+
     The ops have no gradients: a backward pass through one raises, and so does a call under a tracer.
     """
 
@@ -161,10 +182,16 @@ class Context:
         weight_layout: Layout | None = None,
         activation: Activation | None = None,
         uneven: bool = False,
+        gated: bool = False,
+        residual: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
     ) -> Output:
         """`output [M, N]` = `input1 [M, K]` times the weight. The other ranks need not call it."""
         operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
-        execute(self._member, "pure_matmul", operands, (weight_layout, activation, uneven, None))
+        around = (gated, residual, norm_weight, norm_eps, norm_offset, None)
+        execute(self._member, "pure_matmul", operands, (weight_layout, activation, uneven, None), around)
         return output
 
     @_refuses_on_error
@@ -178,10 +205,17 @@ class Context:
         weight_layout: Layout | None = None,
         activation: Activation | None = None,
         uneven: bool = False,
+        residual: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
     ) -> Output:
         """`output [M, N]` = the sum over all ranks of `input1 [M, K]` times the weight."""
         operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
-        execute(self._member, "matmul_all_reduce", operands, (weight_layout, activation, uneven, None))
+        around = (None, residual, norm_weight, norm_eps, norm_offset, None)
+        execute(
+            self._member, "matmul_all_reduce", operands, (weight_layout, activation, uneven, None), around
+        )
         return output
 
     @_refuses_on_error
@@ -195,10 +229,18 @@ class Context:
         weight_layout: Layout | None = None,
         activation: Activation | None = None,
         uneven: bool = False,
+        residual: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
+        counts: Counts | None = None,
     ) -> Output:
         """`output` = this rank's block of the sum over all ranks of `input1 [M, K]` times the weight."""
         operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
-        execute(self._member, "matmul_reduce_scatter", operands, (weight_layout, activation, uneven, None))
+        around = (None, residual, norm_weight, norm_eps, norm_offset, counts)
+        execute(
+            self._member, "matmul_reduce_scatter", operands, (weight_layout, activation, uneven, None), around
+        )
         return output
 
     @_refuses_on_error
@@ -212,10 +254,15 @@ class Context:
         weight_layout: Layout | None = None,
         activation: Activation | None = None,
         uneven: bool = False,
+        gated: bool = False,
+        counts: Counts | None = None,
     ) -> Output:
         """`output [M, N]` = all ranks' `input1`, stacked in rank order, times the weight."""
         operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
-        execute(self._member, "all_gather_matmul", operands, (weight_layout, activation, uneven, None))
+        around = (gated, None, None, None, None, counts)
+        execute(
+            self._member, "all_gather_matmul", operands, (weight_layout, activation, uneven, None), around
+        )
         return output
 
     @_refuses_on_error
@@ -230,11 +277,16 @@ class Context:
         weight_layout: Layout | None = None,
         activation: Activation | None = None,
         uneven: bool = False,
+        gated: bool = False,
+        counts: Counts | None = None,
     ) -> tuple[Output, Gathered]:
         """As `all_gather_matmul`, and the stacked inputs go to `comm_output [M, K]`."""
         operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
         operands["comm_output"] = comm_output
-        execute(self._member, "all_gather_matmul_v2", operands, (weight_layout, activation, uneven, None))
+        around = (gated, None, None, None, None, counts)
+        execute(
+            self._member, "all_gather_matmul_v2", operands, (weight_layout, activation, uneven, None), around
+        )
         return output, comm_output
 
     @_refuses_on_error
@@ -253,33 +305,61 @@ class Context:
         """Stacks the gather group's inputs, multiplies, and keeps a block of the scatter group's sum."""
         operands = {"input1": input1, "input2": input2, "bias": bias, "output": output}
         keywords = (weight_layout, activation, uneven, tp2d_config)
-        execute(self._member, "all_gather_matmul_reduce_scatter", operands, keywords)
+        execute(self._member, "all_gather_matmul_reduce_scatter", operands, keywords, None)
         return output
 
     @_refuses_on_error
-    def all_reduce(self, input: Output, output: Output | None = None) -> Output:
+    def all_reduce(
+        self,
+        input: Output,
+        output: Output | None = None,
+        *,
+        residual: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
+    ) -> Output:
         """`output`, or without one `input` itself, = the sum of all ranks' `input`."""
         output = input if output is None else output
         operands = {"in_place": input} if output is input else {"input": input, "output": output}
-        execute(self._member, "all_reduce", operands, None)
+        execute(
+            self._member,
+            "all_reduce",
+            operands,
+            None,
+            (None, residual, norm_weight, norm_eps, norm_offset, None),
+        )
         return output
 
     @_refuses_on_error
-    def all_gather(self, input: Tensor, output: Output) -> Output:
-        """`output` = all ranks' `input`, stacked in rank order."""
-        execute(self._member, "all_gather", {"input": input, "output": output}, None)
+    def all_gather(self, input: Tensor, output: Output, *, counts: Counts | None = None) -> Output:
+        """`output` = all ranks' `input`, stacked in rank order. They may have any dtype."""
+        around = None if counts is None else (None, None, None, None, None, counts)
+        execute(self._member, "all_gather", {"input": input, "output": output}, None, around)
         return output
 
     @_refuses_on_error
-    def all_gather_columns(self, input: Tensor, output: Output) -> Output:
-        """`output` = all ranks' `input`, side by side in rank order."""
-        execute(self._member, "all_gather_columns", {"input": input, "output": output}, None)
+    def all_gather_columns(self, input: Tensor, output: Output, *, counts: Counts | None = None) -> Output:
+        """`output` = all ranks' `input`, side by side in rank order. `counts` are each rank's columns."""
+        around = None if counts is None else (None, None, None, None, None, counts)
+        execute(self._member, "all_gather_columns", {"input": input, "output": output}, None, around)
         return output
 
     @_refuses_on_error
-    def reduce_scatter(self, input: Tensor, output: Output) -> Output:
+    def reduce_scatter(
+        self,
+        input: Tensor,
+        output: Output,
+        *,
+        residual: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
+        counts: Counts | None = None,
+    ) -> Output:
         """`output` = this rank's block of the sum of all ranks' `input`."""
-        execute(self._member, "reduce_scatter", {"input": input, "output": output}, None)
+        around = (None, residual, norm_weight, norm_eps, norm_offset, counts)
+        execute(self._member, "reduce_scatter", {"input": input, "output": output}, None, around)
         return output
 
     @_refuses_on_error
@@ -299,18 +379,48 @@ class Context:
         activation: Activation | None = None,
         uneven: bool = False,
         tp2d_config: TP2DConfig | None = None,
+        gated: bool = False,
+        residual: object = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
+        counts: Counts | None = None,
+        input_dtype: object = None,
+        output_dtype: object = None,
+        comm_output_dtype: object = None,
     ) -> None:
         """Collective: prepares one of the six ops for linears like this one.
 
         Any M up to `most_rows` then runs, or is captured in a graph, with no allocation and no handshake.
+        That holds for any `counts`. Operands have the weight's dtype unless one is stated. Of `residual` only
+        the dtype is read, so it may be a tensor or a dtype.
         """
         keywords = (weight_layout, activation, uneven, tp2d_config)
-        _native.prepare(self._member, op, {"weight": weight, "bias": bias}, keywords, most_rows, tune=False)
+        around = (gated, None, norm_weight, norm_eps, norm_offset, counts)
+        stated = _stated(residual, output_dtype, input_dtype, comm_output_dtype)
+        operands = {"weight": weight, "bias": bias}
+        _native.prepare(self._member, op, operands, (keywords, around), stated, most_rows, tune=False)
 
     @_refuses_on_error
-    def reserve_collective(self, op: str, like: Tensor, most_rows: int) -> None:
-        """The same for a plain collective on whole tensors with the device, dtype and width of `like`."""
-        _native.reserve_collective(self._member, op, like, most_rows)
+    def reserve_collective(
+        self,
+        op: str,
+        like: Tensor,
+        most_rows: int,
+        *,
+        residual: object = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
+        counts: Counts | None = None,
+        output_dtype: object = None,
+    ) -> None:
+        """The same for a plain collective on whole tensors with the device, dtype and width of `like`.
+
+        The elements of a flat tensor that is gathered or scattered count as rows of one column.
+        """
+        around = (None, None, norm_weight, norm_eps, norm_offset, counts)
+        _native.reserve_collective(self._member, op, like, around, _stated(residual, output_dtype), most_rows)
 
     @_refuses_on_error
     def tune(
@@ -324,10 +434,22 @@ class Context:
         activation: Activation | None = None,
         uneven: bool = False,
         tp2d_config: TP2DConfig | None = None,
+        gated: bool = False,
+        residual: object = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
+        counts: Counts | None = None,
+        input_dtype: object = None,
+        output_dtype: object = None,
+        comm_output_dtype: object = None,
     ) -> str:
         """Collective: times the plans for `op` on M = `rows`, keeps and caches the fastest, and names it."""
         keywords = (weight_layout, activation, uneven, tp2d_config)
-        return _native.prepare(self._member, op, {"weight": weight, "bias": bias}, keywords, rows, tune=True)
+        around = (gated, None, norm_weight, norm_eps, norm_offset, counts)
+        stated = _stated(residual, output_dtype, input_dtype, comm_output_dtype)
+        operands = {"weight": weight, "bias": bias}
+        return _native.prepare(self._member, op, operands, (keywords, around), stated, rows, tune=True)
 
     @_refuses_on_error
     def save_case(
@@ -339,15 +461,27 @@ class Context:
         bias: Tensor | None = None,
         *,
         expected: Tensor | None = None,
+        expected_residual: Tensor | None = None,
         weight_layout: Layout | None = None,
         activation: Activation | None = None,
         tp2d_config: TP2DConfig | None = None,
+        gated: bool = False,
+        residual: Tensor | None = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
+        counts: Counts | None = None,
+        output_dtype: object = None,
     ) -> None:
-        """Collective: rank 0 writes all ranks' arguments for `op` to a case file, which `coc run` replays."""
+        """Collective: rank 0 writes all ranks' arguments for `op` to a case file, which `coc run` replays.
+
+        `residual` is only read, and must hold what it did before the call.
+        """
         operands = {"input1": input1, "input2": input2, "bias": bias}
-        _native.save_case(
-            self._member, path, op, operands, (weight_layout, activation, False, tp2d_config), expected
-        )
+        keywords = (weight_layout, activation, False, tp2d_config)
+        around = (gated, None, norm_weight, norm_eps, norm_offset, counts)
+        stated, results = _stated(None, output_dtype), (residual, expected, expected_residual)
+        _native.save_case(self._member, path, op, operands, (keywords, around), stated, results)
 
     def flops(self, op: str | None = None) -> int:
         """The FLOPs of this rank's successful calls since the last reset: of one op, or of all."""

@@ -51,10 +51,18 @@ def check_output(output: torch.Tensor) -> None:
             "it is a leaf that requires grad, or a view of one, which autograd does not let change in "
             "place: pass its detach(), or call under torch.no_grad()"
         )
+    if buffer is not output and output.output_nr:
+        raise ValueError(
+            "it is one of several views that `chunk`, `split` or `unbind` took of a tensor that requires grad, "
+            "which autograd does not let change in place: pass a slice, or call under torch.no_grad()"
+        )
 
 
 def record(op: str, output: torch.Tensor, sources: Sequence[torch.Tensor], in_place: bool) -> None:
-    """`op` has written `output`. Of the other tensors that it read, `sources` require grad."""
+    """`op` has written `output`. Of the other tensors that it read, `sources` require grad.
+
+    With `in_place` it has read the output's old values too, so their history stays.
+    """
     buffer = _buffer(output)
     if buffer.is_inference() or output.numel() == 0 < buffer.numel():
         return
@@ -64,13 +72,14 @@ def record(op: str, output: torch.Tensor, sources: Sequence[torch.Tensor], in_pl
             with torch.inference_mode(False), torch.enable_grad():
                 record(op, output, (), in_place)
         return
+    is_known = in_place and is_marked and not sources
     sources = [_traceable(source) for source in sources]
     if buffer is not output:
         # Autograd would otherwise refuse any later use of a view from `chunk`, or one made under `no_grad`.
         torch._C._autograd._set_creation_meta(output, torch._C._autograd.CreationMeta.DEFAULT)
         sources = sources or [_ANCHOR]
     if in_place:
-        if not is_marked:
+        if not is_known:
             _NoGradient.apply(op, buffer, *sources)
     elif output.nbytes == buffer.nbytes:
         if buffer.requires_grad:

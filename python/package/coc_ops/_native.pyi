@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from typing import NoReturn, TypeAlias, final
+from typing import Any, NoReturn, TypeAlias, final
 
 __all__ = [
     "COUNTED",
@@ -25,7 +25,10 @@ VERSION: str
 _Operands: TypeAlias = Mapping[str, object]
 # weight_layout, activation, uneven and tp2d_config.
 _Keywords: TypeAlias = tuple[object, object, object, object]
-_Shape: TypeAlias = tuple[int, int] | None
+# gated, residual, norm_weight, norm_eps, norm_offset and counts.
+_Around: TypeAlias = tuple[object, object, object, object, object, object]
+# The keyword, the role and the dtype or None, of each operand that is not at hand.
+_Stated: TypeAlias = Sequence[tuple[str, str, object]]
 
 @final
 class JoinOptions:
@@ -71,15 +74,31 @@ class Mock:
     def __new__(cls, size: int) -> Mock: ...
     def inject(self, rank: int, call: int, fault: str, seconds: float) -> None: ...
     def members(self, options: JoinOptions) -> list[Member]: ...
-    def calls(self, rank: int) -> list[tuple[str, str | None, _Shape, _Shape, _Shape, str | None, bool]]: ...
+    def calls(self, rank: int) -> list[dict[str, Any]]: ...
 
-def execute(member: Member, op: str, operands: _Operands, keywords: _Keywords | None) -> None: ...
+def execute(
+    member: Member, op: str, operands: _Operands, keywords: _Keywords | None, around: _Around | None
+) -> None: ...
 def prepare(
-    member: Member, op: str, operands: _Operands, keywords: _Keywords, rows: int, tune: bool
+    member: Member,
+    op: str,
+    operands: _Operands,
+    keywords: tuple[_Keywords, _Around],
+    stated: _Stated,
+    rows: int,
+    tune: bool,
 ) -> str: ...
-def reserve_collective(member: Member, op: str, like: object, most_rows: int) -> None: ...
+def reserve_collective(
+    member: Member, op: str, like: object, around: _Around, stated: _Stated, most_rows: int
+) -> None: ...
 def save_case(
-    member: Member, path: object, op: str, operands: _Operands, keywords: _Keywords, expected: object
+    member: Member,
+    path: object,
+    op: str,
+    operands: _Operands,
+    keywords: tuple[_Keywords, _Around],
+    stated: _Stated,
+    results: tuple[object, object, object],
 ) -> None: ...
 def sequence_parallel(
     member: Member,

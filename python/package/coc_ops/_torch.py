@@ -79,6 +79,13 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
     return alias
 
 
+def element_of(tensor: torch.Tensor) -> tuple[str, int]:
+    """The name and the size of a dtype that the library lacks."""
+    if tensor.is_quantized:
+        raise TypeError(f"it is {tensor.dtype}, whose scale is not in its elements; pass its int_repr()")
+    return str(tensor.dtype).removeprefix("torch."), tensor.element_size()
+
+
 def device_of(tensor: torch.Tensor) -> tuple[bool, int]:
     """Whether it is on an NPU rather than a GPU, and that device's ordinal."""
     device = tensor.device
@@ -117,9 +124,19 @@ def npu_stream(ordinal: int) -> int:
 
 def packed(tensor: torch.Tensor, with_contents: bool) -> torch.Tensor:
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return copy.copy_(tensor.detach()) if with_contents else copy
+    if with_contents:
+        _copy(copy, tensor.detach())
+    return copy
 
 
 def unpack(tensor: torch.Tensor, copy: torch.Tensor) -> None:
     with torch.inference_mode(tensor.is_inference()):
-        tensor.detach().copy_(copy)
+        _copy(tensor.detach(), copy)
+
+
+def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    try:
+        target.copy_(source)
+    except NotImplementedError:
+        # PyTorch cannot copy its integers of fewer than 8 bits, which take a byte each.
+        target.view(torch.uint8).copy_(source.view(torch.uint8))

@@ -44,7 +44,7 @@ def _call(
     grid: TP2DConfig | None = None,
 ) -> None:
     operands = {"input1": input1, "input2": input2, "bias": bias, "output": output, "comm_output": gathered}
-    _execute(member, op, operands, ("_as_mindspeed", None, False, grid))
+    _execute(member, op, operands, ("_as_mindspeed", None, False, grid), None)
 
 
 @_refuses_on_error(_on_error)

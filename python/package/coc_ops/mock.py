@@ -23,7 +23,8 @@ _Result = TypeVar("_Result")
 class RecordedCall:
     """A call that a rank made. Shapes are (rows, columns), as stored; `error` is the kind of its failure.
 
-    A call that is `preparing` only reserved or tuned for its op.
+    A call that is `preparing` only reserved or tuned for its op. `dtype` is the input's, and `output_dtype`
+    is None unless it differs.
     """
 
     op: str
@@ -33,6 +34,11 @@ class RecordedCall:
     output: tuple[int, int] | None
     error: str | None
     preparing: bool
+    output_dtype: str | None = None
+    gated: bool = False
+    residual: tuple[int, int] | None = None
+    norm_weight: tuple[int, int] | None = None
+    counts: tuple[int, ...] | None = None
 
 
 class MockDomains:
@@ -91,4 +97,4 @@ class MockDomains:
 
     def calls(self, rank: int) -> list[RecordedCall]:
         """The calls that `rank` has made, in order."""
-        return [RecordedCall(*call) for call in self._mock.calls(rank)]
+        return [RecordedCall(**call) for call in self._mock.calls(rank)]
