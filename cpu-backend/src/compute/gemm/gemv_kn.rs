@@ -7,9 +7,12 @@ use crate::compute::isa::Isa;
 use crate::compute::scratch::ThreadScratch;
 use crate::compute::simd::{FloatElement, LINE, MAX_LANES, Routine, Simd, prefetch, with_element};
 
-pub const METHOD: Method = Method { max_rows: 32, max_cols: 4096, row_unit: 32, col_unit: 64, multiply };
+/// A gate narrows no block, since shorter pieces of the weight's rows are slower to read.
+pub const METHOD: Method =
+    Method { max_rows: 32, max_cols: 4096, max_gated_cols: 4096, row_unit: 32, col_unit: 64, multiply };
 /// One or two rows of sums stay in cache even when wide, so the weight's rows are read whole, as streams.
-pub const WIDE_METHOD: Method = Method { max_rows: 2, max_cols: 16 << 10, ..METHOD };
+pub const WIDE_METHOD: Method =
+    Method { max_rows: 2, max_cols: 16 << 10, max_gated_cols: 16 << 10, ..METHOD };
 
 /// The part of K for which `a` is widened at a time.
 const DEPTH: usize = 1024;
@@ -30,6 +33,12 @@ pub fn suits(isa: Isa, m: usize) -> bool {
 
 unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
     let (Rect { rows, cols, .. }, unit) = (gemm.block, UNIT_VECTORS * isa.lanes());
+    // Halves that adjoin are swept as one, so that the weight stays an unbroken stream.
+    let max_cols = if rows <= WIDE_METHOD.max_rows { WIDE_METHOD.max_cols } else { METHOD.max_cols };
+    let (sweeps, cols, up_sums) = match gemm.halves() * cols {
+        both if gemm.has_all_cols() && both <= max_cols => (1, both, cols),
+        _ => (gemm.halves(), cols, UP_SUMS),
+    };
     let (a, sums, sums_pitch) = (scratch.a(), scratch.sums(), cols.next_multiple_of(unit) + PAD);
     // A ragged end is computed as one more unit, moved left until it fits in the row.
     let rest = cols & (unit - 1);
@@ -38,7 +47,7 @@ unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
     unsafe {
         for (k, depth) in pieces(gemm.depth, DEPTH) {
             isa.run(&mut gemm.a_packing(k, depth, a, A_PITCH));
-            for half in 0..gemm.halves() {
+            for half in 0..sweeps {
                 let sums = sums.add(half * UP_SUMS);
                 let (b, first, last) = (gemm.b(half, k, depth, 0, whole), k == 0, k + depth == gemm.depth);
                 let mut gemv = GemvKn { a, rows, b, sums, sums_pitch, first, last };
@@ -64,7 +73,7 @@ unsafe fn multiply(isa: Isa, gemm: &BlockGemm, scratch: &mut ThreadScratch) {
                 }
             }
         }
-        isa.run(&mut gemm.finish(sums, sums_pitch, UP_SUMS));
+        isa.run(&mut gemm.finish(sums, sums_pitch, up_sums));
     }
 }
 

@@ -11,7 +11,8 @@ use crate::compute::simd::{
     FloatElement, LINE, MAX_LANES, Routine, Simd, prefetch, widens_in_pairs, with_element,
 };
 
-pub const METHOD: Method = Method { max_rows: 64, max_cols: 6144, row_unit: 64, col_unit: 24, multiply };
+pub const METHOD: Method =
+    Method { max_rows: 64, max_cols: 6144, max_gated_cols: 3072, row_unit: 64, col_unit: 24, multiply };
 
 /// The part of K that is summed in one go. It is halved for many rows, so that `a` stays in cache.
 const DEPTH: usize = 2048;

@@ -18,9 +18,11 @@ pub const UP_SUMS: usize = ThreadScratch::SUMS_LEN / 2;
 
 /// A way to compute one block of the output.
 pub struct Method {
-    /// The largest block that scratch holds. With a gate, a block has half the columns, which is whole units.
+    /// The largest block that scratch holds.
     pub max_rows: usize,
     pub max_cols: usize,
+    /// With a gate, where each column of a block has two sums.
+    pub max_gated_cols: usize,
     /// Blocks start at multiples of these. If the order of addition depends on a block's rows,
     /// `row_unit` is `max_rows`, so that rows are never cut.
     pub row_unit: usize,
@@ -83,6 +85,12 @@ impl BlockGemm {
     #[inline]
     pub fn halves(&self) -> usize {
         1 + usize::from(self.epilogue.up.is_some())
+    }
+
+    /// Whether the block has all columns, so that a gate's halves adjoin in `b`.
+    #[inline]
+    pub fn has_all_cols(&self) -> bool {
+        self.block.cols == self.epilogue.out.cols
     }
 
     /// Some of the block's columns in one `half` of `b`, for a range of K, as they are stored.

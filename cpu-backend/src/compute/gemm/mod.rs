@@ -54,7 +54,8 @@ pub unsafe fn run(isa: Isa, pool: &mut ThreadPool, gemm: &Gemm) -> Result<()> {
 
 /// Cuts columns before rows, so that each thread reads its own part of the weight.
 fn grid(method: &Method, whole: &BlockGemm, threads: usize) -> Grid {
-    let (Rect { rows: m, cols: n, .. }, max_cols) = (whole.block, method.max_cols / whole.halves());
+    let Rect { rows: m, cols: n, .. } = whole.block;
+    let max_cols = if whole.halves() > 1 { method.max_gated_cols } else { method.max_cols };
     let (mut row_count, mut col_count) = (m.div_ceil(method.max_rows), n.div_ceil(max_cols));
     if threads > 1 {
         let wanted = (row_count * col_count).next_multiple_of(threads);

@@ -13,7 +13,14 @@ use crate::compute::scratch::ThreadScratch;
 pub const METHOD: Method = method_for::<Widened>();
 
 pub const fn method_for<F: PackFormat>() -> Method {
-    Method { max_rows: 512, max_cols: 1536, row_unit: 8, col_unit: 48, multiply: multiply::<F> }
+    Method {
+        max_rows: 512,
+        max_cols: 1536,
+        max_gated_cols: 768,
+        row_unit: 8,
+        col_unit: 48,
+        multiply: multiply::<F>,
+    }
 }
 
 /// The columns of `b` that are packed at a time, to stay in the second-level cache.
@@ -22,6 +29,7 @@ const SLAB_COLS: usize = 96;
 const _: () = assert!(METHOD.max_rows * A_PITCH <= ThreadScratch::A_LEN);
 const _: () = assert!((DEPTH + 1) * SLAB_COLS <= ThreadScratch::B_LEN);
 const _: () = assert!(METHOD.max_rows * (METHOD.max_cols + PAD) <= ThreadScratch::SUMS_LEN);
+const _: () = assert!(2 * METHOD.max_gated_cols <= METHOD.max_cols);
 
 /// What a 32-bit lane of the packed operands holds.
 pub trait PackFormat {

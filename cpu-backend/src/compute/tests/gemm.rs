@@ -209,7 +209,7 @@ fn products_that_span_several_blocks_match_f64() {
 fn a_gate_has_the_bits_of_a_product_followed_by_a_gated_sum() {
     let (mut computes, mut rng) = (computes(1), Rng::with_seed(9));
     // Each method with several blocks of columns, and with several passes over K.
-    let wide = [(1, 9, 16_500), (2, 35, 6300), (9, 40, 6200), (70, 9, 3100), (513, 3, 1540)];
+    let wide = [(1, 9, 33_000), (2, 35, 6300), (9, 40, 8300), (70, 9, 3100), (513, 3, 1540)];
     let deep = [(2, 16_500, 10), (7, 2100, 150), (35, 1100, 14), (70, 1100, 210)];
     for shape in variants(&wide).chain(variants(&deep)) {
         let ((m, _, n), activation) = (shape.extents, pick(&mut rng, Activation::ALL));
