@@ -6,8 +6,11 @@ import re
 import sys
 import tempfile
 
+import fusion
 import report
 from measure import ROOT, Results, output_of
+
+PAGE = ROOT / "docs/performance.md"
 
 
 def describe_machine(results: Results) -> str:
@@ -21,33 +24,51 @@ def describe_machine(results: Results) -> str:
     return f"{info['devices'][0]} ({', '.join(peers)})"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="benches/compare", description=__doc__)
-    parser.add_argument("--coc", required=True, help=argparse.SUPPRESS)
-    parser.add_argument("--backend", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--world-size", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md and its chart")
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
+def publish(name: str, text: str, write: bool) -> None:
+    """Prints the figures, and on request puts them in their place on the page."""
+    print(text)
+    if write:
+        section = rf"(<!-- {name} figures -->\n).*?(<!-- end -->)"
+        updated, found = re.subn(section, lambda it: it[1] + text + it[2], PAGE.read_text(), flags=re.DOTALL)
+        if found != 1:
+            sys.exit(f"{PAGE} has no place for the {name} figures")
+        PAGE.write_text(updated)
 
+
+def compare_with_peers(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as cache:
         results = Results(args.coc, args.backend, args.world_size, cache)
         machine = describe_machine(results)
         for number in range(1, args.rounds + 1):
             print(f"round {number} of {args.rounds}", file=sys.stderr)
             results.run_round()
-    text = report.text(results, machine, args.rounds)
-    print(text)
+    publish(args.backend, report.text(results, machine, args.rounds), args.write)
     if args.write:
-        page = ROOT / "docs/performance.md"
-        section = rf"(<!-- {args.backend} figures -->\n).*?(<!-- end -->)"
-        updated, found = re.subn(section, lambda it: it[1] + text + it[2], page.read_text(), flags=re.DOTALL)
-        if found != 1:
-            sys.exit(f"{page} has no place for the {args.backend} figures")
-        report.draw(results, page.with_name(f"performance-{args.backend}.svg"))
-        page.write_text(updated)
+        report.draw(results, PAGE.with_name(f"performance-{args.backend}.svg"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benches/compare", description=__doc__)
+    parser.add_argument("--coc", help=argparse.SUPPRESS)
+    parser.add_argument("--backend", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--world-size", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--write", action="store_true", help="update docs/performance.md and its chart")
+    parser.add_argument(
+        "--fusion-only",
+        action="store_true",
+        help="measure only what gates, norms and f32 inputs cost on the CPU",
+    )
+    args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if args.fusion_only and args.backend != "cpu":
+        parser.error("--fusion-only measures the CPU")
+
+    if not args.fusion_only:
+        compare_with_peers(args)
+    if args.backend == "cpu":
+        publish("fusion", fusion.text(args.world_size, args.rounds), args.write)
 
 
 if __name__ == "__main__":
