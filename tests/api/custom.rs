@@ -1,3 +1,4 @@
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 use coc_ops::mock::MockDomains;
@@ -52,6 +53,25 @@ fn a_kernel_that_fails_or_calls_back_closes_the_domain_instead_of_hanging() {
     let results = results.unwrap();
     expect_error(&results[1], ErrorKind::Backend, &["the kernel failed", "cannot call the context"]);
     expect_error(&results[0], ErrorKind::PeerFailed, &["rank 1 failed"]);
+}
+
+#[test]
+fn a_kernel_that_panics_in_shared_memory_frees_its_peers() {
+    let results = MockDomains::new(3).run(|ctx| {
+        let mut output = ctx.zeros(DType::F32, &[1, 1])?;
+        let call = || {
+            ctx.all_reduce_with(DType::F32, &mut output, |_, _, _| {
+                assert_ne!(ctx.rank(), 1, "this rank is meant to panic");
+                Ok(())
+            })
+        };
+        // The rank lives on, so only the call itself can have told the others.
+        catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| ctx.barrier())
+    });
+    for result in results.unwrap() {
+        let error = result.unwrap_err();
+        assert!(error.to_string().contains("rank 1 panicked"), "{error}");
+    }
 }
 
 #[test]
