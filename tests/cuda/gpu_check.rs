@@ -126,6 +126,14 @@ fn a_sanitizer_that_refuses_the_device_is_skipped_but_its_findings_fail() {
 }
 
 #[test]
+fn a_race_that_only_the_sanitizers_racecheck_sees_fails() {
+    let racy =
+        format!("{PASSED}; [ \"$2\" != racecheck ] || {{ echo '========= Error: Race reported'; exit 1; }}");
+    let words = ["compute-sanitizer | passed", "bytes | passed", "races | FAILED", "Race reported"];
+    expect(&[("compute-sanitizer", &racy)], &[], 1, &words);
+}
+
+#[test]
 fn a_step_that_hangs_is_ended_and_the_later_ones_still_run() {
     let hangs_alone = format!("{PASSED}; [ \"$WORLD_SIZE\" != 1 ] || exec sleep 600");
     let words = ["Correctness: incomplete.", "package, W=1 | incomplete | 1 passed", "package, W=2 | passed"];
