@@ -1,7 +1,7 @@
 //! When an element is right.
 
 use coc_core::Float;
-use coc_ops::{DType, Reduction};
+use coc_ops::{DType, Reduction, f16};
 
 use crate::HostTensor;
 use crate::host::{float_of, round_to};
@@ -11,6 +11,13 @@ use crate::host::{float_of, round_to};
 pub struct Tolerance {
     factor: f64,
     scale: f64,
+}
+
+fn smallest_normal(dtype: DType) -> f64 {
+    match float_of(dtype) {
+        Float::F16 => f16::MIN_POSITIVE.into(),
+        Float::BF16 | Float::F32 => f32::MIN_POSITIVE.into(),
+    }
 }
 
 impl Tolerance {
@@ -30,11 +37,18 @@ impl Tolerance {
 
     /// Whether `actual`, of type `dtype`, is close enough to `expected`.
     pub fn accepts(self, dtype: DType, actual: f64, expected: f64) -> bool {
+        let bound = || self.factor * (expected.abs() + self.scale);
+        // Subnormals may lie further apart than the bound, so there a value within it may round to one outside.
+        let rounds_from_within = || {
+            expected.abs() < smallest_normal(dtype)
+                && (round_to(dtype, expected - bound())..=round_to(dtype, expected + bound()))
+                    .contains(&actual)
+        };
         actual == expected
             || (actual.is_nan() && expected.is_nan())
-            || (expected.is_finite() && (actual - expected).abs() <= self.factor * (expected.abs() + self.scale))
+            || (expected.is_finite() && (actual - expected).abs() <= bound())
             // Past either end of the dtype's range, the nearest value is all that can be asked.
-            || (self.factor > 0.0 && actual == round_to(dtype, expected))
+            || (self.factor > 0.0 && (actual == round_to(dtype, expected) || rounds_from_within()))
     }
 
     /// The number of wrong elements, and a description of the first. `expected` gives them by index.
@@ -69,6 +83,15 @@ mod tests {
         assert!(tolerance.accepts(DType::F16, 90.09, 90.0));
         assert!(!tolerance.accepts(DType::F16, 90.11, 90.0));
         assert!(!Tolerance::NONE.accepts(DType::BF16, 256.0, 257.0));
+    }
+
+    #[test]
+    fn a_subnormal_may_round_either_way_only_near_a_tie() {
+        let (tolerance, step) = (Tolerance::promised(DType::F16, Reduction::Exact, 0.0), 0.5_f64.powi(24));
+        let accepted = |expected: f64| {
+            [20.0, 21.0].map(|actual| tolerance.accepts(DType::F16, actual * step, expected * step))
+        };
+        assert_eq!([20.4, 20.49, 20.6].map(accepted), [[true, false], [true, true], [false, true]]);
     }
 
     #[test]

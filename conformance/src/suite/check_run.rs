@@ -111,9 +111,10 @@ impl CheckRun<'_> {
         let Some(residual) = got.results[Role::Residual].as_ref().filter(|_| is_exact(self.ctx)) else {
             return;
         };
+        // The scale only excuses f32 subnormals, whose products round coarsely.
         let finish = Finish { norm, ..Finish::default() };
         let (expected, output) =
-            (finish.apply(&residual.to_values().values, residual.extents(), 0.0), got.output());
+            (finish.apply(&residual.to_values().values, residual.extents(), 1e-20), got.output());
         if let (_, Some(first)) = expected.check(Role::Output, output, self.tolerance_in(output.dtype(), 0.0))
         {
             self.expect(

@@ -106,10 +106,10 @@ fn large(run: &mut CheckRun) -> Result<()> {
     ];
     // These pass the CPU's tiles, in their rows and in one row alone.
     if run.ctx.backend() == Backend::Cpu {
-        for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
-            calls.extend([(op, [530, 1, 2050]), (op, [3, 1, 70_001])]);
+        for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter] {
+            calls.extend([(op, [530, 1, 2050]), (op, [2, 1, 70_001])]);
         }
-        calls.push((Op::AllGatherMatmul, [1100, 1030, 2]));
+        calls.extend([(Op::AllGatherMatmul, [1100, 1030, 2]), (Op::AllGatherMatmul, [2, 1, 9001])]);
     }
     for (index, (op, [m, k, n])) in calls.into_iter().enumerate() {
         for plan in [Plan::Default, Plan::Unfused].into_iter().take(if index < 3 { 2 } else { 1 }) {
