@@ -104,12 +104,13 @@ fn large(run: &mut CheckRun) -> Result<()> {
         (Op::AllGatherMatmulV2, [270, 1030, 3]),
         (Op::PureMatmul, [70, 3, 1030]),
     ];
-    // These pass the CPU's tiles, in their rows and in one row alone.
+    // The CPU's tiles of 4 MiB cut the first of these into columns, and the others into rows.
     if run.ctx.backend() == Backend::Cpu {
-        for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter] {
-            calls.extend([(op, [530, 1, 2050]), (op, [2, 1, 70_001])]);
-        }
-        calls.extend([(Op::AllGatherMatmul, [1100, 1030, 2]), (Op::AllGatherMatmul, [2, 1, 9001])]);
+        calls.extend([
+            (Op::MatmulAllReduce, [512, 1, 2050]),
+            (Op::MatmulReduceScatter, [530, 1, 2050]),
+            (Op::AllGatherMatmul, [1100, 1030, 2]),
+        ]);
     }
     for (index, (op, [m, k, n])) in calls.into_iter().enumerate() {
         for plan in [Plan::Default, Plan::Unfused].into_iter().take(if index < 3 { 2 } else { 1 }) {

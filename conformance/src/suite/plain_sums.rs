@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use coc_core::{ByRole, Kernel, NormOptions, Role};
-use coc_ops::{Context, DType, Op, Output, Queue, Result, RmsNorm, TensorView, TensorViewMut};
+use coc_core::{ByRole, Kernel, Need, NormOptions, Role};
+use coc_ops::{Backend, Context, DType, Op, Output, Queue, Result, RmsNorm, TensorView, TensorViewMut};
 
 use super::check_run::{CheckRun, Listed};
 use super::sample::{Counts, Residual, Sample};
@@ -164,6 +164,11 @@ fn large(run: &mut CheckRun) -> Result<()> {
         let (counts, m) = if op.takes_counts() { (Counts::AllOnOneRank, 270) } else { (Counts::None, 130) };
         let sample = Sample { counts, ..Sample::with_everything(&mut run.rng, op, run.dtype) };
         run.verify_sum(&sample, (m, 1030))?;
+        // One such row passes a tile of the CPU's, but its norm needs all of it.
+        if run.ctx.backend() == Backend::Cpu && Role::Input.need(op) == Need::Always {
+            run.verify_sum(&sample, (2, 131_100))?;
+            run.verify_sum(&Sample { residual: Residual::None, ..sample }, (1, 131_100))?;
+        }
     }
     Ok(())
 }

@@ -247,9 +247,14 @@ impl Sample {
         extents: (usize, usize),
         most: i8,
     ) -> HostTensor {
-        HostTensor::from_fn(self.dtype_of(role), extents, |_, _| match self.integers {
+        HostTensor::from_fn(self.dtype_of(role), extents, |_, col| match self.integers {
             true => f32::from(rng.i8(-most..=most)),
-            false => f32::from(most) * (2.0 * rng.f32() - 1.0),
+            // They grow along a row, or the mean square of any long part would pass for that of the whole.
+            false => {
+                f32::from(most)
+                    * (2.0 * rng.f32() - 1.0)
+                    * (0.25 + 0.75 * (col + 1) as f32 / extents.1 as f32)
+            }
         })
     }
 
