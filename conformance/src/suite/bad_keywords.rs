@@ -16,15 +16,16 @@ pub(super) const BY_SOME: &[Listed] =
 
 impl CheckRun<'_> {
     /// A valid call of `op` whose whole output is `[4, 5]`, with a residual and a norm where it takes them. Its
-    /// tensors belong to the suite's context, so they outlive a closed domain.
-    fn valid_call(&mut self, op: Op) -> Result<StagedCase> {
+    /// tensors belong to `owner`.
+    fn valid_call(&mut self, owner: &Context, op: Op) -> Result<StagedCase> {
         let full = Sample::with_everything(&mut self.rng, op, self.dtype);
         let norm = full.norm.map(|_| NormOptions::new(1e-5, 0.0));
         let sample = Sample { gated: false, counts: Counts::None, wide: Roles::default(), norm, ..full };
         let case = self.case_for(&sample, CaseSize { m: 4, k: 6, n: 5, uneven: false });
-        StagedCase::new(self.ctx, &case, PACKED)
+        StagedCase::new(owner, &case, PACKED)
     }
 
+    /// The tensors of `call` belong to the suite's context, so they outlive a closed `domain`.
     fn expect_refusal(
         &mut self,
         domain: &Context,
@@ -45,7 +46,7 @@ impl CheckRun<'_> {
 fn bad_on_all(run: &mut CheckRun) -> Result<()> {
     let (ctx, dtype, size) = (run.ctx, run.dtype, run.ctx.size());
     let mut refuse = |op, words: &[&str], spoil: &dyn Fn(&mut StagedCase) -> Result<()>| {
-        let mut call = run.valid_call(op)?;
+        let mut call = run.valid_call(ctx, op)?;
         spoil(&mut call)?;
         run.expect_refusal(ctx, call, ErrorKind::InvalidArgument, words)
     };
@@ -85,7 +86,7 @@ fn bad_on_all(run: &mut CheckRun) -> Result<()> {
             })?;
         }
     }
-    run.valid_call(Op::MatmulAllReduce)?.call(ctx)?;
+    run.valid_call(ctx, Op::MatmulAllReduce)?.call(ctx)?;
     ctx.synchronize()
 }
 
@@ -100,15 +101,15 @@ fn different(run: &mut CheckRun) -> Result<()> {
             &[words, &["rank 0", "rank 1"]].concat(),
         )
     };
-    let with_eps = |run: &mut CheckRun| {
-        let mut call = run.valid_call(Op::MatmulAllReduce)?;
+    let with_eps = |run: &mut CheckRun, ctx: &Context| {
+        let mut call = run.valid_call(ctx, Op::MatmulAllReduce)?;
         call.options.norm = Some(NormOptions::new(if is_odd_one { 1e-6 } else { 1e-5 }, 0.0));
         Result::Ok(call)
     };
-    let call = with_eps(run)?;
+    let call = with_eps(run, ctx)?;
     mismatch(run, call, &["norm_eps 1e-5", "norm_eps 1e-6"])?;
 
-    let mut call = run.valid_call(Op::MatmulAllReduce)?;
+    let mut call = run.valid_call(ctx, Op::MatmulAllReduce)?;
     if is_odd_one {
         call.operands[Role::Residual] = Some(Staged::output(ctx, DType::F32, (4, 5), 0)?);
     }
@@ -116,7 +117,7 @@ fn different(run: &mut CheckRun) -> Result<()> {
 
     // Ranks 0 and 1 each claim all rows.
     let all_on = |owner: usize| Vec::from_iter((0..size).map(|rank| 4 * usize::from(rank == owner)));
-    let (mut call, counts) = (run.valid_call(Op::MatmulReduceScatter)?, all_on(is_odd_one.into()));
+    let (mut call, counts) = (run.valid_call(ctx, Op::MatmulReduceScatter)?, all_on(is_odd_one.into()));
     for role in [Role::Residual, Role::Output] {
         call.operands[role] = Some(Staged::output(ctx, run.dtype, (counts[ctx.rank()], 5), 0)?);
     }
@@ -124,8 +125,10 @@ fn different(run: &mut CheckRun) -> Result<()> {
     mismatch(run, call, &[&format!("{:?}", all_on(0)), &format!("{:?}", all_on(1))])?;
 
     // A device call in the default mode does not wait for the comparison, so it promises only the error.
-    let (domain, mut call) = (run.suite.join()?, with_eps(run)?);
-    ctx.synchronize()?;
+    // Its work may be lost, so it must touch no tensor of the suite's context.
+    let domain = run.suite.join()?;
+    let mut call = with_eps(run, &domain)?;
+    // No rank may still be making its tensors when the domain closes.
     ctx.barrier()?;
     let result = call.call(&domain).and_then(|()| domain.synchronize());
     run.expect_error(result, ErrorKind::Mismatch, &["norm_weight", "rank 1"]);
