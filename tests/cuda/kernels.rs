@@ -245,6 +245,17 @@ fn a_norm_has_the_same_bits_at_any_alignment() {
 }
 
 #[test]
+fn a_norm_rounds_a_subnormal_element_once() {
+    let (ctx, smallest) = (alone(cuda()).unwrap(), f32::from_bits(1));
+    // The root mean square is 4, so that dividing first would leave nothing of the last element.
+    let (input, gain) =
+        (ctx.tensor(&[8.0, 0.0, 0.0, smallest], &[1, 4]).unwrap(), ctx.tensor(&[12.0; 4], &[4]).unwrap());
+    let mut output = ctx.zeros(DType::F32, &[1, 4]).unwrap();
+    ctx.all_reduce(&input, Output::new(&mut output).norm(RmsNorm::new(&gain, 0.0))).unwrap();
+    assert_eq!(ctx.to_vec::<f32>(&output).unwrap(), [24.0, 0.0, 0.0, 3.0 * smallest]);
+}
+
+#[test]
 fn a_product_that_cublaslt_has_no_algorithm_for_is_still_right() {
     in_own_process(&[("COC_STAND_IN_NO_ALGORITHMS", "1")], || {
         let [own, vendors] =

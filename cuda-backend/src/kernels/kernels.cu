@@ -239,7 +239,8 @@ __device__ void sum_and_norm(const NormArguments& n) {
             if (number == 1) h = second;
             if (number > 1) h = a.residual.address ? span.get(a.residual) : total_of(a, span);
             Pack<float, N> weight = span.get(n.weight);
-            for (int i = 0; i < N; i++) h.at[i] = h.at[i] * scale * (n.offset + weight.at[i]);
+            // In this order a subnormal h is rounded only once.
+            for (int i = 0; i < N; i++) h.at[i] *= scale * (n.offset + weight.at[i]);
             span.put(a.out, h);
         });
     }
