@@ -26,7 +26,7 @@ fn on_host_with(libraries: &[(&str, &str)], variables: &[(&str, &str)], body: im
     let name = std::thread::current().name().unwrap().replace(':', "_");
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("{name}-{}", std::process::id()));
     fs::create_dir_all(&folder).unwrap();
-    for needed in ["libcoc-stand-in.so", "libcoc-kernels.so"] {
+    for needed in ["libcoc-stand-in.so", "libcoc-blocks.so", "libcoc-kernels.so"] {
         symlink(stand_in_folder().join(needed), folder.join(needed)).unwrap();
     }
     for (path, target) in libraries {

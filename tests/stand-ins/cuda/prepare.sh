@@ -37,13 +37,15 @@ build_cuda_stand_ins() {
     local out=$1 here=tests/stand-ins/cuda kernels=cuda-backend/src/kernels
     local includes=(-isystem "$headers/nvidia/cu13/include" -isystem "$headers/nvidia/nccl/include")
     local flags=("${includes[@]}" -lcoc-stand-in)
-    build_common "$out" $here/{accesses,fibre,grid,shared_memory}.cpp
+    build_common "$out"
+    # With both vendors' stand-ins a process may load Ascend's copy of the common library, so these stay out of it.
+    build_library "$out/libcoc-blocks.so" -O2 $here/{accesses,fibre,grid,shared_memory}.cpp -lcoc-stand-in
     list_kernels $kernels/kernels.cu >"$out/kernel_list.h"
     compile_kernels -o "$out/kernels.o" -I$kernels -I"$out" $here/kernels.cpp "${includes[@]}"
-    build_library "$out/libcoc-kernels.so" "$out/kernels.o" -lcoc-stand-in
+    build_library "$out/libcoc-kernels.so" "$out/kernels.o" -lcoc-blocks -lcoc-stand-in
     compile_kernels -o "$out/specimens.o" -O0 $here/specimens.cpp
-    compile -o "$out/specimens" "$out/specimens.o" -L"$out" -Wl,-rpath,\$ORIGIN -lcoc-stand-in
-    build_library "$out/libcuda.so.1" -O2 $here/driver.cpp "${flags[@]}" -lcoc-kernels
+    compile -o "$out/specimens" "$out/specimens.o" -L"$out" -Wl,-rpath,\$ORIGIN -lcoc-blocks -lcoc-stand-in
+    build_library "$out/libcuda.so.1" -O2 $here/driver.cpp "${flags[@]}" -lcoc-kernels -lcoc-blocks
     flags+=(-l:libcuda.so.1)
     build_library "$out/libcublasLt.so.13" $here/cublaslt.cpp "${flags[@]}"
     build_library "$out/libnvrtc.so.13" -DKERNEL_SOURCE="\"$kernels/kernels.cu\"" $here/nvrtc.cpp "${flags[@]}"
