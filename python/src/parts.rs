@@ -48,8 +48,8 @@ fn one_in_each_row<'a>(view: ArgumentView<'a>, parts: usize) -> ArgumentView<'a>
     };
     match view {
         ArgumentView::Read(role, view) => ArgumentView::Read(role, reshaped(view)),
-        // SAFETY: it takes the place of a writable view of the same elements.
         ArgumentView::Written(role, view) => {
+            // SAFETY: it takes the place of a writable view of the same elements.
             ArgumentView::Written(role, unsafe { reshaped(view.into_view()).assume_mut() })
         }
     }

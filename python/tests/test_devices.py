@@ -55,6 +55,30 @@ def test_calls_are_ordered_with_torchs_work_on_its_current_stream(kind):
     ranks.run(torch_tensors, 2, kind)
 
 
+def decoder_keywords(rank, kind):
+    tensor, ctx = fakes.install_torch(VENDORS[kind](rank)), coc_ops.Context.from_env()
+    (x, w), start, gain = operands(rank), integers(20, 4, 32), integers(21, 32)
+    counts, own = [3, 1], [slice(0, 3), slice(3, 4)][rank]
+    h = (SUM + start)[own].astype("f8")
+    for order in "CF":
+        residual, output = (tensor(np.asarray(it, order=order)) for it in (start[own], poisoned(*h.shape)))
+        norm = {"norm_weight": tensor(gain), "norm_eps": 0.5}
+        ctx.matmul_reduce_scatter(tensor(x), tensor(w), output, residual=residual, counts=counts, **norm)
+        assert (residual.numpy() == h).all()
+        assert residual.version == 1
+        expected = h / np.sqrt(np.square(h).mean(1, keepdims=True) + 0.5) * gain
+        np.testing.assert_allclose(output.numpy(), expected, rtol=5e-3)
+    output, product = tensor(poisoned(4, 16)), operands(0)[0] @ w
+    ctx.all_gather_matmul(tensor(operands(0)[0][own]), tensor(w), output, gated=True, counts=counts)
+    np.testing.assert_allclose(output.numpy(), product[:, :16].astype("f8") * product[:, 16:], rtol=5e-3)
+    ctx.synchronize()
+
+
+@pytest.mark.parametrize("kind", VENDORS)
+def test_a_gate_a_residual_a_norm_and_counts_reach_the_device(kind):
+    ranks.run(decoder_keywords, 2, kind)
+
+
 def stalled_device(rank):
     vendor = fakes.Cuda(rank)
     tensor, ctx = fakes.install_torch(vendor), coc_ops.Context.from_env(timeout=FOREVER)
