@@ -117,7 +117,8 @@ impl Rescale {
             let mut values = load::<S, N>(&FloatMatrix { dtype: Float::F32, ..self.h }, 0, col, count);
             let weights = load::<S, N>(&self.weight, 0, col, count);
             for i in 0..N {
-                values[i] = values[i].mul(S::splat(self.factor)).mul(weights[i].add(S::splat(self.offset)));
+                // In this order a subnormal h is rounded only once.
+                values[i] = values[i].mul(S::splat(self.factor).mul(weights[i].add(S::splat(self.offset))));
             }
             store(values, &self.out, 0, col, count);
         }

@@ -185,3 +185,17 @@ fn nan_and_infinities_reach_only_their_own_row_through_a_norm() {
         computes.iter_mut().for_each(|compute| case.check(compute, &mut rng));
     }
 }
+
+#[test]
+fn a_norm_rounds_a_subnormal_once() {
+    let (rng, smallest) = (&mut Rng::with_seed(5), f32::from_bits(1));
+    // The root mean square is 4, so dividing first would leave nothing of the last element.
+    let [from, weight] = [[8.0, 0.0, 0.0, smallest], [12.0; 4]]
+        .map(|row| Operand::new(rng, DType::F32, 1, 1, 4).holding(&row));
+    for compute in &mut computes(1) {
+        let out = Operand::new(rng, DType::F32, 1, 1, 4);
+        let norm = Some(Norm { weight: weight.matrix, eps: 0.0, offset: 0.0 });
+        run(compute, Kernel::Sum(Sum { norm, ..Sum::convert(from.matrix, Epilogue::NONE, out.matrix) }));
+        assert_same(&out.into_result(), &[24.0, 0.0, 0.0, 3.0 * f64::from(smallest)], compute.isa.name());
+    }
+}
