@@ -121,6 +121,25 @@ fn lost_work_is_an_error_although_acl_shows_it_as_complete() {
 }
 
 #[test]
+fn memory_that_lost_work_used_does_not_fail_the_context_that_reuses_it() {
+    let case = Case::new(Op::MatmulReduceScatter);
+    scene("reused", 2, &[], |rank| {
+        let (failing, other) = (rank.join(), rank.try_join("other", ascend()).unwrap());
+        let mut lent = case.tensors(&other);
+        rank.meet("ready");
+        if rank.rank == 0 {
+            case.call(&failing, &mut lent).unwrap();
+            abort(&failing);
+        }
+        rank.meet("aborted");
+        drop(lent);
+        let mut fresh = case.tensors(&other);
+        case.call(&other, &mut fresh).unwrap();
+        case.check(&other, &fresh);
+    });
+}
+
+#[test]
 fn a_context_whose_stream_another_aborts_does_not_report_success() {
     let case = Case::fusable(Op::MatmulAllReduce);
     scene("shared stream", 2, &[], |rank| {

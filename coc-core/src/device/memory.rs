@@ -108,7 +108,25 @@ impl<R: Runtime> MemoryPool<R> {
         let mut spares = self.spares.lock();
         spares.retain(|spare| !spare.users.are_stuck());
         let fits = |spare: &Spare<R>| spare.bytes.checked_sub(bytes).is_some_and(|waste| waste <= bytes / 4);
-        spares.iter().rposition(fits).map(|index| spares.remove(index))
+        let index =
+            spares.iter_mut().rposition(|spare| fits(spare) && self.forget_borrowers(&mut spare.users))?;
+        Some(spares.remove(index))
+    }
+
+    /// Forgets the users that belong to other pools, unless one's work may still run. If that work is aborted,
+    /// whoever waits for it fails too, and a spare's next owner needs none of its results.
+    fn forget_borrowers(&self, users: &mut Users<R>) -> bool {
+        let is_borrower = |user: &Arc<CompletionEvent<R>>| {
+            let is_same = |own: &Weak<CompletionEvent<R>>| own.as_ptr() == Arc::as_ptr(user);
+            !Arc::ptr_eq(user, &self.zeroing) && !self.completions.lock().iter().any(is_same)
+        };
+        let have_ended =
+            users.all().filter(|user| is_borrower(user)).all(|user| user.has_ended().unwrap_or(false));
+        if have_ended {
+            users.writer.take_if(|writer| is_borrower(writer));
+            users.readers.retain(|reader| !is_borrower(reader));
+        }
+        have_ended
     }
 
     /// Returns the address. If the device is full, it frees the spares and tries once more.
