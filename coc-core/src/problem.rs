@@ -226,16 +226,6 @@ impl Problem {
         self.grid().map_or((world, world), |grid| grid.groups(self.place.rank))
     }
 
-    /// PENDING: refuses what a backend does not apply yet.
-    pub fn refuse_pending(&self) -> crate::Result<()> {
-        let is_new = self.options.gated || self.has_residual_or_norm() || !self.wide.are_among(&[]);
-        if is_new || self.dtype.float().is_err() {
-            Err(crate::Error::unsupported("this backend lacks that keyword"))
-        } else {
-            Ok(())
-        }
-    }
-
     /// 2 M K N.
     pub fn flops(&self) -> u64 {
         (2 * self.m as u64 * self.k as u64).saturating_mul(self.n as u64)
