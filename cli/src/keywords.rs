@@ -65,13 +65,6 @@ impl Keywords {
         self.dtypes().find(|&(stated, _)| stated == role).map_or(weight, |(_, dtype)| dtype)
     }
 
-    /// The narrowest float that a call rounds to, which sets its tolerance. An f32 input is rounded too.
-    pub fn narrowest(&self, weight: DType) -> DType {
-        let is_wide = |role| self.dtype_of(role, weight) == DType::F32;
-        let keeps_f32 = is_wide(Role::Output) && (is_wide(Role::Residual) || !self.residual);
-        if keeps_f32 && !is_wide(Role::Input) { DType::F32 } else { weight }
-    }
-
     /// The ops that were `named`, which must take all the keywords; or, if none was, all that do.
     pub fn ops(&self, named: &[Op]) -> Result<Vec<Op>> {
         let flags = [

@@ -1,6 +1,6 @@
 //! When an element is right.
 
-use coc_core::Float;
+use coc_core::{Float, Role};
 use coc_ops::{DType, Reduction, f16};
 
 use crate::HostTensor;
@@ -23,6 +23,14 @@ fn smallest_normal(dtype: DType) -> f64 {
 impl Tolerance {
     /// Accepts only the expected value itself.
     pub const NONE: Self = Self { factor: 0.0, scale: 0.0 };
+
+    /// The narrowest float that a call with a weight of `weight` rounds to. It rounds the output, the residual if
+    /// it has one, and an f32 input.
+    pub fn narrowest(weight: DType, has_residual: bool, dtype_of: impl Fn(Role) -> DType) -> DType {
+        let is_wide = |role| dtype_of(role) == DType::F32;
+        let keeps_f32 = is_wide(Role::Output) && (!has_residual || is_wide(Role::Residual));
+        if keeps_f32 && !is_wide(Role::Input) { DType::F32 } else { weight }
+    }
 
     /// What the library promises for results of the typical size `scale`, where `dtype` is the narrowest float
     /// that the call rounds to.

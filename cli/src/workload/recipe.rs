@@ -92,7 +92,8 @@ impl Recipe {
         };
         let mut expected = finish.apply(&sums, (KINDS, n), scale);
         expected.results[Role::Gathered] = Some(matrix(dtype).to_values());
-        let (inputs, narrowest) = (matrix(row.dtype_of(Role::Input)), keywords.narrowest(dtype));
+        let inputs = matrix(row.dtype_of(Role::Input));
+        let narrowest = Tolerance::narrowest(dtype, keywords.residual, |role| row.dtype_of(role));
         Ok((Self { inputs, residuals, norm_weight, expected, narrowest }, weight))
     }
 

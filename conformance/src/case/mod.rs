@@ -10,7 +10,7 @@ mod write;
 use coc_core::{ByRole, Need, NormOptions, Options, Role, Spec};
 use coc_ops::{Activation, DType, Grid2d, Op, WeightLayout};
 
-use crate::{HostTensor, RankGroups, Values};
+use crate::{HostTensor, RankGroups, Tolerance, Values};
 pub use write::{NamedTensor, OutputFile};
 
 /// A call of one of the six fused ops.
@@ -112,12 +112,9 @@ impl Case {
         stated.unwrap_or(self.dtype())
     }
 
-    /// The narrowest float that the call rounds to, which sets its tolerance. It rounds the output, the residual
-    /// and an f32 input.
+    /// The narrowest float that the call rounds to, which sets its tolerance.
     pub fn narrowest(&self) -> DType {
-        let is_wide = |role| self.dtype_of(role) == DType::F32;
-        let keeps_f32 = is_wide(Role::Output) && (!self.has(Role::Residual) || is_wide(Role::Residual));
-        if keeps_f32 && !is_wide(Role::Input) { DType::F32 } else { self.dtype() }
+        Tolerance::narrowest(self.dtype(), self.has(Role::Residual), |role| self.dtype_of(role))
     }
 
     pub(crate) fn groups(&self, rank: usize) -> RankGroups {
