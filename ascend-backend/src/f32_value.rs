@@ -112,13 +112,29 @@ impl<'l, 'a, 'q> F32Value<'l, 'a, 'q> {
         self.step(self.value, |launcher, _, out| launcher.copy(source, out))
     }
 
-    pub fn norm(&mut self, Norm { weight, eps, offset }: Norm) -> Result<()> {
+    /// The norm's weight plus its offset.
+    fn gain(&mut self, Norm { weight, eps: _, offset }: Norm) -> Result<View> {
         let mut weight = F32Value::of(self.launcher, weight.into())?;
         if offset != 0.0 {
             weight.step(weight.value, |launcher, x, out| launcher.add_scalar(x, offset, out))?;
         }
-        let weight = weight.value;
-        self.step(weight, |launcher, x, out| launcher.norm(x, weight, eps, out))
+        Ok(weight.value)
+    }
+
+    pub fn norm(&mut self, norm: Norm) -> Result<()> {
+        let gain = self.gain(norm)?;
+        self.step(gain, |launcher, x, out| launcher.norm(x, gain, norm.eps, out))
+    }
+
+    /// Adds the value to an f32 `residual`, and replaces it by the norm of that total.
+    pub fn add_and_norm(&mut self, residual: View, norm: Norm) -> Result<()> {
+        // The operator overwrites the value, which may still be the caller's input.
+        if !self.buffers.contains(&Some(self.value)) {
+            self.load(self.value)?;
+        }
+        let (gain, total) = (self.gain(norm)?, self.launcher.dense(residual, DType::F32)?);
+        self.launcher.add_and_norm_in_place([self.value, total], gain, norm.eps)?;
+        self.launcher.copy(total, residual)
     }
 
     /// Rounds the value to `out`'s dtype.

@@ -64,6 +64,13 @@ fn add_parts<'l, 'a, 'q>(launcher: &'l mut Launcher<'a, 'q>, sum: &Sum) -> Resul
 fn finish_in_f32(launcher: &mut Launcher, sum: &Sum) -> Result<()> {
     let mut value = add_parts(launcher, sum)?;
     value.apply_epilogue(sum.epilogue)?;
+    if let Some((residual, norm)) = sum.residual.zip(sum.norm)
+        && residual.dtype == DType::F32
+        && value.launcher.npu.libraries.aclnn.has_inplace_add_rms_norm()
+    {
+        value.add_and_norm(residual.into(), norm)?;
+        return value.store(sum.out.into());
+    }
     if let Some(residual) = sum.residual.map(View::from) {
         value.add(residual)?;
         value.store(residual)?;
