@@ -126,6 +126,14 @@ impl Problem {
         self.has(Role::Residual) || self.has(Role::NormWeight)
     }
 
+    /// Whether even `fast` mode must keep products and sums in f32. An f32 output asks for their precision. An f32
+    /// residual, or a norm without a residual, takes values that f16 would turn into infinities.
+    pub fn needs_f32_result(&self) -> bool {
+        let is_unrounded =
+            if self.has(Role::Residual) { self.wide[Role::Residual] } else { self.has(Role::NormWeight) };
+        self.wide[Role::Output] || (self.dtype == DType::F16 && is_unrounded)
+    }
+
     /// The same problem on `m` rows, which a grid must divide, in even blocks.
     pub fn with_rows(self, m: usize) -> Self {
         Self { m, own_count: None, ..self }

@@ -7,7 +7,7 @@ use coc_ops::Activation::{GeluTanh, Silu};
 use coc_ops::Op::{
     AllGatherMatmul, AllGatherMatmulV2, AllReduce, MatmulAllReduce, MatmulReduceScatter, PureMatmul,
 };
-use coc_ops::{Context, DType, ErrorKind, Linear, Outline, Reduction, RmsNorm, bf16};
+use coc_ops::{Context, DType, ErrorKind, Linear, Outline, Reduction, RmsNorm, bf16, f16};
 
 use crate::block::Block;
 use crate::harness::{ascend, assert_fails, count_here, older_cann, scene};
@@ -66,7 +66,7 @@ fn lcoc_stays_in_use_wherever_16_bit_products_are_allowed() {
             (Block { extras: &[Residual], ..sum }, &[LCOC][..]),
             (Block { extras: &[NormWeight], ..scatter }, &[LCOC, NORM]),
             (Block { wide: &[Input, Bias], ..sum }, &[LCOC, IN_PLACE]),
-            (Block { wide: &[Residual], ..sum }, &[LCOC, NORM]),
+            (Block { wide: &[Residual], ..sum }, &[LCOC, IN_PLACE]),
             (Block { wide: &[NormWeight], ..scatter }, &[LCOC, NORM]),
             (Block { offset: 1.0, ..scatter }, &[LCOC, NORM]),
             (Block { wide: &[Input, Gathered], ..gather }, &[LCOC, SWIGLU]),
@@ -85,6 +85,7 @@ fn lcoc_stays_in_use_wherever_16_bit_products_are_allowed() {
         let (ctx, cpu) =
             (rank.try_join("main", ascend().reduction(Reduction::Exact)).unwrap(), rank.join_cpu());
         expect(&ctx, &cpu, sum, &[NORM]);
+        expect(&ctx, &cpu, Block { wide: &[Residual], ..sum }, &[IN_PLACE]);
         expect(&ctx, &cpu, gather, &[SWIGLU]);
         expect(&ctx, &cpu, Block { wide: &[Input, Gathered], gate: None, ..gather }, &[LCOC]);
     });
@@ -104,12 +105,29 @@ fn lcocs_product_does_not_overwrite_a_residual_that_is_the_output() {
 }
 
 #[test]
+fn an_f16_sum_for_an_f32_residual_does_not_overflow_in_lcoc() {
+    scene("large", 2, &[], |rank| {
+        let ctx = rank.join();
+        let filled = |value, shape: [usize; 2]| {
+            ctx.tensor(&vec![f16::from_f32(value); shape[0] * shape[1]], &shape).unwrap()
+        };
+        let (input, weight, gain) = (filled(256.0, [2, 1]), filled(256.0, [2, 1]), filled(1.0, [1, 2]));
+        let (mut output, mut residual) = (filled(0.0, [1, 2]), ctx.zeros(DType::F32, &[1, 2]).unwrap());
+        let normed = coc_ops::Output::new(&mut output).residual(&mut residual).norm(RmsNorm::new(&gain, 0.0));
+        ctx.matmul_reduce_scatter(&input, &Linear::nk(&weight), normed).unwrap();
+        assert_eq!(ctx.to_vec::<f32>(&residual).unwrap(), [131_072.0; 2]);
+        assert_eq!(ctx.to_vec::<f16>(&output).unwrap(), [f16::ONE; 2]);
+    });
+}
+
+#[test]
 fn a_release_without_the_in_place_norm_takes_the_other_one() {
     let home = older_cann();
     scene("older", 2, &[("ASCEND_HOME_PATH", home.path().to_str().unwrap())], |rank| {
         let (ctx, cpu) = (rank.join(), rank.join_cpu());
         let block = Block { gap: rank.rank, ..Block::new(MatmulAllReduce, &[Residual, NormWeight]) };
         expect(&ctx, &cpu, block, &[LCOC, ADD_NORM]);
+        expect(&ctx, &cpu, Block { wide: &[Residual], ..block }, &[LCOC, NORM]);
     });
 }
 

@@ -73,7 +73,7 @@ impl LcocPlan {
         };
         let has_equal_blocks = grid.is_some() || op == Op::MatmulAllReduce || m.is_multiple_of(place.size);
         // lcoc rounds the product to 16 bits, and then sums and adds the bias in those.
-        let may_round = !problem.wide()[Role::Output]
+        let may_round = !problem.needs_f32_result()
             && (!op.sums() || place.reduction == Reduction::Fast)
             && may_round_before(&problem.epilogue(0..n, |_, _, _| ()), place.reduction);
         let [padded_k, padded_n] = [k, n].map(|extent| extent.next_multiple_of(ROW_ALIGNMENT));

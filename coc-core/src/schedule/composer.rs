@@ -66,8 +66,8 @@ impl<'a> Composer<'a> {
         let partial = match (exact, problem.op().has_matmul()) {
             (true, true) => DType::F32,
             (true, false) => problem.dtype(),
-            // An f32 output asks for more than 16-bit partials can give.
-            (false, _) => output.dtype,
+            (false, _) if problem.needs_f32_result() => DType::F32,
+            (false, _) => problem.dtype(),
         };
         Self {
             steps,

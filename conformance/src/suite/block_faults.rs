@@ -7,11 +7,13 @@ use super::check_run::{CheckRun, Listed};
 use super::plain_sums::PlainSum;
 use crate::case::{Case, RankTensors};
 use crate::groups::{block, own_block};
+use crate::host::round_to;
 use crate::{HostTensor, Outputs, PACKED, Staged, Tolerance, run_case};
 
 pub(super) const CHECKS: &[Listed] = &[
     ("a norm reads no absent residual", absent_residual),
     ("a norm keeps its f32 weight and its offset", norm_weights),
+    ("a sum beyond f16's range reaches its norm", large_sums),
     ("a gated MLP is sharded in whole pairs", gated_mlp),
 ];
 pub(super) const EXACT_SUMS: &[Listed] = &[("the residual rounds alike at every size", residual_rounds_once)];
@@ -22,8 +24,8 @@ const SUMS: [Op; 4] = [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllRedu
 struct TwoPartials<'a> {
     rows: usize,
     partials: [&'a [f32]; 2],
-    /// What every element of the residual holds.
-    residual: Option<f32>,
+    /// The residual's dtype, and what every element holds.
+    residual: Option<(DType, f32)>,
     norm: Option<(HostTensor, NormOptions)>,
     output: DType,
 }
@@ -37,7 +39,7 @@ impl TwoPartials<'_> {
             op.takes_counts().then(|| Vec::from_iter((1..=size).map(|nth| rows * usize::from(nth == size))));
         let residual = |rank: usize| {
             let extents = (counts.as_ref().map_or(rows, |counts| counts[rank]), cols);
-            self.residual.map(|value| HostTensor::from_fn(dtype, extents, |_, _| value))
+            self.residual.map(|(dtype, value)| HostTensor::from_fn(dtype, extents, |_, _| value))
         };
         let output = Some(self.output);
         if op.has_matmul() {
@@ -77,7 +79,10 @@ impl CheckRun<'_> {
         sum: &TwoPartials,
         row: [f64; 2],
     ) -> Result<()> {
-        for op in SUMS {
+        // One rank's plain partial would have to hold the whole sum.
+        let [first, last] = sum.partials;
+        let fits = first.iter().zip(last).all(|(a, b)| round_to(self.dtype, f64::from(a + b)).is_finite());
+        for op in SUMS.into_iter().filter(|op| op.has_matmul() || fits || self.ctx.size() > 1) {
             for ctx in [self.ctx.clone(), self.ctx.unfused()] {
                 before.map(|before| before.run(&ctx, op, self.dtype)).transpose()?;
                 let (got, tolerance) = (sum.run(&ctx, op, self.dtype)?, self.tolerance_in(sum.output, 0.0));
@@ -100,7 +105,7 @@ fn absent_residual(run: &mut CheckRun) -> Result<()> {
     };
     let before = TwoPartials {
         partials: [&[f32::NAN; 2]; 2],
-        residual: Some(f32::NAN),
+        residual: Some((run.dtype, f32::NAN)),
         norm: sum.norm.clone(),
         ..sum
     };
@@ -125,6 +130,20 @@ fn norm_weights(run: &mut CheckRun) -> Result<()> {
     Ok(())
 }
 
+/// Each partial fits f16, and so does the output, but their sum does not.
+fn large_sums(run: &mut CheckRun) -> Result<()> {
+    let (dtype, partials) = (run.dtype, [&[40_960.0; 2][..]; 2]);
+    for residual in [None, Some((DType::F32, 0.0))] {
+        let norm = Some((HostTensor::from_rows(dtype, &[[1.5, 0.5]]), NormOptions::new(0.0, 0.0)));
+        run.expect_normed(
+            None,
+            &TwoPartials { rows: 2, partials, residual, norm, output: dtype },
+            [1.5, 0.5],
+        )?;
+    }
+    Ok(())
+}
+
 /// In bf16, 256 + 1 + 1 is 258 only if the sum is not rounded before the residual is added.
 fn residual_rounds_once(run: &mut CheckRun) -> Result<()> {
     const COLS: usize = 256;
@@ -144,7 +163,13 @@ fn residual_rounds_once(run: &mut CheckRun) -> Result<()> {
     for (op, sizes) in calls.into_iter().filter(|(op, _)| op.has_matmul() || ctx.size() > 1) {
         for rows in sizes {
             let partials = [&[256.0; COLS][..], &[1.0; COLS]];
-            let sum = TwoPartials { rows, partials, residual: Some(1.0), norm: None, output: run.dtype };
+            let sum = TwoPartials {
+                rows,
+                partials,
+                residual: Some((run.dtype, 1.0)),
+                norm: None,
+                output: run.dtype,
+            };
             for ctx in [ctx.clone(), ctx.unfused()].iter().take(if rows <= 1025 { 2 } else { 1 }) {
                 for (role, result) in sum.run(ctx, op, run.dtype)?.results.present() {
                     let what = format!("the {role} of {op} on {rows} rows");
