@@ -1,6 +1,6 @@
 //! Calls that are described without their tensors, for reserving and tuning.
 
-use coc_core::{Local, Request, Role};
+use coc_core::{Request, Role};
 
 use crate::{DType, Grid2d, Linear, Op, RmsNorm};
 
@@ -33,9 +33,8 @@ impl<'a> Outline<'a> {
     pub fn collective(op: Op, dtype: DType, rows: usize, cols: usize) -> Self {
         let mut request = Request::new(op);
         (request.rows, request.cols) = (Some(rows), Some(cols));
-        let kernel_writes_partials = op.pattern().local == Local::UserKernel && op.sums();
-        request.options.partial = kernel_writes_partials.then_some(DType::F32);
-        request.stated[if kernel_writes_partials { Role::Output } else { Role::Input }] = Some(dtype);
+        request.options.partial = op.kernel_writes_partials().then_some(DType::F32);
+        request.stated[if op.kernel_writes_partials() { Role::Output } else { Role::Input }] = Some(dtype);
         Self { request }
     }
 

@@ -128,6 +128,11 @@ impl Op {
         self.pattern().reduce.is_some()
     }
 
+    /// Whether it sums what the caller's kernel writes.
+    pub fn kernel_writes_partials(self) -> bool {
+        self.pattern().local == Local::UserKernel && self.sums()
+    }
+
     /// Whether it is one of [`Op::FUSED`].
     pub fn has_matmul(self) -> bool {
         self.pattern().local == Local::Gemm

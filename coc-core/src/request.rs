@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::{
     Activation, ByRole, DType, Grid2d, Matrix, Op, Owner, Primitives, Result, Role, TensorView,
-    TensorViewMut, row_block,
+    TensorViewMut, require, row_block,
 };
 
 crate::named_enum! {
@@ -141,28 +141,39 @@ impl<'a> Request<'a> {
 
     /// Where a plain gather or scatter divides the elements of a flat tensor, as torch.distributed does, makes each
     /// element a row. A flat tensor is otherwise one row, which the first of `size` ranks owns.
-    pub fn unflatten(&mut self, rank: usize, size: usize) {
+    pub fn unflatten(&mut self, rank: usize, size: usize) -> Result<()> {
         let (whole, block) = if self.op == Op::AllGather {
             (Role::Output, Role::Input)
         } else if self.op == Op::ReduceScatter {
             (Role::Input, Role::Output)
         } else {
-            return;
+            return Ok(());
         };
         let (Some(whole), Some(block)) = (self.views[whole].filter(TensorView::is_flat), self.views[block])
         else {
-            return;
+            return Ok(());
         };
         let own_rows = match self.counts {
             Some(counts) => counts.get(rank).copied().filter(|_| total_of(counts) == Some(1)),
             None => Some(row_block(1, size, rank).len()),
         };
         let is_one_row = whole.cols() > 0 && own_rows == Some(block.rows()) && block.cols() == whole.cols();
-        if !is_one_row {
-            for role in [Role::Input, Role::Residual, Role::Output] {
-                self.views[role] = self.views[role].map(TensorView::as_column);
-            }
+        if is_one_row {
+            return Ok(());
         }
+        require!(
+            self.views[Role::NormWeight].is_none(),
+            "a norm needs whole rows, but the ranks divide the {} elements of a flat tensor: pass it as [rows, features]",
+            whole.cols()
+        )?;
+        if let (Some(residual), Some(output)) = (self.views[Role::Residual], self.views[Role::Output]) {
+            let [own, due] = [residual, output].map(|view| [view.rows(), view.cols()]);
+            require!(own == due, "the residual is {own:?}, but must be {due:?} as the output is")?;
+        }
+        for role in [Role::Input, Role::Residual, Role::Output] {
+            self.views[role] = self.views[role].map(TensorView::as_column);
+        }
+        Ok(())
     }
 
     /// Whether the output is also the input.

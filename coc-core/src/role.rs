@@ -67,7 +67,7 @@ impl Role {
         let pattern = op.pattern();
         let has_kernel = pattern.local == Local::UserKernel;
         let (need, is_taken) = match self {
-            Self::Input => (Need::Always, !(has_kernel && op.sums())),
+            Self::Input => (Need::Always, !op.kernel_writes_partials()),
             Self::Weight => (Need::Always, op.has_matmul()),
             Self::Bias => (Need::Optional, op.has_matmul()),
             Self::NormWeight | Self::Residual => {

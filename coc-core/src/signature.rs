@@ -159,6 +159,16 @@ impl Signature {
         self.op == other.op && self.digest != other.digest
     }
 
+    /// What to do about two calls of which only one has a bias, if that is how they differ.
+    pub fn hint_about_bias(&self, other: &Self) -> Option<&'static str> {
+        // The digest covers the bias's dtype.
+        let Self { k, n, digest, .. } = *self;
+        (Self { k, n, digest, roles: other.roles ^ bit_of(Role::Bias), ..*other } == *self).then_some(
+            ". Each rank adds its own bias once, after the sum, so give the whole bias to every rank, \
+             not to rank 0 alone",
+        )
+    }
+
     /// Checks that the calls of all ranks fit together, whatever their verdicts. Every rank gets the same answer.
     pub fn compare(all: &[Self]) -> Result<()> {
         let call = |rank: usize| (rank, all[rank].with_verdict(Verdict::Accepted));
@@ -194,11 +204,10 @@ impl Signature {
                 true => ". If the shards are meant to differ, mark the linear as uneven on every rank",
                 false => "",
             }
-        } else if first.hides_difference_from(&second) && first.to_string() == second.to_string() {
+        } else if first.hides_difference_from(&second) && first.to_string() == with_first_widths.to_string() {
             " with other arguments. Checked mode names them"
-        } else if (Self { roles: second.roles ^ bit_of(Role::Bias), ..with_first_widths }) == first {
-            ". Each rank adds its own bias once, after the sum, so give the whole bias to every rank, \
-             not to rank 0 alone"
+        } else if let Some(hint) = first.hint_about_bias(&second) {
+            hint
         } else if first.verdict != second.verdict {
             ". The backend supports only one of the two"
         } else {
@@ -295,5 +304,19 @@ impl fmt::Display for Signature {
             write!(f, ", {grid}")?;
         }
         write!(f, "{}{})", words(Uneven, ", uneven"), words(Unfused, ", unfused"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_legal_difference_in_k_does_not_hide_one_in_the_digest() {
+        let call = Signature::of_op(Op::MatmulAllReduce).with_flag(HasShape, true).with_flag(Uneven, true);
+        let (first, second) = (Signature { k: 320, ..call }, Signature { k: 256, ..call });
+        Signature::compare(&[first, second]).unwrap();
+        let error = Signature::compare(&[first, Signature { digest: 1, ..second }]).unwrap_err();
+        assert!(error.to_string().contains("with other arguments"), "{error}");
     }
 }

@@ -3,8 +3,8 @@
 use crate::limits::{MAX_ELEMENTS, MAX_EXTENT};
 use crate::request::total_of;
 use crate::{
-    ByRole, DType, Error, Gather, Grid2d, Local, Need, NormOptions, Op, Options, Problem, RankInfo, Request,
-    Result, Role, Roles, TensorView, require,
+    ByRole, DType, Error, Gather, Grid2d, Need, NormOptions, Op, Options, Problem, RankInfo, Request, Result,
+    Role, Roles, TensorView, require,
 };
 
 impl Problem {
@@ -186,13 +186,15 @@ fn check_options(op: Op, options: Options, dtype: DType, n: usize) -> Result<()>
             "a gated weight has I gate features and then I up features, but its {n} outputs are an odd number"
         )?;
     }
-    if options.partial.is_some_and(|partial| partial != dtype && partial != DType::F32) {
-        return Err(Error::invalid(format!("partials must be f32 or the output's {dtype}")));
+    if let Some(partial) = options.partial {
+        require!(
+            partial == dtype || partial == DType::F32,
+            "the partials are {partial}, but the output is {dtype}: they must be f32 or have the output's dtype"
+        )?;
     }
-    let kernel_writes_partials = op.pattern().local == Local::UserKernel && op.sums();
     let plain = Options { partial: options.partial, norm: options.norm, ..Options::NONE };
     require!(
-        options.partial.is_some() == kernel_writes_partials && (op.has_matmul() || options == plain),
+        options.partial.is_some() == op.kernel_writes_partials() && (op.has_matmul() || options == plain),
         "{op} does not take {options:?}"
     )
 }

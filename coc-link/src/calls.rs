@@ -55,7 +55,8 @@ impl OwnCall<'_> {
         }
         if let Some(rank) = all.iter().position(|call| call.hides_difference_from(&all[0])) {
             let descriptions = all_gather(link, &self.description.to_string())?;
-            return Err(Error::different_calls((0, &descriptions[0]), (rank, &descriptions[rank]), ""));
+            let hint = all[0].hint_about_bias(&all[rank]).unwrap_or_default();
+            return Err(Error::different_calls((0, &descriptions[0]), (rank, &descriptions[rank]), hint));
         }
         Signature::compare(all)?;
         match first_with(Verdict::Unsupported) {

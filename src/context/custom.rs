@@ -109,8 +109,9 @@ impl Context {
     ) -> Result<()> {
         let shared = &*self.shared;
         let mut user_kernel = |device: &mut dyn Primitives, rows, matrix| {
-            // SAFETY: no other step writes these rows until the work queued here has ended. Host workspace is
-            // zeroed when it is made, and safe code cannot read a device's.
+            // SAFETY: no other step writes these rows until the work queued here has ended. That holds for a
+            // slot of shared memory too, which peers read only once its owner has filled it. Host workspace and
+            // shared memory are zeroed when they are made, and safe code cannot read a device's memory.
             let view =
                 unsafe { TensorView::from_matrix(matrix, self.device(), Some(&shared.borrowed_workspace)) };
             shared.in_kernel.store(true, Ordering::Relaxed);

@@ -4,6 +4,7 @@ use std::collections::hash_map::Entry;
 
 use coc_core::{
     CallFlag, Description, Local, Plan, PlanConfig, Problem, Request, Signature, Strategy, UserKernel,
+    require,
 };
 use coc_link::OwnCall;
 
@@ -23,16 +24,24 @@ impl Context {
     }
 
     pub(super) fn execute_with(&self, request: &mut Request, kernel: Option<&mut UserKernel>) -> Result<()> {
-        request.unflatten(self.rank(), self.size());
-        self.enter(Call::Run(request), |state| self.run(state, request, kernel))
+        let problem = request.unflatten(self.rank(), self.size()).and_then(|()| {
+            require!(
+                kernel.is_some() || request.op.pattern().local != Local::UserKernel,
+                "the kernel is missing"
+            )?;
+            Problem::new(self.shared.place, request)
+        });
+        self.enter(Call::Run(request), |state| self.run(state, request, problem, kernel))
     }
 
-    fn run(&self, state: &mut State, request: &Request, kernel: Option<&mut UserKernel>) -> Result<()> {
+    fn run(
+        &self,
+        state: &mut State,
+        request: &Request,
+        problem: Result<Problem>,
+        kernel: Option<&mut UserKernel>,
+    ) -> Result<()> {
         let (shared, op) = (&*self.shared, request.op);
-        let problem = match kernel {
-            None if op.pattern().local == Local::UserKernel => Err(Error::invalid("the kernel is missing")),
-            _ => Problem::new(shared.place, request),
-        };
         let planned = problem
             .as_ref()
             .map_err(Error::clone)

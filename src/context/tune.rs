@@ -3,7 +3,9 @@
 use std::hash::BuildHasher;
 use std::time::Instant;
 
-use coc_core::{Access, ByRole, CallFlag, Float, Need, PlanConfig, Problem, Request, Role, Spec, Strategy};
+use coc_core::{
+    Access, ByRole, CallFlag, Float, Local, Need, PlanConfig, Problem, Request, Role, Spec, Strategy, require,
+};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -93,7 +95,9 @@ struct Trial<'a> {
 
 impl<'a> Trial<'a> {
     fn new(ctx: &Context, problem: Problem, outline: &'a Request<'a>) -> Result<Self> {
-        problem.dtype().float()?;
+        let (op, dtype) = (problem.op(), problem.dtype());
+        require!(op.pattern().local != Local::UserKernel, "{op} cannot be tuned: its time is your kernel's")?;
+        require!(dtype.float().is_ok(), "only calls in f16, bf16 and f32 can be tuned, not in {dtype}")?;
         ctx.shared.backend.check_supported(&problem)?;
         let ctx = Context { planning: Planning::Trial(None), ..ctx.clone() };
         let mut own = ByRole::<Option<Tensor>>::default();

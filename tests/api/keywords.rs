@@ -52,6 +52,24 @@ fn bad_keywords_are_refused_with_their_values_and_nothing_is_written() {
         let result = ctx.all_gather(&ones(&[1, 4]), &mut ctx.zeros(DType::F32, &[2, 4]).unwrap());
         expect_error(&result, INVALID, &["output is f32, but the input is bf16"]);
 
+        let mut wide = ctx.zeros(DType::F32, &[2, 4]).unwrap();
+        let result = ctx.all_reduce_with(DType::BF16, &mut wide, |_, _, _| unreachable!());
+        expect_error(&result, INVALID, &["the partials are bf16, but the output is f32"]);
+
+        let (flat, mut half) = (ones(&[8]), ones(&[4]));
+        let result = ctx.reduce_scatter(&flat, Output::new(&mut half).norm(RmsNorm::new(&gain, 0.0)));
+        expect_error(&result, INVALID, &["a norm needs whole rows", "8 elements of a flat tensor"]);
+        let result = ctx.reduce_scatter(&flat, Output::new(&mut half).residual(&mut ones(&[2, 2])));
+        expect_error(&result, INVALID, &["the residual is [2, 2], but must be [1, 4]"]);
+
+        for (op, dtype, words) in [
+            (Op::AllReduceWith, DType::BF16, "all_reduce_with cannot be tuned"),
+            (Op::AllGatherWith, DType::BF16, "all_gather_with cannot be tuned"),
+            (Op::AllGather, DType::I64, "can be tuned, not in i64"),
+        ] {
+            expect_error(&ctx.tune_for(&Outline::collective(op, dtype, 2, 4)), INVALID, &[words]);
+        }
+
         for tensor in [&output, &residual] {
             assert_eq!(ctx.to_vec::<bf16>(tensor).unwrap(), [bf16::ONE; 8]);
         }
@@ -83,6 +101,18 @@ fn ranks_that_differ_in_a_keyword_learn_how() {
             normed_sum(&ctx, eps, residual)
         });
         ranks.unwrap().iter().for_each(|result| _ = expect_error(result, ErrorKind::Mismatch, &words));
+    }
+}
+
+#[test]
+fn an_f32_bias_on_one_rank_alone_gets_the_advice_for_any_bias() {
+    let ranks = MockDomains::new(2).run(|ctx| {
+        let (zeros, bias) = (ctx.zeros(DType::BF16, &[2, 2])?, ctx.zeros(DType::F32, &[2])?);
+        let linear = if ctx.rank() == 0 { Linear::nk(&zeros).bias(&bias) } else { Linear::nk(&zeros) };
+        ctx.matmul_all_reduce(&zeros, &linear, &mut ctx.zeros(DType::BF16, &[2, 2])?)
+    });
+    for result in ranks.unwrap() {
+        expect_error(&result, ErrorKind::Mismatch, &["an f32 bias", "give the whole bias to every rank"]);
     }
 }
 

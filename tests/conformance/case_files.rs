@@ -17,12 +17,10 @@ const GATED: &str = "gated";
 /// A scatter with counts, a residual and a norm with an offset:
 const NORMED: &str = "normed";
 
+type Zeros<'a> = (Dtype, &'a [usize]);
+
 /// Reads a file whose `metadata` was changed, and some of whose tensors were removed or replaced by zeros.
-fn changed(
-    name: &str,
-    metadata: &[(&str, &str)],
-    tensors: &[(&str, Option<(Dtype, &[usize])>)],
-) -> Result<Case> {
+fn changed(name: &str, metadata: &[(&str, &str)], tensors: &[(&str, Option<Zeros>)]) -> Result<Case> {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("conformance/cases/{name}.safetensors"));
     let (bytes, zeros) = (fs::read(path).unwrap(), [0; 1024]);
     let mut stored: HashMap<_, _> = SafeTensors::read_metadata(&bytes).unwrap().1.metadata().clone().unwrap();

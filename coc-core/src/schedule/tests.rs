@@ -4,9 +4,9 @@ use std::ptr::without_provenance_mut;
 
 use super::*;
 use crate::{
-    Activation, ByRole, Collective, DType, Device, Epilogue, Gemm, Grid2d, Group, Kernel, Linear, Local,
-    Matrix, Need, NormOptions, Op, Operands, Primitives, Problem, RankInfo, Reduction, Request, Result, Role,
-    Roles, Strategy, StreamRole, Sum, TensorView, WeightLayout,
+    Activation, ByRole, Collective, DType, Device, Epilogue, Gemm, Grid2d, Group, Kernel, Linear, Matrix,
+    Need, NormOptions, Op, Operands, Primitives, Problem, RankInfo, Reduction, Request, Result, Role, Roles,
+    Strategy, StreamRole, Sum, TensorView, WeightLayout,
 };
 
 const RATES: Rates =
@@ -74,7 +74,7 @@ fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
             (request.rows, request.cols) = (Some(m), Some(n));
         }
         (request.stated, request.options.norm) = (stated, norm);
-        if op.sums() && op.pattern().local == Local::UserKernel {
+        if op.kernel_writes_partials() {
             (request.stated[Role::Output], request.options.partial) = (Some(dtype), Some(DType::F32));
         }
         let problem = Problem::of_outline(place, &request).unwrap();
