@@ -18,15 +18,20 @@ const ADD_NORM: &CStr = c"aclnnAddRmsNorm";
 const NORM: &CStr = c"aclnnRmsNorm";
 const SWIGLU: &CStr = c"aclnnSwiGlu";
 
+/// What this thread has queued, without events: when those mark progress depends on timing.
+fn kernels() -> i64 {
+    count_here(c"launches") - count_here(c"aclrtRecordEvent") - count_here(c"aclrtStreamWaitEvent")
+}
+
 /// Checks the results, and that each of `fused` and no other fused operator ran once. Returns how much was queued.
 #[track_caller]
 fn expect(ctx: &Context, cpu: &Context, block: Block, fused: &[&CStr]) -> i64 {
     let names = [LCOC, IN_PLACE, ADD_NORM, NORM, SWIGLU];
     let mut operands = block.operands(ctx);
     block.reserve(ctx);
-    let (before, launches) = (names.map(count_here), count_here(c"launches"));
+    let (before, launches) = (names.map(count_here), kernels());
     block.call(ctx, &mut operands);
-    let launches = count_here(c"launches") - launches;
+    let launches = kernels() - launches;
     for (name, before) in names.into_iter().zip(before) {
         assert_eq!(count_here(name) - before, i64::from(fused.contains(&name)), "{name:?} in {block:?}");
     }
