@@ -16,8 +16,8 @@ const K: usize = 2048;
 const N: usize = 4096;
 /// Each rank's weights. Far more than any cache holds.
 const WEIGHT_BYTES: usize = 384 << 20;
-/// Each M, with how often each call is timed in a round.
-const ROWS_AND_TURNS: [(usize, usize); 2] = [(1, 100), (512, 4)];
+/// Each M, with how often each call is timed in a round. A median of a dozen turns is off by some percent.
+const ROWS_AND_TURNS: [(usize, usize); 2] = [(1, 400), (512, 32)];
 
 #[derive(Clone, Copy, Parser)]
 struct Args {
