@@ -347,6 +347,11 @@ void check_host_exclusive(const void* resource, const char* user) {
     check_order(uintptr_t(resource), {Region::flat(resource, 1), true, user, nullptr, 0});
 }
 
+void forget_exclusive(const void* resource) {
+    Lock lock(mutex);
+    history.erase(uintptr_t(resource));
+}
+
 Status begin_capture(const StreamRef& stream, CaptureMode mode) {
     static uint64_t last_id = 0;
     Lock lock(mutex);

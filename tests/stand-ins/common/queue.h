@@ -65,6 +65,8 @@ std::chrono::steady_clock::time_point completion_time(const EventRef& event);
 void check_host_access(const Region& region, bool write, const char* user);
 // The same for something that work names as its `exclusive`.
 void check_host_exclusive(const void* resource, const char* user);
+// Call it for a new resource: its address may have been that of an aborted one, whose work no host waited for.
+void forget_exclusive(const void* resource);
 
 // How strict a capture, or a thread, is about calls that are unsafe beside a capture.
 enum class CaptureMode { Global, ThreadLocal, Relaxed };

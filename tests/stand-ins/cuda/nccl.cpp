@@ -170,6 +170,7 @@ std::shared_ptr<ncclComm> configured(const ncclConfig_t* config, int device) {
 
 bool form(ncclComm& comm, const std::string& name, int rank, int size, const Family& waiter) {
     comm.group = comm.family->add(name, rank, size);
+    forget_exclusive(comm.group.get());
     comm.bootstrap = comm.family->add(name + "b", rank, size);
     return waiter.await([&] { return comm.group->try_join() && comm.bootstrap->try_join(); });
 }
