@@ -3,7 +3,7 @@
 //!
 //! Each rank joins a [`Domain`] and gets a [`Context`], whose methods are the operations. Tensors
 //! are borrowed [`TensorView`]s, and a [`Linear`] names a weight with its bias and activation or gate.
-//! An [`Output`] can add the result to a residual and norm it.
+//! An [`Output`] can add the result to a residual and norm it. [`Context::prepare`] takes quantised weights.
 //!
 //! ```
 //! use coc_ops::{Backend, Context, Domain, Linear, TensorView, TensorViewMut};
@@ -44,9 +44,10 @@ mod tuning;
 
 pub use backends::Backend;
 pub use builder::ContextBuilder;
+pub use coc_core::quant::{InputQuant, PreparedWeight, Weight};
 pub use coc_core::{
-    Activation, BackendInfo, DType, Device, Element, Error, ErrorKind, Grid2d, Linear, Op, Reduction, Result,
-    Stream, TensorView, TensorViewMut, WeightLayout, row_block,
+    Activation, BackendInfo, DType, Device, Element, Error, ErrorKind, F8E4M3, Grid2d, Linear, Op, Reduction,
+    Result, Stream, TensorView, TensorViewMut, WeightLayout, row_block,
 };
 pub use context::{Context, Queue, WithCounts};
 pub use domain::Domain;

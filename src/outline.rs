@@ -8,6 +8,9 @@ use crate::{DType, Grid2d, Linear, Op, RmsNorm};
 /// [`Context::tune_for`](crate::Context::tune_for) prepare. Operands have the weight's or the collective's dtype,
 /// and there is no residual or norm, unless stated.
 ///
+/// A quantised weight does not tell its input's dtype. Unless [`input`](Self::input) or a 16-bit operand does, a
+/// reservation covers every float dtype, and tuning takes bf16.
+///
 /// ```
 /// # use coc_ops::{DType, Linear, Op, Outline, RmsNorm, mock::MockDomains};
 /// # MockDomains::new(2).run(|ctx| {

@@ -22,6 +22,9 @@ pub fn check_gemm_dtype(dtype: DType) -> Result<()> {
 pub fn launch(launcher: &mut Launcher, kernel: &Kernel, reduction: Reduction) -> Result<()> {
     match kernel {
         Kernel::Gemm(gemm) => run_gemm(launcher, gemm, reduction),
+        Kernel::QuantGemm(_) | Kernel::Quantise(_) => {
+            Err(coc_core::Error::unsupported("this backend has no kernels for quantised weights"))
+        }
         Kernel::Sum(sum) => sum::run(launcher, sum, reduction),
         Kernel::Softmax(softmax) => run_softmax(launcher, softmax),
         Kernel::Copy { from, to } => launcher.copy((*from).into(), (*to).into()),

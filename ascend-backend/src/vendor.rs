@@ -102,6 +102,10 @@ unsafe impl Vendor for Ascend {
         }
     }
 
+    fn pack(&self, _: &coc_core::quant::HostWeight) -> Result<coc_core::quant::Packed> {
+        Err(Error::unsupported("this backend has no kernels for quantised weights"))
+    }
+
     fn check_supported(&self, problem: &Problem) -> Result<()> {
         if problem.options().norm.is_some() {
             self.npu.check_norm(problem.extents().0.saturating_mul(problem.output_cols()))?;

@@ -108,7 +108,7 @@ pub fn vendor_types(dtype: DType) -> (DataType, i32) {
         Scalar::F16 => (DataType::FLOAT16, hccl::FP16),
         Scalar::BF16 => (DataType::BF16, hccl::BFP16),
         Scalar::F32 => (DataType::FLOAT, hccl::FP32),
-        Scalar::I8 | Scalar::U8 => (DataType::INT8, hccl::INT8),
+        Scalar::I8 | Scalar::U8 | Scalar::F8E4M3 => (DataType::INT8, hccl::INT8),
         Scalar::I16 | Scalar::U16 => (DataType::INT16, hccl::INT16),
         Scalar::I32 | Scalar::U32 => (DataType::INT32, hccl::INT32),
         Scalar::I64 | Scalar::U64 | Scalar::F64 => (DataType::INT64, hccl::INT64),

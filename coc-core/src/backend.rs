@@ -6,6 +6,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::device::Reported;
+use crate::quant::{HostWeight, Packed};
 use crate::{
     Device, Direction, Error, Kernel, Link, Matrix, Operands, Owner, Problem, Reduction, Result, Stream,
 };
@@ -68,7 +69,7 @@ pub struct PlanConfig {
 
 /// One rank's device and its communicators.
 ///
-/// The context makes one call at a time, from any thread; only `status` and `abort` come while
+/// The context makes one call at a time, from any thread; only `pack`, `status` and `abort` come while
 /// another is running. The context closes the link, and calls `abort`, after any failure that may
 /// have left peers waiting. Where a `stream` is `None`, the backend's own is meant.
 pub trait Backend: Send + Sync {
@@ -77,6 +78,10 @@ pub trait Backend: Send + Sync {
 
     /// Zeroed memory.
     fn allocate(&self, bytes: usize) -> Result<Owner>;
+
+    /// Lays out a quantised weight, which is not empty, as this backend's kernels read it. The result must serve
+    /// every context on the device, whatever its settings.
+    fn pack(&self, weight: &HostWeight) -> Result<Packed>;
 
     /// Whether `stream` is being captured into a graph.
     ///

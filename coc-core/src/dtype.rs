@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::{Error, Result, name_all};
+use crate::{Error, F8E4M3, Result, name_all};
 
 crate::named_enum! {
     /// The type of a tensor's elements. Gathers and copies take any; the other ops take [`DType::FLOATS`].
@@ -31,6 +31,8 @@ crate::named_enum! {
         U32 = "u32",
         /// An unsigned integer of 64 bits.
         U64 = "u64",
+        /// An 8-bit float, as [`F8E4M3`] holds it.
+        F8E4M3 = "f8_e4m3",
     }
 }
 
@@ -41,7 +43,7 @@ impl DType {
     /// The bytes that one element takes.
     pub const fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 => 1,
+            Self::I8 | Self::U8 | Self::F8E4M3 => 1,
             Self::F16 | Self::BF16 | Self::I16 | Self::U16 => 2,
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::F64 | Self::I64 | Self::U64 => 8,
@@ -63,7 +65,8 @@ impl DType {
             | Self::U8
             | Self::U16
             | Self::U32
-            | Self::U64 => Err(self.cannot_compute()),
+            | Self::U64
+            | Self::F8E4M3 => Err(self.cannot_compute()),
         }
     }
 
@@ -88,7 +91,7 @@ mod sealed {
     pub trait Sealed {}
 }
 
-/// A Rust type that tensors can hold: `f32`, `f16`, `bf16` or an integer.
+/// A Rust type that tensors can hold: `f32`, `f16`, `bf16`, [`F8E4M3`] or an integer.
 ///
 /// `f64` is not one, so that a literal such as `1.0` is an `f32`. Gather it as `u64`.
 pub trait Element: sealed::Sealed + Copy + Default + Send + Sync + 'static {
@@ -106,5 +109,5 @@ macro_rules! elements {
     )+};
 }
 
-elements!(f16 => F16, bf16 => BF16, f32 => F32);
+elements!(f16 => F16, bf16 => BF16, f32 => F32, F8E4M3 => F8E4M3);
 elements!(i8 => I8, i16 => I16, i32 => I32, i64 => I64, u8 => U8, u16 => U16, u32 => U32, u64 => U64);

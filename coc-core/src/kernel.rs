@@ -4,6 +4,7 @@
 //! [`Matrix`] addresses. Operands may have any row pitch. A device never gets an empty output, nor
 //! a GEMM whose inner extent is 0. Outputs overlap no input, except where stated.
 
+use crate::quant::{QuantGemm, Quantise};
 use crate::{Access, Activation, Matrix};
 
 /// One local computation.
@@ -11,6 +12,10 @@ use crate::{Access, Activation, Matrix};
 pub enum Kernel<R = Matrix> {
     /// A matrix product.
     Gemm(Gemm<R>),
+    /// A matrix product with a quantised weight.
+    QuantGemm(QuantGemm<R>),
+    /// The rounding of an input to codes, before a gather.
+    Quantise(Quantise<R>),
     /// A sum of partials, which also converts, fills, and applies an epilogue, a residual and a norm.
     Sum(Sum<R>),
     /// A masked softmax of each row.
@@ -137,7 +142,7 @@ impl<R> Epilogue<R> {
         if self.gated { 2 * out_cols } else { out_cols }
     }
 
-    fn map<T>(self, mut f: impl FnMut(R, Access) -> T) -> Epilogue<T> {
+    pub(crate) fn map<T>(self, mut f: impl FnMut(R, Access) -> T) -> Epilogue<T> {
         let Self { bias, activation, gated } = self;
         Epilogue { bias: bias.map(|bias| f(bias, Access::Read)), activation, gated }
     }
@@ -235,6 +240,8 @@ impl<R: Copy> Kernel<R> {
                 epilogue: gemm.epilogue.map(f),
                 batch: gemm.batch,
             }),
+            Self::QuantGemm(gemm) => Kernel::QuantGemm(gemm.map(f)),
+            Self::Quantise(quantise) => Kernel::Quantise(quantise.map(f)),
             Self::Sum(Sum { first, count, stride, epilogue, residual, norm, out }) => Kernel::Sum(Sum {
                 first: f(first, Read),
                 count,
@@ -255,6 +262,8 @@ impl<R: Copy> Kernel<R> {
     pub fn output(&self) -> R {
         match self {
             Self::Gemm(Gemm { out, .. })
+            | Self::QuantGemm(QuantGemm { out, .. })
+            | Self::Quantise(Quantise { to: out, .. })
             | Self::Sum(Sum { out, .. })
             | Self::Softmax(Softmax { out, .. })
             | Self::Copy { to: out, .. } => *out,
@@ -270,8 +279,14 @@ impl Kernel {
             Self::Gemm(m) if m.batch.count == 0 || (m.extents().1 == 0 && m.accumulate) => Ok(()),
             Self::Gemm(m) if m.extents().1 == 0 => (0..m.batch.count)
                 .try_for_each(|index| launch(&Self::Sum(Sum::fill(m.epilogue, m.single(index).out)))),
+            Self::QuantGemm(m) if m.packing.k == 0 => launch(&Self::Sum(Sum::fill(m.epilogue, m.out))),
             Self::Sum(sum) if sum.out.cols == 1 => launch(&Self::Sum(sum.as_one_row().unwrap_or(*sum))),
-            Self::Gemm(_) | Self::Sum(_) | Self::Softmax(_) | Self::Copy { .. } => launch(self),
+            Self::Gemm(_)
+            | Self::QuantGemm(_)
+            | Self::Quantise(_)
+            | Self::Sum(_)
+            | Self::Softmax(_)
+            | Self::Copy { .. } => launch(self),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A rank's weight, with what follows the matmul.
 
+use crate::quant::PreparedWeight;
 use crate::{Activation, Grid2d, Op, Options, Request, Role, TensorView, WeightLayout};
 
 /// This rank's shard of a linear layer. It only borrows: making one for each call costs nothing.
@@ -24,6 +25,11 @@ impl<'a> Linear<'a> {
     /// A weight stored as `[N, K]`.
     pub fn nk(weight: impl Into<TensorView<'a>>) -> Self {
         Self::new(weight, WeightLayout::Nk)
+    }
+
+    /// A weight from `Context::prepare`.
+    pub fn prepared(weight: &'a PreparedWeight) -> Self {
+        Self { weight: weight.view(), bias: None, options: weight.options() }
     }
 
     /// Adds `bias`, of shape `[N]` or `[1, N]`, once to each output row, after the sum across ranks.
@@ -59,12 +65,12 @@ impl<'a> Linear<'a> {
 
     /// The input features, K.
     pub fn k(&self) -> usize {
-        self.options.layout.k_and_n(&self.weight).0
+        self.options.k_and_n(&self.weight).0
     }
 
     /// The weight's output features, N. A gate halves them.
     pub fn n(&self) -> usize {
-        self.options.layout.k_and_n(&self.weight).1
+        self.options.k_and_n(&self.weight).1
     }
 }
 

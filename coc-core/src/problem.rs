@@ -3,9 +3,10 @@
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
+use crate::quant::{Format, Packing, QuantGemm, Quantise};
 use crate::{
-    Blocks, DType, Device, Epilogue, Gather, Grid2d, Group, Norm, Op, Options, Reduction, Role, Roles, Sum,
-    WeightLayout,
+    Blocks, DType, Device, Epilogue, Gather, Gemm, Grid2d, Group, Kernel, Norm, Op, Options, Reduction, Role,
+    Roles, Sum, WeightLayout,
 };
 
 /// What is the same for every call on a context.
@@ -76,9 +77,10 @@ impl Problem {
                     None => (m, cols),
                 }
             }
-            Role::Weight => match self.layout() {
-                WeightLayout::Kn => (k, n),
-                WeightLayout::Nk => (n, k),
+            Role::Weight => match (self.packing(), self.layout()) {
+                (Some(packing), _) => return Spec { dtype: DType::U8, shape: (1, packing.bytes) },
+                (None, WeightLayout::Kn) => (k, n),
+                (None, WeightLayout::Nk) => (n, k),
             },
             Role::Bias => (1, n),
             Role::NormWeight => (1, self.output_cols()),
@@ -99,6 +101,64 @@ impl Problem {
     ) -> Epilogue<R> {
         let Options { activation, gated, .. } = self.options;
         Epilogue { bias: self.has(Role::Bias).then(|| slice(Role::Bias, 0..1, cols)), activation, gated }
+    }
+
+    /// The product of `a` with the weight's output features `cols`, which start at a multiple of 64.
+    pub fn gemm<R>(
+        &self,
+        a: R,
+        cols: Range<usize>,
+        epilogue: Epilogue<R>,
+        out: R,
+        slice: impl Fn(Role, Range<usize>, Range<usize>) -> R,
+    ) -> Kernel<R> {
+        let Some(packing) = self.packing() else {
+            let is_nk = self.layout() == WeightLayout::Nk;
+            let weight = if is_nk {
+                slice(Role::Weight, cols, 0..self.k)
+            } else {
+                slice(Role::Weight, 0..self.k, cols)
+            };
+            return Kernel::Gemm(Gemm { epilogue, ..Gemm::new(a, weight, is_nk, out) });
+        };
+        let part = |bytes| slice(Role::Weight, 0..1, bytes);
+        let (given, weight) = (packing.given_bytes().map(part), part(packing.packed_bytes()));
+        let (first_col, dtype) = (cols.start, self.dtype);
+        Kernel::QuantGemm(QuantGemm { a, given, weight, packing, first_col, dtype, out, epilogue })
+    }
+
+    /// The step that puts rows `from` one dtype `to` another: a copy, a rounding, or the quantising of the input.
+    pub fn convert<R: Copy>(
+        &self,
+        (from, from_dtype): (R, DType),
+        (to, to_dtype): (R, DType),
+        slice: impl Fn(Role, Range<usize>, Range<usize>) -> R,
+    ) -> Kernel<R> {
+        match self.packing() {
+            _ if from_dtype == to_dtype => Kernel::Copy { from, to },
+            Some(packing) if to_dtype == DType::U8 => {
+                let given = packing.given_bytes().map(|bytes| slice(Role::Weight, 0..1, bytes));
+                Kernel::Quantise(Quantise { from, given, packing, to })
+            }
+            _ => Kernel::Sum(Sum::convert(from, Epilogue::NONE, to)),
+        }
+    }
+
+    /// The dtype and the columns of the rows that a gather brings: floats, or the bytes of quantised rows.
+    ///
+    /// The gathered output holds floats, so those travel and are quantised on arrival. That gives the same codes,
+    /// unless their scale is static and so their owner's. Then the codes travel too.
+    pub fn gathered_rows(&self) -> (DType, usize) {
+        let packing = self.packing().filter(|it| !self.has(Role::Gathered) || it.given_bytes().is_some());
+        match packing.and_then(|packing| packing.row_layout()) {
+            Some(row) => (DType::U8, row.bytes),
+            None => (self.dtype, if self.op.has_matmul() { self.k } else { self.n }),
+        }
+    }
+
+    /// Whether a gather brings floats for the gathered output, and codes for the product.
+    pub fn gathers_twice(&self) -> bool {
+        self.has(Role::Gathered) && self.gathered_rows().0 != self.dtype
     }
 
     /// The step that makes `rows` and `cols` of this rank's output from the one part `first`: epilogue, residual
@@ -159,7 +219,7 @@ impl Problem {
         self.options
     }
 
-    /// The dtype of the weight, or else of the input, or else of the output. Other operands have it, or are f32.
+    /// The dtype of a float weight, or else of the input, or else of the output. Other operands have it, or are f32.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
@@ -199,6 +259,27 @@ impl Problem {
     /// How the weight is stored.
     pub fn layout(&self) -> WeightLayout {
         self.options.layout
+    }
+
+    /// What the weight is, if it is quantised. Only local kernels may depend on all of it.
+    pub fn packing(&self) -> Option<Packing> {
+        self.options.packing
+    }
+
+    /// As much of a quantised weight's format as every rank must have the same. Only this may decide a plan.
+    ///
+    /// A block that spans a whole extent counts as none. Uneven shards share only their codes, their input's format
+    /// and, if quantised rows travel, their groups.
+    pub fn shared_format(&self) -> Option<Format> {
+        let format = self.packing()?.format;
+        let group = format.group.filter(|group| self.shared_k().is_none_or(|k| (group.get() as usize) < k));
+        if self.options.uneven {
+            let shapes_rows = self.op.gathers_rows() && format.input.is_some_and(|input| !input.is_static);
+            let group = group.filter(|_| shapes_rows);
+            return Some(Format { block_rows: None, group, has_zero_point: false, ..format });
+        }
+        let block_rows = format.block_rows.filter(|rows| (rows.get() as usize) < self.n);
+        Some(Format { block_rows, group, ..format })
     }
 
     /// The 2D op's grid.

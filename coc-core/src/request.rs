@@ -3,6 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
+use crate::quant::Packing;
 use crate::{
     Activation, ByRole, DType, Grid2d, Matrix, Op, Owner, Primitives, Result, Role, TensorView,
     TensorViewMut, require, row_block,
@@ -28,11 +29,14 @@ impl WeightLayout {
     }
 }
 
-/// A call's arguments that are not tensors. All are part of the plan cache's key, and ranks compare all.
+/// A call's arguments that are not tensors. All are part of the plan cache's key. Ranks compare all, and of a
+/// packing what [`Problem::shared_format`](crate::Problem::shared_format) gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Options {
     /// How the weight is stored.
     pub layout: WeightLayout,
+    /// Present if the weight is quantised. Its operand is then one row of the backend's bytes, and `layout` is `Nk`.
+    pub packing: Option<Packing>,
     /// Applied after the bias.
     pub activation: Activation,
     /// Whether the weight's outputs are gate features and then as many up features.
@@ -82,6 +86,7 @@ impl Options {
     /// Those of a plain collective.
     pub const NONE: Self = Self {
         layout: WeightLayout::Nk,
+        packing: None,
         activation: Activation::None,
         gated: false,
         norm: None,
@@ -89,6 +94,11 @@ impl Options {
         grid: None,
         partial: None,
     };
+
+    /// The input and output features of the `weight` that these options go with.
+    pub fn k_and_n(&self, weight: &TensorView) -> (usize, usize) {
+        self.packing.map_or_else(|| self.layout.k_and_n(weight), |packing| packing.extents())
+    }
 }
 
 /// An op with its arguments, unchecked. It borrows the written operands exclusively, so it cannot be cloned.

@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
 use self::CallFlag::{
-    Counts, F32Partials, Gated, HasShape, InnerIsAg, Nk, Reserve, Tune, Uneven, Unfused, Waits,
+    Counts, F32Partials, Gated, HasShape, InnerIsAg, Nk, Quantised, Reserve, Tune, Uneven, Unfused, Waits,
 };
 use crate::{
     Activation, DType, Error, Grid2d, Need, Op, Options, Problem, Result, Role, WeightLayout, name_all,
@@ -52,6 +52,7 @@ pub enum CallFlag {
     HasShape,
     F32Partials,
     Gated,
+    Quantised,
     Counts,
     Uneven,
     InnerIsAg,
@@ -84,7 +85,8 @@ impl Signature {
         let grid = options.grid.unwrap_or(Grid2d::new(0, 0, false));
         // The layout stays out of the digest, so that `without_layout` need only clear a flag.
         let mut digest = DefaultHasher::new();
-        (Options { layout: WeightLayout::Nk, ..options }, problem.wide(), counts).hash(&mut digest);
+        let shared = Options { layout: WeightLayout::Nk, packing: None, ..options };
+        (shared, problem.shared_format(), problem.wide(), counts).hash(&mut digest);
         // The limits keep each extent within its field.
         let signature = Self {
             dtype: problem.dtype() as u8,
@@ -102,6 +104,7 @@ impl Signature {
             .with_flag(F32Partials, options.partial.is_some_and(|partial| partial != problem.dtype()))
             .with_flag(Nk, options.layout == WeightLayout::Nk)
             .with_flag(Gated, options.gated)
+            .with_flag(Quantised, options.packing.is_some())
             .with_flag(Counts, counts.is_some())
             .with_flag(Uneven, options.uneven)
             .with_flag(InnerIsAg, grid.inner_dim_is_ag())
@@ -261,12 +264,13 @@ impl fmt::Display for Description<'_> {
         self.signature.fmt(f)?;
         let Some(problem) = self.problem else { return Ok(()) };
         // Every option is named, so that a new one which the signature cannot print gets its words here.
-        let Options { norm, layout: _, activation: _, gated: _, uneven: _, grid: _, partial: _ } =
+        let Options { norm, layout: _, packing: _, activation: _, gated: _, uneven: _, grid: _, partial: _ } =
             problem.options();
         let wide = problem.wide().iter().map(|role| format!("an f32 {}", role.noun()));
         let norm = norm.map(|norm| format!("{norm:?}"));
-        let details =
-            Vec::from_iter(wide.chain(norm).chain(self.counts.map(|counts| format!("counts {counts:?}"))));
+        let format = problem.packing().map(|packing| format!("an {}", packing.format));
+        let counts = self.counts.map(|counts| format!("counts {counts:?}"));
+        let details = Vec::from_iter(format.into_iter().chain(wide).chain(norm).chain(counts));
         if details.is_empty() { Ok(()) } else { write!(f, " with {}", name_all(details, "and")) }
     }
 }
@@ -282,6 +286,9 @@ impl fmt::Display for Signature {
         let Self { m, k, n, .. } = *self;
         let dtype = DType::ALL.get(usize::from(self.dtype)).map_or("?", |dtype| dtype.name());
         match (op.has_matmul(), self.flag(Nk)) {
+            (true, _) if self.flag(Quantised) => {
+                write!(f, "({dtype}, input [{m}, {k}], quantised weight [{n}, {k}]")?
+            }
             (true, true) => write!(f, "({dtype}, input [{m}, {k}], nk weight [{n}, {k}]")?,
             (true, false) => write!(f, "({dtype}, input [{m}, {k}], kn weight [{k}, {n}]")?,
             (false, _) => write!(f, "({dtype}, [{m}, {n}]")?,

@@ -17,24 +17,35 @@ impl Problem {
         }
         require!(request.stated == ByRole::default(), "only a reservation states dtypes without operands")?;
         let packed = Roles::from_fn(|role| request.matrix(role).is_none_or(|matrix| matrix.is_packed()));
-        let problem = Self::of_given_operands(place, request)?;
+        let problem = Self::of_given_operands(place, request, None)?;
         Ok(Self { in_place, packed, residual_is_output: request.has_residual_as_output(), ..problem })
     }
 
     /// The calls that `request` describes by its `rows`, its weight or `cols`, and its stated dtypes, for reserving
     /// and tuning. Its other operands may be missing, none counts as packed, and blocks are even.
     pub fn of_outline(place: RankInfo, request: &Request) -> Result<Self> {
+        Self::all_of_outline(place, request).map(|problems| problems[0])
+    }
+
+    /// The same, as a list that is never empty. A quantised weight does not tell its input's dtype. If that is not
+    /// stated either, the list has each that suits the other operands, with bf16 first.
+    pub fn all_of_outline(place: RankInfo, request: &Request) -> Result<Vec<Self>> {
         let op = request.op;
         if request.cols.is_none() {
             require!(op.has_matmul(), "{op} takes no linear")?;
         } else if op.has_matmul() || !op.takes_tensors() {
             return Err(Error::invalid(format!("{op} is not a plain collective on tensors")));
         }
-        Self::of_given_operands(place, request).map(|problem| problem.with_rows(problem.m))
+        let is_open = request.options.packing.is_some() && request.dtype(Role::Input).is_none();
+        let guesses = if is_open { &[DType::BF16, DType::F16, DType::F32].map(Some)[..] } else { &[None] };
+        let tried =
+            Vec::from_iter(guesses.iter().map(|&guess| Self::of_given_operands(place, request, guess)));
+        let problems = Vec::from_iter(tried.iter().flatten().map(|problem| problem.with_rows(problem.m)));
+        if problems.is_empty() { tried.into_iter().collect() } else { Ok(problems) }
     }
 
     /// Reads the dtype and the extents off the operands that set them, and checks all that were given.
-    fn of_given_operands(place: RankInfo, request: &Request) -> Result<Self> {
+    fn of_given_operands(place: RankInfo, request: &Request, guess: Option<DType>) -> Result<Self> {
         let &Request { op, options, .. } = request;
         require!(op.takes_tensors(), "{op} takes no tensors")?;
         let (input, output) = (request.operand(Role::Input), request.operand(Role::Output));
@@ -44,11 +55,11 @@ impl Problem {
         let rows = whole.map(|whole| whole.rows().saturating_mul(options.grid.map_or(1, Grid2d::ag_dim)));
         let m = request.rows.or(rows).ok_or_else(|| missing(Role::Input))?;
         let (k, n) = if op.has_matmul() {
-            options.layout.k_and_n(request.operand(Role::Weight).ok_or_else(|| missing(Role::Weight))?)
+            options.k_and_n(request.operand(Role::Weight).ok_or_else(|| missing(Role::Weight))?)
         } else {
             (0, request.cols.or(whole.map(TensorView::cols)).ok_or_else(|| missing(Role::Input))?)
         };
-        let dtype = request.dtype(sets_dtype(request)).ok_or_else(|| missing(Role::Input))?;
+        let dtype = request.dtype(sets_dtype(request)).or(guess).ok_or_else(|| missing(Role::Input))?;
         let problem = Self::checked(place, request, dtype, [m, k, n])?;
         problem.check_operands(request).map(|()| problem)
     }
@@ -60,6 +71,12 @@ impl Problem {
         check_size(m, n)?;
         check_size(m, k)?;
         let computes = op.has_matmul() || op.sums();
+        if op.has_matmul() && options.packing.is_none() {
+            require!(
+                dtype != DType::I8 && dtype != DType::F8E4M3,
+                "the weight is {dtype}: give codes to prepare, with their scale, and use the weight that it returns"
+            )?;
+        }
         if computes {
             dtype.float()?;
         }
@@ -71,7 +88,7 @@ impl Problem {
         check_norm(options.norm, roles[Role::NormWeight])?;
         let may_be_wide = computes && dtype != DType::F32;
         let mut wide = Roles::default();
-        for role in roles.iter() {
+        for role in roles.iter().filter(|&role| role != Role::Weight || options.packing.is_none()) {
             match request.dtype(role).filter(|&own| own != dtype) {
                 Some(DType::F32) if may_be_wide => wide[role] = true,
                 Some(own) => {
@@ -150,6 +167,9 @@ impl Problem {
         let Self { op, m, k, n, place, .. } = self;
         let gate = if self.options.gated { ", which the gate halves" } else { "" };
         let extents = match op.has_matmul() {
+            true if self.packing().is_some() => {
+                format!("M = {m}, and K = {k}, N = {n} from the weight{gate}")
+            }
             true => format!("M = {m}, and K = {k}, N = {n} from the {} weight{gate}", self.layout()),
             false => format!("[{m}, {n}] in all"),
         };
@@ -172,6 +192,7 @@ fn missing(role: Role) -> Error {
 /// The operand whose dtype the others go by.
 fn sets_dtype(request: &Request) -> Role {
     match request.op.has_matmul() {
+        true if request.options.packing.is_some() => Role::Input,
         true => Role::Weight,
         false if request.dtype(Role::Input).is_some() => Role::Input,
         false => Role::Output,

@@ -105,6 +105,10 @@ impl Backend for Cpu {
         Ok(Arc::new(HostMemory::new(bytes)?))
     }
 
+    fn pack(&self, _: &coc_core::quant::HostWeight) -> Result<coc_core::quant::Packed> {
+        Err(Error::unsupported("this backend has no kernels for quantised weights"))
+    }
+
     unsafe fn transfer(
         &self,
         from: Matrix,

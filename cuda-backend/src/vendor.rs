@@ -68,6 +68,10 @@ unsafe impl Vendor for Cuda {
         self.caps
     }
 
+    fn pack(&self, _: &coc_core::quant::HostWeight) -> Result<coc_core::quant::Packed> {
+        Err(Error::unsupported("this backend has no kernels for quantised weights"))
+    }
+
     fn algorithms(&self) -> u32 {
         ALGORITHMS
     }
@@ -98,6 +102,9 @@ unsafe impl Vendor for Cuda {
         unsafe {
             match kernel {
                 Kernel::Gemm(gemm) => self.gemms.launch(gemm, scope),
+                Kernel::QuantGemm(_) | Kernel::Quantise(_) => {
+                    Err(coc_core::Error::unsupported("this backend has no kernels for quantised weights"))
+                }
                 Kernel::Sum(sum) => kernels.sum(sum, scope.stream()),
                 Kernel::Softmax(softmax) => kernels.softmax(softmax, scope.stream()),
                 Kernel::Copy { from, to } => kernels.copy(*from, *to, scope.stream()),

@@ -62,6 +62,7 @@ pub fn foreign_names(dtype: DType) -> (&'static str, u8) {
         Scalar::U16 => ("uint16", 1),
         Scalar::U32 => ("uint32", 1),
         Scalar::U64 => ("uint64", 1),
+        Scalar::F8E4M3 => ("float8_e4m3fn", 10),
     }
 }
 

@@ -38,7 +38,7 @@ impl Context {
             .map_err(|error| self.with_op_and_rank("copy", error))
     }
 
-    fn copy_views(&self, source: TensorView, target: TensorView) -> Result<()> {
+    pub(super) fn copy_views(&self, source: TensorView, target: TensorView) -> Result<()> {
         let (from, to) = (source.matrix(), target.matrix());
         require!(
             (from.dtype, from.rows, from.cols) == (to.dtype, to.rows, to.cols),

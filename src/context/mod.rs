@@ -5,6 +5,7 @@
 //! | `ops` | the operations |
 //! | `custom` | the operations that call the engine's own kernel |
 //! | `memory` | tensors and copies |
+//! | `prepare` | weights in the backend's layout |
 //! | `tune` | timing the candidate plans |
 //! | `layer_support` | scratch memory and other needs of the layers |
 //! | `dispatch` | the path that every call takes: check, plan, compare, enqueue |
@@ -19,6 +20,7 @@ mod dispatch;
 mod layer_support;
 mod memory;
 mod ops;
+mod prepare;
 mod shared;
 mod sync;
 mod tune;

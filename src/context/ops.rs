@@ -194,10 +194,15 @@ impl Context {
     #[doc(hidden)]
     pub fn reserve_outline(&self, outline: &Request) -> Result<()> {
         let (op, backend) = (outline.op, &self.shared.backend);
-        let problem = Problem::of_outline(self.shared.place, outline);
-        let problem = problem.and_then(|problem| backend.check_supported(&problem).map(|()| problem));
-        self.prepare_together(op, problem.clone(), CallFlag::Reserve, || {
-            let reserved = problem.and_then(|problem| backend.reserve(&problem, self.plan_config(&problem)));
+        let problems = Problem::all_of_outline(self.shared.place, outline).and_then(|mut problems| {
+            backend.check_supported(&problems[0])?;
+            problems.retain(|problem| backend.check_supported(problem).is_ok());
+            Ok(problems)
+        });
+        let first = problems.as_ref().map(|problems| problems[0]).map_err(Clone::clone);
+        self.prepare_together(op, first, CallFlag::Reserve, || {
+            let reserved =
+                problems?.iter().try_for_each(|problem| backend.reserve(problem, self.plan_config(problem)));
             // No peer waits for a local op, so its failure leaves the domain open.
             reserved.map_err(|error| if op.is_local() { error } else { self.shared.fail(error) })
         })

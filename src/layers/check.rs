@@ -40,7 +40,13 @@ impl<'c> Expect<'c> {
     /// Every layer calls this before it takes a linear apart, so none drops a part in silence: an unknown
     /// operand is refused, and a new option does not compile until it is handled here.
     pub fn linear(self, name: impl Display, linear: &Linear, k: usize) -> Result<()> {
-        let Options { layout, activation, gated, norm: _, uneven: _, grid: _, partial: _ } = linear.options();
+        let Options { layout, packing, activation, gated, norm: _, uneven: _, grid: _, partial: _ } =
+            linear.options();
+        if packing.is_some() {
+            return Err(Error::unsupported(format!(
+                "the layers cannot multiply the quantised weight of {name}"
+            )));
+        }
         if gated {
             return Err(Error::unsupported(format!("the layers cannot apply the gate of {name}")));
         }

@@ -34,7 +34,7 @@ pub struct RecordedCall {
     pub dtype: Option<DType>,
     /// The input's shape, if the op has one.
     pub input: Option<[usize; 2]>,
-    /// The weight's shape, if the op has one.
+    /// The weight's shape, if the op has one. A quantised weight's is `[N, K]`.
     pub weight: Option<[usize; 2]>,
     /// The output's shape, if the op has one.
     pub output: Option<[usize; 2]>,
@@ -75,12 +75,13 @@ impl MockRank {
         let request = if let Call::Run(request) = call { Some(request) } else { None };
         let operand = |role| request?.operand(role);
         let shape = |role| operand(role).map(|view| [view.rows(), view.cols()]);
+        let packing = request.and_then(|request| request.options.packing);
         let recorded = RecordedCall {
             op: call.op(),
             preparing: matches!(call, Call::Prepare(_)),
             dtype: operand(Role::Input).or(operand(Role::Output)).map(TensorView::dtype),
             input: shape(Role::Input),
-            weight: shape(Role::Weight),
+            weight: packing.map(|it| [it.n as usize, it.k as usize]).or(shape(Role::Weight)),
             output: shape(Role::Output),
             output_dtype: operand(Role::Output).map(TensorView::dtype),
             gated: request.is_some_and(|request| request.options.gated),

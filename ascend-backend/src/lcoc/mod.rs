@@ -57,8 +57,11 @@ impl LcocPlan {
     pub fn new(group: &LcocGroup, problem: &Problem) -> Option<Self> {
         let (op, (m, k, n), place) = (problem.op(), problem.extents(), problem.place());
         // Every option is named, so that lcoc cannot ignore a new one. The sum kernel applies the epilogue and the norm.
-        let Options { layout, activation: _, gated: _, norm: _, uneven, grid, partial: _ } =
+        let Options { packing, layout, activation: _, gated: _, norm: _, uneven, grid, partial: _ } =
             problem.options();
+        if packing.is_some() {
+            return None;
+        }
         let parallel_type = match op {
             Op::MatmulAllReduce if !is_small_all_reduce(place.size, (m, k, n)) => {
                 ParallelType::LINEAR_ALL_REDUCE

@@ -16,6 +16,7 @@ use super::shared::DeviceShared;
 use super::vendor::Vendor;
 use super::watchdog::Watchdog;
 use super::work::{ENDED, STARTED};
+use crate::quant::{HostWeight, Packed};
 use crate::schedule::{Buffers, CountedCalls, Schedule};
 use crate::wait::Backoff;
 use crate::{
@@ -129,6 +130,10 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
             self.shared.wait_for_zeroing()?;
             Ok(block as Owner)
         })
+    }
+
+    fn pack(&self, weight: &HostWeight) -> Result<Packed> {
+        self.shared.vendor().pack(weight)
     }
 
     unsafe fn is_capturing(&self, stream: Stream) -> Result<bool> {

@@ -12,7 +12,7 @@ use crate::{Access, Allocation, Matrix, Owner, Result, Stream, StreamRole, requi
 
 /// What the calls of one backend use, one call at a time.
 pub(super) struct Resources<R: Runtime> {
-    /// Each stream's scratch, then the workspace.
+    /// Each stream's scratch, each stream's staging, then the workspace.
     areas: [Option<Arc<MemoryBlock<R>>>; WORKSPACE + 1],
     graphs: Vec<GraphMemory>,
     /// Held until the call has recorded the completion event.
@@ -35,7 +35,8 @@ struct GraphMemory {
     memory: HashMap<usize, Owner>,
 }
 
-const WORKSPACE: usize = StreamRole::ALL.len();
+const STAGING: usize = StreamRole::ALL.len();
+const WORKSPACE: usize = 2 * STAGING;
 
 impl<R: Runtime> Resources<R> {
     pub fn new(pool: &Arc<MemoryPool<R>>, completion: &Arc<CompletionEvent<R>>) -> Result<Self> {
@@ -146,6 +147,11 @@ impl<'a, R: Runtime> CallScope<'a, R> {
     /// Memory that only this stream uses, aligned to 256. Asking again may give the same bytes.
     pub fn scratch(&mut self, bytes: usize) -> Result<*mut u8> {
         self.area(self.role as usize, bytes)
+    }
+
+    /// As `scratch`, but other bytes: for operands that one kernel stages for another, which may use the scratch.
+    pub fn staging(&mut self, bytes: usize) -> Result<*mut u8> {
+        self.area(STAGING + self.role as usize, bytes)
     }
 
     /// The call's workspace, aligned to 256. Only a fused kernel and `reserve` may ask for it, on the main stream.

@@ -6,12 +6,13 @@ use std::sync::atomic::AtomicU32;
 
 use super::call::CallScope;
 use super::runtime::Runtime;
+use crate::quant::{HostWeight, Packed};
 use crate::schedule::{BackendCaps, Buffers, Schedule};
 use crate::{Collective, Group, Kernel, Link, Operands, Problem, Result, Stream};
 
 /// One rank's kernels and communicators.
 ///
-/// `health` and `abort` come from any thread at any time; the others one at a time. All that may touch the
+/// `pack`, `health` and `abort` come from any thread at any time; the others one at a time. All that may touch the
 /// device are called inside [`Runtime::with_current`]. Host waits for peers go through [`poll`](crate::wait::poll).
 /// It is dropped only if all its work has ended.
 ///
@@ -32,6 +33,9 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     fn algorithms(&self) -> u32 {
         1
     }
+
+    /// As [`Backend::pack`](crate::Backend::pack). It does not touch the device.
+    fn pack(&self, weight: &HostWeight) -> Result<Packed>;
 
     /// Refuses, as `Unsupported`, what it cannot compute, by what all ranks share.
     fn check_supported(&self, _problem: &Problem) -> Result<()> {

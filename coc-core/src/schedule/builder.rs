@@ -1,7 +1,8 @@
 //! What the composer writes with: it lays out the workspace, and hands on each step in program order.
 
+use super::region::slice_of;
 use super::{Action, Buffer, Region, Schedule};
-use crate::{DType, Epilogue, Kernel, Message, StreamRole, Sum};
+use crate::{DType, Kernel, Message, Problem, StreamRole};
 
 /// Where the steps go.
 pub(super) trait Sink {
@@ -16,6 +17,7 @@ pub(super) trait Sink {
 pub(super) struct Builder<'a> {
     pub sink: &'a mut dyn Sink,
     pub workspace_bytes: usize,
+    problem: &'a Problem,
 }
 
 /// Workspace buffers that chunks take round robin. A reuse is ordered by events, like any other hazard.
@@ -38,8 +40,8 @@ impl Ring {
 }
 
 impl<'a> Builder<'a> {
-    pub fn new(sink: &'a mut dyn Sink) -> Self {
-        Self { sink, workspace_bytes: 0 }
+    pub fn new(sink: &'a mut dyn Sink, problem: &'a Problem) -> Self {
+        Self { sink, workspace_bytes: 0, problem }
     }
 
     pub fn workspace(&mut self, dtype: DType, rows: usize, cols: usize) -> Region {
@@ -58,12 +60,13 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// Copies, or rounds or widens if the dtypes differ.
+    /// Copies, or rounds, widens or quantises if the dtypes differ.
     pub fn copy(&mut self, stream: StreamRole, from: Region, to: Region) {
-        if from.dtype != to.dtype {
-            self.kernel(stream, Kernel::Sum(Sum::convert(from, Epilogue::NONE, to)));
-        } else if from != to {
-            self.kernel(stream, Kernel::Copy { from, to });
+        if from != to {
+            self.kernel(
+                stream,
+                self.problem.convert((from, from.dtype), (to, to.dtype), slice_of(self.problem)),
+            );
         }
     }
 }

@@ -4,12 +4,10 @@ use std::ops::Range;
 
 use super::builder::{Builder, Ring};
 use super::caps::MAX_PIECES;
+use super::region::{operand, slice_of};
 use super::transfers::Parts;
-use super::{Action, BackendCaps, Buffer, Region};
-use crate::{
-    Blocks, DType, Epilogue, Gemm, Group, Kernel, Local, Problem, Reduction, Role, Spec, StreamRole, Sum,
-    WeightLayout, row_block,
-};
+use super::{Action, BackendCaps, Region};
+use crate::{Blocks, DType, Epilogue, Group, Local, Problem, Reduction, Role, StreamRole, Sum, row_block};
 
 /// Slots for pieces in flight: one for each GEMM stream, and two so that transfers can run ahead.
 pub(super) const PIECES_IN_FLIGHT: usize = 4;
@@ -26,6 +24,10 @@ pub(super) struct Composer<'a> {
     pub output: Region,
     /// The dtype in which partials travel.
     pub partial: DType,
+    /// The dtype and the columns in which gathered rows travel.
+    pub gathered: (DType, usize),
+    /// Whether gathered rows only fill the gathered output, because others will come for the product.
+    pub only_keeps: bool,
     pub problem: &'a Problem,
     caps: &'a BackendCaps,
     local: Local,
@@ -38,18 +40,6 @@ pub(super) struct Composer<'a> {
 pub(super) fn chunk_of(block: Range<usize>, chunks: usize, chunk: usize) -> Range<usize> {
     let rows = row_block(block.len(), chunks, chunk);
     block.start + rows.start..block.start + rows.end
-}
-
-fn operand(problem: &Problem, role: Role) -> Region {
-    // Operands that are one tensor need one name, or their steps would get no edges.
-    let role = if role == Role::Input && problem.in_place { Role::Output } else { role };
-    let role = if role == Role::Residual && problem.residual_is_output { Role::Output } else { role };
-    let Spec { dtype, shape } = problem.spec(role);
-    Region::whole(Buffer::Operand(role), dtype, shape, problem.packed()[role])
-}
-
-fn slice_of(problem: &Problem) -> impl Fn(Role, Range<usize>, Range<usize>) -> Region {
-    move |role, rows, cols| operand(problem, role).slice_rows(rows).slice_cols(cols)
 }
 
 impl<'a> Composer<'a> {
@@ -77,6 +67,8 @@ impl<'a> Composer<'a> {
             input: operand(problem, Role::Input),
             output,
             partial: problem.options().partial.unwrap_or(partial),
+            gathered: problem.gathered_rows(),
+            only_keeps: false,
             problem,
             caps,
             local: problem.op().pattern().local,
@@ -134,10 +126,8 @@ impl<'a> Composer<'a> {
     pub fn gemm(&mut self, a: Region, epilogue: Epilogue<Region>, out: Region) {
         let side = self.overlapped && self.caps.side_stream && self.gemms % 2 == 1;
         self.gemms += 1;
-        let (weight, transposed) =
-            (operand(self.problem, Role::Weight), self.problem.layout() == WeightLayout::Nk);
-        let gemm = Gemm { epilogue, ..Gemm::new(a, weight, transposed, out) };
-        self.steps.kernel(if side { StreamRole::Side } else { StreamRole::Main }, Kernel::Gemm(gemm));
+        let gemm = self.problem.gemm(a, 0..self.n, epilogue, out, slice_of(self.problem));
+        self.steps.kernel(if side { StreamRole::Side } else { StreamRole::Main }, gemm);
     }
 
     fn user_kernel(&mut self, rows: Range<usize>, region: Region, writes: bool) {
@@ -178,12 +168,13 @@ impl<'a> Composer<'a> {
 
     /// Makes and finishes `rows` of the output from the gathered rows, which lie in `from`.
     pub fn consume(&mut self, rows: Range<usize>, from: Region) {
-        if self.problem.has(Role::Gathered) {
+        if self.problem.has(Role::Gathered) && from.dtype == self.problem.dtype() {
             let gathered = operand(self.problem, Role::Gathered);
             self.steps.copy(StreamRole::Main, from, gathered.slice_rows(rows.clone()));
         }
         match self.local {
             Local::Nothing => self.finish(StreamRole::Main, Parts::one(from), rows),
+            Local::Gemm if self.only_keeps => {}
             Local::Gemm => self.gemm(from, self.epilogue(), self.output.slice_rows(rows)),
             Local::UserKernel => self.user_kernel(rows, from, false),
         }
@@ -193,7 +184,7 @@ impl<'a> Composer<'a> {
     pub fn gather_target(&self) -> Option<Region> {
         let role = if self.local == Local::Nothing { Role::Output } else { Role::Gathered };
         Some(operand(self.problem, role))
-            .filter(|target| self.problem.has(role) && target.packed && target.dtype == self.problem.dtype())
+            .filter(|target| self.problem.has(role) && target.packed && target.dtype == self.gathered.0)
     }
 
     /// No communication: `pure_matmul`, or any op on one rank.

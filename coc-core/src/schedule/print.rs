@@ -16,6 +16,8 @@ impl fmt::Display for Action {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Kernel(Kernel::Gemm(matmul)) => write!(f, "matmul {} -> {}", matmul.a, matmul.out),
+            Self::Kernel(Kernel::QuantGemm(matmul)) => write!(f, "matmul {} -> {}", matmul.a, matmul.out),
+            Self::Kernel(Kernel::Quantise(rows)) => write!(f, "quantise {} -> {}", rows.from, rows.to),
             Self::Kernel(Kernel::Sum(sum)) => write!(f, "sum {} x {} -> {}", sum.count, sum.first, sum.out),
             Self::Kernel(Kernel::Softmax(softmax)) => {
                 write!(f, "softmax {} -> {}", softmax.scores, softmax.out)

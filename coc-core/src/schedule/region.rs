@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::{ByRole, DType, Matrix, Role};
+use crate::{ByRole, DType, Matrix, Problem, Role, Spec};
 
 /// A matrix that a schedule can name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -91,4 +91,18 @@ impl Buffers {
             .slice_rows(region.first_row..region.first_row + region.rows)
             .slice_cols(region.first_col..region.first_col + region.cols)
     }
+}
+
+/// All of the operand in `role`.
+pub(super) fn operand(problem: &Problem, role: Role) -> Region {
+    // Operands that are one tensor need one name, or their steps would get no edges.
+    let role = if role == Role::Input && problem.in_place { Role::Output } else { role };
+    let role = if role == Role::Residual && problem.residual_is_output { Role::Output } else { role };
+    let Spec { dtype, shape } = problem.spec(role);
+    Region::whole(Buffer::Operand(role), dtype, shape, problem.packed()[role])
+}
+
+/// Cuts rows and columns out of an operand.
+pub(super) fn slice_of(problem: &Problem) -> impl Fn(Role, Range<usize>, Range<usize>) -> Region {
+    move |role, rows, cols| operand(problem, role).slice_rows(rows).slice_cols(cols)
 }

@@ -7,6 +7,7 @@ use crate::{Collective, Error, Kernel, Operands, Primitives, Result, Strategy, S
 
 /// What one step does.
 #[derive(Clone, Debug, PartialEq)]
+#[expect(clippy::large_enum_variant, reason = "a call with counts must not allocate")]
 pub enum Action {
     /// A local computation.
     Kernel(Kernel<Region>),

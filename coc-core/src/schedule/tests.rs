@@ -3,6 +3,7 @@
 use std::ptr::without_provenance_mut;
 
 use super::*;
+use crate::quant::{Codes, Format, InputCodes, InputFormat, Packing};
 use crate::{
     Activation, ByRole, Collective, DType, Device, Epilogue, Gemm, Grid2d, Group, Kernel, Linear, Matrix,
     Need, NormOptions, Op, Operands, Primitives, Problem, RankInfo, Reduction, Request, Result, Role, Roles,
@@ -38,6 +39,13 @@ fn view(matrix: Matrix) -> TensorView<'static> {
     unsafe { TensorView::from_matrix(matrix, Device::Cpu, None) }
 }
 
+fn random_format(rng: &mut fastrand::Rng) -> Format {
+    let is_static = rng.bool();
+    let input = InputFormat { codes: InputCodes::Int8, is_static, has_zero_point: is_static && rng.bool() };
+    let (group, input) = (rng.u32(..4).try_into().ok(), (rng.usize(..4) > 0).then_some(input));
+    Format { codes: Codes::Int8, block_rows: None, group, has_zero_point: false, input }
+}
+
 /// One call on all ranks, which differ in all that they may differ in.
 fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
     let op = Op::ALL[rng.usize(..=Op::AllReduceWith as usize)];
@@ -48,9 +56,11 @@ fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
     let (dtype, reduction) = (DType::FLOATS[rng.usize(..3)], Reduction::ALL[rng.usize(..2)]);
     let (uneven, activation, gated) =
         (rng.bool(), Activation::ALL[rng.usize(..2)], op.takes_gate() && rng.bool());
+    let format = (op.has_matmul() && rng.bool()).then(|| random_format(rng));
     let stated = ByRole::from_fn(|role| {
         let is_given = role.need(op) == Need::Always || (role.need(op) == Need::Optional && rng.bool());
-        let may_be_wide = op.has_matmul() || (op.sums() && role != Role::Input);
+        let may_be_wide =
+            (op.has_matmul() && format.is_none()) || ((op.has_matmul() || op.sums()) && role != Role::Input);
         is_given.then(|| if may_be_wide && rng.usize(..4) == 0 { DType::F32 } else { dtype })
     });
     let norm = stated[Role::NormWeight].map(|_| NormOptions::new(1e-6, 0.0));
@@ -70,6 +80,11 @@ fn random_problems(rng: &mut fastrand::Rng, most_rows: usize) -> Vec<Problem> {
             let stored = if layout == WeightLayout::Nk { (n, k) } else { (k, n) };
             let linear = Linear::new(view(matrix(2, dtype, stored, true)), layout);
             request = linear.activation(activation).gated(gated).uneven(uneven).outline(op, m, grid);
+            if let Some(format) = format {
+                let packing = Packing { format, k: k as u32, n: n as u32, layout: 0, bytes: 256 + k * n };
+                request.options.packing = Some(packing);
+                request.read(Role::Weight, view(matrix(2, DType::U8, (1, packing.bytes), true)));
+            }
         } else {
             (request.rows, request.cols) = (Some(m), Some(n));
         }
@@ -171,6 +186,10 @@ impl Primitives for Recorder {
     unsafe fn launch(&mut self, stream: StreamRole, kernel: &Kernel) -> Result<()> {
         let reads: Vec<_> = match *kernel {
             Kernel::Gemm(gemm) => [gemm.a, gemm.b].into_iter().chain(gemm.epilogue.bias).collect(),
+            Kernel::QuantGemm(gemm) => {
+                [gemm.a, gemm.weight].into_iter().chain(gemm.given).chain(gemm.epilogue.bias).collect()
+            }
+            Kernel::Quantise(quantise) => [quantise.from].into_iter().chain(quantise.given).collect(),
             Kernel::Sum(sum) => (0..sum.count)
                 .map(|index| sum.first.offset(index * sum.stride))
                 .chain(sum.epilogue.bias)
@@ -294,7 +313,8 @@ fn deleting_any_wait_makes_a_hazard() {
 fn an_epilogue_waits_for_the_step_that_writes_its_operand() {
     for in_gemm in [false, true] {
         let mut graph = graph::Graph::new();
-        let mut steps = builder::Builder::new(&mut graph);
+        let problem = llama_problem(Op::PureMatmul, 1, 1);
+        let mut steps = builder::Builder::new(&mut graph, &problem);
         let [a, b, out, from, bias] = [(); 5].map(|()| steps.workspace(DType::F32, 1, 1));
         let epilogue = Epilogue { bias: Some(bias), ..Epilogue::NONE };
         steps.copy(StreamRole::Comm, from, bias);
@@ -305,7 +325,7 @@ fn an_epilogue_waits_for_the_step_that_writes_its_operand() {
         );
         let bytes = steps.workspace_bytes;
         let schedule = graph.into_schedule(Strategy::Unfused, bytes);
-        assert!(!has_hazard(&llama_problem(Op::PureMatmul, 1, 1), &schedule), "{schedule}");
+        assert!(!has_hazard(&problem, &schedule), "{schedule}");
     }
 }
 

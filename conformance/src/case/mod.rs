@@ -140,7 +140,7 @@ impl Case {
         let weight = |rank: &RankTensors| rank.weight().extents();
         let uneven = self.ranks.iter().any(|rank| weight(rank) != weight(&self.ranks[0]));
         let Self { layout, activation, gated, norm, grid, .. } = *self;
-        Options { layout, activation, gated, norm, uneven, grid, partial: None }
+        Options { packing: None, layout, activation, gated, norm, uneven, grid, partial: None }
     }
 
     /// Whether the call has an operand in `role`, read or written.

@@ -68,6 +68,11 @@ impl Compute {
         in_default_float_mode(|| unsafe {
             match kernel {
                 Kernel::Gemm(gemm) => gemm::run(self.isa, &mut self.pool, gemm)?,
+                Kernel::QuantGemm(_) | Kernel::Quantise(_) => {
+                    return Err(coc_core::Error::unsupported(
+                        "this backend has no kernels for quantised weights",
+                    ));
+                }
                 Kernel::Sum(sum) => self.sum(sum)?,
                 Kernel::Softmax(softmax) => self.softmax(softmax)?,
                 Kernel::Copy { from, to } => self.copy(from, to),

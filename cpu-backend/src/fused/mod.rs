@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use coc_core::{
-    ByRole, DType, Epilogue, Error, Gather, Gemm, Kernel, Local, Matrix, Operands, Primitives, Problem,
-    Result, Role, SharedStages, Stage, StageStep, StreamRole, Sum, WeightLayout, row_block,
+    ByRole, DType, Epilogue, Error, Gather, Kernel, Local, Matrix, Operands, Primitives, Problem, Result,
+    Role, SharedStages, Stage, StageStep, StreamRole, Sum, row_block,
 };
 
 /// A rank's bytes in a tile, by the tuner's algorithm number. Smaller tiles stay in cache between
@@ -28,7 +28,7 @@ const TILED_ROLES: [Role; 7] =
 pub(crate) struct Tiling {
     problem: Problem,
     stages: Arc<dyn SharedStages>,
-    /// What a tile holds: partials, or inputs in the problem's dtype.
+    /// What a tile holds: partials, or inputs as they are gathered.
     dtype: DType,
     row_tiles: usize,
     col_tiles: usize,
@@ -39,16 +39,16 @@ pub(crate) struct Tiling {
 impl Tiling {
     /// `None` if the op has no fused plan, or needs whole rows that its tiles cannot hold.
     pub fn new(problem: &Problem, stages: Arc<dyn SharedStages>, algorithm: u32) -> Option<Self> {
-        let (op, (m, k, n), size) = (problem.op(), problem.extents(), problem.place().size);
+        let (op, (m, _, n), size) = (problem.op(), problem.extents(), problem.place().size);
         let (pattern, slot_bytes) = (op.pattern(), stages.slot_bytes());
-        if size == 1 || !problem.roles().are_among(&TILED_ROLES) {
+        if size == 1 || problem.gathers_twice() || !problem.roles().are_among(&TILED_ROLES) {
             return None;
         }
         // The caller's kernel is taken for a matmul.
         let (multiplies, has_kernel) = (pattern.local != Local::Nothing, pattern.local == Local::UserKernel);
         let wanted = *TILE_BYTES.get(algorithm as usize).unwrap_or(&TILE_BYTES[0]);
         let tile_bytes = slot_bytes.min(if multiplies { wanted } else { PLAIN_TILE_BYTES });
-        let dtype = if op.has_matmul() && op.sums() { DType::F32 } else { problem.dtype() };
+        let dtype = if op.has_matmul() && op.sums() { DType::F32 } else { problem.gathered_rows().0 };
         let dtype = problem.options().partial.unwrap_or(dtype);
         let elements = tile_bytes / dtype.size();
         let (width, tile_rows, tile_cols) = match (pattern.gather, pattern.reduce) {
@@ -62,7 +62,7 @@ impl Tiling {
                 (n, rows, even_cols.min(max_cols))
             }
             (Some(Gather::Rows), None) if !has_kernel => {
-                let width = if op.has_matmul() { k } else { n };
+                let width = problem.gathered_rows().1;
                 let fits = width * dtype.size() <= size * slot_bytes;
                 (fits.then_some(width)?, (size * elements / width.max(1)).max(1), width)
             }
@@ -129,16 +129,17 @@ impl Tiling {
         let shared = self.in_slot(tile, stage, slot);
         if !op.sums() {
             let (in_tile, in_block) = own_rows(own, &rows);
-            return copy_or_convert(input.slice_rows(in_block), shared.slice_rows(in_tile));
+            return self.convert(input.slice_rows(in_block), shared.slice_rows(in_tile), operands);
         }
         let input = input.slice_rows(rows);
         if !op.has_matmul() {
             return Kernel::Copy { from: input.slice_cols(cols), to: shared };
         }
-        Kernel::Gemm(match self.problem.layout() {
-            WeightLayout::Nk => Gemm::new(input, operands[Role::Weight].slice_rows(cols), true, shared),
-            _ => Gemm::new(input, operands[Role::Weight].slice_cols(cols), false, shared),
-        })
+        self.problem.gemm(input, cols, Epilogue::NONE, shared, slice_of(operands))
+    }
+
+    fn convert(&self, from: Matrix, to: Matrix, operands: &ByRole<Matrix>) -> Kernel {
+        self.problem.convert((from, from.dtype), (to, to.dtype), slice_of(operands))
     }
 
     fn drain_sum(
@@ -167,24 +168,14 @@ impl Tiling {
 
     fn drain_gather(&self, tile: usize, stage: &Stage, operands: &ByRole<Matrix>) -> [Option<Kernel>; 2] {
         let (op, rows, shared) = (self.problem.op(), self.extents(tile).0, self.in_slot(tile, stage, 0));
-        let copy_to = |target: Matrix| copy_or_convert(shared, target.slice_rows(rows.clone()));
+        let copy_to = |target: Matrix| self.convert(shared, target.slice_rows(rows.clone()), operands);
         if !op.has_matmul() {
             return [Some(copy_to(operands[Role::Output])), None];
         }
-        let transposed = self.problem.layout() == WeightLayout::Nk;
-        let out = operands[Role::Output].slice_rows(rows.clone());
-        let gemm = Gemm::new(shared, operands[Role::Weight], transposed, out);
-        let epilogue = self.problem.epilogue(0..self.problem.extents().2, slice_of(operands));
+        let (out, cols) = (operands[Role::Output].slice_rows(rows.clone()), 0..self.problem.extents().2);
+        let epilogue = self.problem.epilogue(cols.clone(), slice_of(operands));
         let kept = self.problem.has(Role::Gathered).then(|| copy_to(operands[Role::Gathered]));
-        [kept, Some(Kernel::Gemm(Gemm { epilogue, ..gemm }))]
-    }
-}
-
-fn copy_or_convert(from: Matrix, to: Matrix) -> Kernel {
-    if from.dtype == to.dtype {
-        Kernel::Copy { from, to }
-    } else {
-        Kernel::Sum(Sum::convert(from, Epilogue::NONE, to))
+        [kept, Some(self.problem.gemm(shared, cols, epilogue, out, slice_of(operands)))]
     }
 }
 

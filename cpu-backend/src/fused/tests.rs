@@ -11,6 +11,8 @@ use coc_core::{
 use fastrand::Rng;
 use parking_lot::Mutex;
 
+use coc_core::{Gemm, WeightLayout};
+
 use super::*;
 use crate::Compute;
 use crate::composed::CpuPrimitives;
@@ -269,6 +271,14 @@ impl Call {
         let is_asked = self.options.partial.is_some() && !drains && self.extents.2 > 0;
         assert_eq!(asked, Vec::from_iter(0..if is_asked { m } else { 0 }), "{self:?}");
         Some((tiling.row_tiles, tiling.col_tiles))
+    }
+}
+
+fn copy_or_convert(from: Matrix, to: Matrix) -> Kernel {
+    if from.dtype == to.dtype {
+        Kernel::Copy { from, to }
+    } else {
+        Kernel::Sum(Sum::convert(from, Epilogue::NONE, to))
     }
 }
 

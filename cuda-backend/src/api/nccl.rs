@@ -76,7 +76,7 @@ pub(crate) fn data_type(dtype: DType) -> c_int {
     match dtype.exhaustive() {
         // Integers and f64 are only moved, so their size is all that counts. NCCL has no integer of 16 bits, but
         // it gathers and sends every type as bytes.
-        Scalar::I8 | Scalar::U8 => 1,
+        Scalar::I8 | Scalar::U8 | Scalar::F8E4M3 => 1,
         Scalar::I32 | Scalar::U32 => 3,
         Scalar::F64 | Scalar::I64 | Scalar::U64 => 5,
         Scalar::F16 | Scalar::I16 | Scalar::U16 => 6,

@@ -40,6 +40,7 @@ pub fn stored_dtype(dtype: DType) -> Dtype {
         Scalar::U16 => Dtype::U16,
         Scalar::U32 => Dtype::U32,
         Scalar::U64 => Dtype::U64,
+        Scalar::F8E4M3 => Dtype::F8_E4M3,
     }
 }
 

@@ -4,10 +4,22 @@ use crate::schedule::composer::{CHUNKS_IN_FLIGHT, Composer, PIECES_IN_FLIGHT, ch
 use crate::{Group, StreamRole, row_block};
 
 impl Composer<'_> {
-    pub(super) fn gather_whole(&mut self, group: Group) {
-        let target = self.gather_target();
-        let all =
-            target.unwrap_or_else(|| self.steps.workspace(self.problem.dtype(), self.m, self.input.cols));
+    /// Gathers all rows at once, or in `chunks`.
+    pub(super) fn gather_rows(&mut self, group: Group, chunks: Option<usize>) {
+        let gather = |this: &mut Self| match chunks {
+            None => this.gather_whole(group),
+            Some(chunks) => this.gather_in_pieces(group, chunks),
+        };
+        gather(self);
+        if self.problem.gathers_twice() {
+            (self.gathered, self.only_keeps) = ((self.input.dtype, self.input.cols), true);
+            gather(self);
+        }
+    }
+
+    fn gather_whole(&mut self, group: Group) {
+        let (dtype, cols) = self.gathered;
+        let all = self.gather_target().unwrap_or_else(|| self.steps.workspace(dtype, self.m, cols));
         self.steps.gather_blocks(
             StreamRole::Main,
             group,
@@ -21,8 +33,8 @@ impl Composer<'_> {
 
     /// The rank's own rows are used at once. Each step then sends them one rank further on, and
     /// brings another rank's while the previous piece is used.
-    pub(super) fn gather_in_pieces(&mut self, group: Group, chunks: usize) {
-        let (dtype, cols, blocks) = (self.problem.dtype(), self.input.cols, self.blocks);
+    fn gather_in_pieces(&mut self, group: Group, chunks: usize) {
+        let ((dtype, cols), blocks) = (self.gathered, self.blocks);
         let (max_rows, rounds) = self.pieces(chunks);
         let target = self.gather_target();
         let arrivals = PIECES_IN_FLIGHT.min(chunks * (group.size - 1));

@@ -12,7 +12,7 @@ impl Composer<'_> {
         let (stream, cell_rows) = (self.comm_stream(), self.m / cells);
         let max_rows = cells * cell_rows.div_ceil(chunks);
         let slots = CHUNKS_IN_FLIGHT.min(chunks);
-        let inputs = self.steps.ring(slots, self.problem.dtype(), max_rows, self.input.cols);
+        let inputs = self.steps.ring(slots, self.gathered.0, max_rows, self.gathered.1);
         let partials = self.steps.ring(slots, self.partial, max_rows, self.n);
         let by_vendor = self.vendor_sums(scatter);
         let received_rows = if by_vendor { max_rows / scatter.size } else { max_rows };

@@ -34,7 +34,7 @@ pub(super) fn compose_into(
     caps: &BackendCaps,
     strategy: Strategy,
 ) -> usize {
-    let (steps, blocks) = (Builder::new(sink), problem.blocks(counts));
+    let (steps, blocks) = (Builder::new(sink, problem), problem.blocks(counts));
     let mut composer = Composer::new(steps, problem, blocks, caps, strategy != Strategy::Unfused);
     let chunks = if let Strategy::Overlapped { chunks } = strategy { Some(chunks) } else { None };
     let (Pattern { gather, reduce, .. }, (ag_group, rs_group)) = (problem.op().pattern(), problem.groups());
@@ -42,8 +42,7 @@ pub(super) fn compose_into(
         _ if composer.m == 0 => {}
         (_, _, None) if problem.place().size == 1 => composer.alone(),
         (None, None, _) => composer.alone(),
-        (Some(Gather::Rows), None, None) => composer.gather_whole(ag_group),
-        (Some(Gather::Rows), None, Some(chunks)) => composer.gather_in_pieces(ag_group, chunks),
+        (Some(Gather::Rows), None, _) => composer.gather_rows(ag_group, chunks),
         (Some(Gather::Columns), None, _) => composer.gather_columns(ag_group, chunks.unwrap_or(1)),
         (None, Some(Reduce::ReduceScatter), None) => composer.scatter_whole(rs_group),
         (None, Some(Reduce::ReduceScatter), Some(chunks)) => composer.scatter_in_pieces(rs_group, chunks),
