@@ -179,7 +179,8 @@ pub fn compare_with_cpu<const N: usize>(make: Make, seeds: u64, counters: [&std:
         let activation = match kernel {
             Kernel::Softmax(_) | Kernel::Sum(Sum { norm: Some(_), .. }) => Activation::Sigmoid,
             Kernel::Gemm(Gemm { epilogue, .. }) | Kernel::Sum(Sum { epilogue, .. }) => epilogue.activation,
-            Kernel::Copy { .. } => Activation::None,
+            Kernel::QuantGemm(gemm) => gemm.epilogue.activation,
+            Kernel::Copy { .. } | Kernel::Quantise(_) => Activation::None,
         };
         let last_place = match kernel.output().dtype {
             _ if matches!(activation, Activation::None | Activation::Relu) => 0.0,
