@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use coc_core::quant::{HostWeight, Packed};
 use coc_core::schedule::{BackendCaps, CountedCalls, Schedule};
 use coc_core::{
     Allocation, Backend, BackendInfo, Device, Direction, Error, Kernel, Link, Matrix, Operands, Owner, Plan,
@@ -105,8 +106,8 @@ impl Backend for Cpu {
         Ok(Arc::new(HostMemory::new(bytes)?))
     }
 
-    fn pack(&self, _: &coc_core::quant::HostWeight) -> Result<coc_core::quant::Packed> {
-        Err(Error::unsupported("this backend has no kernels for quantised weights"))
+    fn pack(&self, weight: &HostWeight) -> Result<Packed> {
+        crate::pack(weight)
     }
 
     unsafe fn transfer(

@@ -11,5 +11,5 @@ mod memory;
 pub use backend::{info, open};
 #[cfg(target_os = "linux")]
 pub use compute::affinity;
-pub use compute::{Compute, in_default_float_mode};
+pub use compute::{Compute, in_default_float_mode, pack};
 pub use memory::available_memory;

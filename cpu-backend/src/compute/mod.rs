@@ -15,6 +15,7 @@ mod gemm;
 mod isa;
 mod norm;
 mod pool;
+mod quant;
 mod scratch;
 mod simd;
 mod softmax;
@@ -31,6 +32,7 @@ pub use self::float_mode::in_default_float_mode;
 use self::isa::Isa;
 use self::norm::NormedSum;
 use self::pool::ThreadPool;
+pub use self::quant::pack;
 use self::softmax::SoftmaxRows;
 
 /// The elements that a thread must get to read before waking it pays.
@@ -68,11 +70,8 @@ impl Compute {
         in_default_float_mode(|| unsafe {
             match kernel {
                 Kernel::Gemm(gemm) => gemm::run(self.isa, &mut self.pool, gemm)?,
-                Kernel::QuantGemm(_) | Kernel::Quantise(_) => {
-                    return Err(coc_core::Error::unsupported(
-                        "this backend has no kernels for quantised weights",
-                    ));
-                }
+                Kernel::QuantGemm(gemm) => quant::multiply(self.isa, &mut self.pool, gemm)?,
+                Kernel::Quantise(quantise) => quant::quantise(quantise)?,
                 Kernel::Sum(sum) => self.sum(sum)?,
                 Kernel::Softmax(softmax) => self.softmax(softmax)?,
                 Kernel::Copy { from, to } => self.copy(from, to),

@@ -1,0 +1,133 @@
+//! How a quantised weight is packed. All instruction sets read the same bytes.
+//!
+//! Output features come in panels of 16, which is a feature for each lane of the widest vector. Codes, scales and zero
+//! points are three arrays, in each of which a panel's part follows the last one's.
+//!
+//! | Codes | A line of 64 bytes holds |
+//! |---|---|
+//! | int8 | For each feature, 4 steps along K. A byte is its code plus 128 |
+//! | int4 | The same in the low halves of the bytes, and 4 more steps in the high halves. Each is its code plus 8 |
+//! | fp8 | For each of 4 steps along K, the 16 features |
+
+use coc_core::quant::{Codes, Format, HostWeight, Packed, Packing};
+use coc_core::{Float, Result};
+use half::{bf16, f16};
+
+use crate::compute::simd::{LINE, element_size};
+
+/// The output features in a panel.
+pub const PANEL: usize = 16;
+/// By the layout's tag. Scales take the first of these that holds them all exactly.
+const SCALE_DTYPES: [Float; 3] = [Float::BF16, Float::F16, Float::F32];
+
+/// The steps along K in a line.
+pub const fn line_depth(codes: Codes) -> usize {
+    match codes {
+        Codes::Int8 | Codes::Fp8 => 4,
+        Codes::Int4 => 8,
+    }
+}
+
+/// What was added to the codes to make them unsigned.
+pub const fn code_offset(codes: Codes) -> u8 {
+    match codes {
+        Codes::Int8 => 128,
+        Codes::Int4 => 8,
+        Codes::Fp8 => 0,
+    }
+}
+
+/// Where the parts of a packed weight lie, in bytes from its start.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub scale_dtype: Float,
+    panels: usize,
+    lines: usize,
+    groups: usize,
+}
+
+impl Layout {
+    pub fn of(packing: &Packing) -> Self {
+        Self::new(&packing.format, packing.extents(), packing.layout as usize)
+    }
+
+    fn new(format: &Format, (k, n): (usize, usize), tag: usize) -> Self {
+        let (panels, lines) = (n.div_ceil(PANEL), k.div_ceil(line_depth(format.codes)));
+        Self { scale_dtype: SCALE_DTYPES[tag], panels, lines, groups: format.groups(k) }
+    }
+
+    #[inline(always)]
+    pub fn codes(&self, panel: usize, line: usize) -> usize {
+        (panel * self.lines + line) * LINE
+    }
+
+    #[inline(always)]
+    pub fn scales(&self, panel: usize, group: usize) -> usize {
+        self.codes(self.panels, 0) + (panel * self.groups + group) * PANEL * element_size(self.scale_dtype)
+    }
+
+    /// They are i8, as they were given.
+    #[inline(always)]
+    pub fn zero_points(&self, panel: usize, group: usize) -> usize {
+        self.scales(self.panels, 0) + (panel * self.groups + group) * PANEL
+    }
+}
+
+/// Packs `weight` for [`Compute`](crate::Compute).
+pub fn pack(weight: &HostWeight) -> Result<Packed> {
+    let HostWeight { format, k, n, .. } = *weight;
+    let holds_all = |dtype| {
+        (0..n).flat_map(|feature| weight.scales(feature)).all(|&scale| narrowed(scale, dtype).is_some())
+    };
+    let tag = SCALE_DTYPES.into_iter().take_while(|&dtype| !holds_all(dtype)).count();
+    let layout = Layout::new(&format, (k, n), tag);
+    let end = layout.zero_points(if format.has_zero_point { layout.panels } else { 0 }, 0);
+    let mut packed = Packed::zeroed(tag as u32, end)?;
+    let (bytes, scale_size) = (&mut packed.bytes[..], element_size(layout.scale_dtype));
+    for feature in 0..n {
+        let (panel, lane) = (feature / PANEL, feature % PANEL);
+        let lines = &mut bytes[layout.codes(panel, 0)..layout.codes(panel + 1, 0)];
+        pack_codes(weight.codes(feature), format.codes, lane, lines);
+        for (group, &scale) in weight.scales(feature).iter().enumerate() {
+            let narrow = narrowed(scale, layout.scale_dtype).unwrap_or_default();
+            bytes[layout.scales(panel, group) + lane * scale_size..][..scale_size]
+                .copy_from_slice(&narrow[..scale_size]);
+        }
+        for (group, &zero_point) in weight.zero_points(feature).unwrap_or_default().iter().enumerate() {
+            bytes[layout.zero_points(panel, group) + lane] = zero_point as u8;
+        }
+    }
+    Ok(packed)
+}
+
+/// The bytes of `scale` as a `dtype`, if that holds it.
+fn narrowed(scale: f32, dtype: Float) -> Option<[u8; 4]> {
+    let (value, [first, second]) = match dtype {
+        Float::BF16 => (bf16::from_f32(scale).to_f32(), bf16::from_f32(scale).to_ne_bytes()),
+        Float::F16 => (f16::from_f32(scale).to_f32(), f16::from_f32(scale).to_ne_bytes()),
+        Float::F32 => return Some(scale.to_ne_bytes()),
+    };
+    (value == scale).then_some([first, second, 0, 0])
+}
+
+/// Writes one feature's `row` of codes to its lane of a panel's `lines`.
+fn pack_codes(row: &[u8], codes: Codes, lane: usize, lines: &mut [u8]) {
+    let mut pack_line = |index: usize, steps: &[u8]| {
+        let line = &mut lines[index * LINE..][..LINE];
+        let unsigned = |step: usize| steps[step].wrapping_add(code_offset(codes));
+        match codes {
+            Codes::Int8 => (0..4).for_each(|step| line[4 * lane + step] = unsigned(step)),
+            Codes::Int4 => {
+                (0..4).for_each(|step| line[4 * lane + step] = unsigned(step) | unsigned(step + 4) << 4)
+            }
+            Codes::Fp8 => (0..4).for_each(|step| line[PANEL * step + lane] = steps[step]),
+        }
+    };
+    let whole = row.chunks_exact(line_depth(codes));
+    let (count, rest, mut padded) = (whole.len(), whole.remainder(), [0; 8]);
+    whole.enumerate().for_each(|(index, steps)| pack_line(index, steps));
+    if !rest.is_empty() {
+        padded[..rest.len()].copy_from_slice(rest);
+        pack_line(count, &padded);
+    }
+}
