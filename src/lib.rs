@@ -60,7 +60,7 @@ pub use tuning::Tuning;
 
 /// The examples of the manual run as tests.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../README.md"), include_str!("../docs/operations.md"))]
+#[doc = concat!(include_str!("../README.md"), include_str!("../docs/operations.md"), include_str!("../docs/quantisation.md"))]
 struct Manual;
 
 /// For the command and the other front doors of this workspace; not part of the stable interface.

@@ -10,6 +10,7 @@ mod heap;
 mod hot_path;
 mod keywords;
 mod numbers;
+mod prepare;
 mod requests;
 mod tuning;
 
@@ -39,6 +40,7 @@ fn contexts_and_tensors_cross_threads() {
     shareable::<(
         Context,
         coc_ops::Tensor,
+        coc_ops::PreparedWeight,
         coc_ops::TensorView,
         coc_ops::TensorViewMut,
         coc_ops::Domain,

@@ -451,6 +451,35 @@ fn decoding_is_one_matmul_and_one_collective_and_prefill_overlaps_below_four_ran
 }
 
 #[test]
+fn a_gather_of_quantised_rows_sends_about_half_the_bytes() {
+    let sent = |problem: &Problem, strategy| -> usize {
+        let schedule = Schedule::new(problem, &GPU, Some(strategy));
+        let bytes = |step: &Step| match &step.action {
+            Action::Collective(Collective::Native(call)) => call.send.bytes(),
+            Action::Collective(Collective::SendRecv { sends, .. }) => {
+                sends.iter().map(|it| it.region.bytes()).sum()
+            }
+            Action::Kernel(_) | Action::UserKernel { .. } | Action::Record(_) | Action::Wait(_) => 0,
+        };
+        schedule.steps().iter().map(bytes).sum()
+    };
+    let floats = llama_problem(Op::AllGatherMatmul, 2, 64);
+    let input = Some(InputFormat { codes: InputCodes::Fp8, is_static: false, has_zero_point: false });
+    let format = Format {
+        codes: Codes::Fp8,
+        block_rows: None,
+        group: 128.try_into().ok(),
+        has_zero_point: false,
+        input,
+    };
+    let mut quantised = floats;
+    quantised.options.packing = Some(Packing { format, k: 4096, n: 8192, layout: 0, bytes: 1 << 25 });
+    for strategy in [Strategy::Unfused, Strategy::Overlapped { chunks: 2 }] {
+        assert_eq!([sent(&floats, strategy), sent(&quantised, strategy)], [32 * 8192, 32 * (4096 + 32 * 4)]);
+    }
+}
+
+#[test]
 fn a_bounded_profile_needs_no_more_workspace_for_more_rows() {
     for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
         let bytes = |m| Schedule::new(&llama_problem(op, 4, m), &CPU, None).workspace_bytes();
