@@ -24,7 +24,7 @@ fn rows(arguments: &[&str]) -> Vec<Value> {
 fn conforms(size: &str, reduction: &str) {
     let arguments = ["--backend", "cuda", "--world-size", size, "--reduction", reduction, "--timeout", "300"];
     let (printed, noted) = coc(&[&["check"], &arguments[..]].concat());
-    let skipped = if size == "1" { 13 } else { 0 };
+    let skipped = if size == "1" { 17 } else { 0 };
     assert!(printed.ends_with(&format!(" 0 failed, 0 unsupported, {skipped} skipped\n")), "{printed}");
     assert!(["graph replay", "stream switch", "stuck work"].iter().all(|name| printed.contains(name)));
     assert!(printed.contains("cuda (stand-in libraries)") && noted.contains("no hardware is tested"));

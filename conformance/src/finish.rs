@@ -9,6 +9,8 @@ use coc_core::{ActivationFn, ByRole, NormOptions, Role};
 use coc_ops::Activation;
 
 use crate::host::round_to;
+use crate::interval::Interval;
+use crate::quant::Sums;
 use crate::{HostTensor, Tolerance, Values};
 
 /// The error of a sum in f32, relative to its scale. It bounds a gated product whose factors both cancel to 0.
@@ -37,6 +39,8 @@ pub struct Expected {
     pub scale: f64,
     /// Each element's own scale, after a gate, a residual or a norm.
     scales: ByRole<Option<Vec<f64>>>,
+    /// What each element can be, if a quantised input has ties.
+    intervals: ByRole<Option<Vec<Interval>>>,
 }
 
 impl Expected {
@@ -55,10 +59,25 @@ impl Expected {
         self.scales[role].as_ref().map_or(self.scale, |scales| scales[index])
     }
 
+    /// Of the right values of one element, the nearest to `actual`. Without ties there is only one.
+    pub fn nearest(&self, role: Role, index: usize, actual: f64) -> f64 {
+        let value = self.values(role)[index];
+        self.interval(role, index).map_or(value, |interval| interval.nearest(actual))
+    }
+
+    /// How far ties can put two right values of one element apart.
+    pub fn spread(&self, role: Role, index: usize) -> f64 {
+        self.interval(role, index).map_or(0.0, |interval| interval.high - interval.low)
+    }
+
+    fn interval(&self, role: Role, index: usize) -> Option<Interval> {
+        Some(self.intervals[role].as_ref()?[index]).filter(|interval| interval.low < interval.high)
+    }
+
     /// [`Tolerance::check`] of the result in `role`, with these values and scales.
     pub fn check(&self, role: Role, actual: &HostTensor, tolerance: Tolerance) -> (usize, Option<String>) {
-        let values = self.values(role);
-        tolerance.check_scaled(actual, |index| values[index], |index| self.scale_at(role, index))
+        let nearest = |index| self.nearest(role, index, actual.at(index));
+        tolerance.check_scaled(actual, nearest, |index| self.scale_at(role, index))
     }
 }
 
@@ -78,10 +97,48 @@ pub(crate) fn activate(activation: Activation, x: f64) -> f64 {
 }
 
 impl Finish<'_> {
+    /// As `apply`, where ties may move the sums.
+    pub fn apply_with_ties(&self, sums: &Sums, extents: (usize, usize), scale: f64) -> Expected {
+        let mut expected = self.apply(&sums.values, extents, scale);
+        if !sums.leeway.is_empty() {
+            expected.intervals = self.intervals(sums, extents);
+        }
+        expected
+    }
+
+    /// The steps of `apply`, on the intervals in which the sums lie.
+    fn intervals(&self, sums: &Sums, (rows, n): (usize, usize)) -> ByRole<Option<Vec<Interval>>> {
+        let (cols, mut intervals) = (if self.gated { n / 2 } else { n }, ByRole::default());
+        let biased = |at: usize| {
+            let value = sums.values[at] + self.bias.map_or(0.0, |bias| bias.at(at % n));
+            let [low, high] = sums.leeway[at].map(|added| value + added);
+            Interval { low, high }
+        };
+        // Where silu has its minimum, and the three gelus theirs. The other activations only rise.
+        let turn = if self.activation == Activation::Silu { -1.27846 } else { -0.7518 };
+        let mut results = Vec::from_iter((0..rows * cols).map(|index| {
+            let at = index / cols * n + index % cols;
+            let activated = biased(at).map_turning(turn, |x| activate(self.activation, x));
+            if self.gated { activated.times(biased(at + cols)) } else { activated }
+        }));
+        if let Some(residual) = self.residual {
+            for (result, before) in results.iter_mut().zip(residual.iter()) {
+                *result = result.map(|value| round_to(residual.dtype(), value + before));
+            }
+            intervals[Role::Residual] = Some(results.clone());
+        }
+        if let Some((weight, options)) = self.norm {
+            results.chunks_mut(cols.max(1)).for_each(|row| norm_intervals(row, weight, options));
+        }
+        intervals[Role::Output] = Some(results);
+        intervals
+    }
+
     /// The output and the residual that follow from `[rows, n]` sums of the typical size `scale`.
     pub fn apply(&self, sums: &[f64], (rows, n): (usize, usize), scale: f64) -> Expected {
         let cols = if self.gated { n / 2 } else { n };
-        let mut expected = Expected { results: ByRole::default(), scale, scales: ByRole::default() };
+        let (results, scales, intervals) = Default::default();
+        let mut expected = Expected { results, scale, scales, intervals };
         let mut keep = |role: Role, values, scales| {
             expected.results[role] = Some(Values { shape: vec![rows, cols], values });
             expected.scales[role] = scales;
@@ -117,6 +174,17 @@ impl Finish<'_> {
         }
         keep(Role::Output, values, Some(scales));
         expected
+    }
+}
+
+fn norm_intervals(row: &mut [Interval], weight: &HostTensor, options: NormOptions) {
+    let mean_square = |end: fn(Interval) -> f64| {
+        row.iter().map(|h| end(h.map_turning(0.0, |h| h * h))).sum::<f64>() / row.len() as f64
+    };
+    let mean_square = Interval { low: mean_square(|it| it.low), high: mean_square(|it| it.high) };
+    let inverse_root = mean_square.map(|mean| 1.0 / (mean + f64::from(options.eps())).sqrt());
+    for (h, weight) in row.iter_mut().zip(weight.iter()) {
+        *h = h.times(inverse_root).map(|h| h * (f64::from(options.offset()) + weight));
     }
 }
 

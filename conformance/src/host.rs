@@ -1,9 +1,14 @@
 //! Tensors in host memory.
 
 use coc_core::Float;
-use coc_ops::{Context, DType, Result, Tensor, TensorView, TensorViewMut, bf16, f16};
+use coc_ops::{Context, DType, F8E4M3, Result, Tensor, TensorView, TensorViewMut, bf16, f16};
 
-/// An operand or a result, in one of the dtypes that the library computes on.
+use crate::e4m3;
+
+/// The dtypes of a quantised weight.
+pub(crate) const CODES: [DType; 2] = [DType::I8, DType::F8E4M3];
+
+/// An operand or a result, in one of the dtypes that the library computes on, or codes in i8 or fp8.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HostTensor {
     shape: Vec<usize>,
@@ -15,6 +20,8 @@ enum Elements {
     F16(Vec<f16>),
     BF16(Vec<bf16>),
     F32(Vec<f32>),
+    I8(Vec<i8>),
+    Fp8(Vec<F8E4M3>),
 }
 
 /// Expected values.
@@ -29,10 +36,15 @@ pub struct Values {
 /// Runs `$body` on the vector inside, whatever its type.
 macro_rules! with_elements {
     ($elements:expr, $vector:ident => $body:expr) => {
+        with_elements!($elements, $vector => $body, fp8 => $body)
+    };
+    ($elements:expr, $vector:ident => $body:expr, fp8 => $fp8:expr) => {
         match $elements {
             Elements::F16($vector) => $body,
             Elements::BF16($vector) => $body,
             Elements::F32($vector) => $body,
+            Elements::I8($vector) => $body,
+            Elements::Fp8($vector) => $fp8,
         }
     };
 }
@@ -46,6 +58,12 @@ pub(crate) fn extents(shape: &[usize]) -> (usize, usize) {
 /// Panics for a dtype that is only moved. Case files and downloads refuse those first.
 pub(crate) fn float_of(dtype: DType) -> Float {
     dtype.float().expect("the reference only computes on floats")
+}
+
+/// Which of the two dtypes of codes it is. Panics for any other.
+fn is_fp8(dtype: DType) -> bool {
+    assert!(CODES.contains(&dtype), "a host tensor cannot hold {dtype}");
+    dtype == DType::F8E4M3
 }
 
 /// `value` rounded to `dtype`, by way of f32. `half` drops an f64's low bits first, and then sees false ties.
@@ -65,10 +83,14 @@ impl HostTensor {
         mut element: impl FnMut(usize, usize) -> f32,
     ) -> Self {
         let values = (0..rows * cols).map(|index| element(index / cols, index % cols));
-        let elements = match float_of(dtype) {
-            Float::F16 => Elements::F16(values.map(f16::from_f32).collect()),
-            Float::BF16 => Elements::BF16(values.map(bf16::from_f32).collect()),
-            Float::F32 => Elements::F32(values.collect()),
+        let elements = match dtype.float() {
+            Ok(Float::F16) => Elements::F16(values.map(f16::from_f32).collect()),
+            Ok(Float::BF16) => Elements::BF16(values.map(bf16::from_f32).collect()),
+            Ok(Float::F32) => Elements::F32(values.collect()),
+            Err(_) if is_fp8(dtype) => {
+                Elements::Fp8(values.map(|value| F8E4M3::from_bits(e4m3::bits(value.into()))).collect())
+            }
+            Err(_) => Elements::I8(values.map(|value| value.round_ties_even() as i8).collect()),
         };
         Self { shape: vec![rows, cols], elements }
     }
@@ -83,12 +105,19 @@ impl HostTensor {
         fn read<T, const BYTES: usize>(bytes: &[u8], element: impl Fn([u8; BYTES]) -> T) -> Vec<T> {
             bytes.as_chunks().0.iter().copied().map(element).collect()
         }
-        let elements = match float_of(dtype) {
-            Float::F16 => Elements::F16(read(bytes, f16::from_le_bytes)),
-            Float::BF16 => Elements::BF16(read(bytes, bf16::from_le_bytes)),
-            Float::F32 => Elements::F32(read(bytes, f32::from_le_bytes)),
+        let elements = match dtype.float() {
+            Ok(Float::F16) => Elements::F16(read(bytes, f16::from_le_bytes)),
+            Ok(Float::BF16) => Elements::BF16(read(bytes, bf16::from_le_bytes)),
+            Ok(Float::F32) => Elements::F32(read(bytes, f32::from_le_bytes)),
+            Err(_) if is_fp8(dtype) => Elements::Fp8(read(bytes, |[bits]| F8E4M3::from_bits(bits))),
+            Err(_) => Elements::I8(read(bytes, i8::from_le_bytes)),
         };
         Self { shape: shape.to_vec(), elements }
+    }
+
+    /// The same elements in a `shape` that has as many.
+    pub(crate) fn with_shape(self, shape: &[usize]) -> Self {
+        Self { shape: shape.to_vec(), ..self }
     }
 
     /// Its transpose, as a matrix.
@@ -118,7 +147,11 @@ impl HostTensor {
 
     /// The elements as little-endian bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
-        with_elements!(&self.elements, vector => vector.iter().flat_map(|element| element.to_le_bytes()).collect())
+        with_elements!(
+            &self.elements,
+            vector => vector.iter().flat_map(|element| element.to_le_bytes()).collect(),
+            fp8 => vector.iter().map(|code| code.to_bits()).collect()
+        )
     }
 
     /// The elements, widened.
@@ -132,6 +165,8 @@ impl HostTensor {
             Elements::F16(_) => DType::F16,
             Elements::BF16(_) => DType::BF16,
             Elements::F32(_) => DType::F32,
+            Elements::I8(_) => DType::I8,
+            Elements::Fp8(_) => DType::F8E4M3,
         }
     }
 
@@ -157,6 +192,6 @@ impl HostTensor {
 
     /// The element at `index`, in row-major order.
     pub fn at(&self, index: usize) -> f64 {
-        with_elements!(&self.elements, vector => f64::from(vector[index]))
+        with_elements!(&self.elements, vector => f64::from(vector[index]), fp8 => e4m3::value(vector[index].to_bits()))
     }
 }

@@ -6,9 +6,12 @@
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
 pub mod case;
+mod e4m3;
 mod finish;
 mod groups;
 mod host;
+mod interval;
+pub mod quant;
 pub mod reference;
 mod runner;
 mod staged;

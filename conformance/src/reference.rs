@@ -7,6 +7,7 @@ use coc_ops::WeightLayout;
 
 use crate::case::Case;
 use crate::host::round_to;
+use crate::quant::{Rows, Sums};
 use crate::{Expected, Finish, HostTensor, Values};
 
 /// The root mean square of the finite values; 0 if there are none.
@@ -38,6 +39,14 @@ pub fn add_product(sums: &mut [f64], x: &[f64], weight: &HostTensor, layout: Wei
     }
 }
 
+/// The product of the two root mean squares, and whether all values are finite.
+fn size_of_terms(inputs: impl Iterator<Item = f64>, weights: impl Iterator<Item = f64>) -> (f64, bool) {
+    let mut all_finite = true;
+    let mut note = |value: &f64| all_finite &= value.is_finite();
+    let unit = rms(inputs.inspect(&mut note)) * rms(weights.inspect(&mut note));
+    (unit, all_finite)
+}
+
 impl Case {
     /// The rank's input, rounded to the weight's dtype.
     fn rounded_input(&self, rank: usize) -> impl Iterator<Item = f64> + Clone {
@@ -50,12 +59,26 @@ impl Case {
         self.groups(rank).gathering.iter().flat_map(|&member| self.rounded_input(member)).collect()
     }
 
+    /// The rank's stacked inputs beside a quantised weight. Each row is quantised as its owner says.
+    fn quantised_inputs(&self, rank: usize) -> Rows {
+        let mut rows = Rows::default();
+        for owner in self.groups(rank).gathering.into_iter().map(|member| &self.ranks[member]) {
+            rows.extend(owner.input(), self.quant, &owner.quant);
+        }
+        rows
+    }
+
     /// The rank's sums before bias, activation and scattering.
-    fn sums(&self, rank: usize) -> Vec<f64> {
+    fn sums(&self, rank: usize) -> Sums {
         let (m, _, n) = self.extents(rank);
-        let mut sums = vec![0.0; m * n];
+        let mut sums = Sums::zeros(m * n);
         for member in self.groups(rank).summing {
-            add_product(&mut sums, &self.stacked_inputs(member), self.ranks[member].weight(), self.layout);
+            if let Some(weight) = self.quant_weight(member) {
+                weight.add_product(&mut sums, &self.quantised_inputs(member));
+            } else {
+                let weight = self.ranks[member].weight();
+                add_product(&mut sums.values, &self.stacked_inputs(member), weight, self.layout);
+            }
         }
         sums
     }
@@ -74,8 +97,11 @@ impl Case {
             residual: residual.as_ref(),
             norm: norm_weight.as_ref().zip(self.norm),
         };
-        let scale = rms(sums.iter().copied()).max(*self.scale_bounds(rank).start());
-        let mut expected = finish.apply(&sums[rows.start * n..rows.end * n], (rows.len(), n), scale);
+        let scale = rms(sums.values.iter().copied()).max(*self.scale_bounds(rank).start());
+        let kept = rows.start * n..rows.end * n;
+        let leeway = sums.leeway.get(kept.clone()).unwrap_or_default().to_vec();
+        let sums = Sums { values: sums.values[kept].to_vec(), leeway };
+        let mut expected = finish.apply_with_ties(&sums, (rows.len(), n), scale);
         expected.results[Role::Gathered] =
             self.has(Role::Gathered).then(|| Values { shape: vec![m, k], values: self.stacked_inputs(rank) });
         expected
@@ -86,11 +112,15 @@ impl Case {
     pub(crate) fn scale_bounds(&self, rank: usize) -> RangeInclusive<f64> {
         let summing = self.groups(rank).summing;
         let total_k = summing.iter().map(|&member| self.extents(member).1).sum::<usize>() as f64;
-        let inputs = summing.iter().flat_map(|&member| self.groups(member).gathering);
-        let inputs = inputs.flat_map(|member| self.rounded_input(member));
-        let weights = summing.iter().flat_map(|&member| self.ranks[member].weight().iter());
-        let all_finite = inputs.clone().chain(weights.clone()).all(f64::is_finite);
-        let unit = rms(inputs) * rms(weights);
+        let (unit, all_finite) = if self.is_quantised() {
+            let inputs = summing.iter().flat_map(|&member| self.quantised_inputs(member).values);
+            let weights = summing.iter().filter_map(|&member| self.quant_weight(member));
+            size_of_terms(inputs, weights.flat_map(|weight| weight.features().flatten()))
+        } else {
+            let inputs = summing.iter().flat_map(|&member| self.groups(member).gathering);
+            let weights = summing.iter().flat_map(|&member| self.ranks[member].weight().iter());
+            size_of_terms(inputs.flat_map(|member| self.rounded_input(member)), weights)
+        };
         // The upper bound is the Cauchy-Schwarz inequality.
         total_k.sqrt() * unit..=if all_finite { total_k * unit } else { f64::INFINITY }
     }

@@ -1,7 +1,7 @@
 //! Running a case on a context.
 
 use coc_core::{Access, ByRole, Op, Options, Request, Role, Spec};
-use coc_ops::{Context, Result};
+use coc_ops::{Context, Linear, PreparedWeight, Result, Weight};
 
 use crate::case::Case;
 use crate::{HostTensor, Staged};
@@ -46,13 +46,21 @@ pub(crate) struct StagedCase {
     pub counts: Option<Vec<usize>>,
     /// Without an output, the residual is the output too.
     pub operands: ByRole<Option<Staged>>,
+    /// It stands for the weight, which is then not among the operands.
+    prepared: Option<PreparedWeight>,
     flops: u64,
 }
 
 impl StagedCase {
     pub fn new(ctx: &Context, case: &Case, margins: Margins) -> Result<Self> {
         let (own, mut operands) = (&case.ranks[ctx.rank()], ByRole::default());
-        for role in Role::all().filter(|&role| case.has(role)) {
+        let prepared = case.quant_weight(ctx.rank()).map(|weight| match margins[Role::Weight as usize] {
+            0 => weight.prepare(ctx),
+            margin => ctx.prepare(weight.describe(Staged::input(ctx, weight.codes, margin)?.view()?)?),
+        });
+        let prepared = prepared.transpose()?;
+        for role in Role::all().filter(|&role| case.has(role) && (role != Role::Weight || prepared.is_none()))
+        {
             // A bias or a norm weight is one row, so it has no pitch.
             let margin =
                 if matches!(role, Role::Bias | Role::NormWeight) { 0 } else { margins[role as usize] };
@@ -63,13 +71,32 @@ impl StagedCase {
                 Access::Write => Staged::output(ctx, dtype, shape, margin)?,
             });
         }
-        Ok(Self { op: case.op, options: case.options(), counts: case.counts.clone(), operands, flops: 0 })
+        let (options, counts) = (case.options(), case.counts.clone());
+        Ok(Self { op: case.op, options, counts, operands, prepared, flops: 0 })
+    }
+
+    /// Replaces a float weight by its prepared copy, and spoils the original.
+    pub fn prepare(&mut self, ctx: &Context) -> Result<()> {
+        let Some(mut weight) = self.operands[Role::Weight].take() else { return Ok(()) };
+        self.prepared = Some(ctx.prepare(Weight::new(weight.view()?, self.options.layout))?);
+        weight.poison(ctx)
+    }
+
+    /// The weight alone.
+    pub fn linear(&self) -> Result<Linear<'_>> {
+        let given = self.operands[Role::Weight].as_ref().map(Staged::view).transpose()?;
+        let given = given.map(|weight| Linear::new(weight, self.options.layout));
+        Ok(given.or(self.prepared.as_ref().map(Linear::prepared)).expect("a fused op has a weight"))
     }
 
     /// The call, on the staged operands.
     pub fn request(&mut self) -> Result<Request<'_>> {
         let mut request = Request::new(self.op);
         (request.options, request.counts) = (self.options, self.counts.as_deref());
+        if let Some(linear) = self.prepared.as_ref().map(Linear::prepared) {
+            let Options { layout, packing, .. } = linear.options();
+            request.read(Role::Weight, linear.weight()).options = Options { layout, packing, ..self.options };
+        }
         let has_output = self.operands[Role::Output].is_some();
         for (role, staged) in self.operands.present_mut() {
             match role.is_written() {

@@ -43,6 +43,11 @@ impl Tolerance {
         Self { factor: if reduction == Reduction::Exact { exact } else { fast }, scale }
     }
 
+    /// What it promises beside a quantised weight, in both modes, for an `input` of this dtype.
+    pub fn quantised(input: DType) -> Self {
+        Self::promised(input, Reduction::Fast, 0.0)
+    }
+
     /// Whether `actual`, of type `dtype`, is close enough to `expected`.
     pub fn accepts(self, dtype: DType, actual: f64, expected: f64) -> bool {
         let bound = || self.factor * (expected.abs() + self.scale);

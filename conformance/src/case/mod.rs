@@ -8,8 +8,10 @@ mod validate;
 mod write;
 
 use coc_core::{ByRole, Need, NormOptions, Options, Role, Spec};
-use coc_ops::{Activation, DType, Grid2d, Op, WeightLayout};
+use coc_ops::{Activation, DType, Grid2d, Op, Reduction, WeightLayout};
 
+use crate::host::CODES;
+use crate::quant::{QuantOptions, QuantTensors, QuantWeight};
 use crate::{HostTensor, RankGroups, Tolerance, Values};
 pub use write::{NamedTensor, OutputFile};
 
@@ -20,6 +22,8 @@ pub struct Case {
     pub op: Op,
     /// How every rank's weight is stored.
     pub layout: WeightLayout,
+    /// How quantised weights are read.
+    pub quant: QuantOptions,
     /// What follows the bias.
     pub activation: Activation,
     /// Whether a weight's outputs are gate features and then as many up features.
@@ -28,7 +32,7 @@ pub struct Case {
     pub norm: Option<NormOptions>,
     /// Each rank's rows of a gather or scatter, in place of even blocks.
     pub counts: Option<Vec<usize>>,
-    /// The output's dtype, if it is stated. Otherwise it is the weight's.
+    /// The output's dtype, if it is stated. Otherwise it is the call's.
     pub output_dtype: Option<DType>,
     /// Present for the 2D op.
     pub grid: Option<Grid2d>,
@@ -45,6 +49,8 @@ pub struct Case {
 pub struct RankTensors {
     /// The operands that the call reads. A file names each `rank{r}.{role}`.
     pub operands: ByRole<Option<HostTensor>>,
+    /// What goes with a quantised weight.
+    pub quant: QuantTensors,
     /// What the operands that it writes must hold afterwards, where that is known.
     pub expected: ByRole<Option<Values>>,
 }
@@ -91,13 +97,38 @@ impl RankTensors {
 impl Case {
     /// A case with no other argument, and no expected values.
     pub fn new(op: Op, layout: WeightLayout, ranks: Vec<RankTensors>) -> Self {
-        let (activation, gated, norm, counts, output_dtype, grid, exact, expected_flops) = Default::default();
-        Self { op, layout, activation, gated, norm, counts, output_dtype, grid, exact, expected_flops, ranks }
+        let (quant, activation, gated, norm, counts, output_dtype, grid, exact, expected_flops) =
+            Default::default();
+        Self {
+            op,
+            layout,
+            quant,
+            activation,
+            gated,
+            norm,
+            counts,
+            output_dtype,
+            grid,
+            exact,
+            expected_flops,
+            ranks,
+        }
     }
 
-    /// The weight's dtype. Every other operand has it, or is f32.
+    /// Whether its weights are codes.
+    pub fn is_quantised(&self) -> bool {
+        CODES.contains(&self.ranks[0].weight().dtype())
+    }
+
+    /// The rank's weight, if it is quantised.
+    pub fn quant_weight(&self, rank: usize) -> Option<QuantWeight<'_>> {
+        let (own, layout, options) = (&self.ranks[rank], self.layout, self.quant);
+        self.is_quantised().then(|| QuantWeight { codes: own.weight(), layout, options, tensors: &own.quant })
+    }
+
+    /// The dtype of a float weight, or else of the input. Every other operand has it, or is f32.
     pub fn dtype(&self) -> DType {
-        self.ranks[0].weight().dtype()
+        self.ranks[0].operand(if self.is_quantised() { Role::Input } else { Role::Weight }).dtype()
     }
 
     /// The dtype of the operand in `role`. The gathered output has the input's.
@@ -115,6 +146,14 @@ impl Case {
     /// The narrowest float that the call rounds to, which sets its tolerance.
     pub fn narrowest(&self) -> DType {
         Tolerance::narrowest(self.dtype(), self.has(Role::Residual), |role| self.dtype_of(role))
+    }
+
+    /// What the library promises for it, before the scale is known.
+    pub fn tolerance(&self, reduction: Reduction) -> Tolerance {
+        match self.is_quantised() {
+            true => Tolerance::quantised(self.dtype()),
+            false => Tolerance::promised(self.narrowest(), reduction, 0.0),
+        }
     }
 
     pub(crate) fn groups(&self, rank: usize) -> RankGroups {

@@ -16,7 +16,7 @@ use safetensors::{Dtype, SafeTensorError, SafeTensors};
 use super::metadata::{Metadata, boolean, dtype, number, numbers, real};
 use super::validate::validate_required;
 use super::{Case, RankTensors, expected_name};
-use crate::{HostTensor, Values};
+use crate::{HostTensor, Values, e4m3};
 
 /// The largest case file.
 const MAX_FILE_BYTES: u64 = 64 << 30;
@@ -64,6 +64,7 @@ impl Case {
         let case = Self {
             op,
             layout: metadata.get("weight_layout", str::parse)?.map_or_else(|| infer_layout(&ranks), Ok)?,
+            quant: Default::default(),
             activation: metadata.get("activation", str::parse)?.unwrap_or_default(),
             gated: metadata.get("gated", boolean)?.unwrap_or(false),
             norm: read_norm(&metadata, &ranks)?,
@@ -154,7 +155,7 @@ fn expected(name: &str, tensor: &Stored) -> Result<Values> {
         Dtype::F64 => bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect(),
         // An e5m2 is the upper byte of an f16.
         Dtype::F8_E5M2 => bytes.iter().map(|&byte| f16::from_le_bytes([0, byte]).to_f64()).collect(),
-        Dtype::F8_E4M3 => bytes.iter().map(|&byte| from_e4m3(byte)).collect(),
+        Dtype::F8_E4M3 => bytes.iter().map(|&byte| e4m3::value(byte)).collect(),
         other if dtype_stored_as(other).is_some() => return Ok(operand(name, tensor)?.to_values()),
         _ => {
             let mut known = [library_dtypes(), vec![Dtype::F64, Dtype::F8_E5M2, Dtype::F8_E4M3]].concat();
@@ -173,12 +174,6 @@ fn wrong_dtype(name: &str, tensor: &Stored, known: Vec<Dtype>) -> Error {
     Error::invalid(format!("{name} has dtype {}, but must be {}", tensor.dtype(), name_all(known, "or")))
 }
 
-/// An e4m3's bits fit an f16, whose exponent's bias is larger by 8: hence the 256. It has no infinities.
-fn from_e4m3(byte: u8) -> f64 {
-    let (sign, magnitude) = (u16::from(byte & 0x80), u16::from(byte & 0x7f));
-    if magnitude == 0x7f { f64::NAN } else { 256.0 * f16::from_bits(sign << 8 | magnitude << 7).to_f64() }
-}
-
 /// The one layout that the shapes allow. If none does, validation says what is wrong with `kn`.
 fn infer_layout(ranks: &[RankTensors]) -> Result<WeightLayout> {
     let fits = |layout| ranks.iter().all(|rank| rank.k_and_n(layout).0 == rank.input().extents().1);
@@ -188,14 +183,5 @@ fn infer_layout(ranks: &[RankTensors]) -> Result<WeightLayout> {
         )),
         (false, true) => Ok(WeightLayout::Nk),
         _ => Ok(WeightLayout::Kn),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn e4m3_has_its_documented_range() {
-        assert_eq!([0x38, 0xfe, 0x01].map(super::from_e4m3), [1.0, -448.0, 1.0 / 512.0]);
-        assert!(super::from_e4m3(0x7f).is_nan());
     }
 }

@@ -7,7 +7,7 @@ use super::check_run::{Listed, is_exact};
 use super::sample::keywords_of;
 use super::{
     Suite, aborts, any_dtype, bad_keywords, block_faults, collectives, engine, fused, kernel_epilogues,
-    kernels, keywords, known_faults, plain_sums, refusals,
+    kernels, keywords, known_faults, plain_sums, quant_calls, quant_faults, quant_values, refusals,
 };
 
 const NOTHING: Requirements = Requirements { gemm: false, peers: false, default_mode: false };
@@ -35,6 +35,10 @@ impl Suite {
                     add(&name, GEMM, Box::new(move |run| keywords::combinations(run, op)));
                 }
             }
+            for op in Op::FUSED {
+                let name = format!("{op} with quantised weights");
+                add(&name, GEMM, Box::new(move |run| quant_calls::combinations(run, op)));
+            }
             // Some checks are costly or close domains, and take the same path in every dtype. Those run in one.
             let once = dtype == DType::BF16;
             let families: &[(bool, &[Listed], Requirements)] = &[
@@ -47,6 +51,14 @@ impl Suite {
                 (is_exact(&self.ctx), known_faults::EXACT_SUMS, GEMM),
                 (once && is_exact(&self.ctx), keywords::REPEATABLE, GEMM),
                 (once && is_exact(&self.ctx), block_faults::EXACT_SUMS, GEMM),
+                (true, quant_calls::CHECKS, GEMM),
+                (true, quant_values::CHECKS, GEMM),
+                (true, quant_faults::CHECKS, GEMM),
+                (true, quant_faults::SHARDS, PEERS),
+                (once, quant_calls::ONCE, GEMM),
+                (once, quant_values::ONCE, GEMM),
+                (once && is_exact(&self.ctx), quant_calls::REPEATABLE, GEMM),
+                (dtype != DType::F32 && backend == Backend::Ascend, quant_calls::PREFILL, GEMM),
                 (true, kernels::GEMMS, GEMM),
                 (true, kernel_epilogues::GEMMS, GEMM),
                 #[cfg(feature = "cuda")]
@@ -71,6 +83,7 @@ impl Suite {
                 (once, refusals::BY_SOME, PEERS),
                 (once, bad_keywords::BY_ALL, GEMM),
                 (once, bad_keywords::BY_SOME, PEERS),
+                (once, quant_faults::MISMATCHES, PEERS),
                 (once, aborts::CHECKS, PEERS),
             ];
             for &(_, listed, needs) in families.iter().filter(|(applies, ..)| *applies) {

@@ -82,16 +82,28 @@ impl CheckRun<'_> {
         narrowest: Option<DType>,
     ) {
         let residual = got.results[Role::Residual].as_ref();
+        let is_exact = is_exact(self.ctx);
+        self.expect_within(what, got, expected, |actual| match narrowest {
+            None => Tolerance::NONE,
+            // Only the residual and the output round here, and the reference has rounded an f32 input too.
+            Some(_) if is_exact => {
+                let earlier = residual.map(HostTensor::dtype).filter(|&dtype| dtype != DType::F32);
+                Tolerance::promised(earlier.unwrap_or(actual), Reduction::Exact, 0.0)
+            }
+            Some(narrowest) => Tolerance::promised(narrowest, Reduction::Fast, 0.0),
+        });
+    }
+
+    /// `tolerance` gives that of a result by its dtype. Gathered rows are copies, and have none.
+    fn expect_within(
+        &mut self,
+        what: impl Display,
+        got: &Outputs,
+        expected: &Expected,
+        tolerance: impl Fn(DType) -> Tolerance,
+    ) {
         for (role, actual) in got.results.present() {
-            let tolerance = match narrowest.filter(|_| role != Role::Gathered) {
-                None => Tolerance::NONE,
-                // Only the residual and the output round here, and the reference has rounded an f32 input too.
-                Some(_) if is_exact(self.ctx) => {
-                    let earlier = residual.map(HostTensor::dtype).filter(|&dtype| dtype != DType::F32);
-                    self.tolerance_in(earlier.unwrap_or(actual.dtype()), 0.0)
-                }
-                Some(narrowest) => self.tolerance_in(narrowest, 0.0),
-            };
+            let tolerance = if role == Role::Gathered { Tolerance::NONE } else { tolerance(actual.dtype()) };
             let (count, due) = (actual.count(), expected.values(role).len());
             if count != due {
                 self.expect(false, format_args!("{what}, {role}: {count} elements, not {due}"));
@@ -129,7 +141,11 @@ impl CheckRun<'_> {
         let ((m, k, n), expected) = (case.extents(ctx.rank()), case.reference(ctx.rank()));
         let (Case { op, layout, activation, grid, .. }, bias) = (case, case.has(Role::Bias));
         let what = format!("{op} {m}x{k}x{n} {layout}, {activation}, bias {bias}, grid {grid:?}, {how}");
-        self.expect_results(&what, got, &expected, (!case.exact).then(|| case.narrowest()));
+        if case.is_quantised() && !case.exact {
+            self.expect_within(&what, got, &expected, |_| case.tolerance(ctx.reduction()));
+        } else {
+            self.expect_results(&what, got, &expected, (!case.exact).then(|| case.narrowest()));
+        }
         let norm = case.ranks[ctx.rank()].operands[Role::NormWeight].as_ref().zip(case.norm);
         self.expect_output_of_residual(what, got, norm);
     }

@@ -9,6 +9,7 @@ use super::keywords::{reserve, stage};
 use super::plain_sums;
 use super::random::CaseSize;
 use super::sample::Sample;
+use super::scheme::Scheme;
 use crate::case::Case;
 use crate::runner::StagedCase;
 use crate::{HostTensor, Outputs, PACKED};
@@ -17,6 +18,7 @@ pub(super) const CHECKS: &[Listed] = &[
     ("graph replay at decode sizes", decode_sizes),
     ("graph replay from the per-thread stream", per_thread),
     ("graph replay (gated, residual, norm, mixed, counts)", keywords),
+    ("graph replay with quantised weights", quantised),
     ("graph replay of plain sums (residual, norm, counts, all_reduce_with)", sums),
 ];
 pub(super) const OVERLAPPED: &[Listed] = &[("graph replay of an overlapped call", overlapped)];
@@ -51,13 +53,31 @@ fn replay(run: &mut CheckRun, ctx: &Context, stream: &EngineStream, op: Op, exte
 
 /// The reservation knows neither the call's M nor its counts.
 fn keywords(run: &mut CheckRun) -> Result<()> {
+    let ops = Op::FUSED.into_iter().filter(|op| !op.has_grid());
+    replay_reserved(run, ops.map(|op| (op, None, DECODE)), DECODE.m + 3)
+}
+
+/// Few rows and many take different kernels, and one reservation must serve both.
+fn quantised(run: &mut CheckRun) -> Result<()> {
+    let ops = Op::FUSED.into_iter().filter(|op| !op.has_grid()).cycle();
+    let schemes = Scheme::COMMON.into_iter().flat_map(|scheme| [(scheme, 1), (scheme, 24)]);
+    let calls =
+        ops.zip(schemes).map(|(op, (it, m))| (op, Some(it), it.grain.widen(CaseSize { m, ..DECODE })));
+    replay_reserved(run, calls, 40)
+}
+
+fn replay_reserved(
+    run: &mut CheckRun,
+    calls: impl Iterator<Item = (Op, Option<Scheme>, CaseSize)>,
+    most_rows: usize,
+) -> Result<()> {
     let stream = EngineStream::new(run.ctx.device())?;
     let ctx = &on(run.ctx, &stream);
-    for op in Op::FUSED.into_iter().filter(|op| !op.has_grid()) {
-        let sample = Sample::with_everything(&mut run.rng, op, run.dtype);
-        let case = run.case_for(&sample, DECODE);
+    for (op, scheme, extents) in calls {
+        let sample = Sample::with_everything(&mut run.rng, op, run.dtype).with_scheme(scheme);
+        let case = run.case_for(&sample, extents);
         let staged = stage(ctx, &sample, &case, PACKED)?;
-        reserve(ctx, &sample, &staged, DECODE.m + 3)?;
+        reserve(ctx, &sample, &staged, most_rows)?;
         capture_and_replay(run, ctx, &stream, case, staged)?;
     }
     Ok(())

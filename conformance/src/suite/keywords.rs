@@ -1,7 +1,7 @@
 //! The fused ops with gates, residuals, norms, f32 operands and counts, against the reference.
 
 use coc_core::Role;
-use coc_ops::{Backend, Context, Linear, Op, Outline, Result, RmsNorm};
+use coc_ops::{Backend, Context, Op, Outline, Result, RmsNorm};
 
 use super::check_run::{CheckRun, Listed};
 use super::random::{CaseSize, Form, random_grid, random_ranks};
@@ -27,6 +27,7 @@ impl CheckRun<'_> {
         let plain = Case::new(op, layout, random_ranks(rng, &form, size, extents));
         let (output_dtype, exact) = (Some(sample.dtype_of(Role::Output)), sample.is_whole());
         let mut case = Case { activation, gated, norm, counts, output_dtype, grid, exact, ..plain };
+        sample.scheme.inspect(|scheme| scheme.quantise(rng, &mut case, integers));
         for rank in 0..size {
             let [residual, gain] = sample.residual_and_gain(rng, case.output_extents(rank));
             let operands = &mut case.ranks[rank].operands;
@@ -35,7 +36,7 @@ impl CheckRun<'_> {
         case
     }
 
-    fn verify_sample(&mut self, sample: &Sample, case: &Case, margins: Margins) -> Result<Outputs> {
+    pub fn verify_sample(&mut self, sample: &Sample, case: &Case, margins: Margins) -> Result<Outputs> {
         let ctx = &sample.context(self.ctx);
         let mut staged = stage(ctx, sample, case, margins)?;
         staged.call(ctx)?;
@@ -48,15 +49,18 @@ impl CheckRun<'_> {
         Ok(got)
     }
 
-    fn verify_at(&mut self, sample: &Sample, extents: CaseSize) -> Result<()> {
+    pub fn verify_at(&mut self, sample: &Sample, extents: CaseSize) -> Result<()> {
         let (case, margins) = (self.case_for(sample, extents), self.margins_if(sample.pitched));
         self.verify_sample(sample, &case, margins).map(drop)
     }
 }
 
-/// Stages `case`, with the two things of `sample` that a case does not state.
+/// Stages `case`, with the things of `sample` that a case does not state.
 pub(super) fn stage(ctx: &Context, sample: &Sample, case: &Case, margins: Margins) -> Result<StagedCase> {
     let mut staged = StagedCase::new(ctx, case, margins)?;
+    if sample.prepared {
+        staged.prepare(ctx)?;
+    }
     if sample.residual == Residual::Output {
         staged.operands[Role::Output] = None;
     }
@@ -70,8 +74,7 @@ pub(super) fn stage(ctx: &Context, sample: &Sample, case: &Case, margins: Margin
 /// Collective: reserves for calls like `staged` on up to `rows` rows, as an engine would.
 pub(super) fn reserve(ctx: &Context, sample: &Sample, staged: &StagedCase, rows: usize) -> Result<()> {
     let view = |role: Role| staged.operands[role].as_ref().map(Staged::view).transpose();
-    let weight = view(Role::Weight)?.expect("a fused op has a weight");
-    let linear = Linear::new(weight, sample.layout).activation(sample.activation).gated(sample.gated);
+    let linear = staged.linear()?.activation(sample.activation).gated(sample.gated);
     let linear = view(Role::Bias)?.map_or(linear, |bias| linear.bias(bias));
     let mut outline = Outline::new(sample.op, &linear, rows)
         .input(sample.dtype_of(Role::Input))
@@ -126,13 +129,17 @@ fn large(run: &mut CheckRun) -> Result<()> {
 fn reserved(run: &mut CheckRun) -> Result<()> {
     for op in Op::FUSED.into_iter().filter(|op| !op.has_grid()) {
         let sample = Sample::with_everything(&mut run.rng, op, run.dtype);
-        let extents = CaseSize { m: 1, k: 24, n: 16, uneven: false };
-        let first = run.case_for(&sample, extents);
-        reserve(run.ctx, &sample, &stage(run.ctx, &sample, &first, PACKED)?, 30)?;
-        for (m, counts) in [30, 1, 23, 30].into_iter().zip(Counts::ALL) {
-            let counts = if op.takes_counts() { counts } else { Counts::None };
-            run.verify_at(&Sample { counts, ..sample }, CaseSize { m, ..extents })?;
-        }
+        reserve_and_verify(run, sample, CaseSize { m: 1, k: 24, n: 16, uneven: false })?;
+    }
+    Ok(())
+}
+
+pub(super) fn reserve_and_verify(run: &mut CheckRun, sample: Sample, extents: CaseSize) -> Result<()> {
+    let first = run.case_for(&sample, extents);
+    reserve(run.ctx, &sample, &stage(run.ctx, &sample, &first, PACKED)?, 30)?;
+    for (m, counts) in [30, 1, 23, 30].into_iter().zip(Counts::ALL) {
+        let counts = if sample.op.takes_counts() { counts } else { Counts::None };
+        run.verify_at(&Sample { counts, ..sample }, CaseSize { m, ..extents })?;
     }
     Ok(())
 }
@@ -140,24 +147,28 @@ fn reserved(run: &mut CheckRun) -> Result<()> {
 /// Ranks that differ in their pitches may take different kernels, which must still add a row's squares alike.
 fn same_bits(run: &mut CheckRun) -> Result<()> {
     for (m, n) in [(1, 4096), (19, 67), (130, 520)] {
-        let sample =
-            Sample { bias: false, ..Sample::with_everything(&mut run.rng, Op::MatmulAllReduce, run.dtype) };
-        let (mut case, margins) =
-            (run.case_for(&sample, CaseSize { m, k: 5, n, uneven: false }), run.margins());
-        for role in [Role::Residual, Role::NormWeight] {
-            let shared = case.ranks[0].operands[role].clone();
-            case.ranks.iter_mut().for_each(|rank| rank.operands[role].clone_from(&shared));
-        }
-        let bits =
-            |got: Outputs| Vec::from_iter(got.results.present().flat_map(|(_, result)| result.to_bytes()));
-        let first = bits(run.verify_sample(&sample, &case, margins)?);
-        let all = run.ctx.all_gather_bytes(&first)?;
-        run.expect(
-            all[0] == first,
-            format_args!("[{m}, {n}], margins {margins:?}: the bits differ from rank 0's"),
-        );
-        let again = bits(run.verify_sample(&sample, &case, margins)?);
-        run.expect(first == again, format_args!("[{m}, {n}]: a second run gave other bits"));
+        let sample = Sample::with_everything(&mut run.rng, Op::MatmulAllReduce, run.dtype);
+        expect_same_bits(run, sample, CaseSize { m, k: 5, n, uneven: false })?;
     }
+    Ok(())
+}
+
+/// An all-reduce gives the same bits on all ranks, and on a second run.
+pub(super) fn expect_same_bits(run: &mut CheckRun, sample: Sample, extents: CaseSize) -> Result<()> {
+    let (sample, CaseSize { m, n, .. }) = (Sample { bias: false, ..sample }, extents);
+    let (mut case, margins) = (run.case_for(&sample, extents), run.margins());
+    for role in [Role::Residual, Role::NormWeight] {
+        let shared = case.ranks[0].operands[role].clone();
+        case.ranks.iter_mut().for_each(|rank| rank.operands[role].clone_from(&shared));
+    }
+    let bits = |got: Outputs| Vec::from_iter(got.results.present().flat_map(|(_, result)| result.to_bytes()));
+    let first = bits(run.verify_sample(&sample, &case, margins)?);
+    let all = run.ctx.all_gather_bytes(&first)?;
+    run.expect(
+        all[0] == first,
+        format_args!("[{m}, {n}], margins {margins:?}: the bits differ from rank 0's"),
+    );
+    let again = bits(run.verify_sample(&sample, &case, margins)?);
+    run.expect(first == again, format_args!("[{m}, {n}]: a second run gave other bits"));
     Ok(())
 }

@@ -31,12 +31,12 @@ fn sums_over_all(size: usize) -> [(Op, Option<Grid2d>); 3] {
 }
 
 impl CheckRun<'_> {
-    fn case_of(&self, op: Op, rank: impl Fn(usize) -> RankTensors) -> Case {
+    pub fn case_of(&self, op: Op, rank: impl Fn(usize) -> RankTensors) -> Case {
         Case::new(op, WeightLayout::Nk, (0..self.ctx.size()).map(rank).collect())
     }
 
     /// Every row of the output must be `row`, on the default and the unfused plan.
-    fn expect_rows(&mut self, case: &Case, row: &[f64]) -> Result<()> {
+    pub fn expect_rows(&mut self, case: &Case, row: &[f64]) -> Result<()> {
         for ctx in [self.ctx.clone(), self.ctx.unfused()] {
             let (got, (rows, _)) = (run_case(&ctx, case, PACKED)?, case.output_extents(ctx.rank()));
             let what = format!("{} on {rows} rows", case.op);

@@ -19,9 +19,14 @@ mod keywords;
 mod known_faults;
 mod pairs;
 mod plain_sums;
+mod quant_calls;
+mod quant_faults;
+mod quant_values;
 mod random;
 mod refusals;
 mod sample;
+mod scheme;
+mod scheme_data;
 
 pub use check::{Check, Outcome};
 pub use domains::Suite;

@@ -7,6 +7,7 @@ use coc_ops::{Activation, Context, DType, Op, WeightLayout};
 
 use super::pairs::covering_pairs;
 use super::random::CaseSize;
+use super::scheme::Scheme;
 use crate::HostTensor;
 use crate::groups::block;
 
@@ -70,6 +71,10 @@ pub(super) struct Sample {
     pub in_place: bool,
     /// The operands that are f32 beside a 16-bit `dtype`. A caller's kernel writes partials of the input's dtype.
     pub wide: Roles,
+    /// Whether a float weight goes through `prepare`.
+    pub prepared: bool,
+    /// Present if the weight is quantised. `dtype` is then the input's.
+    pub scheme: Option<Scheme>,
 }
 
 pub(super) fn pick<T: Copy>(rng: &mut fastrand::Rng, among: &[T]) -> T {
@@ -140,6 +145,8 @@ impl Sample {
             counts: if op.takes_counts() { pick(rng, &Counts::ALL) } else { Counts::None },
             in_place: op == Op::AllReduce && rng.bool(),
             wide: Roles::default(),
+            prepared: false,
+            scheme: None,
         };
         let has_kernel = Role::Input.need(op) == Need::Never;
         // Without a weight, the other operands go by the input's dtype, or else by the output's.
@@ -182,6 +189,21 @@ impl Sample {
         }
     }
 
+    /// The same call with a quantised weight, or with none.
+    pub fn with_scheme(mut self, scheme: impl Into<Option<Scheme>>) -> Self {
+        self.scheme = scheme.into();
+        self.wide[Role::Input] &= self.scheme.is_none();
+        self
+    }
+
+    /// A `pure_matmul` of fractions with no keyword.
+    pub fn bare(rng: &mut fastrand::Rng, dtype: DType) -> Self {
+        let (plan, activation, residual) = (Plan::Default, Activation::None, Residual::None);
+        let (pitched, integers, bias, gated, norm, wide) = Default::default();
+        let drawn = Self::draw(rng, Op::PureMatmul, dtype);
+        Self { plan, pitched, integers, bias, activation, gated, residual, norm, wide, ..drawn }
+    }
+
     fn features(&self) -> [usize; 17] {
         let wide = |role| usize::from(self.wide[role]);
         [
@@ -209,7 +231,7 @@ impl Sample {
     pub fn extents(&self, rng: &mut fastrand::Rng, size: usize) -> CaseSize {
         let ragged =
             CaseSize { m: rng.usize(2..=40), k: rng.usize(1..=70), n: rng.usize(1..=70), uneven: false };
-        match self.shape {
+        let extents = match self.shape {
             Shape::Aligned => CaseSize { m: 8 * size, k: 64, n: 48, uneven: false },
             Shape::Ragged => ragged,
             Shape::Uneven => CaseSize { uneven: true, ..ragged },
@@ -217,7 +239,8 @@ impl Sample {
             Shape::NoTerms => CaseSize { k: 0, ..ragged },
             Shape::Empty if rng.bool() => CaseSize { m: 0, ..ragged },
             Shape::Empty => CaseSize { n: 0, ..ragged },
-        }
+        };
+        self.scheme.map_or(extents, |scheme| scheme.grain.widen(extents))
     }
 
     pub fn dtype_of(&self, role: Role) -> DType {
@@ -279,9 +302,11 @@ impl fmt::Display for Sample {
             (self.residual == Residual::Own, "a residual"),
             (self.residual == Residual::Output, "the residual as the output"),
             (self.in_place, "in place"),
+            (self.prepared, "prepared"),
         ];
         write!(f, "{:?} plan", self.plan)?;
         words.iter().filter(|(applies, _)| *applies).try_for_each(|(_, words)| write!(f, ", {words}"))?;
+        self.scheme.iter().try_for_each(|scheme| write!(f, ", {scheme}"))?;
         self.norm.iter().try_for_each(|norm| write!(f, ", {norm:?}"))?;
         self.wide.iter().try_for_each(|role| write!(f, ", an f32 {}", role.noun()))
     }
