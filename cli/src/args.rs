@@ -9,7 +9,7 @@ use std::{env, fmt};
 use clap::{Args, Parser, Subcommand};
 use coc_core::limits::{MAX_EXTENT, MAX_RANKS, MAX_THREADS, MAX_TIMEOUT};
 use coc_core::name_all;
-use coc_ops::{Activation, Backend, DType, Op, Reduction, WeightLayout};
+use coc_ops::{Activation, Backend, DType, InputQuant, Op, Reduction, WeightLayout};
 use serde::Serialize;
 use serde_json::json;
 
@@ -139,6 +139,14 @@ pub struct MetadataArgs {
     counts: Option<String>,
     #[arg(long, help = name_all(DType::FLOATS, "or"))]
     output_dtype: Option<String>,
+    /// The output and input features that share a scale
+    #[arg(long, value_name = "BN,BK")]
+    block: Option<String>,
+    /// 4 for int4 codes, which the file holds one to an int8
+    #[arg(long)]
+    bits: Option<String>,
+    #[arg(long, help = name_all(InputQuant::ALL, "or"))]
+    input_quant: Option<String>,
     /// Allow no tolerance
     #[arg(long, default_missing_value = "true", num_args = 0..=1, require_equals = true, value_name = "BOOL")]
     exact: Option<String>,

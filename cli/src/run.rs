@@ -62,10 +62,16 @@ fn bytes_for_a_rank(case: &Case, writes_results: bool) -> u128 {
         let [m, k, n] = <[usize; 3]>::from(case.extents(rank)).map(|extent| extent as u128);
         shared += tensors.operands.present().map(|(role, _)| bytes(role)).sum::<u128>();
         shared += tensors.expected.present().map(|(_, it)| 8 * it.values.len() as u128).sum::<u128>();
+        let tables = tensors.quant.named().into_iter().filter_map(|(_, tensor)| tensor);
+        let tables: u128 = tables.map(|table| 4 * table.count() as u128).sum();
+        shared += tables;
         shared += if writes_results { 2 * results } else { 0 };
         // The reference holds the sums, and values and scales for the output and the residual.
         let copies = if case.has(Role::Residual) { 5 } else { 3 };
-        own = own.max(bytes(Role::Weight) + 3 * results + 16 * m * k + copies * 8 * m * n);
+        // Ties add two ends to each of those. Preparing copies the codes, transposes them and packs them.
+        let copies = if case.quant.input_quant.is_some() { 3 * copies } else { copies };
+        let weight = if case.is_quantised() { 4 } else { 1 } * (bytes(Role::Weight) + tables);
+        own = own.max(weight + 3 * results + 16 * m * k + copies * 8 * m * n);
     }
     2 * shared + own
 }

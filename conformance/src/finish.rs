@@ -61,17 +61,18 @@ impl Expected {
 
     /// Of the right values of one element, the nearest to `actual`. Without ties there is only one.
     pub fn nearest(&self, role: Role, index: usize, actual: f64) -> f64 {
-        let value = self.values(role)[index];
-        self.interval(role, index).map_or(value, |interval| interval.nearest(actual))
+        self.nearest_beside(self.values(role)[index], role, index, actual)
     }
 
-    /// How far ties can put two right values of one element apart.
-    pub fn spread(&self, role: Role, index: usize) -> f64 {
-        self.interval(role, index).map_or(0.0, |interval| interval.high - interval.low)
-    }
-
-    fn interval(&self, role: Role, index: usize) -> Option<Interval> {
-        Some(self.intervals[role].as_ref()?[index]).filter(|interval| interval.low < interval.high)
+    /// The same where another program, which may have broken the ties otherwise, has `stated` the element.
+    pub fn nearest_beside(&self, stated: f64, role: Role, index: usize, actual: f64) -> f64 {
+        match self.intervals[role].as_ref().map(|intervals| intervals[index]) {
+            Some(interval) if interval.low < interval.high => {
+                let offset = stated - interval.nearest(stated);
+                interval.nearest(actual - offset) + offset
+            }
+            _ => stated,
+        }
     }
 
     /// [`Tolerance::check`] of the result in `role`, with these values and scales.

@@ -65,6 +65,19 @@ pub(super) fn numbers<T: FromStr>(text: &str) -> Result<Vec<T>> {
     parsed.map_err(|_| Error::invalid(format!("{text:?} is not a list of whole numbers, such as 3,0,2")))
 }
 
+/// The output and input features of a block.
+pub(super) fn block(text: &str) -> Result<(usize, usize)> {
+    match numbers(text.strip_prefix("torch.Size").unwrap_or(text)).as_deref() {
+        Ok(&[n, k]) => Ok((n, k)),
+        _ => Err(Error::invalid(format!("{text:?} is not two whole numbers, for N and K, such as 1,128"))),
+    }
+}
+
+pub(super) fn bits(text: &str) -> Result<u32> {
+    let bits = number(text).ok().filter(|bits| [4, 8].contains(bits));
+    bits.ok_or_else(|| Error::invalid(format!("{text:?} is neither 4 nor 8")))
+}
+
 pub(super) fn real(text: &str) -> Result<f32> {
     text.parse().map_err(|_| Error::invalid(format!("{text:?} is not a number, such as 1e-6")))
 }

@@ -5,6 +5,7 @@ mod gather;
 mod metadata;
 mod read;
 mod validate;
+mod validate_quant;
 mod write;
 
 use coc_core::{ByRole, Need, NormOptions, Options, Role, Spec};

@@ -13,9 +13,11 @@ use coc_ops::{DType, Error, Grid2d, Op, Result, WeightLayout, f16};
 use safetensors::tensor::TensorView as Stored;
 use safetensors::{Dtype, SafeTensorError, SafeTensors};
 
-use super::metadata::{Metadata, boolean, dtype, number, numbers, real};
+use super::metadata::{Metadata, bits, block, boolean, dtype, number, numbers, real};
 use super::validate::validate_required;
 use super::{Case, RankTensors, expected_name};
+use crate::host::CODES;
+use crate::quant::QuantOptions;
 use crate::{HostTensor, Values, e4m3};
 
 /// The largest case file.
@@ -64,7 +66,7 @@ impl Case {
         let case = Self {
             op,
             layout: metadata.get("weight_layout", str::parse)?.map_or_else(|| infer_layout(&ranks), Ok)?,
-            quant: Default::default(),
+            quant: read_quant(&metadata, &ranks)?,
             activation: metadata.get("activation", str::parse)?.unwrap_or_default(),
             gated: metadata.get("gated", boolean)?.unwrap_or(false),
             norm: read_norm(&metadata, &ranks)?,
@@ -110,19 +112,43 @@ fn read_norm(metadata: &Metadata, ranks: &[RankTensors]) -> Result<Option<NormOp
     Ok(None)
 }
 
+fn read_quant(metadata: &Metadata, ranks: &[RankTensors]) -> Result<QuantOptions> {
+    let mut stored = metadata.stored.clone();
+    // Beside a float weight, a "block" of "3" or "bits" of "16" is a note of the writer's own.
+    if !CODES.contains(&ranks[0].weight().dtype()) {
+        stored.retain(|key, text| {
+            (key != "block" || block(text).is_ok()) && (key != "bits" || bits(text).is_ok())
+        });
+    }
+    let metadata = Metadata { stored, ..*metadata };
+    let input_quant = metadata.get("input_quant", str::parse)?;
+    Ok(QuantOptions { block: metadata.get("block", block)?, bits: metadata.get("bits", bits)?, input_quant })
+}
+
 /// What a tensor of the file is.
 enum Content {
     Operand(Role),
     Expected(Role),
+    WeightScale,
+    WeightZeroPoint,
+    InputScale,
+    InputZeroPoint,
 }
 
 /// The rank and the content that a tensor's name gives.
 fn parse_name(name: &str) -> Option<(usize, Content)> {
     let (digits, part) = name.strip_prefix("rank")?.split_once('.')?;
     let rank: usize = digits.parse().ok().filter(|rank: &usize| rank.to_string() == digits)?;
+    let quant = match part {
+        "weight_scale" => Some(Content::WeightScale),
+        "weight_zero_point" => Some(Content::WeightZeroPoint),
+        "input_scale" => Some(Content::InputScale),
+        "input_zero_point" => Some(Content::InputZeroPoint),
+        _ => None,
+    };
     let operand = Role::all().find(|role| role.access() != Access::Write && role.name() == part);
     let expected = Role::all().find(|&role| role.is_written() && expected_name(role) == part);
-    Some((rank, operand.map(Content::Operand).or(expected.map(Content::Expected))?))
+    Some((rank, operand.map(Content::Operand).or(expected.map(Content::Expected)).or(quant)?))
 }
 
 /// Every rank's tensors, and the names of those that belong to none.
@@ -135,20 +161,53 @@ fn read_ranks(file: &SafeTensors) -> Result<(Vec<RankTensors>, Vec<String>)> {
         };
         require!(rank < MAX_RANKS, "it has a rank {rank}, but a domain can have at most {MAX_RANKS} ranks")?;
         ranks.resize_with(ranks.len().max(rank + 1), RankTensors::default);
+        let RankTensors { operands, quant, expected } = &mut ranks[rank];
         match content {
-            Content::Operand(role) => ranks[rank].operands[role] = Some(operand(name, &tensor)?),
-            Content::Expected(role) => ranks[rank].expected[role] = Some(expected(name, &tensor)?),
+            Content::Operand(role) => {
+                let codes = if role == Role::Weight { &CODES[..] } else { &[] };
+                operands[role] = Some(as_stored(name, &tensor, &[DType::FLOATS, codes].concat())?);
+            }
+            Content::Expected(role) => expected[role] = Some(widened(name, &tensor)?),
+            Content::WeightScale => quant.weight_scale = Some(scales(name, &tensor)?),
+            Content::WeightZeroPoint => {
+                quant.weight_zero_point = Some(as_stored(name, &tensor, &[DType::I8])?)
+            }
+            Content::InputScale => quant.input_scale = Some(scales(name, &tensor)?),
+            Content::InputZeroPoint => quant.input_zero_point = Some(input_zero_point(name, &tensor)?),
         }
     }
     Ok((ranks, ignored))
 }
 
-fn operand(name: &str, tensor: &Stored) -> Result<HostTensor> {
-    let dtype = dtype_stored_as(tensor.dtype()).ok_or_else(|| wrong_dtype(name, tensor, library_dtypes()))?;
-    Ok(HostTensor::from_bytes(dtype, tensor.shape(), tensor.data()))
+/// A tensor that must have one of the `known` dtypes.
+fn as_stored(name: &str, tensor: &Stored, known: &[DType]) -> Result<HostTensor> {
+    let dtype = known.iter().find(|&&dtype| stored_dtype(dtype) == tensor.dtype());
+    let dtype = dtype.ok_or_else(|| wrong_dtype(name, tensor, stored_dtypes(known)))?;
+    Ok(HostTensor::from_bytes(*dtype, tensor.shape(), tensor.data()))
 }
 
-fn expected(name: &str, tensor: &Stored) -> Result<Values> {
+/// Floats of any dtype, in f32 as `prepare` keeps them.
+fn scales(name: &str, tensor: &Stored) -> Result<HostTensor> {
+    let Values { shape, values } = widened(name, tensor)?;
+    Ok(HostTensor::from_fn(DType::F32, (1, values.len()), |_, index| values[index] as f32).with_shape(&shape))
+}
+
+/// `torch.tensor(3)` is an int64, and vLLM keeps an int32.
+fn input_zero_point(name: &str, tensor: &Stored) -> Result<HostTensor> {
+    let (dtype, bytes) = (tensor.dtype(), tensor.data());
+    let value = match (bytes.try_into(), bytes.try_into()) {
+        (Ok(bytes), _) if dtype == Dtype::I32 => i32::from_le_bytes(bytes).into(),
+        (_, Ok(bytes)) if dtype == Dtype::I64 => i64::from_le_bytes(bytes),
+        _ => return as_stored(name, tensor, &[DType::I8]),
+    };
+    let code = i8::try_from(value);
+    let code =
+        code.map_err(|_| Error::invalid(format!("{name} is {value}, but must be from -128 to 127")))?;
+    Ok(HostTensor::from_bytes(DType::I8, tensor.shape(), &code.to_le_bytes()))
+}
+
+/// Floats of any dtype.
+fn widened(name: &str, tensor: &Stored) -> Result<Values> {
     let bytes = tensor.data();
     #[expect(clippy::wildcard_enum_match_arm, reason = "the other dtypes are refused")]
     let values = match tensor.dtype() {
@@ -156,9 +215,12 @@ fn expected(name: &str, tensor: &Stored) -> Result<Values> {
         // An e5m2 is the upper byte of an f16.
         Dtype::F8_E5M2 => bytes.iter().map(|&byte| f16::from_le_bytes([0, byte]).to_f64()).collect(),
         Dtype::F8_E4M3 => bytes.iter().map(|&byte| e4m3::value(byte)).collect(),
-        other if dtype_stored_as(other).is_some() => return Ok(operand(name, tensor)?.to_values()),
+        other if dtype_stored_as(other).is_some() => {
+            return Ok(as_stored(name, tensor, DType::FLOATS)?.to_values());
+        }
         _ => {
-            let mut known = [library_dtypes(), vec![Dtype::F64, Dtype::F8_E5M2, Dtype::F8_E4M3]].concat();
+            let mut known =
+                [stored_dtypes(DType::FLOATS), vec![Dtype::F64, Dtype::F8_E5M2, Dtype::F8_E4M3]].concat();
             known.sort_by_key(|dtype| Reverse(dtype.bitsize()));
             return Err(wrong_dtype(name, tensor, known));
         }
@@ -166,8 +228,8 @@ fn expected(name: &str, tensor: &Stored) -> Result<Values> {
     Ok(Values { shape: tensor.shape().to_vec(), values })
 }
 
-fn library_dtypes() -> Vec<Dtype> {
-    DType::FLOATS.iter().copied().map(stored_dtype).collect()
+fn stored_dtypes(dtypes: &[DType]) -> Vec<Dtype> {
+    dtypes.iter().copied().map(stored_dtype).collect()
 }
 
 fn wrong_dtype(name: &str, tensor: &Stored, known: Vec<Dtype>) -> Error {

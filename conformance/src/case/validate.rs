@@ -2,7 +2,7 @@
 
 use coc_core::limits::MAX_EXTENT;
 use coc_core::{Access, Need, Problem, RankInfo, Request, Role, require};
-use coc_ops::{DType, Device, Op, Reduction, Result};
+use coc_ops::{DType, Device, Error, Op, Reduction, Result, TensorView};
 
 use super::{Case, RankTensors, expected_name};
 use crate::RankGroups;
@@ -26,9 +26,13 @@ impl Case {
         (0..size).try_for_each(|rank| self.validate_product(rank))?;
         self.validate_counts()?;
         // Each step relies on the earlier ones having passed on all ranks.
-        for step in
-            [Self::validate_agreement, Self::validate_dtypes, Self::validate_options, Self::validate_shapes]
-        {
+        for step in [
+            Self::validate_agreement,
+            Self::validate_dtypes,
+            Self::validate_quant,
+            Self::validate_options,
+            Self::validate_shapes,
+        ] {
             (0..size).try_for_each(|rank| step(self, rank))?;
         }
         Ok(())
@@ -110,26 +114,37 @@ impl Case {
         require!(divides, "rs_dim {rs_dim} does not divide the {m} gathered rows")
     }
 
-    /// Each operand has the weight's dtype or is f32, and has the same dtype on all ranks.
+    /// Each operand but codes has the call's dtype or is f32, and has the same dtype on all ranks.
     fn validate_dtypes(&self, rank: usize) -> Result<()> {
-        let weight = self.dtype();
-        let fits_weight = |name: &str, dtype: DType| {
-            let or_f32 = if weight == DType::F32 { "" } else { " or f32" };
+        let (own, setter) = (self.dtype(), if self.is_quantised() { "an input" } else { "a weight" });
+        let fits_call = |name: &str, dtype: DType| {
+            let or_f32 = if own == DType::F32 { "" } else { " or f32" };
             require!(
-                dtype == weight || dtype == DType::F32,
-                "{name} {dtype}, but beside a weight of {weight} it must be {weight}{or_f32}"
+                dtype == own || dtype == DType::F32,
+                "{name} {dtype}, but beside {setter} of {own} it must be {own}{or_f32}"
             )
         };
         for (role, tensor) in self.ranks[rank].operands.present() {
             let (dtype, first) = (tensor.dtype(), self.dtype_of(role));
             require!(dtype == first, "rank{rank}.{role} has dtype {dtype}, but rank0.{role} has {first}")?;
-            fits_weight(&format!("rank{rank}.{role} has dtype"), dtype)?;
+            if role != Role::Weight {
+                fits_call(&format!("rank{rank}.{role} has dtype"), dtype)?;
+            }
         }
-        fits_weight("output_dtype is", self.dtype_of(Role::Output))
+        fits_call("output_dtype is", self.dtype_of(Role::Output))
     }
 
-    /// The op takes the rank's operands, and the library takes its other arguments.
+    /// The op takes the rank's operands, and the library takes its other arguments, as it does its peers'.
     fn validate_options(&self, rank: usize) -> Result<()> {
+        match self.outline(0)?.shared_format().zip(self.outline(rank)?.shared_format()) {
+            Some((first, own)) if first != own && !self.op.is_local() => Err(Error::invalid(format!(
+                "the ranks disagree on the format: rank0.weight is an {first}, but rank{rank}.weight is an {own}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn outline(&self, rank: usize) -> Result<Problem> {
         let (op, own) = (self.op, &self.ranks[rank]);
         // It is a call of no rows, so that a case which is only too large to run can still be read.
         let mut outline = Request::new(op);
@@ -138,12 +153,12 @@ impl Case {
             require!(role.need(op) != Need::Never, "there is a rank{rank}.{role}, but {op} takes none")?;
             outline.stated[role] = Some(tensor.dtype());
         }
-        outline.read(Role::Weight, own.weight().view()?);
+        outline.options.packing = self.packing(rank)?;
+        let no_bytes = TensorView::new::<u8>(&[], &[1, 0]);
+        outline.read(Role::Weight, if self.is_quantised() { no_bytes } else { own.weight().view() }?);
         let place =
             RankInfo { rank, size: self.ranks.len(), device: Device::Cpu, reduction: Reduction::Exact };
-        Problem::of_outline(place, &outline)
-            .map(drop)
-            .map_err(|error| error.context(format_args!("rank {rank}")))
+        Problem::of_outline(place, &outline).map_err(|error| error.context(format_args!("rank {rank}")))
     }
 
     /// Every operand and every expected result has its shape.

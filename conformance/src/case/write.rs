@@ -12,6 +12,7 @@ use tempfile::NamedTempFile;
 
 use super::{Case, expected_name};
 use crate::Values;
+use crate::quant::QuantOptions;
 
 /// A tensor as it is stored.
 pub struct NamedTensor {
@@ -103,6 +104,10 @@ impl Case {
         metadata.extend(self.counts.as_deref().map(|counts| ("counts", with_commas(counts))));
         metadata.extend(self.output_dtype.map(|dtype| ("output_dtype", dtype.to_string())));
         metadata.extend(self.expected_flops.as_deref().map(|flops| ("expected_flops", with_commas(flops))));
+        let QuantOptions { block, bits, input_quant } = self.quant;
+        metadata.extend(block.map(|(n, k)| ("block", with_commas(&[n, k]))));
+        metadata.extend(bits.map(|bits| ("bits", bits.to_string())));
+        metadata.extend(input_quant.map(|codes| ("input_quant", codes.to_string())));
         if let Some(norm) = self.norm {
             metadata.push(("norm_eps", format!("{:?}", norm.eps())));
             metadata.push(("norm_offset", format!("{:?}", norm.offset())));
@@ -114,8 +119,10 @@ impl Case {
         }
         let mut tensors = Vec::new();
         for (rank, own) in self.ranks.iter().enumerate() {
-            for (role, tensor) in own.operands.present() {
-                let name = format!("rank{rank}.{role}");
+            let operands = own.operands.present().map(|(role, tensor)| (role.name(), tensor));
+            let quant = own.quant.named().into_iter().filter_map(|(name, tensor)| Some((name, tensor?)));
+            for (name, tensor) in operands.chain(quant) {
+                let name = format!("rank{rank}.{name}");
                 tensors.push(NamedTensor::new(name, tensor.dtype(), tensor.shape(), tensor.to_bytes()));
             }
             for (role, Values { shape, values }) in own.expected.present() {
