@@ -15,7 +15,7 @@ mod sharded;
 
 pub use attention::Attention;
 pub use batched::{attention_context, attention_scores, batched_matmul};
-pub use checkpoint::{Checkpoint, JoinedTensor, StoredTensor};
+pub use checkpoint::{Checkpoint, JoinedTensor, StoredLinear, StoredTensor};
 pub use gradients::Gradients;
 pub use heads::Heads;
 pub use mesh::Mesh;

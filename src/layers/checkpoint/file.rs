@@ -12,7 +12,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::{DType, Error, ErrorKind, Result};
 
-/// The format's own limit on a header. It serves for an index too.
+/// The format's own limit on a header. It serves for JSON files too.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub(super) struct TensorFile {
@@ -59,10 +59,10 @@ fn size_of_plain_file(path: &Path) -> Result<u64> {
     if metadata.is_file() { Ok(metadata.len()) } else { Err(fault(path, "it is not a plain file")) }
 }
 
-pub(super) fn read_index(path: &Path) -> Result<Vec<u8>> {
+pub(super) fn read_json(path: &Path) -> Result<Vec<u8>> {
     match size_of_plain_file(path)? {
         ..=MAX_HEADER_BYTES => fs::read(path).map_err(|error| fault(path, error)),
-        size => Err(fault(path, format_args!("an index may have {MAX_HEADER_BYTES} bytes, not {size}"))),
+        size => Err(fault(path, format_args!("a JSON file may have {MAX_HEADER_BYTES} bytes, not {size}"))),
     }
 }
 

@@ -2,21 +2,30 @@
 
 mod file;
 mod joined;
+mod linear;
+mod module;
+mod quantised;
 mod read;
 mod stored;
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path, PathBuf};
+use std::sync::OnceLock;
 use std::{fmt, fs};
 
 use crate::{Error, Result};
 use file::{TensorFile, fault};
 pub use file::{dtype_stored_as, stored_dtype};
 pub use joined::JoinedTensor;
+pub use linear::StoredLinear;
+use module::Module;
+use quantised::Config;
 pub use stored::StoredTensor;
 
 const INDEX_SUFFIX: &str = ".safetensors.index.json";
 const FILE_SUFFIX: &str = ".safetensors";
+/// What follows a weight's name in that of its scales. The last is bitsandbytes', whose codes may pose as floats.
+const SCALE_SUFFIXES: [&str; 3] = ["_scale", "_scale_inv", ".absmax"];
 
 /// A safetensors checkpoint of one or several files. Opening it reads and checks only their headers.
 pub struct Checkpoint {
@@ -24,6 +33,8 @@ pub struct Checkpoint {
     files: Vec<TensorFile>,
     /// For each tensor, its file's number in `files`.
     file_of: BTreeMap<String, usize>,
+    /// Read for the first linear, so that plain tensors load whatever the config says.
+    config: OnceLock<Result<Config>>,
 }
 
 impl Checkpoint {
@@ -33,7 +44,8 @@ impl Checkpoint {
     /// A missing or damaged file is an [`Io`](crate::ErrorKind::Io) error that names it.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
-        let mut checkpoint = Self { path: path.to_owned(), files: Vec::new(), file_of: BTreeMap::new() };
+        let (files, file_of, config) = Default::default();
+        let mut checkpoint = Self { path: path.to_owned(), files, file_of, config };
         for path in if path.is_dir() { files_in(path)? } else { vec![path.to_owned()] } {
             match path.extension().is_some_and(|extension| extension == "json") {
                 true => checkpoint.add_index(&path)?,
@@ -52,10 +64,32 @@ impl Checkpoint {
     pub fn tensor(&self, name: &str) -> Result<StoredTensor<'_>> {
         let Some((name, &file)) = self.file_of.get_key_value(name) else {
             let similar = self.names().find(|other| other.ends_with(name) || name.ends_with(other));
+            let packed = || {
+                let stem = name.strip_suffix("weight")?;
+                let stored = |end| self.file_of.get_key_value(&format!("{stem}{end}"));
+                ["weight_packed", "qweight"].into_iter().find_map(stored).map(|(name, _)| name.as_str())
+            };
+            let similar = packed().or(similar);
             let hint = similar.map_or(String::new(), |other| format!("; it has {other:?}"));
             return Err(Error::invalid(format!("{} has no tensor {name:?}{hint}", self.path.display())));
         };
-        StoredTensor::new(&self.files[file], name)
+        let has = |end: &&str| self.file_of.contains_key(&format!("{name}{end}"));
+        let is_scaled = name.ends_with("weight") && SCALE_SUFFIXES.iter().any(has);
+        StoredTensor::new(&self.files[file], name, is_scaled)
+    }
+
+    /// The weight of the linear `name`, such as `model.layers.0.mlp.down_proj`, not yet read. Floats must be `[N, K]`.
+    ///
+    /// The `config.json` beside the checkpoint says whether and how it is quantised, or else GPTQ's
+    /// `quantize_config.json` or AWQ's `quant_config.json`. A scheme that we lack is
+    /// [`Unsupported`](crate::ErrorKind::Unsupported), and tensors that contradict it are an
+    /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
+    pub fn linear(&self, name: &str) -> Result<StoredLinear<'_>> {
+        let folder =
+            || if self.path.is_dir() { &self.path } else { self.path.parent().unwrap_or(&self.path) };
+        let config = self.config.get_or_init(|| Config::read(folder())).as_ref().map_err(Error::clone)?;
+        let linear = StoredLinear::new(name, Module::new(self, name)?, config);
+        linear.map_err(|error| error.context(format_args!("the linear {name:?}")))
     }
 
     fn add_file(&mut self, path: &Path) -> Result<()> {
@@ -71,7 +105,7 @@ impl Checkpoint {
     }
 
     fn add_index(&mut self, path: &Path) -> Result<()> {
-        let index: serde_json::Value = serde_json::from_slice(&file::read_index(path)?)
+        let index: serde_json::Value = serde_json::from_slice(&file::read_json(path)?)
             .map_err(|error| fault(path, format_args!("the index is not JSON: {error}")))?;
         let entries = index["weight_map"].as_object();
         let entries = entries.ok_or_else(|| fault(path, "the index has no \"weight_map\" object"))?;

@@ -3,8 +3,10 @@
 use std::fmt;
 use std::ops::Range;
 
+use coc_core::quant::zeroed_bytes;
 use coc_core::{Float, name_all, require};
 use half::slice::HalfFloatSliceExt;
+use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
 use super::file::{TensorFile, dtype_stored_as, stored_dtype};
@@ -23,6 +25,8 @@ pub(super) struct Source<'a> {
     pub name: &'a str,
     pub info: &'a TensorInfo,
     pub part: Part,
+    /// Whether the checkpoint has scales for it, without which its elements mean nothing.
+    pub is_scaled: bool,
 }
 
 /// Sources that follow each other along `dim`, and so fill `shape`.
@@ -33,7 +37,12 @@ pub(super) struct Reading<'a> {
 }
 
 impl Source<'_> {
-    fn dtype(&self) -> Result<DType> {
+    pub fn dtype(&self) -> Result<DType> {
+        if self.is_scaled {
+            return Err(Error::unsupported(
+                "it is a quantised weight, which only Checkpoint::linear can load",
+            ));
+        }
         dtype_stored_as(self.info.dtype).ok_or_else(|| {
             let floats = DType::FLOATS.iter().copied().map(stored_dtype);
             Error::unsupported(format!("only {} can be loaded", name_all(floats, "and")))
@@ -41,7 +50,7 @@ impl Source<'_> {
     }
 
     /// Hands `take` its elements in row-major order, some at a time.
-    fn read(&self, mut take: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
+    pub fn read(&self, mut take: impl FnMut(&[f32]) -> Result<()>) -> Result<()> {
         let (stored, mut bytes, mut wide) = (self.dtype()?, Vec::new(), Vec::new());
         let chunks_of =
             |run: Range<usize>| run.clone().step_by(CHUNK).map(move |at| at..run.end.min(at + CHUNK));
@@ -51,6 +60,37 @@ impl Source<'_> {
             widen(stored.float()?, &bytes, &mut wide);
             take(&wide)
         })
+    }
+
+    /// Fills `bytes` with its elements as they are stored, which must be in whole bytes.
+    pub fn read_bytes(&self, mut bytes: &mut [u8]) -> Result<()> {
+        let size = self.info.dtype.bitsize() / 8;
+        self.part.runs().try_for_each(|run| {
+            let (filled, rest) = std::mem::take(&mut bytes).split_at_mut(run.len() * size);
+            bytes = rest;
+            self.file.read(self.info.data_offsets.0 + run.start * size, filled)
+        })
+    }
+
+    /// Its elements, which must be `count` integers. fp8 gives its bits.
+    pub fn read_integers(&self, count: usize) -> Result<Vec<i64>> {
+        let is_integer = [Dtype::I8, Dtype::I32, Dtype::I64, Dtype::F8_E4M3].contains(&self.info.dtype);
+        let fits = self.part.shape == [count] || (count == 1 && self.part.shape.is_empty());
+        require!(is_integer && fits, "{self:?} must be a list of {count} integers")?;
+        let size = self.info.dtype.bitsize() / 8;
+        let mut bytes = zeroed_bytes(count * size)?;
+        self.file.read(self.info.data_offsets.0, &mut bytes)?;
+        let widen = |bytes: &[u8]| {
+            let mut wide = [0; 8];
+            wide[8 - size..].copy_from_slice(bytes);
+            i64::from_le_bytes(wide) >> (64 - 8 * size)
+        };
+        Ok(bytes.chunks_exact(size).map(widen).collect())
+    }
+
+    /// The rows and columns of what must be a matrix.
+    pub fn extents(&self) -> Result<[usize; 2]> {
+        self.part.shape[..].try_into().map_err(|_| Error::invalid(format!("{self:?} is not a matrix")))
     }
 
     fn with_name(&self, error: Error) -> Error {

@@ -16,9 +16,9 @@ pub struct StoredTensor<'a> {
 }
 
 impl<'a> StoredTensor<'a> {
-    pub(super) fn new(file: &'a TensorFile, name: &'a str) -> Result<Self> {
+    pub(super) fn new(file: &'a TensorFile, name: &'a str, is_scaled: bool) -> Result<Self> {
         let info = file.info(name)?;
-        Ok(Self { source: Source { file, name, info, part: Part::whole(&info.shape) } })
+        Ok(Self { source: Source { file, name, info, part: Part::whole(&info.shape), is_scaled } })
     }
 
     /// The extent of each dimension.
