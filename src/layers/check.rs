@@ -35,18 +35,22 @@ impl<'c> Expect<'c> {
         Self { dtype, ..self }.operand(name, view, expected)
     }
 
-    /// Checks that `linear` takes `k` features, and that the layers and the backend can compute it.
+    /// As `linear`, for a backward pass, which needs the weight as floats.
+    pub fn float_linear(self, name: impl Display, linear: &Linear, k: usize) -> Result<()> {
+        if is_quantised(linear) {
+            return Err(Error::unsupported(format!("the quantised weight of {name} has no backward pass")));
+        }
+        self.linear(name, linear, k)
+    }
+
+    /// Checks that `linear` takes `k` features, and that the layers and the backend can compute it. Only the
+    /// context's ops can multiply a quantised weight.
     ///
     /// Every layer calls this before it takes a linear apart, so none drops a part in silence: an unknown
     /// operand is refused, and a new option does not compile until it is handled here.
     pub fn linear(self, name: impl Display, linear: &Linear, k: usize) -> Result<()> {
         let Options { layout, packing, activation, gated, norm: _, uneven: _, grid: _, partial: _ } =
             linear.options();
-        if packing.is_some() {
-            return Err(Error::unsupported(format!(
-                "the layers cannot multiply the quantised weight of {name}"
-            )));
-        }
         if gated {
             return Err(Error::unsupported(format!("the layers cannot apply the gate of {name}")));
         }
@@ -55,16 +59,23 @@ impl<'c> Expect<'c> {
             return Err(Error::unsupported(format!("the layers cannot apply the {role} of {name}")));
         }
         let (weight, bias) = (linear.weight(), epilogue_of(linear).bias);
-        self.operand(format_args!("the weight of {name}"), weight, shape(weight))?;
+        let (dtype, stored) = match packing {
+            Some(_) => (weight.dtype(), [linear.n(), linear.k()]),
+            None => (self.dtype, shape(weight)),
+        };
+        Self { dtype, ..self }.operand(format_args!("the weight of {name}"), weight, shape(weight))?;
         require!(
             linear.k() == k,
-            "the {layout} weight {:?} of {name} takes {} features, but its input has {k}",
-            shape(weight),
+            "the {layout} weight {stored:?} of {name} takes {} features, but its input has {k}",
             linear.k()
         )?;
         bias.map_or(Ok(()), |bias| self.operand(format_args!("the bias of {name}"), bias, [1, linear.n()]))?;
-        self.ctx.check_gemm(self.dtype, activation)
+        if packing.is_some() { Ok(()) } else { self.ctx.check_gemm(self.dtype, activation) }
     }
+}
+
+pub(super) fn is_quantised(linear: &Linear) -> bool {
+    linear.options().packing.is_some()
 }
 
 pub(super) fn check_dtype(name: impl Display, own: DType, expected: DType) -> Result<()> {

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 
+use coc_core::limits::MAX_RANKS;
 use coc_core::{Epilogue, require};
 
-use super::check::{Expect, check_count, check_disjoint, epilogue_of, parameters, shape};
+use super::check::{Expect, check_count, check_disjoint, epilogue_of, is_quantised, parameters, shape};
 use super::gradients::{ChunkPosition, Gradients, transposed};
 use super::kernels::{GemmInputs, LocalKernels, reshaped, reshaped_mut};
 use crate::{Context, DType, Error, Linear, Op, Result, TensorView, TensorViewMut, row_block};
@@ -43,6 +44,8 @@ impl<'c> SequenceParallel<'c> {
     }
 
     /// Gathers the ranks' `input` once, and applies each of `linears` to it: `outputs[i]` is `[M, N_i]`.
+    ///
+    /// If any is quantised, each gathers for itself, since it may quantise the input in its own way.
     pub fn leading<'a>(
         &self,
         input: impl Into<TensorView<'a>>,
@@ -64,11 +67,19 @@ impl<'c> SequenceParallel<'c> {
             let read = linears.iter().flat_map(parameters).chain([input]);
             check_disjoint(outputs.iter().map(TensorViewMut::view), read)
         };
-        let plain = linears.len() == 1 && self.rows_per_unit(rows) == 1;
+        let plain = linears.iter().any(is_quantised) || (linears.len() == 1 && self.rows_per_unit(rows) == 1);
         let op = if plain { Op::AllGatherMatmul } else { Op::AllGatherWith };
         check().map_err(|error| ctx.refuse_keeping_kind(op, error))?;
         if plain {
-            return ctx.all_gather_matmul(input, &linears[0].uneven(self.uneven), &mut outputs[0]);
+            return linears.iter().zip(outputs).try_for_each(|(linear, output)| {
+                let linear = linear.uneven(self.uneven);
+                match self.rows_per_unit(rows) {
+                    1 => ctx.all_gather_matmul(input, &linear, output),
+                    _ => ctx
+                        .with_counts(&self.counts(rows)[..ctx.size()])
+                        .all_gather_matmul(input, &linear, output),
+                }
+            });
         }
         self.gather(input, rows, |kernels, range, chunk, _| {
             for (linear, output) in linears.iter().zip(&mut *outputs) {
@@ -119,7 +130,7 @@ impl<'c> SequenceParallel<'c> {
                 self.check_block(expect, "the input gradient", gradient, [rows, input.cols()])?;
             }
             for (index, (linear, &grad)) in linears.iter().zip(grad_outputs).enumerate() {
-                expect.linear(format_args!("linear {index}"), linear, input.cols())?;
+                expect.float_linear(format_args!("linear {index}"), linear, input.cols())?;
                 expect.operand(format_args!("output gradient {index}"), grad, [rows, linear.n()])?;
                 gradients[index].check(expect, format_args!("linear {index}"), linear)?;
             }
@@ -181,7 +192,7 @@ impl<'c> SequenceParallel<'c> {
     ) -> Result<()> {
         let (ctx, input, output) = (self.ctx, input.into(), output.into());
         let (rows, epilogue) = (input.rows(), epilogue_of(linear));
-        let plain = self.rows_per_unit(rows) == 1;
+        let plain = self.rows_per_unit(rows) == 1 || is_quantised(linear);
         let sum = (DType::F32, if plain { 0 } else { output.view().rows() }, linear.n());
         let prepare = || {
             let expect = Expect::like(ctx, "the input", input)?;
@@ -193,7 +204,13 @@ impl<'c> SequenceParallel<'c> {
         };
         if plain {
             prepare().map_err(|error| ctx.refuse_keeping_kind(Op::MatmulReduceScatter, error))?;
-            return ctx.matmul_reduce_scatter(input, &linear.uneven(self.uneven), output);
+            let linear = linear.uneven(self.uneven);
+            return match self.rows_per_unit(rows) {
+                1 => ctx.matmul_reduce_scatter(input, &linear, output),
+                _ => ctx
+                    .with_counts(&self.counts(rows)[..ctx.size()])
+                    .matmul_reduce_scatter(input, &linear, output),
+            };
         }
         // The scatter below sees only f32 partials, so ranks compare dtype, bias and activation here.
         let (dtype, with) =
@@ -237,7 +254,7 @@ impl<'c> SequenceParallel<'c> {
         let input_gradient = grad_input.as_ref().map(TensorViewMut::view);
         let prepare = || {
             let expect = Expect::like(ctx, "the input", input)?;
-            expect.linear("the linear", linear, input.cols())?;
+            expect.float_linear("the linear", linear, input.cols())?;
             for all in [input].into_iter().chain(input_gradient) {
                 all.check_divided_dimension(&grad_output)?;
             }
@@ -265,6 +282,11 @@ impl<'c> SequenceParallel<'c> {
     fn rows_per_unit(&self, rows: usize) -> usize {
         let even = self.batch == 0 || (rows / self.batch).is_multiple_of(self.ctx.size());
         if even { 1 } else { self.batch }
+    }
+
+    /// Each rank's share of `rows`, in whole positions. It is no vector, since a warm call allocates nothing.
+    fn counts(&self, rows: usize) -> [usize; MAX_RANKS] {
+        std::array::from_fn(|rank| row_block(rows / self.batch, self.ctx.size(), rank).len() * self.batch)
     }
 
     /// Checks that `view` is this rank's block of a matrix of the shape `whole`.

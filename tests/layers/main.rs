@@ -10,6 +10,8 @@ mod heads;
 mod heap;
 mod linear;
 mod mesh;
+mod prepared;
+mod quantised;
 mod ranks;
 mod sequence;
 mod sharded;

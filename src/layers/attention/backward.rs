@@ -22,7 +22,7 @@ impl Attention<'_> {
         let run = || {
             let mut gradients = gradients.flattened(linear, self.head_dim_of_parameters())?;
             let (expect, rows) = (Expect::like(ctx, "the context", context)?, context.rows());
-            self.check_output(expect)?;
+            expect.float_linear("the output projection", linear, self.own.query_features().len())?;
             expect.operand("the context", context, [rows, linear.k()])?;
             expect.operand("the output gradient", grad_output, [rows, linear.n()])?;
             expect.operand("the context gradient", grad_context.view(), shape(context))?;
@@ -66,6 +66,7 @@ impl Attention<'_> {
             expect.operand("the input gradient", grad_input.view(), shape(input))?;
             check_count(self.given_linears, "parameter gradients", gradients.len())?;
             for (index, ((linear, _), gradients)) in self.projections().zip(&mut *gradients).enumerate() {
+                expect.float_linear(format_args!("QKV linear {index}"), linear, hidden)?;
                 let gradients = gradients.flattened(linear, head_dim)?;
                 gradients.check(expect, format_args!("QKV linear {index}"), linear)?;
             }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use coc_core::require;
 
 use super::batched::{PackedQkv, QueryTile, check_scale, rows_of_each};
-use super::check::{Expect, check_disjoint, parameters};
+use super::check::{Expect, check_disjoint, is_quantised, parameters};
 use super::kernels::LocalKernels;
 use super::{Heads, Mesh};
 use crate::{Context, DType, Error, Linear, Op, Result, TensorView, TensorViewMut};
@@ -42,7 +42,9 @@ impl<'a> Attention<'a> {
     /// `qkv` is one linear that gives the share's packed Q, K and V, or three that give one each. `output`
     /// takes the share's query features, and has the whole bias. The calls check them.
     pub fn new(ctx: &Context, heads: Heads, qkv: &[Linear<'a>], output: &Linear<'a>) -> Self {
-        let uneven = !heads.query().len().is_multiple_of(ctx.size());
+        // Quantised shards of one size may still differ in their groups.
+        let is_marked = is_quantised(output) && output.options().uneven;
+        let uneven = is_marked || !heads.query().len().is_multiple_of(ctx.size());
         Self {
             ctx: ctx.clone(),
             whole: heads,
@@ -109,7 +111,7 @@ impl<'a> Attention<'a> {
         let between = between.map(|cols| (input.dtype(), input.rows(), cols));
         let prepare = || {
             let expect = self.check_qkv(input)?;
-            self.check_output(expect)?;
+            expect.linear("the output projection", &self.output, self.own.query_features().len())?;
             expect.operand("the output", output.view(), [input.rows(), self.output.n()])?;
             let linears = self.projections().map(|(linear, _)| linear).chain([&self.output]);
             check_disjoint([output.view()], linears.flat_map(parameters).chain([input]))?;
@@ -171,10 +173,6 @@ impl<'a> Attention<'a> {
             )?;
         }
         Ok(expect)
-    }
-
-    fn check_output(&self, expect: Expect) -> Result<()> {
-        expect.linear("the output projection", &self.output, self.own.query_features().len())
     }
 
     /// The built-in kernel. Under a causal mask, a tile leaves out the keys after its last query.
