@@ -5,14 +5,20 @@ use std::array;
 
 use candle_core::{CpuStorage, DType, Device, Error, Layout, Result, Storage, Tensor, WithDType, bail};
 use coc_ops::{
-    Activation, Context, Element, ErrorKind, Op, Outline, Output, RmsNorm, TensorView, TensorViewMut, bf16,
-    f16,
+    Activation, Context, Element, ErrorKind, Op, Outline, Output, PreparedWeight, RmsNorm, TensorView,
+    TensorViewMut, bf16, f16,
 };
+
+pub enum Weight {
+    /// Floats of `[N, K]`, as checkpoints store them.
+    Borrowed(Tensor),
+    /// Floats, or codes with their scales.
+    Prepared(PreparedWeight),
+}
 
 /// This rank's shard of a linear layer.
 pub struct Linear {
-    /// `[N, K]`, as checkpoints store it.
-    pub weight: Tensor,
+    pub weight: Weight,
     pub bias: Option<Tensor>,
     pub activation: Activation,
     /// Whether the outputs are this rank's gate features and then its up features.
@@ -59,16 +65,16 @@ impl Rank {
 
     /// `input [.., K]` times a weight that is sharded by output features, in `dtype`.
     pub fn matmul(&self, input: &Tensor, linear: &Linear, dtype: coc_ops::DType) -> Result<Tensor> {
-        let (op, [weight, bias]) = (Op::PureMatmul, linear.operands());
+        let (op, [weight, bias]) = (Op::PureMatmul, linear.operands(input));
         self.with_views(op, [input, weight, bias], |[x, weight, bias]| {
-            let (cols, linear) =
-                (weight.rows() / if linear.gated { 2 } else { 1 }, linear.borrowed(weight, bias));
+            let (halves, linear) = (if linear.gated { 2 } else { 1 }, linear.borrowed(weight, bias));
+            let cols = linear.n() / halves;
             self.output(op, dtype, input, cols, |out| self.ctx.pure_matmul(x, &linear, out))
         })
     }
 
     /// Adds `input [.., K]` times a weight that is sharded by input features, summed over the ranks, to `residual`.
-    /// Returns its norm in the weight's dtype, which is also that in which a device sends its partials.
+    /// Returns its norm in the input's dtype, which is also that in which a device sends its partials.
     pub fn matmul_all_reduce(
         &self,
         input: &Tensor,
@@ -76,14 +82,11 @@ impl Rank {
         residual: TensorViewMut,
         norm: &Norm,
     ) -> Result<Tensor> {
-        let (op, [weight, bias]) = (Op::MatmulAllReduce, linear.operands());
+        let (op, [weight, bias]) = (Op::MatmulAllReduce, linear.operands(input));
         self.with_views(op, [input, weight, bias, &norm.weight], |[x, weight, bias, gain]| {
-            self.output(op, weight.dtype(), input, weight.rows(), |out| {
-                self.ctx.matmul_all_reduce(
-                    x,
-                    &linear.borrowed(weight, bias),
-                    norm.output(gain, residual, out),
-                )
+            let linear = linear.borrowed(weight, bias);
+            self.output(op, x.dtype(), input, linear.n(), |out| {
+                self.ctx.matmul_all_reduce(x, &linear, norm.output(gain, residual, out))
             })
         })
     }
@@ -106,11 +109,20 @@ impl Rank {
         })
     }
 
-    /// Prepares [`matmul`](Self::matmul) into `dtype` for up to `most_rows`.
-    pub fn reserve_matmul(&self, linear: &Linear, dtype: coc_ops::DType, most_rows: usize) -> Result<()> {
-        self.with_views(Op::PureMatmul, linear.operands(), |[weight, bias]| {
+    /// Prepares [`matmul`](Self::matmul) of inputs in `from` into `to`, for up to `most_rows`.
+    pub fn reserve_matmul(
+        &self,
+        from: coc_ops::DType,
+        linear: &Linear,
+        to: coc_ops::DType,
+        most_rows: usize,
+    ) -> Result<()> {
+        let unused = Tensor::zeros(1, DType::F32, &self.device)?;
+        self.with_views(Op::PureMatmul, linear.operands(&unused), |[weight, bias]| {
             self.ctx.reserve_for(
-                &Outline::new(Op::PureMatmul, &linear.borrowed(weight, bias), most_rows).output(dtype),
+                &Outline::new(Op::PureMatmul, &linear.borrowed(weight, bias), most_rows)
+                    .input(from)
+                    .output(to),
             )
         })
     }
@@ -125,7 +137,7 @@ impl Rank {
         norm: &Norm,
     ) -> Result<()> {
         let op = if linear.is_some() { Op::MatmulAllReduce } else { Op::AllReduce };
-        let [weight, bias] = linear.map_or([&norm.weight; 2], Linear::operands);
+        let [weight, bias] = linear.map_or([&norm.weight; 2], |linear| linear.operands(&norm.weight));
         self.with_views(op, [weight, bias, &norm.weight], |[weight, bias, gain]| {
             let outline = match linear {
                 Some(linear) => {
@@ -244,13 +256,18 @@ impl Rank {
 }
 
 impl Linear {
-    /// The weight and the bias. The weight stands in for a missing bias, and `borrowed` ignores it there.
-    fn operands(&self) -> [&Tensor; 2] {
-        [&self.weight, self.bias.as_ref().unwrap_or(&self.weight)]
+    /// The weight and the bias. `other` stands in for one that is no tensor, and `borrowed` ignores it there.
+    fn operands<'a>(&'a self, other: &'a Tensor) -> [&'a Tensor; 2] {
+        let weight = if let Weight::Borrowed(weight) = &self.weight { weight } else { other };
+        [weight, self.bias.as_ref().unwrap_or(other)]
     }
 
-    fn borrowed<'a>(&self, weight: TensorView<'a>, bias: TensorView<'a>) -> coc_ops::Linear<'a> {
-        let linear = coc_ops::Linear::nk(weight).activation(self.activation).gated(self.gated).uneven(true);
+    fn borrowed<'a>(&'a self, weight: TensorView<'a>, bias: TensorView<'a>) -> coc_ops::Linear<'a> {
+        let linear = match &self.weight {
+            Weight::Borrowed(_) => coc_ops::Linear::nk(weight),
+            Weight::Prepared(weight) => coc_ops::Linear::prepared(weight),
+        };
+        let linear = linear.activation(self.activation).gated(self.gated).uneven(true);
         if self.bias.is_some() { linear.bias(bias) } else { linear }
     }
 }

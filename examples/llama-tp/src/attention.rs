@@ -81,6 +81,10 @@ impl Attention {
         Self { heads, window, runs: runs.collect(), cache: KvCache::new(1, CACHE_STEP) }
     }
 
+    pub fn restart(&mut self) {
+        self.cache.reset();
+    }
+
     /// Each row of `qkv` holds a position's queries, then its keys, then its values. The result is
     /// `[positions, heads * head_dim]`.
     pub fn forward(&mut self, qkv: &Tensor, at: &Positions) -> Result<Tensor> {

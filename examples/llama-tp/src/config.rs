@@ -29,6 +29,7 @@ pub struct Config {
     pub output_bias: bool,
     pub mlp_bias: bool,
     pub tied_head: bool,
+    pub is_quantised: bool,
     /// For each layer, how many positions a token attends to, its own included.
     pub windows: Vec<usize>,
     /// A setting that is not supported, and the positions up to which it changes nothing.
@@ -71,7 +72,13 @@ impl Config {
             ["llama", "mistral", "ministral", "qwen2"].contains(&family),
             "the model type {family} is not supported, only llama, mistral, ministral and qwen2"
         );
-        ensure!(json["quantization_config"].is_null(), "quantised checkpoints are not supported");
+        // `Checkpoint` checks the scheme in full, but only once the weights have been downloaded.
+        let method = json["quantization_config"]["quant_method"].as_str().map(str::to_lowercase);
+        if let Some(method) =
+            method.filter(|it| !["compressed-tensors", "fp8", "gptq", "awq"].contains(&&**it))
+        {
+            bail!("the quant_method {method} is not supported, only compressed-tensors, fp8, gptq and awq");
+        }
         ensure!(json.get("is_causal").is_none_or(|causal| causal == true), "is_causal must be true");
         for name in ["per_layer_config", "kv_sharing_modes"] {
             let value = &json[name];
@@ -118,6 +125,7 @@ impl Config {
             output_bias: attention_bias,
             mlp_bias: family == "llama" && stored.mlp_bias == Some(true),
             tied_head: stored.tie_word_embeddings == Some(true),
+            is_quantised: !json["quantization_config"].is_null(),
             windows: windows::of_layers(json, family, layers)?,
             cache_limit: windows::cache_limit(json, family)?,
             rope,

@@ -1,25 +1,23 @@
 //! One rank's greedy decoding. Rank 0 also reads the prompt and prints the results.
 
 use std::io::{self, Write};
-use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context as _, Error, Result, ensure};
+use anyhow::{Error, Result, ensure};
 use coc_ops::Context;
 use serde::Serialize;
 use tokenizers::Tokenizer;
 
 use crate::config::Config;
 use crate::llama::Llama;
-use crate::{Args, Files};
+use crate::text::{encode, from_all, print, read_tokenizer};
+use crate::{Args, Files, Setup};
 
 /// What `--json` prints.
 #[derive(Serialize)]
 struct Report<'a> {
-    model: &'a str,
-    backend: String,
-    world_size: usize,
-    dtype: String,
+    #[serde(flatten)]
+    setup: Setup<'a>,
     prompt_tokens: usize,
     token_ids: &'a [u32],
     text: &'a str,
@@ -33,8 +31,9 @@ struct Report<'a> {
 pub fn run(ctx: &Context, args: &Args, files: &Files) -> Result<()> {
     let config = &files.config;
     let tokenizer = (ctx.rank() == 0).then(|| read_tokenizer(&files.tokenizer)).transpose()?;
-    let prompt = tokenizer.as_ref().map(|tokenizer| encode(tokenizer, &args.prompt, config)).transpose()?;
-    let mut llama = Llama::load(ctx, config, &files.weights, args.dtype)?;
+    let prompt =
+        tokenizer.as_ref().map(|tokenizer| encode_prompt(tokenizer, &args.prompt, config)).transpose()?;
+    let mut llama = Llama::load(ctx, config, &files.weights, args.dtype, args.quantize)?;
     let prompt: Vec<u32> = from_all(ctx, &prompt.unwrap_or_default())?.swap_remove(0);
 
     // Decoding from the prompt on keeps the space that some tokenizers drop at the start of a text.
@@ -79,10 +78,7 @@ pub fn run(ctx: &Context, args: &Args, files: &Files) -> Result<()> {
     let rest = pieces.rest()?;
     stream(&format!("{rest}\n"))?;
     let report = Report {
-        model: &args.model,
-        backend: ctx.backend().to_string(),
-        world_size: ctx.size(),
-        dtype: args.dtype.to_string(),
+        setup: Setup::new(ctx, args),
         prompt_tokens: prompt.len(),
         token_ids: &tokens,
         text: &(text + &rest),
@@ -100,12 +96,12 @@ pub fn run(ctx: &Context, args: &Args, files: &Files) -> Result<()> {
 
 impl Report<'_> {
     fn summarise(&self) {
-        let Self { world_size, backend, dtype, prompt_tokens, prefill_seconds, stop, .. } = self;
+        let Self { setup, prompt_tokens, prefill_seconds, stop, .. } = self;
         let rate = self.tokens_per_second.map_or(String::new(), |rate| format!(" at {rate:.1} tokens/s"));
         // The text is out, so a stderr that cannot be written is no failure.
         let _ = writeln!(
             io::stderr(),
-            "{world_size} x {backend}, {dtype}: {prompt_tokens} prompt tokens in {prefill_seconds:.3} s, \
+            "{setup}: {prompt_tokens} prompt tokens in {prefill_seconds:.3} s, \
              {} new tokens{rate}, {:.2} GFLOP in linear layers; stopped by {stop}",
             self.token_ids.len(),
             self.flops as f64 / 1e9
@@ -153,32 +149,10 @@ fn decode(tokenizer: &Tokenizer, tokens: &[u32]) -> Result<String> {
     tokenizer.decode(tokens, true).map_err(Error::from_boxed)
 }
 
-fn read_tokenizer(path: &Path) -> Result<Tokenizer> {
-    let tokenizer = Tokenizer::from_file(path).map_err(Error::from_boxed);
-    let mut tokenizer = tokenizer.with_context(|| format!("cannot read {}", path.display()))?;
-    // Some files keep these from training, and they would change the prompt.
-    tokenizer.with_padding(None).with_truncation(None).map_err(Error::from_boxed)?;
-    Ok(tokenizer)
-}
-
-fn encode(tokenizer: &Tokenizer, prompt: &str, config: &Config) -> Result<Vec<u32>> {
-    let tokens = tokenizer.encode(prompt, true).map_err(Error::from_boxed)?.get_ids().to_vec();
-    let (count, Config { context, vocab, .. }) = (tokens.len(), config);
+fn encode_prompt(tokenizer: &Tokenizer, prompt: &str, config: &Config) -> Result<Vec<u32>> {
+    let tokens = encode(tokenizer, prompt, config.vocab)?;
+    let (count, context) = (tokens.len(), config.context);
     ensure!(count > 0, "the prompt has no tokens");
-    ensure!(count < *context, "the prompt's {count} tokens leave no room in the model's {context} positions");
-    if let Some(token) = tokens.iter().find(|&&token| token as usize >= *vocab) {
-        anyhow::bail!("the tokenizer gives token {token}, but the model has only {vocab}");
-    }
+    ensure!(count < context, "the prompt's {count} tokens leave no room in the model's {context} positions");
     Ok(tokens)
-}
-
-/// Every rank's `value`, in rank order.
-fn from_all<T: Serialize + serde::de::DeserializeOwned>(ctx: &Context, value: &T) -> Result<Vec<T>> {
-    let all = ctx.all_gather_bytes(&serde_json::to_vec(value)?)?;
-    all.iter().map(|bytes| Ok(serde_json::from_slice(bytes)?)).collect()
-}
-
-fn print(text: &str) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()).context("cannot write to stdout")
 }

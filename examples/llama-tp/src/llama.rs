@@ -14,6 +14,7 @@ use coc_ops::{Context, DType, Op, row_block};
 use crate::adapter::{Linear, Norm, Rank};
 use crate::attention::{Attention, Positions};
 use crate::config::Config;
+use crate::quantise::Quantise;
 use crate::shards::Shards;
 
 /// A longer prompt takes several passes, which bounds the memory of attention's scores.
@@ -22,7 +23,7 @@ const MAX_ROWS: usize = 256;
 pub struct Llama<'a> {
     rank: Rank,
     config: &'a Config,
-    /// The weights' type. What only a linear layer reads has it too, since that would round to it anyway.
+    /// The float weights' type. What only a linear layer reads has it too, since that would round to it anyway.
     dtype: DType,
     /// The type in which candle computes attention.
     attention_dtype: DType,
@@ -51,27 +52,32 @@ struct Layer {
 
 impl<'a> Llama<'a> {
     /// Collective: reads this rank's shards of `checkpoint`.
-    pub fn load(ctx: &Context, config: &'a Config, checkpoint: &Path, dtype: DType) -> Result<Self> {
+    pub fn load(
+        ctx: &Context,
+        config: &'a Config,
+        checkpoint: &Path,
+        dtype: DType,
+        quantise: Option<Quantise>,
+    ) -> Result<Self> {
         let rank = Rank::new(ctx.clone())?;
-        let shards = Shards::open(checkpoint, &rank, dtype)?;
+        let shards = Shards::open(checkpoint, &rank, dtype, quantise)?;
         let &Config { vocab, hidden, intermediate, heads, kv_heads, head_dim, .. } = config;
         let tokens = row_block(vocab, ctx.size(), ctx.rank());
-        let features = row_block(intermediate, ctx.size(), ctx.rank());
         let all = Heads::new(heads, kv_heads, head_dim)?;
         let own = all.shard(ctx.size(), ctx.rank());
         let (queries, keys) = (all.query_features().len(), all.kv_features().len());
 
-        let by_token =
-            |name: &str| shards.by_outputs(&[(name.to_owned(), vocab, tokens.clone())], hidden, false);
         // As in transformers, a tied pair may be stored under either name, and if both are stored both count.
-        let (embedding, head) =
-            match ["model.embed_tokens.weight", "lm_head.weight"].map(|name| shards.has(name)) {
-                [has_embedding, has_head] if config.tied_head && has_embedding != has_head => {
-                    let head = by_token(if has_head { "lm_head" } else { "model.embed_tokens" })?;
-                    (head.weight.clone(), head)
-                }
-                _ => (by_token("model.embed_tokens")?.weight, by_token("lm_head")?),
-            };
+        let names = ["model.embed_tokens", "lm_head"];
+        let [embedding_name, head_name] = match names.map(|name| shards.has(name)) {
+            [true, false] if config.tied_head => [names[0]; 2],
+            [false, true] if config.tied_head => [names[1]; 2],
+            _ => names,
+        };
+        let by_token = |name: &str| (name.to_owned(), vocab, tokens.clone());
+        let embedding = shards.embedding(by_token(embedding_name), hidden)?;
+        let head =
+            shards.head(by_token(head_name), hidden, (head_name == embedding_name).then_some(&embedding))?;
         // On the CPU candle emulates 16-bit arithmetic one element at a time, and has no bf16 matmul.
         let attention_dtype = if rank.device().is_cpu() { DType::F32 } else { dtype };
         let norm = |name: &str| shards.norm(name, hidden, config.norm_eps);
@@ -87,6 +93,7 @@ impl<'a> Llama<'a> {
                 (name("self_attn.k_proj"), keys, own.kv_features()),
                 (name("self_attn.v_proj"), keys, own.kv_features()),
             ];
+            let features = shards.input_shard(&name("mlp.down_proj"), [hidden, intermediate])?;
             let gate_up =
                 ["mlp.gate_proj", "mlp.up_proj"].map(|part| (name(part), intermediate, features.clone()));
             let narrowing = |part, all, own, bias| shards.by_inputs(&name(part), [hidden, all], own, bias);
@@ -104,7 +111,7 @@ impl<'a> Llama<'a> {
                 next_norm: norm_before(index + 1)?,
             })
         };
-        let surplus = shards.has(&format!("model.layers.{}.input_layernorm.weight", config.layers));
+        let surplus = shards.has(&format!("model.layers.{}.input_layernorm", config.layers));
         ensure!(!surplus, "the checkpoint has more than the {} layers of config.json", config.layers);
         let (first_norm, layers) = (norm_before(0)?, (0..config.layers).map(layer).collect::<Result<_>>()?);
         let (residual, zeros) =
@@ -128,15 +135,17 @@ impl<'a> Llama<'a> {
         Ok(llama)
     }
 
-    /// Collective: prepares each call of a pass. All layers have the first one's shapes.
+    /// Collective: prepares each call of a pass. Layers may be quantised differently.
     fn reserve(&self) -> Result<()> {
-        let (rank, residual, layer) = (&self.rank, self.residual.view(), &self.layers[0]);
+        let (rank, residual) = (&self.rank, self.residual.view());
         rank.reserve_sum(self.dtype, None, residual, &self.first_norm)?;
-        rank.reserve_matmul(&layer.qkv, self.attention_dtype, MAX_ROWS)?;
-        rank.reserve_sum(self.attention_dtype, Some(&layer.output), residual, &layer.mlp_norm)?;
-        rank.reserve_matmul(&layer.gate_up, self.dtype, MAX_ROWS)?;
-        rank.reserve_sum(self.dtype, Some(&layer.down), residual, &layer.next_norm)?;
-        rank.reserve_matmul(&self.head, DType::F32, 1)?;
+        for layer in &self.layers {
+            rank.reserve_matmul(self.dtype, &layer.qkv, self.attention_dtype, MAX_ROWS)?;
+            rank.reserve_sum(self.dtype, Some(&layer.output), residual, &layer.mlp_norm)?;
+            rank.reserve_matmul(self.dtype, &layer.gate_up, self.dtype, MAX_ROWS)?;
+            rank.reserve_sum(self.dtype, Some(&layer.down), residual, &layer.next_norm)?;
+        }
+        rank.reserve_matmul(self.dtype, &self.head, DType::F32, 1)?;
         Ok(rank.context().reserve_collective(Op::AllGatherColumns, DType::F32, 1, self.config.vocab)?)
     }
 
@@ -147,8 +156,28 @@ impl<'a> Llama<'a> {
             self.pass(chunk)?;
         }
         let normed = self.pass(last)?.narrow(0, last.len() - 1, 1)?;
-        let own = self.rank.matmul(&normed, &self.head, DType::F32)?;
-        let logits = self.rank.all_gather_columns(&own, self.config.vocab)?.squeeze(0)?.to_vec1()?;
+        self.logits(&normed)
+    }
+
+    /// Collective: appends `tokens` to the sequence, and hands `take` the logits of the token after each.
+    pub fn each_logits(&mut self, tokens: &[u32], mut take: impl FnMut(&[f32])) -> Result<()> {
+        for chunk in tokens.chunks(MAX_ROWS) {
+            let normed = self.pass(chunk)?;
+            self.logits(&normed)?.chunks(self.config.vocab).for_each(&mut take);
+        }
+        Ok(())
+    }
+
+    /// Forgets the sequence.
+    pub fn restart(&mut self) {
+        self.position = 0;
+        self.layers.iter_mut().for_each(|layer| layer.attention.restart());
+    }
+
+    /// Those of each row of `normed`, one after the other.
+    fn logits(&self, normed: &Tensor) -> Result<Vec<f32>> {
+        let own = self.rank.matmul(normed, &self.head, DType::F32)?;
+        let logits = self.rank.all_gather_columns(&own, self.config.vocab)?.flatten_all()?.to_vec1()?;
         // A device that was freed from a failed collective leaves meaningless numbers.
         self.rank.context().status()?;
         Ok(logits)
@@ -165,7 +194,8 @@ impl<'a> Llama<'a> {
         let mut normed = rank.all_reduce(&embedded, residual.reborrow(), &self.first_norm)?;
         for layer in &mut self.layers {
             let qkv = rank.matmul(&normed, &layer.qkv, self.attention_dtype)?;
-            let attended = layer.attention.forward(&qkv, &at)?;
+            // With a quantised weight the input sets the dtype of the call, and so of its output.
+            let attended = layer.attention.forward(&qkv, &at)?.to_dtype(normed.dtype())?;
             normed =
                 rank.matmul_all_reduce(&attended, &layer.output, residual.reborrow(), &layer.mlp_norm)?;
             let gated = rank.matmul(&normed, &layer.gate_up, self.dtype)?;

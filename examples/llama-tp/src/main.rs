@@ -8,22 +8,29 @@ mod decoding;
 mod generate;
 mod launch;
 mod llama;
+mod perplexity;
+mod quantise;
 mod rope;
 mod shards;
+mod text;
 mod windows;
 
+use std::fmt;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use clap::Parser;
 use clap::builder::RangedU64ValueParser;
+use clap::{Parser, ValueEnum};
+use coc_ops::layers::Checkpoint;
 use coc_ops::{Backend, Context, DType, Domain};
 use model_hub::Model;
+use serde::Serialize;
 
 use config::Config;
+use quantise::Quantise;
 
 /// It puts weights on huge pages, which stream faster, and makes candle's many small allocations cheaper.
 #[global_allocator]
@@ -46,9 +53,15 @@ struct Args {
     /// auto, cpu or cuda
     #[arg(long, default_value_t = Backend::Auto)]
     backend: Backend,
-    /// The type of the weights, to which the linear layers' inputs are rounded: f16, bf16 or f32
+    /// The type of float weights, to which the linear layers' inputs are rounded: f16, bf16 or f32
     #[arg(long, default_value_t = DType::BF16)]
     dtype: DType,
+    /// Quantise a float checkpoint's linear layers as they are loaded
+    #[arg(long)]
+    quantize: Option<Quantise>,
+    /// Print the model's perplexity on this text instead of generating
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "max_tokens"])]
+    perplexity: Option<PathBuf>,
     /// The text to continue, used as given: no chat template is applied
     #[arg(long, default_value = "The three laws of motion are", allow_hyphen_values = true)]
     prompt: String,
@@ -60,6 +73,31 @@ struct Args {
     json: bool,
 }
 
+/// What ran, with which each report starts.
+#[derive(Serialize)]
+struct Setup<'a> {
+    model: &'a str,
+    backend: String,
+    world_size: usize,
+    dtype: String,
+    quantize: Option<Quantise>,
+}
+
+impl<'a> Setup<'a> {
+    fn new(ctx: &Context, args: &'a Args) -> Self {
+        let (backend, dtype) = (ctx.backend().to_string(), args.dtype.to_string());
+        Self { model: &args.model, backend, world_size: ctx.size(), dtype, quantize: args.quantize }
+    }
+}
+
+impl fmt::Display for Setup<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} x {}, {}", self.world_size, self.backend, self.dtype)?;
+        let weights = self.quantize.and_then(|quantise| quantise.to_possible_value());
+        weights.map_or(Ok(()), |weights| write!(f, " with {} weights", weights.get_name()))
+    }
+}
+
 /// A model's files, all on this host.
 struct Files {
     config: Config,
@@ -69,14 +107,23 @@ struct Files {
 
 impl Files {
     /// Refuses what cannot run on `size` ranks before it downloads any weights.
-    fn fetch(name: &str, size: usize) -> Result<Self> {
+    fn fetch(args: &Args, size: usize) -> Result<Self> {
+        let name = &args.model;
         let model = Model::find(name)?;
         let (config, generation) =
             (model.file("config.json")?, model.optional_file("generation_config.json")?);
         let config = Config::read(&config, generation.as_deref())?;
         let heads = config.heads;
         ensure!(size <= heads, "{name} has {heads} attention heads, too few for {size} ranks");
-        Ok(Self { config, tokenizer: model.file("tokenizer.json")?, weights: model.weights()? })
+        let is_twice = config.is_quantised && args.quantize.is_some();
+        ensure!(!is_twice, "--quantize needs float weights, but {name} is quantised already");
+        let (tokenizer, weights) = (model.file("tokenizer.json")?, model.weights()?);
+        // The tools of GPTQ and AWQ may keep their settings in a file of their own, which `Checkpoint` looks for.
+        if Checkpoint::open(&weights)?.names().any(|name| name.ends_with(".qweight")) {
+            model.optional_file("quantize_config.json")?;
+            model.optional_file("quant_config.json")?;
+        }
+        Ok(Self { config, tokenizer, weights })
     }
 }
 
@@ -109,7 +156,7 @@ fn run(args: &Args) -> Result<()> {
     };
     let Some(domain) = Domain::from_launcher()? else {
         let size = args.world_size.unwrap_or(2);
-        Files::fetch(&args.model, size)?;
+        Files::fetch(args, size)?;
         return launch::run_ranks(size);
     };
     let (rank, size) = (domain.rank(), domain.size());
@@ -117,10 +164,13 @@ fn run(args: &Args) -> Result<()> {
     ensure!(asked == size, "--world-size is {asked}, but the launcher started {size} ranks");
 
     // A rank that lacks the files still joins, to tell the others.
-    let files = Files::fetch(&args.model, size);
+    let files = Files::fetch(args, size);
     let ctx = Context::builder().backend(backend).timeout(TIMEOUT).join(domain)?;
     // On a pool's own thread candle's parallel loops run in place; elsewhere each wakes another thread.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build()?;
-    let result = pool.install(|| generate::run(&ctx, args, &files?));
+    let result = pool.install(|| match &args.perplexity {
+        Some(text) => perplexity::run(&ctx, args, &files?, text),
+        None => generate::run(&ctx, args, &files?),
+    });
     result.inspect_err(|error| ctx.abort(&format!("{error:#}"))).with_context(|| format!("rank {rank}"))
 }

@@ -11,7 +11,8 @@ fn a_layer_is_four_calls_and_each_was_reserved() {
     let checkpoint = Checkpoint::new(json!({}));
     let config = Config::read(&checkpoint.0.path().join("config.json"), None).unwrap();
     let mock = MockDomains::new(2);
-    let step = |ctx| Llama::load(&ctx, &config, checkpoint.0.path(), DType::BF16)?.next_logits(&[3, 14, 15]);
+    let step =
+        |ctx| Llama::load(&ctx, &config, checkpoint.0.path(), DType::BF16, None)?.next_logits(&[3, 14, 15]);
     assert!(mock.run(step).unwrap().into_iter().all(|logits| logits.unwrap().len() == VOCAB));
 
     let (reserved, calls): (Vec<_>, Vec<_>) = mock.calls(0).into_iter().partition(|call| call.preparing);
@@ -25,7 +26,7 @@ fn a_layer_is_four_calls_and_each_was_reserved() {
         [(Op::Barrier, None, None, false, false), (Op::AllReduce, None, Some((bf16, bf16)), false, true)];
     let layer = [
         (Op::PureMatmul, Some([24 + 8 + 8, HIDDEN]), Some((bf16, f32)), false, false),
-        (Op::MatmulAllReduce, Some([HIDDEN, 24]), Some((f32, bf16)), false, true),
+        (Op::MatmulAllReduce, Some([HIDDEN, 24]), Some((bf16, bf16)), false, true),
         (Op::PureMatmul, Some([2 * 19, HIDDEN]), Some((bf16, bf16)), true, false),
         (Op::MatmulAllReduce, Some([HIDDEN, 19]), Some((bf16, bf16)), false, true),
     ];
@@ -37,6 +38,5 @@ fn a_layer_is_four_calls_and_each_was_reserved() {
         Vec::from_iter(calls.iter().map(summary)),
         [&start[..], &layer.repeat(LAYERS), &head].concat()
     );
-    let one_of_each = start[1..].iter().chain(&layer).chain(&head).map(|call| call.0);
-    assert_eq!(Vec::from_iter(reserved.iter().map(|call| call.op)), Vec::from_iter(one_of_each));
+    assert!(reserved.iter().map(|call| call.op).eq(calls[1..].iter().map(|call| call.op)));
 }

@@ -48,7 +48,9 @@ impl Checkpoint {
     pub fn command(&self, flags: &[&str]) -> Command {
         let prompt = format!("--prompt={PROMPT}");
         let name = |flag: &str| flag.split('=').next().map(str::to_owned);
-        let usual = [&prompt, "--dtype=f32", "--max-tokens=12"].into_iter();
+        let generates = flags.iter().all(|flag| !flag.starts_with("--perplexity"));
+        let usual =
+            ["--dtype=f32", &prompt, "--max-tokens=12"].into_iter().take(if generates { 3 } else { 1 });
         let mut command = Command::new(env!("CARGO_BIN_EXE_llama-tp"));
         command.args(usual.filter(|usual| flags.iter().all(|flag| name(flag) != name(usual)))).args(flags);
         command.arg("--model").arg(self.0.path()).stdout(Stdio::piped()).stderr(Stdio::piped());

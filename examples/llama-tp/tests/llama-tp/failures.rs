@@ -17,7 +17,9 @@ fn assert_says(error: &str, cause: &str) {
 fn what_it_cannot_run_is_refused_with_the_cause() {
     for (changes, cause) in [
         (json!({"model_type": "gpt2"}), "model type gpt2 is not supported"),
-        (json!({"quantization_config": {"bits": 4}}), "quantised"),
+        (json!({"quantization_config": {"bits": 4}}), "quant_method is missing"),
+        (json!({"quantization_config": {"quant_method": "bitsandbytes"}}), "bitsandbytes is not supported"),
+        (json!({"quantization_config": {"quant_method": "gptq", "bits": 3}}), "bits is 3"),
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "longrope is not supported"),
         (json!({"rope_scaling": {"rope_type": "llama3"}}), "no low_freq_factor"),
         (json!({"partial_rotary_factor": 0.5}), "partial rotation"),
@@ -34,7 +36,7 @@ fn what_it_cannot_run_is_refused_with_the_cause() {
         (json!({"hidden_act": "relu2"}), "relu2 is not supported"),
         (json!({"num_attention_heads": 0}), "num_attention_heads must be 1 to"),
         (json!({"num_key_value_heads": 4}), "do not divide"),
-        (json!({"intermediate_size": 36}), "implies [36, 48]"),
+        (json!({"intermediate_size": 36}), "implies [48, 36]"),
         (json!({"num_hidden_layers": 3}), "no tensor \"model.layers.2."),
         (json!({"num_hidden_layers": 1}), "more than the 1 layers"),
         (json!({"vocab_size": 20}), "gives token 26"),

@@ -11,8 +11,11 @@ mod config;
 #[allow(dead_code)]
 #[path = "../../src/decoding.rs"]
 mod decoding;
+#[allow(dead_code)]
 #[path = "../../src/llama.rs"]
 mod llama;
+#[path = "../../src/quantise.rs"]
+mod quantise;
 #[path = "../../src/rope.rs"]
 mod rope;
 #[path = "../../src/shards.rs"]
@@ -24,4 +27,5 @@ mod calls;
 mod checkpoint;
 mod failures;
 mod generation;
+mod quantised;
 mod tensors;

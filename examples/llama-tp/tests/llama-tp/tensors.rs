@@ -2,7 +2,7 @@ use candle_core::{DType, Device, Tensor};
 use coc_ops::mock::MockDomains;
 use coc_ops::{Activation, TensorViewMut};
 
-use crate::adapter::{Linear, Norm, Rank};
+use crate::adapter::{Linear, Norm, Rank, Weight};
 
 fn counting(rows: usize, cols: usize) -> Tensor {
     Tensor::arange(0.0, (rows * cols) as f32, &Device::Cpu).unwrap().reshape((rows, cols)).unwrap()
@@ -19,7 +19,7 @@ fn slices_of_candles_tensors_are_operands_as_they_are() {
         let (start, len) = [(0, 3), (3, 2)][ctx.rank()];
         let own = |tensor: &Tensor| tensor.narrow(1, start, len).unwrap();
         let linear = Linear {
-            weight: own(&weight),
+            weight: Weight::Borrowed(own(&weight)),
             bias: Some(bias.clone()),
             activation: Activation::None,
             gated: false,
