@@ -14,6 +14,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::keywords::{Keywords, float};
+use crate::quantize::Quantize;
 use crate::report::bad_input;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -36,7 +37,7 @@ pub enum Command {
     /// Check, then time, the fused ops
     Bench(BenchArgs),
     /// Run a case file, and compare with its expected values
-    Run(RunArgs),
+    Run(Box<RunArgs>),
     /// Run the conformance suite on this hardware
     Check(CheckArgs),
     /// Time each call's candidate plans, and save the fastest in the tuning cache
@@ -92,6 +93,8 @@ pub struct SweepArgs {
     pub inner_dim_is_ag: bool,
     #[command(flatten)]
     pub keywords: Keywords,
+    #[command(flatten)]
+    pub quantize: Quantize,
 }
 
 #[derive(Args)]

@@ -35,7 +35,7 @@ pub struct Keywords {
         value_parser = RangedU64ValueParser::<usize>::new().range(..=MAX_EXTENT as u64))]
     pub counts: Option<Vec<usize>>,
     /// f32 beside a 16-bit weight [default: --dtype]
-    #[arg(long, value_parser = float, value_name = "DTYPE")]
+    #[arg(long, conflicts_with = "quantize", value_parser = float, value_name = "DTYPE")]
     input_dtype: Option<DType>,
     /// The same for the output
     #[arg(long, value_parser = float, value_name = "DTYPE")]
@@ -96,7 +96,7 @@ impl Keywords {
         let misfit = self.dtypes().find(|&(_, stated)| stated != dtype && stated != DType::F32);
         let fault = match (misfit, self.counts.as_ref().zip(self.counted_rows())) {
             (Some((role, stated)), _) => {
-                format!("--{role}-dtype is {stated}, but must be the weight's dtype or f32")
+                format!("--{role}-dtype is {stated}, but must be that of --dtype or f32")
             }
             (_, Some((counts, _))) if counts.len() != size => {
                 format!("--counts needs an entry for each of the {size} ranks, but has {}", counts.len())

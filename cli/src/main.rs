@@ -8,6 +8,7 @@ mod bench;
 mod check;
 mod info;
 mod keywords;
+mod quantize;
 mod ranks;
 mod report;
 mod run;

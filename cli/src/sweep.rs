@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::args::{Mkn, SweepArgs};
 use crate::keywords::Keywords;
+use crate::quantize::Quantize;
 use crate::ranks::Ranks;
 use crate::report::{self, Status, bad_input};
 
@@ -24,6 +25,7 @@ pub struct SweepRow {
     pub dtype: DType,
     pub layout: WeightLayout,
     pub keywords: Keywords,
+    pub quantize: Quantize,
 }
 
 pub struct Sweep {
@@ -36,6 +38,7 @@ impl Sweep {
     /// Refuses at once any row that cannot run on `ranks`.
     pub fn new(args: &SweepArgs, ranks: &Ranks) -> Result<Self> {
         let (keywords, mut rows, mut left_out) = (&args.keywords, Vec::new(), Vec::new());
+        args.quantize.check()?;
         for op in keywords.ops(&args.op)? {
             let grid = op.has_grid().then(|| grid(args, ranks.size)).transpose()?;
             let divides = |m: usize| {
@@ -65,6 +68,7 @@ impl Sweep {
                         dtype,
                         layout: args.weight_layout,
                         keywords: keywords.clone(),
+                        quantize: args.quantize,
                     });
                 }
             }
@@ -140,7 +144,7 @@ impl SweepRow {
             "k": self.shape.k,
             "n": self.shape.n,
         });
-        let fields = [row, results, self.keywords.json(self.dtype)]
+        let fields = [row, results, self.keywords.json(self.dtype), self.quantize.json()]
             .into_iter()
             .flat_map(|it| it.as_object().cloned())
             .flatten();
@@ -158,8 +162,12 @@ impl SweepRow {
         let residual = if self.keywords.residual { 3 * residual } else { 0 };
         // The matmul alone has an output of its own where the op's does not serve.
         let bare = if self.keywords.gated || output != element { element } else { 0 };
+        // Codes and scales are drawn, stored, transposed, packed and uploaded. The reference multiplies more rows,
+        // and each sum has two ends too.
+        let (rows, cols) = self.quantize.scale_extents(self.shape.k, self.shape.n);
+        let quantised = 5 * (k * n + 5 * rows as u128 * cols as u128) + 1536 * n * (4 + size as u128);
         m * k * 5 * input
-            + k * n * 2 * element
+            + if self.quantize.codes.is_some() { quantised } else { k * n * 2 * element }
             + m * n * (3 * output + residual + bare + partials)
             + 128 * (4 * k + n * (12 + size as u128))
     }
@@ -167,6 +175,7 @@ impl SweepRow {
 
 impl fmt::Display for SweepRow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {} in {}{}", self.op, self.shape, self.dtype, self.keywords)
+        write!(f, "{} at {} in {}{}", self.op, self.shape, self.dtype, self.keywords)?;
+        self.quantize.codes.map_or(Ok(()), |_| write!(f, ", on {}", self.quantize))
     }
 }

@@ -101,7 +101,7 @@ impl HostTensor {
     }
 
     /// From little-endian bytes, which must fill `shape`.
-    pub(crate) fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Self {
+    pub fn from_bytes(dtype: DType, shape: &[usize], bytes: &[u8]) -> Self {
         fn read<T, const BYTES: usize>(bytes: &[u8], element: impl Fn([u8; BYTES]) -> T) -> Vec<T> {
             bytes.as_chunks().0.iter().copied().map(element).collect()
         }

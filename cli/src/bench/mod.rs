@@ -32,7 +32,7 @@ pub fn main(common: &Common, args: &BenchArgs) -> Result<Status> {
             let wrong: u64 = checked.all_gather_values(&own_wrong)?.iter().sum();
             let times = timing::measure(&timed, &mut workload, row, args.iters)?;
             if checked.rank() == 0 {
-                print_row(&checked, common, row, wrong, &times)?;
+                print_row(&checked, common, row, wrong, &times, workload.weight_bytes())?;
             }
             Ok(wrong == 0)
         })
@@ -56,6 +56,9 @@ fn print_header(ctx: &Context, args: &BenchArgs) -> Result<()> {
     if !keywords.is_empty() {
         report::print(format_args!("# Every op runs{keywords}; the matmul column is without."))?;
     }
+    if args.sweep.quantize.codes.is_some() {
+        report::print(format_args!("# Every column is for {}; dtype is the input's.", args.sweep.quantize))?;
+    }
     report::print("# Medians of the slowest rank. Rates are one rank's.")?;
     report::print(table_line([
         "# op", "dtype", "M", "K", "N", "time", "rate", "busbw", "unfused", "speed-up", "matmul", "#wrong",
@@ -70,12 +73,21 @@ fn bus_bytes(row: &SweepRow, size: usize) -> f64 {
     let share = |used: bool, ranks: usize| if used { (ranks - 1) as f64 / ranks as f64 } else { 0.0 };
     let (gathering, summing) = row.grid.map_or((size, size), |grid| (grid.ag_dim(), grid.rs_dim()));
     let trips = if row.op.scatters_rows() { 1.0 } else { 2.0 };
-    let per_row = (row.shape.k * row.dtype.size()) as f64 * share(row.op.gathers_rows(), gathering)
+    let sends_codes = row.quantize.options().input_quant.is_some() && !row.op.pattern().keeps_gathered;
+    let per_row = (row.shape.k * if sends_codes { 1 } else { row.dtype.size() }) as f64
+        * share(row.op.gathers_rows(), gathering)
         + (row.shape.n * row.dtype_of(Role::Output).size()) as f64 * share(row.op.sums(), summing) * trips;
     per_row * row.shape.m as f64
 }
 
-fn print_row(ctx: &Context, common: &Common, row: &SweepRow, wrong: u64, times: &Times) -> Result<()> {
+fn print_row(
+    ctx: &Context,
+    common: &Common,
+    row: &SweepRow,
+    wrong: u64,
+    times: &Times,
+    weight_bytes: usize,
+) -> Result<()> {
     let (shape, Times { fused, unfused, matmul, flops }) = (row.shape, *times);
     if common.json {
         let results = json!({
@@ -84,6 +96,7 @@ fn print_row(ctx: &Context, common: &Common, row: &SweepRow, wrong: u64, times: 
             "seconds": fused,
             "unfused_seconds": unfused,
             "gemm_seconds": matmul,
+            "weight_bytes": weight_bytes,
         });
         return row.print_json(ctx, results);
     }

@@ -1,18 +1,20 @@
 //! One rank's operands for a row, the calls on them, and the check of their results.
 
 mod recipe;
+mod weight;
 
 use std::ops::Range;
 
 use anyhow::Result;
 use coc_conformance::{HostTensor, RankGroups, Staged};
 use coc_core::{Request, Role};
-use coc_ops::{Context, Linear, Tensor, TensorView};
+use coc_ops::{Context, Tensor, TensorView};
 
 use crate::args::Mkn;
 use crate::report;
 use crate::sweep::SweepRow;
 use recipe::{Recipe, spread};
+use weight::RankWeight;
 
 pub struct Workload {
     row: SweepRow,
@@ -20,7 +22,7 @@ pub struct Workload {
     /// All M rows, of which `own_rows` are this rank's input.
     whole_input: Tensor,
     own_rows: Range<usize>,
-    weight: Tensor,
+    weight: RankWeight,
     norm_weight: Option<Tensor>,
     /// All M rows, of which the first `kept_rows.len()` are this rank's output.
     whole_output: Staged,
@@ -33,10 +35,9 @@ pub struct Workload {
 }
 
 /// A call of the row's op with its weights and options.
-fn with_weights<'a>(row: &SweepRow, weight: &'a Tensor, norm_weight: Option<&'a Tensor>) -> Request<'a> {
-    let SweepRow { op, layout, grid, keywords, .. } = row;
-    let mut request =
-        Linear::new(weight, *layout).activation(keywords.activation()).gated(keywords.gated).request(*op);
+fn with_weights<'a>(row: &SweepRow, weight: &'a RankWeight, norm_weight: Option<&'a Tensor>) -> Request<'a> {
+    let SweepRow { op, grid, keywords, .. } = row;
+    let mut request = weight.linear().activation(keywords.activation()).gated(keywords.gated).request(*op);
     (request.options.grid, request.options.norm) = (*grid, keywords.norm());
     if let Some(norm_weight) = norm_weight {
         request.read(Role::NormWeight, norm_weight);
@@ -61,7 +62,7 @@ impl Workload {
             row: row.clone(),
             whole_input: whole_input(input)?,
             own_rows: groups.input_rows(m),
-            weight: weight.upload(ctx)?,
+            weight,
             norm_weight: recipe.norm_weight.as_ref().map(|weight| weight.upload(ctx)).transpose()?,
             whole_output: staged(output, cols)?,
             kept_rows,
@@ -71,6 +72,10 @@ impl Workload {
             bare_output: ((output, cols) != (dtype, n)).then(|| staged(dtype, n)).transpose()?,
             recipe,
         })
+    }
+
+    pub fn weight_bytes(&self) -> usize {
+        self.weight.bytes()
     }
 
     /// Its calls, for the tuner.
@@ -102,7 +107,7 @@ impl Workload {
     pub fn multiply(&mut self, ctx: &Context) -> coc_ops::Result<()> {
         let input = self.bare_input.as_ref().unwrap_or(&self.whole_input);
         let output = self.bare_output.as_mut().unwrap_or(&mut self.whole_output);
-        ctx.pure_matmul(input, &Linear::new(&self.weight, self.row.layout), output.view_mut()?)
+        ctx.pure_matmul(input, &self.weight.linear(), output.view_mut()?)
     }
 
     /// Collective: runs the op on poisoned outputs and a fresh residual, and counts this rank's wrong elements.
@@ -119,7 +124,7 @@ impl Workload {
         for (role, view) in self.results() {
             // A gather keeps all rows, so every result begins at the same row.
             let (wrong, first) =
-                self.recipe.check(ctx, role, &HostTensor::download(ctx, view?)?, self.kept_rows.start);
+                self.recipe.check(role, &HostTensor::download(ctx, view?)?, self.kept_rows.start);
             if let Some(first) = first {
                 let (rank, row, noun) = (ctx.rank(), &self.row, role.noun());
                 report::note(format_args!("error: rank {rank}: {row} is wrong: the {noun}'s {first}"));
@@ -146,18 +151,22 @@ mod tests {
 
     use super::*;
     use crate::keywords::Keywords;
+    use crate::quantize::Quantize;
 
     #[derive(Parser)]
     struct Flags {
         #[command(flatten)]
         keywords: Keywords,
+        #[command(flatten)]
+        quantize: Quantize,
     }
 
     /// Runs `test` on a `pure_matmul` in f16 with these flags.
     fn with_workload(flags: &str, test: impl Fn(&Context, Workload) + Sync) {
-        let Flags { keywords } = Flags::parse_from(["coc"].into_iter().chain(flags.split(' ')));
+        let Flags { keywords, quantize } = Flags::parse_from(["coc"].into_iter().chain(flags.split(' ')));
         let (shape, layout) = (Mkn { m: 2, k: 4096, n: 8 }, WeightLayout::Nk);
-        let row = SweepRow { op: Op::PureMatmul, grid: None, shape, dtype: DType::F16, layout, keywords };
+        let row =
+            SweepRow { op: Op::PureMatmul, grid: None, shape, dtype: DType::F16, layout, keywords, quantize };
         MockDomains::new(1).run(|ctx| test(&ctx, Workload::new(&ctx, &row).unwrap())).unwrap();
     }
 
@@ -170,6 +179,20 @@ mod tests {
             });
             assert!(earlier == later && later.iter().all(|value| value.is_normal()), "{earlier:?} {later:?}");
         });
+    }
+
+    #[test]
+    fn a_weight_of_another_format_is_found_wrong() {
+        let (usual, dynamic) = ("--quantize int8", "--quantize int8 --input-quant fp8");
+        for (flags, other) in [(dynamic, usual), (usual, "--quantize int8 --zero-point")] {
+            with_workload(flags, |ctx, mut workload| {
+                assert_eq!(workload.count_wrong(ctx).unwrap(), 0);
+                let Flags { quantize, .. } = Flags::parse_from(["coc"].into_iter().chain(other.split(' ')));
+                workload.weight =
+                    Workload::new(ctx, &SweepRow { quantize, ..workload.row.clone() }).unwrap().weight;
+                assert_ne!(workload.count_wrong(ctx).unwrap(), 0);
+            });
+        }
     }
 
     #[test]

@@ -7,11 +7,13 @@
 use std::ops::Range;
 
 use anyhow::Result;
+use coc_conformance::quant::Sums;
 use coc_conformance::reference::{add_product, rms};
 use coc_conformance::{Expected, Finish, HostTensor, RankGroups, Tolerance};
 use coc_core::Role;
 use coc_ops::{Context, DType, WeightLayout};
 
+use super::weight::{Product, RankWeight};
 use crate::args::Mkn;
 use crate::sweep::SweepRow;
 
@@ -25,8 +27,7 @@ pub struct Recipe {
     pub residuals: Option<HostTensor>,
     pub norm_weight: Option<HostTensor>,
     expected: Expected,
-    /// The narrowest float that the call rounds to.
-    narrowest: DType,
+    tolerance: Tolerance,
 }
 
 fn kind(row: usize) -> usize {
@@ -51,33 +52,59 @@ fn multiples(patterns: &[f64]) -> Vec<f64> {
     FACTORS.iter().flat_map(|factor| patterns.iter().map(move |value| factor * value)).collect()
 }
 
+/// Collective: the total of the sums that `members` have.
+fn add_across(ctx: &Context, members: &[usize], own: Sums) -> Result<Sums> {
+    let mut total = Sums::zeros(own.values.len());
+    let all = ctx.all_gather_values(&(own.values, own.leeway))?;
+    for (values, leeway) in members.iter().map(|&member| &all[member]) {
+        total.leeway.resize(total.leeway.len().max(leeway.len()), [0.0; 2]);
+        let parts = values.iter().chain(leeway.as_flattened());
+        total
+            .values
+            .iter_mut()
+            .chain(total.leeway.as_flattened_mut())
+            .zip(parts)
+            .for_each(|(sum, part)| *sum += part);
+    }
+    Ok(total)
+}
+
 impl Recipe {
     /// Collective. It comes with this rank's weight.
-    pub fn new(ctx: &Context, row: &SweepRow, groups: &RankGroups) -> Result<(Self, HostTensor)> {
+    pub fn new(ctx: &Context, row: &SweepRow, groups: &RankGroups) -> Result<(Self, RankWeight)> {
         let &SweepRow { dtype, layout, shape: Mkn { m, k, n }, ref keywords, .. } = row;
         let (rank, cols, summed_k) = (ctx.rank(), row.output_cols(), (k * groups.summing.len()) as f64);
         // Every call adds to the residual, until rounding swallows the result: in f16 at up to 4096 times its size.
         // Sums of about 1/3 keep that finite however many calls are timed, and keep a gate clear of underflow.
         let width = if keywords.residual || keywords.gated { 2.0 / summed_k.sqrt() } else { 1.0 };
-        let stored = if layout == WeightLayout::Kn { (k, n) } else { (n, k) };
-        let weight = random(2 * rank + 1, dtype, stored, width as f32);
 
         // The same seed gives the same values, so the second call gives what the first's are rounded to.
         let patterns = |dtype| random(2 * groups.gathering[0], dtype, (PATTERNS, k), 1.0).to_values().values;
-        let (given, rounded) = (multiples(&patterns(row.dtype_of(Role::Input))), patterns(dtype));
+        let given = multiples(&patterns(row.dtype_of(Role::Input)));
         let matrix = |dtype| HostTensor::from_fn(dtype, (KINDS, k), |kind, col| given[kind * k + col] as f32);
 
-        let mut own = vec![0.0; PATTERNS * n];
-        add_product(&mut own, &rounded, &weight, layout);
-        let all = ctx.all_gather_values(&own)?;
-        let sum = |index: usize| groups.summing.iter().map(|&member| all[member][index]).sum();
-        let sums = multiples(&Vec::from_iter((0..PATTERNS * n).map(sum)));
+        let (weight, Product { sums, inputs, weight_size }) = match row.quantize.codes {
+            // A multiple of a row need not have that multiple's codes, so all kinds are multiplied.
+            Some(codes) => RankWeight::quantised(ctx, row, codes, width as f32, &matrix(dtype))?,
+            None => {
+                let stored = if layout == WeightLayout::Kn { (k, n) } else { (n, k) };
+                let (weight, mut sums) =
+                    (random(2 * rank + 1, dtype, stored, width as f32), Sums::zeros(PATTERNS * n));
+                add_product(&mut sums.values, &patterns(dtype), &weight, layout);
+                let product = Product { sums, inputs: given.clone(), weight_size: rms(weight.iter()) };
+                (RankWeight::Floats(weight.upload(ctx)?, layout), product)
+            }
+        };
+        let mut sums = add_across(ctx, &groups.summing, sums)?;
+        if row.quantize.codes.is_none() {
+            sums.values = multiples(&sums.values);
+        }
         let typical = |values: &[f64], cols: usize| {
             let by_kind: Vec<_> =
                 (0..KINDS).map(|kind| rms(values[kind * cols..][..cols].iter().copied())).collect();
             rms((0..m).map(|row| by_kind[kind(row)]))
         };
-        let scale = typical(&sums, n).max(summed_k.sqrt() * typical(&given, k) * rms(weight.iter()));
+        let scale = typical(&sums.values, n).max(summed_k.sqrt() * typical(&inputs, k) * weight_size);
 
         let seed = 2 * (ctx.size() + rank);
         let residuals =
@@ -90,27 +117,23 @@ impl Recipe {
             residual: residuals.as_ref(),
             norm: norm_weight.as_ref().zip(keywords.norm()),
         };
-        let mut expected = finish.apply(&sums, (KINDS, n), scale);
+        let mut expected = finish.apply_with_ties(&sums, (KINDS, n), scale);
         expected.results[Role::Gathered] = Some(matrix(dtype).to_values());
         let inputs = matrix(row.dtype_of(Role::Input));
         let narrowest = Tolerance::narrowest(dtype, keywords.residual, |role| row.dtype_of(role));
-        Ok((Self { inputs, residuals, norm_weight, expected, narrowest }, weight))
+        let tolerance = match row.quantize.codes {
+            Some(_) => Tolerance::quantised(dtype),
+            None => Tolerance::promised(narrowest, ctx.reduction(), expected.scale),
+        };
+        Ok((Self { inputs, residuals, norm_weight, expected, tolerance }, weight))
     }
 
     /// The wrong elements of the result in `role`, whose rows begin at `first_row`, and the first of them.
-    pub fn check(
-        &self,
-        ctx: &Context,
-        role: Role,
-        actual: &HostTensor,
-        first_row: usize,
-    ) -> (usize, Option<String>) {
-        let (expected, values, cols) = (&self.expected, self.expected.values(role), actual.extents().1);
+    pub fn check(&self, role: Role, actual: &HostTensor, first_row: usize) -> (usize, Option<String>) {
+        let (expected, cols) = (&self.expected, actual.extents().1);
         let at = |index: usize| kind(first_row + index / cols) * cols + index % cols;
-        let tolerance = match role == Role::Gathered {
-            true => Tolerance::NONE,
-            false => Tolerance::promised(self.narrowest, ctx.reduction(), expected.scale),
-        };
-        tolerance.check_scaled(actual, |index| values[at(index)], |index| expected.scale_at(role, at(index)))
+        let tolerance = if role == Role::Gathered { Tolerance::NONE } else { self.tolerance };
+        let nearest = |index| expected.nearest(role, at(index), actual.at(index));
+        tolerance.check_scaled(actual, nearest, |index| expected.scale_at(role, at(index)))
     }
 }

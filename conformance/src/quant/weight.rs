@@ -34,6 +34,15 @@ impl Sums {
     }
 }
 
+/// It keeps several sums, so that an addition need not wait for the last.
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    let ((a, rest_of_a), (b, rest_of_b), mut sums) = (a.as_chunks::<8>(), b.as_chunks::<8>(), [0.0; 8]);
+    for (a, b) in a.iter().zip(b) {
+        sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]);
+    }
+    rest_of_a.iter().zip(rest_of_b).map(|(a, b)| a * b).chain(sums).sum()
+}
+
 impl<'a> QuantWeight<'a> {
     fn k_and_n(&self) -> (usize, usize) {
         let (rows, cols) = self.codes.extents();
@@ -70,7 +79,7 @@ impl<'a> QuantWeight<'a> {
         }
         for (feature, weights) in self.features().enumerate() {
             for (sums, x) in sums.values.chunks_mut(n).zip(rows.values.chunks(k)) {
-                sums[feature] += x.iter().zip(&weights).map(|(x, w)| x * w).sum::<f64>();
+                sums[feature] += dot(x, &weights);
             }
             for &(index, change) in &rows.ties {
                 let added = change * weights[index % k];
