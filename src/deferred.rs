@@ -94,6 +94,11 @@ impl Deferred {
         self.contexts().next().map(|context| context.backend())
     }
 
+    /// Its device.
+    pub fn device(&self) -> Option<Device> {
+        self.contexts().next().map(|context| context.device())
+    }
+
     /// As [`Context::flops`], or with `reset` as [`Context::reset_flops`].
     pub fn flops(&self, reset: bool) -> Flops {
         if reset { self.flops.take() } else { self.flops.read() }
