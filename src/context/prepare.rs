@@ -1,7 +1,7 @@
 //! Copying a weight into the layout that the backend multiplies.
 
 use coc_core::quant::{HostWeight, Packing, zeroed_bytes};
-use coc_core::{Matrix, Owner};
+use coc_core::{Matrix, Owner, require};
 
 use super::Context;
 use crate::{DType, Device, PreparedWeight, Result, TensorView, Weight, WeightLayout};
@@ -32,6 +32,13 @@ impl Context {
     }
 
     fn prepare_weight(&self, weight: &Weight) -> Result<PreparedWeight> {
+        // SAFETY: the caller of `on_stream` promised that the stream stays valid while this handle is used.
+        let is_capturing = |stream| unsafe { self.shared.backend.is_capturing(stream) };
+        // A captured copy would not run, and so leave a weight of zeros.
+        require!(
+            !self.stream.map_or(Ok(false), is_capturing)?,
+            "cannot prepare a weight during graph capture"
+        )?;
         let Some(format) = weight.format()? else { return self.prepare_floats(weight) };
         let host = HostWeight::read(weight, format, |view| self.download(view))?;
         let (packing, parts) = Packing::of(weight, host, |host| self.shared.backend.pack(host))?;
