@@ -1,11 +1,13 @@
 //! One tensor of a call: from its producer's object to the library's view, and back if it is written.
 
 use coc_core::{Access, Role};
-use coc_ops::{Context, Result, Tensor, TensorView, TensorViewMut, WeightLayout};
+use coc_ops::{Context, DType, Result, Tensor, TensorView, TensorViewMut, WeightLayout};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::dtypes::Element;
 use crate::errors::exception;
+use crate::prepared::PreparedWeight;
 use crate::strided::Strided;
 use crate::torch::TorchTensor;
 
@@ -31,6 +33,15 @@ pub enum Source {
     DLPack {
         _holder: Py<PyAny>,
     },
+    /// With the tensors that would get a gradient through it. Queued work keeps its memory alive.
+    Prepared(Py<PreparedWeight>, Vec<Py<PyAny>>),
+}
+
+impl Source {
+    /// What its producer calls `element`.
+    pub fn name_of(&self, element: &Element) -> String {
+        format!("{}{}", if matches!(self, Self::Torch(_)) { "torch." } else { "" }, element.name())
+    }
 }
 
 /// A tensor as the library takes it.
@@ -39,7 +50,14 @@ pub enum ArgumentView<'a> {
     Written(Role, TensorViewMut<'a>),
 }
 
-impl ArgumentView<'_> {
+impl<'a> ArgumentView<'a> {
+    pub fn into_view(self) -> TensorView<'a> {
+        match self {
+            Self::Read(_, view) => view,
+            Self::Written(_, view) => view.into_view(),
+        }
+    }
+
     pub fn as_view(&self) -> TensorView<'_> {
         match self {
             Self::Read(_, view) => *view,
@@ -51,7 +69,7 @@ impl ArgumentView<'_> {
 pub struct Argument {
     pub usage: Usage,
     source: Source,
-    /// The elements as the caller gave them.
+    /// The elements as the caller gave them. Of a prepared weight it tells only the device.
     pub elements: Strided,
     /// Whether it is a weight that the library reads in place, in the other layout.
     pub is_transposed: bool,
@@ -99,6 +117,27 @@ impl Argument {
         Ok(Self { usage, source, elements, is_transposed, is_lazy, needs_packing, view, packed: None })
     }
 
+    pub fn prepared(usage: Usage, weight: &Bound<'_, PreparedWeight>) -> PyResult<Self> {
+        // SAFETY: `source` holds the weight, which never changes, and the view is stored beside it.
+        let held: &'static PreparedWeight = unsafe { &*std::ptr::from_ref(weight.get()) };
+        let (view, element) = (held.linear().weight(), Element::native(DType::U8));
+        Ok(Self {
+            usage,
+            source: Source::Prepared(weight.clone().unbind(), held.tracked(weight.py())?),
+            elements: Strided { device: view.device(), address: 0, element, shape: vec![], strides: vec![] },
+            is_transposed: false,
+            is_lazy: false,
+            needs_packing: false,
+            view: Ok(view),
+            packed: None,
+        })
+    }
+
+    /// Whether it needs a packed copy that its producer has not made.
+    pub fn awaits_packing(&self) -> bool {
+        self.view.is_err()
+    }
+
     fn is_written(&self) -> bool {
         self.usage.access != Access::Read
     }
@@ -129,7 +168,7 @@ impl Argument {
     /// The view to call `context` with. If the producer could not pack the tensor, the context does so now.
     pub fn view(&mut self, context: &Context) -> Result<ArgumentView<'_>> {
         let Usage { role, access, .. } = self.usage;
-        let view = if self.view.is_err() && self.elements.device == context.device() {
+        let view = if self.awaits_packing() && self.elements.device == context.device() {
             // SAFETY: `source` holds the elements.
             let packed = unsafe { self.elements.pack(context, access != Access::Write)? };
             self.packed.insert(packed).view()
@@ -155,5 +194,30 @@ impl Argument {
 
     pub fn as_torch(&self) -> Option<&TorchTensor> {
         if let Source::Torch(tensor) = &self.source { Some(tensor) } else { None }
+    }
+
+    pub fn as_prepared(&self) -> Option<&Py<PreparedWeight>> {
+        if let Source::Prepared(weight, _) = &self.source { Some(weight) } else { None }
+    }
+
+    /// DLPack has no way to tell a producer when its memory is free again, or its output ready.
+    pub fn is_unordered(&self) -> bool {
+        matches!(self.source, Source::DLPack { .. })
+    }
+
+    /// For when the device may still touch the tensor. A producer that cannot know must never get it back.
+    pub fn abandon(self) {
+        if self.is_unordered() {
+            std::mem::forget(self);
+        }
+    }
+
+    /// The tensors behind it that autograd follows.
+    pub fn tracked(&self) -> &[Py<PyAny>] {
+        match &self.source {
+            Source::Torch(tensor) => tensor.tracked().map_or(&[], std::slice::from_ref),
+            Source::DLPack { .. } => &[],
+            Source::Prepared(_, tracked) => tracked,
+        }
     }
 }

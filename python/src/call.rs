@@ -5,38 +5,31 @@ use std::sync::Arc;
 
 use coc_core::{Access, Role};
 use coc_ops::__private::Deferred;
-use coc_ops::{Context, DType, Device, Error, ErrorKind, Op, Result, Stream};
-use pyo3::exceptions::{PyException, PyValueError};
+use coc_ops::{Context, DType, Device, Error, ErrorKind, Op, Result};
+use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::argument::{Argument, ArgumentView, Source, Usage};
-use crate::dtypes::Element;
+use crate::dtypes::{self, Element};
 use crate::errors::{about, exception, mark_counted, reworded};
+use crate::importer::Importer;
 use crate::member::Member;
-use crate::torch::{Autograd, DynamoPause, Torch};
+use crate::prepared::PreparedWeight;
 use crate::wait::wait;
-use crate::{dlpack, dtypes};
-
-/// `CU_STREAM_LEGACY`, which is also DLPack's number for CUDA's default stream.
-const DEFAULT_CUDA_STREAM: usize = 1;
 
 pub struct PyCall<'py> {
     py: Python<'py>,
     deferred: Arc<Deferred>,
     op: Op,
     arguments: Vec<Argument>,
-    torch: Option<&'static Torch>,
-    /// It is read at the first of PyTorch's tensors.
-    autograd: Option<Autograd>,
-    _dynamo: Option<DynamoPause<'py>>,
+    importer: Importer<'py>,
 }
 
 impl<'py> PyCall<'py> {
     /// Starts a call that the peers count as one of `op`.
     pub fn begin(py: Python<'py>, member: &Member, op: Op) -> PyResult<Self> {
-        let (deferred, torch) = (member.deferred()?, Torch::get(py)?);
-        let _dynamo = torch.map(|torch| torch.pause_dynamo(py)).transpose()?;
-        Ok(Self { py, deferred, op, arguments: Vec::with_capacity(4), torch, autograd: None, _dynamo })
+        let (deferred, importer) = (member.deferred()?, Importer::new(py)?);
+        Ok(Self { py, deferred, op, arguments: Vec::with_capacity(4), importer })
     }
 
     /// Adds a tensor. An error names the argument.
@@ -47,28 +40,17 @@ impl<'py> PyCall<'py> {
     }
 
     fn import(&mut self, usage: Usage, object: &Bound<'py, PyAny>) -> PyResult<Argument> {
-        let is_written = usage.access != Access::Read;
-        let (source, elements) = match self.torch {
-            Some(torch) if torch.owns(object)? => {
-                let autograd = self.autograd.map_or_else(|| torch.check_untraced(self.py), Ok)?;
-                let (tensor, elements) = torch.import(object, is_written, *self.autograd.insert(autograd))?;
-                (Source::Torch(tensor), elements)
-            }
-            _ => {
-                let stream = self.stream(dlpack::device_of(object)?)?;
-                let (holder, elements) = dlpack::import(object, is_written, stream)?;
-                (Source::DLPack { _holder: holder }, elements)
-            }
-        };
+        if usage.role == Role::Weight
+            && let Ok(weight) = object.cast_exact::<PreparedWeight>()
+        {
+            let argument = Argument::prepared(usage, weight)?;
+            return self.check_device("it was prepared", argument.elements.device).map(|()| argument);
+        }
+        let (source, elements) = self.importer.import(object, usage.access != Access::Read)?;
         if !DType::FLOATS.contains(&elements.element.dtype) || self.only_moves() {
-            self.check_element(&source, &elements.element)?;
+            self.check_element(usage, &source, &elements.element)?;
         }
-        // The device chooses the context, so the library could not tell which tensor is the odd one.
-        if let Some(first) = self.arguments.first().filter(|first| first.elements.device != elements.device) {
-            let (name, device) = (first.usage.name, first.elements.device);
-            let fault = format!("it is on {}, but {name} is on {device}", elements.device);
-            return Err(PyValueError::new_err(fault));
-        }
+        self.check_device("it is", elements.device)?;
         let argument = Argument::new(self.py, usage, source, elements)?;
         if let Some(other) = self.arguments.iter().find(|other| argument.hides_overlap_with(other)) {
             if usage.role != Role::Residual || !argument.is_same(other) {
@@ -82,17 +64,32 @@ impl<'py> PyCall<'py> {
         Ok(argument)
     }
 
+    /// The device chooses the context, so the library could not tell which tensor is the odd one.
+    fn check_device(&self, subject: &str, device: Device) -> PyResult<()> {
+        match self.arguments.first().map(|first| (first.usage.name, first.elements.device)) {
+            Some((first, other)) if other != device => {
+                Err(PyValueError::new_err(format!("{subject} on {device}, but {first} is on {other}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn only_moves(&self) -> bool {
         matches!(self.op, Op::AllGather | Op::AllGatherColumns)
     }
 
     /// Only a plain gather takes any dtype. The library cannot tell apart those that it lacks.
-    fn check_element(&self, source: &Source, element: &Element) -> PyResult<()> {
-        let name = element.name();
-        if !self.only_moves() {
-            let module = if matches!(source, Source::Torch(_)) { "torch." } else { "" };
-            return Err(dtypes::not_float(format_args!("{module}{name}")));
+    fn check_element(&self, usage: Usage, source: &Source, element: &Element) -> PyResult<()> {
+        if usage.role == Role::Weight && dtypes::CODES.contains(&element.dtype) {
+            return Err(PyTypeError::new_err(format!(
+                "it is {}: give codes to Context.prepare, with their scale, and pass the weight that it returns",
+                source.name_of(element)
+            )));
         }
+        if !self.only_moves() {
+            return Err(dtypes::not_float(source.name_of(element)));
+        }
+        let name = element.name();
         match self.arguments.first().map(|first| (first.usage.name, &first.elements.element)) {
             Some((first, other)) if other != element => Err(PyValueError::new_err(format!(
                 "it is {name}, but {first} is {}: a gather does not convert",
@@ -113,10 +110,8 @@ impl<'py> PyCall<'py> {
         body: impl FnOnce(&Context, Vec<ArgumentView>) -> Result<T> + Send,
     ) -> PyResult<T> {
         let device = self.arguments.first().map_or(Device::Cpu, |first| first.elements.device);
-        // Reading the stream also puts the copies that packed PyTorch's tensors on it.
-        let stream = self.stream(device).map_err(|error| self.refuse(error))?;
-        // DLPack has no way to tell a producer when its memory is free again, or its output ready.
-        let must_end = device != Device::Cpu && self.arguments.iter().any(|it| it.as_torch().is_none());
+        let stream = self.importer.stream(device).map_err(|error| self.refuse(error))?;
+        let must_end = device != Device::Cpu && self.arguments.iter().any(Argument::is_unordered);
         let (mut is_stuck, mut was_refused) = (false, false);
 
         let (deferred, op, arguments) = (&self.deferred, self.op, &mut self.arguments);
@@ -136,8 +131,7 @@ impl<'py> PyCall<'py> {
 
         let noted = if was_refused { Ok(()) } else { self.note_writes(result.is_ok()) };
         if is_stuck {
-            // The device may still touch these tensors, so their producers must never get them back.
-            self.arguments.drain(..).filter(|it| it.as_torch().is_none()).for_each(std::mem::forget);
+            self.arguments.drain(..).for_each(Argument::abandon);
         }
         noted.and(result).map_err(|error| mark_counted(self.py, error))
     }
@@ -145,16 +139,6 @@ impl<'py> PyCall<'py> {
     /// As the function [`refuse`].
     pub fn refuse(&self, error: PyErr) -> PyErr {
         refuse(self.py, &self.deferred, self.op, error)
-    }
-
-    fn stream(&self, device: Device) -> PyResult<Option<Stream>> {
-        let current = self.torch.map_or(Ok(None), |torch| torch.current_stream(self.py, device))?;
-        Ok(match device {
-            Device::Cuda(_) if current.is_none_or(|stream| stream.as_raw().is_null()) => {
-                Some(Stream::from_raw(std::ptr::without_provenance_mut(DEFAULT_CUDA_STREAM)))
-            }
-            _ => current,
-        })
     }
 
     /// Tells PyTorch which of its tensors were written, and from which others if the call succeeded.
@@ -170,7 +154,7 @@ impl<'py> PyCall<'py> {
             let address = written.elements.address;
             let in_place = written.usage.access == Access::Update
                 || (address != 0 && sources().any(|read| read.elements.address == address));
-            tensor.record_history(self.py, self.op, sources().filter_map(Argument::as_torch), in_place)?;
+            tensor.record_history(self.py, self.op, sources().flat_map(Argument::tracked), in_place)?;
         }
         Ok(())
     }
@@ -199,7 +183,7 @@ fn with_views<T>(
 }
 
 /// Whether the call has written nothing.
-fn is_refusal(error: &Error) -> bool {
+pub fn is_refusal(error: &Error) -> bool {
     matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::Unsupported)
 }
 

@@ -10,6 +10,9 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+/// The dtypes of a quantised weight's codes.
+pub const CODES: [DType; 2] = [DType::I8, DType::F8E4M3];
+
 /// The type of a tensor's elements. One that the library lacks moves as unsigned integers.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Element {
@@ -64,6 +67,11 @@ pub fn foreign_names(dtype: DType) -> (&'static str, u8) {
         Scalar::U64 => ("uint64", 1),
         Scalar::F8E4M3 => ("float8_e4m3fn", 10),
     }
+}
+
+/// Whether it is a float of any width, and so no integer.
+pub fn is_float(dtype: DType) -> bool {
+    foreign_names(dtype).0.contains("float")
 }
 
 /// The dtype that PyTorch or NumPy calls `name`, if the library has it.

@@ -2,11 +2,12 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `ops`, `prepare`, `sequence` | the functions that the package calls; `ops::execute` shows a whole call |
+//! | `ops`, `reserve`, `prepare`, `sequence` | the functions that the package calls; `ops::execute` shows a whole call |
 //! | `request`, `counts` | Python's arguments as a `Request` |
+//! | `values`, `prepared` | the tensors and numbers that `prepare` takes, and the weight that it gives |
 //! | `call` | the steps of a call: add the tensors, release the GIL, run or refuse |
 //! | `argument`, `strided` | one tensor as a view, packed if its strides need that |
-//! | `torch`, `dlpack`, `numpy`, `dtypes` | where a producer's tensor is, and of what type |
+//! | `importer`, `torch`, `dlpack`, `numpy`, `dtypes` | where a producer's tensor is, and of what type |
 //! | `parts` | gathers of elements that are wider than the library's |
 //! | `member`, `store`, `mock` | joining and leaving a domain, real or mocked |
 //! | `wait`, `errors`, `logs` | waits that Ctrl-C ends, exceptions, and Python's `logging` |
@@ -18,6 +19,7 @@ mod counts;
 mod dlpack;
 mod dtypes;
 mod errors;
+mod importer;
 mod logs;
 mod member;
 mod mock;
@@ -25,11 +27,14 @@ mod numpy;
 mod ops;
 mod parts;
 mod prepare;
+mod prepared;
 mod request;
+mod reserve;
 mod sequence;
 mod store;
 mod strided;
 mod torch;
+mod values;
 mod wait;
 
 #[pyo3::pymodule(name = "_native")]
@@ -42,7 +47,9 @@ mod native {
         member::{JoinOptions, Member, note_fork},
         mock::Mock,
         ops::{execute, refuse, save_case},
-        prepare::{prepare, reserve_collective},
+        prepare::prepare,
+        prepared::PreparedWeight,
+        reserve::{reserve, reserve_collective},
         sequence::sequence_parallel,
     };
 

@@ -18,6 +18,10 @@ use crate::wait::wait;
 /// How many forks lie between the process that imported the package and this one.
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 
+pub fn forks() -> usize {
+    FORKS.load(Ordering::Relaxed)
+}
+
 #[pyfunction]
 pub fn note_fork() {
     FORKS.fetch_add(1, Ordering::Relaxed);
@@ -69,7 +73,7 @@ fn parse_device(text: &str) -> PyResult<Device> {
 #[pyclass(frozen, weakref, module = "coc_ops._native")]
 pub struct Member {
     #[pyo3(get)]
-    rank: usize,
+    pub rank: usize,
     #[pyo3(get)]
     pub size: usize,
     device: Option<Device>,
@@ -95,12 +99,12 @@ impl Member {
             device: options.device,
             deferred: Mutex::new(Some(Arc::new(deferred))),
             store,
-            forks: FORKS.load(Ordering::Relaxed),
+            forks: forks(),
         })
     }
 
     fn is_inherited(&self) -> bool {
-        self.forks != FORKS.load(Ordering::Relaxed)
+        self.forks != forks()
     }
 
     fn end(&self, py: Python<'_>, end: fn(Deferred) -> coc_ops::Result<()>) -> PyResult<()> {

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use coc_conformance::case::Case;
 use coc_core::{Access, Role};
 use coc_ops::Op;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -59,6 +60,11 @@ pub fn save_case<'py>(
     let op = op_named(&op).map_err(|error| call.refuse(error))?;
     let read = || {
         let settings = read_arguments(&mut call, op, operands, Some(keywords.0), Some(&keywords.1))?;
+        if settings.options.packing.is_some() {
+            return Err(PyValueError::new_err(
+                "input2: a quantised PreparedWeight does not keep the codes and scales that a case file holds",
+            ));
+        }
         let roles =
             [("residual", Role::Residual), ("expected", Role::Output), ("expected_residual", Role::Residual)];
         for ((name, role), result) in roles.into_iter().zip(&results) {

@@ -71,8 +71,14 @@ pub fn read_arguments<'py>(
     let Some(Keywords(layout, activation, uneven, grid)) = keywords else { return Ok(settings) };
     let options = &mut settings.options;
     if let Some(weight) = call.added(Role::Weight).next() {
-        let layout = layout_of(operands.py(), weight, call.added(Role::Input).next(), layout)?;
-        options.layout = weight.stored_layout(layout);
+        if let Some(prepared) = weight.as_prepared() {
+            // It knows its layout, whatever the call says.
+            let own = prepared.get().linear().options();
+            (options.layout, options.packing) = (own.layout, own.packing);
+        } else {
+            let layout = layout_of(operands.py(), weight, call.added(Role::Input).next(), layout)?;
+            options.layout = weight.stored_layout(layout);
+        }
     }
     if let Some(activation) = activation {
         options.activation = text("activation", &activation)?.parse().map_err(exception)?;

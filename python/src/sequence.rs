@@ -1,4 +1,4 @@
-//! The sequence-parallel linears, forward and backward. Their weights are `[K, N]`.
+//! The sequence-parallel linears, forward and backward. Their weights are `[K, N]`, or prepared.
 
 use coc_core::Role;
 use coc_ops::layers::{Gradients, SequenceParallel};
@@ -41,15 +41,18 @@ pub fn sequence_parallel<'py>(
         Ok(layouts)
     };
     let layouts = add_tensors().map_err(|error| call.refuse(error))?;
+    let py = input.py();
+    let prepared: Vec<_> = call.added(Role::Weight).map(|it| Some(it.as_prepared()?.clone_ref(py))).collect();
     let wanted: Vec<_> = results.iter().map(Option::is_some).collect();
 
     call.run(|context, views| {
         let (mut inputs, mut linears, mut results) = (Vec::new(), Vec::new(), Vec::new());
         for view in views {
             match view {
-                ArgumentView::Read(Role::Weight, view) => {
-                    linears.push(Linear::new(view, layouts[linears.len()]))
-                }
+                ArgumentView::Read(Role::Weight, view) => linears.push(match &prepared[linears.len()] {
+                    Some(weight) => weight.get().linear(),
+                    None => Linear::new(view, layouts[linears.len()]),
+                }),
                 ArgumentView::Read(_, view) => inputs.push(view),
                 ArgumentView::Written(_, view) => results.push(view),
             }

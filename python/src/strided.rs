@@ -115,6 +115,36 @@ impl Strided {
         Ok(packed)
     }
 
+    /// A packed copy in `buffer`, which needs no context.
+    ///
+    /// # Safety
+    ///
+    /// The elements must be on the host, and the producer must keep them until this returns.
+    pub unsafe fn pack_on_host<'a>(&self, buffer: &'a mut Vec<u64>) -> Result<TensorView<'a>> {
+        let (shape, dtype) = (self.stored_shape(), self.element.dtype);
+        let (all_rows, all_cols) = TensorView::extents_of(&shape)?;
+        let bytes = (all_rows * all_cols).saturating_mul(dtype.size());
+        let words = bytes.div_ceil(size_of::<u64>());
+        buffer.try_reserve_exact(words).map_err(|_| Error::allocation_failed(bytes))?;
+        buffer.resize(words, 0);
+        let start = buffer.as_mut_ptr().cast::<u8>();
+        self.for_each_piece(|piece, rows, cols| {
+            let pitch = piece.strides[0] * self.element.size().cast_signed();
+            for (row, index) in rows.zip(0..) {
+                let from =
+                    std::ptr::with_exposed_provenance(piece.address.wrapping_add_signed(index * pitch));
+                // SAFETY: this row of the piece is among the producer's elements, and its place is in the buffer.
+                unsafe {
+                    let to = start.add((row * all_cols + cols.start) * dtype.size());
+                    to.copy_from_nonoverlapping(from, cols.len() * dtype.size());
+                }
+            }
+            Ok(())
+        })?;
+        // SAFETY: the buffer holds the packed elements, and stays borrowed.
+        unsafe { TensorView::from_raw_parts(Device::Cpu, start.cast(), dtype, &shape, None) }
+    }
+
     /// Writes the elements of `packed` to their places.
     ///
     /// # Safety

@@ -235,20 +235,43 @@ impl TorchTensor {
         Ok(())
     }
 
-    /// Replaces the tensor's history with `op` on `sources`, so that a backward pass through it raises. If it was
-    /// computed `in_place`, its old history is a source too.
+    /// The tensor, if autograd follows what is computed from it.
+    pub fn tracked(&self) -> Option<&Py<PyAny>> {
+        self.requires_grad.then_some(&self.given)
+    }
+
+    /// Replaces the tensor's history with `op` on the tracked `sources`, so that a backward pass through it raises.
+    /// If it was computed `in_place`, its old history is a source too.
     pub fn record_history<'a>(
         &self,
         py: Python<'_>,
         op: Op,
-        sources: impl Iterator<Item = &'a Self>,
+        sources: impl Iterator<Item = &'a Py<PyAny>>,
         in_place: bool,
     ) -> PyResult<()> {
-        let is_other = |source: &&Self| source.requires_grad && !source.given.is(&self.given);
-        let sources: Vec<_> = sources.filter(is_other).map(|it| &it.given).collect();
+        let sources: Vec<_> = sources.filter(|source| !source.is(&self.given)).collect();
         if self.requires_grad || !sources.is_empty() {
             history(py)?.call_method1(intern!(py, "record"), (op.name(), &self.given, sources, in_place))?;
         }
         Ok(())
+    }
+}
+
+/// What a prepared weight keeps of the history of the tensors that it was made from.
+pub struct Origins(Py<PyAny>);
+
+impl Origins {
+    /// It is `None` if autograd follows none of `tensors`.
+    pub fn of<'a>(py: Python<'_>, tensors: impl Iterator<Item = &'a TorchTensor>) -> PyResult<Option<Self>> {
+        let tracked: Vec<_> = tensors.filter_map(TorchTensor::tracked).collect();
+        if tracked.is_empty() {
+            return Ok(None);
+        }
+        Ok(Some(Self(history(py)?.call_method1("Origins", (tracked,))?.unbind())))
+    }
+
+    /// Those that autograd follows now.
+    pub fn tracked(&self, py: Python<'_>) -> PyResult<Vec<Py<PyAny>>> {
+        self.0.bind(py).call_method0(intern!(py, "tracked"))?.extract()
     }
 }

@@ -1,4 +1,4 @@
-"""Producers of f16 tensors on the stand-ins' devices: a DLPack one, and the little of PyTorch that is used.
+"""Producers of f16 and int8 tensors on the stand-ins' devices: a DLPack one, and the little of PyTorch that is used.
 
 The stand-ins run queued work late, and end the process if unordered work touches the same memory.
 """
@@ -11,6 +11,8 @@ import types
 from ctypes import byref, c_int, c_size_t, c_void_p
 
 import numpy as np
+
+FLOAT16, INT8 = np.dtype("f2"), np.dtype("i1")
 
 
 class Vendor:
@@ -105,9 +107,10 @@ class Buffer:
     """Device memory with the layout of `array`, which must have no gaps."""
 
     def __init__(self, vendor, array):
-        self.vendor, self.mirror = vendor, array.astype("f2", order="K")
+        self.dtype = INT8 if array.dtype == INT8 else FLOAT16
+        self.vendor, self.mirror = vendor, array.astype(self.dtype, order="K")
         self.memory = vendor.allocate(self.mirror.nbytes)
-        self.shape, self.strides = array.shape, tuple(stride // 2 for stride in self.mirror.strides)
+        self.shape, self.strides = array.shape, tuple(it // self.dtype.itemsize for it in self.mirror.strides)
         self.write(lambda: array)
 
     def write(self, values):
@@ -148,8 +151,8 @@ class Producer(Buffer):
         self.vendor.call("cuEventRecord", event, self.vendor.stream)
         self.vendor.call("cuStreamWaitEvent", c_void_p(stream), event, 0)
         self.lists = [np.array(numbers, "i8") for numbers in (self.shape, self.strides)]
-        device, float16 = self.__dlpack_device__(), (2, 16, 1, 0)
-        self.managed = Managed(self.memory, device, len(self.shape), float16, *map(host, self.lists))
+        device, dtype = self.__dlpack_device__(), (0, 8, 1, 0) if self.dtype is INT8 else (2, 16, 1, 0)
+        self.managed = Managed(self.memory, device, len(self.shape), dtype, *map(host, self.lists))
         new_capsule = ctypes.pythonapi.PyCapsule_New
         new_capsule.restype = ctypes.py_object
         return new_capsule(byref(self.managed), b"dltensor", None)
@@ -162,7 +165,7 @@ def install_torch(vendor):
     """Stands in for `torch` and `torch_npu`, and returns the class of their tensors."""
 
     class Tensor(Buffer):
-        dtype, is_cpu, requires_grad, npu_format, version = "float16", False, False, 2, 0
+        is_cpu, requires_grad, npu_format, version = False, False, 2, 0
         device = types.SimpleNamespace(type=vendor.kind, index=vendor.ordinal)
 
         def __init__(self, array):
@@ -171,7 +174,8 @@ def install_torch(vendor):
         def __del__(self):
             # A caching allocator reuses the memory at once, for work on the current stream.
             if not sys.is_finalizing():
-                self.write(lambda: np.nan)
+                poison = 99 if self.dtype is INT8 else np.nan
+                self.write(lambda: poison)
 
         def data_ptr(self):
             return self.memory.value
@@ -211,10 +215,11 @@ def install_torch(vendor):
     sys.modules["torch"] = names(
         Tensor=Tensor,
         nn=names(Parameter=type("Parameter", (Tensor,), {})),
-        float16=Tensor.dtype,
+        float16=FLOAT16,
+        int8=INT8,
         bfloat16=object(),
         float32=object(),
-        empty=lambda shape, dtype, device: Tensor(np.full(shape, np.nan)),
+        empty=lambda shape, dtype, device: Tensor(np.full(shape, 99 if dtype is INT8 else np.nan, dtype)),
         inference_mode=contextlib.nullcontext,
         autograd=names(graph=names(increment_version=increment_version), forward_ad=names(_current_level=-1)),
         cuda=names(is_initialized=lambda: True),

@@ -92,22 +92,25 @@ class Call:
         gain = self.tensors["norm_weight"][rank].double() + self.options["norm_offset"]
         return h / (h.square().mean(-1, keepdim=True) + self.options["norm_eps"]).sqrt() * gain
 
-    def run(self, ctx, convert=lambda tensor: tensor):
+    def run(self, ctx, convert=lambda tensor: tensor, **others):
         """Returns the call's tensors, as it left them."""
         tensors = self.operands(ctx.rank)
         tensors["output"] = torch.full(self.shapes[ctx.rank], torch.nan, dtype=self.output_dtype)
         if self.op.endswith("v2"):
             tensors["comm_output"] = torch.full_like(self.gathered(), torch.nan, dtype=self.gathered_dtype)
-        getattr(ctx, self.op)(**{name: convert(it) for name, it in tensors.items()}, **self.options)
+        getattr(ctx, self.op)(**{name: convert(it) for name, it in tensors.items()}, **self.options, **others)
         return tensors
+
+    def assert_close(self, actual, expected):
+        assert_close(actual, expected)
 
     def check(self, rank, tensors):
         h = self.result(rank)
         if "residual" in tensors:
-            assert_close(tensors["residual"], h)
+            self.assert_close(tensors["residual"], h)
             # The output is made from the rounded total.
             h = tensors["residual"].double()
-        assert_close(tensors["output"], self.normed(rank, h))
+        self.assert_close(tensors["output"], self.normed(rank, h))
         if "comm_output" in tensors:
             assert torch.equal(tensors["comm_output"].double(), self.gathered())
         for name in tensors.keys() - {"output", "comm_output", "residual"}:

@@ -2,6 +2,7 @@
 
 import ctypes
 import io
+import itertools
 import logging
 import os
 
@@ -79,15 +80,78 @@ def test_a_gate_a_residual_a_norm_and_counts_reach_the_device(kind):
     ranks.run(decoder_keywords, 2, kind)
 
 
+def prepared_weights(rank, kind):
+    vendor = VENDORS[kind](rank)
+    tensor, ctx, (x, w) = fakes.install_torch(vendor), coc_ops.Context.from_env(), operands(rank)
+    formats, options = [{"w": w}], [{}]
+    # The first gives the context its device. Later ones may be on the host.
+    producers = [tensor, np.asarray, *([lambda it: fakes.Producer(vendor, it)] if kind == "cuda" else [])]
+    for producer, order, index in itertools.product(producers, "CF", range(1)):
+        vendor.switch_stream()
+        tensors = {name: producer(np.asarray(it, order=order)) for name, it in formats[index].items()}
+        weight, output = ctx.prepare(**tensors, weight_layout="kn", **options[index]), tensor(poisoned(4, 32))
+        del tensors
+        assert weight.device == f"{kind}:{rank}"
+        ctx.matmul_all_reduce(tensor(x), weight, output)
+        del weight
+        # It may take the memory of the one that the queued call reads.
+        ctx.prepare(**{**formats[index], "w": 0 * formats[index]["w"]}, weight_layout="kn", **options[index])
+        assert (output.numpy() == SUM).all()
+        del output
+
+    prepared_weights.kept = weight = ctx.prepare(w, "kn")
+    ctx.close()
+    with coc_ops.Context.from_env("later") as later:
+        on_host = later.prepare(w, "kn")
+        with pytest.raises(ValueError, match="input2: it was prepared on cpu, but input1 is on"):
+            later.pure_matmul(tensor(x), on_host, tensor(poisoned(4, 32)))
+        with pytest.raises(ValueError, match="w: it is on .*, but the weight is being prepared on cpu"):
+            later.prepare(tensor(w))
+        assert (later.matmul_all_reduce(tensor(x), weight, tensor(poisoned(4, 32))).numpy() == SUM).all()
+        assert later.prepare(w).device == weight.device
+
+
+@pytest.mark.parametrize("kind", VENDORS)
+def test_weights_are_prepared_from_the_host_or_the_device_and_outlive_their_context(kind):
+    ranks.run(prepared_weights, 2, kind)
+
+
+def captured_weight(_):
+    vendor = fakes.Cuda(0)
+    tensor, ctx, (x, w) = fakes.install_torch(vendor), coc_ops.Context.from_env(), operands(0)
+    on_device, inputs, output = map(tensor, (w, x, poisoned(4, 32)))
+    weight = ctx.prepare(on_device, "kn")
+    ctx.reserve("matmul_all_reduce", weight, 4)
+    ctx.synchronize()
+    vendor.call("cuStreamBeginCapture_v2", vendor.stream, 0)
+    for source in (on_device, w):
+        with pytest.raises(ValueError, match="cannot prepare a weight during graph capture"):
+            ctx.prepare(source, "kn")
+    ctx.matmul_all_reduce(inputs, weight, output)
+    graph = ctypes.c_void_p()
+    vendor.call("cuStreamEndCapture", vendor.stream, ctypes.byref(graph))
+    del weight
+    ctx.prepare(0 * w, "kn")
+    runnable = vendor.make("cuGraphInstantiateWithFlags", graph, ctypes.c_uint64(0))
+    vendor.call("cuGraphLaunch", runnable, vendor.stream)
+    assert (output.numpy() == x @ w).all()
+
+
+def test_a_graph_keeps_its_prepared_weight_but_cannot_make_one():
+    ranks.run(captured_weight, 1)
+
+
 def stalled_device(rank):
     vendor = fakes.Cuda(rank)
     tensor, ctx = fakes.install_torch(vendor), coc_ops.Context.from_env(timeout=FOREVER)
     x, w, output = map(tensor, (*operands(rank), poisoned(4, 32)))
     ctx.reserve("matmul_all_reduce", w, 4, weight_layout="kn")
+    prepared = ctx.prepare(w, "kn")
     ctx.barrier()
     stall = ctypes.CDLL(vendor.library._name).coc_stand_in_stall
     stall(rank, 1)
     ctx.matmul_all_reduce(x, w, output)
+    ctx.matmul_all_reduce(x, prepared, output)
     if rank == 0:
         interrupted(ctx.synchronize)
     else:

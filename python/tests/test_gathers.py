@@ -1,6 +1,9 @@
 """The plain gathers move any dtype bit for bit, in any blocks."""
 
+import itertools
+
 import coc_ops
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -97,11 +100,27 @@ def test_producers_agree_on_what_a_dtype_is(ctx, dtype):
     assert (output == whole).all()
 
 
+@pytest.mark.parametrize("name", ["bfloat16", "float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2"])
+def test_ml_dtypes_agrees_with_them(ctx, name):
+    own, torchs = np.dtype(getattr(ml_dtypes, name)), getattr(torch, name)
+    whole = noise(2, 3, dtype=own)
+    producers = [
+        lambda it: typed(it, own),
+        lambda it: typed(it, torchs),
+        lambda it: Producer(typed(it, torchs)),
+    ]
+    for given, taken in itertools.product(producers, repeat=2):
+        output = ~whole
+        ctx.all_gather(given(whole), taken(output))
+        assert (output == whole).all()
+
+
 @pytest.mark.parametrize(
     ("given", "taken"),
     [
         (torch.bool, torch.uint8),
         (torch.float8_e4m3fn, torch.float8_e5m2),
+        (torch.float8_e4m3fn, torch.int8),
         (torch.complex64, torch.float64),
         (torch.int32, torch.float32),
         (torch.float16, torch.float32),

@@ -220,6 +220,21 @@ def leading(x, w, **options):
     return coc_ops.sequence_parallel_leading_matmul(x, [w], **options)[0]
 
 
+def check_prepared_weights(layer):
+    options = {"fuse": True, "process_group": dist.group.WORLD}
+    x, codes = integers(8, 2, 4), integers(3, 4, dtype=torch.int8)
+    w = codes.t() / 2
+    with coc_ops.Context.from_process_group() as ctx:
+        weights = [ctx.prepare(w, "kn"), ctx.prepare(w.t())]
+    for weight in weights:
+        same(layer(x, weight, **options), layer(x, w, **options))
+        output = layer(x.clone().requires_grad_(), weight, **options)
+        with pytest.raises(RuntimeError, match="has no gradient.*unless a weight is prepared"):
+            output.sum().backward()
+    for output in coc_ops.sequence_parallel_leading_matmul(x, [w, *weights], **options):
+        same(output, leading(x, w, **options))
+
+
 def check_mixed_dtypes_and_autocast(layer):
     options = {"fuse": True, "process_group": APART}
     x, w = torch.randn(4, 5, requires_grad=True), torch.randn(5, 3, requires_grad=True)
@@ -329,6 +344,7 @@ for arguments in itertools.product([leading, coc_ops.sequence_parallel_trailing_
     check_gradients_that_are_asked_for(*arguments)
 for layer in (leading, coc_ops.sequence_parallel_trailing_matmul):
     check_mixed_dtypes_and_autocast(layer)
+    check_prepared_weights(layer)
 check_subclasses()
 check_a_groups_domain_is_joined_again()
 check_sequence_parallel_refusals()

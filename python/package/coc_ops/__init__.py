@@ -7,6 +7,7 @@ from . import _native, lcal, mindspeed, mock
 from ._context import Context, TP2DConfig, row_block
 from ._errors import Error, MismatchError
 from ._implicit import synchronize
+from ._native import PreparedWeight
 from ._sequence import sequence_parallel_leading_matmul, sequence_parallel_trailing_matmul
 
 __version__: str = _native.VERSION
@@ -15,6 +16,7 @@ __all__ = [
     "Context",
     "Error",
     "MismatchError",
+    "PreparedWeight",
     "TP2DConfig",
     "lcal",
     "mindspeed",

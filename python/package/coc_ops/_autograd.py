@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from . import _implicit, _native, _torch
+from ._native import PreparedWeight
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -22,15 +23,19 @@ class Layer(NamedTuple):
         return "all_gather_matmul" if self.is_leading == is_forward else "matmul_reduce_scatter"
 
 
-def _output_rows(ranks: int, is_leading: bool, x: torch.Tensor, ws: Sequence[torch.Tensor]) -> int:
+def _shape(w: torch.Tensor | PreparedWeight) -> list[int]:
+    return [w.k, w.n] if isinstance(w, PreparedWeight) else list(w.shape)
+
+
+def _output_rows(ranks: int, is_leading: bool, x: torch.Tensor, ws: Sequence[Any]) -> int:
     if not isinstance(ws, (list, tuple)):
         raise TypeError(f"ws must be a list of weights, not {type(ws).__name__}")
-    for tensor in (x, *ws):
+    for tensor in (x, *(w for w in ws if not isinstance(w, PreparedWeight))):
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"x and the weights must be PyTorch tensors, not {type(tensor).__name__}")
         _torch.check_no_tangent(tensor)
-    if x.dim() < 2 or not ws or any(w.dim() != 2 or w.shape[0] != x.shape[-1] for w in ws):
-        shapes = [list(w.shape) for w in ws]
+    shapes = [_shape(w) for w in ws]
+    if x.dim() < 2 or not ws or any(len(shape) != 2 or shape[0] != x.shape[-1] for shape in shapes):
         raise ValueError(f"expected x [s, ..., k] and weights [k, n], but got {list(x.shape)} and {shapes}")
     rows: int = x.shape[0]
     if is_leading:
@@ -56,6 +61,12 @@ def _empty(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return torch.empty(shape, dtype=like.dtype, device=like.device)
 
 
+def _forward(member: _native.Member, layer: Layer, rows: int, x: torch.Tensor, ws: Sequence[Any]) -> Tensors:
+    outputs = tuple(_empty(x, (rows, *x.shape[1:-1], _shape(w)[1])) for w in ws)
+    _native.sequence_parallel(member, layer[1:], x, ws, (), outputs)
+    return outputs
+
+
 class _SequenceParallel(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(
@@ -63,9 +74,7 @@ class _SequenceParallel(torch.autograd.Function):  # type: ignore[misc]
     ) -> Tensors:
         ctx.layer = layer
         ctx.save_for_backward(x, *ws)
-        outputs = tuple(_empty(x, (rows, *x.shape[1:-1], w.shape[1])) for w in ws)
-        _native.sequence_parallel(member, layer[1:], x, ws, (), outputs)
-        return outputs
+        return _forward(member, layer, rows, x, ws)
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
@@ -83,10 +92,13 @@ class _SequenceParallel(torch.autograd.Function):  # type: ignore[misc]
         return (None, None, None, *gradients)
 
 
-def apply(layer: Layer, x: torch.Tensor, ws: Sequence[torch.Tensor]) -> Tensors:
+def apply(layer: Layer, x: torch.Tensor, ws: Sequence[Any]) -> Tensors:
     member = _implicit.in_group(layer.group, layer.op(True))
     # PyTorch pauses a tracer inside a node, so the check must come before it.
     _torch.check_untraced()
     rows = _output_rows(member.size, layer.is_leading, x, ws)
+    if any(isinstance(w, PreparedWeight) for w in ws):
+        # Outside the node, the outputs are marked like any op's, so that a backward pass raises.
+        return _forward(member, layer, rows, x, ws)
     outputs: Tensors = _SequenceParallel.apply(member, layer, rows, x, *ws)
     return outputs

@@ -5,10 +5,10 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol, TypeVar, Union
+from typing import TYPE_CHECKING, Literal, Protocol, SupportsFloat, SupportsIndex, TypeVar, Union
 
 from . import _members, _native
-from ._native import execute
+from ._native import PreparedWeight, execute
 from ._refusals import Arguments, refuse, refuses_on_error
 
 if TYPE_CHECKING:
@@ -22,6 +22,7 @@ class Tensor(Protocol):
 
 
 Counts = Union[Sequence[int], Tensor]  # noqa: UP007 (it is evaluated, and `|` needs Python 3.10)
+Weight = Union[Tensor, PreparedWeight]  # noqa: UP007
 Output = TypeVar("Output", bound=Tensor)
 Gathered = TypeVar("Gathered", bound=Tensor)
 Layout = Literal["kn", "nk"]
@@ -80,7 +81,8 @@ class Context:
     In the six ops, `input2` is this rank's weight, `[K, N]` or `[N, K]`; only a square one needs
     `weight_layout`. The bias is added once, after any sum, and then the activation is applied. With
     `uneven` on all ranks, K may differ between the ranks of a sum, and N between those of a gather.
-    Beside a 16-bit weight, any other operand may be float32.
+    Beside a 16-bit weight, any other operand may be float32. A weight from `prepare` knows its layout, and
+    with a quantised one the input's dtype takes the weight's place in that rule.
 
     With `gated`, the weight's N outputs are gate features and then as many up features, and the output is
     `activation(gate) * up`. The result is then added to `residual`, in place, and that total h goes on:
@@ -171,11 +173,35 @@ class Context:
         """cpu, cuda or ascend, or None until a call has chosen it."""
         return self._member.backend
 
+    def prepare(
+        self,
+        w: Tensor,
+        weight_layout: Layout = "nk",
+        scale: Tensor | SupportsFloat | None = None,
+        zero_point: Tensor | SupportsIndex | None = None,
+        block: Sequence[int] | None = None,
+        bits: int | None = None,
+        input_quant: str | None = None,
+        input_scale: Tensor | SupportsFloat | None = None,
+        input_zero_point: Tensor | SupportsIndex | None = None,
+    ) -> PreparedWeight:
+        """An immutable copy of `w` in the backend's layout, which stands wherever a weight does. It is local.
+
+        `w` is floats, or codes that stand for `(code - zero_point) * scale`: int8, float8_e4m3fn, or with
+        `bits=4` int8 from -8 to 7. `scale` and `zero_point` are one value, `[N]` or `[N, 1]`, or for
+        `block=(bn, bk)` `[ceil(N / bn), ceil(K / bk)]` in either layout. `input_quant`, "int8" or "fp8",
+        quantises each call's input, by row and block or else with `input_scale` and `input_zero_point`.
+
+        The copy is on the context's device. A context that has none yet takes that of these tensors.
+        """
+        weight = (w, weight_layout, scale, zero_point, block, bits)
+        return _native.prepare(self._member, (*weight, input_quant, input_scale, input_zero_point))
+
     @_refuses_on_error
     def pure_matmul(
         self,
         input1: Tensor,
-        input2: Tensor,
+        input2: Weight,
         output: Output,
         bias: Tensor | None = None,
         *,
@@ -198,7 +224,7 @@ class Context:
     def matmul_all_reduce(
         self,
         input1: Tensor,
-        input2: Tensor,
+        input2: Weight,
         output: Output,
         bias: Tensor | None = None,
         *,
@@ -222,7 +248,7 @@ class Context:
     def matmul_reduce_scatter(
         self,
         input1: Tensor,
-        input2: Tensor,
+        input2: Weight,
         output: Output,
         bias: Tensor | None = None,
         *,
@@ -247,7 +273,7 @@ class Context:
     def all_gather_matmul(
         self,
         input1: Tensor,
-        input2: Tensor,
+        input2: Weight,
         output: Output,
         bias: Tensor | None = None,
         *,
@@ -269,7 +295,7 @@ class Context:
     def all_gather_matmul_v2(
         self,
         input1: Tensor,
-        input2: Tensor,
+        input2: Weight,
         output: Output,
         comm_output: Gathered,
         bias: Tensor | None = None,
@@ -293,7 +319,7 @@ class Context:
     def all_gather_matmul_reduce_scatter(
         self,
         input1: Tensor,
-        input2: Tensor,
+        input2: Weight,
         output: Output,
         tp2d_config: TP2DConfig,
         bias: Tensor | None = None,
@@ -371,11 +397,11 @@ class Context:
     def reserve(
         self,
         op: str,
-        weight: Tensor,
+        weight: Weight,
         most_rows: int,
         bias: Tensor | None = None,
         *,
-        weight_layout: Layout,
+        weight_layout: Layout | None = None,
         activation: Activation | None = None,
         uneven: bool = False,
         tp2d_config: TP2DConfig | None = None,
@@ -389,17 +415,18 @@ class Context:
         output_dtype: object = None,
         comm_output_dtype: object = None,
     ) -> None:
-        """Collective: prepares one of the six ops for linears like this one.
+        """Collective: allocates for one of the six ops, for linears like this one.
 
         Any M up to `most_rows` then runs, or is captured in a graph, with no allocation and no handshake.
         That holds for any `counts`. Operands have the weight's dtype unless one is stated. Of `residual` only
-        the dtype is read, so it may be a tensor or a dtype.
+        the dtype is read, so it may be a tensor or a dtype. A tensor as the weight needs `weight_layout`. With a
+        quantised weight and no `input_dtype`, it covers every dtype that suits the other operands.
         """
         keywords = (weight_layout, activation, uneven, tp2d_config)
         around = (gated, None, norm_weight, norm_eps, norm_offset, counts)
         stated = _stated(residual, output_dtype, input_dtype, comm_output_dtype)
         operands = {"weight": weight, "bias": bias}
-        _native.prepare(self._member, op, operands, (keywords, around), stated, most_rows, tune=False)
+        _native.reserve(self._member, op, operands, (keywords, around), stated, most_rows, tune=False)
 
     @_refuses_on_error
     def reserve_collective(
@@ -426,11 +453,11 @@ class Context:
     def tune(
         self,
         op: str,
-        weight: Tensor,
+        weight: Weight,
         rows: int,
         bias: Tensor | None = None,
         *,
-        weight_layout: Layout,
+        weight_layout: Layout | None = None,
         activation: Activation | None = None,
         uneven: bool = False,
         tp2d_config: TP2DConfig | None = None,
@@ -449,7 +476,7 @@ class Context:
         around = (gated, None, norm_weight, norm_eps, norm_offset, counts)
         stated = _stated(residual, output_dtype, input_dtype, comm_output_dtype)
         operands = {"weight": weight, "bias": bias}
-        return _native.prepare(self._member, op, operands, (keywords, around), stated, rows, tune=True)
+        return _native.reserve(self._member, op, operands, (keywords, around), stated, rows, tune=True)
 
     @_refuses_on_error
     def save_case(
@@ -457,7 +484,7 @@ class Context:
         path: str | os.PathLike[str],
         op: str,
         input1: Tensor,
-        input2: Tensor,
+        input2: Weight,
         bias: Tensor | None = None,
         *,
         expected: Tensor | None = None,

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils.weak import TensorWeakRef, WeakIdKeyDictionary
 
 from ._regions import Region, written_by
 
@@ -26,8 +26,8 @@ class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
     def backward(ctx: Any, _: torch.Tensor) -> NoReturn:
         raise RuntimeError(
             f"coc_ops: {ctx.op} has no gradient, but a backward pass has reached a tensor that it wrote. The "
-            "sequence-parallel linears are differentiable once; call any other op inside a "
-            "torch.autograd.Function of your own, or under torch.no_grad()"
+            "sequence-parallel linears are differentiable once, unless a weight is prepared; call any other "
+            "op inside a torch.autograd.Function of your own, or under torch.no_grad()"
         )
 
 
@@ -37,6 +37,29 @@ with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
 # For each buffer that is written through views, a weak reference to the node of its last write.
 _last_writes = WeakIdKeyDictionary()
+
+
+class Origins:
+    """The tensors that a prepared weight was made from, and the leaves of their graphs.
+
+    They are held weakly, so that they can be freed. Nobody can ask for the gradient of one that has gone.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        found, seen = list(tensors), set()
+        nodes = [_traceable(tensor).grad_fn for tensor in tensors]
+        found += [tensor._base for tensor in tensors if tensor._base is not None]
+        while nodes:
+            node = nodes.pop()
+            if node is not None and node not in seen:
+                seen.add(node)
+                found += [node.variable] if isinstance(node, torch._C._functions.AccumulateGrad) else []
+                nodes += [earlier for earlier, _ in node.next_functions]
+        self._references = [TensorWeakRef(tensor) for tensor in {id(it): it for it in found}.values()]
+
+    def tracked(self) -> list[torch.Tensor]:
+        tensors = (reference() for reference in self._references) if torch.is_grad_enabled() else ()
+        return [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
 
 
 def _buffer(output: torch.Tensor) -> torch.Tensor:

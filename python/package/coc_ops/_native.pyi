@@ -7,11 +7,13 @@ __all__ = [
     "JoinOptions",
     "Member",
     "Mock",
+    "PreparedWeight",
     "execute",
     "flush_logs",
     "note_fork",
     "prepare",
     "refuse",
+    "reserve",
     "reserve_collective",
     "row_block",
     "save_case",
@@ -76,10 +78,26 @@ class Mock:
     def members(self, options: JoinOptions) -> list[Member]: ...
     def calls(self, rank: int) -> list[dict[str, Any]]: ...
 
+@final
+class PreparedWeight:
+    @property
+    def k(self) -> int: ...
+    @property
+    def n(self) -> int: ...
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def device(self) -> str: ...
+    def __copy__(self) -> PreparedWeight: ...
+    def __deepcopy__(self, memo: object, /) -> PreparedWeight: ...
+
 def execute(
     member: Member, op: str, operands: _Operands, keywords: _Keywords | None, around: _Around | None
 ) -> None: ...
-def prepare(
+def prepare(member: Member, arguments: tuple[object, ...]) -> PreparedWeight: ...
+def reserve(
     member: Member,
     op: str,
     operands: _Operands,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from . import _implicit
+from ._native import PreparedWeight
 from ._refusals import Arguments, refuses_on_error
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ def _on_error(name: str, arguments: Arguments, error: BaseException) -> None:
 @refuses_on_error(_on_error)
 def sequence_parallel_leading_matmul(
     x: torch.Tensor,
-    ws: Sequence[torch.Tensor],
+    ws: Sequence[torch.Tensor | PreparedWeight],
     *,
     fuse: bool,
     process_group: torch.distributed.ProcessGroup,
@@ -34,6 +35,7 @@ def sequence_parallel_leading_matmul(
 
     Returns a tensor `[s * ranks, ..., n]` for each weight. It is differentiable, and needs no set-up.
     `uneven=False` states that all ranks' shards have one size, which Ascend's fused kernels need.
+    With a prepared weight there is no gradient, and a backward pass raises.
     """
     from ._autograd import Layer, apply
 
@@ -43,7 +45,7 @@ def sequence_parallel_leading_matmul(
 @refuses_on_error(_on_error)
 def sequence_parallel_trailing_matmul(
     x: torch.Tensor,
-    w: torch.Tensor,
+    w: torch.Tensor | PreparedWeight,
     *,
     fuse: bool,
     process_group: torch.distributed.ProcessGroup,
@@ -51,7 +53,7 @@ def sequence_parallel_trailing_matmul(
 ) -> torch.Tensor:
     """Sums the ranks' `x [s, ..., k] @ w [k, n]`, and returns this rank's part, `[s / ranks, ..., n]`.
 
-    It is differentiable, and needs no set-up. `uneven` is as for the leading linear.
+    It is differentiable, and needs no set-up. `uneven` and a prepared weight are as for the leading linear.
     """
     from ._autograd import Layer, apply
 

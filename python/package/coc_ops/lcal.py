@@ -7,6 +7,7 @@ weight needs its layout stated, by `COC_SQUARE_WEIGHTS` or as a transposed view.
 from __future__ import annotations
 
 from ._context import Tensor, TP2DConfig
+from ._context import Weight as _Weight
 from ._implicit import fail_in_named as _fail_in_named
 from ._implicit import named as _named
 from ._native import Member as _Member
@@ -37,7 +38,7 @@ def _call(
     member: _Member,
     op: str,
     input1: Tensor,
-    input2: Tensor,
+    input2: _Weight,
     bias: Tensor | None,
     output: Tensor,
     gathered: Tensor | None = None,
@@ -50,7 +51,7 @@ def _call(
 @_refuses_on_error(_on_error)
 def matmul_all_reduce(
     input1: Tensor,
-    input2: Tensor,
+    input2: _Weight,
     biasOpt: Tensor | None,
     output: Tensor,
     rank: int,
@@ -65,7 +66,7 @@ def matmul_all_reduce(
 @_refuses_on_error(_on_error)
 def all_gather_matmul(
     input1: Tensor,
-    input2: Tensor,
+    input2: _Weight,
     biasOpt: Tensor | None,
     output: Tensor,
     rank: int,
@@ -80,7 +81,7 @@ def all_gather_matmul(
 @_refuses_on_error(_on_error)
 def all_gather_matmul_v2(
     input1: Tensor,
-    input2: Tensor,
+    input2: _Weight,
     biasOpt: Tensor | None,
     output: Tensor,
     commOutput: Tensor,
@@ -96,7 +97,7 @@ def all_gather_matmul_v2(
 @_refuses_on_error(_on_error)
 def matmul_reduce_scatter(
     input1: Tensor,
-    input2: Tensor,
+    input2: _Weight,
     biasOpt: Tensor | None,
     output: Tensor,
     rank: int,
@@ -111,7 +112,7 @@ def matmul_reduce_scatter(
 @_refuses_on_error(_on_error)
 def pure_matmul(
     input1: Tensor,
-    input2: Tensor,
+    input2: _Weight,
     biasOpt: Tensor | None,
     output: Tensor,
     rank: int,
@@ -126,7 +127,7 @@ def pure_matmul(
 @_refuses_on_error(_on_error)
 def all_gather_matmul_reduce_scatter(
     input1: Tensor,
-    input2: Tensor,
+    input2: _Weight,
     biasOpt: Tensor | None,
     output: Tensor,
     rank: int,

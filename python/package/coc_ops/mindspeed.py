@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _implicit
-from ._context import Gathered, Output, Tensor, TP2DConfig
+from ._context import Gathered, Output, Tensor, TP2DConfig, Weight
 from ._refusals import Arguments, refuses_on_error
 from .lcal import _call
 
@@ -69,7 +69,7 @@ class CoCOperations:
 
     @refuses_on_error(_on_error)
     def pure_matmul(
-        self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
+        self, input1: Tensor, input2: Weight, output: Output, bias: Tensor | None = None
     ) -> Output:
         op = "pure_matmul"
         _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
@@ -77,7 +77,7 @@ class CoCOperations:
 
     @refuses_on_error(_on_error)
     def matmul_all_reduce(
-        self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
+        self, input1: Tensor, input2: Weight, output: Output, bias: Tensor | None = None
     ) -> Output:
         op = "matmul_all_reduce"
         _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
@@ -85,7 +85,7 @@ class CoCOperations:
 
     @refuses_on_error(_on_error)
     def matmul_reduce_scatter(
-        self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
+        self, input1: Tensor, input2: Weight, output: Output, bias: Tensor | None = None
     ) -> Output:
         op = "matmul_reduce_scatter"
         _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
@@ -93,7 +93,7 @@ class CoCOperations:
 
     @refuses_on_error(_on_error)
     def all_gather_matmul(
-        self, input1: Tensor, input2: Tensor, output: Output, bias: Tensor | None = None
+        self, input1: Tensor, input2: Weight, output: Output, bias: Tensor | None = None
     ) -> Output:
         op = "all_gather_matmul"
         _call(_implicit.in_group(_tensor_parallel_group(), op), op, input1, input2, bias, output)
@@ -103,7 +103,7 @@ class CoCOperations:
     def all_gather_matmul_v2(
         self,
         input1: Tensor,
-        input2: Tensor,
+        input2: Weight,
         output: Output,
         comm_output: Gathered,
         bias: Tensor | None = None,
@@ -120,7 +120,7 @@ class CoCOperations:
     def all_gather_matmul_reduce_scatter(
         self,
         input1: Tensor,
-        input2: Tensor,
+        input2: Weight,
         output: Output,
         tp2d_config: TP2DConfig,
         bias: Tensor | None = None,
