@@ -7,6 +7,9 @@ mod composed;
 mod compute;
 mod fused;
 mod memory;
+#[cfg(test)]
+#[path = "../tests/support/quantised.rs"]
+mod quantised;
 
 pub use backend::{info, open};
 #[cfg(target_os = "linux")]

@@ -2,11 +2,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use coc_core::quant::{QuantGemm, Quantise};
 use coc_core::{DType, Epilogue, Gemm, Kernel, Matrix, Norm, Softmax, Sum};
-use coc_cpu_backend::Compute;
+use coc_cpu_backend::{Compute, pack};
+use quantised::{Recipe, product};
 
 #[path = "../../tests/support/heap.rs"]
 mod heap;
+#[path = "support/quantised.rs"]
+mod quantised;
 
 #[test]
 fn kernels_allocate_nothing() {
@@ -31,6 +35,20 @@ fn kernels_allocate_nothing() {
         let gemm = Gemm::new(a.slice_rows(0..rows), b, transposed, out.slice_rows(0..rows));
         let (b, out) = (Matrix { dtype: DType::BF16, ..b }, gemm.out.slice_cols(0..SIDE / 2));
         kernels.extend([Gemm { b, out, epilogue: gate, ..gemm }, gemm].map(Kernel::Gemm));
+    }
+    let rng = &mut fastrand::Rng::with_seed(1);
+    let weight_of = |recipe: Recipe| recipe.weight(rng, (SIDE, SIDE), |_| 1, |_| 1.0, |_| 0);
+    let (weights, mut codes) =
+        (Vec::from_iter(Recipe::all_per_channel().map(weight_of)), vec![0_u128; SIDE * SIDE]);
+    for (weight, rows) in weights.iter().flat_map(|weight| [(weight, 1), (weight, 100)]) {
+        let (from, packing) = (a.slice_rows(0..rows), weight.packing);
+        let gemm = product(from, weight.matrix(), packing, residual.slice_rows(0..rows));
+        let gated = QuantGemm { out: gemm.out.slice_cols(0..SIDE / 2), epilogue: gate, ..gemm };
+        kernels.extend([gemm, gated].map(Kernel::QuantGemm));
+        let to = packing
+            .row_layout()
+            .map(|row| Matrix::packed(codes.as_mut_ptr().cast(), DType::U8, rows, row.bytes));
+        kernels.extend(to.map(|to| Kernel::Quantise(Quantise { from, given: None, packing, to })));
     }
     let mut compute = Compute::new(3).unwrap();
     let mut count_a_round = || {

@@ -86,6 +86,19 @@ impl Grid {
         Self { rows: Cut::new(matrix.rows, count, 1), cols: Cut::new(matrix.cols, 1, 1) }
     }
 
+    /// Makes blocks of at most `most` rows and columns, which start at multiples of `unit`. It cuts columns before
+    /// rows, so that each thread reads its own part of the weight.
+    #[inline]
+    pub fn of_product(out: &Matrix, most: [usize; 2], unit: [usize; 2], threads: usize) -> Self {
+        let (mut row_count, mut col_count) = (out.rows.div_ceil(most[0]), out.cols.div_ceil(most[1]));
+        if threads > 1 {
+            let wanted = (row_count * col_count).next_multiple_of(threads);
+            col_count = wanted.div_ceil(row_count).min(out.cols.div_ceil(unit[1]));
+            row_count = wanted.div_ceil(col_count);
+        }
+        Self { rows: Cut::new(out.rows, row_count, unit[0]), cols: Cut::new(out.cols, col_count, unit[1]) }
+    }
+
     #[inline]
     pub fn count(&self) -> usize {
         self.rows.count * self.cols.count

@@ -93,6 +93,11 @@ impl Isa {
         with_simd!(self, S => S::MANY_REGISTERS)
     }
 
+    #[cfg(target_arch = "aarch64")]
+    pub fn is_portable(self) -> bool {
+        self.0 == Set::Portable
+    }
+
     /// Whether this is AVX-512 on a processor of Intel's.
     pub fn is_intel_avx512(self) -> bool {
         #[cfg(target_arch = "x86_64")]

@@ -23,6 +23,7 @@ mod softmax;
 mod tests;
 
 use coc_core::limits::MAX_THREADS;
+use coc_core::quant::Quantise;
 use coc_core::{Kernel, Matrix, Result, Softmax, Sum, require};
 
 use self::block::{Grid, Rect};
@@ -33,6 +34,7 @@ use self::isa::Isa;
 use self::norm::NormedSum;
 use self::pool::ThreadPool;
 pub use self::quant::pack;
+use self::quant::{IntDot, QuantiseRows};
 use self::softmax::SoftmaxRows;
 
 /// The elements that a thread must get to read before waking it pays.
@@ -41,6 +43,7 @@ const ELEMENTS_PER_THREAD: usize = 1 << 16;
 /// One rank's threads and scratch. It allocates nothing after `new`.
 pub struct Compute {
     isa: Isa,
+    int_dot: IntDot,
     pool: ThreadPool,
 }
 
@@ -51,7 +54,8 @@ impl Compute {
             (1..=MAX_THREADS).contains(&threads),
             "expected 1 to {MAX_THREADS} threads per rank, got {threads}"
         )?;
-        Ok(Self { isa: Isa::from_env()?, pool: ThreadPool::new(threads)? })
+        let isa = Isa::from_env()?;
+        Ok(Self { isa, int_dot: IntDot::fastest(isa), pool: ThreadPool::new(threads)? })
     }
 
     /// The set that `new` picks: `avx512`, `avx2`, `neon` or `portable`. If `COC_CPU_ISA` is bad,
@@ -70,8 +74,8 @@ impl Compute {
         in_default_float_mode(|| unsafe {
             match kernel {
                 Kernel::Gemm(gemm) => gemm::run(self.isa, &mut self.pool, gemm)?,
-                Kernel::QuantGemm(gemm) => quant::multiply(self.isa, &mut self.pool, gemm)?,
-                Kernel::Quantise(quantise) => quant::quantise(quantise)?,
+                Kernel::QuantGemm(gemm) => quant::multiply(self.isa, self.int_dot, &mut self.pool, gemm)?,
+                Kernel::Quantise(quantise) => self.quantise(quantise)?,
                 Kernel::Sum(sum) => self.sum(sum)?,
                 Kernel::Softmax(softmax) => self.softmax(softmax)?,
                 Kernel::Copy { from, to } => self.copy(from, to),
@@ -113,6 +117,18 @@ impl Compute {
             let Rect { row, rows, .. } = grid.block(index);
             // SAFETY: the rows are disjoint, and lie within the operands.
             unsafe { isa.run(&mut SoftmaxRows { softmax, rows: row..row + rows, kept: scratch.b() }) }
+        });
+        Ok(())
+    }
+
+    unsafe fn quantise(&mut self, quantise: &Quantise) -> Result<()> {
+        let (isa, threads) = (self.isa, self.threads_for(&quantise.from, 3));
+        // SAFETY: the operands are valid.
+        let (whole, grid) =
+            (unsafe { QuantiseRows::new(quantise) }?, Grid::of_whole_rows(&quantise.to, threads));
+        self.pool.for_each(threads, grid.count(), |index, _| {
+            // SAFETY: the rows are disjoint, and lie within the operands.
+            unsafe { isa.run(&mut whole.within(grid.block(index))) }
         });
         Ok(())
     }

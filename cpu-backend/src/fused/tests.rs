@@ -3,19 +3,19 @@
 
 use std::collections::HashSet;
 
+use coc_core::quant::{Codes, Packing, QuantGemm, Quantise};
 use coc_core::schedule::Buffers;
 use coc_core::{
-    Activation, Blocks, Device, Message, Need, Norm, NormOptions, Op, Options, RankInfo, Reduction, Request,
-    TensorView, Transport,
+    Activation, Blocks, Device, F8E4M3, Gemm, Message, Need, Norm, NormOptions, Op, Options, RankInfo,
+    Reduction, Request, TensorView, Transport, WeightLayout,
 };
 use fastrand::Rng;
 use parking_lot::Mutex;
 
-use coc_core::{Gemm, WeightLayout};
-
 use super::*;
 use crate::Compute;
 use crate::composed::CpuPrimitives;
+use crate::quantised::{Recipe, product};
 
 const SLOT_BYTES: usize = 16 << 10;
 
@@ -91,6 +91,19 @@ impl Workbench {
         self.copy_as(dtype, Matrix::packed(values.as_mut_ptr().cast(), DType::F32, rows, cols))
     }
 
+    /// A weight of small integers. A static input scale is the rank's own.
+    fn quantised(&mut self, recipe: Recipe, rank: usize, extents: (usize, usize)) -> (Matrix, Packing) {
+        let recipe =
+            Recipe { input_scale: recipe.input_scale.map(|scale| scale * (1 << rank) as f32), ..recipe };
+        let small = |rng: &mut Rng| rng.i8(-3..=3);
+        let code = |rng: &mut Rng| match recipe.codes {
+            Codes::Fp8 => F8E4M3::from_f32(small(rng).into()).to_bits(),
+            Codes::Int8 | Codes::Int4 => small(rng) as u8,
+        };
+        let weight = recipe.weight(&mut self.rng, extents, code, |rng| small(rng).into(), small);
+        (self.copy_as(DType::U8, weight.matrix()), weight.packing)
+    }
+
     fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.rng.usize(..choices.len())]
     }
@@ -107,6 +120,8 @@ struct Call {
     dtype: DType,
     dtypes: ByRole<Option<DType>>,
     adds_in_place: bool,
+    /// Present if the weight is quantised.
+    recipe: Option<Recipe>,
 }
 
 /// A rank's operands, and what the written ones must come to hold.
@@ -115,6 +130,7 @@ struct Rank {
     expected: ByRole<Option<Matrix>>,
     /// What its kernel writes, if the op has one.
     partial: Matrix,
+    packing: Option<Packing>,
 }
 
 impl Call {
@@ -143,7 +159,12 @@ impl Call {
             counts
         });
         let dtype = bench.pick(if op == AllGather { DType::ALL } else { DType::FLOATS });
-        let sets_dtype = [(Role::Weight, op.has_matmul()), (Role::Output, has_kernel), (Role::Input, true)];
+        let recipe = (op.has_matmul() && bench.rng.bool()).then(|| Recipe::random(&mut bench.rng));
+        let sets_dtype = [
+            (Role::Weight, op.has_matmul() && recipe.is_none()),
+            (Role::Output, has_kernel),
+            (Role::Input, true),
+        ];
         let sets_dtype = sets_dtype.into_iter().find_map(|(role, does)| does.then_some(role));
         let mut dtypes = ByRole::from_fn(|role| {
             let is_given = match role.need(op) {
@@ -160,7 +181,8 @@ impl Call {
             ..Options::NONE
         };
         if op.has_matmul() {
-            options.layout = bench.pick(&[WeightLayout::Nk, WeightLayout::Kn]);
+            options.layout =
+                if recipe.is_some() || bench.rng.bool() { WeightLayout::Nk } else { WeightLayout::Kn };
             options.activation = bench.pick(&[Activation::None, Activation::Silu]);
             options.gated = op.takes_gate() && bench.rng.bool();
         }
@@ -168,7 +190,7 @@ impl Call {
         if adds_in_place {
             dtypes[Role::Residual] = dtypes[Role::Output];
         }
-        Self { op, size, extents, counts, options, dtype, dtypes, adds_in_place }
+        Self { op, size, extents, counts, options, dtype, dtypes, adds_in_place, recipe }
     }
 
     fn ranks(&self, bench: &mut Workbench) -> Vec<Rank> {
@@ -181,13 +203,18 @@ impl Call {
         let inputs = bench.random(input_dtype, size * m, if op.has_matmul() { k } else { n }, unit);
         let partials = bench.poisoned(DType::F32, size * m, n);
         let of_rank = |all: Matrix, rank: usize| all.slice_rows(rank * m..(rank + 1) * m);
+        let multiply = |a, weight, packing: Option<Packing>, epilogue, out| match packing {
+            Some(packing) => Kernel::QuantGemm(QuantGemm { epilogue, ..product(a, weight, packing, out) }),
+            None => Kernel::Gemm(Gemm { epilogue, ..Gemm::new(a, weight, nk, out) }),
+        };
         let ranks = Vec::from_iter((0..size).map(|rank| {
             let out_rows = if op.scatters_rows() { blocks.of(rank).len() } else { m };
             let input = if op.sums() { of_rank(inputs, rank) } else { inputs.slice_rows(blocks.of(rank)) };
+            let (codes, packing) = self.recipe.map(|recipe| bench.quantised(recipe, rank, (k, n))).unzip();
             let mut operands = ByRole::from_fn(|role| {
                 dtypes[role].map(|dtype| match role {
                     Role::Input => input,
-                    Role::Weight if nk => bench.random(dtype, n, k, 1.0),
+                    Role::Weight if nk => codes.unwrap_or_else(|| bench.random(dtype, n, k, 1.0)),
                     Role::Weight => bench.random(dtype, k, n, 1.0),
                     Role::Bias | Role::NormWeight => bench.random(dtype, 1, n, 0.3),
                     Role::Residual => bench.random(dtype, out_rows, n, 0.7),
@@ -202,15 +229,15 @@ impl Call {
             match operands[Role::Weight] {
                 _ if !op.sums() => {}
                 Some(weight) => {
-                    bench.run(Kernel::Gemm(Gemm::new(input, weight, nk, of_rank(partials, rank))))
+                    bench.run(multiply(input, weight, packing, Epilogue::NONE, of_rank(partials, rank)))
                 }
                 None => bench.run(copy_or_convert(input, of_rank(partials, rank))),
             }
             let written = |role: Role| operands[role].filter(|_| role.is_written());
             let expected = ByRole::from_fn(|role| written(role).map(|old| bench.copy_as(old.dtype, old)));
-            Rank { operands, expected, partial: of_rank(partials, rank) }
+            Rank { operands, expected, partial: of_rank(partials, rank), packing }
         }));
-        for (rank, Rank { operands, expected, .. }) in ranks.iter().enumerate() {
+        for (rank, Rank { operands, expected, packing, .. }) in ranks.iter().enumerate() {
             let epilogue =
                 Epilogue { bias: operands[Role::Bias], activation: options.activation, gated: options.gated };
             let (out, residual) = (expected[Role::Output].unwrap(), expected[Role::Residual]);
@@ -229,9 +256,21 @@ impl Call {
                 continue;
             }
             let gathered = bench.copy_as(dtype, of_rank(inputs, 0));
-            bench.run(operands[Role::Weight].map_or(Kernel::Copy { from: gathered, to: out }, |weight| {
-                Kernel::Gemm(Gemm { epilogue, ..Gemm::new(gathered, weight, nk, out) })
-            }));
+            let layout = packing.and_then(|packing| packing.row_layout());
+            let a = layout.map_or(gathered, |layout| bench.poisoned(DType::U8, m, layout.bytes));
+            for (owner, Rank { operands, packing, .. }) in
+                ranks.iter().enumerate().filter(|_| layout.is_some())
+            {
+                let (from, to, packing) =
+                    (gathered.slice_rows(blocks.of(owner)), a.slice_rows(blocks.of(owner)), packing.unwrap());
+                let given =
+                    packing.given_bytes().map(|bytes| operands[Role::Weight].unwrap().slice_cols(bytes));
+                bench.run(Kernel::Quantise(Quantise { from, given, packing, to }));
+            }
+            let copy = Kernel::Copy { from: gathered, to: out };
+            bench.run(
+                operands[Role::Weight].map_or(copy, |weight| multiply(a, weight, *packing, epilogue, out)),
+            );
             expected[Role::Gathered].into_iter().for_each(|kept| bench.run(copy_or_convert(gathered, kept)));
         }
         ranks
@@ -246,7 +285,8 @@ impl Call {
         stages: KeptStages,
     ) -> Option<(usize, usize)> {
         let (mut request, m) = (Request::new(self.op), self.extents.0);
-        (request.options, request.rows, request.counts) = (self.options, Some(m), self.counts.as_deref());
+        (request.options, request.rows, request.counts) =
+            (Options { packing: rank.packing, ..self.options }, Some(m), self.counts.as_deref());
         for (role, &matrix) in rank.operands.present() {
             // SAFETY: the matrix outlives the request, and nothing else uses it meanwhile.
             request.write(role, unsafe { TensorView::from_matrix(matrix, Device::Cpu, None).assume_mut() });
@@ -282,12 +322,38 @@ fn copy_or_convert(from: Matrix, to: Matrix) -> Kernel {
     }
 }
 
+/// The calls that must come up, with whether they have a quantised input, a norm, a residual, several tiles of rows,
+/// and cut rows. The test goes on until it has met them all, so that it does not rest on its seed.
+fn due_kinds() -> HashSet<(Op, [bool; 5])> {
+    let mut kinds = HashSet::new();
+    let inputs = |op: Op| [(op, false), (op, op.has_matmul())];
+    for (op, quantises) in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllReduce, Op::ReduceScatter]
+        .into_iter()
+        .flat_map(inputs)
+    {
+        kinds
+            .extend([(op, [quantises, true, true, true, true]), (op, [quantises, true, false, true, false])]);
+    }
+    let others =
+        [Op::AllGather, Op::AllGatherMatmul, Op::AllGatherMatmulV2, Op::AllReduceWith, Op::ReduceScatterWith];
+    kinds.extend(
+        others
+            .into_iter()
+            .flat_map(inputs)
+            .map(|(op, quantises)| (op, [quantises, false, false, true, false])),
+    );
+    kinds
+}
+
 #[test]
 fn tiles_give_the_bits_of_whole_operands() {
     let bench =
         &mut Workbench { rng: Rng::with_seed(1), compute: Compute::new(1).unwrap(), memory: Vec::new() };
-    let mut seen = HashSet::new();
-    for _ in 0..800 {
+    let mut unseen = due_kinds();
+    for round in 0..20_000 {
+        if round >= 800 && unseen.is_empty() {
+            break;
+        }
         bench.memory.clear();
         let call = Call::new(bench);
         let (ranks, kept, mut tiles) = (call.ranks(bench), Arc::default(), HashSet::new());
@@ -301,10 +367,16 @@ fn tiles_give_the_bits_of_whole_operands() {
         let [has_norm, has_residual] =
             [Role::NormWeight, Role::Residual].map(|role| call.dtypes[role].is_some());
         let Some((row_tiles, col_tiles)) = tiles else {
-            assert!(call.options.partial.is_some() || (has_norm && !has_residual), "no tiles for {call:?}");
+            let gathers_twice = call.dtypes[Role::Gathered].is_some()
+                && call.recipe.is_some_and(|recipe| recipe.input_scale.is_some());
+            assert!(
+                call.options.partial.is_some() || (has_norm && !has_residual) || gathers_twice,
+                "no tiles for {call:?}"
+            );
             continue;
         };
-        seen.insert((call.op, has_norm, has_residual, row_tiles > 1, col_tiles > 1));
+        let quantises = call.recipe.is_some_and(|recipe| recipe.input.is_some());
+        unseen.remove(&(call.op, [quantises, has_norm, has_residual, row_tiles > 1, col_tiles > 1]));
         for Rank { operands, expected, .. } in &ranks {
             for (role, &expected) in expected.present() {
                 // SAFETY: both are packed matrices of the workbench.
@@ -314,14 +386,5 @@ fn tiles_give_the_bits_of_whole_operands() {
             }
         }
     }
-    for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllReduce, Op::ReduceScatter] {
-        assert!(seen.contains(&(op, true, true, true, true)), "{op} never normed cut rows");
-        assert!(
-            seen.contains(&(op, true, false, true, false)),
-            "{op} never normed several tiles of whole rows"
-        );
-    }
-    for op in [Op::AllGather, Op::AllGatherMatmulV2, Op::AllReduceWith, Op::ReduceScatterWith] {
-        assert!(seen.contains(&(op, false, false, true, false)), "{op} never had several tiles");
-    }
+    assert!(unseen.is_empty(), "these never came up: {unseen:?}");
 }

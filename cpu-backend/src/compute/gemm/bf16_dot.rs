@@ -27,7 +27,7 @@ const MIN_ROWS: usize = 16;
 const LANES: usize = Avx512::LANES;
 /// The bits of 2^-56. A bf16 of at least this size is a multiple of 2^-63, so any sum of products of
 /// such values is a multiple of 2^-126, the smallest normal f32.
-const SMALLEST_SAFE: u16 = (127 - 56) << 7;
+pub const SMALLEST_SAFE: u16 = (127 - 56) << 7;
 
 pub fn suits(isa: Isa, m: usize, dtype: Float) -> bool {
     m >= MIN_ROWS && dtype == Float::BF16 && isa.has_fast_bf16_dot()
@@ -64,7 +64,7 @@ impl PackFormat for Bf16Pairs {
     }
 }
 
-struct Dot;
+pub struct Dot;
 
 impl Arithmetic<Avx512> for Dot {
     #[inline(always)]
@@ -77,7 +77,7 @@ impl Arithmetic<Avx512> for Dot {
     }
 }
 
-struct TwoFmas;
+pub struct TwoFmas;
 
 impl Arithmetic<Avx512> for TwoFmas {
     #[inline(always)]

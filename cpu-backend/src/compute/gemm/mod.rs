@@ -4,18 +4,18 @@
 //! depends only on the whole problem's extents and layout, so no cut of the output changes a bit.
 
 #[cfg(target_arch = "x86_64")]
-mod bf16_dot;
+pub mod bf16_dot;
 mod gemv_kn;
 mod gemv_nk;
 mod method;
 mod pack;
 mod packed_gemm;
-mod register_tile;
+pub mod register_tile;
 
 use coc_core::{Gemm, Result};
 
-use self::method::{BlockGemm, Method};
-use super::block::{Cut, Grid, Rect};
+use self::method::BlockGemm;
+use super::block::Grid;
 use super::isa::Isa;
 use super::pool::ThreadPool;
 
@@ -35,15 +35,20 @@ pub unsafe fn run(isa: Isa, pool: &mut ThreadPool, gemm: &Gemm) -> Result<()> {
         _ => &packed_gemm::METHOD,
     };
     let batch = gemm.batch.count;
-    let work = (m.max(ROWS_PER_READ) * n).saturating_mul(k).saturating_mul(batch);
-    let threads = pool.threads_for(work, MULTIPLIES_PER_THREAD);
+    let threads = threads_for(pool, (m, k, n), batch);
     // This spares a small GEMM the divisions below.
     if threads == 1 && batch == 1 && m <= method.max_rows && n <= method.max_cols {
         // SAFETY: the whole output fits the method's scratch.
         unsafe { (method.multiply)(isa, &whole, pool.scratch()) };
         return Ok(());
     }
-    let grid = grid(method, &whole, threads.div_ceil(batch));
+    let max_cols = if whole.halves() > 1 { method.max_gated_cols } else { method.max_cols };
+    let grid = Grid::of_product(
+        &gemm.out,
+        [method.max_rows, max_cols],
+        [method.row_unit, method.col_unit],
+        threads.div_ceil(batch),
+    );
     pool.for_each(threads, batch * grid.count(), |index, scratch| {
         let part = whole.part(index / grid.count(), grid.block(index % grid.count()));
         // SAFETY: the blocks are disjoint, lie within the output, and fit the method's scratch.
@@ -52,15 +57,11 @@ pub unsafe fn run(isa: Isa, pool: &mut ThreadPool, gemm: &Gemm) -> Result<()> {
     Ok(())
 }
 
-/// Cuts columns before rows, so that each thread reads its own part of the weight.
-fn grid(method: &Method, whole: &BlockGemm, threads: usize) -> Grid {
-    let Rect { rows: m, cols: n, .. } = whole.block;
-    let max_cols = if whole.halves() > 1 { method.max_gated_cols } else { method.max_cols };
-    let (mut row_count, mut col_count) = (m.div_ceil(method.max_rows), n.div_ceil(max_cols));
-    if threads > 1 {
-        let wanted = (row_count * col_count).next_multiple_of(threads);
-        col_count = wanted.div_ceil(row_count).min(n.div_ceil(method.col_unit));
-        row_count = wanted.div_ceil(col_count);
-    }
-    Grid { rows: Cut::new(m, row_count, method.row_unit), cols: Cut::new(n, col_count, method.col_unit) }
+/// The threads that are worth waking for `count` products of these extents.
+#[inline]
+pub fn threads_for(pool: &ThreadPool, (m, k, n): (usize, usize, usize), count: usize) -> usize {
+    pool.threads_for(
+        (m.max(ROWS_PER_READ) * n).saturating_mul(k).saturating_mul(count),
+        MULTIPLIES_PER_THREAD,
+    )
 }

@@ -20,7 +20,7 @@ pub trait Arithmetic<S> {
     unsafe fn add_product(total: S, a: S, b: S) -> S;
 }
 
-struct Fma;
+pub struct Fma;
 
 impl<S: Simd> Arithmetic<S> for Fma {
     #[inline(always)]

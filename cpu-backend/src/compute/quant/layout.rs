@@ -41,16 +41,12 @@ pub const fn code_offset(codes: Codes) -> u8 {
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub scale_dtype: Float,
-    panels: usize,
+    pub panels: usize,
     lines: usize,
-    groups: usize,
+    pub groups: usize,
 }
 
 impl Layout {
-    pub fn of(packing: &Packing) -> Self {
-        Self::new(&packing.format, packing.extents(), packing.layout as usize)
-    }
-
     fn new(format: &Format, (k, n): (usize, usize), tag: usize) -> Self {
         let (panels, lines) = (n.div_ceil(PANEL), k.div_ceil(line_depth(format.codes)));
         Self { scale_dtype: SCALE_DTYPES[tag], panels, lines, groups: format.groups(k) }
@@ -70,6 +66,25 @@ impl Layout {
     #[inline(always)]
     pub fn zero_points(&self, panel: usize, group: usize) -> usize {
         self.scales(self.panels, 0) + (panel * self.groups + group) * PANEL
+    }
+}
+
+/// A weight that [`pack`] wrote.
+#[derive(Clone, Copy)]
+pub struct PackedWeight {
+    pub start: *const u8,
+    pub layout: Layout,
+    pub format: Format,
+    pub k: usize,
+}
+
+// SAFETY: it is only an address with extents; whoever dereferences it must justify that.
+unsafe impl Sync for PackedWeight {}
+
+impl PackedWeight {
+    pub fn new(start: *const u8, packing: &Packing) -> Self {
+        let layout = Layout::new(&packing.format, packing.extents(), packing.layout as usize);
+        Self { start, layout, format: packing.format, k: packing.extents().0 }
     }
 }
 

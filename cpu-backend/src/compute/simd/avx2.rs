@@ -4,7 +4,7 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::mem::transmute;
 
-use super::{MAX_LANES, Routine, Simd};
+use super::{FP8_IN_F16, MAX_LANES, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx2(__m256);
@@ -29,6 +29,18 @@ unsafe fn transpose_within_halves(rows: &[Avx2]) -> [__m256; 4] {
 #[inline(always)]
 unsafe fn regroup_halves(a: __m256, b: __m256) -> [Avx2; 2] {
     [Avx2(_mm256_permute2f128_ps::<0x20>(a, b)), Avx2(_mm256_permute2f128_ps::<0x31>(a, b))]
+}
+
+impl Avx2 {
+    #[inline(always)]
+    pub unsafe fn ints(self) -> __m256i {
+        _mm256_castps_si256(self.0)
+    }
+
+    #[inline(always)]
+    pub unsafe fn from_ints(ints: __m256i) -> Self {
+        Self(_mm256_castsi256_ps(ints))
+    }
 }
 
 impl Simd for Avx2 {
@@ -118,6 +130,47 @@ impl Simd for Avx2 {
     #[inline(always)]
     unsafe fn low_bits_to_exponent(self) -> Self {
         Self(_mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0))))
+    }
+    #[inline(always)]
+    unsafe fn or_bits(self, other: Self) -> Self {
+        Self::from_ints(_mm256_or_si256(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn shift_right(self, bits: u32) -> Self {
+        Self::from_ints(_mm256_srl_epi32(self.ints(), _mm_cvtsi32_si128(bits as i32)))
+    }
+    #[inline(always)]
+    unsafe fn add_int(self, other: Self) -> Self {
+        Self::from_ints(_mm256_add_epi32(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn mul_int(self, other: Self) -> Self {
+        Self::from_ints(_mm256_mullo_epi32(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn max_int(self, other: Self) -> Self {
+        Self::from_ints(_mm256_max_epi32(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn int_to_float(self) -> Self {
+        Self(_mm256_cvtepi32_ps(self.ints()))
+    }
+    #[inline(always)]
+    unsafe fn load_i8(from: *const u8) -> Self {
+        Self::from_ints(_mm256_cvtepi8_epi32(_mm_loadl_epi64(from.cast())))
+    }
+    #[inline(always)]
+    unsafe fn store_low_bytes(self, to: *mut u8) {
+        let bytes = _mm256_shuffle_epi8(self.ints(), _mm256_set1_epi32(0x0c08_0400));
+        _mm_storel_epi64(
+            to.cast(),
+            _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256::<1>(bytes)),
+        );
+    }
+    #[inline(always)]
+    unsafe fn load_fp8(from: *const u8) -> Self {
+        let shifted = _mm_slli_epi16::<7>(_mm_cvtepi8_epi16(_mm_loadl_epi64(from.cast())));
+        Self(_mm256_cvtph_ps(_mm_and_si128(shifted, _mm_set1_epi16(FP8_IN_F16 as i16))))
     }
     #[inline(always)]
     unsafe fn zip(self, other: Self) -> [Self; 2] {

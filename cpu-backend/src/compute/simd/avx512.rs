@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use coc_core::Float;
 
-use super::{Routine, Simd};
+use super::{FP8_IN_F16, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Avx512(pub __m512);
@@ -36,6 +36,16 @@ fn first_lanes(count: usize) -> __mmask16 {
 }
 
 impl Avx512 {
+    #[inline(always)]
+    pub unsafe fn ints(self) -> __m512i {
+        _mm512_castps_si512(self.0)
+    }
+
+    #[inline(always)]
+    pub unsafe fn from_ints(ints: __m512i) -> Self {
+        Self(_mm512_castsi512_ps(ints))
+    }
+
     #[inline(always)]
     unsafe fn from_bf16(bits: __m256i) -> Self {
         Self(_mm512_castsi512_ps(_mm512_cvtepu16_epi32(bits))).low_half_up()
@@ -129,6 +139,43 @@ impl Simd for Avx512 {
     #[inline(always)]
     unsafe fn low_bits_to_exponent(self) -> Self {
         Self(_mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(self.0))))
+    }
+    #[inline(always)]
+    unsafe fn or_bits(self, other: Self) -> Self {
+        Self::from_ints(_mm512_or_si512(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn shift_right(self, bits: u32) -> Self {
+        Self::from_ints(_mm512_srl_epi32(self.ints(), _mm_cvtsi32_si128(bits as i32)))
+    }
+    #[inline(always)]
+    unsafe fn add_int(self, other: Self) -> Self {
+        Self::from_ints(_mm512_add_epi32(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn mul_int(self, other: Self) -> Self {
+        Self::from_ints(_mm512_mullo_epi32(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn max_int(self, other: Self) -> Self {
+        Self::from_ints(_mm512_max_epi32(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn int_to_float(self) -> Self {
+        Self(_mm512_cvtepi32_ps(self.ints()))
+    }
+    #[inline(always)]
+    unsafe fn load_i8(from: *const u8) -> Self {
+        Self::from_ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(from.cast())))
+    }
+    #[inline(always)]
+    unsafe fn store_low_bytes(self, to: *mut u8) {
+        _mm_storeu_si128(to.cast(), _mm512_cvtepi32_epi8(self.ints()));
+    }
+    #[inline(always)]
+    unsafe fn load_fp8(from: *const u8) -> Self {
+        let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(_mm_loadu_si128(from.cast())));
+        Self(_mm512_cvtph_ps(_mm256_and_si256(shifted, _mm256_set1_epi16(FP8_IN_F16 as i16))))
     }
     #[inline(always)]
     unsafe fn zip(self, other: Self) -> [Self; 2] {

@@ -20,6 +20,11 @@ pub(crate) use self::element::{FloatElement, element_size, widens_in_pairs, with
 pub const MAX_LANES: usize = 16;
 /// The bytes of a cache line.
 pub const LINE: usize = 64;
+/// An fp8 code's sign, exponent and fraction, in their places in an f16, have its value over this. That holds for
+/// subnormals too, and widening an f16 is never slow for them.
+pub const FP8_FACTOR: f32 = 256.0;
+/// Those places. A code that is sign-extended and shifted left by 7 fills them.
+const FP8_IN_F16: u16 = 0xbf80;
 
 /// A loop that is written once and compiled for each instruction set.
 ///
@@ -67,6 +72,22 @@ pub trait Simd: Copy {
     /// Each lane's bits, shifted left by 23.
     unsafe fn low_bits_to_exponent(self) -> Self;
 
+    /// The bits of either.
+    unsafe fn or_bits(self, other: Self) -> Self;
+    /// Each lane's bits, shifted right. Zeros come in.
+    unsafe fn shift_right(self, bits: u32) -> Self;
+
+    // These take each lane's bits for an i32.
+    unsafe fn add_int(self, other: Self) -> Self;
+    unsafe fn mul_int(self, other: Self) -> Self;
+    unsafe fn max_int(self, other: Self) -> Self;
+    unsafe fn int_to_float(self) -> Self;
+    unsafe fn load_i8(from: *const u8) -> Self;
+    unsafe fn store_low_bytes(self, to: *mut u8);
+
+    /// The exact values of fp8 codes that are not NaN, over [`FP8_FACTOR`].
+    unsafe fn load_fp8(from: *const u8) -> Self;
+
     /// The lanes of the two, interleaved.
     unsafe fn zip(self, other: Self) -> [Self; 2];
     /// The sum of each vector's lanes, added in the same order for all four.
@@ -96,6 +117,11 @@ pub trait Simd: Copy {
     #[inline(always)]
     unsafe fn zero() -> Self {
         Self::splat(0.0)
+    }
+
+    #[inline(always)]
+    unsafe fn splat_int(value: i32) -> Self {
+        Self::splat(f32::from_bits(value as u32))
     }
 
     #[inline(always)]

@@ -4,10 +4,35 @@ use std::arch::aarch64::*;
 use std::arch::asm;
 use std::mem::transmute;
 
-use super::{Routine, Simd};
+use super::{FP8_IN_F16, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Neon(float32x4_t);
+
+impl Neon {
+    #[inline(always)]
+    pub unsafe fn ints(self) -> int32x4_t {
+        vreinterpretq_s32_f32(self.0)
+    }
+
+    #[inline(always)]
+    pub unsafe fn from_ints(ints: int32x4_t) -> Self {
+        Self(vreinterpretq_f32_s32(ints))
+    }
+
+    #[inline(always)]
+    unsafe fn from_f16(bits: uint16x4_t) -> Self {
+        // The f16 intrinsics need a newer compiler than this crate does.
+        let wide: float32x4_t;
+        asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) bits, options(pure, nomem, nostack));
+        Self(wide)
+    }
+}
+
+#[inline(always)]
+unsafe fn load_four_i8(from: *const u8) -> int16x4_t {
+    vget_low_s16(vmovl_s8(vreinterpret_s8_u32(vdup_n_u32(from.cast::<u32>().read_unaligned()))))
+}
 
 impl Simd for Neon {
     const NAME: &str = "neon";
@@ -28,10 +53,7 @@ impl Simd for Neon {
     }
     #[inline(always)]
     unsafe fn load_f16(from: *const u16) -> Self {
-        // The f16 intrinsics need a newer compiler than this crate does.
-        let wide: float32x4_t;
-        asm!("fcvtl {:v}.4s, {:v}.4h", lateout(vreg) wide, in(vreg) vld1_u16(from), options(pure, nomem, nostack));
-        Self(wide)
+        Self::from_f16(vld1_u16(from))
     }
     #[inline(always)]
     unsafe fn load_bf16(from: *const u16) -> Self {
@@ -90,6 +112,48 @@ impl Simd for Neon {
     #[inline(always)]
     unsafe fn low_bits_to_exponent(self) -> Self {
         Self(vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(self.0))))
+    }
+    #[inline(always)]
+    unsafe fn or_bits(self, other: Self) -> Self {
+        Self::from_ints(vorrq_s32(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn shift_right(self, bits: u32) -> Self {
+        Self(vreinterpretq_f32_u32(vshlq_u32(vreinterpretq_u32_f32(self.0), vdupq_n_s32(-(bits as i32)))))
+    }
+    #[inline(always)]
+    unsafe fn add_int(self, other: Self) -> Self {
+        Self::from_ints(vaddq_s32(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn mul_int(self, other: Self) -> Self {
+        Self::from_ints(vmulq_s32(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn max_int(self, other: Self) -> Self {
+        Self::from_ints(vmaxq_s32(self.ints(), other.ints()))
+    }
+    #[inline(always)]
+    unsafe fn int_to_float(self) -> Self {
+        Self(vcvtq_f32_s32(self.ints()))
+    }
+    #[inline(always)]
+    unsafe fn load_i8(from: *const u8) -> Self {
+        Self::from_ints(vmovl_s16(load_four_i8(from)))
+    }
+    #[inline(always)]
+    unsafe fn store_low_bytes(self, to: *mut u8) {
+        let halves = vmovn_s32(self.ints());
+        to.cast::<u32>().write_unaligned(vget_lane_u32::<0>(vreinterpret_u32_s8(vmovn_s16(vcombine_s16(
+            halves, halves,
+        )))));
+    }
+    #[inline(always)]
+    unsafe fn load_fp8(from: *const u8) -> Self {
+        Self::from_f16(vand_u16(
+            vreinterpret_u16_s16(vshl_n_s16::<7>(load_four_i8(from))),
+            vdup_n_u16(FP8_IN_F16),
+        ))
     }
     #[inline(always)]
     unsafe fn zip(self, other: Self) -> [Self; 2] {

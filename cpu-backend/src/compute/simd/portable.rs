@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::{bf16, f16};
 
-use super::{Routine, Simd};
+use super::{FP8_IN_F16, Routine, Simd};
 
 #[derive(Clone, Copy)]
 pub struct Portable([f32; 4]);
@@ -22,6 +22,16 @@ impl Portable {
     #[inline(always)]
     fn each(lane: impl Fn(usize) -> f32) -> Self {
         Self([lane(0), lane(1), lane(2), lane(3)])
+    }
+
+    #[inline(always)]
+    pub fn each_int(lane: impl Fn(usize) -> i32) -> Self {
+        Self::each(|i| f32::from_bits(lane(i) as u32))
+    }
+
+    #[inline(always)]
+    pub fn int(self, lane: usize) -> i32 {
+        self.0[lane].to_bits() as i32
     }
 }
 
@@ -100,6 +110,44 @@ impl Simd for Portable {
     #[inline(always)]
     unsafe fn low_bits_to_exponent(self) -> Self {
         Self::each(|i| f32::from_bits(self.0[i].to_bits() << 23))
+    }
+    #[inline(always)]
+    unsafe fn or_bits(self, other: Self) -> Self {
+        Self::each_int(|i| self.int(i) | other.int(i))
+    }
+    #[inline(always)]
+    unsafe fn shift_right(self, bits: u32) -> Self {
+        Self::each(|i| f32::from_bits(self.0[i].to_bits() >> bits))
+    }
+    #[inline(always)]
+    unsafe fn add_int(self, other: Self) -> Self {
+        Self::each_int(|i| self.int(i).wrapping_add(other.int(i)))
+    }
+    #[inline(always)]
+    unsafe fn mul_int(self, other: Self) -> Self {
+        Self::each_int(|i| self.int(i).wrapping_mul(other.int(i)))
+    }
+    #[inline(always)]
+    unsafe fn max_int(self, other: Self) -> Self {
+        Self::each_int(|i| self.int(i).max(other.int(i)))
+    }
+    #[inline(always)]
+    unsafe fn int_to_float(self) -> Self {
+        Self::each(|i| self.int(i) as f32)
+    }
+    #[inline(always)]
+    unsafe fn load_i8(from: *const u8) -> Self {
+        let codes = from.cast::<[i8; 4]>().read();
+        Self::each_int(|i| codes[i].into())
+    }
+    #[inline(always)]
+    unsafe fn store_low_bytes(self, to: *mut u8) {
+        to.cast::<[u8; 4]>().write(from_fn(|i| self.int(i) as u8));
+    }
+    #[inline(always)]
+    unsafe fn load_fp8(from: *const u8) -> Self {
+        let codes = from.cast::<[i8; 4]>().read();
+        Self::each(|i| widen_f16((i16::from(codes[i]) << 7) as u16 & FP8_IN_F16))
     }
     #[inline(always)]
     unsafe fn zip(self, other: Self) -> [Self; 2] {

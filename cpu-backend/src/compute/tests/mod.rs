@@ -3,16 +3,19 @@
 mod elementwise;
 mod gemm;
 mod operand;
+mod quant;
 mod sum;
 
 use coc_core::{Activation, ActivationFn, DType, Float, Kernel};
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use super::{Compute, Isa, ThreadPool};
+use super::{Compute, IntDot, Isa, ThreadPool};
 
 fn computes(threads: usize) -> Vec<Compute> {
-    Isa::available().map(|isa| Compute { isa, pool: ThreadPool::new(threads).unwrap() }).collect()
+    Isa::available()
+        .map(|isa| Compute { isa, int_dot: IntDot::fastest(isa), pool: ThreadPool::new(threads).unwrap() })
+        .collect()
 }
 
 fn run(compute: &mut Compute, kernel: Kernel) {

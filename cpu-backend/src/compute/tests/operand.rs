@@ -25,8 +25,11 @@ impl Operand {
         let interleaved = rng.bool();
         let pitch = if interleaved { count.max(1) * cols + gap } else { cols + gap };
         let stride = if interleaved { cols } else { rows * pitch + gap };
-        let operand =
-            Self::untouched(Matrix { ptr: std::ptr::null_mut(), dtype, rows, cols, pitch }, count, stride);
+        Self::poisoned(Matrix { ptr: std::ptr::null_mut(), dtype, rows, cols, pitch }, count, stride)
+    }
+
+    pub fn poisoned(shape: Matrix, count: usize, stride: usize) -> Self {
+        let operand = Self::untouched(shape, count, stride);
         let bytes = operand.bytes().len();
         // SAFETY: these bytes are mapped.
         unsafe { operand.matrix.ptr.write_bytes(POISON, bytes) };

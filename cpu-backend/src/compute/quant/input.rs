@@ -1,0 +1,229 @@
+//! The copy of a pass's input into scratch, in the form that the tiles multiply.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use coc_core::quant::{InputCodes, Packing};
+use coc_core::{DType, Float, Matrix, Result};
+
+use super::pass::{MAX_SEGMENTS, Segment};
+use super::quantise::{Quantiser, ROUNDER, Scaling};
+use crate::compute::block::pieces;
+use crate::compute::float_matrix::FloatMatrix;
+use crate::compute::simd::{
+    FP8_FACTOR, FloatElement, LINE, MAX_LANES, Routine, Simd, element_size, with_element,
+};
+
+/// The bytes of a row in a pass. So few int8 products cannot overflow an i32.
+pub const ROW_BYTES: usize = 4096;
+/// Rows fall into different cache sets, and have room for a whole vector at their end.
+pub const ROW_PITCH: usize = ROW_BYTES + LINE;
+
+/// What goes with one segment of one row.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub scale: f32,
+    /// Only for int8 in scratch: the zero point, and minus the sum of the codes less their zero points.
+    pub zero_point: i32,
+    pub minus_sum: i32,
+}
+
+/// The terms of a row's segments, and then those that its last pass ended with.
+pub type RowTerms = [Terms; MAX_SEGMENTS + 1];
+
+impl Terms {
+    pub const ZERO: Self = Self { scale: 0.0, zero_point: 0, minus_sum: 0 };
+}
+
+/// The rows that a product gets.
+#[derive(Clone, Copy)]
+pub enum Input {
+    Floats(FloatMatrix, Option<Quantiser>),
+    Quantised(Matrix, Quantiser),
+}
+
+impl Input {
+    /// `given` must be valid.
+    pub unsafe fn new(a: Matrix, given: Option<Matrix>, packing: &Packing) -> Result<Self> {
+        // SAFETY: `given` is valid.
+        match unsafe { Quantiser::new(packing, given) } {
+            Some(quantiser) if a.dtype == DType::U8 => Ok(Self::Quantised(a, quantiser)),
+            quantiser => Ok(Self::Floats(FloatMatrix::new(a)?, quantiser)),
+        }
+    }
+}
+
+/// What scratch holds for each element of the input: its value, or its code less its zero point.
+pub trait Form {
+    const SIZE: usize;
+
+    unsafe fn store<S: Simd>(values: S, zero_point: f32, to: *mut u8);
+}
+
+impl<T: FloatElement> Form for T {
+    const SIZE: usize = size_of::<T>();
+
+    #[inline(always)]
+    unsafe fn store<S: Simd>(values: S, _: f32, to: *mut u8) {
+        // SAFETY: `to` has room for a vector.
+        unsafe { values.store_as(T::DTYPE, to) }
+    }
+}
+
+/// The int8 code itself, since the difference may not fit.
+pub struct Int8Form;
+
+impl Form for Int8Form {
+    const SIZE: usize = 1;
+
+    #[inline(always)]
+    unsafe fn store<S: Simd>(values: S, zero_point: f32, to: *mut u8) {
+        // SAFETY: `to` has room for a vector.
+        unsafe { values.add(S::splat(ROUNDER + zero_point)).store_low_bytes(to) }
+    }
+}
+
+/// Packs `rows` of the input for one pass. A row's passes must come in order.
+pub struct PackInput<'a, F> {
+    pub input: &'a Input,
+    pub rows: Range<usize>,
+    pub segments: &'a [Segment],
+    pub line_depth: usize,
+    pub to: *mut u8,
+    pub terms: *mut RowTerms,
+    /// A spare row, for a segment's codes.
+    pub codes: *mut u8,
+    pub form: PhantomData<F>,
+}
+
+impl<F: Form> Routine for PackInput<'_, F> {
+    #[inline(always)]
+    unsafe fn run<S: Simd>(&mut self) {
+        for (index, row) in self.rows.clone().enumerate() {
+            // SAFETY: the row and the segments lie in the input, and scratch has a row and terms for each.
+            unsafe {
+                let (mut to, terms) = (self.to.add(index * ROW_PITCH), &mut *self.terms.add(index));
+                let mut current = terms[MAX_SEGMENTS];
+                for (segment, terms) in self.segments.iter().zip(&mut *terms) {
+                    current = self.pack_segment::<S>(row, segment, current, to);
+                    (*terms, to) = (current, to.add(segment.lines * self.line_depth * F::SIZE));
+                }
+                terms[MAX_SEGMENTS] = current;
+            }
+        }
+    }
+}
+
+impl<F: Form> PackInput<'_, F> {
+    /// `last` has the terms of the segment before this one.
+    #[inline(always)]
+    unsafe fn pack_segment<S: Simd>(&self, row: usize, segment: &Segment, last: Terms, to: *mut u8) -> Terms {
+        let Segment { k, depth, .. } = *segment;
+        // SAFETY: the segment lies in the row. A quantised row's scales leave room for a vector after its last code, and
+        // so does the padding of a row in scratch.
+        unsafe {
+            let (from, quantiser, scaling) = match self.input {
+                Input::Floats(floats, None) => {
+                    let from = floats.address(row, k);
+                    with_element!(floats.dtype, T => self.convert::<S>(segment, Source::Floats(T::DTYPE), from, 0.0, to));
+                    return Terms { scale: 1.0, ..Terms::ZERO };
+                }
+                Input::Floats(floats, Some(quantiser)) => with_element!(floats.dtype, T => {
+                    let (from, group) = (floats.address(row, 0).cast::<T>(), quantiser.layout.group);
+                    let scaling = match k == input_group(quantiser, segment) * group {
+                        true => quantiser.scaling::<S, T>(from, k..floats.cols.min(k + group)),
+                        false => Scaling { scale: last.scale, zero_point: last.zero_point as f32 },
+                    };
+                    quantiser.encode::<S, T>(from.add(k), depth, scaling, self.codes);
+                    (self.codes, quantiser, scaling)
+                }),
+                Input::Quantised(rows, quantiser) => {
+                    let (from, layout) = (rows.offset(row * rows.pitch).ptr, &quantiser.layout);
+                    let scale =
+                        *from.add(layout.scales_at).cast::<f32>().add(input_group(quantiser, segment));
+                    let zero_point = layout.zero_point_at.map_or(0.0, |at| *from.add(at).cast());
+                    (from.add(k), quantiser, Scaling { scale, zero_point })
+                }
+            };
+            let Scaling { scale, zero_point } = scaling;
+            let sums = match quantiser.codes {
+                InputCodes::Int8 => self.convert::<S>(segment, Source::Int8, from, zero_point, to),
+                InputCodes::Fp8 => self.convert::<S>(segment, Source::Fp8, from, zero_point, to),
+            };
+            let sum = if F::SIZE == 1 { S::sum_each([sums; 4])[0] as i32 } else { 0 };
+            Terms { scale, zero_point: zero_point as i32, minus_sum: -sum }
+        }
+    }
+
+    /// Writes a segment's elements, with zeros around them to fill its lines, and returns their sums.
+    #[inline(always)]
+    unsafe fn convert<S: Simd>(
+        &self,
+        segment: &Segment,
+        source: Source,
+        from: *const u8,
+        zero_point: f32,
+        to: *mut u8,
+    ) -> S {
+        let (before, padded) =
+            (segment.k - segment.first_line * self.line_depth, segment.lines * self.line_depth);
+        // SAFETY: `from` has the segment's elements. A vector that is written past its end is overwritten by the next
+        // segment, or falls in the row's padding.
+        unsafe {
+            for (at, _) in pieces(before, S::LANES) {
+                F::store(S::zero(), zero_point, to.add(at * F::SIZE));
+            }
+            let (mut sums, mut done, to) = (S::zero(), 0, to.add(before * F::SIZE));
+            while done + S::LANES <= segment.depth {
+                let values = source.load::<S>(from, done, S::LANES, zero_point);
+                F::store(values, zero_point, to.add(done * F::SIZE));
+                (sums, done) = (sums.add(values), done + S::LANES);
+            }
+            while before + done < padded {
+                let count = segment.depth.saturating_sub(done);
+                let values =
+                    if count > 0 { source.load::<S>(from, done, count, zero_point) } else { S::zero() };
+                F::store(values, zero_point, to.add(done * F::SIZE));
+                (sums, done) = (sums.add(values), done + S::LANES);
+            }
+            sums
+        }
+    }
+}
+
+/// The input's groups are the weight's, unless one scale serves the whole row.
+#[inline(always)]
+fn input_group(quantiser: &Quantiser, segment: &Segment) -> usize {
+    segment.group.min(quantiser.layout.scales - 1)
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Floats(Float),
+    Int8,
+    Fp8,
+}
+
+impl Source {
+    /// Reads `count` elements from `index` on. The other lanes are 0. Codes are read as a whole vector.
+    #[inline(always)]
+    unsafe fn load<S: Simd>(self, from: *const u8, index: usize, count: usize, zero_point: f32) -> S {
+        const LANE_NUMBERS: [f32; MAX_LANES] =
+            [0., 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12., 13., 14., 15.];
+        // SAFETY: the caller asks only for what it may read.
+        unsafe {
+            let codes = match self {
+                Self::Floats(dtype) => {
+                    return S::load_first(dtype, from.add(index * element_size(dtype)), count);
+                }
+                Self::Int8 => S::load_i8(from.add(index)).int_to_float().sub(S::splat(zero_point)),
+                Self::Fp8 => S::load_fp8(from.add(index)).mul(S::splat(FP8_FACTOR)),
+            };
+            if count == S::LANES {
+                codes
+            } else {
+                S::load(LANE_NUMBERS.as_ptr()).if_less(S::splat(count as f32), codes, S::zero())
+            }
+        }
+    }
+}
