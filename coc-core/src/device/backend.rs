@@ -73,6 +73,7 @@ impl<V: Vendor> DeviceShared<V> {
         let mut is_captured = false;
         let run = |scope: &mut CallScope<V::Runtime>| {
             is_captured = scope.is_capturing();
+            self.load_kernels(problem, scope)?;
             let (stream, watched) = (scope.stream(), needs_peers && is_captured);
             // SAFETY: the caller gives a valid stream, and no graph outlives its context.
             unsafe {
@@ -87,6 +88,16 @@ impl<V: Vendor> DeviceShared<V> {
             self.health.work.add();
         }
         Ok(())
+    }
+
+    /// Loading can wait for all work on the device, with no deadline, so earlier collectives must have ended.
+    fn load_kernels(&self, problem: &Problem, scope: &CallScope<V::Runtime>) -> Result<()> {
+        if !self.vendor().lacks_kernels(problem) {
+            return Ok(());
+        }
+        scope.refuse_during_capture("load kernels")?;
+        self.wait_for_completion()?;
+        self.vendor().load_kernels()
     }
 
     /// Makes the communicators of a grid. None is ever dropped, so all ranks find the same ones missing.
@@ -237,6 +248,7 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
         let most = |measure: fn(&Schedule) -> usize| schedules.iter().map(measure).max().unwrap_or(0);
         let is_used = |role| schedules.iter().flat_map(Schedule::steps).any(|step| step.stream == role);
         let prepare = |scope: &mut CallScope<V::Runtime>| {
+            self.shared.load_kernels(problem, scope)?;
             self.shared.connect_groups(problem, scope)?;
             scope.prepare_events(most(Schedule::events))?;
             scope.workspace(most(Schedule::workspace_bytes))?;

@@ -37,6 +37,16 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     /// As [`Backend::pack`](crate::Backend::pack). It does not touch the device.
     fn pack(&self, weight: &HostWeight) -> Result<Packed>;
 
+    /// Whether `problem` needs kernels that `load_kernels` has yet to load.
+    fn lacks_kernels(&self, _problem: &Problem) -> bool {
+        false
+    }
+
+    /// Loads the kernels that only some problems need. It is called with no work queued, and outside a capture.
+    fn load_kernels(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Refuses, as `Unsupported`, what it cannot compute, by what all ranks share.
     fn check_supported(&self, _problem: &Problem) -> Result<()> {
         Ok(())
