@@ -10,6 +10,7 @@ use crate::api::{Blas, Driver, Library, Nccl, Nvrtc};
 use crate::capabilities::{CommonCapabilities, PeerInfo};
 use crate::gpu::{DeviceProps, Gpu};
 use crate::kernels::KernelModule;
+use crate::kernels::quantised::QuantKernels;
 use crate::vendor::{Cuda, CudaHandles};
 
 /// The first architecture with bf16.
@@ -111,5 +112,6 @@ fn prepare(settings: &Settings, ranks: usize) -> Result<CudaHandles> {
         )));
     }
     let kernels = Arc::new(gpu.with_current(|| KernelModule::load(&gpu, &libraries.nvrtc))?);
-    Ok(CudaHandles { gpu, blas: Arc::new(libraries.blas), kernels, nccl: nccl.map(Arc::new) })
+    let quant_kernels = Arc::new(QuantKernels::new(&gpu, libraries.nvrtc));
+    Ok(CudaHandles { gpu, blas: Arc::new(libraries.blas), kernels, quant_kernels, nccl: nccl.map(Arc::new) })
 }

@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use crate::api::{Blas, Nccl, Nvrtc};
-use crate::kernels::{NAMES, SOURCE};
+use crate::kernels::{self, quantised};
 
 const TOOLKITS: &[u32] = &[13, 12];
 /// Makes it an error for a kernel to spill registers, or to keep an array in local memory.
@@ -31,9 +31,13 @@ fn nvrtc_compiles_every_kernel_for_each_generation_without_spills() {
     let has_blackwell =
         !["12.0", "12.1", "12.2", "12.3", "12.4", "12.5", "12.6"].contains(&&*nvrtc.version());
     for architecture in [80, 90].into_iter().chain(has_blackwell.then_some(100)) {
-        let code = nvrtc.compile(SOURCE, architecture, ONLY_REGISTERS).unwrap();
-        let holds = |name: &[u8]| code.windows(name.len()).any(|window| window == name);
-        assert!(code.starts_with(b"\x7fELF") && NAMES.iter().all(|name| holds(name.to_bytes_with_nul())));
+        for (source, names) in
+            [(kernels::SOURCE, &kernels::NAMES[..]), (quantised::SOURCE, &quantised::NAMES)]
+        {
+            let code = nvrtc.compile(source, architecture, ONLY_REGISTERS).unwrap();
+            let holds = |name: &[u8]| code.windows(name.len()).any(|window| window == name);
+            assert!(code.starts_with(b"\x7fELF") && names.iter().all(|name| holds(name.to_bytes_with_nul())));
+        }
     }
     let error = nvrtc.compile("not a program", 90, &[]).unwrap_err().to_string();
     assert!(error.contains("NVRTC_ERROR_COMPILATION") && error.contains("kernels.cu(1)"), "{error}");

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
 use coc_core::device::{CallScope, Vendor};
+use coc_core::quant::{HostWeight, Packed};
 use coc_core::schedule::{BackendCaps, Buffers, Schedule};
 use coc_core::{Collective, Error, Group, Kernel, Link, Operands, Problem, Result, Stream, StreamRole};
 use cudarc::driver::sys::CU_MEMHOSTALLOC_DEVICEMAP;
@@ -16,6 +17,7 @@ use crate::communicators::Communicators;
 use crate::gemm::{ALGORITHMS, Gemms};
 use crate::gpu::{Gpu, per_thread_stream};
 use crate::kernels::KernelModule;
+use crate::kernels::quantised::{self, QuantKernels, Unpacked};
 
 /// What the ranks of all domains on one GPU can share.
 #[derive(Clone)]
@@ -23,6 +25,7 @@ pub(crate) struct CudaHandles {
     pub(crate) gpu: Arc<Gpu>,
     pub(crate) blas: Arc<Blas>,
     pub(crate) kernels: Arc<KernelModule>,
+    pub(crate) quant_kernels: Arc<QuantKernels>,
     /// Absent in a domain of one rank.
     pub(crate) nccl: Option<Arc<Nccl>>,
 }
@@ -46,7 +49,7 @@ impl Cuda {
         let nccl = handles.nccl.as_ref().filter(|_| link.size() > 1);
         Ok(Self {
             communicators: nccl.map(|nccl| Communicators::join(nccl, &handles.gpu, link)).transpose()?,
-            gemms: Gemms::new(&handles.gpu.props, &handles.blas, &handles.kernels)?,
+            gemms: Gemms::new(&handles.gpu.props, &handles.blas, &handles.kernels, &handles.quant_kernels)?,
             replay_word: MappedWord::new(&handles.gpu)?,
             caps: common.caps(link.on_one_host()),
             common,
@@ -68,8 +71,18 @@ unsafe impl Vendor for Cuda {
         self.caps
     }
 
-    fn pack(&self, _: &coc_core::quant::HostWeight) -> Result<coc_core::quant::Packed> {
-        Err(Error::unsupported("this backend has no kernels for quantised weights"))
+    fn pack(&self, weight: &HostWeight) -> Result<Packed> {
+        // No peer waits for this, as one might for a call.
+        self.handles.quant_kernels.compile()?;
+        quantised::pack(weight)
+    }
+
+    fn lacks_kernels(&self, problem: &Problem) -> bool {
+        problem.packing().is_some() && !self.handles.quant_kernels.are_loaded()
+    }
+
+    fn load_kernels(&self) -> Result<()> {
+        self.handles.quant_kernels.load()
     }
 
     fn algorithms(&self) -> u32 {
@@ -102,8 +115,9 @@ unsafe impl Vendor for Cuda {
         unsafe {
             match kernel {
                 Kernel::Gemm(gemm) => self.gemms.launch(gemm, scope),
-                Kernel::QuantGemm(_) | Kernel::Quantise(_) => {
-                    Err(coc_core::Error::unsupported("this backend has no kernels for quantised weights"))
+                Kernel::QuantGemm(gemm) => self.gemms.launch_quantised(gemm, scope),
+                Kernel::Quantise(rows) => {
+                    self.handles.quant_kernels.rows(rows, Unpacked::default(), scope.stream())
                 }
                 Kernel::Sum(sum) => kernels.sum(sum, scope.stream()),
                 Kernel::Softmax(softmax) => kernels.softmax(softmax, scope.stream()),

@@ -3,7 +3,7 @@
 use crate::kernels::{Make, WRONG_RESULT, compare_with_cpu};
 use crate::support::{VIOLATION, assert_passed, role, this_test};
 
-const SOURCE: &str = include_str!("../../cuda-backend/src/kernels/kernels.cu");
+const SOURCE: &str = include_str!("../../cuda-backend/src/kernels/common.cu");
 
 /// Launches that together need every barrier. Each should have several warps in a block, and more than 16 blocks'
 /// work, so that some block goes round its loop twice.
@@ -31,7 +31,8 @@ fn leaving_out_any_barrier_gives_a_wrong_result_or_a_violation() {
     let lines = barrier_lines();
     assert!(!lines.is_empty());
     for line in lines {
-        let output = workload().env("COC_STAND_IN_SKIP_BARRIER", line.to_string()).output().unwrap();
+        let output =
+            workload().env("COC_STAND_IN_SKIP_BARRIER", format!("common.cu:{line}")).output().unwrap();
         let errors = String::from_utf8_lossy(&output.stderr);
         assert!(
             output.status.code() == Some(VIOLATION) || errors.contains(WRONG_RESULT),

@@ -84,9 +84,14 @@ impl Blas {
         unsafe { (self.cublasLtGetCudartVersion)() }
     }
 
-    pub(crate) fn version(&self) -> String {
+    /// 12.9.1 is 120901.
+    pub(crate) fn version_code(&self) -> usize {
         // SAFETY: it has no preconditions.
-        let code = unsafe { (self.cublasLtGetVersion)() };
+        unsafe { (self.cublasLtGetVersion)() }
+    }
+
+    pub(crate) fn version(&self) -> String {
+        let code = self.version_code();
         format!("{}.{}.{}", code / 10000, code / 100 % 100, code % 100)
     }
 

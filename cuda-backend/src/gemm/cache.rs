@@ -8,7 +8,7 @@ use coc_core::device::CallScope;
 use coc_core::{Gemm, Result, Stream};
 use cudarc::cublaslt::sys::cublasLtMatmulAlgo_t;
 
-use super::cublaslt::{Descriptors, GemmConfig, GemmKey, LtHandle, is_expressible};
+use super::cublaslt::{Descriptors, GemmConfig, GemmKey, LtHandle, Scales, is_expressible};
 use super::preload::GemmClass;
 use crate::api::Blas;
 use crate::gpu::Gpu;
@@ -37,6 +37,7 @@ impl GemmCache {
     pub(super) unsafe fn launch(
         &mut self,
         gemm: &Gemm,
+        scales: Scales,
         config: GemmConfig,
         workspace: *mut u8,
         stream: Stream,
@@ -47,11 +48,12 @@ impl GemmCache {
         if self.shapes.len() >= MAX_SHAPES {
             self.shapes.clear();
         }
-        let slot = match self.shapes.entry(GemmKey::of(gemm, config)) {
+        let slot = match self.shapes.entry(GemmKey::of(gemm, scales.scaling, config)) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
                 let descriptors = Descriptors::new(&self.lt.blas, entry.key())?;
-                let chosen = self.lt.suggest(&descriptors, entry.key(), gemm, config.algorithm + 1)?.last();
+                let chosen =
+                    self.lt.suggest(&descriptors, entry.key(), (gemm, scales), config.algorithm + 1)?.last();
                 if chosen.is_none() {
                     warn_of_fallback(gemm);
                 }
@@ -61,7 +63,7 @@ impl GemmCache {
         let Some((descriptors, algorithm)) = slot else { return Ok(false) };
         let workspace = (workspace, config.workspace_bytes);
         // SAFETY: the descriptors are those of these operands, which the caller keeps valid.
-        if !unsafe { self.lt.launch(descriptors, algorithm, gemm, workspace, stream)? } {
+        if !unsafe { self.lt.launch(descriptors, algorithm, (gemm, scales), workspace, stream)? } {
             warn_of_fallback(gemm);
             *slot = None;
         }
@@ -90,6 +92,7 @@ impl GemmCache {
 fn warn_of_fallback(gemm: &Gemm) {
     if gemm.epilogue.is_none() && gemm.batch.count == 1 {
         let ((m, k, n), dtype) = (gemm.extents(), gemm.a.dtype);
-        tracing::warn!("cuBLASLt refuses a {m}x{k}x{n} product of {dtype}; a far slower kernel computes it");
+        let slower = if dtype.float().is_ok() { "far slower" } else { "slower" };
+        tracing::warn!("cuBLASLt refuses a {m}x{k}x{n} product of {dtype}; a {slower} kernel computes it");
     }
 }

@@ -3,8 +3,8 @@
 //! cuBLASLt is column-major, where our `out = a b` reads `out' = b' a'`. So its A is our `b`, and its B our `a`.
 
 use std::ffi::{c_int, c_void};
-use std::ptr;
 use std::sync::Arc;
+use std::{mem, ptr};
 
 use coc_core::{Activation, DType, Epilogue, Error, ErrorKind, Float, Gemm, Matrix, Result, Stream};
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::{self, *};
@@ -31,6 +31,44 @@ pub(super) struct GemmConfig {
     pub(super) workspace_bytes: usize,
 }
 
+/// Which codes of an fp8 product share an f32 scale.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Scaling {
+    None,
+    Tensor,
+    /// Each row of `a`, and each of the transposed `b`.
+    Vectors,
+    /// 128 columns of a row of `a`, as `[groups, m]`, and 128 x 128 of `b`, in rows that are padded to 4 scales.
+    Blocks,
+}
+
+impl Scaling {
+    /// The most rows, up to `rows`, that a product can have.
+    pub(super) fn whole_rows(self, rows: usize) -> usize {
+        if self == Self::Blocks { rows / 4 * 4 } else { rows }
+    }
+}
+
+/// The scales of a GEMM's `a` and `b`, aligned to 16 bytes.
+#[derive(Clone, Copy)]
+pub(super) struct Scales {
+    pub(super) scaling: Scaling,
+    pub(super) of_a: *mut u8,
+    pub(super) of_b: *mut u8,
+}
+
+impl Scales {
+    pub(super) const NONE: Self =
+        Self { scaling: Scaling::None, of_a: ptr::null_mut(), of_b: ptr::null_mut() };
+}
+
+// cudarc has these only in its bindings for CUDA 12.8 or 12.9 and later. The stand-in takes them from the header.
+const A_SCALE_MODE: u32 = 31;
+const B_SCALE_MODE: u32 = 32;
+const OUTER_VEC_32F: i32 = 3;
+const VEC128_32F: i32 = 4;
+const BLK128X128_32F: i32 = 5;
+
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct MatrixLayout {
     dtype: DType,
@@ -48,18 +86,26 @@ pub(super) struct GemmKey {
     layouts: [MatrixLayout; 3],
     transposed: [bool; 2],
     bias_alignment: Option<u32>,
+    scaling: Scaling,
     batch_count: usize,
     config: GemmConfig,
 }
 
-/// Whether the descriptors can say all that `gemm` asks for. By NVIDIA's table, both inputs have one dtype, and a
-/// bias has the output's.
+/// Whether the descriptors can say all that `gemm` asks for. By NVIDIA's tables, both inputs have one dtype.
 pub(super) fn is_expressible(gemm: &Gemm) -> bool {
+    gemm.a.dtype == gemm.b.dtype
+        && takes_epilogue(gemm.b.dtype, gemm.epilogue, gemm.out.dtype)
+        && (gemm.epilogue.bias.is_none() || gemm.batch.count == 1)
+}
+
+/// Whether cuBLASLt can apply `epilogue` to a product of `inputs`. A bias has the output's dtype, but would be bf16
+/// between fp8 and f32.
+pub(super) fn takes_epilogue(inputs: DType, epilogue: Epilogue, out: DType) -> bool {
     // Every part is named, so that a new one cannot reach cuBLASLt and be ignored there.
-    let Epilogue { bias, activation, gated } = gemm.epilogue;
-    let bias_suits = |bias: Matrix| bias.dtype == gemm.out.dtype && gemm.batch.count == 1;
+    let Epilogue { bias, activation, gated } = epilogue;
+    let bias_suits = |bias: Matrix| bias.dtype == out && (inputs, out) != (DType::F8E4M3, DType::F32);
     // cuBLASLt's own activations promise nothing about NaN, and its GELU is approximate.
-    gemm.a.dtype == gemm.b.dtype && activation == Activation::None && !gated && bias.is_none_or(bias_suits)
+    activation == Activation::None && !gated && bias.is_none_or(bias_suits)
 }
 
 /// The alignment to promise for `address`, in few classes so that the cache needs few keys.
@@ -71,7 +117,7 @@ fn alignment_of(address: usize) -> u32 {
 }
 
 impl GemmKey {
-    pub(super) fn of(gemm: &Gemm, config: GemmConfig) -> Self {
+    pub(super) fn of(gemm: &Gemm, scaling: Scaling, config: GemmConfig) -> Self {
         // Every field is named, so that a new one cannot be ignored. `launch` passes the two that are left out.
         let Gemm { a, a_transposed, b, b_transposed, out, scale: _, accumulate: _, epilogue, batch } = *gemm;
         let layout = |matrix: Matrix, stride: usize| {
@@ -85,6 +131,7 @@ impl GemmKey {
             layouts: [layout(b, batch.b_stride), layout(a, batch.a_stride), layout(out, batch.out_stride)],
             transposed: [b_transposed, a_transposed],
             bias_alignment: epilogue.bias.map(|bias| alignment_of(bias.ptr.addr())),
+            scaling,
             batch_count: batch.count,
             config,
         }
@@ -137,8 +184,12 @@ pub(super) struct Descriptors {
 
 impl Descriptors {
     pub(super) fn new(blas: &Blas, key: &GemmKey) -> Result<Self> {
-        // f32 throughout: the other compute types allow TF32 or 16-bit sums.
-        let (compute, scale) = (cublasComputeType_t::CUBLAS_COMPUTE_32F, cudaDataType_t::CUDA_R_32F);
+        // Floats stay in f32 throughout: the other compute types allow TF32 or 16-bit sums.
+        let (compute, scale) = if key.layouts[0].dtype == DType::I8 {
+            (cublasComputeType_t::CUBLAS_COMPUTE_32I, cudaDataType_t::CUDA_R_32I)
+        } else {
+            (cublasComputeType_t::CUBLAS_COMPUTE_32F, cudaDataType_t::CUDA_R_32F)
+        };
         // SAFETY: it writes one handle.
         let create = |raw| unsafe { call!(blas, cublasLtMatmulDescCreate(raw, compute, scale)) };
         let [a, b, d] = key.layouts.map(|layout| Self::layout(blas, layout, key.batch_count));
@@ -152,6 +203,11 @@ impl Descriptors {
         descriptors.set(blas, CUBLASLT_MATMUL_DESC_TRANSB, u32::from(key.transposed[1]))?;
         descriptors.set(blas, CUBLASLT_MATMUL_DESC_EPILOGUE, epilogue as u32)?;
         descriptors.set(blas, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, key.config.multiprocessors)?;
+        match key.scaling {
+            Scaling::None | Scaling::Tensor => {}
+            Scaling::Vectors => descriptors.set_scale_modes(blas, [OUTER_VEC_32F; 2])?,
+            Scaling::Blocks => descriptors.set_scale_modes(blas, [BLK128X128_32F, VEC128_32F])?,
+        }
         Ok(descriptors)
     }
 
@@ -160,10 +216,14 @@ impl Descriptors {
         layout: MatrixLayout,
         batch_count: usize,
     ) -> Result<LtObject<cublasLtMatrixLayoutOpaque_t>> {
-        let dtype = match layout.dtype.float()? {
-            Float::F16 => cudaDataType_t::CUDA_R_16F,
-            Float::BF16 => cudaDataType_t::CUDA_R_16BF,
-            Float::F32 => cudaDataType_t::CUDA_R_32F,
+        let dtype = match layout.dtype.float() {
+            Ok(Float::F16) => cudaDataType_t::CUDA_R_16F,
+            Ok(Float::BF16) => cudaDataType_t::CUDA_R_16BF,
+            Ok(Float::F32) => cudaDataType_t::CUDA_R_32F,
+            Err(_) if layout.dtype == DType::I8 => cudaDataType_t::CUDA_R_8I,
+            Err(_) if layout.dtype == DType::I32 => cudaDataType_t::CUDA_R_32I,
+            Err(_) if layout.dtype == DType::F8E4M3 => cudaDataType_t::CUDA_R_8F_E4M3,
+            Err(other) => return Err(other),
         };
         let batch_count = i32::try_from(batch_count).map_err(|_| Error::unsupported("too large a batch"))?;
         let (rows, cols, pitch) = (layout.cols as u64, layout.rows as u64, layout.pitch as i64);
@@ -183,7 +243,24 @@ impl Descriptors {
         unsafe { self.operation.set(blas, blas.cublasLtMatmulDescSetAttribute, attribute, value) }
     }
 
-    fn set_bias(&self, blas: &Blas, gemm: &Gemm) -> Result<()> {
+    fn set_scale_modes(&self, blas: &Blas, [a, b]: [i32; 2]) -> Result<()> {
+        type Setter<A> =
+            unsafe extern "C" fn(*mut cublasLtMatmulDescOpaque_t, A, *const c_void, usize) -> c_int;
+        // SAFETY: the enum is passed as its u32, and both attributes are i32.
+        unsafe {
+            let setter = mem::transmute::<Setter<cublasLtMatmulDescAttributes_t>, Setter<u32>>(
+                blas.cublasLtMatmulDescSetAttribute,
+            );
+            self.operation.set(blas, setter, A_SCALE_MODE, a)?;
+            self.operation.set(blas, setter, B_SCALE_MODE, b)
+        }
+    }
+
+    fn set_pointers(&self, blas: &Blas, (gemm, scales): (&Gemm, Scales)) -> Result<()> {
+        if scales.scaling != Scaling::None {
+            self.set(blas, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, scales.of_b)?;
+            self.set(blas, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, scales.of_a)?;
+        }
         let Some(bias) = gemm.epilogue.bias else { return Ok(()) };
         self.set(blas, CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.ptr)
     }
@@ -235,11 +312,11 @@ impl LtHandle {
         &self,
         descriptors: &Descriptors,
         key: &GemmKey,
-        gemm: &Gemm,
+        operands: (&Gemm, Scales),
         wanted: u32,
     ) -> Result<impl Iterator<Item = cublasLtMatmulAlgo_t> + use<>> {
         // The heuristic reads the bias's alignment from its address.
-        descriptors.set_bias(&self.blas, gemm)?;
+        descriptors.set_pointers(&self.blas, operands)?;
         let [a, b, d] = descriptors.layouts.each_ref().map(|layout| layout.raw);
         let (mut results, mut found) = ([HeuristicResult::EMPTY; ALGORITHMS as usize], 0);
         // SAFETY: the handles are live, and at most `ALGORITHMS` results are written.
@@ -263,15 +340,19 @@ impl LtHandle {
         &self,
         descriptors: &Descriptors,
         algorithm: &cublasLtMatmulAlgo_t,
-        gemm: &Gemm,
+        (gemm, scales): (&Gemm, Scales),
         (workspace, workspace_bytes): (*mut u8, usize),
         stream: Stream,
     ) -> Result<bool> {
-        let (alpha, beta) = (gemm.scale, f32::from(gemm.accumulate));
+        // For int8 these are i32.
+        let [alpha, beta] = match gemm.b.dtype == DType::I8 {
+            true => [1, u32::from(gemm.accumulate)],
+            false => [gemm.scale, f32::from(gemm.accumulate)].map(f32::to_bits),
+        };
         let [a, b, d] = descriptors.layouts.each_ref().map(|layout| layout.raw);
         let out = gemm.out.ptr.cast();
         // SAFETY: the layouts describe the operands, which the caller keeps valid with the workspace and the stream.
-        is_accepted(descriptors.set_bias(&self.blas, gemm).and_then(|()| unsafe {
+        is_accepted(descriptors.set_pointers(&self.blas, (gemm, scales)).and_then(|()| unsafe {
             call! { self.blas, cublasLtMatmul(
                 self.handle.raw, descriptors.operation.raw,
                 (&raw const alpha).cast(), gemm.b.ptr.cast(), a, gemm.a.ptr.cast(), b,

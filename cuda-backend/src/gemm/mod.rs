@@ -6,90 +6,52 @@
 mod cache;
 mod cublaslt;
 mod preload;
+mod quantised;
+mod staging;
 
-use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
 use coc_core::device::CallScope;
 use coc_core::schedule::{Action, Schedule};
-use coc_core::{DType, Epilogue, Gemm, Kernel, Matrix, Result, Strategy, Sum};
+use coc_core::{Epilogue, Gemm, Kernel, Matrix, Result, Strategy, Sum};
 use parking_lot::Mutex;
 
 use crate::api::Blas;
 use crate::gpu::{DeviceProps, Gpu};
 use crate::kernels::KernelModule;
+use crate::kernels::quantised::QuantKernels;
 use cache::GemmCache;
 pub(crate) use cublaslt::ALGORITHMS;
-use cublaslt::{GemmConfig, is_expressible};
+use cublaslt::{GemmConfig, Scales, is_expressible};
 use preload::GemmClass;
-
-/// The most bytes of a rounded input, and of results that wait for their epilogue, at one time.
-const STAGING_BYTES: usize = 64 << 20;
+use quantised::Support;
+use staging::Staging;
 
 /// The multiprocessors that a GEMM leaves to NCCL's kernels when they run side by side.
 const MULTIPROCESSORS_FOR_NCCL: u32 = 16;
 
-/// The part of a matrix that lies in scratch at one time.
-#[derive(Clone, Copy)]
-struct Staging {
-    dtype: DType,
-    rows: usize,
-    cols: usize,
-}
-
-impl Staging {
-    fn new(dtype: DType, rows: usize, cols: usize) -> Self {
-        let fitting = (STAGING_BYTES / (dtype.size() * cols.max(1))).max(1);
-        // Whole tiles, so that no piece but the last ends in a partial one.
-        Self { dtype, rows: rows.min(if fitting > 256 { fitting / 256 * 256 } else { fitting }), cols }
-    }
-
-    /// For `rows` rows of the input of `gemm`, if they must be rounded.
-    fn of_input(gemm: &Gemm, rows: usize) -> Option<Self> {
-        (gemm.a.dtype != gemm.b.dtype).then(|| Self::new(gemm.b.dtype, rows, gemm.a.cols))
-    }
-
-    /// For `rows` rows of the result of `gemm`. They stay in f32 until after the epilogue, and so are rounded once.
-    fn of_result(gemm: &Gemm, rows: usize) -> Self {
-        Self::new(DType::F32, rows, gemm.extents().2)
-    }
-
-    fn bytes(self) -> usize {
-        (self.rows * self.cols * self.dtype.size()).next_multiple_of(Schedule::ALIGNMENT)
-    }
-
-    /// The pieces of a matrix with `rows` rows, and the place of each at `memory`.
-    fn pieces(self, rows: usize, memory: *mut u8) -> impl Iterator<Item = (Range<usize>, Matrix)> {
-        (0..rows).step_by(self.rows).map(move |start| {
-            let piece = start..rows.min(start + self.rows);
-            (piece.clone(), Matrix::packed(memory, self.dtype, piece.len(), self.cols))
-        })
-    }
-}
-
-/// The GEMMs of `schedule`, without addresses.
-fn gemms_of(schedule: &Schedule) -> impl Iterator<Item = Gemm> {
-    schedule.steps().iter().filter_map(|step| {
-        let Action::Kernel(kernel) = step.action else { return None };
-        let kernel =
-            kernel.map(|region| Matrix::packed(ptr::null_mut(), region.dtype, region.rows, region.cols));
-        if let Kernel::Gemm(gemm) = kernel { Some(gemm).filter(|gemm| gemm.a.cols > 0) } else { None }
-    })
-}
-
 pub(crate) struct Gemms {
     cache: Mutex<GemmCache>,
     kernels: Arc<KernelModule>,
+    quant_kernels: Arc<QuantKernels>,
+    support: Support,
     multiprocessors: u32,
     blas_workspace_bytes: usize,
 }
 
 impl Gemms {
-    pub(crate) fn new(props: &DeviceProps, blas: &Arc<Blas>, kernels: &Arc<KernelModule>) -> Result<Self> {
+    pub(crate) fn new(
+        props: &DeviceProps,
+        blas: &Arc<Blas>,
+        kernels: &Arc<KernelModule>,
+        quant_kernels: &Arc<QuantKernels>,
+    ) -> Result<Self> {
         Ok(Self {
             cache: Mutex::new(GemmCache::new(blas)?),
             kernels: kernels.clone(),
+            quant_kernels: quant_kernels.clone(),
+            support: Support::new(props, blas),
             multiprocessors: props.multiprocessors,
             // The size that NVIDIA recommends for each stream.
             blas_workspace_bytes: if props.architecture >= 90 { 32 << 20 } else { 4 << 20 },
@@ -130,7 +92,7 @@ impl Gemms {
     unsafe fn multiply(&self, gemm: &Gemm, taken: usize, scope: &mut CallScope<Gpu>) -> Result<()> {
         // SAFETY: each branch works on the caller's valid operands, or on parts of them.
         unsafe {
-            if self.try_blas(gemm, scope)? {
+            if self.try_blas(gemm, Scales::NONE, scope)? {
                 Ok(())
             } else if gemm.batch.count > 1 {
                 (0..gemm.batch.count).try_for_each(|index| self.multiply(&gemm.single(index), taken, scope))
@@ -143,11 +105,11 @@ impl Gemms {
     }
 
     /// Whether cuBLASLt took the GEMM.
-    unsafe fn try_blas(&self, gemm: &Gemm, scope: &mut CallScope<Gpu>) -> Result<bool> {
+    unsafe fn try_blas(&self, gemm: &Gemm, scales: Scales, scope: &mut CallScope<Gpu>) -> Result<bool> {
         let config = self.config(scope.algorithm, scope.is_overlapped);
         let workspace = scope.scratch(config.workspace_bytes)?;
         // SAFETY: the operands are valid, and the scope keeps the scratch.
-        unsafe { self.cache.lock().launch(gemm, config, workspace, scope.stream()) }
+        unsafe { self.cache.lock().launch(gemm, scales, config, workspace, scope.stream()) }
     }
 
     unsafe fn multiply_then_finish(
@@ -173,39 +135,61 @@ impl Gemms {
         Ok(())
     }
 
-    /// Gives the stream the scratch that `launch` needs for the GEMMs of `schedules`, at up to `rows` rows.
+    /// The products that the steps of `schedule` ask of cuBLASLt, without addresses, and the staging that they need.
+    /// `rows` replaces the rows of those with a quantised weight.
+    fn outline(&self, schedule: &Schedule, rows: Option<usize>) -> Result<(Vec<(Gemm, Scales)>, usize)> {
+        let (mut products, mut staging) = (Vec::new(), 0);
+        for step in schedule.steps() {
+            let Action::Kernel(kernel) = step.action else { continue };
+            match kernel.map(|region| Matrix::packed(ptr::null_mut(), region.dtype, region.rows, region.cols))
+            {
+                Kernel::Gemm(gemm) if gemm.a.cols > 0 => products.push((gemm, Scales::NONE)),
+                Kernel::QuantGemm(gemm) if gemm.packing.k > 0 && !gemm.out.is_empty() => {
+                    let rows = rows.unwrap_or(0).max(gemm.out.rows);
+                    staging = self.outline_quantised(&gemm, rows, &mut products)?.max(staging);
+                }
+                Kernel::Gemm(_) | Kernel::QuantGemm(_) | Kernel::Quantise(_) => {}
+                Kernel::Sum(_) | Kernel::Softmax(_) | Kernel::Copy { .. } => {}
+            }
+        }
+        Ok((products, staging))
+    }
+
+    /// Gives the stream the scratch and the staging that the GEMMs of `schedules` need, at up to `rows` rows.
     pub(crate) fn reserve(
         &self,
         rows: usize,
         schedules: &[Schedule],
         scope: &mut CallScope<Gpu>,
     ) -> Result<()> {
-        let staged_bytes = |gemm: Gemm| {
+        let staged_bytes = |(gemm, _): (Gemm, Scales)| {
             let input = Staging::of_input(&gemm, rows);
             // cuBLASLt may refuse even a bias that it can express.
-            let result = (!gemm.epilogue.is_none())
+            let result = (!gemm.epilogue.is_none() && gemm.b.dtype.float().is_ok())
                 .then(|| Staging::of_result(&gemm, input.map_or(rows, |input| input.rows)));
             input.into_iter().chain(result).map(Staging::bytes).sum()
         };
-        let most = schedules.iter().flat_map(gemms_of).map(staged_bytes).max().unwrap_or(0);
-        scope.scratch(self.blas_workspace_bytes + most).map(drop)
+        let (mut scratch, mut staging) = (0, 0);
+        for schedule in schedules {
+            let (products, bytes) = self.outline(schedule, Some(rows))?;
+            (scratch, staging) =
+                (products.into_iter().map(staged_bytes).fold(scratch, usize::max), staging.max(bytes));
+        }
+        scope.scratch(self.blas_workspace_bytes + scratch).and(scope.staging(staging)).map(drop)
     }
 
-    /// Loads the kernels that `launch` will use for the GEMMs of `schedules`, at any rows up to theirs.
+    /// Loads the kernels of cuBLASLt's that the GEMMs of `schedules` will use, at any rows up to theirs.
     pub(crate) fn preload_kernels(&self, schedules: &[Schedule], scope: &mut CallScope<Gpu>) -> Result<()> {
         let mut cache = self.cache.lock();
         for schedule in schedules {
             let config = self.config(0, schedule.strategy() != Strategy::Unfused);
-            for gemm in gemms_of(schedule) {
-                let (Gemm { a, b, b_transposed, out, epilogue, .. }, (m, k, n)) = (gemm, gemm.extents());
-                let (dtype, has_bias) = (b.dtype, epilogue.bias.is_some());
-                let class = GemmClass { dtype, out_dtype: out.dtype, k, n, b_transposed, has_bias, config };
-                let m = Staging::of_input(&gemm, m).map_or(m, |input| input.rows);
-                let may_fuse = is_expressible(&Gemm { a: Matrix { dtype, ..a }, ..gemm });
+            for (gemm, scales) in self.outline(schedule, None)?.0 {
+                let (class, dtype) = (GemmClass::of(&gemm, scales.scaling, config), gemm.b.dtype);
+                let m = Staging::of_input(&gemm, gemm.out.rows).map_or(gemm.out.rows, |input| input.rows);
+                let may_fuse = is_expressible(&Gemm { a: Matrix { dtype, ..gemm.a }, ..gemm });
                 let unfused_rows = if may_fuse { cache.preload(class, m, scope)? } else { m };
-                if !epilogue.is_none() {
-                    let staged = GemmClass { out_dtype: DType::F32, has_bias: false, ..class };
-                    cache.preload(staged, Staging::of_result(&gemm, unfused_rows).rows, scope)?;
+                if !gemm.epilogue.is_none() && dtype.float().is_ok() {
+                    cache.preload(class.staged(), Staging::of_result(&gemm, unfused_rows).rows, scope)?;
                 }
             }
         }

@@ -11,7 +11,7 @@ use coc_core::{DType, Epilogue, Gemm, Matrix, Result};
 use cudarc::cublaslt::sys::cublasLtMatmulAlgo_t;
 use cudarc::cublaslt::sys::cublasLtMatmulAlgoConfigAttributes_t::*;
 
-use super::cublaslt::{ALGORITHMS, Descriptors, GemmConfig, GemmKey, LtHandle};
+use super::cublaslt::{ALGORITHMS, Descriptors, GemmConfig, GemmKey, LtHandle, Scales, Scaling};
 use crate::api::{Blas, call};
 use crate::gpu::Gpu;
 
@@ -19,16 +19,19 @@ const ALIGNMENT: usize = 256;
 /// A longer extent is cut to about this for the launch.
 const LAUNCHED_EXTENT: usize = 1024;
 
-/// The GEMMs of packed, aligned operands that differ only in their number of rows.
+/// The GEMMs of aligned operands that differ only in their number of rows.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct GemmClass {
-    pub(super) dtype: DType,
-    pub(super) out_dtype: DType,
-    pub(super) k: usize,
-    pub(super) n: usize,
-    pub(super) b_transposed: bool,
-    pub(super) has_bias: bool,
-    pub(super) config: GemmConfig,
+    dtype: DType,
+    out_dtype: DType,
+    k: usize,
+    n: usize,
+    /// The elements between the rows of `a`, and of `out`, as far as their alignment goes.
+    gaps: [usize; 2],
+    b_transposed: bool,
+    has_bias: bool,
+    scaling: Scaling,
+    config: GemmConfig,
 }
 
 /// A small extent that is as aligned as `extent`, so that the same kernel serves it.
@@ -43,22 +46,34 @@ fn sampled_rows(after: usize, most: usize) -> impl Iterator<Item = usize> {
 }
 
 impl GemmClass {
-    /// The bytes of the inputs, which share their memory, and of the output, for any launch of up to `rows` rows.
+    pub(super) fn of(gemm: &Gemm, scaling: Scaling, config: GemmConfig) -> Self {
+        let (Gemm { a, b, b_transposed, out, epilogue, .. }, (_, k, n)) = (*gemm, gemm.extents());
+        let (gaps, has_bias) = ([a, out].map(|it| (it.pitch - it.cols) % ALIGNMENT), epilogue.bias.is_some());
+        Self { dtype: b.dtype, out_dtype: out.dtype, k, n, gaps, b_transposed, has_bias, scaling, config }
+    }
+
+    /// The same products in f32, before their epilogue.
+    pub(super) fn staged(self) -> Self {
+        Self { out_dtype: DType::F32, has_bias: false, gaps: [self.gaps[0], 0], ..self }
+    }
+
+    /// The bytes of the inputs, which share their memory with the bias and the scales, and of the output, for any
+    /// launch of up to `rows` rows.
     fn launch_bytes(&self, rows: usize) -> (usize, usize) {
         let (m, k, n) = (rows.min(LAUNCHED_EXTENT + ALIGNMENT), shortened(self.k), shortened(self.n));
-        let (matrix_bytes, row_bytes) = (m.max(n) * k * self.dtype.size(), n * self.out_dtype.size());
+        let matrix_bytes = m.max(n) * (k + self.gaps[0]) * self.dtype.size();
+        let row_bytes = (n + self.gaps[1]) * self.out_dtype.size();
         // The bias is like a row of the output.
         (matrix_bytes.max(row_bytes).next_multiple_of(ALIGNMENT), m * row_bytes)
     }
 
     fn at(&self, (m, k, n): (usize, usize, usize), inputs: *mut u8, output: *mut u8) -> Gemm {
         let input = |rows, cols| Matrix::packed(inputs, self.dtype, rows, cols);
+        let a = Matrix { pitch: k + self.gaps[0], ..input(m, k) };
         let b = if self.b_transposed { input(n, k) } else { input(k, n) };
+        let out = Matrix { pitch: n + self.gaps[1], ..Matrix::packed(output, self.out_dtype, m, n) };
         let bias = self.has_bias.then(|| Matrix::packed(inputs, self.out_dtype, 1, n));
-        Gemm {
-            epilogue: Epilogue { bias, ..Epilogue::NONE },
-            ..Gemm::new(input(m, k), b, self.b_transposed, Matrix::packed(output, self.out_dtype, m, n))
-        }
+        Gemm { epilogue: Epilogue { bias, ..Epilogue::NONE }, ..Gemm::new(a, b, self.b_transposed, out) }
     }
 
     /// Loads the kernels for more than `done` and up to `rows` rows. Returns the most rows that have none, or 0.
@@ -72,16 +87,17 @@ impl GemmClass {
         let (config, (input_bytes, output_bytes)) = (self.config, self.launch_bytes(rows));
         let workspace = (scope.scratch(config.workspace_bytes)?, config.workspace_bytes);
         let (inputs, stream) = (scope.workspace(input_bytes + output_bytes)?, scope.stream());
+        let scales = Scales { scaling: self.scaling, of_a: inputs, of_b: inputs };
         let describe = |extents| {
             let gemm = self.at(extents, inputs, inputs.wrapping_add(input_bytes));
-            let key = GemmKey::of(&gemm, config);
+            let key = GemmKey::of(&gemm, self.scaling, config);
             Descriptors::new(&lt.blas, &key).map(|descriptors| (gemm, key, descriptors))
         };
         let (mut loaded, mut refused) = (HashSet::new(), 0);
-        for m in sampled_rows(done, rows) {
+        for m in sampled_rows(done, rows).map(|m| self.scaling.whole_rows(m)).filter(|&m| m > 0) {
             // The heuristic reads no operand, so this GEMM need not fit that memory.
             let (gemm, key, descriptors) = describe((m, self.k, self.n))?;
-            let mut suggested = lt.suggest(&descriptors, &key, &gemm, ALGORITHMS)?.peekable();
+            let mut suggested = lt.suggest(&descriptors, &key, (&gemm, scales), ALGORITHMS)?.peekable();
             if suggested.peek().is_none() {
                 refused = m;
             }
@@ -93,7 +109,7 @@ impl GemmClass {
                 let (small, _, descriptors) = describe([m, self.k, self.n].map(shortened).into())?;
                 // SAFETY: the scope keeps both areas and the stream until the work has ended, and their contents
                 // do not matter.
-                if unsafe { lt.launch(&descriptors, &algorithm, &small, workspace, stream)? } {
+                if unsafe { lt.launch(&descriptors, &algorithm, (&small, scales), workspace, stream)? } {
                     loaded.insert(kernel);
                 }
             }

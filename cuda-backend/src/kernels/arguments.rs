@@ -1,17 +1,21 @@
-//! The kernels' arguments. Each struct here has a twin in `kernels.cu`.
+//! The kernels' arguments. Each struct here has a twin in `common.cu` or `kernels.cu`.
 
 use coc_core::{ActivationFn, Epilogue, Error, Float, Gemm, Matrix, Norm, Result, Softmax, Sum};
 
+/// The elements that a thread of a wide kernel takes, and the alignment that wide accesses need.
+pub(super) const WIDE_ELEMENTS: usize = 8;
+pub(crate) const WIDE_BYTES: usize = 16;
+
 #[repr(C)]
 #[derive(Default)]
-struct Operand {
+pub(super) struct Operand {
     address: usize,
     dtype: usize,
     pitch: usize,
 }
 
 #[repr(C)]
-struct EpilogueArguments {
+pub(super) struct EpilogueArguments {
     bias: Operand,
     activation: usize,
     up_offset: usize,
@@ -88,11 +92,16 @@ pub(super) fn pitch_bytes(matrix: Matrix) -> usize {
     pitch_of(matrix) * matrix.dtype.size()
 }
 
+/// Whether every row starts at a multiple of `bytes`.
+pub(crate) fn has_aligned_rows(matrix: Matrix, bytes: usize) -> bool {
+    (matrix.ptr.addr() | pitch_bytes(matrix)).is_multiple_of(bytes)
+}
+
 impl TryFrom<Matrix> for Operand {
     type Error = Error;
 
     fn try_from(matrix: Matrix) -> Result<Self> {
-        // `load`, `store` and `round_to` in `kernels.cu` need a branch for each code.
+        // `load`, `store` and `round_to` in `common.cu` need a branch for each code.
         let dtype = match matrix.dtype.float()? {
             Float::F16 => 0,
             Float::BF16 => 1,
@@ -103,14 +112,14 @@ impl TryFrom<Matrix> for Operand {
 }
 
 impl Operand {
-    fn optional(matrix: Option<Matrix>) -> Result<Self> {
+    pub(super) fn optional(matrix: Option<Matrix>) -> Result<Self> {
         matrix.map_or(Ok(Self::default()), Self::try_from)
     }
 }
 
 impl EpilogueArguments {
-    fn new(Epilogue { bias, activation, gated }: Epilogue, out_cols: usize) -> Result<Self> {
-        // `activate` in `kernels.cu` needs a case for each code.
+    pub(super) fn new(Epilogue { bias, activation, gated }: Epilogue, out_cols: usize) -> Result<Self> {
+        // `activate` in `common.cu` needs a case for each code.
         let activation = match activation.exhaustive() {
             ActivationFn::None => 0,
             ActivationFn::Relu => 1,

@@ -1,6 +1,9 @@
 // cuBLASLt, in its default column-major order. Its algorithms use every freedom that the preferences leave:
 // they rely on the promised alignment, scribble on the workspace, and add partial sums in the output's type.
 // The kernel depends on the shape, and is loaded on its first launch.
+//
+// COC_STAND_IN_CUBLAS_VERSION sets the release whose rules for int8 and fp8 it has. With COC_STAND_IN_NO_ALGORITHMS=1
+// it refuses every product, and with COC_STAND_IN_NO_CODE_ALGORITHMS=1 those of int8 and fp8.
 #include <cublasLt.h>
 
 #include <algorithm>
@@ -8,6 +11,7 @@
 #include <set>
 #include <tuple>
 
+#include "code_products.h"
 #include "common/arithmetic.h"
 #include "driver.h"
 
@@ -26,18 +30,29 @@ struct Description {
     int32_t transpose_a = CUBLAS_OP_N, transpose_b = CUBLAS_OP_N, sm_count_target = 0;
     uint32_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
     uintptr_t bias = 0;
+    bool is_integer = false;
+    Scales scales[2] = {};
 };
 
+int version() { return setting("COC_STAND_IN_CUBLAS_VERSION", CUBLAS_VERSION); }
+
 struct Layout {
-    DType dtype;
+    cudaDataType type;
     uint64_t rows, cols;
     int64_t ld;
     int32_t batch_count = 1;
     int64_t batch_stride = 0;
 
+    bool has_codes() const { return type == CUDA_R_8I || type == CUDA_R_8F_E4M3; }
+    DType dtype() const { return type == CUDA_R_16F ? DType::F16 : type == CUDA_R_16BF ? DType::BF16 : DType::F32; }
+    size_t size() const { return has_codes() ? 1 : size_of(dtype()); }
+
     // Row-major memory holds the transpose.
+    Region region(const void* pointer, int index) const {
+        return {uintptr_t(pointer) + index * batch_stride * size(), rows * size(), cols, ld * size()};
+    }
     Matrix stored(const void* pointer, int index) const {
-        return {uintptr_t(pointer) + index * batch_stride * size_of(dtype), dtype, cols, rows, size_t(ld)};
+        return {region(pointer, index).address, dtype(), cols, rows, size_t(ld)};
     }
 };
 
@@ -94,16 +109,47 @@ struct Problem {
                 return CUBLAS_STATUS_INVALID_VALUE;
             if (layout.ld > INT32_MAX || layout.cols > INT32_MAX) return CUBLAS_STATUS_NOT_SUPPORTED;
         }
-        // NVIDIA's table for CUBLAS_COMPUTE_32F. In each of its rows the bias has D's type, and is read so.
-        bool types_agree = a.dtype == b.dtype && c.dtype == d.dtype && (d.dtype == a.dtype || d.dtype == DType::F32);
-        return types_agree ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
+        bool is_supported = a.type == b.type && c.type == d.type && description.is_integer == (a.type == CUDA_R_8I) &&
+                            (a.type == CUDA_R_8I        ? takes_int8()
+                             : a.type == CUDA_R_8F_E4M3 ? takes_fp8()
+                                                        : takes_floats());
+        return is_supported ? CUBLAS_STATUS_SUCCESS : CUBLAS_STATUS_NOT_SUPPORTED;
     }
+
+    // These three follow the tables and the requirements that NVIDIA lists under cublasLtMatmul.
+    bool takes_floats() const {
+        return a.type != CUDA_R_32I && (d.type == a.type || d.type == CUDA_R_32F) && !has_scales();
+    }
+
+    bool takes_int8() const {
+        STAND_IN_REQUIRE(version() < 130000 || version() >= 130002, "int8 products can be wrong in this cuBLAS");
+        bool is_too_long = d.cols > 65536 && version() >= 130002 && version() < 130200;
+        return d.type == CUDA_R_32I && is_tn() && !has_bias() && !has_scales() && !is_too_long &&
+               (a.ld | b.ld | d.ld | d.rows | inner()) % 4 == 0;
+    }
+
+    bool takes_fp8() const {
+        int32_t of_a = description.scales[0].mode, of_b = description.scales[1].mode;
+        bool is_hopper = architecture() == 90 && version() >= 120900;
+        bool has_tensors = of_a == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F && of_b == of_a;
+        bool has_vectors = of_a == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F && of_b == of_a;
+        bool has_blocks = of_a == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F &&
+                          of_b == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F && (d.rows | d.cols) % 4 == 0;
+        return architecture() >= 89 && is_tn() && !d.has_codes() && d.type != CUDA_R_32I &&
+               (has_tensors || (is_hopper && (has_vectors || has_blocks))) &&
+               (a.ld | b.ld | inner() | d.ld * d.size() | d.rows * d.size()) % 16 == 0;
+    }
+
+    bool is_tn() const { return description.transpose_a && !description.transpose_b && d.batch_count == 1; }
+    bool has_scales() const { return description.scales[0].address || description.scales[1].address; }
+    DType bias_dtype() const { return a.type == CUDA_R_8F_E4M3 && d.type == CUDA_R_32F ? DType::BF16 : d.dtype(); }
 
     // An algorithm serves other extents too, as long as all stay as aligned as they were.
     uint64_t hash() const {
-        uint64_t hash = description.transpose_a + 2 * description.transpose_b + 4 * description.epilogue;
+        uint64_t hash = description.transpose_a + 2 * description.transpose_b + 4 * description.epilogue +
+                        64 * description.scales[0].mode;
         for (const Layout& l : {a, b, c, d})
-            for (uint64_t field : {uint64_t(l.dtype), l.rows % 256, l.cols % 256, uint64_t(l.ld) % 256,
+            for (uint64_t field : {uint64_t(l.type), l.rows % 256, l.cols % 256, uint64_t(l.ld) % 256,
                                    uint64_t(l.batch_count), uint64_t(l.batch_stride)})
                 hash = (hash ^ field) * 0x100000001b3;
         return hash;
@@ -121,15 +167,16 @@ uint32_t tile_for(uint64_t cols) { return (cols > 1) + (cols > 8) + (cols > 24) 
 // On a GPU, loading a kernel can wait for all work there.
 void load_kernel(const Problem& problem, const Algorithm& algorithm) {
     static std::mutex mutex;
-    static auto& loaded = *new std::set<std::tuple<int, DType, DType, int, int, bool, uint32_t, bool, bool>>;
+    static auto& loaded =
+        *new std::set<std::tuple<int, cudaDataType, cudaDataType, int32_t, int, int, bool, uint32_t, bool, bool>>;
     bool aligned = *std::min_element(algorithm.alignment, algorithm.alignment + 4) >= 16;
-    for (const Layout& layout : {problem.a, problem.b, problem.d})
-        aligned &= layout.ld * size_of(layout.dtype) % 16 == 0;
+    for (const Layout& layout : {problem.a, problem.b, problem.d}) aligned &= layout.ld * layout.size() % 16 == 0;
     const Description& description = problem.description;
     std::lock_guard lock(mutex);
     if (loaded
-            .emplace(current_device("cuBLASLt"), problem.a.dtype, problem.d.dtype, description.transpose_a,
-                     description.transpose_b, problem.has_bias(), algorithm.tile, algorithm.splits > 1, aligned)
+            .emplace(current_device("cuBLASLt"), problem.a.type, problem.d.type, description.scales[0].mode,
+                     description.transpose_a, description.transpose_b, problem.has_bias(), algorithm.tile,
+                     algorithm.splits > 1, aligned)
             .second)
         count("kernel loads");
 }
@@ -151,14 +198,14 @@ Values product(const Problem& problem, const Algorithm& algorithm, Matrix a, Mat
             multiply(part(b, transpose_b, transpose_b, start, end), part(a, !transpose_a, transpose_a, start, end));
         for (size_t i = 0; i < total.data.size(); i++)
             total.data[i] +=
-                algorithm.sums_in_output_type ? round_to(problem.d.dtype, partial.data[i]) : partial.data[i];
+                algorithm.sums_in_output_type ? round_to(problem.d.dtype(), partial.data[i]) : partial.data[i];
     }
     return total;
 }
 
 }  // namespace
 
-size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
+size_t cublasLtGetVersion() { return version(); }
 size_t cublasLtGetCudartVersion() { return CUDA_VERSION; }
 
 const char* cublasLtGetStatusName(cublasStatus_t status) {
@@ -183,8 +230,11 @@ cublasStatus_t cublasLtDestroy(cublasLtHandle_t handle) {
 cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* description, cublasComputeType_t compute,
                                         cudaDataType_t scale) {
     ENTER(cublasStatus_t);
-    STAND_IN_REQUIRE(compute == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F, "compute type %d is not plain f32", compute);
-    return create(descriptions, description, {});
+    Description made;
+    made.is_integer = compute == CUBLAS_COMPUTE_32I && scale == CUDA_R_32I;
+    STAND_IN_REQUIRE(made.is_integer || (compute == CUBLAS_COMPUTE_32F && scale == CUDA_R_32F),
+                     "compute type %d is not plain f32 or i32", compute);
+    return create(descriptions, description, made);
 }
 
 cublasStatus_t cublasLtMatmulDescDestroy(cublasLtMatmulDesc_t description) {
@@ -200,6 +250,12 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle, cubla
         case CUBLASLT_MATMUL_DESC_EPILOGUE: return set(description->epilogue, value, bytes);
         case CUBLASLT_MATMUL_DESC_BIAS_POINTER: return set(description->bias, value, bytes);
         case CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET: return set(description->sm_count_target, value, bytes);
+        case CUBLASLT_MATMUL_DESC_A_SCALE_POINTER: return set(description->scales[0].address, value, bytes);
+        case CUBLASLT_MATMUL_DESC_B_SCALE_POINTER: return set(description->scales[1].address, value, bytes);
+        case CUBLASLT_MATMUL_DESC_A_SCALE_MODE:
+        case CUBLASLT_MATMUL_DESC_B_SCALE_MODE:
+            if (version() < 120800) return CUBLAS_STATUS_INVALID_VALUE;
+            return set(description->scales[attribute == CUBLASLT_MATMUL_DESC_B_SCALE_MODE].mode, value, bytes);
         default: violation("matmul attribute %d is not modelled", attribute);
     }
 }
@@ -207,12 +263,10 @@ cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t handle, cubla
 cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows,
                                           uint64_t cols, int64_t ld) {
     ENTER(cublasStatus_t);
-    STAND_IN_REQUIRE(type == CUDA_R_16F || type == CUDA_R_16BF || type == CUDA_R_32F, "type %d is not modelled", type);
-    return create(layouts, layout,
-                  {type == CUDA_R_16F    ? DType::F16
-                   : type == CUDA_R_16BF ? DType::BF16
-                                         : DType::F32,
-                   rows, cols, ld});
+    STAND_IN_REQUIRE(type == CUDA_R_16F || type == CUDA_R_16BF || type == CUDA_R_32F || type == CUDA_R_8I ||
+                         type == CUDA_R_32I || type == CUDA_R_8F_E4M3,
+                     "type %d is not modelled", type);
+    return create(layouts, layout, {type, rows, cols, ld});
 }
 
 cublasStatus_t cublasLtMatrixLayoutDestroy(cublasLtMatrixLayout_t layout) {
@@ -263,10 +317,13 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t handle, cublasLtM
     Problem problem = problem_of(handle, description, a, b, c, d);
     if (cublasStatus_t status = problem.validate()) return status;
     if (setting("COC_STAND_IN_NO_ALGORITHMS", 0)) return CUBLAS_STATUS_NOT_SUPPORTED;
+    if (problem.a.has_codes() && setting("COC_STAND_IN_NO_CODE_ALGORITHMS", 0)) return CUBLAS_STATUS_NOT_SUPPORTED;
     // PyTorch keeps these away from cuBLASLt, since its heuristic has refused them so.
     if (problem.has_bias() && std::min({problem.d.rows, problem.d.cols, problem.inner()}) == 1)
         return CUBLAS_STATUS_INVALID_VALUE;
     Preference preference = *preferences[preference_handle];
+    uint32_t needed = problem.a.type == CUDA_R_8F_E4M3 ? 16 : problem.a.type == CUDA_R_8I ? 4 : 1;
+    if (*std::min_element(preference.alignment, preference.alignment + 4) < needed) return CUBLAS_STATUS_NOT_SUPPORTED;
     uintptr_t bias = problem.description.bias | 16;
     *returned = std::min(requested, kAlgorithms);
     for (int index = 0; index < *returned; index++) {
@@ -322,22 +379,31 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     load_kernel(problem, algorithm);
 
     float alpha = *static_cast<const float*>(alpha_pointer), beta = *static_cast<const float*>(beta_pointer);
-    Matrix bias{problem.description.bias, problem.d.dtype, problem.has_bias(), problem.d.rows, problem.d.rows};
+    if (problem.description.is_integer) {
+        int32_t one = *static_cast<const int32_t*>(alpha_pointer), zero = *static_cast<const int32_t*>(beta_pointer);
+        STAND_IN_REQUIRE(one == 1 && zero == 0, "only an i32 alpha of 1 and a beta of 0 are modelled");
+    }
+    const Scales* scales = problem.description.scales;
+    Codes codes[] = {{problem.a.region(a, 0), scales[0]}, {problem.b.region(b, 0), scales[1]}};
+    if (problem.a.has_codes()) count(problem.description.is_integer ? "int8 products" : codes[0].scales.name());
+    Matrix bias{problem.description.bias, problem.bias_dtype(), problem.has_bias(), problem.d.rows, problem.d.rows};
     STAND_IN_REQUIRE(bias.address % algorithm.bias_alignment == 0,
                      "the bias is less aligned than it was for the heuristic");
     Region scribbled = Region::flat(workspace, algorithm.workspace_bytes);
-    Work work{name, {bias.region()}, {Region::flat(workspace, workspace_bytes)}, nullptr};
+    Work work{name,
+              {bias.region(), codes[0].scale_region(), codes[1].scale_region()},
+              {Region::flat(workspace, workspace_bytes)},
+              nullptr};
     for (int index = 0; index < problem.d.batch_count; index++) {
-        Matrix operands[] = {problem.a.stored(a, index), problem.b.stored(b, index), problem.c.stored(c, index),
-                             problem.d.stored(d, index)};
+        Region operands[] = {problem.a.region(a, index), problem.b.region(b, index), problem.c.region(c, index),
+                             problem.d.region(d, index)};
         for (int which = 0; which < 4; which++)
             STAND_IN_REQUIRE(operands[which].address % algorithm.alignment[which] == 0,
                              "matrix %c is not aligned to the %u bytes that were promised", 'A' + which,
                              algorithm.alignment[which]);
-        for (int which = 0; which < (beta != 0 ? 3 : 2); which++) work.reads.push_back(operands[which].region());
-        work.writes.push_back(operands[3].region());
-        STAND_IN_REQUIRE(!operands[3].region().overlaps(operands[0].region()) &&
-                             !operands[3].region().overlaps(operands[1].region()),
+        for (int which = 0; which < (beta != 0 ? 3 : 2); which++) work.reads.push_back(operands[which]);
+        work.writes.push_back(operands[3]);
+        STAND_IN_REQUIRE(!operands[3].overlaps(operands[0]) && !operands[3].overlaps(operands[1]),
                          "matrix D overlaps A or B");
     }
     for (auto* regions : {&work.reads, &work.writes})
@@ -346,9 +412,12 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                              "an operand of cublasLtMatmul lies on its workspace");
     work.step = [=] {
         std::fill_n(resolve(scribbled, name), scribbled.row_bytes, char(0xff));
+        if (problem.description.is_integer) return multiply_int8(codes[0], codes[1], problem.d.region(d, 0)), true;
         Values added = bias.load(name);
         for (int index = 0; index < problem.d.batch_count; index++) {
-            Values result = product(problem, algorithm, problem.a.stored(a, index), problem.b.stored(b, index));
+            Values result = problem.a.has_codes()
+                                ? multiply_fp8(codes[0], codes[1])
+                                : product(problem, algorithm, problem.a.stored(a, index), problem.b.stored(b, index));
             Values old = beta != 0 ? problem.c.stored(c, index).load(name) : Values();
             for (size_t i = 0; i < result.data.size(); i++) {
                 result.data[i] *= alpha;

@@ -76,8 +76,6 @@ CUgraph graph_in_capture(uint64_t id) {
     return id ? graphs_in_capture.at(id) : nullptr;
 }
 
-int architecture() { return setting("COC_STAND_IN_ARCHITECTURE", 90); }
-
 CUcontext current_context(const char* user) {
     STAND_IN_REQUIRE(context_depth > 0, "%s was called with no current context", user);
     CUcontext context = context_stack[context_depth - 1];

@@ -69,7 +69,9 @@ inline int setting(const char* variable, int otherwise) {
     return text ? atoi(text) : otherwise;
 }
 
-// One of kernels.cu, compiled for the host. Gives the work of a launch.
+inline int architecture() { return setting("COC_STAND_IN_ARCHITECTURE", 90); }
+
+// One of the backend's kernels, compiled for the host. Gives the work of a launch.
 using Kernel = Work (*)(void** parameters, unsigned blocks, unsigned threads);
 Kernel find_kernel(const std::string& name);
 

@@ -9,7 +9,13 @@
 
 namespace device {
 
+#include "common.cu"
+
+Pack<u32, 4> read_once(u64 address) { return read<Pack<u32, 4>>(address); }
+
 #include "kernels.cu"
+#include "quantised/conversions.cu"
+#include "quantised/few_rows.cu"
 
 using stand_in::Region;
 
@@ -62,5 +68,40 @@ Footprint footprint(const MatmulArguments& p) {
 }
 
 Footprint footprint(const SignalArguments& a) { return {{}, {{a.address, 4}}}; }
+
+// An operand at address 0 is absent.
+Region unless_absent(Region region) { return region.address ? region : Region{}; }
+
+Footprint footprint(const WidenArguments& a) {
+    return {{{a.weight.address, a.weight.bytes}}, {region_of(a.to, a.features, a.weight.k)}};
+}
+
+Footprint footprint(const RowsArguments& a) {
+    Region rows{a.address, a.row_bytes, a.rows, a.pitch_bytes};
+    Footprint all{{rows, unless_absent({a.given, 8})},
+                  {unless_absent(region_of(a.floats, a.rows, a.k)),
+                   {a.scales, u64(a.scale_count) * a.rows * 4},
+                   unless_absent({a.terms, u64(a.rows) * 8})}};
+    if (a.from.address) all.reads.push_back(region_of(a.from, a.rows, a.k)), all.writes.push_back(rows);
+    return all;
+}
+
+Footprint footprint(const DequantiseArguments& a) {
+    Footprint all = finishing(a.epilogue, a.out, a.rows, a.cols);
+    all.reads.insert(all.reads.end(), {{a.product, a.rows * (a.cols + a.epilogue.up_offset) * 4},
+                                       {a.weight.address, a.weight.bytes},
+                                       unless_absent({a.row_scales, u64(a.rows) * 4}),
+                                       unless_absent({a.row_terms, u64(a.rows) * 8})});
+    return all;
+}
+
+Footprint footprint(const FewRowsArguments& a) {
+    Footprint all = finishing(a.epilogue, a.out, a.rows, a.cols);
+    u64 groups = a.row_scale_stride ? (a.weight.k + a.weight.group - 1) / a.weight.group : 1;
+    all.reads.insert(all.reads.end(), {{a.weight.address, a.weight.bytes},
+                                       region_of(a.input, a.rows, a.weight.k),
+                                       unless_absent({a.row_scales, groups * a.rows * 4})});
+    return all;
+}
 
 }  // namespace device

@@ -1,7 +1,9 @@
 #include "grid.h"
 
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <vector>
@@ -40,8 +42,8 @@ public:
         }
     }
 
-    void meet_block(int line) {
-        if (line == skipped_line_) return;
+    void meet_block(const char* file, int line) {
+        if (line == skipped_line_ && strcmp(basename(file), skipped_file_) == 0) return;
         STAND_IN_REQUIRE(at_barrier_ == 0 || line == barrier_line_,
                          "threads of a block of %s wait at different barriers, on lines %d and %d", running.grid->name,
                          barrier_line_, line);
@@ -71,7 +73,8 @@ public:
 
 private:
     Scheduler() {
-        if (const char* line = getenv("COC_STAND_IN_SKIP_BARRIER")) skipped_line_ = atoi(line);
+        if (const char* place = getenv("COC_STAND_IN_SKIP_BARRIER"))
+            sscanf(place, "%63[^:]:%d", skipped_file_, &skipped_line_);
     }
 
     // The main function of every fibre.
@@ -159,6 +162,7 @@ private:
     static constexpr unsigned kMaxWarps = kMaxBlockThreads / kWarpSize;
 
     std::mt19937_64 random_{seed()};
+    char skipped_file_[64] = {};
     int skipped_line_ = 0;
 
     Fibre host_;
@@ -178,7 +182,7 @@ private:
 
 void run(const Grid& grid) { Scheduler::of_this_thread().run(grid); }
 
-void meet_block(int line) { Scheduler::of_this_thread().meet_block(line); }
+void meet_block(const char* file, int line) { Scheduler::of_this_thread().meet_block(file, line); }
 
 uint64_t meet_lanes(Intrinsic intrinsic, uint32_t mask, uint64_t value, unsigned source, int line) {
     return Scheduler::of_this_thread().meet_lanes(intrinsic, mask, value, source, line);

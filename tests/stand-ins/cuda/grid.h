@@ -3,7 +3,7 @@
 // A thread runs until it ends or must wait, and a warp until all its threads have ended or stand at a barrier. Warps
 // thus drift as far apart as the barriers allow, which is what shows a missing one.
 //
-// COC_STAND_IN_SKIP_BARRIER=LINE leaves out the `__syncthreads` on that line of the source.
+// COC_STAND_IN_SKIP_BARRIER=FILE:LINE leaves out the `__syncthreads` on that line of the file with that base name.
 #pragma once
 
 #include <cstdint>
@@ -32,11 +32,11 @@ struct Position {
 extern __thread Position running __attribute__((tls_model("initial-exec")));
 
 // Waits for the whole block. Unlike on a GPU, a thread that has ended does not count as having come.
-void meet_block(int line);
+void meet_block(const char* file, int line);
 
 // Waits until the lanes of `mask` have all called the same `intrinsic` with that mask. Returns the `value` that lane
 // `source` gave.
-enum class Intrinsic { SyncWarp, Shuffle, ShuffleUp, ShuffleDown, ShuffleXor };
+enum class Intrinsic { SyncWarp, Shuffle, ShuffleUp, ShuffleDown, ShuffleXor, Mma };
 uint64_t meet_lanes(Intrinsic intrinsic, uint32_t mask, uint64_t value, unsigned source, int line);
 
 }  // namespace stand_in::cuda

@@ -7,6 +7,7 @@
 #include "accesses.h"
 #include "common/arithmetic.h"
 #include "grid.h"
+#include "tensor_cores.h"
 
 #define __device__
 #define __global__
@@ -55,9 +56,21 @@ inline float __fadd_rn(float x, float y) { return x + y; }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
+inline unsigned min(unsigned x, unsigned y) { return x < y ? x : y; }
+inline unsigned max(unsigned x, unsigned y) { return x < y ? y : x; }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
+    uint64_t bytes = uint64_t(high) << 32 | low;
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) result |= unsigned(bytes >> 8 * (selectors >> 4 * i & 7) & 0xff) << 8 * i;
+    return result;
+}
+
 inline unsigned own_lane() { return host::running.thread % warpSize; }
 
-inline void __syncthreads(int line = __builtin_LINE()) { host::meet_block(line); }
+inline void __syncthreads(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+    host::meet_block(file, line);
+}
 
 inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) {
     host::meet_lanes(host::Intrinsic::SyncWarp, mask, 0, own_lane(), line);
@@ -102,7 +115,7 @@ T __shfl_xor_sync(unsigned mask, T value, int flip, int width = warpSize, int li
     return shuffle_from(source, host::Intrinsic::ShuffleXor, mask, value, width, line);
 }
 
-// The rest is what kernels.cu defines for NVRTC alone: access to device memory, and two instructions.
+// The rest is what the kernels define for NVRTC alone: access to device memory, and a few instructions.
 
 template <class T>
 T read(uintptr_t address) {
@@ -128,5 +141,9 @@ inline uint16_t narrow_f16(float value) {
     stand_in::encode(stand_in::DType::F16, value, &bits);
     return bits;
 }
+
+inline unsigned mask_and_set(unsigned bits, unsigned mask, unsigned set) { return (bits & mask) | set; }
+
+using host::fma_pairs, host::mma;
 
 }  // namespace device

@@ -1,4 +1,4 @@
-// NVRTC. It "compiles" only the source that the driver's stand-in was built from.
+// NVRTC. It "compiles" only the two modules that the driver's stand-in was built from.
 #include <nvrtc.h>
 
 #include <cstring>
@@ -8,8 +8,11 @@
 using namespace stand_in;
 using namespace stand_in::cuda;
 
-asm(".section .rodata\nkernel_source: .incbin \"" KERNEL_SOURCE "\"\n.byte 0\n.previous");
-extern "C" __attribute__((visibility("hidden"))) const char kernel_source[];
+#define EMBED(name)                                                                                      \
+    asm(".section .rodata\n" #name "_source: .incbin \"" SOURCES "/" #name ".cu\"\n.byte 0\n.previous"); \
+    extern "C" __attribute__((visibility("hidden"))) const char name##_source[]
+EMBED(floats);
+EMBED(quantised);
 
 struct _nvrtcProgram {
     std::string source, log, cubin;
@@ -54,7 +57,8 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram handle, int count, const char* cons
     int architecture = 0;
     for (int index = 0; index < count; index++) sscanf(options[index], "--gpu-architecture=sm_%d", &architecture);
     if (architecture < 75) program->log = "nvrtc: error: invalid value for --gpu-architecture (-arch)";
-    if (program->source != kernel_source) program->log = "the stand-ins were built from another kernels.cu";
+    if (program->source != floats_source && program->source != quantised_source)
+        program->log = "the stand-ins were built from other kernels";
     if (!program->log.empty()) return NVRTC_ERROR_COMPILATION;
     program->cubin = cubin_for(architecture);
     return NVRTC_SUCCESS;

@@ -17,10 +17,10 @@ fetch_cuda_headers() {
     done
 }
 
-# Prints OFFER(NAME, MAX_THREADS) for each kernel of a source file.
+# Prints OFFER(NAME, MAX_THREADS) for each kernel of the source on its input.
 list_kernels() {
     local head bound name='([a-z0-9_]+)\([^()]*\) *$' launch_bounds='__launch_bounds__\(([^,)]+)'
-    sed 's|//.*||' "$1" | tr '\n' ' ' | grep -oE '__global__[^{]*' | while read -r head; do
+    "${CXX:-c++}" -E -P -x c++ - | tr '\n' ' ' | grep -oE '__global__[^{]*' | while read -r head; do
         bound=kMaxBlockThreads
         [[ ! $head =~ $launch_bounds ]] || bound=${BASH_REMATCH[1]}
         [[ $head =~ $name ]]
@@ -39,20 +39,22 @@ build_cuda_stand_ins() {
     local flags=("${includes[@]}" -lcoc-stand-in)
     build_common "$out"
     # With both vendors' stand-ins a process may load Ascend's copy of the common library, so these stay out of it.
-    build_library "$out/libcoc-blocks.so" -O2 $here/{accesses,fibre,grid,shared_memory}.cpp -lcoc-stand-in
-    list_kernels $kernels/kernels.cu >"$out/kernel_list.h"
+    build_library "$out/libcoc-blocks.so" -O2 $here/{accesses,fibre,grid,shared_memory,tensor_cores}.cpp -lcoc-stand-in
+    cat $kernels/{common,kernels}.cu >"$out/floats.cu"
+    cat $kernels/{common,quantised/conversions,quantised/few_rows}.cu >"$out/quantised.cu"
+    cat "$out"/*.cu | list_kernels >"$out/kernel_list.h"
     compile_kernels -o "$out/kernels.o" -I$kernels -I"$out" $here/kernels.cpp "${includes[@]}"
     build_library "$out/libcoc-kernels.so" "$out/kernels.o" -lcoc-blocks -lcoc-stand-in
     compile_kernels -o "$out/specimens.o" -O0 $here/specimens.cpp
     compile -o "$out/specimens" "$out/specimens.o" -L"$out" -Wl,-rpath,\$ORIGIN -lcoc-blocks -lcoc-stand-in
     build_library "$out/libcuda.so.1" -O2 $here/driver.cpp "${flags[@]}" -lcoc-kernels -lcoc-blocks
     flags+=(-l:libcuda.so.1)
-    build_library "$out/libcublasLt.so.13" $here/cublaslt.cpp "${flags[@]}"
-    build_library "$out/libnvrtc.so.13" -DKERNEL_SOURCE="\"$kernels/kernels.cu\"" $here/nvrtc.cpp "${flags[@]}"
+    build_library "$out/libcublasLt.so.13" -O2 $here/{cublaslt,code_products}.cpp "${flags[@]}"
+    build_library "$out/libnvrtc.so.13" -DSOURCES="\"$out\"" $here/nvrtc.cpp "${flags[@]}"
     build_library "$out/libnccl.so.2" $here/nccl.cpp "${flags[@]}"
 }
 
 prepare_once cuda-headers fetch_cuda_headers "${nvidia_wheels[@]}"
 headers=$prepared
-prepare_once cuda-stand-ins build_cuda_stand_ins tests/stand-ins/{common,cuda} cuda-backend/src/kernels/kernels.cu
+prepare_once cuda-stand-ins build_cuda_stand_ins tests/stand-ins/{common,cuda} cuda-backend/src/kernels/{,*/}*.cu
 export COC_CUDA_LIBRARY_PATH=$prepared
