@@ -22,6 +22,8 @@ mod loading;
 mod lost_work;
 mod memory;
 mod per_thread;
+mod quant_job;
+mod quantised;
 mod reserve;
 mod schedules;
 mod specimens;
