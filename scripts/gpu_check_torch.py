@@ -16,6 +16,11 @@ import torch
 # (K, N) of Llama 3 8B's linears: QKV, attention output, gate and up, down.
 LLAMA_LINEARS = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)]
 LLAMA_ROWS = [1, 16, 128, 1024, 4096, 8192]
+# The same for Llama 3 70B.
+LARGE_LLAMA_LINEARS = [(8192, 10240), (8192, 8192), (8192, 57344), (28672, 8192)]
+FP8_ROWS = 4096
+INT4_GROUP = 128
+INT4_PASSES = 4
 TIMING_ROUNDS = 20
 BATCH_SECONDS = 5e-3
 # The library's promise for bf16 in `exact` mode, which a matmul with no sum across ranks must keep.
@@ -176,10 +181,41 @@ def graph_replay(rank: Rank) -> None:
             call.verify(copy, seed)
 
 
+def quantised_weights(rank: Rank) -> None:
+    """Each path, with a weight from PyTorch's tensors, at rows that a reservation covers."""
+    most_rows, k, n = 132, 384, 256
+    formats: list[tuple[torch.dtype, tuple[int, int], dict[str, Any]]] = [
+        (torch.int8, (1, k), {}),
+        (torch.int8, (1, k), {"input_quant": "int8", "input_scale": 0.5, "input_zero_point": 3}),
+        (torch.int8, (1, 32), {"bits": 4}),
+        (torch.int8, (1, 128), {"bits": 4}),
+        (torch.float8_e4m3fn, (1, k), {}),
+        *(
+            (torch.float8_e4m3fn, block, {"input_quant": "fp8", "input_scale": 0.5})
+            for block in [(n, k), (1, k), (128, 128)]
+        ),
+    ]
+    x, codes = integers(1, most_rows, k), integers(2, n, k)
+    for dtype, (block_n, block_k), keywords in formats:
+        scale = 2 ** integers(3, n // block_n, k // block_k)
+        values = codes * scale.repeat_interleave(block_n, 0).repeat_interleave(block_k, 1)
+        on_device = codes.float().to(rank.device).to(dtype)
+        weight = rank.ctx.prepare(
+            on_device, scale=scale.to(rank.device), block=(block_n, block_k), **keywords
+        )
+        rank.ctx.reserve("pure_matmul", weight, most_rows)
+        for rows in [1, 13, most_rows]:
+            output = torch.full((rows, n), torch.nan, dtype=torch.bfloat16, device=rank.device)
+            rank.ctx.pure_matmul(x[:rows].to(output), weight, output)
+            if wrong := int((output.cpu() != (x[:rows] @ values.T).bfloat16()).sum()):
+                raise Wrong(f"{weight} at {rows} rows: {wrong} wrong elements")
+
+
 # Each check, and whether it needs a GPU.
 CHECKS: list[tuple[str, Callable[[Rank], None], bool]] = [
     ("every op in every dtype", every_op, False),
     ("strided tensors", strided_tensors, False),
+    ("quantised weights", quantised_weights, False),
     ("side streams", side_streams, True),
     ("the first call after reserve does not wait", no_wait, True),
     ("graph capture and replay", graph_replay, True),
@@ -206,15 +242,8 @@ def checks(rank: Rank) -> int:
     return 0
 
 
-def time_shape(rank: Rank, m: int, k: int, n: int) -> dict[str, Any]:
-    """Both sides multiply the same tensors, in turns, and which goes first alternates."""
-    x, weight = (torch.randn(rows, k, device=rank.device).bfloat16() for rows in [m, n])
-    output = torch.full((m, n), torch.nan, dtype=torch.bfloat16, device=rank.device)
-    transposed = weight.T
-    sides: list[Callable[[], object]] = [
-        lambda: rank.ctx.pure_matmul(x, weight, output, weight_layout="nk"),
-        lambda: torch.mm(x, transposed, out=output),
-    ]
+def median_seconds(rank: Rank, sides: list[Callable[[], object]]) -> list[float]:
+    """The sides run in turns, and which goes first rotates."""
 
     def seconds(side: int, calls: int) -> float:
         started = time.perf_counter()
@@ -224,43 +253,131 @@ def time_shape(rank: Rank, m: int, k: int, n: int) -> dict[str, Any]:
             torch.cuda.synchronize()
         return (time.perf_counter() - started) / calls
 
-    seconds(0, 1)
+    count = len(sides)
+    for side in range(count):
+        seconds(side, 1)
+    calls = max(1, int(BATCH_SECONDS / seconds(count - 1, 3)))
+    samples: list[list[float]] = [[] for _ in sides]
+    for turn in range(TIMING_ROUNDS):
+        for side in range(turn, turn + count):
+            samples[side % count].append(seconds(side % count, calls))
     rank.ctx.synchronize()
-    expected = x.float() @ weight.float().T
+    return [statistics.median(own) for own in samples]
+
+
+def verified_row(
+    rank: Rank, x: torch.Tensor, weight: Any, values: torch.Tensor, output: torch.Tensor
+) -> dict[str, Any]:
+    """The start of a shape's result. `values` are what `weight` stands for."""
+    rank.ctx.pure_matmul(x, weight, output.fill_(torch.nan), weight_layout="nk")
+    rank.ctx.synchronize()
+    expected = x.float() @ values.float().T
     bound = BF16_TOLERANCE * (expected.abs() + expected.square().mean().sqrt())
     wrong = int((~((output.float() - expected).abs() <= bound)).sum())
+    return {"op": "pure_matmul", "m": x.shape[0], "k": x.shape[1], "n": output.shape[1], "wrong": wrong}
 
-    seconds(1, 1)
-    calls = max(1, int(BATCH_SECONDS / seconds(1, 3)))
-    samples: list[list[float]] = [[], []]
-    for turn in range(TIMING_ROUNDS):
-        for side in [turn % 2, 1 - turn % 2]:
-            samples[side].append(seconds(side, calls))
-    rank.ctx.synchronize()
-    ours, theirs = map(statistics.median, samples)
-    return {
-        "op": "pure_matmul",
-        "m": m,
-        "k": k,
-        "n": n,
-        "wrong": wrong,
-        "seconds": ours,
-        "pytorch_seconds": theirs,
-    }
+
+def time_floats(rank: Rank, m: int, k: int, n: int) -> dict[str, Any]:
+    x, weight = (torch.randn(rows, k, device=rank.device).bfloat16() for rows in [m, n])
+    output, transposed = x.new_empty(m, n), weight.T
+    row = verified_row(rank, x, weight, weight, output)
+    sides: list[Callable[[], object]] = [
+        lambda: rank.ctx.pure_matmul(x, weight, output, weight_layout="nk"),
+        lambda: torch.mm(x, transposed, out=output),
+    ]
+    return row | dict(zip(["seconds", "pytorch_seconds"], median_seconds(rank, sides), strict=True))
+
+
+def time_fp8(rank: Rank, m: int, k: int, n: int, per_channel: bool) -> dict[str, Any]:
+    """Our call quantises its input and `_scaled_mm` does not. So PyTorch also gets a plain cast, which is the
+    least that any quantiser does. Every row's scale is 1, so that both multiply the same codes."""
+    fp8 = torch.float8_e4m3fn
+    x_codes, codes = (
+        (100 * torch.randn(rows, k, device=rank.device)).clamp(-448, 448).to(fp8) for rows in [m, n]
+    )
+    x = x_codes.bfloat16()
+    x[:, 0] = 448
+    scale = (1 + torch.rand(n if per_channel else 1, 1, device=rank.device)) / 1024
+    weight = rank.ctx.prepare(codes, scale=scale, input_quant="fp8", input_scale=None if per_channel else 1.0)
+    output, transposed = x.new_empty(m, n), codes.T
+    row = verified_row(rank, x, weight, codes.float() * scale, output)
+    # On the CPU, PyTorch takes only a scale for each tensor.
+    has_vectors = per_channel and rank.device.type == "cuda"
+    scales = (scale.new_ones(m, 1), scale.view(1, n)) if has_vectors else (scale.new_ones(()), scale[0, 0])
+
+    def product() -> None:
+        torch._scaled_mm(x_codes, transposed, *scales, out_dtype=output.dtype, out=output)
+
+    def cast_and_product() -> None:
+        x_codes.copy_(x)
+        product()
+
+    times = median_seconds(rank, [lambda: rank.ctx.pure_matmul(x, weight, output), cast_and_product, product])
+    row |= dict(zip(["seconds", "pytorch_seconds", "product_seconds"], times, strict=True))
+    return row | {"scales": "channel x token" if per_channel else "tensor"}
+
+
+def time_int4(rank: Rank, k: int, n: int) -> dict[str, Any]:
+    """One row. A graph, as in an engine, goes through more copies of the weight than the cache holds."""
+    codes = torch.randint(-8, 8, (n, k), dtype=torch.int8, device=rank.device)
+    scale = (1 + torch.rand(n, k // INT4_GROUP, device=rank.device)) / 256
+    x = torch.randn(1, k, device=rank.device).bfloat16()
+    output = x.new_empty(1, n)
+
+    def prepare() -> Any:
+        return rank.ctx.prepare(codes, scale=scale, block=(1, INT4_GROUP), bits=4)
+
+    def run_all() -> None:
+        for weight in weights * INT4_PASSES:
+            rank.ctx.pure_matmul(x, weight, output)
+
+    weights, peak = [prepare()], None
+    row = verified_row(rank, x, weights[0], codes * scale.repeat_interleave(INT4_GROUP, 1), output)
+    timed: Callable[[], object] = run_all
+    if rank.device.type == "cuda":
+        gpu, graph = torch.cuda.get_device_properties(rank.device), torch.cuda.CUDAGraph()
+        # The clock is in kHz, and each cycle has two transfers.
+        peak = 2 * gpu.memory_clock_rate * 1e3 * gpu.memory_bus_width / 8
+        weights += [prepare() for _ in range(4 * gpu.L2_cache_size // weights[0].nbytes)]
+        rank.ctx.reserve("pure_matmul", weights[0], 1)
+        with torch.cuda.graph(graph):
+            run_all()
+        timed = graph.replay
+    seconds = median_seconds(rank, [timed])[0] / (len(weights) * INT4_PASSES)
+    return row | {"seconds": seconds, "bytes": weights[0].nbytes, "peak_bytes_per_second": peak}
+
+
+def shrunk(rank: Rank, *extents: int) -> list[int]:
+    """A rehearsal on the CPU takes small shapes."""
+    return [extent if rank.device.type == "cuda" else -(-extent // 128) for extent in extents]
 
 
 def speed(rank: Rank) -> int:
-    torch.manual_seed(0)
-    # A rehearsal on the CPU takes small shapes.
-    divisor = 1 if rank.device.type == "cuda" else 128
     for m in LLAMA_ROWS:
         for k, n in LLAMA_LINEARS:
-            print(json.dumps(time_shape(rank, -(-m // divisor), k // divisor, n // divisor)), flush=True)
+            print(json.dumps(time_floats(rank, *shrunk(rank, m, k, n))), flush=True)
+    return 0
+
+
+def fp8_speed(rank: Rank) -> int:
+    if rank.device.type == "cuda" and torch.cuda.get_device_capability(rank.device) < (8, 9):
+        print(json.dumps({"skipped": "this GPU has no fp8"}))
+        return 0
+    for per_channel in [False, True]:
+        for shape in LLAMA_LINEARS:
+            m, k, n = shrunk(rank, FP8_ROWS, *shape)
+            print(json.dumps(time_fp8(rank, m, k, n, per_channel)), flush=True)
+    return 0
+
+
+def int4_speed(rank: Rank) -> int:
+    for k, n in LARGE_LLAMA_LINEARS:
+        print(json.dumps(time_int4(rank, k, *shrunk(rank, n))), flush=True)
     return 0
 
 
 def main() -> int:
-    tasks = {"checks": checks, "speed": speed}
+    tasks = {"checks": checks, "speed": speed, "fp8": fp8_speed, "int4": int4_speed}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -270,6 +387,7 @@ def main() -> int:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
     torch.set_num_threads(1)
+    torch.manual_seed(0)
     with coc_ops.Context.from_env(device=device) as ctx:
         return tasks[arguments.task](Rank(ctx, device))
 

@@ -20,6 +20,8 @@ fn run(changes: &[(&str, &str)], flags: &[&str]) -> (Option<i32>, String) {
         ("python", r#"exec sh "$2""#),
         ("checks", PASSED),
         ("speed", &speed(&[1.0])),
+        ("fp8", &fp8(1.04)),
+        ("int4", &int4([900.0, 900.0])),
         ("compute-sanitizer", PASSED),
     ];
     for (name, text) in usual.iter().chain(changes) {
@@ -63,6 +65,32 @@ fn bench(shapes: &[[f64; 3]]) -> String {
 /// `ratios` are our times over PyTorch's.
 fn speed(ratios: &[f64]) -> String {
     printing(ratios.iter().map(|ratio| json!({"seconds": ratio, "pytorch_seconds": 1.0})))
+}
+
+/// `ratio` is our time over that of PyTorch's cast and product.
+fn fp8(ratio: f64) -> String {
+    let row = json!({"scales": "tensor", "seconds": ratio, "pytorch_seconds": 1.0, "product_seconds": 0.8});
+    printing([row].into_iter())
+}
+
+/// `rates` are the GB/s of two weights of one size, on a memory that can give 1000.
+fn int4(rates: [f64; 2]) -> String {
+    let row = |rate| json!({"seconds": 1.0 / rate, "bytes": 1e9, "peak_bytes_per_second": 1e12});
+    printing(rates.into_iter().map(row))
+}
+
+#[test]
+fn fp8_and_int4_have_targets_of_their_own() {
+    expect(&[], &[], 0, &["fp8 beside PyTorch | passed | 1.040 times", "one row | passed | 90.0% of"]);
+    expect(&[("fp8", &fp8(1.06))], &[], 3, &["fp8 beside PyTorch | MISSED | 1.060 times"]);
+    expect(&[("fp8", r#"echo '{"skipped": "no fp8"}'"#)], &[], 0, &["fp8 beside PyTorch | skipped | no fp8"]);
+    // The mean of these rates would pass, but the two together take too long.
+    expect(
+        &[("int4", &int4([600.0, 900.0]))],
+        &[],
+        3,
+        &["one row | MISSED | 72.0% of the memory's 1000 GB/s"],
+    );
 }
 
 #[test]
