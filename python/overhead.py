@@ -16,10 +16,12 @@ def main() -> None:
     ctx = coc_ops.Context.from_env(threads=1)
     x, w, output = torch.ones(1, 8), torch.ones(8, 16), torch.empty(1, 16)
     parameter, tracked = torch.nn.Parameter(w), torch.empty(1, 16)
+    prepared = ctx.prepare(w, "kn")
     arrays = x.numpy(), w.numpy(), output.numpy()
     calls: dict[str, Callable[[], object]] = {
         "torch.mm": lambda: torch.mm(x, w, out=output),
         "Context, PyTorch": lambda: ctx.matmul_all_reduce(x, w, output),
+        "Context, prepared": lambda: ctx.matmul_all_reduce(x, prepared, output),
         "Context, grad mode": lambda: ctx.matmul_all_reduce(x, parameter, tracked),
         "Context, NumPy": lambda: ctx.matmul_all_reduce(*arrays),
         "lcal, PyTorch": lambda: coc_ops.lcal.matmul_all_reduce(x, w, None, output, 0, 1, "0"),

@@ -166,6 +166,7 @@ impl Argument {
     }
 
     /// The view to call `context` with. If the producer could not pack the tensor, the context does so now.
+    #[inline]
     pub fn view(&mut self, context: &Context) -> Result<ArgumentView<'_>> {
         let Usage { role, access, .. } = self.usage;
         let view = if self.awaits_packing() && self.elements.device == context.device() {
@@ -184,6 +185,7 @@ impl Argument {
     }
 
     /// Copies a result from the context's packed tensor to the caller's.
+    #[inline]
     pub fn unpack(&self, context: &Context) -> Result<()> {
         match &self.packed {
             // SAFETY: `source` holds the elements, and the producer gave them as writable.

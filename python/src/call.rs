@@ -176,8 +176,11 @@ fn with_views<T>(
     arguments: &mut [Argument],
     body: impl FnOnce(&Context, Vec<ArgumentView>) -> Result<T>,
 ) -> Result<T> {
-    let views: Result<_> = arguments.iter_mut().map(|argument| argument.view(context)).collect();
-    let value = body(context, views.map_err(|error| context.refuse(op, error))?)?;
+    let mut views = Vec::with_capacity(arguments.len());
+    for argument in &mut *arguments {
+        views.push(argument.view(context).map_err(|error| context.refuse(op, error))?);
+    }
+    let value = body(context, views)?;
     arguments.iter().try_for_each(|argument| argument.unpack(context))?;
     Ok(value)
 }

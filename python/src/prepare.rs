@@ -95,7 +95,8 @@ impl Given {
         let mut read = |name, kind, object: Option<Object<'py>>| {
             object.map(|object| Values::read(importer, name, kind, &object)).transpose()
         };
-        let read_bits = |bits: Object| bits.extract().map_err(|error| about(w.py(), "bits", error));
+        let read_bits =
+            |bits: Object| bits.extract().map_err(|error| about(w.py(), &format!("bits = {bits:?}"), error));
         let read_input_quant = |name: Object| text("input_quant", &name)?.parse().map_err(exception);
         Ok(Self {
             values,

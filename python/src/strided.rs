@@ -159,7 +159,7 @@ impl Strided {
         })
     }
 
-    /// Cuts it into pieces that the library can copy: runs along the second-last axis or the last. `copy`
+    /// Cuts it into 2-D pieces that the library can copy: runs along the second-last axis or the last. `copy`
     /// also gets the rows and columns that the piece has in a packed tensor.
     fn for_each_piece(
         &self,
@@ -167,7 +167,9 @@ impl Strided {
     ) -> Result<()> {
         let (rows, cols) = TensorView::extents_of(&self.shape)?;
         let parts = self.element.parts;
-        let Some(last) = self.shape.len().checked_sub(1) else { return copy(self, 0..1, 0..parts) };
+        let Some(last) = self.shape.len().checked_sub(1) else {
+            return copy(&self.laid_out(vec![1, 1], vec![1, 1]), 0..1, 0..parts);
+        };
         let (step, pitch) = (self.strides[last], last.checked_sub(1).map_or(0, |axis| self.strides[axis]));
         let width = if step == 1 { cols } else { 1 };
         let height = if pitch >= width.cast_signed() { self.shape[last - 1] } else { 1 };

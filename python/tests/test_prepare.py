@@ -101,7 +101,9 @@ def test_zero_points_may_be_any_integers(ctx, dtype):
 def scalars(value):
     tensor = torch.tensor(value)
     tensors = [tensor, tensor[None], tensor[None, None], torch.stack([tensor * 0, tensor])[1]]
-    return [value, tensor.numpy()[()], *tensors, *(it.numpy() for it in tensors), *map(Producer, tensors)]
+    unaligned = np.frombuffer(b"0" + tensor.numpy().tobytes(), tensor.numpy().dtype, offset=1).reshape(())
+    arrays = [tensor.numpy()[()], unaligned, *(it.numpy() for it in tensors)]
+    return [value, *tensors, *arrays, *map(Producer, tensors)]
 
 
 def test_one_value_may_be_a_number_or_a_tensor(ctx):
@@ -119,6 +121,14 @@ def test_channels_need_no_block(ctx, shape):
     scales, zeros = 2.0 ** integers(N, 1), integers(N, 1, seed=4).to(torch.int8)
     weight = ctx.prepare(CODES.t(), "kn", scales.view(shape), zeros.view(shape))
     assert torch.equal(values_of(ctx, weight), (CODES - zeros) * scales)
+
+
+@pytest.mark.parametrize(("n", "k"), [(0, K), (N, 0)])
+def test_an_empty_shard_is_prepared_too(ctx, n, k):
+    tables = np.ones((n, k // 4)), np.ones((n, k // 4), int)
+    for weight in [ctx.prepare(IN_BLOCKS[:n, :k]), ctx.prepare(CODES[:n, :k], "nk", *tables, (1, 4))]:
+        output = ctx.matmul_all_reduce(X[:, :k], weight, torch.full((2, n), torch.nan))
+        assert torch.equal(output, torch.zeros(2, n))
 
 
 INT8 = {"w": CODES, "scale": 1.0}
@@ -163,7 +173,7 @@ REFUSALS = [
     ({**INT8, "block": (1.0, 8)}, TypeError, r"block\[0\] = 1.0"),
     ({**INT8, "block": (0, 8)}, ValueError, "block is .*from 1 to"),
     ({**INT8, "bits": 3}, ValueError, "bits must be 4 or 8"),
-    ({**INT8, "bits": "4"}, TypeError, "bits: "),
+    ({**INT8, "bits": "4"}, TypeError, "bits = '4'"),
     ({**INT8, "input_quant": "int4"}, ValueError, "input_quant.*one of int8, fp8"),
     ({**INT8, "input_quant": torch.int8}, TypeError, "input_quant: "),
     ({**INT8, "input_scale": 1.0}, ValueError, "input_scale needs input_quant"),

@@ -225,7 +225,7 @@ def check_prepared_weights(layer):
     x, codes = integers(8, 2, 4), integers(3, 4, dtype=torch.int8)
     w = codes.t() / 2
     with coc_ops.Context.from_process_group() as ctx:
-        weights = [ctx.prepare(w, "kn"), ctx.prepare(w.t())]
+        weights = [ctx.prepare(w, "kn"), ctx.prepare(w.t()), ctx.prepare(codes, scale=0.5)]
     for weight in weights:
         same(layer(x, weight, **options), layer(x, w, **options))
         output = layer(x.clone().requires_grad_(), weight, **options)
