@@ -198,3 +198,36 @@ fn norm_row(row: &mut [f64], scales: &mut [f64], weight: &HostTensor, options: N
         *h *= factor;
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use coc_ops::DType;
+
+    use super::*;
+
+    #[test]
+    fn any_choice_at_ties_is_right_after_every_step_and_a_row_without_ties_has_no_slack() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut random = |extents| HostTensor::from_fn(DType::F32, extents, |_, _| 4.0 * rng.f32() - 2.0);
+        for (turn, &activation) in Activation::ALL.iter().cycle().take(400).enumerate() {
+            let [gated, adds, norms] = [8, 16, 32].map(|period| turn / period % 2 == 1);
+            let cols = if gated { 2 } else { 4 };
+            let [sums, shares, bias, residual, gain] =
+                [(2, 4), (2, 4), (1, 4), (2, cols), (1, cols)].map(&mut random);
+            let (residual, norm) =
+                (adds.then_some(&residual), norms.then_some((&gain, NormOptions::new(0.1, 1.0))));
+            let finish = Finish { bias: Some(&bias), activation, gated, residual, norm };
+            let leeway = [[[-0.25, 0.5]; 4], [[0.0; 2]; 4]].concat();
+            let choose = |at: usize| sums.at(at) + shares.at(at).clamp(leeway[at][0], leeway[at][1]);
+            let chosen = finish.apply(&Vec::from_iter((0..8).map(choose)), (2, 4), 1.0);
+            let expected =
+                finish.apply_with_ties(&Sums { values: sums.iter().collect(), leeway }, (2, 4), 1.0);
+            for (role, result) in chosen.results.present() {
+                for (index, &value) in result.values.iter().enumerate() {
+                    let miss = |value: f64| (expected.nearest(role, index, value) - value).abs();
+                    assert!(miss(value) < 1e-5 && (index < cols || miss(value + 1e-3) > 9e-4), "{finish:?}");
+                }
+            }
+        }
+    }
+}

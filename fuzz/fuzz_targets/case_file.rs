@@ -13,10 +13,12 @@ fn examine(file: &[u8]) {
         if all_are_small {
             let expected = case.reference(rank);
             assert_eq!(expected.output().len(), rows * cols);
-            // `coc run` indexes a file's values and the reference's scales by the elements of each result.
+            // `coc run` indexes a file's values and the reference's scales and ties by the elements of each result.
             for (role, stored) in case.ranks[rank].expected.present() {
                 assert_eq!(stored.values.len(), expected.values(role).len());
-                (0..stored.values.len()).for_each(|index| _ = expected.scale_at(role, index));
+                for (index, &value) in stored.values.iter().enumerate() {
+                    _ = (expected.scale_at(role, index), expected.nearest_beside(value, role, index, 0.0));
+                }
             }
         }
     }

@@ -1,4 +1,4 @@
-//! Case files with gates, residuals, norms, f32 operands and counts.
+//! Case files with gates, residuals, norms, f32 operands, counts and quantised weights.
 
 use std::collections::HashMap;
 use std::fs;
@@ -12,10 +12,14 @@ use coc_ops::{Activation, DType, Result};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-/// PyTorch computed the expected values of both in float64. A gather with counts and a silu gate:
+/// PyTorch computed the expected values of all in float64. A gather with counts and a silu gate:
 const GATED: &str = "gated";
 /// A scatter with counts, a residual and a norm with an offset:
 const NORMED: &str = "normed";
+/// An all-reduce of uneven kn shards in fp8 blocks of 2x4, with dynamic fp8 inputs:
+const FP8: &str = "fp8-blocks";
+/// A gather with int4 groups of 4 and zero points, whose ranks have their own static int8 scale and zero point:
+const INT4: &str = "int4-groups";
 
 type Zeros<'a> = (Dtype, &'a [usize]);
 
@@ -70,7 +74,7 @@ fn scaled(name: &str, factor: f64) -> Case {
 
 #[test]
 fn the_library_and_the_reference_agree_with_pytorch() {
-    for case in [GATED, NORMED].map(read) {
+    for case in [GATED, NORMED, FP8, INT4].map(read) {
         assert_eq!(wrong_results(&case), []);
         for (rank, own) in case.ranks.iter().enumerate() {
             let reference = case.reference(rank);
@@ -143,7 +147,7 @@ fn the_tolerance_is_that_of_the_narrowest_float_that_the_call_rounds_to() {
 
 #[test]
 fn metadata_is_read_as_python_prints_it() {
-    let spellings: [(_, _, &[_]); 9] = [
+    let spellings: [(_, _, &[_]); 13] = [
         (GATED, "gated", &["True", "true", " 1"]),
         (GATED, "output_dtype", &["torch.float32", "float32", "F32", "fp32"]),
         (GATED, "norm_eps", &["None", "null", ""]),
@@ -153,6 +157,10 @@ fn metadata_is_read_as_python_prints_it() {
         (NORMED, "norm_eps", &["1e-05", "0.00001", "1E-5 ", "9.999999747378752e-06"]),
         (NORMED, "norm_offset", &["1", "1.0", "+1."]),
         (NORMED, "counts", &["3,0,2", "[3, 0, 2]", "(3, 0, 2)", " 3 , 0 , 2 ", "[3 0 2]", "(3, 0, 2,)"]),
+        (INT4, "block", &["1,4", "(1, 4)", "[1, 4]", " 1 , 4 ", "[1 4]", "torch.Size([1, 4])"]),
+        (INT4, "input_quant", &["INT8", " Int8 "]),
+        (FP8, "bits", &["None", "null", ""]),
+        (NORMED, "input_quant", &["None", "none"]),
     ];
     for (name, key, texts) in spellings {
         for text in texts {
@@ -196,6 +204,98 @@ fn a_bad_keyword_is_refused_with_its_values() {
     ] {
         let error = result.map(drop).expect_err(cause).to_string();
         assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_bad_quantised_weight_is_refused_with_its_cause() {
+    let text = |name, key, value| changed(name, &[(key, value)], &[]);
+    let zeros = |name, tensor, dtype, shape| changed(name, &[], &[(tensor, Some((dtype, shape)))]);
+    let without = |name, tensor| changed(name, &[], &[(tensor, None)]);
+    let valid = |case: Case| case.validate().map(|()| case);
+    let with_code =
+        |name, code| valid(mapped(read(name), Role::Weight, |_, index| if index == 7 { code } else { 0.0 }));
+    let with_scales = |rank: usize, extents, scale| {
+        let mut case = read(INT4);
+        case.quant.block = None;
+        for own in &mut case.ranks {
+            own.quant.weight_zero_point = None;
+            own.quant.weight_scale = Some(HostTensor::from_rows(DType::F32, &[[1.0]]));
+        }
+        case.ranks[rank].quant.weight_scale = Some(HostTensor::from_fn(DType::F32, extents, |_, _| scale));
+        valid(case)
+    };
+    let both = |part: &str, zeros| {
+        let names = [0, 1].map(|rank| format!("rank{rank}.{part}"));
+        changed(FP8, &[], &[(&names[0], Some(zeros)), (&names[1], Some(zeros))])
+    };
+    for (result, cause) in [
+        (text(INT4, "block", "4"), "metadata block: \"4\" is not two whole numbers"),
+        (text(INT4, "block", "(1, -1)"), "is not two whole numbers"),
+        (text(INT4, "block", "1,0"), "the block is [1, 0], but its extents must be from 1"),
+        (text(INT4, "block", "4,1"), "rank0.weight: the scale is [4, 2], but must be [1, 6]"),
+        (text(INT4, "block", "None"), "without a block it must be a scalar, [4] or [4, 1]"),
+        (text(INT4, "bits", "3"), "metadata bits: \"3\" is neither 4 nor 8"),
+        (text(FP8, "bits", "4"), "fp8 codes have 8 bits"),
+        (text(INT4, "input_quant", "int4"), "expected one of int8, fp8"),
+        (text(INT4, "input_quant", "None"), "an input_scale needs input_quant"),
+        (text(INT4, "input_quant", "fp8"), "an fp8 input has no zero point"),
+        (text(INT4, "output_dtype", "f16"), "beside an input of bf16 it must be bf16 or f32"),
+        (text(NORMED, "input_quant", "int8"), "the weight is bf16, so it takes no input_quant"),
+        (text(NORMED, "bits", "4"), "so it takes no bits"),
+        (without(FP8, ".weight_scale"), "dtype f8_e4m3, but the tensor rank0.weight_scale is missing"),
+        (without(INT4, "rank1.weight_zero_point"), "rank0.weight_zero_point, but no rank1.weight_zero_point"),
+        (without(INT4, ".input_scale"), "an input_zero_point needs an input_scale"),
+        (zeros(NORMED, "rank1.weight_scale", Dtype::F32, &[]), "but no rank0.weight_scale"),
+        (
+            zeros(INT4, "rank1.weight", Dtype::U8, &[4, 6]),
+            "dtype U8, but must be F16, BF16, F32, I8 or F8_E4M3",
+        ),
+        (zeros(INT4, "rank1.weight", Dtype::BF16, &[4, 6]), "has dtype bf16, but rank0.weight has i8"),
+        (zeros(INT4, "rank1.input", Dtype::I8, &[1, 6]), "rank1.input has dtype I8"),
+        (zeros(INT4, "rank1.input", Dtype::F32, &[1, 6]), "has dtype f32, but rank0.input has bf16"),
+        (zeros(INT4, "rank1.weight_scale", Dtype::I32, &[4, 2]), "rank1.weight_scale has dtype I32"),
+        (zeros(INT4, "rank1.weight_zero_point", Dtype::U8, &[4, 2]), "dtype U8, but must be I8"),
+        (
+            zeros(INT4, "rank1.weight_zero_point", Dtype::I8, &[2, 4]),
+            "rank1.weight: the zero point is [2, 4]",
+        ),
+        (zeros(INT4, "rank1.input_scale", Dtype::F64, &[1]), "must be finite and positive, but is 0"),
+        (zeros(INT4, "rank1.input_scale", Dtype::F32, &[0]), "has shape [0], but must be one value"),
+        (zeros(INT4, "rank1.input_zero_point", Dtype::F32, &[]), "dtype F32, but must be I8"),
+        (both("weight_zero_point", (Dtype::I8, &[3, 3])), "an fp8 weight has no zero point"),
+        (with_code(INT4, 8.0), "rank0.weight has 8 at [1, 1], but each value must be from -8 to 7"),
+        (with_code(FP8, f64::NAN), "rank0.weight has NaN at [1, 2]"),
+        (with_scales(1, (1, 1), f32::INFINITY), "rank1.weight_scale has inf at [0, 0]"),
+        (with_scales(1, (4, 1), 1.0), "but rank1.weight is an int4 weight per channel"),
+    ] {
+        let error = result.map(drop).expect_err(cause).to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn a_float_case_may_have_notes_named_as_quantised_metadata_is() {
+    assert!(changed(NORMED, &[("block", "layer 3"), ("bits", "16")], &[]).unwrap() == read(NORMED));
+}
+
+#[test]
+fn a_quantised_case_is_written_as_it_was_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("case");
+    for case in [FP8, INT4].map(read) {
+        case.write(&path).unwrap();
+        assert!(Case::read(&path, &[]).unwrap() == (case, Vec::new()));
+    }
+}
+
+#[test]
+fn a_quantised_call_has_the_tolerance_of_fast_mode_for_its_input() {
+    for (factor, wrong) in [(1.004, &[][..]), (1.02, &[Role::Output])] {
+        let mut case = Case { output_dtype: Some(DType::F32), ..read(FP8) };
+        let expected = case.ranks[1].expected[Role::Output].as_mut().unwrap();
+        expected.values.iter_mut().for_each(|value| *value *= factor);
+        assert_eq!(wrong_results(&case), wrong);
     }
 }
 

@@ -64,6 +64,42 @@ fn keywords_pick_the_ops_that_take_them_and_every_row_is_right() {
 }
 
 #[test]
+fn quantised_rows_are_right_and_say_their_format() {
+    for (flags, fields) in [
+        ("", json!({"weight_bytes": 2 * 300 * 22})),
+        ("--quantize int8 --dtype f32 --weight-layout kn", json!({"quantize": "int8"})),
+        (
+            "--quantize int4 --zero-point --norm",
+            json!({"quantize": "int4", "block": [1, 128], "zero_point": true}),
+        ),
+        (
+            "--quantize fp8 --block 8,128 --input-quant fp8 --dtype f16 --output-dtype f32",
+            json!({"quantize": "fp8", "block": [8, 128], "input_quant": "fp8"}),
+        ),
+        (
+            "--quantize int8 --input-quant int8 --static-input --gated --counts 7,0,2",
+            json!({"quantize": "int8", "input_quant": "int8", "static_input": true}),
+        ),
+        (
+            "--quantize int4 --block 1,32 --input-quant int8 --dtype f32 --residual --shape 9x0x8,0x8x8,9x8x0",
+            json!({"quantize": "int4", "block": [1, 32], "input_quant": "int8"}),
+        ),
+    ] {
+        let usual = "bench --backend cpu --json --iters 1 --world-size 3 --shape 9x300x22";
+        let rows = coc_with(&format!("{usual} {flags}")).expect(0, &[]).objects();
+        assert!(rows.len() >= 2 && rows[0]["flops"] == 2 * 9 * 300 * 22);
+        let plain = json!({"wrong": 0, "quantize": null, "block": null, "zero_point": false, "input_quant": null,
+            "static_input": false});
+        for key in [&plain, &fields].into_iter().flat_map(|object| object.as_object().unwrap().keys()) {
+            let due = fields.get(key).or(plain.get(key));
+            assert!(rows.iter().all(|row| row.get(key) == due), "{flags}: {key}: {rows:?}");
+        }
+    }
+    let table = coc_with("bench --backend cpu --iters 1 --shape 2x8x8 --quantize int4 --input-quant int8");
+    assert!(table.expect(0, &[]).stdout.contains("int4 weights in groups of 128 and dynamic int8 inputs"));
+}
+
+#[test]
 fn keywords_serve_every_dtype_and_empty_shapes_and_the_table_names_them() {
     let flags = "--gated --residual --norm --dtype f16,bf16,f32 --shape 5x33x18,0x8x8,3x0x8,3x8x0";
     let printed = coc_with(&format!("bench --backend cpu --iters 2 {flags}")).expect(0, &[]).stdout;

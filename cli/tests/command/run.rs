@@ -180,6 +180,37 @@ fn a_residual_is_compared_and_written_and_flags_supply_the_norm_and_counts() {
 }
 
 #[test]
+fn flags_supply_a_quantised_format_and_either_code_of_a_tie_is_right() {
+    // The first group has a scale of 2, so 5 becomes 4 or 6, and 4.5 becomes 4. The second is exact.
+    let case = |x: f32, expected: f32| {
+        Draft::default()
+            .set("op", "pure_matmul")
+            .with("rank0.input", DType::F32, &[[254.0, x, 127.0]])
+            .with("rank0.weight", DType::I8, &[[1.0, 4.0, -8.0]])
+            .with("rank0.weight_scale", DType::BF16, &[[1.0, 0.5]])
+            .with("rank0.weight_zero_point", DType::I8, &[[1.0, -6.0]])
+            .with("rank0.expected", DType::F32, &[[expected - 127.0]])
+            .bytes()
+    };
+    let flags = "--block 1,2 --bits 4 --input-quant INT8";
+    for (x, expected, status) in
+        [(5.0, 12.0, 0), (5.0, 18.0, 0), (5.0, 6.0, 1), (5.0, 19.0, 1), (4.5, 12.0, 0), (4.5, 13.5, 1)]
+    {
+        for exact in ["", "--exact"] {
+            run(&case(x, expected), &format!("{flags} {exact}")).0.expect(status, &[]);
+        }
+    }
+    run(&case(4.5, 13.5), "--block 1,2").0.expect(0, &[]);
+    run(&case(4.5, 13.5), "--bits 4").0.expect(2, &["rank0.weight", "without a block"]);
+    let shifted = Draft::parse(&case(4.5, 12.0)).with("rank0.input_scale", DType::F32, &[[2.0]]);
+    let mut shifted = shifted.set("input_quant", "int8");
+    shifted
+        .tensors
+        .insert("rank0.input_zero_point".into(), (Dtype::I32, vec![], 128_i32.to_le_bytes().into()));
+    run(&shifted.bytes(), flags).0.expect(2, &["rank0.input_zero_point is 128"]);
+}
+
+#[test]
 fn a_flag_supplies_the_gate() {
     let case = Draft::default().set("op", "pure_matmul").set("activation", "relu");
     let case = case

@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Ended, finish, start};
 
@@ -50,6 +50,34 @@ fn calls_with_keywords_have_entries_of_their_own() {
         assert_eq!(entries(folder.path()), [format!("{op} bf16 nk m=4 k=8 n=8 fast w=2 {key}")]);
         with_cache(folder.path(), "tune --op matmul_all_reduce --gated")
             .expect(2, &["does not take --gated"]);
+    }
+}
+
+#[test]
+fn a_quantised_call_has_an_entry_of_its_own_which_later_calls_find() {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, call) = (folder.path().join("tuning-v1.json"), format!("{CALL} --shape 4x256x8"));
+    let tuned = "--quantize int4 --input-quant int8";
+    let row = &with_cache(folder.path(), &format!("tune --json {call} {tuned}")).expect(0, &[]).objects()[0];
+    assert_eq!((&row["quantize"], &row["rejected"]), (&"int4".into(), &Value::Array(Vec::new())));
+    let key =
+        "matmul_all_reduce f32 nk m=4 k=256 n=8 fast w=2 (int4 weight in groups of 128, dynamic int8 input)";
+    assert_eq!(entries(folder.path()), [key]);
+
+    // Which plan wins is chance, so the entry gets one that the cost model does not pick.
+    let mut cache: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
+    let machine = cache["machines"].as_object_mut().unwrap().values_mut().next().unwrap();
+    machine[key] = json!({"strategy": "unfused", "algorithm": 0});
+    fs::write(&file, cache.to_string()).unwrap();
+    for flags in [tuned, "--quantize int4", "--quantize int4 --input-quant int8 --block 1,32", ""] {
+        let words = format!("bench --iters 1 {call} {flags}");
+        let bench = start(|command| {
+            command.args(words.split_whitespace()).env("COC_CACHE_DIR", folder.path()).env("COC_LOG", "debug")
+        });
+        let plan = if flags == tuned { "no bias): Unfused" } else { "no bias): Fused" };
+        let noted = finish(bench).expect(0, &[]).stderr;
+        let first = noted.lines().find(|line| line.contains("rank 0 plans matmul_all_reduce"));
+        assert!(first.unwrap().contains(plan), "{flags}: {noted}");
     }
 }
 

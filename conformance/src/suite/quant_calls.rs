@@ -161,3 +161,67 @@ fn sizes(run: &mut CheckRun) -> Result<()> {
     }
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use coc_ops::mock::MockDomains;
+    use coc_ops::{Context, DType};
+
+    use super::*;
+    use crate::case::Case;
+    use crate::suite::Suite;
+    use crate::{PACKED, run_case};
+
+    /// What a faulty backend would compute in place of a case.
+    type Fault = fn(&mut Case);
+
+    const SKIPS_QUANTISING: Fault = |case| {
+        case.quant.input_quant = None;
+        case.ranks
+            .iter_mut()
+            .for_each(|own| (own.quant.input_scale, own.quant.input_zero_point) = (None, None));
+    };
+    const SKIPS_ZERO_POINTS: Fault =
+        |case| case.ranks.iter_mut().for_each(|own| own.quant.weight_zero_point = None);
+    const TAKES_THE_FIRST_GROUPS_SCALE: Fault = |case| {
+        for scales in case.ranks.iter_mut().filter_map(|own| own.quant.weight_scale.as_mut()) {
+            let groups = scales.extents().1;
+            *scales =
+                HostTensor::from_fn(DType::F32, scales.extents(), |row, _| scales.at(row * groups) as f32);
+        }
+    };
+
+    /// Whether this rank finds the results of the `fault` wrong.
+    fn notices(suite: &Suite, dtype: DType, scheme: Scheme, integers: bool, fault: Fault) -> bool {
+        let (ctx, rng) = (&suite.ctx, fastrand::Rng::with_seed(0));
+        let mut run = CheckRun { suite, ctx, dtype, rng, fault: None };
+        let sample = Sample { op: Op::MatmulAllReduce, integers, ..Sample::bare(&mut run.rng, dtype) };
+        let case = run.case_for(&sample.with_scheme(scheme), even(8, 64, 16));
+        let mut computed = case.clone();
+        fault(&mut computed);
+        run.expect_outputs(ctx, &case, "", &run_case(ctx, &computed, PACKED).unwrap());
+        run.fault.is_some()
+    }
+
+    #[test]
+    fn a_backend_that_leaves_out_a_part_of_a_format_fails() {
+        let test = |ctx| {
+            let suite = Suite::new(ctx, Context::builder());
+            for (&dtype, integers) in DType::FLOATS.iter().flat_map(|dtype| [(dtype, true), (dtype, false)]) {
+                for scheme in Scheme::pairings(Grain::Block(1, 32)) {
+                    let notices = |fault| notices(&suite, dtype, scheme, integers, fault);
+                    let what = format!("{scheme} in {dtype}, integers {integers}");
+                    assert!(!notices(|_| ()) && notices(TAKES_THE_FIRST_GROUPS_SCALE), "{what}");
+                    assert_eq!(notices(SKIPS_ZERO_POINTS), scheme.zero_point, "{what}");
+                    // On fractions, the tolerance of a 16-bit input can be wider than what quantising changes.
+                    let may_hide = !integers && dtype != DType::F32;
+                    assert!(
+                        may_hide || notices(SKIPS_QUANTISING) == (scheme.input != Input::AsItIs),
+                        "{what}"
+                    );
+                }
+            }
+        };
+        MockDomains::new(2).run(test).unwrap();
+    }
+}
