@@ -13,15 +13,17 @@ pub(crate) fn value(bits: u8) -> f64 {
     if bits & SIGN == 0 { magnitude } else { -magnitude }
 }
 
-/// The distance between its values around `x`.
-fn step_at(x: f64) -> f64 {
-    libm::ldexp(1.0, libm::ilogb(x).max(-6) - 3)
+/// How often the distance between its values doubles from 0 to `x`, and that distance.
+fn step_at(x: f64) -> (u8, f64) {
+    let doublings = ((64.0 * x.abs()) as u32).max(1).ilog2();
+    (doublings as u8, f64::from(1_u32 << doublings) / 512.0)
 }
 
 /// The value nearest to `x`, or the even one of two. Beyond the range it is the largest.
 pub(crate) fn nearest(x: f64) -> f64 {
     let x = x.clamp(-LARGEST, LARGEST);
-    if x.is_nan() { x } else { (x / step_at(x)).round_ties_even() * step_at(x) }
+    let (_, step) = step_at(x);
+    (x / step).round_ties_even() * step
 }
 
 /// The bits of the value nearest to `x`.
@@ -30,9 +32,9 @@ pub(crate) fn bits(x: f64) -> u8 {
         return NAN;
     }
     let magnitude = nearest(x).abs();
-    let step = step_at(magnitude);
+    let (doublings, step) = step_at(magnitude);
     let sign = if x.is_sign_negative() { SIGN } else { 0 };
-    sign | (8 * (libm::ilogb(step) + 9) as u8 + (magnitude / step) as u8)
+    sign | (8 * doublings + (magnitude / step) as u8)
 }
 
 #[cfg(test)]

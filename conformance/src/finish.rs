@@ -65,11 +65,11 @@ impl Expected {
     }
 
     /// The same where another program, which may have broken the ties otherwise, has `stated` the element.
+    /// What that value misses the right ones by still counts.
     pub fn nearest_beside(&self, stated: f64, role: Role, index: usize, actual: f64) -> f64 {
         match self.intervals[role].as_ref().map(|intervals| intervals[index]) {
             Some(interval) if interval.low < interval.high => {
-                let offset = stated - interval.nearest(stated);
-                interval.nearest(actual - offset) + offset
+                interval.nearest(actual) + (stated - interval.nearest(stated))
             }
             _ => stated,
         }

@@ -82,7 +82,12 @@ impl HostTensor {
         (rows, cols): (usize, usize),
         mut element: impl FnMut(usize, usize) -> f32,
     ) -> Self {
-        let values = (0..rows * cols).map(|index| element(index / cols, index % cols));
+        let (mut row, mut col) = (0, 0);
+        let values = (0..rows * cols).map(|_| {
+            let value = element(row, col);
+            (row, col) = if col + 1 == cols { (row + 1, 0) } else { (row, col + 1) };
+            value
+        });
         let elements = match dtype.float() {
             Ok(Float::F16) => Elements::F16(values.map(f16::from_f32).collect()),
             Ok(Float::BF16) => Elements::BF16(values.map(bf16::from_f32).collect()),
@@ -90,9 +95,13 @@ impl HostTensor {
             Err(_) if is_fp8(dtype) => {
                 Elements::Fp8(values.map(|value| F8E4M3::from_bits(e4m3::bits(value.into()))).collect())
             }
-            Err(_) => Elements::I8(values.map(|value| value.round_ties_even() as i8).collect()),
+            Err(_) => Elements::I8(values.map(|value| value as i8).collect()),
         };
         Self { shape: vec![rows, cols], elements }
+    }
+
+    pub(crate) fn zeros(dtype: DType, (rows, cols): (usize, usize)) -> Self {
+        Self::from_bytes(dtype, &[rows, cols], &vec![0; rows * cols * dtype.size()])
     }
 
     /// A matrix from its rows, which must be equally long.
@@ -188,6 +197,16 @@ impl HostTensor {
     /// The elements, in row-major order.
     pub fn iter(&self) -> impl Iterator<Item = f64> + Clone {
         (0..self.count()).map(|index| self.at(index))
+    }
+
+    /// `count` codes that lie `stride` apart, from the one at `first`. It is faster than `at`.
+    pub(crate) fn codes(&self, first: usize, stride: usize, count: usize) -> Vec<f64> {
+        let indices = (0..count).map(|step| first + step * stride);
+        with_elements!(
+            &self.elements,
+            vector => indices.map(|index| f64::from(vector[index])).collect(),
+            fp8 => indices.map(|index| e4m3::value(vector[index].to_bits())).collect()
+        )
     }
 
     /// The element at `index`, in row-major order.

@@ -53,7 +53,7 @@ impl<'a> QuantWeight<'a> {
     fn feature(&self, feature: usize) -> Vec<f64> {
         let (k, n) = self.k_and_n();
         let (first, stride) = if self.layout == WeightLayout::Kn { (feature, n) } else { (feature * k, 1) };
-        let mut values = Vec::from_iter((0..k).map(|col| self.codes.at(first + col * stride)));
+        let mut values = self.codes.codes(first, stride, k);
         let (block_rows, group) = self.options.block.unwrap_or((1, k));
         for (index, values) in values.chunks_mut(group).enumerate() {
             let at = feature / block_rows * k.div_ceil(group) + index;

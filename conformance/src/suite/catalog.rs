@@ -52,6 +52,7 @@ impl Suite {
                 (once && is_exact(&self.ctx), keywords::REPEATABLE, GEMM),
                 (once && is_exact(&self.ctx), block_faults::EXACT_SUMS, GEMM),
                 (true, quant_calls::CHECKS, GEMM),
+                (dtype != DType::F32, quant_calls::NARROW, GEMM),
                 (true, quant_values::CHECKS, GEMM),
                 (true, quant_faults::CHECKS, GEMM),
                 (true, quant_faults::SHARDS, PEERS),

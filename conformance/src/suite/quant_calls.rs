@@ -12,9 +12,9 @@ use crate::HostTensor;
 
 pub(super) const CHECKS: &[Listed] = &[
     ("every quantised format on few rows and on many", every_format),
-    ("common quantised formats on aligned shapes", common_formats),
     ("prepared weights that are not quantised", prepared_floats),
 ];
+pub(super) const NARROW: &[Listed] = &[("common quantised formats on aligned shapes", common_formats)];
 pub(super) const ONCE: &[Listed] = &[
     ("reserved calls with quantised weights", reserved),
     ("large calls with quantised weights", large),
@@ -91,7 +91,7 @@ fn reserved(run: &mut CheckRun) -> Result<()> {
         Scheme::COMMON.into_iter().zip(Op::FUSED.into_iter().filter(|op| !op.has_grid()).cycle())
     {
         let sample = Sample::with_everything(&mut run.rng, op, run.dtype).with_scheme(scheme);
-        reserve_and_verify(run, sample, scheme.grain.widen(even(1, 64, 16)))?;
+        reserve_and_verify(run, sample, even(1, 256, 16))?;
     }
     Ok(())
 }
@@ -132,7 +132,7 @@ fn same_bits(run: &mut CheckRun) -> Result<()> {
     for (scheme, m) in Scheme::COMMON.into_iter().zip([1, 19].into_iter().cycle()) {
         let sample = Sample::with_everything(&mut run.rng, Op::MatmulAllReduce, run.dtype);
         let sample = sample.with_scheme(scheme);
-        expect_same_bits(run, sample, scheme.grain.widen(even(m, 64, 67)))?;
+        expect_same_bits(run, sample, even(m, 130, 67))?;
     }
     Ok(())
 }
@@ -148,8 +148,7 @@ fn sizes(run: &mut CheckRun) -> Result<()> {
             Codes::Int8 | Codes::Fp8 => (0.5, 0.6),
         };
         let codes = HostTensor::from_fn(scheme.codes_dtype(), (n, k), |_, _| 1.0);
-        let own =
-            scheme.uniform(HostTensor::from_fn(run.dtype, (0, k), |_, _| 0.0), codes, [0.3, 1.0], [1.0; 2]);
+        let own = scheme.uniform(HostTensor::zeros(run.dtype, (0, k)), codes, [0.3, 1.0], [1.0; 2]);
         let case = run.quant_case(Op::PureMatmul, scheme, |_| own.clone());
         let weight = case.quant_weight(0).expect("the case is quantised").prepare(run.ctx)?;
         let share = weight.nbytes() as f64 / (2 * k * n) as f64;

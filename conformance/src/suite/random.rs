@@ -38,8 +38,18 @@ pub fn random_case(
 ) -> Case {
     let grid = op.has_grid().then(|| random_grid(rng, size));
     let (layout, bias) = (WeightLayout::ALL[rng.usize(..2)], rng.bool());
-    let form =
-        Form { op, dtype, grid, layout, bias, integers, gated: false, counts: None, wide: Roles::default() };
+    let form = Form {
+        op,
+        dtype,
+        grid,
+        layout,
+        bias,
+        integers,
+        gated: false,
+        counts: None,
+        wide: Roles::default(),
+        draws_weights: true,
+    };
     let ranks = random_ranks(rng, &form, size, extents);
     let activation = Activation::ALL[rng.usize(..if integers { 2 } else { Activation::ALL.len() })];
     Case { activation, grid, exact: integers, ..Case::new(op, layout, ranks) }
@@ -59,6 +69,8 @@ pub(super) struct Form<'a> {
     pub counts: Option<&'a [usize]>,
     /// The operands that are f32.
     pub wide: Roles,
+    /// Otherwise they are zeros, which only give the extents.
+    pub draws_weights: bool,
 }
 
 pub(super) fn random_ranks(
@@ -67,7 +79,7 @@ pub(super) fn random_ranks(
     size: usize,
     extents: CaseSize,
 ) -> Vec<RankTensors> {
-    let Form { op, dtype, grid, layout, bias, integers, gated, counts, wide } = *form;
+    let Form { op, dtype, grid, layout, bias, integers, gated, counts, wide, draws_weights } = *form;
     let dtype_of = |role| if wide[role] { DType::F32 } else { dtype };
     // An f32 input is whole only once it has been rounded.
     let excess = if wide[Role::Input] { 1.0 + 1.0 / 8192.0 } else { 1.0 };
@@ -95,7 +107,10 @@ pub(super) fn random_ranks(
             excess * draw(!(rank * extents.k + row + col).is_multiple_of(spacing))
         });
         let stored = if layout == WeightLayout::Kn { (k, n) } else { (n, k) };
-        let weight = HostTensor::from_fn(dtype, stored, |_, _| draw(false));
+        let weight = match draws_weights {
+            true => HostTensor::from_fn(dtype, stored, |_, _| draw(false)),
+            false => HostTensor::zeros(dtype, stored),
+        };
         let bias = bias.then(|| HostTensor::from_fn(dtype_of(Role::Bias), (1, n), |_, _| 3.0 * draw(false)));
         RankTensors::new(input, weight).with(Role::Bias, bias)
     };

@@ -12,19 +12,25 @@ use crate::case::Case;
 impl Scheme {
     /// Gives every rank of a float `case` an input and a quantised weight of the same extents. With `integers`,
     /// all sums are small whole numbers, but only if the input is quantised as it should be.
-    pub fn quantise(&self, rng: &mut Rng, case: &mut Case, integers: bool) {
+    ///
+    /// It saves time by leaving at zero the codes on which the results of `rank` do not depend.
+    pub fn quantise(&self, rng: &mut Rng, case: &mut Case, integers: bool, rank: usize) {
         let extents = Vec::from_iter((0..case.ranks.len()).map(|rank| case.extents(rank)));
         // About 100 terms of a sum are not 0, so that no partial sum nears 256, up to which bf16 is exact.
         let spacing = extents.iter().map(|&(_, k, _)| k).sum::<usize>().div_ceil(100).max(1);
         let style = Style { integers, spacing, signed: rng.bool(), any_zero_point: rng.bool() };
-        for (own, (_, k, n)) in case.ranks.iter_mut().zip(extents) {
+        let (summing, layout) = (case.groups(rank).summing, case.layout);
+        for (owner, (own, (_, k, n))) in case.ranks.iter_mut().zip(extents).enumerate() {
             let data = Data { scheme: self, style, k, block: self.block(k, n) };
-            let [scales, zero_points] = data.tables(rng, self.table_extents(k, n));
-            let codes = data.codes(rng, n, &zero_points);
+            let ([scales, zero_points], mut own_rng) =
+                (data.tables(rng, self.table_extents(k, n)), rng.fork());
+            let codes = match summing.contains(&owner) {
+                true => data.codes(&mut own_rng, n, layout, &zero_points),
+                false => HostTensor::zeros(self.codes_dtype(), own.weight().extents()),
+            };
             let (input, of_input) = data.input(rng, own.input());
             own.operands[Role::Input] = Some(input);
-            own.operands[Role::Weight] =
-                Some(if case.layout == WeightLayout::Kn { codes.transposed() } else { codes });
+            own.operands[Role::Weight] = Some(codes);
             own.quant = self.tensors(scales, zero_points, of_input);
         }
         case.quant = self.options();
@@ -85,17 +91,28 @@ impl Data<'_> {
         [scales, HostTensor::from_fn(DType::I8, extents, |_, _| rng.i8(zero_points.clone()).into())]
     }
 
-    /// An nk weight.
-    fn codes(&self, rng: &mut Rng, n: usize, zero_points: &HostTensor) -> HostTensor {
-        let (all, groups) = (self.scheme.all_codes(), zero_points.extents().1);
-        HostTensor::from_fn(self.scheme.codes_dtype(), (n, self.k), |feature, col| {
-            if !self.style.integers {
-                return all[rng.usize(..all.len())];
+    fn codes(&self, rng: &mut Rng, n: usize, layout: WeightLayout, zero_points: &HostTensor) -> HostTensor {
+        let (k, dtype, all) = (self.k, self.scheme.codes_dtype(), self.scheme.all_codes());
+        let bits = HostTensor::from_fn(dtype, (1, all.len()), |_, index| all[index]).to_bytes();
+        let whole = [-1.0, 0.0, 1.0].map(|value| all.partition_point(|&code| code < value) as isize);
+        let groups = zero_points.extents().1;
+        let group_and_is_zero = Vec::from_iter((0..k).map(|col| (col / self.block.1, self.sets_scale(col))));
+        let (shape, strides) = if layout == WeightLayout::Kn { ([k, n], [1, n]) } else { ([n, k], [k, 1]) };
+        let mut bytes = vec![0; n * k];
+        for feature in 0..n {
+            let first = feature / self.block.0 * groups;
+            for (col, &(group, is_zero)) in group_and_is_zero.iter().enumerate() {
+                let index = if self.style.integers {
+                    let index = whole[if is_zero { 1 } else { rng.usize(..3) }];
+                    let index = index + zero_points.at(first + group) as isize;
+                    (index.max(0) as usize).min(bits.len() - 1)
+                } else {
+                    rng.usize(..bits.len())
+                };
+                bytes[feature * strides[0] + col * strides[1]] = bits[index];
             }
-            let zero_point = zero_points.at(feature / self.block.0 * groups + col / self.block.1) as f32;
-            let value = if self.sets_scale(col) { 0 } else { rng.i8(-1..=1) };
-            (zero_point + f32::from(value)).clamp(all[0], all[all.len() - 1])
-        })
+        }
+        HostTensor::from_bytes(dtype, &shape, &bytes)
     }
 
     /// An input shaped as `like`, with a static scale and zero point that suit it.
