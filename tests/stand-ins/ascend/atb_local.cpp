@@ -139,9 +139,10 @@ private:
     }
 };
 
-float gelu(float x) { return x * (1 + std::erf(x * float(M_SQRT1_2))) / 2; }
+// These forms keep their digits in the negative tail, which a norm may magnify.
+float gelu(float x) { return x * std::erfc(-x * float(M_SQRT1_2)) / 2; }
 
-float gelu_tanh(float x) { return x * (1 + std::tanh(std::sqrt(float(M_2_PI)) * (x + 0.044715f * x * x * x))) / 2; }
+float gelu_tanh(float x) { return x / (1 + std::exp(-2 * std::sqrt(float(M_2_PI)) * (x + 0.044715f * x * x * x))); }
 
 Values softmax(Local::Inputs& inputs) {
     Values& values = inputs[0];
