@@ -20,3 +20,4 @@ pub use params::{
     CommMode, LinearParallelParam, LinearParam, MoeInfo, ParallelType, Param, QuantType, TwoDimTpInfo,
 };
 pub use tensor::{DataType, Format, Tensor};
+pub use traps::is_small_all_reduce;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 
 use crate::atb::{ContextHandle, shim};
 use crate::traps;
-use crate::{Context, Error, Param, Result, Tensor, ffi};
+use crate::{Context, Error, LinearParallelParam, ParallelType, Param, QuantType, Result, Tensor, ffi};
 
 const INVALID_PARAMETER: i32 = 1;
 const ELEWISE_ADD: i32 = 8;
@@ -16,6 +16,8 @@ const ACTIVATION_GELU: i32 = 2;
 const TANH_MODE: i32 = 0;
 const NONE_MODE: i32 = 1;
 
+/// x, the weight, its offset and scale, and the per-token scale.
+const PER_TOKEN_INPUTS: usize = 5;
 /// No operation that [`Param`] can describe has more outputs.
 const MAX_OUTPUTS: usize = 2;
 
@@ -60,7 +62,25 @@ impl Operation {
     pub fn new(context: &Context, param: &Param) -> Result<Self> {
         if let Param::LinearParallel(param) = param {
             traps::check_param(param)?;
+            if traps::needs_newer_quantisation(param) && !Self::has_per_token(context, param)? {
+                return Err(Error::Refused(
+                    "LinearParallel: before 8.2.RC1, ATB has no per-token scales and quantises no gather or scatter".into(),
+                ));
+            }
         }
+        Self::create(context, param)
+    }
+
+    /// Whether the library knows per-token scales, which shows in the number of inputs that it wants.
+    fn has_per_token(context: &Context, like: &LinearParallelParam) -> Result<bool> {
+        let mut probe =
+            LinearParallelParam::lcoc(ParallelType::LINEAR_ALL_REDUCE, like.rank, like.rank_size, "");
+        (probe.hccl_comm, probe.rank_table_file) = (like.hccl_comm, like.rank_table_file.clone());
+        probe.quant_type = QuantType::PER_TOKEN;
+        Ok(Self::create(context, &Param::LinearParallel(probe))?.input_count == PER_TOKEN_INPUTS)
+    }
+
+    fn create(context: &Context, param: &Param) -> Result<Self> {
         let atb = &context.0.atb;
         let (entries, mut raw) = (atb.entries(), ptr::null_mut());
         let out = &raw mut raw;
@@ -138,8 +158,14 @@ impl Operation {
         Ok(self.infer(inputs)?[..self.output_count].to_vec())
     }
 
+    /// What ATB gets in place of the first `inputs.len()`, if not those.
+    fn relabelled(&self, inputs: &[Tensor]) -> Option<impl AsRef<[Tensor]> + use<>> {
+        if let Param::LinearParallel(param) = &self.param { traps::relabelled(param, inputs) } else { None }
+    }
+
     fn infer(&self, inputs: &[Tensor]) -> Result<[Tensor; MAX_OUTPUTS]> {
-        let mut outputs = [Tensor::ABSENT; MAX_OUTPUTS];
+        let (mut outputs, relabelled) = ([Tensor::ABSENT; MAX_OUTPUTS], self.relabelled(inputs));
+        let inputs = relabelled.as_ref().map_or(inputs, |all| &all.as_ref()[..inputs.len()]);
         let (given, inferred) = (inputs.as_ptr().cast(), outputs.as_mut_ptr().cast());
         // SAFETY: `Tensor` has the shim's layout, and both arrays hold the stated numbers.
         unsafe {
@@ -178,6 +204,8 @@ impl Operation {
         if let Param::LinearParallel(param) = &self.param {
             traps::check_tensors(param, inputs, outputs)?;
         }
+        let relabelled = self.relabelled(inputs);
+        let inputs = relabelled.as_ref().map_or(inputs, |all| &all.as_ref()[..inputs.len()]);
         let (given, written, mut workspace_bytes) = (inputs.as_ptr().cast(), outputs.as_ptr().cast(), 0);
         // SAFETY: `Tensor` has the shim's layout; the operation and context are borrowed exclusively.
         unsafe {

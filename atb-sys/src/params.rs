@@ -101,6 +101,7 @@ pub struct MoeInfo {
 /// `atb::infer::LinearParallelParam`.
 ///
 /// Inputs: x, weight, then offset and scale if quantised, then the bias, then the per-token scale.
+/// With groups, the offset and the scale are `[n, groups]` if the weight is transposed, and else `[groups, n]`.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct LinearParallelParam {

@@ -42,6 +42,10 @@ impl Format {
     pub const ND: Self = Self(2);
     /// The cube unit's tiled layout, for weights.
     pub const FRACTAL_NZ: Self = Self(29);
+
+    /// The rows and columns of a `FRACTAL_NZ` tile of int8. A matrix is stored as strips of that many columns, each
+    /// row-major.
+    pub const INT8_TILE: [usize; 2] = [16, 32];
 }
 
 /// A dense tensor: its dtype, format and shape, and perhaps its device address.
@@ -85,6 +89,11 @@ impl Tensor {
     /// The elements' type.
     pub fn dtype(&self) -> DataType {
         DataType(self.0.dtype)
+    }
+
+    /// How the elements are laid out.
+    pub fn format(&self) -> Format {
+        Format(self.0.format)
     }
 
     /// The extents.

@@ -1,6 +1,6 @@
 //! Refuses the uses of LinearParallel for which ATB reports success and does the wrong thing.
 
-use crate::{DataType, Error, LinearParallelParam, ParallelType, QuantType, Result, Tensor};
+use crate::{DataType, Error, Format, LinearParallelParam, ParallelType, QuantType, Result, Tensor};
 
 /// lcoc pads rows to this many elements.
 const ROW_ALIGNMENT: i64 = 256;
@@ -8,6 +8,10 @@ const ROW_ALIGNMENT: i64 = 256;
 const TWO_DIM_COLUMNS: i64 = 204_800;
 /// `FRACTAL_NZ` pads a matrix to a multiple of this many rows.
 const NZ_ROWS: i64 = 16;
+/// The weight-only kernel steps through a transposed weight's groups in blocks of this many elements.
+const GROUP_BLOCK: i32 = 16;
+/// x, the weight, its offset and scale, and the bias.
+const MOST_INPUTS: usize = 5;
 /// The most MiB of a domain's buffer that its size in bytes can express.
 const MAX_BUFFER_MIB: u64 = 2043;
 
@@ -17,6 +21,46 @@ fn refuse_if(trapped: bool, why: &str) -> Result<()> {
 
 fn is_moe(param: &LinearParallelParam) -> bool {
     param.parallel_type.0 >= ParallelType::ALLTOALLVC_ALL_GATHER_GMM.0
+}
+
+/// Whether lcoc may run an all-reduce of this `(m, k, n)` in its serial mode, on any chip and with or without
+/// `LCCL_DETERMINISTIC`.
+///
+/// That mode numbers its calls, and a kernel waits until its peers show the same number. The counter belongs to
+/// the process and the rank number, not to the group, so any other group's calls could make it hang.
+pub fn is_small_all_reduce(ranks: usize, (m, k, n): (usize, usize, usize)) -> bool {
+    let outputs = m.saturating_mul(n);
+    // The bounds are those of lcoc's tilings: the ones for 2 and 4 ranks, and the default one.
+    match ranks {
+        ..=4 => outputs <= 786_432 && k <= 8192,
+        _ => outputs <= 1 << 22 || outputs.saturating_mul(k) as u64 <= 1 << 33,
+    }
+}
+
+/// Whether it quantises in a way that came with 8.2.RC1. Older releases create the operation all the same.
+pub(crate) fn needs_newer_quantisation(param: &LinearParallelParam) -> bool {
+    let moves_rows = [ParallelType::LINEAR_REDUCE_SCATTER, ParallelType::ALL_GATHER_LINEAR];
+    param.backend == "lcoc"
+        && param.quant_type != QuantType::UNQUANT
+        && (param.quant_type == QuantType::PER_TOKEN || moves_rows.contains(&param.parallel_type))
+}
+
+/// The inputs as ATB wants them described, if that is not how they are stored.
+///
+/// With a transposed weight, the kernel reads the offsets and scales of groups as `[n, groups]`, while the host
+/// insists on `[groups, n]`. Callers describe them as they are stored, so that a table of the other order is refused.
+pub(crate) fn relabelled(param: &LinearParallelParam, inputs: &[Tensor]) -> Option<[Tensor; MOST_INPUTS]> {
+    let is_relabelled =
+        param.backend == "lcoc" && param.quant_type == QuantType::PER_GROUP && param.trans_weight;
+    (is_relabelled && inputs.len() <= MOST_INPUTS).then(|| {
+        std::array::from_fn(|index| {
+            let mut tensor = inputs.get(index).copied().unwrap_or(Tensor::ABSENT);
+            if (2..4).contains(&index) && tensor.dims().len() == 2 {
+                tensor.0.dims.swap(0, 1);
+            }
+            tensor
+        })
+    })
 }
 
 pub(crate) fn check_param(param: &LinearParallelParam) -> Result<()> {
@@ -40,6 +84,16 @@ pub(crate) fn check_param(param: &LinearParallelParam) -> Result<()> {
     refuse_if(
         param.keep_intermediate && quantised,
         "the kernel that keeps the gathered input is not quantised",
+    )?;
+    refuse_if(
+        param.quant_type == QuantType::PER_TOKEN && param.has_residual,
+        "with a bias, ATB checks the per-token scale in its place: add the bias separately",
+    )?;
+    refuse_if(
+        param.quant_type == QuantType::PER_GROUP
+            && param.trans_weight
+            && (param.quant_group_size <= 0 || param.quant_group_size % GROUP_BLOCK != 0),
+        "the groups of a transposed weight must be a positive multiple of 16",
     )?;
     refuse_if(buffer_mib > Some(MAX_BUFFER_MIB), "a domain's buffer overflows above 2043 MiB")
 }
@@ -70,7 +124,8 @@ pub(crate) fn check_tensors(
         let factors = by_token.map(|scale| scale.dims().iter().product());
         refuse_if(factors != Some(m), "the per-token scale must have one factor for each row")?;
         refuse_if(
-            out.dtype() == DataType::BF16 && by_channel.is_some_and(|scale| scale.dtype() != DataType::FLOAT),
+            (x.dtype(), out.dtype()) == (DataType::INT8, DataType::BF16)
+                && by_channel.is_some_and(|scale| scale.dtype() != DataType::FLOAT),
             "with per-token scales and bf16 output, the weight's scale is read as f32",
         )?;
     }
@@ -88,10 +143,46 @@ pub(crate) fn check_tensors(
         padding_overflows(m, k) || padding_overflows(weight_rows, weight_columns),
         "the padded copy of an operand has 2^31 elements or more, for which the workspace size overflows",
     )?;
+    if param.quant_type != QuantType::UNQUANT && !is_moe(param) {
+        check_quantised(param, x.dtype() == DataType::INT8, weight, [m, k, n])?;
+    }
     let side = param.two_dim_tp_info.map_or(0, |grid| grid.ag_dim.max(grid.rs_dim));
     refuse_if(
         padded(k.max(n)) * i64::from(side) > TWO_DIM_COLUMNS,
         "k or n times the larger side of the grid exceeds 204800, which is all that the 2D buffer holds",
+    )
+}
+
+fn check_quantised(
+    param: &LinearParallelParam,
+    is_w8a8: bool,
+    weight: &Tensor,
+    [m, k, n]: [i64; 3],
+) -> Result<()> {
+    let is_per_token = param.quant_type == QuantType::PER_TOKEN;
+    refuse_if(is_per_token && !is_w8a8, "with per-token scales, a float x leaves the weight unconverted")?;
+    refuse_if(is_w8a8 && param.quant_type == QuantType::PER_GROUP, "an int8 x takes no groups")?;
+    refuse_if(
+        is_per_token && is_small_all_reduce(param.rank_size as usize, (m as usize, k as usize, n as usize)),
+        "a small all-reduce applies each rank's per-token scales after the sum",
+    )?;
+    let [rows, columns] = if param.trans_weight { [n, k] } else { [k, n] };
+    let is_tiled = weight.format() == Format::FRACTAL_NZ;
+    let [height, width] = Format::INT8_TILE.map(|extent| extent as i64);
+    refuse_if(
+        is_tiled && weight.dims().len() == 2 && (rows % height != 0 || columns % width != 0),
+        "a FRACTAL_NZ weight of two dimensions must be whole tiles, or the kernel reads past its bytes",
+    )?;
+    // Rows are padded to 512 bytes. A float x has the weight expanded even if its rows need no padding.
+    let overflows = |rows: i64, columns: i64, alignment: i64| {
+        rows.saturating_mul((columns + alignment - 1) / alignment * alignment) > i32::MAX.into()
+    };
+    let alignment = if is_w8a8 { 2 * ROW_ALIGNMENT } else { ROW_ALIGNMENT };
+    let copies_weight = !is_tiled && (!is_w8a8 || columns % alignment != 0);
+    refuse_if(
+        (k % alignment != 0 && overflows(m, k, alignment))
+            || (copies_weight && overflows(rows, columns, alignment)),
+        "the copy of a quantised operand has 2^31 elements or more, for which the workspace size overflows",
     )
 }
 

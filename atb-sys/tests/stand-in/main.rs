@@ -5,5 +5,6 @@ mod guards;
 mod harness;
 mod loading;
 mod operations;
+mod quantised;
 mod raw;
 mod statuses;

@@ -1,12 +1,9 @@
-// The stand-in libnnopbase, and libopapi's copies and element-wise operators.
+// The stand-in libnnopbase, and libopapi's copies, element-wise operators and reductions.
 #include "aclnn.h"
 
 #include <algorithm>
 #include <cmath>
-
-struct aclScalar {
-    float value;
-};
+#include <numeric>
 
 int stand_in::ascend::hand_over(aclOpExecutor planned, uint64_t* bytes, aclOpExecutor** executor) {
     std::vector<aclTensor> others = planned.inputs;
@@ -76,6 +73,47 @@ int plan_map(const char* name, aclTensor x, aclTensor out, Function function, ui
     return plan(name, {x}, out, compute, bytes, executor);
 }
 
+// An operator that would promote integers, or round a quotient, is given floats of one dtype here.
+template <class Function>
+int plan_float_map(const char* name, aclTensor x, aclTensor out, Function function, uint64_t* bytes,
+                   aclOpExecutor** executor) {
+    if (!is_float(x.type) || out.type != x.type) return kInvalidParameter;
+    return plan_map(name, x, out, function, bytes, executor);
+}
+
+template <class Function>
+int plan_pairs(const char* name, aclTensor x, aclTensor y, aclTensor out, Function function, uint64_t* bytes,
+               aclOpExecutor** executor) {
+    for (int axis = 0; axis < 3; axis++)
+        if (out.dims[axis] != std::max(x.dims[axis], y.dims[axis])) return kInvalidParameter;
+    if (!is_float(x.type) || !is_float(y.type) || !broadcast(x, out) || !broadcast(y, out)) return kInvalidParameter;
+    auto compute = [=] {
+        Values values = x.load(name), others = y.load(name);
+        for (size_t index = 0; index < values.data.size(); index++)
+            values.data[index] = function(values.data[index], others.data[index]);
+        out.store(values, name);
+    };
+    return plan(name, {x, y}, out, compute, bytes, executor);
+}
+
+template <class Function>
+int plan_reduction(const char* name, aclTensor x, const aclIntArray& axes, bool keep, aclTensor out, float start,
+                   Function function, uint64_t* bytes, aclOpExecutor** executor) {
+    STAND_IN_REQUIRE(keep && axes.values == std::vector{int64_t(x.rank) - 1}, "%s: only the last axis, kept", name);
+    aclTensor column = x;
+    column.dims[2] = 1;
+    if (!is_float(x.type) || out.rank != x.rank || !same_shape(column, out)) return kInvalidParameter;
+    auto compute = [=] {
+        Values values = x.load(name), results(values.rows, 1);
+        for (size_t row = 0; row < values.rows; row++) {
+            const float* first = &values.at(row, 0);
+            results.data[row] = std::accumulate(first, first + values.cols, start, function);
+        }
+        out.store(results, name);
+    };
+    return plan(name, {x}, out, compute, bytes, executor);
+}
+
 int plan_triangle(const char* name, aclTensor matrices, int64_t diagonal, bool lower, uint64_t* bytes,
                   aclOpExecutor** executor) {
     auto compute = [=] {
@@ -93,13 +131,20 @@ extern "C" {
 aclTensor* aclCreateTensor(const int64_t* dims, uint64_t rank, aclDataType dtype, const int64_t* strides,
                            int64_t offset, aclFormat format, const int64_t* storage, uint64_t storage_rank,
                            void* data) {
-    STAND_IN_REQUIRE(rank >= 1 && rank <= 3 && format == ACL_FORMAT_ND && storage_rank == 1,
-                     "the stand-in's tensors are ND, of 1 to 3 dimensions, in flat storage");
+    bool tiled = format == ACL_FORMAT_FRACTAL_NZ;
+    STAND_IN_REQUIRE(rank >= 1 && rank <= 3 && (tiled || (format == ACL_FORMAT_ND && storage_rank == 1)),
+                     "the stand-in's tensors have 1 to 3 dimensions, and are tiled or in flat storage");
+    STAND_IN_REQUIRE(
+        !tiled || (dtype == ACL_INT8 && rank == 2 && strides[0] == dims[1] && storage_rank == 4 &&
+                   storage[0] * 32 == dims[1] && storage[1] * 16 == dims[0] && storage[2] == 16 && storage[3] == 32),
+        "aclCreateTensor: the stand-in's FRACTAL_NZ is a matrix of whole int8 tiles");
+    int64_t stored = std::accumulate(storage, storage + storage_rank, int64_t{1}, std::multiplies());
     auto* tensor = new aclTensor{uintptr_t(data) + offset * bytes_of(dtype), dtype, rank};
     STAND_IN_REQUIRE(tensor->address % bytes_of(dtype) == 0, "aclCreateTensor: the address is not aligned");
+    tensor->tiled = tiled;
     std::copy_n(dims, rank, tensor->dims + 3 - rank);
     std::copy_n(strides, rank, tensor->strides + 3 - rank);
-    STAND_IN_REQUIRE(tensor->count() > 0 && tensor->region().span() <= (storage[0] - offset) * bytes_of(dtype),
+    STAND_IN_REQUIRE(tensor->count() > 0 && tensor->region().span() <= (stored - offset) * bytes_of(dtype),
                      "aclCreateTensor: the view is empty, or exceeds its storage");
     count("live handles");
     return tensor;
@@ -113,7 +158,20 @@ int aclDestroyTensor(const aclTensor* tensor) {
 
 aclScalar* aclCreateScalar(void* value, aclDataType dtype) {
     count("live handles");
-    return new aclScalar{decode(to_dtype(dtype), value)};
+    auto* scalar = new aclScalar{dtype, dtype == ACL_FLOAT ? read_number(dtype, value) : NAN, {}};
+    memcpy(scalar->bits, value, bytes_of(dtype));
+    return scalar;
+}
+
+aclIntArray* aclCreateIntArray(const int64_t* values, uint64_t size) {
+    count("live handles");
+    return new aclIntArray{{values, values + size}};
+}
+
+int aclDestroyIntArray(const aclIntArray* array) {
+    delete array;
+    count("live handles", -1);
+    return ACL_SUCCESS;
 }
 
 int aclDestroyScalar(const aclScalar* scalar) {
@@ -127,20 +185,14 @@ OPERATOR(aclnnInplaceCopy, aclTensor* target, const aclTensor* source) {
     aclTensor from = *source, to = *target;
     if (!broadcast(from, to)) return kInvalidParameter;
     if (from.type != to.type) return plan_map(name, from, to, [](float x) { return x; }, bytes, executor);
-    auto copy_bits = [=, size = to.element_bytes()] {
-        std::vector<char> bits(to.count() * size);
-        char* next = bits.data();
-        from.for_each(name, [&](char* element, size_t, size_t) { memcpy(next, element, size), next += size; });
-        next = bits.data();
-        to.for_each(name, [&](char* element, size_t, size_t) { memcpy(element, next, size), next += size; });
-    };
+    auto copy_bits = [=] { to.set_bits(from.bits(name).data(), name); };
     return plan(name, {from}, to, copy_bits, bytes, executor);
 }
 
 OPERATOR(aclnnInplaceFillScalar, aclTensor* target, const aclScalar* scalar) {
     const char* name = "aclnnInplaceFillScalar";
     auto fill = [name, to = *target, value = scalar->value] {
-        to.for_each(name, [&](char* element, size_t, size_t) { encode(to.dtype(), value, element); });
+        to.for_each(name, [&](char* element, size_t, size_t) { write_number(to.type, value, element); });
     };
     return plan(name, {}, *target, fill, bytes, executor);
 }
@@ -175,16 +227,65 @@ OPERATOR(aclnnLeakyRelu, const aclTensor* x, const aclScalar* scalar, aclTensor*
     return plan_map("aclnnLeakyRelu", *x, *out, leak, bytes, executor);
 }
 
-OPERATOR(aclnnMul, const aclTensor* left, const aclTensor* right, aclTensor* product) {
-    const char* name = "aclnnMul";
-    aclTensor x = *left, y = *right, out = *product;
-    if (!broadcast(x, out) || !broadcast(y, out)) return kInvalidParameter;
-    auto compute = [=] {
-        Values values = x.load(name), factors = y.load(name);
-        for (size_t index = 0; index < values.data.size(); index++) values.data[index] *= factors.data[index];
-        out.store(values, name);
+OPERATOR(aclnnAbs, const aclTensor* x, aclTensor* out) {
+    return plan_float_map("aclnnAbs", *x, *out, [](float x) { return std::fabs(x); }, bytes, executor);
+}
+
+OPERATOR(aclnnRound, const aclTensor* x, aclTensor* out) {
+    return plan_float_map("aclnnRound", *x, *out, [](float x) { return std::nearbyint(x); }, bytes, executor);
+}
+
+OPERATOR(aclnnFloor, const aclTensor* x, aclTensor* out) {
+    return plan_float_map("aclnnFloor", *x, *out, [](float x) { return std::floor(x); }, bytes, executor);
+}
+
+// The manual promises nothing for a NaN here or in aclnnAmax, so both lose it.
+OPERATOR(aclnnClamp, const aclTensor* x, const aclScalar* least, const aclScalar* most, aclTensor* out) {
+    auto clamp = [low = least->value, high = most->value](float x) { return std::fmin(std::fmax(x, low), high); };
+    return plan_float_map("aclnnClamp", *x, *out, clamp, bytes, executor);
+}
+
+OPERATOR(aclnnNanToNum, const aclTensor* x, float nan, float infinity, float minus_infinity, aclTensor* out) {
+    auto mend = [=](float x) { return std::isfinite(x) ? x : std::isnan(x) ? nan : x > 0 ? infinity : minus_infinity; };
+    return plan_float_map("aclnnNanToNum", *x, *out, mend, bytes, executor);
+}
+
+OPERATOR(aclnnBitwiseAndScalar, const aclTensor* input, const aclScalar* scalar, aclTensor* output) {
+    const char* name = "aclnnBitwiseAndScalar";
+    aclTensor x = *input, out = *output;
+    // With another dtype, the real one promotes the tensor to the scalar's.
+    if (is_float(x.type) || scalar->type != x.type || out.type != x.type || !same_shape(x, out))
+        return kInvalidParameter;
+    auto compute = [=, mask = *scalar, size = x.element_bytes()] {
+        std::vector<char> bits = x.bits(name);
+        for (size_t index = 0; index < bits.size(); index++) bits[index] &= mask.bits[index % size];
+        out.set_bits(bits.data(), name);
     };
-    return plan(name, {x, y}, out, compute, bytes, executor);
+    return plan(name, {x}, out, compute, bytes, executor);
+}
+
+OPERATOR(aclnnMul, const aclTensor* x, const aclTensor* y, aclTensor* out) {
+    return plan_pairs("aclnnMul", *x, *y, *out, std::multiplies(), bytes, executor);
+}
+
+OPERATOR(aclnnDiv, const aclTensor* x, const aclTensor* y, aclTensor* out) {
+    return plan_pairs("aclnnDiv", *x, *y, *out, std::divides(), bytes, executor);
+}
+
+OPERATOR(aclnnAdd, const aclTensor* x, const aclTensor* y, const aclScalar* alpha, aclTensor* out) {
+    auto add = [factor = alpha->value](float x, float y) { return x + factor * y; };
+    return plan_pairs("aclnnAdd", *x, *y, *out, add, bytes, executor);
+}
+
+OPERATOR(aclnnAmax, const aclTensor* x, const aclIntArray* axes, bool keep, aclTensor* out) {
+    if (out->type != x->type) return kInvalidParameter;
+    auto larger = [](float a, float b) { return std::fmax(a, b); };
+    return plan_reduction("aclnnAmax", *x, *axes, keep, *out, -INFINITY, larger, bytes, executor);
+}
+
+OPERATOR(aclnnReduceSum, const aclTensor* x, const aclIntArray* axes, bool keep, aclDataType dtype, aclTensor* out) {
+    if (out->type != dtype) return kInvalidParameter;
+    return plan_reduction("aclnnReduceSum", *x, *axes, keep, *out, 0, std::plus(), bytes, executor);
 }
 
 OPERATOR(aclnnMatmul, const aclTensor* left, const aclTensor* right, aclTensor* product, int8_t math) {

@@ -4,7 +4,7 @@
 
 #include <cstring>
 
-#include "runtime.h"
+#include "codes.h"
 
 using namespace stand_in;
 using namespace stand_in::ascend;
@@ -16,6 +16,8 @@ struct aclTensor {
     // The number of dimensions that the caller gave, which are the last ones.
     size_t rank;
     size_t dims[3] = {1, 1, 1}, strides[3] = {0, 0, 1};
+    // Whether it is a dense matrix of int8 in FRACTAL_NZ.
+    bool tiled = false;
 
     DType dtype() const { return to_dtype(type); }
     size_t element_bytes() const { return bytes_of(type); }
@@ -36,6 +38,7 @@ struct aclTensor {
     // Calls `visit(element, row, column)` in row-major order.
     template <class Visit>
     void for_each(const char* user, Visit visit) const {
+        STAND_IN_REQUIRE(!tiled, "%s does not read FRACTAL_NZ", user);
         char* host = resolve(region(), user);
         for (size_t matrix = 0; matrix < dims[0]; matrix++)
             for (size_t row = 0; row < dims[1]; row++)
@@ -44,17 +47,42 @@ struct aclTensor {
                           col);
     }
 
+    std::vector<char> bits(const char* user) const {
+        size_t size = element_bytes();
+        std::vector<char> all(count() * size);
+        char* next = all.data();
+        for_each(user, [&](char* element, size_t, size_t) { memcpy(next, element, size), next += size; });
+        return all;
+    }
+
+    void set_bits(const void* all, const char* user) const {
+        size_t size = element_bytes();
+        auto* next = static_cast<const char*>(all);
+        for_each(user, [&](char* element, size_t, size_t) { memcpy(element, next, size), next += size; });
+    }
+
     Values load(const char* user) const {
         Values values(dims[0] * dims[1], dims[2]);
         float* next = values.data.data();
-        for_each(user, [&](char* element, size_t, size_t) { *next++ = decode(dtype(), element); });
+        for_each(user, [&](char* element, size_t, size_t) { *next++ = read_number(type, element); });
         return values;
     }
 
     void store(const Values& values, const char* user) const {
         const float* next = values.data.data();
-        for_each(user, [&](char* element, size_t, size_t) { encode(dtype(), *next++, element); });
+        for_each(user, [&](char* element, size_t, size_t) { write_number(type, *next++, element); });
     }
+};
+
+struct aclScalar {
+    aclDataType type;
+    // The first is an f32 scalar's, and the second any one's.
+    float value;
+    char bits[8];
+};
+
+struct aclIntArray {
+    std::vector<int64_t> values;
 };
 
 struct aclOpExecutor {
@@ -66,7 +94,7 @@ struct aclOpExecutor {
 
 namespace stand_in::ascend {
 
-constexpr int kInvalidParameter = 161002;
+constexpr int kNullParameter = 161001, kInvalidParameter = 161002;
 
 inline bool same_shape(const aclTensor& a, const aclTensor& b) { return memcmp(a.dims, b.dims, sizeof a.dims) == 0; }
 

@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr int kNullParameter = 161001, kTilingError = 561002;
+constexpr int kTilingError = 561002;
 // What each of their tilings asks for, whatever the shape.
 constexpr uint64_t kWorkspaceBytes = 16 << 20;
 

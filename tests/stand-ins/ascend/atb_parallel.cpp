@@ -6,8 +6,7 @@
 #include <cstring>
 #include <sstream>
 
-#include "atb.h"
-#include "lcal.h"
+#include "atb_quant.h"
 
 namespace stand_in::ascend {
 namespace {
@@ -15,7 +14,6 @@ namespace {
 using Param = atb::infer::LinearParallelParam;
 
 enum Type { kAllReduce, kReduceScatter, kAllGather, kPure, kTwoDim, kMoeGather, kMoeScatter };
-constexpr int kPerToken = 3;
 
 // Releases from 8.2.RC1 read this from what the 8.1.RC1 headers call the first reserved bytes.
 struct MoeInfo {
@@ -64,8 +62,8 @@ int64_t copy_elements(const atb::TensorDesc& desc) {
 }
 
 uint32_t count_inputs(const Param& param) {
-    bool quantised = param.quantType != Param::QUANT_TYPE_UNQUANT, moe = int(param.type) >= kMoeGather;
-    return 2 + (moe ? 2 + quantised : 2 * quantised) + param.hasResidual + (int(param.quantType) == kPerToken);
+    bool quantised = is_quantised(param), moe = int(param.type) >= kMoeGather;
+    return 2 + (moe ? 2 + quantised : 2 * quantised) + param.hasResidual + is_per_token(param);
 }
 
 class LinearParallel final : public Operation {
@@ -82,7 +80,7 @@ public:
                                            : 1) {}
 
 private:
-    bool quantised() const { return param_.quantType != Param::QUANT_TYPE_UNQUANT; }
+    bool quantised() const { return is_quantised(param_); }
     bool is_bound_to_thread() const override { return param_.backend != "lcoc"; }
     int64_t n_of(const atb::TensorDesc& weight) const {
         return weight.shape.dims[weight.shape.dimNum - 1 - param_.transWeight];
@@ -104,9 +102,11 @@ private:
         if (x.shape.dimNum < 2 || x.shape.dimNum > 3 || weight.shape.dimNum != 2)
             return atb::ERROR_INVALID_TENSOR_DIM_NUM;
         if (cols_of(x) != weight.shape.dims[param_.transWeight]) return atb::ERROR_INVALID_TENSOR_DIM;
+        if (atb::Status status = quantised() ? check_quantised(param_, inputs, n_of(weight)) : 0) return status;
         if (type_ == kTwoDim && gathering_ * summing_ != param_.rankSize) return atb::ERROR_INVALID_PARAM;
         if (param_.hasResidual && !(for_setup && (type_ == kAllReduce || type_ == kPure))) {
-            const atb::TensorDesc& bias = inputs[quantised() ? 4 : 2];
+            // With per-token scales, it is those that are checked.
+            const atb::TensorDesc& bias = inputs[inputs.size() - 1];
             if (rows_of(bias) != 1 || cols_of(bias) != n_of(weight)) return atb::ERROR_INVALID_TENSOR_DIM;
         }
         atb::TensorDesc& out = outputs[0] = x;
@@ -134,6 +134,7 @@ private:
             (type_ == kTwoDim && (m > 200'000 || std::max(k, n) > 32'768)))
             return atb::ERROR_RT_FAIL;
         workspace_bytes = 2 * (int64_t(int32_t(copy_elements(inputs[0]))) + int32_t(copy_elements(inputs[1])));
+        if (quantised()) workspace_bytes = quantised_workspace(param_, inputs, n * int64_t{gathering_});
         return atb::NO_ERROR;
     }
 
@@ -150,16 +151,25 @@ private:
         return members;
     }
 
-    void launch(const atb::VariantPack& pack, Region workspace, aclrtStream stream) override {
+    void add_float_product(const atb::VariantPack& pack, LcocCall& call) const {
         auto &in = pack.inTensors, &out = pack.outTensors;
-        log([&] { return "execute " + describe(param_) + " in" + describe(in) + " out" + describe(out); });
-        STAND_IN_REQUIRE(!quantised() && type_ <= kTwoDim, "the stand-in has no quantised or MoE kernels");
         for (auto* tensors : {&in, &out})
             for (auto& tensor : *tensors)
                 STAND_IN_REQUIRE(tensor.desc.dtype == in[0].desc.dtype && tensor.desc.dtype != ACL_FLOAT,
                                  "lcoc reads a tensor of dtype %d as 16-bit floats", tensor.desc.dtype);
-        STAND_IN_REQUIRE(int64_t(workspace.row_bytes) == 2 * (copy_elements(in[0].desc) + copy_elements(in[1].desc)),
-                         "the size of lcoc's workspace overflowed");
+        STAND_IN_REQUIRE(
+            int64_t(call.workspace.row_bytes) == 2 * (copy_elements(in[0].desc) + copy_elements(in[1].desc)),
+            "the size of lcoc's workspace overflowed");
+        call.multiply = [stored = matrix_of(in[1]), transposed = param_.transWeight](const Values& x) {
+            Values weight = stored.load("lcoc");
+            return multiply(x, transposed ? weight.transposed() : weight);
+        };
+    }
+
+    void launch(const atb::VariantPack& pack, Region workspace, aclrtStream stream) override {
+        auto &in = pack.inTensors, &out = pack.outTensors;
+        log([&] { return "execute " + describe(param_) + " in" + describe(in) + " out" + describe(out); });
+        STAND_IN_REQUIRE(type_ <= kTwoDim, "the stand-in has no MoE kernels");
         if (type_ == kTwoDim) {
             int64_t widest = padded(std::max(cols_of(in[0].desc), cols_of(out[0].desc)));
             STAND_IN_REQUIRE(!param_.hasResidual, "lcoc's 2D kernel adds its bias out of bounds");
@@ -172,14 +182,16 @@ private:
                       ranks(gathering_, gather_inner ? 1 : summing_),
                       ranks(summing_, gather_inner ? gathering_ : 1),
                       type_ != kAllReduce,
-                      param_.transWeight,
-                      matrix_of(in[0]),
-                      matrix_of(in[1]),
+                      numbers_of(in[0]),
+                      {numbers_of(in[1]).region()},
+                      nullptr,
                       matrix_of(out[0]),
-                      {},
-                      {},
                       workspace};
-        if (param_.hasResidual) call.bias = matrix_of(in[2]);
+        if (quantised())
+            add_quantised_product(param_, in, call);
+        else
+            add_float_product(pack, call);
+        if (param_.hasResidual) call.bias = matrix_of(in[quantised() ? 4 : 2]);
         if (param_.keepIntermediate) call.gathered = matrix_of(out[1]);
         launch_lcoc(*group_, call, stream);
     }
@@ -198,7 +210,7 @@ bool is_valid(const Param& param) {
            type <= kMoeScatter && std::min(param.rank, param.rankRoot) >= 0 &&
            std::max(param.rank, param.rankRoot) < size && (param.backend != "lcoc" || (size & (size - 1)) == 0) &&
            (!own_group || size <= visible_devices()) && (!param.keepIntermediate || type == kAllGather) &&
-           param.commDomain.size() <= 128;
+           param.commDomain.size() <= 128 && !(is_per_token(param) && type >= kReduceScatter && type <= kTwoDim);
 }
 
 }  // namespace

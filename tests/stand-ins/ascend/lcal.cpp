@@ -86,7 +86,9 @@ public:
             start_sum(multiply_gathered());
         }
         if (!sum_->step()) return false;
-        Values out = sum_received(*sum_, call_.sum_ranks.size(), call_.x.dtype, call_.out.rows, call_.out.cols);
+        Values out = sum_received(*sum_, call_.sum_ranks.size(), call_.out.dtype, call_.out.rows, call_.out.cols);
+        // The serial mode scales the sum of all ranks by this rank's factors.
+        if (tag_) scale_tokens(out);
         if (call_.bias) {
             Values bias = call_.bias->load(kName);
             for (size_t index = 0; index < out.data.size(); index++) out.data[index] += bias.data[index % out.cols];
@@ -99,16 +101,17 @@ private:
     // Ranks that differ in any of this would spin for ever. The weight's layout concerns the local product only.
     std::string signature() const {
         std::string text = kName;
-        for (size_t field : {size_t(call_.type), size_t(call_.x.dtype), call_.x.rows, call_.x.cols, call_.out.cols,
-                             size_t(call_.bias.has_value()), size_t(call_.gathered.has_value())})
+        for (size_t field :
+             {size_t(call_.type), size_t(call_.x.type), size_t(call_.out.dtype), call_.x.rows, call_.x.cols,
+              call_.out.cols, size_t(call_.bias.has_value()), size_t(call_.gathered.has_value())})
             text += " " + std::to_string(field);
         return tag_ ? text + ", small all-reduce " + std::to_string(tag_) + " of its process" : text;
     }
 
     void start_gather() {
-        scribble(call_.workspace, kName);
+        scribble({call_.workspace.address, std::min<size_t>(call_.workspace.row_bytes, 1 << 20)}, kName);
         gather_.emplace(ranks_, signature());
-        Bytes own = read_bytes(Region::flat(reinterpret_cast<void*>(call_.x.address), call_.x.region().span()), kName);
+        Bytes own = read_bytes(call_.x.region(), kName);
         for (int peer : call_.gather_ranks) gather_->send(peer, own), gather_->receive(peer, own.size());
     }
 
@@ -117,16 +120,25 @@ private:
         for (size_t index = 0; index < call_.gather_ranks.size(); index++)
             stack.insert(stack.end(), gather_->received(index).begin(), gather_->received(index).end());
         if (call_.gathered) memcpy(resolve(call_.gathered->region(), kName), stack.data(), stack.size());
-        Values weight = call_.weight.load(kName);
-        return multiply(decode_all(call_.x.dtype, stack, call_.x.rows * call_.gather_ranks.size(), call_.x.cols),
-                        call_.transposed ? weight.transposed() : weight);
+        size_t rows = call_.x.rows * call_.gather_ranks.size();
+        Values product = call_.multiply(read_numbers(call_.x.type, stack.data(), rows, call_.x.cols));
+        if (!tag_) scale_tokens(product);
+        return product;
+    }
+
+    // The kernel has rounded the product before it gets here.
+    void scale_tokens(Values& values) const {
+        if (!call_.token_scales) return;
+        Values factors = call_.token_scales->load(kName);
+        for (size_t index = 0; index < values.data.size(); index++)
+            values.data[index] = round_to(call_.out.dtype, values.data[index]) * factors.data[index / values.cols];
     }
 
     void start_sum(const Values& product) {
         sum_.emplace(ranks_, signature());
         for (size_t index = 0; index < call_.sum_ranks.size(); index++) {
             Bytes block =
-                encode_rows(call_.x.dtype, product, call_.scatter ? index * call_.out.rows : 0, call_.out.rows);
+                encode_rows(call_.out.dtype, product, call_.scatter ? index * call_.out.rows : 0, call_.out.rows);
             sum_->receive(call_.sum_ranks[index], block.size());
             sum_->send(call_.sum_ranks[index], std::move(block));
         }
@@ -176,12 +188,10 @@ void launch_lcoc(LcocGroup& group, const LcocCall& call, aclrtStream stream) {
     STAND_IN_REQUIRE(call.size <= 8 || strncmp(aclrtGetSocName(), "Ascend910_93", 12) == 0,
                      "lcoc is launched on %d ranks, which only an Atlas A3 takes", call.size);
     count("lcoc kernels");
-    Work work{kName,
-              {call.x.region(), call.weight.region()},
-              {call.out.region(), call.workspace},
-              Kernel(group.ranks, call),
-              &group};
-    if (call.bias) work.reads.push_back(call.bias->region());
+    Work work{kName, call.weight, {call.out.region(), call.workspace}, Kernel(group.ranks, call), &group};
+    work.reads.push_back(call.x.region());
+    for (const auto& read : {call.bias, call.token_scales})
+        if (read) work.reads.push_back(read->region());
     if (call.gathered) work.writes.push_back(call.gathered->region());
     submit(stream, std::move(work));
 }

@@ -1,9 +1,10 @@
 // The layer under lcoc: its groups and kernels. Code of either C++ ABI can use it.
 #pragma once
 
+#include <functional>
 #include <optional>
 
-#include "runtime.h"
+#include "codes.h"
 
 namespace stand_in::ascend {
 
@@ -18,10 +19,16 @@ size_t buffer_bytes(const LcocGroup& group);
 struct LcocCall {
     int type, size;
     std::vector<int> gather_ranks, sum_ranks;
-    bool scatter, transposed;
-    Matrix x, weight, out;
-    std::optional<Matrix> bias, gathered;
+    bool scatter;
+    Numbers x;
+    // The weight, and what `multiply` reads besides.
+    std::vector<Region> weight;
+    // The product of gathered rows with the weight.
+    std::function<Values(const Values&)> multiply;
+    Matrix out;
     Region workspace;
+    // `token_scales` has one for each row of the product.
+    std::optional<Matrix> bias = {}, gathered = {}, token_scales = {};
 };
 
 void launch_lcoc(LcocGroup& group, const LcocCall& call, aclrtStream stream);

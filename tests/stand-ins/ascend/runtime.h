@@ -4,6 +4,7 @@
 // Variables that steer the stand-ins, besides those of common/:
 //   COC_STAND_IN_SOC         the chip's name (default Ascend910B3)
 //   COC_STAND_IN_ATB_LOG     a file that gets a line for each LinearParallel created or executed
+//   COC_STAND_IN_ATB_8_1     lcoc quantises as before 8.2.RC1: no gather or scatter, and no per-token scales
 //   COC_STAND_IN_HOST_ONLY   lcoc groups form without their peers, and ATB launches no kernel
 //   COC_STAND_IN_LCOC_ABSENT the rank that never arrives in its lcoc group
 //   COC_STAND_IN_LCOC_FAILS  forming an lcoc group fails at once in this process
