@@ -50,6 +50,11 @@ impl<'l, 'a, 'q> F32Value<'l, 'a, 'q> {
         self.step(self.value, |launcher, x, out| launcher.scale(x, factor, out))
     }
 
+    /// Multiplies by f32 factors, whose extents of 1 are stretched.
+    pub fn multiply(&mut self, factors: View) -> Result<()> {
+        self.step(factors, |launcher, x, out| launcher.multiply_elements(x, factors, out))
+    }
+
     /// Adds a term of the value's shape.
     pub fn add(&mut self, term: View) -> Result<()> {
         let dense = if term.is_dense() && term.dtype == DType::F32 { term } else { self.spare(self.value)? };
@@ -96,7 +101,7 @@ impl<'l, 'a, 'q> F32Value<'l, 'a, 'q> {
         }
         self.launcher.copy(gate, self.value)?;
         self.activate(activation)?;
-        self.step(up, |launcher, gate, out| launcher.multiply_elements(gate, up, out))
+        self.multiply(up)
     }
 
     pub fn apply_epilogue(&mut self, Epilogue { bias, activation, gated }: Epilogue) -> Result<()> {

@@ -59,17 +59,20 @@ impl OperationCache {
 }
 
 /// The second call of an aclnn operator.
-type AclnnRun = unsafe fn(&Aclnn, *mut c_void, u64, Executor, acl::Stream) -> atb_sys::Result<()>;
+pub type AclnnRun = unsafe fn(&Aclnn, *mut c_void, u64, Executor, acl::Stream) -> atb_sys::Result<()>;
 
-/// Runs an aclnn operator. In the arguments of its first call, each view's name stands for its descriptor.
+/// Runs an aclnn operator. In the arguments of its first call, each view's name stands for its descriptor,
+/// which is null for `None`.
 macro_rules! run_aclnn {
     ($launcher:expr, [$($view:ident),*], $plan:ident($($argument:expr),*), $run:ident) => {
-        $launcher.aclnn([$($view),*], Aclnn::$run, |aclnn, [$($view),*], bytes, executor| {
+        $launcher.aclnn([$($view.into()),*], Aclnn::$run, |aclnn, [$($view),*], bytes, executor| {
             // SAFETY: the descriptors are live, and in the order of Huawei's manual.
             unsafe { aclnn.$plan($($argument,)* bytes, executor) }
         })
     };
 }
+
+pub(crate) use run_aclnn;
 
 pub struct Launcher<'a, 'q> {
     pub npu: &'a Npu,
@@ -106,6 +109,30 @@ impl<'a, 'q> Launcher<'a, 'q> {
         Ok(View::dense(ptr, dtype, dims))
     }
 
+    pub fn temporaries<const N: usize>(&mut self, dtype: DType, dims: [usize; 3]) -> Result<[View; N]> {
+        let mut views = [View::dense(ptr::null_mut(), dtype, dims); N];
+        for view in &mut views {
+            *view = self.temporary(dtype, dims)?;
+        }
+        Ok(views)
+    }
+
+    /// Takes back the temporaries of `work` when it returns. Later operators run after its own, on one stream.
+    pub fn scoped(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<()> {
+        let used = self.used;
+        let outcome = work(self);
+        self.used = used;
+        outcome
+    }
+
+    /// In a dry run, grows the scratch for a vendor's kernel that may want more at fewer rows. Returns whether it is one.
+    pub fn set_aside(&mut self, bytes: usize) -> Result<bool> {
+        if self.dry_run {
+            self.temporary(DType::U8, [1, 1, bytes])?;
+        }
+        Ok(self.dry_run)
+    }
+
     /// `view` itself if it is dense and of `dtype`; otherwise room for it.
     pub fn dense_target(&mut self, view: View, dtype: DType) -> Result<View> {
         if view.is_dense() && view.dtype == dtype { Ok(view) } else { self.temporary(dtype, view.dims) }
@@ -126,11 +153,17 @@ impl<'a, 'q> Launcher<'a, 'q> {
         self.copy(view, place).map(|()| place)
     }
 
-    /// Runs an operation of ATB on dense views.
-    pub fn atb(&mut self, param: &Param, inputs: &[View], outputs: &[View]) -> Result<()> {
-        let mut tensors = [Tensor::ABSENT; 5];
-        for (tensor, view) in tensors.iter_mut().zip(inputs.iter().chain(outputs)) {
-            *tensor = view.for_atb()?;
+    /// Runs an operation of ATB on dense views. An optional input that is `None` keeps its place.
+    pub fn atb<V: Copy + Into<Option<View>>>(
+        &mut self,
+        param: &Param,
+        inputs: &[V],
+        outputs: &[View],
+    ) -> Result<()> {
+        let mut tensors = [Tensor::ABSENT; 6];
+        let views = inputs.iter().map(|&input| input.into()).chain(outputs.iter().copied().map(Some));
+        for (tensor, view) in tensors.iter_mut().zip(views) {
+            *tensor = view.map_or(Ok(Tensor::ABSENT), |view| view.for_atb())?;
         }
         let (inputs, outputs) = tensors[..inputs.len() + outputs.len()].split_at(inputs.len());
         // SAFETY: the device is current, as `new` requires.
@@ -257,20 +290,22 @@ impl<'a, 'q> Launcher<'a, 'q> {
         run_aclnn!(self, [a, b, out], aclnnMatmulGetWorkspaceSize(a, b, out, aclnn::KEEP_DTYPE), aclnnMatmul)
     }
 
-    fn aclnn<const N: usize>(
+    /// What `run_aclnn!` calls.
+    pub fn aclnn<const N: usize>(
         &mut self,
-        views: [View; N],
+        views: [Option<View>; N],
         run: AclnnRun,
         plan: impl FnOnce(&Aclnn, [Operand; N], &mut u64, &mut Executor) -> atb_sys::Result<()>,
     ) -> Result<()> {
         if self.dry_run {
             let widened = |view: &View| view.bytes().max(view.elements() * DType::F32.size());
-            let largest = views.iter().map(widened).max().unwrap_or(0);
+            let largest = views.iter().flatten().map(widened).max().unwrap_or(0);
             return free_scratch(self.scope, self.used, N * largest + ACLNN_MARGIN).map(drop);
         }
         let aclnn = &self.npu.libraries.aclnn;
         let (mut descriptors, mut handles) = ([const { None }; N], [ptr::null_mut(); N]);
         for (index, view) in views.iter().enumerate() {
+            let Some(view) = view else { continue };
             handles[index] = descriptors[index].insert(view.for_aclnn(aclnn)?).raw();
         }
         let (mut bytes, mut executor) = (0, ptr::null_mut());

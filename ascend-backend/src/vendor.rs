@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use coc_core::device::{CallScope, Vendor};
+use coc_core::quant::{HostWeight, Packed};
 use coc_core::schedule::{Action, BackendCaps, Buffers, Region, Schedule};
 use coc_core::{
     Collective, Error, Group, Kernel, Link, Operands, Problem, Reduction, Result, Stream, StreamRole,
@@ -12,11 +13,11 @@ use parking_lot::Mutex;
 
 use crate::aborts::PendingCollectives;
 use crate::collectives::Communicator;
-use crate::kernels;
 use crate::launcher::{Launcher, OperationCache};
 use crate::lcoc::{self, LcocGroup, LcocPlan};
 use crate::npu::Npu;
 use crate::view::placeholder;
+use crate::{gemm, kernels, quant};
 
 pub struct Ascend {
     npu: Arc<Npu>,
@@ -102,15 +103,15 @@ unsafe impl Vendor for Ascend {
         }
     }
 
-    fn pack(&self, _: &coc_core::quant::HostWeight) -> Result<coc_core::quant::Packed> {
-        Err(Error::unsupported("this backend has no kernels for quantised weights"))
+    fn pack(&self, weight: &HostWeight) -> Result<Packed> {
+        quant::pack(&self.npu, weight)
     }
 
     fn check_supported(&self, problem: &Problem) -> Result<()> {
         if problem.options().norm.is_some() {
             self.npu.check_norm(problem.extents().0.saturating_mul(problem.output_cols()))?;
         }
-        if problem.op().has_matmul() { kernels::check_gemm_dtype(problem.dtype()) } else { Ok(()) }
+        if problem.op().has_matmul() { gemm::check_dtype(problem.dtype()) } else { Ok(()) }
     }
 
     fn plan_fused(&self, problem: &Problem) -> Result<Option<LcocPlan>> {

@@ -1,9 +1,10 @@
 //! A stack of strided matrices in device memory.
 
+use std::ops::Range;
 use std::ptr::NonNull;
 
 use atb_sys::aclnn::{Aclnn, Descriptor};
-use atb_sys::{DataType, Tensor, hccl};
+use atb_sys::{DataType, Format, Tensor, hccl};
 use coc_core::{DType, Error, Matrix, Result, Scalar};
 
 use crate::libraries::Checked;
@@ -16,8 +17,17 @@ pub struct View {
     pub dims: [usize; 3],
     /// In elements.
     strides: [usize; 3],
-    /// Whether aclnn gets it with one dimension.
-    is_vector: bool,
+    form: Form,
+}
+
+/// How a view is described to an operator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Form {
+    Stack,
+    Matrix,
+    Vector,
+    /// A matrix of int8 in `FRACTAL_NZ`, which only a matmul can read.
+    Tiled,
 }
 
 impl From<Matrix> for View {
@@ -35,7 +45,11 @@ impl View {
     }
 
     pub fn dense(ptr: *mut u8, dtype: DType, dims: [usize; 3]) -> Self {
-        Self { ptr, dtype, dims, strides: [dims[1] * dims[2], dims[2], 1], is_vector: false }
+        Self::strided(ptr, dtype, dims, [dims[1] * dims[2], dims[2], 1])
+    }
+
+    pub fn strided(ptr: *mut u8, dtype: DType, dims: [usize; 3], strides: [usize; 3]) -> Self {
+        Self { ptr, dtype, dims, strides, form: Form::Stack }
     }
 
     /// Whether it has no gaps, as ATB demands.
@@ -66,36 +80,90 @@ impl View {
         Self::dense(self.ptr, self.dtype, [1, self.elements() / cols, cols])
     }
 
-    /// The left and the right half of the columns.
-    pub fn halves(self) -> [Self; 2] {
-        let [count, rows, cols] = self.dims;
-        let left = Self { dims: [count, rows, cols / 2], ..self };
-        [left, Self { ptr: self.ptr.wrapping_add(cols / 2 * self.dtype.size()), ..left }]
+    /// A dense view with other extents.
+    pub fn reshaped(self, dims: [usize; 3]) -> Self {
+        debug_assert!(self.is_dense() && self.elements() == dims.iter().product());
+        Self::dense(self.ptr, self.dtype, dims)
     }
 
-    /// One row as a norm's weight: aclnn norms over as many dimensions as that has.
+    /// The same bits as another dtype of their size.
+    pub fn reinterpreted(self, dtype: DType) -> Self {
+        debug_assert_eq!(self.dtype.size(), dtype.size());
+        Self { dtype, ..self }
+    }
+
+    /// Each row of one matrix as a matrix of one column, to be broadcast along the groups of that row.
+    pub fn rows_as_columns(self) -> Self {
+        let ([_, rows, cols], [_, pitch, step]) = (self.dims, self.strides);
+        Self::strided(self.ptr, self.dtype, [rows, cols, 1], [pitch, step, 1])
+    }
+
+    pub fn slice_rows(self, rows: Range<usize>) -> Self {
+        self.slice(1, rows)
+    }
+
+    pub fn slice_cols(self, cols: Range<usize>) -> Self {
+        self.slice(2, cols)
+    }
+
+    fn slice(mut self, axis: usize, range: Range<usize>) -> Self {
+        debug_assert!(!range.is_empty() && range.end <= self.dims[axis]);
+        self.ptr = self.ptr.wrapping_add(range.start * self.strides[axis] * self.dtype.size());
+        self.dims[axis] = range.len();
+        self
+    }
+
+    /// Columns 0, 2, 4 and so on.
+    pub fn even_cols(mut self) -> Self {
+        (self.dims[2], self.strides[2]) = (self.dims[2].div_ceil(2), 2 * self.strides[2]);
+        self
+    }
+
+    /// The left and the right half of the columns.
+    pub fn halves(self) -> [Self; 2] {
+        let half = self.dims[2] / 2;
+        [0, half].map(|start| self.slice_cols(start..start + half))
+    }
+
+    /// A dense view with one dimension, for an operator that counts them. aclnn norms over as many as the weight has.
     pub fn as_vector(self) -> Self {
-        debug_assert!(self.is_dense() && self.elements() == self.dims[2]);
-        Self { is_vector: true, ..self }
+        Self { form: Form::Vector, ..self.with_cols(self.elements()) }
+    }
+
+    /// A dense view with two dimensions.
+    pub fn as_matrix(self) -> Self {
+        Self { form: Form::Matrix, ..self.with_cols(self.dims[2]) }
+    }
+
+    /// A dense view whose bytes are really in `format`.
+    pub fn as_matrix_in(self, format: Format) -> Self {
+        Self { form: if format == Format::ND { Form::Matrix } else { Form::Tiled }, ..self.as_matrix() }
+    }
+
+    pub fn format(&self) -> Format {
+        if self.form == Form::Tiled { Format::FRACTAL_NZ } else { Format::ND }
     }
 
     /// A dense view as ATB takes it: a single matrix has two dimensions.
     pub fn for_atb(&self) -> Result<Tensor> {
         debug_assert!(self.is_dense());
-        let dims = &self.dims[usize::from(self.dims[0] == 1)..];
-        Tensor::new(self.ptr.cast(), vendor_types(self.dtype).0, dims).checked()
+        let first = if self.form == Form::Vector { 2 } else { usize::from(self.dims[0] == 1) };
+        let tensor = Tensor::new(self.ptr.cast(), vendor_types(self.dtype).0, &self.dims[first..]);
+        Ok(tensor.checked()?.with_format(self.format()))
     }
 
     pub fn for_aclnn(&self, aclnn: &Aclnn) -> Result<Descriptor> {
         let data =
             NonNull::new(self.ptr.cast()).ok_or_else(|| Error::invalid("an operand's address is null"))?;
-        let signed = |values: [usize; 3]| values.map(|value| value as i64);
-        let (dtype, dims) = (vendor_types(self.dtype).0, signed(self.dims));
-        if self.is_vector {
-            aclnn.tensor(data, dtype, [dims[2]], [1]).checked()
-        } else {
-            aclnn.tensor(data, dtype, dims, signed(self.strides)).checked()
+        let [dims, strides] = [self.dims, self.strides].map(|values| values.map(|value| value as i64));
+        let (dtype, [_, rows, cols]) = (vendor_types(self.dtype).0, dims);
+        match self.form {
+            Form::Stack => aclnn.tensor(data, dtype, dims, strides),
+            Form::Matrix => aclnn.tensor(data, dtype, [rows, cols], [strides[1], strides[2]]),
+            Form::Vector => aclnn.tensor(data, dtype, [cols], [1]),
+            Form::Tiled => aclnn.tiled_codes(data, [rows, cols]),
         }
+        .checked()
     }
 }
 

@@ -132,7 +132,7 @@ pub fn outputs_of(
     (0..size).map(|rank| fs::read_to_string(file("output", rank)).unwrap()).collect()
 }
 
-/// A CANN for `ASCEND_HOME_PATH` that lacks `aclnnInplaceAddRmsNorm`, as older releases do.
+/// A CANN for `ASCEND_HOME_PATH` that lacks `aclnnInplaceAddRmsNorm` and the quantised operators, as an older release may.
 pub fn older_cann() -> tempfile::TempDir {
     let home = tempfile::tempdir().unwrap();
     let (from, to) = (ACL.path().parent().unwrap(), home.path().join("lib64"));
@@ -142,9 +142,10 @@ pub fn older_cann() -> tempfile::TempDir {
             std::os::unix::fs::symlink(from.join(&name), to.join(&name)).unwrap();
         }
     }
-    let (mut bytes, symbol) = (fs::read(from.join("libopapi.so")).unwrap(), b"aclnnInplaceAddRmsNorm");
+    let mut bytes = fs::read(from.join("libopapi.so")).unwrap();
+    let symbols = ["aclnnInplaceAddRmsNorm", "aclnnDynamicQuant", "aclnnQuantMatmul", "aclnnWeightQuant"];
     for at in 0..bytes.len() {
-        if bytes[at] == symbol[0] && bytes[at..].starts_with(symbol) {
+        if bytes[at] == b'a' && symbols.iter().any(|symbol| bytes[at..].starts_with(symbol.as_bytes())) {
             bytes[at] = b'#';
         }
     }

@@ -13,5 +13,6 @@ mod heap;
 mod hot_path;
 mod kernels;
 mod plans;
+mod quantised;
 mod schedules;
 mod threads;

@@ -2,19 +2,21 @@
 
 mod forming;
 mod peers;
+mod quantised;
 mod registry;
 
 use std::fmt;
 
-use atb_sys::{Api, ParallelType, Param, TwoDimTpInfo};
+use atb_sys::{Api, ParallelType, Param, Tensor, TwoDimTpInfo, is_small_all_reduce};
 use coc_core::{
     Activation, ByRole, Matrix, Op, Options, Problem, Reduction, Result, Role, Spec, WeightLayout,
 };
 
 pub use forming::join;
+use quantised::{Inputs, QuantMode};
 pub use registry::LcocGroup;
 
-use crate::kernels::may_round_before;
+use crate::gemm::may_round_before;
 use crate::launcher::{Launcher, OperationCache};
 use crate::libraries::Checked;
 use crate::sum;
@@ -28,25 +30,11 @@ const ROW_ALIGNMENT: usize = 256;
 const ROLES: [Role; 7] =
     [Role::Input, Role::Weight, Role::Bias, Role::NormWeight, Role::Residual, Role::Output, Role::Gathered];
 
-/// Whether lcoc may run an all-reduce in its serial mode, on any chip and with or without `LCCL_DETERMINISTIC`.
-///
-/// That mode numbers its calls, and a kernel waits until its peers show the same number. The counter belongs to
-/// the process and the rank number, not to the group, so any other group's calls could make it hang.
-fn is_small_all_reduce(ranks: usize, (m, k, n): (usize, usize, usize)) -> bool {
-    let outputs = m.saturating_mul(n);
-    // The bounds are those of lcoc's tilings: the ones for 2 and 4 ranks, and the default one.
-    match ranks {
-        ..=4 => outputs <= 786_432 && k <= 8192,
-        _ => outputs <= 1 << 22 || outputs.saturating_mul(k) as u64 <= 1 << 33,
-    }
-}
-
-fn adds_bias(problem: &Problem) -> bool {
-    problem.has(Role::Bias) && !problem.wide()[Role::Bias]
-}
-
 pub struct LcocPlan {
     problem: Problem,
+    quant: Option<QuantMode>,
+    /// Whether lcoc's kernel adds the bias.
+    adds_bias: bool,
     /// Always `Param::LinearParallel`.
     param: Param,
 }
@@ -59,9 +47,9 @@ impl LcocPlan {
         // Every option is named, so that lcoc cannot ignore a new one. The sum kernel applies the epilogue and the norm.
         let Options { packing, layout, activation: _, gated: _, norm: _, uneven, grid, partial: _ } =
             problem.options();
-        if packing.is_some() {
-            return None;
-        }
+        let quant = if packing.is_some() { Some(QuantMode::of(problem)?) } else { None };
+        let adds_bias =
+            problem.has(Role::Bias) && !problem.wide()[Role::Bias] && quant != Some(QuantMode::PerToken);
         let parallel_type = match op {
             Op::MatmulAllReduce if !is_small_all_reduce(place.size, (m, k, n)) => {
                 ParallelType::LINEAR_ALL_REDUCE
@@ -90,14 +78,17 @@ impl LcocPlan {
         suits.then(|| {
             let mut param = group.param(parallel_type);
             param.trans_weight = layout == WeightLayout::Nk;
-            param.has_residual = adds_bias(problem);
+            param.has_residual = adds_bias;
             param.keep_intermediate = problem.has(Role::Gathered);
             param.two_dim_tp_info = grid.map(|grid| TwoDimTpInfo {
                 ag_dim: grid.ag_dim() as u16,
                 rs_dim: grid.rs_dim() as u16,
                 inner_dim_is_ag: grid.inner_dim_is_ag(),
             });
-            Self { problem: *problem, param: Param::LinearParallel(param) }
+            if let Some(mode) = quant {
+                mode.configure(&mut param);
+            }
+            Self { problem: *problem, quant, adds_bias, param: Param::LinearParallel(param) }
         })
     }
 
@@ -108,15 +99,21 @@ impl LcocPlan {
     ///
     /// The device must be current.
     pub unsafe fn is_accepted(&self, operations: &mut OperationCache) -> Result<bool> {
-        let tensor = |&role: &Role| {
+        let view = |role: Role| {
             let (rows, cols) = self.problem.spec(role).shape;
             let cols = if role == Role::Output { self.problem.extents().2 } else { cols };
-            View::from(placeholder(role as usize, self.problem.dtype(), (rows, cols), true)).for_atb()
+            View::from(placeholder(role as usize, self.problem.dtype(), (rows, cols), true))
         };
-        let (input_count, output_count) = self.tensor_counts();
-        let inputs = [Role::Input, Role::Weight, Role::Bias][..input_count].iter().map(tensor);
-        let outputs = [Role::Output, Role::Gathered][..output_count].iter().map(tensor);
-        let (inputs, outputs) = (inputs.collect::<Result<Vec<_>>>()?, outputs.collect::<Result<Vec<_>>>()?);
+        let (input, weight) = (view(Role::Input), view(Role::Weight));
+        let factors = match self.quant {
+            Some(mode) => mode.outline(&self.problem, input, weight)?,
+            None => [Some(input), Some(weight), None, None, None],
+        };
+        let (inputs, count) = self.with_bias(factors, view(Role::Bias));
+        let tensor = |view: &Option<View>| view.map_or(Ok(Tensor::ABSENT), |view| view.for_atb());
+        let inputs = inputs[..count].iter().map(tensor).collect::<Result<Vec<_>>>()?;
+        let outputs = [Role::Output, Role::Gathered].map(view);
+        let outputs = outputs[..self.output_count()].iter().map(View::for_atb).collect::<Result<Vec<_>>>()?;
         // SAFETY: the caller has made the device current.
         let error = match unsafe { operations.setup(&self.param, &inputs, &outputs) } {
             Ok(_) => return Ok(true),
@@ -131,10 +128,18 @@ impl LcocPlan {
         Ok(false)
     }
 
-    /// ATB's inputs are the input, the weight and perhaps the bias. Its outputs are the product and perhaps the
-    /// gathered input.
-    fn tensor_counts(&self) -> (usize, usize) {
-        (2 + usize::from(adds_bias(&self.problem)), 1 + usize::from(self.problem.has(Role::Gathered)))
+    /// ATB's inputs, and how many there are. The bias follows the last of the product's `factors`.
+    fn with_bias(&self, mut factors: Inputs, bias: View) -> (Inputs, usize) {
+        let count = factors.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+        if self.adds_bias {
+            factors[count] = Some(bias);
+        }
+        (factors, count + usize::from(self.adds_bias))
+    }
+
+    /// ATB's outputs are the product and perhaps the gathered input.
+    fn output_count(&self) -> usize {
+        1 + usize::from(self.problem.has(Role::Gathered))
     }
 
     /// Operands that have only their shapes, with gaps between their rows.
@@ -150,9 +155,15 @@ impl LcocPlan {
         let [input, weight, bias, output, gathered] =
             [Role::Input, Role::Weight, Role::Bias, Role::Output, Role::Gathered]
                 .map(|role| View::from(operands[role]));
-        let (problem, (input_count, output_count)) = (&self.problem, self.tensor_counts());
+        let (problem, output_count) = (&self.problem, self.output_count());
         let (dtype, [_, rows, cols], n) = (problem.dtype(), output.dims, problem.extents().2);
-        let inputs = [launcher.dense(input, dtype)?, launcher.dense(weight, dtype)?, bias];
+        let factors = match self.quant {
+            Some(mode) => mode.inputs(launcher, problem, input, weight)?,
+            None => {
+                [Some(launcher.dense(input, dtype)?), Some(launcher.dense(weight, dtype)?), None, None, None]
+            }
+        };
+        let (inputs, input_count) = self.with_bias(factors, bias);
         // Without a norm, the output may be the residual.
         let fits_output = cols == n && (!problem.has(Role::Residual) || problem.has(Role::NormWeight));
         let product = if fits_output {
@@ -165,7 +176,7 @@ impl LcocPlan {
         launcher.copy(stack, gathered)?;
         let product = Matrix::packed(product.ptr, dtype, rows, n);
         let mut rest = problem.finish(product, 0..rows, 0..cols, |role, _, _| operands[role]);
-        rest.epilogue.bias.take_if(|_| adds_bias(problem));
+        rest.epilogue.bias.take_if(|_| self.adds_bias);
         sum::run(launcher, &rest, problem.place().reduction)
     }
 }
@@ -176,9 +187,10 @@ impl fmt::Display for LcocPlan {
         if let Param::LinearParallel(param) = &self.param {
             write!(f, " type {} in domain {}", param.parallel_type.0, param.comm_domain)?;
         }
+        self.quant.map_or(Ok(()), |mode| write!(f, ", {mode}"))?;
         let (problem, Options { activation, gated, .. }) = (&self.problem, self.problem.options());
         let steps: [(bool, &dyn fmt::Display); 5] = [
-            (problem.wide()[Role::Bias], &"bias"),
+            (problem.has(Role::Bias) && !self.adds_bias, &"bias"),
             (activation != Activation::None, &activation),
             (gated, &"gate"),
             (problem.has(Role::Residual), &"residual"),
