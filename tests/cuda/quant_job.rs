@@ -103,7 +103,7 @@ impl QuantJob {
             let (row, col) = (index / self.k, index % self.k);
             let (steps, step) = if is_fp8 { (7, 64.0) } else { (127, 1.0) };
             let (code, group) = (
-                if col % self.block.1 % 32 == 0 { steps } else { rng.i8(-steps..=steps) },
+                if (col % self.block.1).is_multiple_of(32) { steps } else { rng.i8(-steps..=steps) },
                 col / self.block.1,
             );
             match self.input_scale {
