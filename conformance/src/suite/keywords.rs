@@ -23,19 +23,8 @@ impl CheckRun<'_> {
         let (rng, size) = (&mut self.rng, self.ctx.size());
         let (grid, counts) =
             (op.has_grid().then(|| random_grid(rng, size)), sample.counts.draw(rng, extents.m, size));
-        let form = Form {
-            op,
-            dtype,
-            grid,
-            layout,
-            bias,
-            integers,
-            gated,
-            counts: counts.as_deref(),
-            wide,
-            draws_weights: sample.scheme.is_none(),
-        };
-        let plain = Case::new(op, layout, random_ranks(rng, &form, size, extents));
+        let form = Form { op, dtype, grid, layout, bias, integers, gated, counts: counts.as_deref(), wide };
+        let plain = Case::new(op, layout, random_ranks(rng, &form, size, extents, sample.scheme.is_none()));
         let (output_dtype, exact) = (Some(sample.dtype_of(Role::Output)), sample.is_whole());
         let mut case = Case { activation, gated, norm, counts, output_dtype, grid, exact, ..plain };
         sample.scheme.inspect(|scheme| scheme.quantise(rng, &mut case, integers, self.ctx.rank()));

@@ -38,19 +38,9 @@ pub fn random_case(
 ) -> Case {
     let grid = op.has_grid().then(|| random_grid(rng, size));
     let (layout, bias) = (WeightLayout::ALL[rng.usize(..2)], rng.bool());
-    let form = Form {
-        op,
-        dtype,
-        grid,
-        layout,
-        bias,
-        integers,
-        gated: false,
-        counts: None,
-        wide: Roles::default(),
-        draws_weights: true,
-    };
-    let ranks = random_ranks(rng, &form, size, extents);
+    let form =
+        Form { op, dtype, grid, layout, bias, integers, gated: false, counts: None, wide: Roles::default() };
+    let ranks = random_ranks(rng, &form, size, extents, true);
     let activation = Activation::ALL[rng.usize(..if integers { 2 } else { Activation::ALL.len() })];
     Case { activation, grid, exact: integers, ..Case::new(op, layout, ranks) }
 }
@@ -69,17 +59,17 @@ pub(super) struct Form<'a> {
     pub counts: Option<&'a [usize]>,
     /// The operands that are f32.
     pub wide: Roles,
-    /// Otherwise they are zeros, which only give the extents.
-    pub draws_weights: bool,
 }
 
+/// Without `draws_weights`, the weights are zeros that only give the extents.
 pub(super) fn random_ranks(
     rng: &mut fastrand::Rng,
     form: &Form,
     size: usize,
     extents: CaseSize,
+    draws_weights: bool,
 ) -> Vec<RankTensors> {
-    let Form { op, dtype, grid, layout, bias, integers, gated, counts, wide, draws_weights } = *form;
+    let Form { op, dtype, grid, layout, bias, integers, gated, counts, wide } = *form;
     let dtype_of = |role| if wide[role] { DType::F32 } else { dtype };
     // An f32 input is whole only once it has been rounded.
     let excess = if wide[Role::Input] { 1.0 + 1.0 / 8192.0 } else { 1.0 };
