@@ -60,10 +60,12 @@ fn the_check_of_overlapped_plans_gets_them_on_four_ranks() {
 
 #[test]
 fn every_case_file_is_right_with_the_cpu_backends_flops() {
-    let folder = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/cases")).unwrap();
-    let paths = folder.map(|entry| entry.unwrap().path().into_os_string().into_string().unwrap());
+    let folder = |name| std::fs::read_dir(format!("{}/../{name}/cases", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let paths = folder("tests")
+        .chain(folder("conformance"))
+        .map(|entry| entry.unwrap().path().into_os_string().into_string().unwrap());
     let cases: Vec<_> = paths.filter(|path| path.ends_with(".safetensors")).collect();
-    assert!(cases.len() >= 32);
+    assert!(cases.len() >= 36);
     for case in &cases {
         let on_cpu = rows(&["run", case, "--backend", "cpu"]).remove(0);
         for reduction in ["fast", "exact"] {
