@@ -24,7 +24,7 @@ use crate::view::{View, placeholder};
 
 /// Setup's statuses for a shape that no tiling fits, and for one past the kernel's limits.
 const SHAPE_REFUSALS: [i32; 2] = [4, 17];
-/// The kernels pad rows to this many elements, and count elements in 32 bits.
+/// The kernels pad rows to this many 16-bit elements, and count elements in 32 bits.
 const ROW_ALIGNMENT: usize = 256;
 /// The operands that a plan applies. Those that lcoc lacks, or would need in 16 bits, follow it in a sum kernel.
 const ROLES: [Role; 7] =
@@ -67,7 +67,9 @@ impl LcocPlan {
         let may_round = !problem.needs_f32_result()
             && (!op.sums() || place.reduction == Reduction::Fast)
             && may_round_before(&problem.epilogue(0..n, |_, _, _| ()), place.reduction);
-        let [padded_k, padded_n] = [k, n].map(|extent| extent.next_multiple_of(ROW_ALIGNMENT));
+        // Whether ATB pads an int8 weight rests on its layout, which ranks need not share. So all assume that it does.
+        let alignment = if quant == Some(QuantMode::PerToken) { 2 * ROW_ALIGNMENT } else { ROW_ALIGNMENT };
+        let [padded_k, padded_n] = [k, n].map(|extent| extent.next_multiple_of(alignment));
         let largest = (m.saturating_mul(padded_k.max(padded_n))).max(padded_k.saturating_mul(padded_n));
         let suits = !uneven
             && problem.roles().are_among(&ROLES)
