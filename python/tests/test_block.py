@@ -127,16 +127,19 @@ def through_dlpack(tensor):
     return Producer(tensor) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 8])
-@pytest.mark.parametrize("op", OPS)
-def test_any_combination_agrees_with_float64(op, size):
-    calls = [Call(op, size, seed) for seed in range(24)]
+def run_and_check(calls, size):
     converters = itertools.cycle([lambda tensor: tensor, through_dlpack])
     runs = list(zip(calls, converters))
     results = MockDomains(size).run(lambda ctx: [call.run(ctx, convert) for call, convert in runs])
     for rank, own in enumerate(results):
         for call, tensors in zip(calls, own):
             call.check(rank, tensors)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 8])
+@pytest.mark.parametrize("op", OPS)
+def test_any_combination_agrees_with_float64(op, size):
+    run_and_check([Call(op, size, seed) for seed in range(24)], size)
 
 
 @pytest.mark.parametrize("op", OPS)

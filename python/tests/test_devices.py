@@ -83,10 +83,14 @@ def test_a_gate_a_residual_a_norm_and_counts_reach_the_device(kind):
 def prepared_weights(rank, kind):
     vendor = VENDORS[kind](rank)
     tensor, ctx, (x, w) = fakes.install_torch(vendor), coc_ops.Context.from_env(), operands(rank)
-    formats, options = [{"w": w}], [{}]
+    scale, zeros = 2 ** integers(30, 32, 2).clip(-1, 0), integers(31, 32, 2).clip(-1, 1).astype("i1")
+    codes = (w / scale.repeat(8, 1).T + zeros.repeat(8, 1).T).astype("i1")
+    static = {"input_scale": np.array([0.5]), "input_zero_point": np.array([3], "i1")}
+    formats = [{"w": w}, {"w": codes, "scale": scale, "zero_point": zeros, **static}]
+    options = [{}, {"block": (1, 8), "bits": 4, "input_quant": "int8"}]
     # The first gives the context its device. Later ones may be on the host.
     producers = [tensor, np.asarray, *([lambda it: fakes.Producer(vendor, it)] if kind == "cuda" else [])]
-    for producer, order, index in itertools.product(producers, "CF", range(1)):
+    for producer, order, index in itertools.product(producers, "CF", range(2)):
         vendor.switch_stream()
         tensors = {name: producer(np.asarray(it, order=order)) for name, it in formats[index].items()}
         weight, output = ctx.prepare(**tensors, weight_layout="kn", **options[index]), tensor(poisoned(4, 32))
@@ -99,7 +103,7 @@ def prepared_weights(rank, kind):
         assert (output.numpy() == SUM).all()
         del output
 
-    prepared_weights.kept = weight = ctx.prepare(w, "kn")
+    prepared_weights.kept = weight = ctx.prepare(codes, "kn", scale, zeros, (1, 8))
     ctx.close()
     with coc_ops.Context.from_env("later") as later:
         on_host = later.prepare(w, "kn")

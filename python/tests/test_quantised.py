@@ -9,7 +9,7 @@ import coc_ops
 import pytest
 import torch
 from coc_ops.mock import MockDomains
-from test_block import GATHERS, OPS, Call, through_dlpack
+from test_block import GATHERS, OPS, Call, run_and_check
 from test_prepare import spread
 
 FP8 = torch.float8_e4m3fn
@@ -82,6 +82,9 @@ class QuantisedCall(Call):
     def prepare(self, ctx):
         return ctx.prepare(**self.weights.arguments[ctx.rank])
 
+    def run(self, ctx, *convert):
+        return super().run(ctx, *convert, input2=self.prepare(ctx))
+
     def assert_close(self, actual, expected):
         share = TOLERANCE[self.dtype]
         torch.testing.assert_close(actual.double(), expected, rtol=share, atol=share)
@@ -90,15 +93,7 @@ class QuantisedCall(Call):
 @pytest.mark.parametrize("size", [1, 2, 3, 8])
 @pytest.mark.parametrize("op", MATMULS)
 def test_any_format_with_any_keywords_agrees_with_float64(op, size):
-    calls = [QuantisedCall(op, size, seed) for seed in range(12)]
-
-    def rank_main(ctx):
-        converters = [lambda tensor: tensor, through_dlpack] * len(calls)
-        return [call.run(ctx, convert, input2=call.prepare(ctx)) for call, convert in zip(calls, converters)]
-
-    for rank, own in enumerate(MockDomains(size).run(rank_main)):
-        for call, tensors in zip(calls, own):
-            call.check(rank, tensors)
+    run_and_check([QuantisedCall(op, size, seed) for seed in range(12)], size)
 
 
 @pytest.mark.parametrize("op", MATMULS)
@@ -112,7 +107,7 @@ def test_it_is_reserved_and_tuned(op, monkeypatch, tmp_path):
             del keywords["input1"], keywords["weight_layout"]
             ctx.reserve(op, weight, 19, **keywords)
             assert ctx.tune(op, weight, 19, **keywords, input_dtype=call.dtype)
-            call.check(ctx.rank, call.run(ctx, input2=weight))
+            call.check(ctx.rank, call.run(ctx))
 
     MockDomains(2).run(rank_main)
 
