@@ -95,7 +95,7 @@ impl Isa {
 
     #[cfg(target_arch = "aarch64")]
     pub fn is_portable(self) -> bool {
-        self.0 == Set::Portable
+        with_simd!(self, S => S::IS_PORTABLE)
     }
 
     /// Whether this is AVX-512 on a processor of Intel's.

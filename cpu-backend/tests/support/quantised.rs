@@ -108,8 +108,8 @@ impl Recipe {
         weight = self.input.into_iter().fold(weight, Weight::input_quant);
         weight = self.input_scale.into_iter().fold(weight, Weight::input_scale);
         weight = self.input_zero_point.into_iter().fold(weight, Weight::input_zero_point);
-        // SAFETY: each view is one of the packed vectors above.
         let download = |view: TensorView| {
+            // SAFETY: each view is one of the packed vectors above.
             Ok(unsafe { std::slice::from_raw_parts(view.matrix().ptr, view.matrix().bytes()) }.to_vec())
         };
         let host = HostWeight::read(&weight, weight.format().unwrap().unwrap(), download).unwrap();

@@ -12,7 +12,8 @@ use super::input::{Form, Input, Int8Form, PackInput, ROW_BYTES, ROW_PITCH, RowTe
 use super::int_dot::IntDot;
 use super::layout::{PANEL, PackedWeight, line_depth};
 use super::pass::{MAX_SEGMENTS, Segment, pass_from};
-use super::tile::{SLAB_COLS, SLAB_PANEL_BYTES, Slab, TILE_ROWS, Tile};
+use super::slab::{SLAB_COLS, SLAB_PANEL_BYTES, Slab};
+use super::tile::{TILE_ROWS, Tile};
 use crate::compute::block::{Rect, pieces};
 use crate::compute::combine::{Combine, Up};
 use crate::compute::float_matrix::FloatMatrix;
@@ -47,6 +48,26 @@ pub struct BlockProduct {
     pub first_col: usize,
     /// It covers the whole output, and has no sums to read yet.
     pub finish: Combine,
+}
+
+/// Rows of sums in scratch. A gate's second half lies `half_len` further on.
+#[derive(Clone, Copy)]
+struct Sums {
+    start: *mut f32,
+    pitch: usize,
+    half_len: usize,
+}
+
+/// A pass whose input is packed.
+struct Pass<'a> {
+    segments: &'a [Segment],
+    input: *const u8,
+    terms: *const RowTerms,
+    /// The scratch of each slab.
+    slab: *mut u8,
+    needs_care: bool,
+    is_first: bool,
+    finishes_tiles: bool,
 }
 
 impl BlockProduct {
@@ -94,87 +115,91 @@ impl BlockProduct {
     }
 
     unsafe fn multiply_as<F: Form>(&self, block: Rect, scratch: &mut ThreadScratch) {
-        let (input, terms) =
-            (scratch.a().cast::<u8>(), scratch.sums().wrapping_add(SUMS_LEN).cast::<RowTerms>());
-        let (halves, slab_cols, even_rows) =
-            (self.halves(), self.slab_cols(), block.rows.next_multiple_of(2));
         // The rows of a single tile are finished whole, which takes less work. Otherwise each tile's sums lie together,
         // and are finished while they are in the first-level cache.
-        let finishes_whole = block.rows <= TILE_ROWS && slab_cols == SLAB_COLS;
+        let finishes_whole = block.rows <= TILE_ROWS && self.slab_cols() == SLAB_COLS;
         let half_len = if finishes_whole { block.cols.next_multiple_of(SLAB_COLS) } else { SLAB_COLS };
-        let pitch = halves * half_len + if finishes_whole { PANEL } else { 0 };
+        let pitch = self.halves() * half_len + if finishes_whole { PANEL } else { 0 };
+        let sums = Sums { start: scratch.sums(), pitch, half_len };
+        let (input, terms) = (scratch.a().cast(), scratch.sums().wrapping_add(SUMS_LEN).cast());
         let (mut room, mut k) = ([const { MaybeUninit::uninit() }; MAX_SEGMENTS], 0);
         while k < self.weight.k {
             let segments = pass_from(&self.weight, k, ROW_BYTES / F::SIZE, &mut room);
             let end = segments.last().map_or(k, |last| last.k + last.depth);
-            let (first, last) = (k == 0, end == self.weight.k);
+            let (is_first, is_last) = (k == 0, end == self.weight.k);
             // SAFETY: the assertions above show that scratch holds a pass.
             let needs_care = unsafe { self.pack_input::<F>(block, segments, input, terms) };
-            for (index, (col, cols)) in pieces(block.cols, slab_cols).enumerate() {
-                let slab_sums = scratch.sums().wrapping_add(match finishes_whole {
+            let (finishes_tiles, slab) = (is_last && !finishes_whole, scratch.b().cast());
+            let pass = Pass { segments, input, terms, slab, needs_care, is_first, finishes_tiles };
+            for (index, (col, cols)) in pieces(block.cols, self.slab_cols()).enumerate() {
+                let start = sums.start.wrapping_add(match finishes_whole {
                     true => col,
-                    false if first && last => 0,
-                    false => index * even_rows * pitch,
+                    false if is_first && is_last => 0,
+                    false => index * block.rows.next_multiple_of(2) * pitch,
                 });
-                for half in 0..halves {
-                    let first_panel = self.panel_of(half, block.col + col);
-                    let next_panel = if half + 1 < halves {
-                        self.panel_of(1, block.col + col)
-                    } else {
-                        self.panel_of(0, block.col + col + slab_cols)
-                    };
-                    let slab = Slab {
-                        weight: &self.weight,
-                        segments,
-                        first_panel,
-                        cols: cols + half * self.up_lane(),
-                        scratch: scratch.b().cast(),
-                    };
-                    // SAFETY: the slab lies in the weight, and the assertions above show that scratch holds it.
-                    unsafe { self.decode(&slab) };
-                    for (row, rows) in pieces(block.rows, TILE_ROWS) {
-                        let part = Rect { row: block.row + row, rows, col: block.col + col, cols };
-                        let (sums, finishes) = (
-                            slab_sums.wrapping_add(row * pitch),
-                            last && half + 1 == halves && !finishes_whole,
-                        );
-                        if finishes {
-                            Prefetcher::new(&part.of(self.finish.out), 1).burst();
-                        }
-                        let tile = Tile {
-                            slab,
-                            row,
-                            rows,
-                            all_rows: block.rows,
-                            input: input.wrapping_add(row * ROW_PITCH),
-                            terms: terms.wrapping_add(row),
-                            sums: sums.wrapping_add(half * half_len),
-                            pitch,
-                            panels_to_next: next_panel.wrapping_sub(first_panel) as isize,
-                        };
-                        // SAFETY: `largest_block` leaves room for these sums, and only the block is written out.
-                        unsafe {
-                            for row in 0..rows.next_multiple_of(2) {
-                                let sums = tile.sums.add(row * pitch);
-                                if first {
-                                    sums.write_bytes(0, SLAB_COLS)
-                                } else {
-                                    prefetch_sums(sums, SLAB_COLS)
-                                }
-                            }
-                            self.sum(&tile, needs_care);
-                            if finishes {
-                                self.finish(part, sums, pitch, half_len);
-                            }
-                        }
-                    }
+                for half in 0..self.halves() {
+                    let part = Rect { col: block.col + col, cols, ..block };
+                    // SAFETY: the part lies in the block, and `largest_block` leaves room for its sums.
+                    unsafe { self.multiply_slab(&pass, part, half, Sums { start, ..sums }) };
                 }
             }
             k = end;
         }
         if finishes_whole {
             // SAFETY: the block's sums are complete.
-            unsafe { self.finish(block, scratch.sums(), pitch, half_len) }
+            unsafe { self.finish(block, sums) }
+        }
+    }
+
+    /// Multiplies all rows of `part` with the features in one `half` that make its columns.
+    unsafe fn multiply_slab(&self, pass: &Pass, part: Rect, half: usize, sums: Sums) {
+        let is_last_half = half + 1 == self.halves();
+        let slab = Slab {
+            weight: &self.weight,
+            segments: pass.segments,
+            first_panel: self.panel_of(half, part.col),
+            cols: part.cols + half * self.up_lane(),
+            scratch: pass.slab,
+            next_panel: if is_last_half {
+                self.panel_of(0, part.col + self.slab_cols())
+            } else {
+                self.panel_of(1, part.col)
+            },
+        };
+        // SAFETY: the slab lies in the weight, and the assertions above show that scratch holds it.
+        unsafe { self.decode(&slab) };
+        for (row, rows) in pieces(part.rows, TILE_ROWS) {
+            let sums = Sums { start: sums.start.wrapping_add(row * sums.pitch), ..sums };
+            let finished =
+                (pass.finishes_tiles && is_last_half).then_some(Rect { row: part.row + row, rows, ..part });
+            if let Some(finished) = finished {
+                Prefetcher::new(&finished.of(self.finish.out), 1).burst();
+            }
+            let tile = Tile {
+                slab,
+                row,
+                rows,
+                all_rows: part.rows,
+                input: pass.input.wrapping_add(row * ROW_PITCH),
+                terms: pass.terms.wrapping_add(row),
+                sums: sums.start.wrapping_add(half * sums.half_len),
+                pitch: sums.pitch,
+            };
+            // SAFETY: the sums have a whole slab for an even number of rows, and only the part is written out.
+            unsafe {
+                for row in 0..rows.next_multiple_of(2) {
+                    let sums = tile.sums.add(row * tile.pitch);
+                    if pass.is_first {
+                        sums.write_bytes(0, SLAB_COLS)
+                    } else {
+                        prefetch_sums(sums, SLAB_COLS)
+                    }
+                }
+                self.sum(&tile, pass.needs_care);
+                if let Some(finished) = finished {
+                    self.finish(finished, sums);
+                }
+            }
         }
     }
 
@@ -205,7 +230,7 @@ impl BlockProduct {
             // Tiles multiply this row too, and old bytes could be subnormals, which are slow.
             if block.rows % 2 == 1 && block.rows > 1 {
                 to.add(block.rows * ROW_PITCH).write_bytes(0, depth() * F::SIZE);
-                (&mut *terms.add(block.rows))[..segments.len()].fill(Terms::ZERO);
+                (&mut *terms.add(block.rows))[..segments.len()].fill(Terms::PLAIN);
             }
             #[cfg(target_arch = "x86_64")]
             if let (Method::Bf16Slabs, Input::Floats(_, None)) = (self.method, input) {
@@ -244,10 +269,10 @@ impl BlockProduct {
         }
     }
 
-    /// Turns the sums of `part` into its output. A gate's second half lies `half_len` further on.
-    unsafe fn finish(&self, part: Rect, sums: *mut f32, pitch: usize, half_len: usize) {
+    /// Turns the sums of `part` into its output.
+    unsafe fn finish(&self, part: Rect, Sums { start, pitch, half_len }: Sums) {
         let finish = self.finish.within(part);
-        let first = FloatMatrix { ptr: sums.cast(), dtype: Float::F32, pitch, ..finish.out };
+        let first = FloatMatrix { ptr: start.cast(), dtype: Float::F32, pitch, ..finish.out };
         let up = finish.up.map(|up| Up { in_parts: half_len + self.up_lane(), ..up });
         // SAFETY: the part lies in the output, and its sums in scratch.
         unsafe { self.isa.run(&mut Combine { first, up, ..finish }) }

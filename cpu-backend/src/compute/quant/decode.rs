@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use coc_core::quant::Codes;
 
 use super::layout::{PANEL, code_offset, line_depth};
-use super::tile::{Product, Slab, Tile, add_outer_product, broadcast, load_each};
+use super::slab::Slab;
+use super::tile::{Product, Tile, add_outer_product, load_each};
 use crate::compute::block::pieces;
 use crate::compute::gemm::register_tile::{Arithmetic, Fma};
 use crate::compute::isa::Isa;
@@ -79,6 +80,15 @@ impl<C: CodeType> Routine for Decoding<'_, C> {
     }
 }
 
+/// Unlike [`Fma`], it lets the compiler keep a line in a register from one step to the next.
+impl<S: Simd, C> Arithmetic<S> for Decoding<'_, C> {
+    #[inline(always)]
+    unsafe fn add_product(total: S, a: S, b: S) -> S {
+        // SAFETY: a routine runs only on a processor that has `S`'s instructions.
+        unsafe { a.mul_add(b, total) }
+    }
+}
+
 impl<S: Simd, C: CodeType> Product<S> for Decoding<'_, C> {
     const IN_PLACE: Option<Codes> = Some(C::CODES);
     const FACTOR: f32 = factor(C::CODES);
@@ -97,14 +107,13 @@ impl<S: Simd, C: CodeType> Product<S> for Decoding<'_, C> {
         macro_rules! steps {
             ($($step:literal)*) => {$(
                 if $step < line_depth(C::CODES) {
-                    for i in 0..VECTORS {
-                        // SAFETY: both operands have this step.
-                        unsafe {
-                            let weight = decode::<S, C>(weights[i], $step, zero_points[i]);
-                            for (row, sums) in sums.iter_mut().enumerate() {
-                                sums[i] = sums[i].add_product(broadcast(input, row, $step), weight);
-                            }
+                    // SAFETY: both operands have this step.
+                    unsafe {
+                        let mut decoded = [S::zero(); VECTORS];
+                        for i in 0..VECTORS {
+                            decoded[i] = decode::<S, C>(weights[i], $step, zero_points[i]);
                         }
+                        add_outer_product::<S, Self, ROWS, VECTORS>(sums, input, $step, decoded);
                     }
                 }
             )*};

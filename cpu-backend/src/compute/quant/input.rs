@@ -22,9 +22,8 @@ pub const ROW_PITCH: usize = ROW_BYTES + LINE;
 /// What goes with one segment of one row.
 #[derive(Clone, Copy)]
 pub struct Terms {
-    pub scale: f32,
-    /// Only for int8 in scratch: the zero point, and minus the sum of the codes less their zero points.
-    pub zero_point: i32,
+    pub scaling: Scaling,
+    /// Only for int8 in scratch: minus the sum of the codes less their zero points.
     pub minus_sum: i32,
 }
 
@@ -32,7 +31,8 @@ pub struct Terms {
 pub type RowTerms = [Terms; MAX_SEGMENTS + 1];
 
 impl Terms {
-    pub const ZERO: Self = Self { scale: 0.0, zero_point: 0, minus_sum: 0 };
+    /// Those of an input that is not quantised.
+    pub const PLAIN: Self = Self { scaling: Scaling { scale: 1.0, zero_point: 0.0 }, minus_sum: 0 };
 }
 
 /// The rows that a product gets.
@@ -91,7 +91,7 @@ pub struct PackInput<'a, F> {
     pub line_depth: usize,
     pub to: *mut u8,
     pub terms: *mut RowTerms,
-    /// A spare row, for a segment's codes.
+    /// A spare row, for the codes of a pass.
     pub codes: *mut u8,
     pub form: PhantomData<F>,
 }
@@ -99,59 +99,93 @@ pub struct PackInput<'a, F> {
 impl<F: Form> Routine for PackInput<'_, F> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&mut self) {
+        let k = self.segments[0].k;
         for (index, row) in self.rows.clone().enumerate() {
-            // SAFETY: the row and the segments lie in the input, and scratch has a row and terms for each.
+            // SAFETY: the row and the segments lie in the input, and scratch has a row and terms for each. A quantised
+            // row's scales leave room for a vector after its last code, and so does the padding of the spare row.
             unsafe {
-                let (mut to, terms) = (self.to.add(index * ROW_PITCH), &mut *self.terms.add(index));
-                let mut current = terms[MAX_SEGMENTS];
-                for (segment, terms) in self.segments.iter().zip(&mut *terms) {
-                    current = self.pack_segment::<S>(row, segment, current, to);
-                    (*terms, to) = (current, to.add(segment.lines * self.line_depth * F::SIZE));
+                let (to, terms) = (self.to.add(index * ROW_PITCH), &mut *self.terms.add(index));
+                let (from, codes) = match self.input {
+                    Input::Floats(floats, None) => {
+                        terms[..self.segments.len()].fill(Terms::PLAIN);
+                        with_element!(floats.dtype, T => self.convert_row::<S>(Source::Floats(T::DTYPE), floats.address(row, k), terms, to));
+                        continue;
+                    }
+                    Input::Floats(floats, Some(quantiser)) => {
+                        with_element!(floats.dtype, T => self.quantise_row::<S, T>(quantiser, floats.address(row, 0).cast(), floats.cols, terms));
+                        (self.codes, quantiser.codes)
+                    }
+                    Input::Quantised(rows, quantiser) => {
+                        let (from, layout) = (rows.offset(row * rows.pitch).ptr, &quantiser.layout);
+                        let zero_point = layout.zero_point_at.map_or(0.0, |at| *from.add(at).cast());
+                        for (segment, terms) in self.segments.iter().zip(&mut *terms) {
+                            let scale = *from
+                                .add(layout.scales_at)
+                                .cast::<f32>()
+                                .add(input_group(quantiser, segment));
+                            terms.scaling = Scaling { scale, zero_point };
+                        }
+                        (from.add(k), quantiser.codes)
+                    }
+                };
+                match codes {
+                    InputCodes::Int8 => self.convert_row::<S>(Source::Int8, from, terms, to),
+                    InputCodes::Fp8 => self.convert_row::<S>(Source::Fp8, from, terms, to),
                 }
-                terms[MAX_SEGMENTS] = current;
             }
         }
     }
 }
 
+/// Each step is its own short loop over the segments, so that the processor works on several of them at once.
 impl<F: Form> PackInput<'_, F> {
-    /// `last` has the terms of the segment before this one.
+    /// Finds the scalings of a `row` of `cols`, and writes the pass's codes to the spare row.
     #[inline(always)]
-    unsafe fn pack_segment<S: Simd>(&self, row: usize, segment: &Segment, last: Terms, to: *mut u8) -> Terms {
-        let Segment { k, depth, .. } = *segment;
-        // SAFETY: the segment lies in the row. A quantised row's scales leave room for a vector after its last code, and
-        // so does the padding of a row in scratch.
+    unsafe fn quantise_row<S: Simd, T: FloatElement>(
+        &self,
+        quantiser: &Quantiser,
+        row: *const T,
+        cols: usize,
+        terms: &mut RowTerms,
+    ) {
+        let (mut scaling, group, first) =
+            (terms[MAX_SEGMENTS].scaling, quantiser.layout.group, self.segments[0].k);
+        // SAFETY: the segments lie in the row, and the spare row holds a pass.
         unsafe {
-            let (from, quantiser, scaling) = match self.input {
-                Input::Floats(floats, None) => {
-                    let from = floats.address(row, k);
-                    with_element!(floats.dtype, T => self.convert::<S>(segment, Source::Floats(T::DTYPE), from, 0.0, to));
-                    return Terms { scale: 1.0, ..Terms::ZERO };
+            for (segment, terms) in self.segments.iter().zip(&mut *terms) {
+                if segment.k == input_group(quantiser, segment) * group {
+                    scaling = quantiser.scaling::<S, T>(row, segment.k..cols.min(segment.k + group));
                 }
-                Input::Floats(floats, Some(quantiser)) => with_element!(floats.dtype, T => {
-                    let (from, group) = (floats.address(row, 0).cast::<T>(), quantiser.layout.group);
-                    let scaling = match k == input_group(quantiser, segment) * group {
-                        true => quantiser.scaling::<S, T>(from, k..floats.cols.min(k + group)),
-                        false => Scaling { scale: last.scale, zero_point: last.zero_point as f32 },
-                    };
-                    quantiser.encode::<S, T>(from.add(k), depth, scaling, self.codes);
-                    (self.codes, quantiser, scaling)
-                }),
-                Input::Quantised(rows, quantiser) => {
-                    let (from, layout) = (rows.offset(row * rows.pitch).ptr, &quantiser.layout);
-                    let scale =
-                        *from.add(layout.scales_at).cast::<f32>().add(input_group(quantiser, segment));
-                    let zero_point = layout.zero_point_at.map_or(0.0, |at| *from.add(at).cast());
-                    (from.add(k), quantiser, Scaling { scale, zero_point })
+                terms.scaling = scaling;
+            }
+            terms[MAX_SEGMENTS].scaling = scaling;
+            for (&Segment { k, depth, .. }, terms) in self.segments.iter().zip(&*terms) {
+                quantiser.encode::<S, T>(row.add(k), depth, terms.scaling, self.codes.add(k - first));
+            }
+        }
+    }
+
+    /// Writes a row's pass, which starts at `from`.
+    #[inline(always)]
+    unsafe fn convert_row<S: Simd>(
+        &self,
+        source: Source,
+        mut from: *const u8,
+        terms: &mut RowTerms,
+        mut to: *mut u8,
+    ) {
+        for (segment, terms) in self.segments.iter().zip(terms) {
+            // SAFETY: the segments follow each other in both rows.
+            unsafe {
+                let sums = self.convert::<S>(segment, source, from, terms.scaling.zero_point, to);
+                if F::SIZE == 1 {
+                    terms.minus_sum = -S::sum_each([sums; 4])[0] as i32;
                 }
-            };
-            let Scaling { scale, zero_point } = scaling;
-            let sums = match quantiser.codes {
-                InputCodes::Int8 => self.convert::<S>(segment, Source::Int8, from, zero_point, to),
-                InputCodes::Fp8 => self.convert::<S>(segment, Source::Fp8, from, zero_point, to),
-            };
-            let sum = if F::SIZE == 1 { S::sum_each([sums; 4])[0] as i32 } else { 0 };
-            Terms { scale, zero_point: zero_point as i32, minus_sum: -sum }
+                (from, to) = (
+                    from.add(segment.depth * source.size()),
+                    to.add(segment.lines * self.line_depth * F::SIZE),
+                );
+            }
         }
     }
 
@@ -205,6 +239,11 @@ enum Source {
 }
 
 impl Source {
+    #[inline(always)]
+    fn size(self) -> usize {
+        if let Self::Floats(dtype) = self { element_size(dtype) } else { 1 }
+    }
+
     /// Reads `count` elements from `index` on. The other lanes are 0. Codes are read as a whole vector.
     #[inline(always)]
     unsafe fn load<S: Simd>(self, from: *const u8, index: usize, count: usize, zero_point: f32) -> S {
@@ -214,7 +253,7 @@ impl Source {
         unsafe {
             let codes = match self {
                 Self::Floats(dtype) => {
-                    return S::load_first(dtype, from.add(index * element_size(dtype)), count);
+                    return S::load_first(dtype, from.add(index * self.size()), count);
                 }
                 Self::Int8 => S::load_i8(from.add(index)).int_to_float().sub(S::splat(zero_point)),
                 Self::Fp8 => S::load_fp8(from.add(index)).mul(S::splat(FP8_FACTOR)),

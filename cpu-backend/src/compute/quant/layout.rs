@@ -102,7 +102,18 @@ pub fn pack(weight: &HostWeight) -> Result<Packed> {
     for feature in 0..n {
         let (panel, lane) = (feature / PANEL, feature % PANEL);
         let lines = &mut bytes[layout.codes(panel, 0)..layout.codes(panel + 1, 0)];
-        pack_codes(weight.codes(feature), format.codes, lane, lines);
+        match (weight.codes(feature), format.codes) {
+            (row, Codes::Int8) => pack_codes(row, lines, |steps: [u8; 4], line| {
+                line[4 * lane..][..4].copy_from_slice(&unsigned(steps, Codes::Int8))
+            }),
+            (row, Codes::Int4) => pack_codes(row, lines, |steps: [u8; 8], line| {
+                let both = u64::from_le_bytes(unsigned(steps, Codes::Int4));
+                line[4 * lane..][..4].copy_from_slice(&(both | both >> 28).to_le_bytes()[..4]);
+            }),
+            (row, Codes::Fp8) => pack_codes(row, lines, |steps: [u8; 4], line| {
+                (0..4).for_each(|step| line[PANEL * step + lane] = steps[step])
+            }),
+        }
         for (group, &scale) in weight.scales(feature).iter().enumerate() {
             let narrow = narrowed(scale, layout.scale_dtype).unwrap_or_default();
             bytes[layout.scales(panel, group) + lane * scale_size..][..scale_size]
@@ -125,24 +136,21 @@ fn narrowed(scale: f32, dtype: Float) -> Option<[u8; 4]> {
     (value == scale).then_some([first, second, 0, 0])
 }
 
-/// Writes one feature's `row` of codes to its lane of a panel's `lines`.
-fn pack_codes(row: &[u8], codes: Codes, lane: usize, lines: &mut [u8]) {
-    let mut pack_line = |index: usize, steps: &[u8]| {
-        let line = &mut lines[index * LINE..][..LINE];
-        let unsigned = |step: usize| steps[step].wrapping_add(code_offset(codes));
-        match codes {
-            Codes::Int8 => (0..4).for_each(|step| line[4 * lane + step] = unsigned(step)),
-            Codes::Int4 => {
-                (0..4).for_each(|step| line[4 * lane + step] = unsigned(step) | unsigned(step + 4) << 4)
-            }
-            Codes::Fp8 => (0..4).for_each(|step| line[PANEL * step + lane] = steps[step]),
-        }
-    };
-    let whole = row.chunks_exact(line_depth(codes));
-    let (count, rest, mut padded) = (whole.len(), whole.remainder(), [0; 8]);
-    whole.enumerate().for_each(|(index, steps)| pack_line(index, steps));
-    if !rest.is_empty() {
-        padded[..rest.len()].copy_from_slice(rest);
-        pack_line(count, &padded);
-    }
+fn unsigned<const DEPTH: usize>(steps: [u8; DEPTH], codes: Codes) -> [u8; DEPTH] {
+    steps.map(|code| code.wrapping_add(code_offset(codes)))
+}
+
+/// Gives `pack_line` each of a panel's `lines`, with its part of one feature's `row` of codes.
+fn pack_codes<const DEPTH: usize>(
+    row: &[u8],
+    lines: &mut [u8],
+    pack_line: impl Fn([u8; DEPTH], &mut [u8; LINE]),
+) {
+    let ((whole, rest), mut last) = (row.as_chunks(), [0; DEPTH]);
+    last[..rest.len()].copy_from_slice(rest);
+    whole
+        .iter()
+        .chain([&last])
+        .zip(lines.as_chunks_mut().0)
+        .for_each(|(&steps, line)| pack_line(steps, line));
 }

@@ -12,6 +12,7 @@ mod int_dot;
 mod layout;
 mod pass;
 mod quantise;
+mod slab;
 mod tile;
 
 use coc_core::quant::{Codes, InputCodes, QuantGemm};
@@ -29,8 +30,10 @@ use super::gemm::threads_for;
 use super::isa::Isa;
 use super::pool::ThreadPool;
 
-/// With more rows, decoding the weight once into scratch costs less than decoding it for each tile.
-const MAX_DECODING_ROWS: usize = 8;
+/// From this many rows on, decoding the weight once into scratch costs less than decoding it for every four rows.
+const MIN_F32_SLAB_ROWS: usize = 9;
+#[cfg(target_arch = "x86_64")]
+const MIN_BF16_SLAB_ROWS: usize = 5;
 
 pub unsafe fn multiply(isa: Isa, int_dot: IntDot, pool: &mut ThreadPool, gemm: &QuantGemm) -> Result<()> {
     // Every field is named, so that a new one does not compile until it is handled here.
@@ -40,12 +43,15 @@ pub unsafe fn multiply(isa: Isa, int_dot: IntDot, pool: &mut ThreadPool, gemm: &
     let input_codes = packing.format.input.map(|input| input.codes);
     let method = match (packing.format.codes, input_codes) {
         (Codes::Int8 | Codes::Int4, Some(InputCodes::Int8)) => Method::Integers(int_dot),
-        _ if out.rows <= MAX_DECODING_ROWS => Method::Decoding,
         #[cfg(target_arch = "x86_64")]
-        _ if isa.has_fast_bf16_dot() && (input_codes.is_some() || a.dtype == coc_core::DType::BF16) => {
+        _ if out.rows >= MIN_BF16_SLAB_ROWS
+            && isa.has_fast_bf16_dot()
+            && (input_codes.is_some() || a.dtype == coc_core::DType::BF16) =>
+        {
             Method::Bf16Slabs
         }
-        _ => Method::F32Slabs,
+        _ if out.rows >= MIN_F32_SLAB_ROWS => Method::F32Slabs,
+        _ => Method::Decoding,
     };
     let finish = Combine::new(&Sum::convert(out, epilogue, out))?.0;
     let product = BlockProduct {

@@ -7,10 +7,12 @@ use coc_core::{Error, Matrix, Result};
 
 use crate::compute::block::{Rect, pieces};
 use crate::compute::float_matrix::FloatMatrix;
-use crate::compute::simd::{FloatElement, MAX_LANES, Routine, Simd, with_element};
+use crate::compute::simd::{FloatElement, MAX_LANES, Routine, Simd, prefetch, with_element};
 
 /// Adding this to a small value rounds it to an integer, which is then in the low bits.
 pub const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+/// The bytes ahead at which the input is requested, so that memory is read while the divider works.
+const FETCH_DISTANCE: usize = 4096;
 
 /// What turns a group's codes into values.
 #[derive(Clone, Copy)]
@@ -77,6 +79,7 @@ impl Quantiser {
             }
             let mut done = 0;
             while done + S::LANES <= count {
+                prefetch(from.add(done).wrapping_byte_add(FETCH_DISTANCE));
                 self.codes_of(S::load_as(T::DTYPE, from.add(done).cast()), scaling)
                     .store_low_bytes(to.add(done));
                 done += S::LANES;

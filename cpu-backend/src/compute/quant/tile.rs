@@ -4,17 +4,13 @@ use std::array::from_fn;
 
 use coc_core::quant::Codes;
 
-use super::input::{ROW_BYTES, ROW_PITCH, RowTerms, Terms};
-use super::layout::{PANEL, PackedWeight, line_depth};
-use super::pass::Segment;
+use super::input::{ROW_PITCH, RowTerms, Terms};
+use super::layout::{PANEL, line_depth};
+use super::slab::{Features, SLAB_COLS, Slab};
 use crate::compute::block::pieces;
 use crate::compute::gemm::register_tile::Arithmetic;
-use crate::compute::simd::{FloatElement, LINE, Simd, element_size, prefetch, with_element};
+use crate::compute::simd::{LINE, Simd, prefetch};
 
-/// The output features that are multiplied at a time.
-pub const SLAB_COLS: usize = 4 * PANEL;
-/// A slab in scratch has a line of each panel for each 4 bytes of a row.
-pub const SLAB_PANEL_BYTES: usize = ROW_BYTES / 4 * LINE;
 /// The most rows of a [`Tile`]. Each number of rows that are summed in registers divides it.
 pub const TILE_ROWS: usize = 12;
 
@@ -42,13 +38,6 @@ pub trait Product<S: Simd> {
     );
 }
 
-/// The 4 bytes at `lane` of a row in scratch, in every lane of a vector.
-#[inline(always)]
-pub unsafe fn broadcast<S: Simd>(input: *const u8, row: usize, lane: usize) -> S {
-    // SAFETY: the caller names aligned bytes of scratch.
-    unsafe { S::splat(input.wrapping_add(row * ROW_PITCH + 4 * lane).cast::<f32>().read()) }
-}
-
 #[inline(always)]
 pub unsafe fn load_each<S: Simd, const VECTORS: usize>(
     starts: [*const u8; VECTORS],
@@ -64,7 +53,7 @@ pub unsafe fn load_each<S: Simd, const VECTORS: usize>(
     }
 }
 
-/// Adds the products of each row's `lane` with the `weights`.
+/// Adds the products of the 4 bytes at `lane` of each row with the `weights`.
 #[inline(always)]
 pub unsafe fn add_outer_product<S: Simd, A: Arithmetic<S>, const ROWS: usize, const VECTORS: usize>(
     sums: &mut [[S; VECTORS]; ROWS],
@@ -73,57 +62,11 @@ pub unsafe fn add_outer_product<S: Simd, A: Arithmetic<S>, const ROWS: usize, co
     weights: [S; VECTORS],
 ) {
     for (row, sums) in sums.iter_mut().enumerate() {
-        for i in 0..VECTORS {
-            // SAFETY: each row has this lane.
-            sums[i] = unsafe { A::add_product(sums[i], broadcast(input, row, lane), weights[i]) };
-        }
-    }
-}
-
-/// Up to [`SLAB_COLS`] output features, for one pass.
-#[derive(Clone, Copy)]
-pub struct Slab<'a> {
-    pub weight: &'a PackedWeight,
-    pub segments: &'a [Segment],
-    pub first_panel: usize,
-    pub cols: usize,
-    /// For the decoded slab, or for the sums of each segment's codes.
-    pub scratch: *mut u8,
-}
-
-/// Where a vector of a slab's features has its first line, scales and zero points.
-#[derive(Clone, Copy)]
-pub struct Features {
-    pub codes: *const u8,
-    pub scales: *const u8,
-    pub zero_points: *const u8,
-    pub decoded: *mut u8,
-}
-
-impl Slab<'_> {
-    /// The vector that starts at `col`. Past the weight's end, the last panel stands in.
-    #[inline(always)]
-    pub fn features(&self, col: usize) -> Features {
-        let PackedWeight { start, layout, format, .. } = self.weight;
-        let (panel, lane) = ((self.first_panel + col / PANEL).min(layout.panels - 1), col % PANEL);
-        let lane_bytes = if format.codes == Codes::Fp8 { 1 } else { 4 };
-        Features {
-            codes: start.wrapping_add(layout.codes(panel, 0) + lane * lane_bytes),
-            scales: start.wrapping_add(layout.scales(panel, 0) + lane * element_size(layout.scale_dtype)),
-            zero_points: start.wrapping_add(layout.zero_points(panel, 0) + lane),
-            decoded: self.scratch.wrapping_add(col / PANEL * SLAB_PANEL_BYTES + 4 * lane),
-        }
-    }
-
-    /// A group's zero points, as integers.
-    #[inline(always)]
-    pub unsafe fn zero_points<S: Simd>(&self, features: &Features, group: usize) -> S {
-        // SAFETY: the group lies in the weight.
+        // SAFETY: each row has this lane.
         unsafe {
-            if self.weight.format.has_zero_point {
-                S::load_i8(features.zero_points.add(group * PANEL))
-            } else {
-                S::zero()
+            let input = S::splat(input.wrapping_add(row * ROW_PITCH + 4 * lane).cast::<f32>().read());
+            for i in 0..VECTORS {
+                sums[i] = A::add_product(sums[i], input, weights[i]);
             }
         }
     }
@@ -140,54 +83,59 @@ pub struct Tile<'a> {
     pub terms: *const RowTerms,
     pub sums: *mut f32,
     pub pitch: usize,
-    /// The panels from this slab to the next. Its tiles share the work of fetching that one.
-    pub panels_to_next: isize,
 }
 
 impl Tile<'_> {
     #[inline(always)]
     pub unsafe fn run<S: Simd, P: Product<S>>(&self) {
-        for (row, rows) in pieces(self.rows, if P::TAKES_SIX_ROWS && self.rows != 8 { 6 } else { 4 }) {
+        // The portable code gains little from more rows, and they take long to compile.
+        let most_rows = if P::TAKES_SIX_ROWS && self.rows != 8 { 6 } else { 4 };
+        for (row, rows) in pieces(self.rows, if S::IS_PORTABLE { 2 } else { most_rows }) {
             // SAFETY: scratch has an even number of rows, and sums for them.
             unsafe {
-                match rows {
-                    1 if P::IN_PLACE.is_some() => self.sum::<S, P, 1, 4>(row),
-                    ..=2 => self.sum::<S, P, 2, 4>(row),
-                    5.. if P::TAKES_SIX_ROWS && S::MANY_REGISTERS => self.sum::<S, P, 6, 4>(row),
-                    5.. if P::TAKES_SIX_ROWS => self.sum::<S, P, 6, 2>(row),
-                    _ if S::MANY_REGISTERS => self.sum::<S, P, 4, 4>(row),
-                    _ => self.sum::<S, P, 4, 2>(row),
+                if P::IN_PLACE.is_some() && rows == 1 {
+                    self.sum::<S, P, 1, 4>(row);
+                } else if S::IS_PORTABLE || rows <= 2 {
+                    if S::MANY_REGISTERS { self.sum::<S, P, 2, 4>(row) } else { self.sum::<S, P, 2, 2>(row) }
+                } else if P::TAKES_SIX_ROWS && rows > 4 {
+                    if S::MANY_REGISTERS { self.sum::<S, P, 6, 4>(row) } else { self.sum::<S, P, 6, 2>(row) }
+                } else if S::MANY_REGISTERS {
+                    self.sum::<S, P, 4, 4>(row);
+                } else {
+                    self.sum::<S, P, 4, 2>(row);
                 }
             }
         }
     }
 
+    /// The rows share the work of prefetching the next slab. This is how many bytes of each panel come before those of
+    /// `row`, and how many more each of `adds_per_line` steps asks for.
+    #[inline(always)]
+    fn prefetch_share<const ROWS: usize>(&self, row: usize, adds_per_line: usize) -> (usize, usize) {
+        match (self.row + row, self.all_rows) {
+            (0, all) if all <= ROWS => (0, LINE / adds_per_line),
+            (row, all) => (self.slab.panel_bytes() * row / all, (LINE * ROWS).div_ceil(all * adds_per_line)),
+        }
+    }
+
+    /// Does `ROWS` from `row` on, in strips of `VECTORS`.
     #[inline(always)]
     unsafe fn sum<S: Simd, P: Product<S>, const ROWS: usize, const VECTORS: usize>(&self, row: usize) {
-        let (slab, PackedWeight { layout, format, .. }) = (&self.slab, *self.slab.weight);
-        let adds_per_line = line_depth(P::IN_PLACE.unwrap_or(format.codes)) / P::DEPTH;
-        let (to_next, scale_bytes) = (
-            |bytes: usize| bytes.wrapping_mul(self.panels_to_next as usize),
-            PANEL * element_size(layout.scale_dtype),
-        );
-        let fetched_per_add = match self.all_rows <= ROWS && P::IN_PLACE.is_some() {
-            true => LINE,
-            false => ((LINE * ROWS) as u32).div_ceil((self.all_rows * adds_per_line) as u32) as usize,
-        };
-        let (first, last) = (&slab.segments[0], &slab.segments[slab.segments.len() - 1]);
-        let fetched_before = match self.row + row {
-            0 => 0,
-            rows => {
-                (((last.first_line + last.lines - first.first_line) * LINE * rows) as u32
-                    / self.all_rows as u32) as usize
-            }
-        };
+        let slab = &self.slab;
+        let adds_per_line = line_depth(P::IN_PLACE.unwrap_or(slab.weight.format.codes)) / P::DEPTH;
+        let (fetched, fetched_per_add) = self.prefetch_share::<ROWS>(row, adds_per_line);
         for (col, _) in pieces(slab.cols, VECTORS * S::LANES) {
             let features: [_; VECTORS] = from_fn(|i| slab.features(col + i * S::LANES));
-            let mut ahead =
-                to_next(layout.codes(1, 0)).wrapping_add(first.first_line * LINE + fetched_before);
-            let (mut input, mut decoded) = (self.input.wrapping_add(row * ROW_PITCH), 0);
+            let starts = features.map(|it| if P::IN_PLACE.is_some() { it.codes } else { it.decoded });
+            let (mut input, mut at) = (self.input.wrapping_add(row * ROW_PITCH), 0);
+            let mut ahead = slab.next_codes_distance().wrapping_add(fetched);
             for (index, segment) in slab.segments.iter().enumerate() {
+                if self.row + row == 0 && col == 0 {
+                    slab.prefetch_next_scales(segment.group);
+                }
+                if P::IN_PLACE.is_some() {
+                    at = segment.first_line * LINE;
+                }
                 // SAFETY: the segment lies in the weight, and was packed for these rows. `sums` holds a whole slab.
                 unsafe {
                     let terms: [_; ROWS] = from_fn(|i| &(*self.terms.add(row + i))[index]);
@@ -200,53 +148,45 @@ impl Tile<'_> {
                                 slab.zero_points::<S>(&features[i], segment.group).int_to_float();
                         }
                     }
-                    let mut at = if P::IN_PLACE.is_some() { segment.first_line * LINE } else { decoded };
                     for _ in 0..segment.lines * adds_per_line {
-                        for i in 0..(VECTORS * S::LANES).div_ceil(PANEL) {
-                            prefetch(features[i * PANEL / S::LANES].codes.wrapping_add(ahead));
+                        for panel in 0..(VECTORS * S::LANES).div_ceil(PANEL) {
+                            prefetch(features[panel * PANEL / S::LANES].codes.wrapping_add(ahead));
                         }
-                        let weights = from_fn(|i| {
-                            if P::IN_PLACE.is_some() { features[i].codes } else { features[i].decoded }
-                                .wrapping_add(at)
-                        });
-                        P::add(&mut sums, input, weights, &zero_points);
-                        (input, at, ahead) = (
-                            input.wrapping_add(P::INPUT_BYTES),
-                            at + P::WEIGHT_BYTES,
-                            ahead.wrapping_add(fetched_per_add),
-                        );
+                        P::add(&mut sums, input, from_fn(|i| starts[i].wrapping_add(at)), &zero_points);
+                        (input, at) = (input.wrapping_add(P::INPUT_BYTES), at + P::WEIGHT_BYTES);
+                        ahead = ahead.wrapping_add(fetched_per_add);
                     }
-                    decoded = at;
-                    let mut scales = [S::zero(); VECTORS];
-                    with_element!(layout.scale_dtype, T => for i in 0..VECTORS {
-                        let from = features[i].scales.add(segment.group * PANEL * size_of::<T>());
-                        scales[i] = S::load_as(T::DTYPE, from).mul(S::splat(P::FACTOR));
-                    });
-                    if self.row + row == 0 {
-                        for features in &features {
-                            prefetch(
-                                features.scales.wrapping_add(
-                                    to_next(layout.groups * scale_bytes)
-                                        .wrapping_add(segment.group * scale_bytes),
-                                ),
-                            );
-                            if format.has_zero_point {
-                                prefetch(features.zero_points.wrapping_add(
-                                    to_next(layout.groups * PANEL).wrapping_add(segment.group * PANEL),
-                                ));
-                            }
-                        }
-                    }
-                    let totals = self.sums.add(row * self.pitch + col);
-                    for (row, sums) in sums.iter().enumerate() {
-                        for i in 0..VECTORS {
-                            let total = totals.add(row * self.pitch + i * S::LANES);
-                            let sum = if P::INT_OFFSET.is_some() { sums[i].int_to_float() } else { sums[i] };
-                            sum.mul(scales[i])
-                                .mul_add(S::splat(terms[row].scale), S::load(total))
-                                .store(total);
-                        }
-                    }
+                    let scales = slab.scales(&features, segment.group);
+                    self.add_scaled::<S, P, ROWS, VECTORS>(
+                        &sums,
+                        scales,
+                        terms,
+                        self.sums.add(row * self.pitch + col),
+                    );
+                }
+            }
+        }
+    }
+
+    /// Multiplies a segment's `sums` with the scales of both operands, and adds them to `totals`.
+    #[inline(always)]
+    unsafe fn add_scaled<S: Simd, P: Product<S>, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        sums: &[[S; VECTORS]; ROWS],
+        scales: [S; VECTORS],
+        terms: [&Terms; ROWS],
+        totals: *mut f32,
+    ) {
+        for (row, sums) in sums.iter().enumerate() {
+            // SAFETY: `totals` has these rows and vectors.
+            unsafe {
+                let row_scale = S::splat(terms[row].scaling.scale);
+                for i in 0..VECTORS {
+                    let total = totals.add(row * self.pitch + i * S::LANES);
+                    let sum = if P::INT_OFFSET.is_some() { sums[i].int_to_float() } else { sums[i] };
+                    sum.mul(scales[i].mul(S::splat(P::FACTOR)))
+                        .mul_add(row_scale, S::load(total))
+                        .store(total);
                 }
             }
         }
@@ -281,6 +221,7 @@ impl Tile<'_> {
             }
             if format.input.is_some_and(|input| input.has_zero_point) {
                 let kept = slab.scratch.cast::<f32>().add(index * SLAB_COLS + col);
+                // The first rows find `sum(w)` for all, as the product with a row of ones.
                 if self.row + row == 0 {
                     let mut code_sums = [[S::zero(); VECTORS]];
                     for line in segment.first_line..segment.first_line + segment.lines {
@@ -292,14 +233,14 @@ impl Tile<'_> {
                             &[S::zero(); VECTORS],
                         );
                     }
-                    for i in 0..VECTORS {
-                        code_sums[0][i].store(kept.add(i * S::LANES));
+                    for (i, sum) in code_sums[0].iter().enumerate() {
+                        sum.store(kept.add(i * S::LANES));
                     }
                 }
                 for row in 0..ROWS {
-                    let factor = S::splat_int(terms[row].zero_point.wrapping_neg());
-                    for i in 0..VECTORS {
-                        sums[row][i] = sums[row][i].add_int(S::load(kept.add(i * S::LANES)).mul_int(factor));
+                    let factor = S::splat_int(-terms[row].scaling.zero_point as i32);
+                    for (i, sum) in sums[row].iter_mut().enumerate() {
+                        *sum = sum.add_int(S::load(kept.add(i * S::LANES)).mul_int(factor));
                     }
                 }
             }

@@ -45,6 +45,7 @@ pub trait Simd: Copy {
     const LANES: usize;
     /// Whether there are 32 vector registers and not 16.
     const MANY_REGISTERS: bool;
+    const IS_PORTABLE: bool = false;
 
     /// Runs `routine`, compiled for this instruction set.
     unsafe fn enter(routine: &mut impl Routine);

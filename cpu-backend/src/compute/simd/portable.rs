@@ -39,6 +39,7 @@ impl Simd for Portable {
     const NAME: &str = "portable";
     const LANES: usize = 4;
     const MANY_REGISTERS: bool = false;
+    const IS_PORTABLE: bool = true;
 
     #[inline(never)]
     unsafe fn enter(routine: &mut impl Routine) {
