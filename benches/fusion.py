@@ -1,21 +1,15 @@
 """The table of what a residual and norm, a gate, and an f32 input cost. `fusion.rs` measures it."""
 
-import json
-import tempfile
 from typing import Any
 
-from measure import output_of
+from measure import cargo_bench
 from report import duration, judged, table
 
 GOAL = 1.05
 
 
 def text(size: int, rounds: int) -> str:
-    arguments = ["--world-size", str(size), "--rounds", str(rounds)]
-    command = ["cargo", "bench", "-p", "coc-ops", "--bench", "fusion", "--", *arguments]
-    # An empty cache keeps every call untuned.
-    with tempfile.TemporaryDirectory() as cache:
-        found = json.loads(output_of(command, COC_CACHE_DIR=cache))
+    cases, method = cargo_bench("fusion", size, rounds)
 
     def ratio(case: dict[str, Any], name: str) -> str:
         return judged(f"{case[name]:.3f}", case[name] <= GOAL)
@@ -31,7 +25,7 @@ def text(size: int, rounds: int) -> str:
             duration(case["matmul_seconds"]),
             ratio(case, "gated"),
         ]
-        for case in sorted(found["cases"], key=lambda case: int(case["rows"]))
+        for case in sorted(cases, key=lambda case: int(case["rows"]))
     ]
     header = [
         "M",
@@ -43,5 +37,4 @@ def text(size: int, rounds: int) -> str:
         "Matmul",
         "Gated",
     ]
-    method = f"Measured on {found['machine']}, with {size} ranks, over {rounds} rounds."
     return f"{method}\n\n{table(header, rows)}"

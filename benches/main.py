@@ -7,10 +7,13 @@ import sys
 import tempfile
 
 import fusion
+import quantised
 import report
 from measure import ROOT, Results, output_of
 
 PAGE = ROOT / "docs/performance.md"
+# The CPU's tables that need no peer.
+OWN_TABLES = {"fusion": fusion.text, "quantised": quantised.text}
 
 
 def describe_machine(results: Results) -> str:
@@ -54,21 +57,24 @@ def main() -> None:
     parser.add_argument("--world-size", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--write", action="store_true", help="update docs/performance.md and its chart")
-    parser.add_argument(
-        "--fusion-only",
-        action="store_true",
-        help="measure only what gates, norms and f32 inputs cost on the CPU",
-    )
+    only = parser.add_mutually_exclusive_group()
+    for name, what in [
+        ("fusion", "what gates, norms and f32 inputs cost"),
+        ("quantised", "quantised weights"),
+    ]:
+        about = f"measure only {what} on the CPU"
+        only.add_argument(f"--{name}-only", dest="only", action="store_const", const=name, help=about)
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if args.fusion_only and args.backend != "cpu":
-        parser.error("--fusion-only measures the CPU")
+    if args.only and args.backend != "cpu":
+        parser.error(f"--{args.only}-only measures the CPU")
 
-    if not args.fusion_only:
+    if not args.only:
         compare_with_peers(args)
     if args.backend == "cpu":
-        publish("fusion", fusion.text(args.world_size, args.rounds), args.write)
+        for name in [args.only] if args.only else OWN_TABLES:
+            publish(name, OWN_TABLES[name](args.world_size, args.rounds), args.write)
 
 
 if __name__ == "__main__":

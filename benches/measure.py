@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,6 +54,16 @@ def output_of(command: list[str], **variables: str) -> str:
     if ended.returncode != 0:
         sys.exit(f"{' '.join(command)} failed:\n{ended.stdout}{ended.stderr}")
     return ended.stdout
+
+
+def cargo_bench(name: str, size: int, rounds: int) -> tuple[list[dict[str, Any]], str]:
+    """The cases of a benchmark that takes turns, and a sentence on where they were measured."""
+    arguments = ["--world-size", str(size), "--rounds", str(rounds)]
+    command = ["cargo", "bench", "-p", "coc-ops", "--bench", name, "--", *arguments]
+    # An empty cache keeps every call untuned.
+    with tempfile.TemporaryDirectory() as cache:
+        found = json.loads(output_of(command, COC_CACHE_DIR=cache))
+    return found["cases"], f"Measured on {found['machine']}, with {size} ranks, over {rounds} rounds."
 
 
 @dataclass
