@@ -94,7 +94,7 @@ impl Grid {
         if threads > 1 {
             let wanted = (row_count * col_count).next_multiple_of(threads);
             col_count = wanted.div_ceil(row_count).min(out.cols.div_ceil(unit[1]));
-            row_count = wanted.div_ceil(col_count);
+            row_count = row_count.max(wanted.div_ceil(col_count));
         }
         Self { rows: Cut::new(out.rows, row_count, unit[0]), cols: Cut::new(out.cols, col_count, unit[1]) }
     }
@@ -109,5 +109,31 @@ impl Grid {
         let (row, rows) = self.rows.piece(index / self.cols.count);
         let (col, cols) = self.cols.piece(index % self.cols.count);
         Rect { row, rows, col, cols }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A larger block would run over its scratch.
+    #[test]
+    fn a_product_is_covered_by_blocks_within_the_limits() {
+        let rng = &mut fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let (unit, threads) = ([rng.usize(1..13), rng.usize(1..65)], rng.usize(1..20));
+            let most = unit.map(|unit| unit * rng.usize(1..40));
+            let [rows, cols] = most.map(|most| rng.usize(1..=8 * most));
+            let out = Matrix::packed(std::ptr::null_mut(), coc_core::DType::F32, rows, cols);
+            let grid = Grid::of_product(&out, most, unit, threads);
+            let blocks = || (0..grid.count()).map(|index| grid.block(index));
+            let fits = |block: Rect| {
+                block.rows <= most[0]
+                    && block.cols <= most[1]
+                    && block.row % unit[0] + block.col % unit[1] == 0
+            };
+            assert!(blocks().all(fits), "{rows}x{cols} within {most:?}, for {threads} threads");
+            assert_eq!(blocks().map(|block| block.rows * block.cols).sum::<usize>(), rows * cols);
+        }
     }
 }

@@ -266,6 +266,13 @@ fn bits_depend_on_neither_threads_nor_pitch_nor_alignment() {
     }
 }
 
+/// Three blocks of rows do not divide evenly between two threads.
+#[test]
+fn threads_get_no_more_rows_than_scratch_holds() {
+    let rng = &mut Rng::with_seed(5);
+    Case::new(rng, Shape::plain((1100, 40, 100), DType::F32, true)).check(&mut computes(2), rng);
+}
+
 #[test]
 fn nan_and_infinities_reach_only_their_own_row_or_column() {
     let (mut computes, mut rng) = (computes(1), Rng::with_seed(4));
