@@ -1,5 +1,5 @@
 use coc_ops::mock::MockDomains;
-use coc_ops::{DType, Linear, Op, bf16, f16};
+use coc_ops::{Backend, Context, DType, Domain, InputQuant, Linear, Op, Weight, bf16, f16};
 
 #[test]
 fn flops_are_counted_by_op_and_can_be_reset() {
@@ -49,4 +49,24 @@ fn rows_and_messages_longer_than_the_shared_buffers_arrive() {
             .map(|(tensor, row)| tensor.view().row::<f32>(row).unwrap()[COLS - 1])
     });
     assert_eq!(ranks.unwrap(), [[1.0, 2.0, 3.0]; 2]);
+}
+
+#[test]
+fn threads_that_do_not_divide_the_row_blocks_give_every_row() {
+    let (m, k, n) = (1536, 1024, 512);
+    let ctx = Context::builder().backend(Backend::Cpu).threads(2);
+    let ctx = ctx.join(Domain::threads(1).unwrap().remove(0)).unwrap();
+    let value_of = |row: usize| (row % 101) as f32;
+    let input = Vec::from_iter((0..m).flat_map(|row| std::iter::repeat_n(value_of(row), k)));
+    let (input, one) = (ctx.tensor(&input, &[m, k]).unwrap(), ctx.tensor(&[1.0_f32], &[]).unwrap());
+    let floats = ctx.tensor(&vec![1.0_f32; n * k], &[n, k]).unwrap();
+    let codes = ctx.tensor(&vec![1_i8; n * k], &[n, k]).unwrap();
+    let int8 = Weight::nk(&codes).scale(&one);
+    for weight in [Weight::nk(&floats), int8.bits(4), int8.input_quant(InputQuant::Int8).input_scale(1.0)] {
+        let (weight, mut output) = (ctx.prepare(weight).unwrap(), ctx.zeros(DType::F32, &[m, n]).unwrap());
+        ctx.pure_matmul(&input, &Linear::prepared(&weight), &mut output).unwrap();
+        let is_wrong =
+            |&row: &usize| output.view().row::<f32>(row).unwrap() != vec![value_of(row) * k as f32; n];
+        assert_eq!((0..m).find(is_wrong), None, "{weight:?}");
+    }
 }

@@ -86,8 +86,8 @@ impl Grid {
         Self { rows: Cut::new(matrix.rows, count, 1), cols: Cut::new(matrix.cols, 1, 1) }
     }
 
-    /// Makes blocks of at most `most` rows and columns, which start at multiples of `unit`. It cuts columns before
-    /// rows, so that each thread reads its own part of the weight.
+    /// Makes blocks of at most `most` rows and columns, which start at multiples of `unit`, which divides `most`.
+    /// It cuts columns before rows, so that each thread reads its own part of the weight.
     #[inline]
     pub fn of_product(out: &Matrix, most: [usize; 2], unit: [usize; 2], threads: usize) -> Self {
         let (mut row_count, mut col_count) = (out.rows.div_ceil(most[0]), out.cols.div_ceil(most[1]));
@@ -96,7 +96,10 @@ impl Grid {
             col_count = wanted.div_ceil(row_count).min(out.cols.div_ceil(unit[1]));
             row_count = row_count.max(wanted.div_ceil(col_count));
         }
-        Self { rows: Cut::new(out.rows, row_count, unit[0]), cols: Cut::new(out.cols, col_count, unit[1]) }
+        let (rows, cols) = (Cut::new(out.rows, row_count, unit[0]), Cut::new(out.cols, col_count, unit[1]));
+        // The kernels' writes to scratch rest on this.
+        assert!(rows.size <= most[0] && cols.size <= most[1], "a block is larger than {most:?}");
+        Self { rows, cols }
     }
 
     #[inline]
