@@ -22,14 +22,13 @@ pub enum Quantise {
     Fp8,
     /// A scale for each 32 input features, and int8 inputs, as in llama.cpp's Q4_0
     Int4,
+    /// The LM head's under all of those: int8 with a scale for each token of the vocabulary, and float inputs.
+    /// Its errors go straight into the logits, where fp8 weights or int8 inputs would cost 1 to 2% in perplexity.
+    #[value(skip)]
+    Head,
 }
 
 impl Quantise {
-    /// That of the LM head, whose errors go straight into the logits.
-    pub fn of_head(self) -> Self {
-        if self == Self::Int4 { Self::Int8 } else { self }
-    }
-
     /// The input features that share a scale, where that is not all.
     pub fn group(self) -> Option<usize> {
         (self == Self::Int4).then_some(GROUP)
@@ -43,7 +42,7 @@ impl Quantise {
         inputs: Range<usize>,
     ) -> Result<PreparedWeight> {
         match self {
-            Self::Int8 => self.prepare_as(ctx, parts, inputs, |value| value.round_ties_even() as i8),
+            Self::Int8 | Self::Head => self.prepare_as(ctx, parts, inputs, |value| value.round_ties_even() as i8),
             Self::Fp8 => self.prepare_as(ctx, parts, inputs, F8E4M3::from_f32),
             Self::Int4 => {
                 self.prepare_as(ctx, parts, inputs, |value| value.round_ties_even().clamp(-8.0, 7.0) as i8)
@@ -99,7 +98,7 @@ impl Quantise {
         let largest =
             values.iter().fold(0.0_f32, |best, &value| if value.abs() > best.abs() { value } else { best });
         match self {
-            Self::Int8 => largest.abs() / 127.0,
+            Self::Int8 | Self::Head => largest.abs() / 127.0,
             Self::Fp8 => largest.abs() / 448.0,
             Self::Int4 => largest / -8.0,
         }

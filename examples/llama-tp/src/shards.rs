@@ -49,7 +49,7 @@ impl<'a> Shards<'a> {
     pub fn head(&self, head: Outputs, hidden: usize, tied: Option<&Tensor>) -> Result<Linear> {
         let weight = match tied {
             Some(embedding) if self.quantise.is_none() => Weight::Borrowed(embedding.clone()),
-            _ => self.weight(&[head], hidden, 0..hidden, self.quantise.map(Quantise::of_head))?,
+            _ => self.weight(&[head], hidden, 0..hidden, self.quantise.and(Some(Quantise::Head)))?,
         };
         Ok(plain(weight, None))
     }

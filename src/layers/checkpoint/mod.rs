@@ -85,9 +85,11 @@ impl Checkpoint {
     /// [`Unsupported`](crate::ErrorKind::Unsupported), and tensors that contradict it are an
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
     pub fn linear(&self, name: &str) -> Result<StoredLinear<'_>> {
-        let folder =
-            || if self.path.is_dir() { &self.path } else { self.path.parent().unwrap_or(&self.path) };
-        let config = self.config.get_or_init(|| Config::read(folder())).as_ref().map_err(Error::clone)?;
+        let read = || {
+            let folder = if self.path.is_dir() { &self.path } else { self.path.parent().unwrap_or(&self.path) };
+            Config::read(folder, self.names().any(|name| name.ends_with(".qweight")))
+        };
+        let config = self.config.get_or_init(read).as_ref().map_err(Error::clone)?;
         let linear = StoredLinear::new(name, Module::new(self, name)?, config);
         linear.map_err(|error| error.context(format_args!("the linear {name:?}")))
     }

@@ -312,6 +312,15 @@ fn the_settings_of_gptq_and_awq_may_be_in_their_own_files() {
 }
 
 #[test]
+fn another_tools_file_of_the_same_name_does_not_stop_floats() {
+    let mut files = Files { config: Value::Null, ..Files::new(FORMATS[0]) };
+    files.set("w.weight", Dtype::F32, &[1, 2], &[3.0, 4.0]);
+    let (checkpoint, folder) = files.open();
+    fs::write(folder.path().join("quant_config.json"), r#"{"per_channel": true}"#).unwrap();
+    assert_loads_as(&checkpoint, "w", &row(&[3.0, 4.0]));
+}
+
+#[test]
 fn gptqmodel_has_overrides_and_zero_points_that_borrow() {
     let (usual, wide) = (format(Gptq, 4, GROUP, true, Floats), format(Gptq, 8, CHANNEL, true, Floats));
     let mut files = Files::new(usual);

@@ -26,7 +26,8 @@ pub(in crate::layers::checkpoint) struct Config {
 }
 
 impl Config {
-    pub fn read(folder: &Path) -> Result<Self> {
+    /// Other tools use the names of GPTQ's and AWQ's files too, so those count only if a linear `has_qweight`.
+    pub fn read(folder: &Path, has_qweight: bool) -> Result<Self> {
         let mut path = folder.join("config.json");
         let model = read_object(&path)?.unwrap_or_default();
         let found = PLACES.iter().filter_map(|place| model.pointer(place)).find(|json| !json.is_null());
@@ -34,10 +35,7 @@ impl Config {
         if !json.is_null() && !json.is_object() {
             return Err(fault(&path, format_args!("quantization_config is {json}, not an object")));
         }
-        for (file, method) in TOOL_FILES {
-            if !json.is_null() && json["quant_method"] != "gptq" && json["quant_method"] != "awq" {
-                break;
-            }
+        for (file, method) in TOOL_FILES.into_iter().filter(|_| has_qweight) {
             let Some(Value::Object(settings)) = read_object(&folder.join(file))? else { continue };
             if json.is_null() {
                 path = folder.join(file);
