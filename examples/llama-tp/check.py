@@ -5,6 +5,7 @@ import copy
 import json
 import math
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -140,11 +141,20 @@ def scheme_of(name: str) -> Any:
 
 def load(name: str, dtype: torch.dtype) -> Any:
     """Quantised weights become floats, and inputs stay as they are."""
-    config: Any = transformers.CompressedTensorsConfig
-    options = {"quantization_config": config(dequantize=True)} if scheme_of(name) else {}
-    with warnings.catch_warnings():
+    if not scheme_of(name):
+        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
-        return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, **options)
+        # transformers rounds each weight to its scale's dtype, so it gets a copy with wide scales.
+        stored = load_file(Path(name, "model.safetensors"))
+        wide = {key: tensor.float() for key, tensor in stored.items() if key.endswith("_scale")}
+        save_file(stored | wide, Path(folder, "model.safetensors"), {"format": "pt"})
+        for file in Path(name).glob("*config.json"):
+            shutil.copy(file, folder)
+        config: Any = transformers.CompressedTensorsConfig
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, quantization_config=config(dequantize=True)
+        )
 
 
 def tokenizer_of(model: Any) -> Any:
