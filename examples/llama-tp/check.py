@@ -37,11 +37,11 @@ LEAST_SPEED_UP = 3.0
 # The start of Mark Twain's "The Adventures of Tom Sawyer", from Debian's golang-github-golang-snappy-dev.
 TEXT = Path("/usr/share/gocode/src/github.com/golang/snappy/testdata/Mark.Twain-Tom.Sawyer.txt")
 WINDOW = 512
-# How far the logarithms of two perplexities in f32 may lie apart. Where inputs are quantised, a rounding error can
-# change a code, and on several ranks each has scales of its own.
-FLOAT_GAP, ROUNDED_GAP, SHARDED_GAP = 1e-4, 1e-2, 5e-2
+# How far the logarithms of two perplexities in f32 may lie apart. Where inputs are quantised, a rounding error
+# changes a code and then many more: a change of 1e-6 in one norm scatters either side's figure over 1%.
+FLOAT_GAP, ROUNDED_GAP = 1e-4, 2.5e-2
 # For each mode of --quantize, the most by which it may multiply the perplexity.
-MOST_LOSS = {"int8": 1.2, "fp8": 1.05, "int4": 1.5}
+MOST_LOSS = {"int8": 1.05, "fp8": 1.03, "int4": 1.25}
 
 TINY_VOCAB = 211
 TINY_SHAPE = {
@@ -279,9 +279,8 @@ def predicts_alike(binary: str, name: str, text: Path, sizes: Sequence[int]) -> 
     expected, inputs = their_perplexity(name, text), (scheme_of(name) or {}).get("input_activations")
     all_right = True
     for ranks in sizes:
-        allowed = FLOAT_GAP if not inputs else SHARDED_GAP if inputs["dynamic"] and ranks > 1 else ROUNDED_GAP
         found = our_perplexity(binary, name, text, ranks, "f32")
-        right = abs(math.log(found / expected)) <= allowed
+        right = abs(math.log(found / expected)) <= (ROUNDED_GAP if inputs else FLOAT_GAP)
         verdict = "close" if right else "WRONG"
         print(
             f"{Path(name).name}, W={ranks}: perplexity {found:.4f}, theirs {expected:.4f}: {verdict}",

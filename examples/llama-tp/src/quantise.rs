@@ -42,7 +42,9 @@ impl Quantise {
         inputs: Range<usize>,
     ) -> Result<PreparedWeight> {
         match self {
-            Self::Int8 | Self::Head => self.prepare_as(ctx, parts, inputs, |value| value.round_ties_even() as i8),
+            Self::Int8 | Self::Head => {
+                self.prepare_as(ctx, parts, inputs, |value| value.round_ties_even() as i8)
+            }
             Self::Fp8 => self.prepare_as(ctx, parts, inputs, F8E4M3::from_f32),
             Self::Int4 => {
                 self.prepare_as(ctx, parts, inputs, |value| value.round_ties_even().clamp(-8.0, 7.0) as i8)

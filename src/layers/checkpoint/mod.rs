@@ -86,7 +86,8 @@ impl Checkpoint {
     /// [`InvalidArgument`](crate::ErrorKind::InvalidArgument).
     pub fn linear(&self, name: &str) -> Result<StoredLinear<'_>> {
         let read = || {
-            let folder = if self.path.is_dir() { &self.path } else { self.path.parent().unwrap_or(&self.path) };
+            let folder =
+                if self.path.is_dir() { &self.path } else { self.path.parent().unwrap_or(&self.path) };
             Config::read(folder, self.names().any(|name| name.ends_with(".qweight")))
         };
         let config = self.config.get_or_init(read).as_ref().map_err(Error::clone)?;
