@@ -173,6 +173,10 @@ fn check_quantised(
         is_tiled && weight.dims().len() == 2 && (rows % height != 0 || columns % width != 0),
         "a FRACTAL_NZ weight of two dimensions must be whole tiles, or the kernel reads past its bytes",
     )?;
+    refuse_if(
+        is_tiled && param.trans_weight && (n % width != 0 || n > u16::MAX.into()),
+        "the kernel misplaces the strips of a transposed FRACTAL_NZ weight, unless n is a multiple of 32 below 65536",
+    )?;
     // Rows are padded to 512 bytes. A float x has the weight expanded even if its rows need no padding.
     let overflows = |rows: i64, columns: i64, alignment: i64| {
         rows.saturating_mul((columns + alignment - 1) / alignment * alignment) > i32::MAX.into()

@@ -49,7 +49,7 @@ struct Call {
 const INT8: Call = Call {
     op: Op::PureMatmul,
     dtype: DType::BF16,
-    extents: (8, 96, 16),
+    extents: (8, 96, 64),
     codes: Codes::Int8,
     block: (1, usize::MAX >> 33),
     scale: 0.003,
@@ -65,7 +65,7 @@ const DYNAMIC: Call = Call { input: Some(InputQuant::Int8), ..INT8 };
 const STATIC: Call = Call { is_static: true, ..DYNAMIC };
 const FP8: Call = Call { codes: Codes::Fp8, block: (6, 40), input: Some(InputQuant::Fp8), ..INT8 };
 /// A shape that lcoc all-reduces on 2 ranks.
-const LONG: (usize, usize, usize) = (4, 8224, 16);
+const LONG: (usize, usize, usize) = (4, 8224, 64);
 
 struct Operands {
     weight: PreparedWeight,
@@ -250,7 +250,7 @@ fn each_format_takes_the_operators_that_give_its_values() {
                 .for_each(|(dtype, path)| Call { dtype, ..call }.takes(&contexts, path));
         }
         // Sums of this many codes could overflow an i32, so the tiles are widened.
-        Call { extents: (3, 65_568, 16), ..DYNAMIC }.takes(&contexts, &[QUANTISER]);
+        Call { extents: (3, 65_568, 32), ..DYNAMIC }.takes(&contexts, &[QUANTISER]);
         let call = Call { dtype: DType::F32, ..INT8 };
         let mut operands = call.operands(&contexts[0], call.weight(&contexts[0]));
         assert_fails(call.call(&contexts[0], &mut operands), ErrorKind::Unsupported, "f16 and bf16 only");
@@ -302,7 +302,9 @@ fn lcoc_runs_the_modes_in_which_every_row_keeps_its_own_scale() {
                 Call { op, ..call }.takes(&contexts, &[WEIGHT_ONLY]);
             }
         }
+        Call { op: Op::AllGatherMatmul, extents: (8, 96, 32), ..grouped }.takes(&contexts, &[WEIGHT_ONLY]);
         all_reduce(DYNAMIC).takes(&contexts, &[QUANTISER, LCOC]);
+        Call { extents: (4, 8224, 48), ..all_reduce(DYNAMIC) }.takes(&contexts, &[QUANTISER, LCOC]);
         Call { extents: (4, 8200, 5), bias: true, ..all_reduce(STATIC) }.takes(&contexts, &[LCOC]);
         Call { dtype: DType::F16, scale: 1e-3, ..all_reduce(STATIC) }.takes(&contexts, &[W8A8_TILED]);
         Call { input_zero_point: true, ..all_reduce(STATIC) }.takes(&contexts, &[W8A8_TILED]);

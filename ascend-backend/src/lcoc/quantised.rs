@@ -16,6 +16,9 @@ use crate::view::View;
 /// The most that the W8A8 kernel's i32 tiles take. The tiling decides that, and may want more for fewer rows.
 const ACCUMULATOR_BYTES: usize = 100 << 20;
 
+/// More than any chip has. One that gets no output feature of a weight with grouped offsets divides by zero.
+const VECTOR_CORES: usize = 64;
+
 /// lcoc's inputs in their order: x, the weight, its offsets and scales, and the bias or the per-token scales.
 pub type Inputs = [Option<View>; 5];
 
@@ -34,7 +37,10 @@ impl QuantMode {
         if problem.dtype() != DType::BF16 || format.codes != Codes::Int8 {
             return None;
         }
+        let leaves_cores_idle =
+            format.group.is_some() && format.has_zero_point && problem.shared_n()? < VECTOR_CORES;
         match format.input {
+            None if leaves_cores_idle => None,
             None if matches!(op, Op::MatmulAllReduce | Op::MatmulReduceScatter | Op::AllGatherMatmul) => {
                 weight_only_group(&format, k).map(|group| Self::WeightOnly { group })
             }

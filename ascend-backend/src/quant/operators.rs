@@ -132,7 +132,7 @@ impl Launcher<'_, '_> {
     }
 
     /// The product of dense `x` and `(weight + offsets) * scales`, all in `x`'s dtype. The weight is `[N, K]`, or i32
-    /// with eight int4 codes each. The tables are `[N, groups]`. Without groups, `group` is 0.
+    /// with eight int4 codes each. The tables are `[N, groups]`, or `[N, 1]` if all groups are alike.
     pub fn multiply_weight_only(
         &mut self,
         x: View,
@@ -141,14 +141,22 @@ impl Launcher<'_, '_> {
         group: usize,
         out: View,
     ) -> Result<()> {
+        let dims = [1, out.dims[2], x.dims[2].div_ceil(group)];
+        let mut stretched = |table: View| {
+            if table.dims == dims {
+                return Ok(table);
+            }
+            let whole = self.temporary(table.dtype, dims)?;
+            self.copy(table, whole).map(|()| whole)
+        };
+        let (offsets, scales) = (offsets.map(&mut stretched).transpose()?, stretched(scales)?);
         // One tiling keeps up to twice the weight in `x`'s dtype.
         let expanded = x.dims[2].next_multiple_of(EXPANDED_ALIGNMENT) * out.dims[2] * x.dtype.size();
         if self.set_aside(MATMUL_MARGIN + 2 * expanded + out.elements() * DType::F32.size())? {
             return Ok(());
         }
         // The kernel takes a table to be transposed whenever the weight is, whatever its strides say.
-        let table =
-            |view: View| if group == 0 { view.as_vector() } else { view.as_matrix().transposed_if(true) };
+        let table = |view: View| view.as_matrix().transposed_if(true);
         let (weight, offsets, scales) = (weight.transposed_if(true), offsets.map(table), table(scales));
         let (x, out, none) = (x.as_matrix(), out.as_matrix(), null_mut());
         run_aclnn!(

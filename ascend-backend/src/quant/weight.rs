@@ -75,11 +75,13 @@ impl Sections {
 }
 
 pub fn pack(npu: &Npu, weight: &HostWeight) -> Result<Packed> {
-    let (&HostWeight { format, k, n, .. }, [tile_rows, tile_cols]) = (weight, atb_sys::Format::INT8_TILE);
+    let (&HostWeight { format, k, n, .. }, [_, tile_cols]) = (weight, atb_sys::Format::INT8_TILE);
     let sections = Sections::new(&format, (k, n));
-    // Only the W8A8 matmuls read tiles in every mode, and they then copy nothing.
+    // Only the W8A8 matmuls read tiles in every mode, and they then copy nothing. lcoc takes a strip to have a
+    // multiple of 32 rows, and counts them in 16 bits.
     let is_tiled = is_w8a8(&format, k)
-        && n.is_multiple_of(tile_rows)
+        && n.is_multiple_of(tile_cols)
+        && n <= MOST_NATIVE_EXTENT
         && k.is_multiple_of(tile_cols)
         && npu.is_a2_or_a3
         && npu.libraries.aclnn.has_quant_matmul(atb_sys::Format::FRACTAL_NZ);
@@ -161,7 +163,9 @@ impl StoredWeight {
             && npu.libraries.aclnn.has_quant_matmul(self.matrix().format())
     }
 
-    /// The `weight_only_group`, if aclnn multiplies floats of `dtype` with this weight.
+    /// The group in which aclnn multiplies floats of `dtype` with this weight, if it does.
+    ///
+    /// Without groups, it would round a few rows to int8 digits. So a weight that has none goes as two.
     pub fn suits_weight_only(&self, npu: &Npu, dtype: DType) -> Option<usize> {
         let (k, n) = self.packing.extents();
         let has_codes = match self.packing.format.codes {
@@ -170,12 +174,13 @@ impl StoredWeight {
             Codes::Fp8 => false,
         };
         let suits = has_codes
-            && (GROUP_GRAIN..=MOST_NATIVE_EXTENT).contains(&k)
+            && (GROUP_GRAIN + 1..=MOST_NATIVE_EXTENT).contains(&k)
             && (2..=MOST_NATIVE_EXTENT).contains(&n)
             && (dtype == DType::BF16 || self.packing.layout & FITS_F16 != 0)
             && npu.is_a2_or_a3
             && npu.libraries.aclnn.has_weight_quant_matmul();
-        weight_only_group(&self.packing.format, k).filter(|_| suits)
+        let group = weight_only_group(&self.packing.format, k).filter(|_| suits)?;
+        Some(if group == 0 { k.div_ceil(2).next_multiple_of(GROUP_GRAIN) } else { group })
     }
 
     /// The codes as a matmul takes them: int8, or i32 with eight int4 codes each.

@@ -129,6 +129,8 @@ OPERATOR(aclnnWeightQuantBatchMatmulV2, const aclTensor* input, const aclTensor*
                 is_matrix(x, m, weight.dims[2] * per_element) && is_matrix(out, m, n) &&
                 std::max(k, n) <= kMostExtent && (group == 0 || (group > 0 && group % 32 == 0 && size_t(group) < k));
     if (!fits) return kInvalidParameter;
+    STAND_IN_REQUIRE(group || m > 64 || k % 32 || n % 32, "%s rounds a few rows to int8 digits, unless it has groups",
+                     name);
     size_t groups = group ? (k + group - 1) / group : 1;
     std::vector<aclTensor> inputs{x, weight};
     for (const aclTensor* table : {scale, offset}) {

@@ -87,6 +87,10 @@ void add_quantised_product(const Param& param, const atb::SVector<atb::Tensor>& 
                      "lcoc has no kernel for this quantisation of this x");
     STAND_IN_REQUIRE(!(has_groups && transposed && param.quantGroupSize % 16), "lcoc rounds this group up to 16s");
     STAND_IN_REQUIRE(!(is_per_token(param) && param.hasResidual), "lcoc may multiply the bias by per-token scales");
+    STAND_IN_REQUIRE(!(stored.tiled && transposed && (stored.rows % 32 || stored.rows > UINT16_MAX)),
+                     "lcoc misplaces the strips of this FRACTAL_NZ weight");
+    STAND_IN_REQUIRE(!(has_groups && transposed && offsets && stored.rows < 48),
+                     "a core of lcoc with no output feature divides by zero");
     if (is_per_token(param))
         call.token_scales = {uintptr_t(inputs[4].deviceData), DType::F32, 1, call.x.rows, call.x.rows};
     // With per-token scales and bf16, an INT64 scale is read as f32 too.
