@@ -83,7 +83,7 @@ fn each_gpu_and_library_takes_the_best_path_that_it_has() {
         (with(DType::F32, FP8_TENSOR), 3, "few"),
         (FP8_BLOCKS, 40, "slabs slabs blocks slabs slabs blocks slabs"),
         (QuantJob { gated: true, ..FP8_BLOCKS }, 35, "slabs slabs blocks+few slabs slabs blocks+few slabs"),
-        (QuantJob { input_scale: Some(0.5), ..FP8_BLOCKS }, 12, "few few blocks few few blocks few"),
+        (QuantJob { input_scale: Some(0.5), ..FP8_BLOCKS }, 16, "few few blocks few few blocks few"),
         (FP8_BLOCKS, 7, "few"),
         (W8A16, 32, "few"),
         (W8A16, 33, "slabs"),

@@ -45,7 +45,8 @@ pub(super) enum Scaling {
 impl Scaling {
     /// The most rows, up to `rows`, that a product can have.
     pub(super) fn whole_rows(self, rows: usize) -> usize {
-        if self == Self::Blocks { rows / 4 * 4 } else { rows }
+        // NVIDIA's manual asks for fours, but its TransformerEngine found that cuBLASLt needs eights.
+        if self == Self::Blocks { rows / 8 * 8 } else { rows }
     }
 }
 

@@ -134,7 +134,7 @@ struct Problem {
         bool has_tensors = of_a == CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F && of_b == of_a;
         bool has_vectors = of_a == CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F && of_b == of_a;
         bool has_blocks = of_a == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F &&
-                          of_b == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F && (d.rows | d.cols) % 4 == 0;
+                          of_b == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F && d.rows % 4 == 0 && d.cols % 8 == 0;
         return architecture() >= 89 && is_tn() && !d.has_codes() && d.type != CUDA_R_32I &&
                (has_tensors || (is_hopper && (has_vectors || has_blocks))) &&
                (a.ld | b.ld | inner() | d.ld * d.size() | d.rows * d.size()) % 16 == 0;
