@@ -143,8 +143,6 @@ fn sizes(run: &mut CheckRun) -> Result<()> {
     for scheme in run.share(Scheme::COMMON) {
         let (least, most) = match scheme.codes {
             Codes::Int4 => (0.25, 0.35),
-            // An Atlas A2 or A3 cannot read fp8.
-            Codes::Fp8 if run.ctx.backend() == Backend::Ascend => (0.5, 1.1),
             Codes::Int8 | Codes::Fp8 => (0.5, 0.6),
         };
         let codes = HostTensor::from_fn(scheme.codes_dtype(), (n, k), |_, _| 1.0);
