@@ -75,6 +75,15 @@ fn scheme(group: &Value, whole: &Value) -> Result<Scheme> {
     let scheme = weights(&group["weights"], storage).map_err(|error| error.context("weights"))?;
     let inputs = Some(&group["input_activations"]).filter(|inputs| !inputs.is_null());
     let input = inputs.map(input).transpose().map_err(|error| error.context("input_activations"))?;
+    // A dynamic scale never spans more than one of a prepared weight's groups.
+    if let (Some(Input { scale: InputScale::Dynamic { group }, .. }), Some(size)) = (input, scheme.block[1])
+        && !group.is_some_and(|group| size.is_multiple_of(group))
+    {
+        let span = group.map_or("a token".to_owned(), |group| format!("a group of {group}"));
+        return Err(Error::unsupported(format!(
+            "input_activations: one scale for {span} is not supported beside weights in groups of {size}"
+        )));
+    }
     Ok(Scheme { input, ..scheme })
 }
 
@@ -107,7 +116,7 @@ fn input(json: &Value) -> Result<Input> {
     if has_zero_point {
         return Err(Error::unsupported("dynamic asymmetric inputs are not supported"));
     }
-    let is_grouped = strategy(json, &["token", "tensor", "group"])? == "group";
+    let is_grouped = strategy(json, &["token", "group"])? == "group";
     let group = is_grouped.then(|| extent("group_size", &json["group_size"])).transpose()?;
     Ok(Input { codes, scale: InputScale::Dynamic { group } })
 }
