@@ -66,17 +66,6 @@ impl HostWeight {
         self.zero_points.as_deref().map(|table| self.row_of(table, feature))
     }
 
-    /// What the weight of an output feature and an input feature stands for.
-    pub fn value(&self, feature: usize, input: usize) -> f32 {
-        let (code, group) = (self.codes(feature)[input], input / self.format.group_size(self.k));
-        let code = match self.format.codes {
-            Codes::Int8 | Codes::Int4 => f32::from(code as i8),
-            Codes::Fp8 => F8E4M3::from_bits(code).to_f32(),
-        };
-        let zero_point = self.zero_points(feature).map_or(0, |zero_points| zero_points[group]);
-        (code - f32::from(zero_point)) * self.scales(feature)[group]
-    }
-
     fn row_of<'a, T>(&self, table: &'a [T], feature: usize) -> &'a [T] {
         let groups = self.format.groups(self.k);
         &table[feature / self.format.block_size(self.n) * groups..][..groups]
