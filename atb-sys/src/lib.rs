@@ -20,4 +20,6 @@ pub use params::{
     CommMode, LinearParallelParam, LinearParam, MoeInfo, ParallelType, Param, QuantType, TwoDimTpInfo,
 };
 pub use tensor::{DataType, Format, Tensor};
+// Its bounds follow lcoc's tilings, so it serves the Ascend backend and is no part of the stable interface.
+#[doc(hidden)]
 pub use traps::is_small_all_reduce;
