@@ -1,5 +1,6 @@
 //! One tensor of a call: from its producer's object to the library's view, and back if it is written.
 
+use coc_core::quant::Packing;
 use coc_core::{Access, Role};
 use coc_ops::{Context, DType, Result, Tensor, TensorView, TensorViewMut, WeightLayout};
 use pyo3::exceptions::PyValueError;
@@ -34,7 +35,10 @@ pub enum Source {
         _holder: Py<PyAny>,
     },
     /// With the tensors that would get a gradient through it. Queued work keeps its memory alive.
-    Prepared(Py<PreparedWeight>, Vec<Py<PyAny>>),
+    Prepared {
+        _holder: Py<PreparedWeight>,
+        tracked: Vec<Py<PyAny>>,
+    },
 }
 
 impl Source {
@@ -73,6 +77,8 @@ pub struct Argument {
     pub elements: Strided,
     /// Whether it is a weight that the library reads in place, in the other layout.
     pub is_transposed: bool,
+    /// A prepared weight's layout and packing.
+    pub packed_as: Option<(WeightLayout, Option<Packing>)>,
     /// Whether its memory holds the negatives or conjugates of its values.
     is_lazy: bool,
     /// Whether the library gets a packed copy, because it cannot take the elements where they are.
@@ -114,18 +120,33 @@ impl Argument {
             // SAFETY: `pack` stores the copy in `source`.
             view = unsafe { tensor.pack(py, usage.access != Access::Write)?.view() };
         }
-        Ok(Self { usage, source, elements, is_transposed, is_lazy, needs_packing, view, packed: None })
+        Ok(Self {
+            usage,
+            source,
+            elements,
+            is_transposed,
+            packed_as: None,
+            is_lazy,
+            needs_packing,
+            view,
+            packed: None,
+        })
     }
 
     pub fn prepared(usage: Usage, weight: &Bound<'_, PreparedWeight>) -> PyResult<Self> {
         // SAFETY: `source` holds the weight, which never changes, and the view is stored beside it.
         let held: &'static PreparedWeight = unsafe { &*std::ptr::from_ref(weight.get()) };
         let (view, element) = (held.linear().weight(), Element::native(DType::U8));
+        let options = held.linear().options();
         Ok(Self {
             usage,
-            source: Source::Prepared(weight.clone().unbind(), held.tracked(weight.py())?),
+            source: Source::Prepared {
+                _holder: weight.clone().unbind(),
+                tracked: held.tracked(weight.py())?,
+            },
             elements: Strided { device: view.device(), address: 0, element, shape: vec![], strides: vec![] },
             is_transposed: false,
+            packed_as: Some((options.layout, options.packing)),
             is_lazy: false,
             needs_packing: false,
             view: Ok(view),
@@ -198,10 +219,6 @@ impl Argument {
         if let Source::Torch(tensor) = &self.source { Some(tensor) } else { None }
     }
 
-    pub fn as_prepared(&self) -> Option<&Py<PreparedWeight>> {
-        if let Source::Prepared(weight, _) = &self.source { Some(weight) } else { None }
-    }
-
     /// DLPack has no way to tell a producer when its memory is free again, or its output ready.
     pub fn is_unordered(&self) -> bool {
         matches!(self.source, Source::DLPack { .. })
@@ -219,7 +236,7 @@ impl Argument {
         match &self.source {
             Source::Torch(tensor) => tensor.tracked().map_or(&[], std::slice::from_ref),
             Source::DLPack { .. } => &[],
-            Source::Prepared(_, tracked) => tracked,
+            Source::Prepared { tracked, .. } => tracked,
         }
     }
 }

@@ -5,15 +5,17 @@ use std::sync::Arc;
 
 use coc_core::{Access, Role};
 use coc_ops::__private::Deferred;
-use coc_ops::{Context, DType, Device, Error, ErrorKind, Op, Result};
+use coc_ops::{Context, DType, Device, Error, ErrorKind, Op, Result, WeightLayout};
 use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::argument::{Argument, ArgumentView, Source, Usage};
 use crate::dtypes::{self, Element};
 use crate::errors::{about, exception, mark_counted, reworded};
 use crate::importer::Importer;
 use crate::member::Member;
+use crate::packed::Packing;
 use crate::prepared::PreparedWeight;
 use crate::wait::wait;
 
@@ -28,8 +30,16 @@ pub struct PyCall<'py> {
 impl<'py> PyCall<'py> {
     /// Starts a call that the peers count as one of `op`.
     pub fn begin(py: Python<'py>, member: &Member, op: Op) -> PyResult<Self> {
-        let (deferred, importer) = (member.deferred()?, Importer::new(py)?);
-        Ok(Self { py, deferred, op, arguments: Vec::with_capacity(4), importer })
+        Self::with_importer(py, member, op, Importer::new(py)?)
+    }
+
+    pub fn with_importer(
+        py: Python<'py>,
+        member: &Member,
+        op: Op,
+        importer: Importer<'py>,
+    ) -> PyResult<Self> {
+        Ok(Self { py, deferred: member.deferred()?, op, arguments: Vec::with_capacity(4), importer })
     }
 
     /// Adds a tensor. An error names the argument.
@@ -45,6 +55,17 @@ impl<'py> PyCall<'py> {
         {
             let argument = Argument::prepared(usage, weight)?;
             return self.check_device("it was prepared", argument.elements.device).map(|()| argument);
+        }
+        if self.importer.is_in_kernel()
+            && let Ok(pair) = object.cast_exact::<PyTuple>()
+        {
+            let (bytes, packing): (Bound<PyAny>, Bound<Packing>) = pair.extract()?;
+            let (source, elements) = self.importer.import(&bytes, false)?;
+            packing.get().check(&elements)?;
+            self.check_device("it was prepared", elements.device)?;
+            let mut argument = Argument::new(self.py, usage, source, elements)?;
+            argument.packed_as = Some((WeightLayout::Nk, Some(packing.get().packing)));
+            return Ok(argument);
         }
         let (source, elements) = self.importer.import(object, usage.access != Access::Read)?;
         if !DType::FLOATS.contains(&elements.element.dtype) || self.only_moves() {
@@ -129,7 +150,12 @@ impl<'py> PyCall<'py> {
         };
         let result = wait(self.py, || launch().inspect_err(|error| was_refused = is_refusal(error)));
 
-        let noted = if was_refused { Ok(()) } else { self.note_writes(result.is_ok()) };
+        // A kernel writes only packed tensors that it has just made, of which PyTorch need not be told.
+        let noted = if was_refused || self.importer.is_in_kernel() {
+            Ok(())
+        } else {
+            self.note_writes(result.is_ok())
+        };
         if is_stuck {
             self.arguments.drain(..).for_each(Argument::abandon);
         }

@@ -1,8 +1,9 @@
 //! Any other producer's tensors, through DLPack.
 
 use std::ffi::c_void;
+use std::ptr::null;
 
-use coc_ops::{DType, Device, Stream};
+use coc_ops::{DType, Device, Stream, TensorView};
 use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -16,6 +17,7 @@ use crate::strided::Strided;
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
 const CUDA_HOST: i32 = 3;
+const EXTENSION: i32 = 12;
 const CUDA_MANAGED: i32 = 13;
 
 /// What each `DLDataTypeCode` is called. The first six are followed by their width.
@@ -45,14 +47,29 @@ const IS_COPIED: u64 = 2;
 
 /// The unversioned `DLManagedTensor` starts with it.
 #[repr(C)]
-struct DLTensor {
+pub struct DLTensor {
     data: *mut c_void,
     device: [i32; 2],
     ndim: i32,
     dtype: DLDataType,
-    shape: *const i64,
+    pub shape: *const i64,
     strides: *const i64,
     byte_offset: u64,
+}
+
+impl DLTensor {
+    /// It still needs its `shape`.
+    pub fn of_packed_matrix(view: TensorView) -> Self {
+        let device = match view.device() {
+            Device::Cuda(ordinal) => [CUDA, ordinal as i32],
+            // PyTorch gives this type to the device of a plug-in, such as torch_npu.
+            Device::Ascend(ordinal) => [EXTENSION, ordinal as i32],
+            _ => [CPU, 0],
+        };
+        let (code, bits) = (dtypes::foreign_names(view.dtype()).1, 8 * view.dtype().size() as u8);
+        let (data, dtype) = (view.matrix().ptr.cast(), DLDataType { code, bits, lanes: 1 });
+        Self { data, device, ndim: 2, dtype, shape: null(), strides: null(), byte_offset: 0 }
+    }
 }
 
 #[repr(C)]

@@ -27,6 +27,15 @@ impl<'py> Importer<'py> {
         Ok(Self { py, torch, autograd: None, _dynamo })
     }
 
+    /// For the kernel of a PyTorch operator, which tracers and autograd have seen already.
+    pub fn in_kernel(py: Python<'py>) -> PyResult<Self> {
+        Ok(Self { py, torch: Torch::get(py)?, autograd: Some(Autograd::Above), _dynamo: None })
+    }
+
+    pub fn is_in_kernel(&self) -> bool {
+        matches!(self.autograd, Some(Autograd::Above))
+    }
+
     #[inline]
     pub fn import(&mut self, object: &Bound<'py, PyAny>, is_written: bool) -> PyResult<(Source, Strided)> {
         match self.torch {

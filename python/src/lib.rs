@@ -2,9 +2,10 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `ops`, `reserve`, `prepare`, `sequence` | the functions that the package calls; `ops::execute` shows a whole call |
+//! | `ops`, `reserve`, `prepare` | the functions that the package calls; `ops::execute` shows a whole call |
 //! | `request`, `counts` | Python's arguments as a `Request` |
 //! | `values`, `prepared` | the tensors and numbers that `prepare` takes, and the weight that it gives |
+//! | `packed` | that weight as the arguments of a PyTorch operator |
 //! | `call` | the steps of a call: add the tensors, release the GIL, run or refuse |
 //! | `argument`, `strided` | one tensor as a view, packed if its strides need that |
 //! | `importer`, `torch`, `dlpack`, `numpy`, `dtypes` | where a producer's tensor is, and of what type |
@@ -25,12 +26,12 @@ mod member;
 mod mock;
 mod numpy;
 mod ops;
+mod packed;
 mod parts;
 mod prepare;
 mod prepared;
 mod request;
 mod reserve;
-mod sequence;
 mod store;
 mod strided;
 mod torch;
@@ -46,11 +47,11 @@ mod native {
         logs::flush_logs,
         member::{JoinOptions, Member, note_fork},
         mock::Mock,
-        ops::{execute, refuse, save_case},
+        ops::{execute, kernel, refuse, save_case},
+        packed::Packing,
         prepare::prepare,
         prepared::PreparedWeight,
         reserve::{reserve, reserve_collective},
-        sequence::sequence_parallel,
     };
 
     #[pymodule_export]

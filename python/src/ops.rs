@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use coc_conformance::case::Case;
 use coc_core::{Access, Role};
-use coc_ops::Op;
+use coc_ops::{Backend, Op};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -12,6 +12,7 @@ use pyo3::types::PyDict;
 use crate::argument::{ArgumentView, Usage};
 use crate::call::PyCall;
 use crate::errors::{about, exception, text};
+use crate::importer::Importer;
 use crate::member::Member;
 use crate::parts;
 use crate::request::{Around, Keywords, Stated, read_arguments, read_stated};
@@ -28,14 +29,63 @@ pub fn execute<'py>(
     around: Option<&Around<'py>>,
 ) -> PyResult<()> {
     let op = op.parse().map_err(exception)?;
-    let mut call = PyCall::begin(operands.py(), member, op)?;
+    let call = PyCall::begin(operands.py(), member, op)?;
+    run(call, op, operands, keywords, around, Planning { fuse: true, compare_shards: false })
+}
+
+/// The same as the kernel of a PyTorch operator. Its outputs must be new and packed, and a weight may be a pair of
+/// bytes and their `Packing`.
+#[pyfunction]
+pub fn kernel<'py>(
+    member: &Member,
+    op: &str,
+    operands: &Bound<'py, PyDict>,
+    keywords: Option<Keywords<'py>>,
+    around: Option<&Around<'py>>,
+    fuse: bool,
+    compare_shards: bool,
+) -> PyResult<()> {
+    let (py, op) = (operands.py(), op.parse().map_err(exception)?);
+    let call = PyCall::with_importer(py, member, op, Importer::in_kernel(py)?)?;
+    run(call, op, operands, keywords, around, Planning { fuse, compare_shards })
+}
+
+struct Planning {
+    fuse: bool,
+    /// Whether the caller does not know if the ranks' weights have one shape.
+    compare_shards: bool,
+}
+
+fn run<'py>(
+    mut call: PyCall<'py>,
+    op: Op,
+    operands: &Bound<'py, PyDict>,
+    keywords: Option<Keywords<'py>>,
+    around: Option<&Around<'py>>,
+    planning: Planning,
+) -> PyResult<()> {
     let settings =
         read_arguments(&mut call, op, operands, keywords, around).map_err(|error| call.refuse(error))?;
     let in_parts = call.added(Role::Output).find(|output| output.elements.element.parts > 1);
-    match in_parts.map(|output| output.elements.clone()) {
-        Some(output) => call.run(|context, views| parts::gather(context, op, &output, settings, views)),
-        None => call.run(|context, views| context.execute(&mut settings.request(op, views))),
+    if let Some(output) = in_parts.map(|output| output.elements.clone()) {
+        return call.run(|context, views| parts::gather(context, op, &output, settings, views));
     }
+    call.run(|context, views| {
+        let weight = views.iter().find(|view| matches!(view, ArgumentView::Read(Role::Weight, _)));
+        let uneven = match weight.filter(|_| planning.compare_shards) {
+            // Only Ascend's fused kernel needs equal shards. The answer is never kept, since one rank's shapes
+            // do not tell which of its peers' layers this is.
+            Some(weight) if planning.fuse && context.backend() == Backend::Ascend => {
+                let own = settings.options.k_and_n(&weight.as_view());
+                context.all_gather_values(&own)?.iter().any(|&other| other != own)
+            }
+            Some(_) => true,
+            None => settings.options.uneven,
+        };
+        let mut request = settings.request(op, views);
+        request.options.uneven = uneven;
+        if planning.fuse { context.execute(&mut request) } else { context.unfused().execute(&mut request) }
+    })
 }
 
 /// Reads an `op` that the program gave.

@@ -1,10 +1,15 @@
 //! The class `coc_ops.PreparedWeight`.
 
+use std::sync::Arc;
+
 use coc_ops::{Device, Linear, WeightLayout};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 
+use crate::importer::Importer;
 use crate::member::forks;
+use crate::packed::{self, Packing};
 use crate::torch::Origins;
 
 /// An immutable copy of a weight, from `Context.prepare`. It stands wherever a weight does.
@@ -12,26 +17,43 @@ use crate::torch::Origins;
 /// It serves every context on its device, also after its own has been closed.
 #[pyclass(frozen, weakref, module = "coc_ops")]
 pub struct PreparedWeight {
-    /// It is `None` only during the drop.
-    weight: Option<coc_ops::PreparedWeight>,
+    held: Arc<Held>,
     /// That of the tensor which it was made from.
     layout: WeightLayout,
     origins: Option<Origins>,
+    operands: PyOnceLock<Py<PyAny>>,
+}
+
+/// The weight's memory, which a PyTorch tensor may share.
+pub struct Held {
+    /// It is `None` only during the drop.
+    weight: Option<coc_ops::PreparedWeight>,
     /// The value of `forks` in the process that made it.
     forks: usize,
 }
 
-impl PreparedWeight {
-    pub fn new(weight: coc_ops::PreparedWeight, layout: WeightLayout, origins: Option<Origins>) -> Self {
-        Self { weight: Some(weight), layout, origins, forks: forks() }
-    }
-
+impl Held {
     fn weight(&self) -> &coc_ops::PreparedWeight {
         self.weight.as_ref().expect("only the drop takes it")
     }
 
     pub fn linear(&self) -> Linear<'_> {
         Linear::prepared(self.weight())
+    }
+}
+
+impl PreparedWeight {
+    pub fn new(weight: coc_ops::PreparedWeight, layout: WeightLayout, origins: Option<Origins>) -> Self {
+        let held = Arc::new(Held { weight: Some(weight), forks: forks() });
+        Self { held, layout, origins, operands: PyOnceLock::new() }
+    }
+
+    fn weight(&self) -> &coc_ops::PreparedWeight {
+        self.held.weight()
+    }
+
+    pub fn linear(&self) -> Linear<'_> {
+        self.held.linear()
     }
 
     /// The tensors that would get a gradient through it, if it had one.
@@ -75,6 +97,18 @@ impl PreparedWeight {
         }
     }
 
+    /// Its `weight` and `packing` for `torch.ops.coc`. Dynamo reads an attribute, but cannot call a method.
+    #[getter(_operands)]
+    fn operands<'a>(&'a self, py: Python<'_>) -> PyResult<&'a Py<PyAny>> {
+        self.operands.get_or_try_init(py, || {
+            let _without_dynamo = Importer::new(py)?;
+            let (options, device) = (self.linear().options(), self.weight().device());
+            let packing = options.packing.map(|packing| Packing { packing, device });
+            let arguments = (packed::export(py, &self.held)?, options.layout == WeightLayout::Kn, packing);
+            py.import("coc_ops.torch._packed")?.call_method1("operands", arguments).map(Bound::unbind)
+        })
+    }
+
     fn __repr__(&self) -> String {
         format!("<coc_ops.PreparedWeight: {:?}, {} bytes>", self.weight(), self.nbytes())
     }
@@ -96,7 +130,7 @@ impl PreparedWeight {
     }
 }
 
-impl Drop for PreparedWeight {
+impl Drop for Held {
     fn drop(&mut self) {
         let Some(weight) = self.weight.take().filter(|weight| weight.device() != Device::Cpu) else { return };
         if self.forks != forks() {

@@ -71,10 +71,9 @@ pub fn read_arguments<'py>(
     let Some(Keywords(layout, activation, uneven, grid)) = keywords else { return Ok(settings) };
     let options = &mut settings.options;
     if let Some(weight) = call.added(Role::Weight).next() {
-        if let Some(prepared) = weight.as_prepared() {
+        if let Some(own) = weight.packed_as {
             // It knows its layout, whatever the call says.
-            let own = prepared.get().linear().options();
-            (options.layout, options.packing) = (own.layout, own.packing);
+            (options.layout, options.packing) = own;
         } else {
             let layout = layout_of(operands.py(), weight, call.added(Role::Input).next(), layout)?;
             options.layout = weight.stored_layout(layout);

@@ -23,9 +23,11 @@ pub struct Torch {
 
 /// The state of autograd on this thread.
 #[derive(Clone, Copy)]
-pub struct Autograd {
-    pub is_recording: bool,
-    pub has_tangents: bool,
+pub enum Autograd {
+    /// It does not see the call, and must be told.
+    Unaware { is_recording: bool, has_tangents: bool },
+    /// It has dealt with the operator whose kernel makes the call.
+    Above,
 }
 
 static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
@@ -79,7 +81,7 @@ impl Torch {
     pub fn check_untraced(&self, py: Python<'_>) -> PyResult<Autograd> {
         let state = self.helpers.bind(py).call_method0(intern!(py, "check_untraced"))?;
         let (is_recording, has_tangents) = state.extract()?;
-        Ok(Autograd { is_recording, has_tangents })
+        Ok(Autograd::Unaware { is_recording, has_tangents })
     }
 
     /// Fails if autograd could not follow what the call does to `given`, or if its values are not in memory.
@@ -90,13 +92,16 @@ impl Torch {
         autograd: Autograd,
     ) -> PyResult<(TorchTensor, Strided)> {
         let py = given.py();
-        if autograd.has_tangents {
-            self.helpers.call_method1(py, "check_no_tangent", (given,))?;
-        }
-        let requires_grad = (autograd.is_recording || is_written)
-            && given.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
-        if requires_grad && is_written && autograd.is_recording {
-            history(py)?.call_method1(intern!(py, "check_output"), (given,))?;
+        let mut requires_grad = false;
+        if let Autograd::Unaware { is_recording, has_tangents } = autograd {
+            if has_tangents {
+                self.helpers.call_method1(py, "check_no_tangent", (given,))?;
+            }
+            requires_grad =
+                (is_recording || is_written) && given.getattr(intern!(py, "requires_grad"))?.is_truthy()?;
+            if requires_grad && is_written && is_recording {
+                history(py)?.call_method1(intern!(py, "check_output"), (given,))?;
+            }
         }
         let plain = match self.is_plain(&given.get_type()) {
             true => given.clone(),

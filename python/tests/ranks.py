@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 import select
+import socket
 import subprocess
 import sys
 import uuid
@@ -48,3 +49,17 @@ def finish(*processes):
 def run(function, size, *arguments, **variables):
     with started(function, size, *arguments, **variables) as processes:
         finish(*processes)
+
+
+def torchrun(job, size, *arguments):
+    """Runs a script under torchrun, checks that it succeeds, and returns what its ranks printed."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={size}", *address]
+    # On SIGTERM torchrun ends its ranks, which it cannot if it is killed.
+    command = ["timeout", "900", *launcher, Path(__file__).parent / job, *arguments]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    ran = subprocess.run(command, capture_output=True, text=True, check=False, env=environment)
+    assert ran.returncode == 0, ran.stderr
+    return ran.stdout

@@ -188,14 +188,17 @@ def equal_shards(rank):
     tensor = fakes.install_torch(fakes.Npu(rank))
     logging.basicConfig(stream=(log := io.StringIO()), level=logging.DEBUG)
     ctx = coc_ops.Context.from_env()
-    x, w = map(tensor, operands(rank))
-    for uneven in (True, False):
+    own = [*map(tensor, operands(rank))]
+    wider = [tensor(np.concatenate([it, 0 * it], axis)) for it, axis in zip(operands(rank), (1, 0))]
+    # The second layer's shards differ, though rank 0's are those of the first.
+    for (x, w), is_fused in [(own, True), (wider if rank else own, False)]:
         output = tensor(poisoned(2, 32))
-        # The fake PyTorch has no autograd, so this is what the trailing linear's node calls.
-        coc_ops._native.sequence_parallel(ctx._member, (False, True, uneven), x, [w], (), [output])
+        # The fake PyTorch has no dispatcher, so this is what the trailing linear's kernel calls.
+        given, keywords = {"input": x, "weight": w, "output": output}, ("kn", None, None, None)
+        coc_ops._native.kernel(ctx._member, "matmul_reduce_scatter", given, keywords, None, True, True)
         ctx.synchronize()
         assert (output.numpy() == SUM[2 * rank : 2 * rank + 2]).all()
-        assert ("fused: lcoc" in log.getvalue().rpartition(" plans ")[2]) != uneven, log.getvalue()
+        assert ("fused: lcoc" in log.getvalue().rpartition(" plans ")[2]) == is_fused, log.getvalue()
 
 
 def test_a_sequence_parallel_linear_with_equal_shards_is_fused_on_an_npu():

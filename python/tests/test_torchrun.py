@@ -1,25 +1,19 @@
-import socket
-import subprocess
-import sys
-from pathlib import Path
+import pytest
+import ranks
 
 
 def test_four_ranks_agree_with_torch_distributed():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}"]
-    job = Path(__file__).with_name("torchrun_job.py")
-    # On SIGTERM torchrun ends its ranks, which it cannot if it is killed.
-    command = [
-        "timeout",
-        "500",
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=4",
-        *address,
-        job,
-    ]
-    ran = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert ran.returncode == 0, ran.stderr
-    assert ran.stdout.count("passed") == 3
+    assert ranks.torchrun("torchrun_job.py", 4).count("passed") == 3
+
+
+@pytest.mark.parametrize(
+    ("size", "checks"),
+    [
+        (1, "opcheck eager aliasing"),
+        (2, "opcheck eager compiled aliasing order tracers autocast subclasses refusals prepared"),
+        (3, "eager"),
+        (4, "grid mesh"),
+    ],
+)
+def test_the_operators(size, checks):
+    assert ranks.torchrun("operators_job.py", size, *checks.split()).count("passed") == size

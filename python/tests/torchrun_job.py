@@ -8,13 +8,14 @@ import sys
 import threading
 import types
 
-import coc_ops
+import coc_ops.torch
 import pytest
 import torch
 import torch.distributed as dist
 from coc_ops import lcal, mindspeed
 from torch.distributed import _functional_collectives as functional
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from torch.utils.flop_counter import FlopCounterMode
 
 dist.init_process_group("gloo")
 RANK = dist.get_rank()
@@ -191,17 +192,18 @@ def check_sequence_parallel(group, fuse, batch, dtype):
 
 
 def check_gradients_that_are_asked_for(layer, uneven):
-    """Each gradient costs one product, as the forward pass does, and needs no other."""
+    """The input's gradient costs one product, as the forward pass does. PyTorch computes the weight's."""
     options = {"fuse": True, "process_group": APART, "uneven": uneven}
-    x, w, rank = integers(4, 5), integers(5, 3), coc_ops._implicit.in_group(APART, "barrier")
+    x, w, ctx = integers(4, 5), integers(5, 3), coc_ops.torch.context(APART)
 
     def run(trained, asked):
         operands = [it.clone().requires_grad_(index in trained) for index, it in enumerate((x, w))]
-        rank.flops(None, True)
+        ctx.reset_flops()
         loss = layer(*operands, **options).square().sum()
-        forward = rank.flops(None, True)
-        gradients = torch.autograd.grad(loss, [operands[index] for index in asked])
-        assert rank.flops(None, True) == forward * len(asked)
+        forward = ctx.reset_flops()
+        with FlopCounterMode(display=False) as counter:
+            gradients = torch.autograd.grad(loss, [operands[index] for index in asked])
+        assert [ctx.flops(), counter.get_total_flops()] == [forward * (index in asked) for index in (0, 1)]
         return gradients
 
     for index, expected in enumerate(run([0, 1], [0, 1])):
@@ -212,8 +214,6 @@ def check_gradients_that_are_asked_for(layer, uneven):
     (gradient,) = torch.autograd.grad(layer(x, w, **options).sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="has no gradient"):
         (gradient.sum() + w.sum()).backward()
-    with pytest.raises(RuntimeError, match="cannot be called under"):
-        torch.vmap(lambda x: layer(x, w, **options))(x[None])
 
 
 def leading(x, w, **options):
@@ -228,9 +228,8 @@ def check_prepared_weights(layer):
         weights = [ctx.prepare(w, "kn"), ctx.prepare(w.t()), ctx.prepare(codes, scale=0.5)]
     for weight in weights:
         same(layer(x, weight, **options), layer(x, w, **options))
-        output = layer(x.clone().requires_grad_(), weight, **options)
-        with pytest.raises(RuntimeError, match="has no gradient.*unless a weight is prepared"):
-            output.sum().backward()
+        x.requires_grad_()
+        same(*(torch.autograd.grad(layer(x, it, **options).sum(), x) for it in (weight, w)))
     for output in coc_ops.sequence_parallel_leading_matmul(x, [w, *weights], **options):
         same(output, leading(x, w, **options))
 
@@ -239,17 +238,16 @@ def check_mixed_dtypes_and_autocast(layer):
     options = {"fuse": True, "process_group": APART}
     x, w = torch.randn(4, 5, requires_grad=True), torch.randn(5, 3, requires_grad=True)
 
-    def run():
-        output = layer(x, w, **options)
+    def run(dtype):
+        output = layer(x.to(dtype), w.to(dtype), **options)
         return output, *torch.autograd.grad(output.square().sum(), [x, w])
 
-    expected = run()
+    expected = run(torch.bfloat16)
     with torch.autocast("cpu"):
-        same(run(), expected)
-        for mixed in [(x, w.bfloat16()), (x.bfloat16(), w)]:
-            with pytest.raises(ValueError, match="the weight of .* is (bf16|f32), but must be"):
-                layer(*mixed, **options)
-    with pytest.raises(TypeError, match="x: it is torch.float64"):
+        same(run(torch.float32), expected)
+    with pytest.raises(ValueError, match="is bf16, but must be"):
+        layer(x.bfloat16(), w, **options)
+    with pytest.raises(TypeError, match="input: it is torch.float64"):
         layer(x.double(), w.double(), **options)
     with pytest.raises(ValueError, match=r"expected x \[s, ..., k\]"):
         layer(x[0, 0], w[:1], **options)
@@ -340,7 +338,7 @@ for arguments in itertools.product(
     [ADJACENT, APART, dist.group.WORLD], [True, False], [(), (2,)], [torch.float32, torch.float16]
 ):
     check_sequence_parallel(*arguments)
-for arguments in itertools.product([leading, coc_ops.sequence_parallel_trailing_matmul], [True, False]):
+for arguments in itertools.product([leading, coc_ops.sequence_parallel_trailing_matmul], [True, False, None]):
     check_gradients_that_are_asked_for(*arguments)
 for layer in (leading, coc_ops.sequence_parallel_trailing_matmul):
     check_mixed_dtypes_and_autocast(layer)

@@ -90,6 +90,7 @@ class Context:
     without, it is h and may be `residual` itself. `counts` gives each rank's rows of a gather or scatter.
 
     The ops have no gradients: a backward pass through one raises, and so does a call under a tracer.
+    `coc_ops.torch` has them as PyTorch operators.
     """
 
     __module__ = "coc_ops"

@@ -25,9 +25,9 @@ class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, _: torch.Tensor) -> NoReturn:
         raise RuntimeError(
-            f"coc_ops: {ctx.op} has no gradient, but a backward pass has reached a tensor that it wrote. The "
-            "sequence-parallel linears are differentiable once, unless a weight is prepared; call any other "
-            "op inside a torch.autograd.Function of your own, or under torch.no_grad()"
+            f"coc_ops: {ctx.op} has no gradient, but a backward pass has reached a tensor that it wrote. Use "
+            "coc_ops.torch, which has gradients, or call it inside a torch.autograd.Function of your own, or "
+            "under torch.no_grad()"
         )
 
 

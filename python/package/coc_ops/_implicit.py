@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import multiprocessing
 import os
 import threading
 import weakref
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 _Counts = tuple["int | None", "int | None"]
 
 _ANY_GROUP, _ANY_NAME = object(), object()
+# No named domain has a size of 0.
+_LAUNCHED = ("", 0, 0)
 _REJOIN = ". The group's domain is joined again after a torch.distributed.barrier(group) on all its ranks"
 
 _lock = threading.RLock()
@@ -116,6 +119,22 @@ def named(name: str, rank: int, size: int, op: str) -> _native.Member:
         found = _by_name.setdefault((name, rank, size), _members.until_exit(made))
     if _owed:
         _refuse_owed(found, op, name, _ANY_NAME)
+    return found
+
+
+class NoLauncher(ValueError):
+    """Nothing tells this process who its peers are."""
+
+
+def launched() -> _native.Member:
+    """As `in_group`, for the ranks that a launcher started. Without a launcher, this process is alone."""
+    found = _by_name.get(_LAUNCHED)
+    if found is None:
+        made = _native.Member.from_env("coc_ops.torch", _members.options())
+        if made.size == 1 and multiprocessing.parent_process() is not None:
+            # It may be one rank of `torch.multiprocessing.spawn`, and would return its partial as the sum.
+            raise NoLauncher("torch.distributed has no default process group: call init_process_group first")
+        found = _by_name.setdefault(_LAUNCHED, _members.until_exit(made))
     return found
 
 

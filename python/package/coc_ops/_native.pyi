@@ -7,9 +7,11 @@ __all__ = [
     "JoinOptions",
     "Member",
     "Mock",
+    "Packing",
     "PreparedWeight",
     "execute",
     "flush_logs",
+    "kernel",
     "note_fork",
     "prepare",
     "refuse",
@@ -17,7 +19,6 @@ __all__ = [
     "reserve_collective",
     "row_block",
     "save_case",
-    "sequence_parallel",
 ]
 
 COUNTED: str
@@ -79,6 +80,13 @@ class Mock:
     def calls(self, rank: int) -> list[dict[str, Any]]: ...
 
 @final
+class Packing:
+    @property
+    def shape(self) -> tuple[int, int]: ...
+    @property
+    def input_scale_at(self) -> int | None: ...
+
+@final
 class PreparedWeight:
     @property
     def k(self) -> int: ...
@@ -90,11 +98,22 @@ class PreparedWeight:
     def nbytes(self) -> int: ...
     @property
     def device(self) -> str: ...
+    @property
+    def _operands(self) -> tuple[Any, str | None]: ...
     def __copy__(self) -> PreparedWeight: ...
     def __deepcopy__(self, memo: object, /) -> PreparedWeight: ...
 
 def execute(
     member: Member, op: str, operands: _Operands, keywords: _Keywords | None, around: _Around | None
+) -> None: ...
+def kernel(
+    member: Member,
+    op: str,
+    operands: _Operands,
+    keywords: _Keywords | None,
+    around: _Around | None,
+    fuse: bool,
+    compare_shards: bool,
 ) -> None: ...
 def prepare(member: Member, arguments: tuple[object, ...]) -> PreparedWeight: ...
 def reserve(
@@ -117,14 +136,6 @@ def save_case(
     keywords: tuple[_Keywords, _Around],
     stated: _Stated,
     results: tuple[object, object, object],
-) -> None: ...
-def sequence_parallel(
-    member: Member,
-    layer: tuple[bool, bool, bool],
-    input: object,
-    weights: Sequence[object],
-    grad_outputs: Sequence[object],
-    results: Sequence[object],
 ) -> None: ...
 def refuse(member: Member, op: object, error: BaseException) -> NoReturn: ...
 def row_block(rows: int, ranks: int, rank: int) -> tuple[int, int]: ...

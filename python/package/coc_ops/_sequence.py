@@ -14,11 +14,12 @@ if TYPE_CHECKING:
 
 
 def _on_error(name: str, arguments: Arguments, error: BaseException) -> None:
-    import torch.distributed as dist
+    from .torch._front import fail
 
-    # A process outside the group has no peers to tell.
-    if arguments.get("process_group") is not dist.GroupMember.NON_GROUP_MEMBER:
-        op = "all_gather_matmul" if "leading" in name else "matmul_reduce_scatter"
+    op = "all_gather_matmul" if "leading" in name else "matmul_reduce_scatter"
+    if "process_group" in arguments:
+        fail(arguments["process_group"], op, error)
+    else:
         _implicit.fail_in_group(lambda: arguments["process_group"], op, error)
 
 
@@ -29,17 +30,16 @@ def sequence_parallel_leading_matmul(
     *,
     fuse: bool,
     process_group: torch.distributed.ProcessGroup,
-    uneven: bool = True,
+    uneven: bool | None = None,
 ) -> list[torch.Tensor]:
     """Gathers `x [s, ..., k]` along its first dimension, once, and multiplies it by each `w [k, n]`.
 
     Returns a tensor `[s * ranks, ..., n]` for each weight. It is differentiable, and needs no set-up.
-    `uneven=False` states that all ranks' shards have one size, which Ascend's fused kernels need.
-    With a prepared weight there is no gradient, and a backward pass raises.
+    `uneven` states whether the ranks' shards differ in size. Without it, ranks on NPUs compare them in each call.
     """
-    from ._autograd import Layer, apply
+    from .torch._sequence import leading
 
-    return list(apply(Layer(process_group, True, bool(fuse), bool(uneven)), x, ws))
+    return leading(x, ws, process_group, fuse, uneven)
 
 
 @refuses_on_error(_on_error)
@@ -49,12 +49,12 @@ def sequence_parallel_trailing_matmul(
     *,
     fuse: bool,
     process_group: torch.distributed.ProcessGroup,
-    uneven: bool = True,
+    uneven: bool | None = None,
 ) -> torch.Tensor:
     """Sums the ranks' `x [s, ..., k] @ w [k, n]`, and returns this rank's part, `[s / ranks, ..., n]`.
 
-    It is differentiable, and needs no set-up. `uneven` and a prepared weight are as for the leading linear.
+    It is differentiable, and needs no set-up. `uneven` is as for the leading linear.
     """
-    from ._autograd import Layer, apply
+    from .torch._sequence import trailing
 
-    return apply(Layer(process_group, False, bool(fuse), bool(uneven)), x, [w])[0]
+    return trailing(x, w, process_group, fuse, uneven)

@@ -36,7 +36,9 @@ def check_untraced() -> tuple[bool, bool]:
         observer = "torch.fx's tracer"
     else:
         return _C.is_grad_enabled(), _forward_ad._current_level >= 0
-    raise RuntimeError(f"coc_ops cannot be called under {observer}, which would not see the call")
+    raise RuntimeError(
+        f"coc_ops cannot be called under {observer}, which would not see the call: use coc_ops.torch"
+    )
 
 
 def _dispatch_mode() -> object:

@@ -1,0 +1,33 @@
+"""The ops as PyTorch operators, which compile, export, follow autocast and have gradients."""
+
+from ._functions import (
+    all_gather,
+    all_gather_columns,
+    all_gather_matmul,
+    all_gather_matmul_reduce_scatter,
+    all_gather_matmul_v2,
+    all_reduce,
+    matmul_all_reduce,
+    matmul_reduce_scatter,
+    prepare,
+    pure_matmul,
+    reduce_scatter,
+    replicated,
+)
+from ._groups import context
+
+__all__ = [
+    "all_gather",
+    "all_gather_columns",
+    "all_gather_matmul",
+    "all_gather_matmul_reduce_scatter",
+    "all_gather_matmul_v2",
+    "all_reduce",
+    "context",
+    "matmul_all_reduce",
+    "matmul_reduce_scatter",
+    "prepare",
+    "pure_matmul",
+    "reduce_scatter",
+    "replicated",
+]

@@ -1,0 +1,97 @@
+"""Runs an op on real tensors, below PyTorch's dispatcher."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.eval_frame import skip_code
+
+from .. import _native
+from .._context import TP2DConfig
+from .._torch import set_eval_frame
+from . import _groups
+from ._call import DIVIDING, Call, blocks, counts_of, divided_dim, new_results
+from ._packed import packing_named
+
+
+def run(op: str, call: Call) -> Any:
+    # Between two compiled graphs, Dynamo would compile what this calls.
+    dynamo = set_eval_frame(None)
+    try:
+        member = _groups.member(call.group, op)
+        output, second = new_results(op, call)
+        if op in DIVIDING:
+            _run_divided(member, op, call, output, second)
+        else:
+            _launch(member, op, call, call.x, output, second, call.counts)
+    except BaseException as error:
+        _groups.fail(call.group, op, error)
+        raise
+    finally:
+        set_eval_frame(dynamo)
+    return output if second is None else (output, second)
+
+
+skip_code(run.__code__)
+
+
+def _run_divided(member: _native.Member, op: str, call: Call, output: Tensor, second: Tensor | None) -> None:
+    """The library divides rows, so the divided dimension must come first."""
+    if call.rank != member.rank or call.size != member.size:
+        raise ValueError(
+            f"the call was traced for rank {call.rank} of {call.size}, but this is rank {member.rank} of "
+            f"{member.size}: each rank must compile or export for itself"
+        )
+    x, dim = call.x, call.dim and divided_dim(op, call)
+    if not dim:
+        _launch(member, op, call, x, output, second, _row_counts(op, call, x.shape))
+    elif op == "all_gather" and dim == x.dim() - 1:
+        counts = None if call.counts is None else _unless_even(call.counts)
+        _launch(member, "all_gather_columns", call, x, output, None, counts)
+    else:
+        if call.residual is not None and call.residual.shape != output.shape:
+            raise ValueError(f"residual is {list(call.residual.shape)}, but must be {list(output.shape)}")
+        x, moved = x.movedim(dim, 0), [it if it is None else it.movedim(dim, 0) for it in (output, second)]
+        packed = [it if it is None else it.contiguous() for it in moved]
+        _launch(member, op, call, x, packed[0], packed[1], _row_counts(op, call, x.shape))
+        for result, copy in zip(moved, packed):
+            if result is not None and result is not copy:
+                result.copy_(copy)
+
+
+def _row_counts(op: str, call: Call, shape: torch.Size) -> Sequence[int] | None:
+    if call.grid is not None or (call.counts is None and len(shape) <= 2):
+        return call.counts
+    batch = math.prod(shape[1:-1])
+    return _unless_even([count * batch for count in counts_of(op, call, shape[0] if shape else 1)])
+
+
+def _unless_even(counts: Sequence[int]) -> Sequence[int] | None:
+    """On a device, only a call without counts overlaps its matmul and its collective."""
+    return None if list(counts) == blocks(sum(counts), len(counts)) else counts
+
+
+def _launch(
+    member: _native.Member,
+    op: str,
+    call: Call,
+    x: Tensor,
+    output: Tensor,
+    second: Tensor | None,
+    counts: Sequence[int] | None,
+) -> None:
+    _, weight, bias, residual, norm_weight, _, packing, activation, gated, uneven, eps, offset = call[:12]
+    operands = {"input": x, "weight": weight, "bias": bias, "output": output}
+    if packing is not None:
+        operands["weight"] = weight, packing_named(packing)
+    if residual is not None:
+        residual = second
+    elif second is not None:
+        operands["gathered"] = second
+    grid = None if call.grid is None else TP2DConfig(call.grid[0], call.grid[1], bool(call.grid[2]))
+    around = gated, residual, norm_weight, eps, offset, counts
+    _native.kernel(member, op, operands, ("nk", activation, uneven, grid), around, call.fuse, uneven is None)

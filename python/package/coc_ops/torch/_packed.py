@@ -1,0 +1,33 @@
+"""Prepared weights as arguments of an operator: a tensor that shares their memory, and their packing in words.
+
+A graph takes the tensor as an input, so one compiled layer serves all weights of a format.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .._native import Packing
+
+_packings: dict[str, Packing] = {}
+
+
+def operands(capsule: object, is_kn: bool, packing: Packing | None) -> tuple[torch.Tensor, str | None]:
+    # The weight keeps the tensor, so it must not belong to the tracer or the mode that first asked for it.
+    with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
+        memory = torch.utils.dlpack.from_dlpack(capsule)
+        if packing is None:
+            return memory.t() if is_kn else memory, None
+    _packings[str(packing)] = packing
+    return memory, str(packing)
+
+
+def packing_named(words: str) -> Packing:
+    try:
+        return _packings[words]
+    except KeyError:
+        raise ValueError(
+            f"the weight ({words}) was prepared in another process, and its layout may suit only that one: "
+            "prepare it again, and trace the model again"
+        ) from None
