@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -87,6 +88,12 @@ impl Deferred {
     /// Otherwise the domain's context takes over when it opens on the same device.
     pub fn keep_local_context(&self) {
         self.keeps_local.store(true, Ordering::Relaxed);
+    }
+
+    /// Changes the timeout of this rank's later waits. It connects first, which is collective.
+    pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        self.builder.clone().timeout(timeout).check()?;
+        self.with_connection(|connected| connected.link.set_timeout(timeout))
     }
 
     /// The backend, once a call has chosen it.

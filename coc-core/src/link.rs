@@ -25,6 +25,11 @@ pub trait Link: Send + Sync {
     /// How long any wait may see no progress.
     fn timeout(&self) -> Duration;
 
+    /// Changes that for this rank's later waits.
+    fn set_timeout(&self, _timeout: Duration) -> Result<()> {
+        Err(Error::unsupported("the timeout of a domain that spans hosts cannot be changed"))
+    }
+
     /// Whether all ranks share this host and its network namespace.
     fn on_one_host(&self) -> bool;
 

@@ -47,8 +47,8 @@ impl JoinParams {
     /// Collective: finds the other ranks.
     pub fn join(&self, rendezvous: Rendezvous) -> Result<Joined> {
         let link = match rendezvous {
-            Rendezvous::Threads(mut link) => {
-                link.timeout = self.timeout;
+            Rendezvous::Threads(link) => {
+                link.set_timeout(self.timeout)?;
                 link
             }
             #[cfg(target_os = "linux")]

@@ -48,8 +48,7 @@ impl JoinOptions {
         exit_on_lost_work: bool,
     ) -> PyResult<Self> {
         logs::listen(py)?;
-        let timeout = Duration::try_from_secs_f64(timeout)
-            .map_err(|_| PyValueError::new_err(format!("the timeout must be some seconds, not {timeout}")))?;
+        let timeout = parse_timeout(timeout)?;
         let reduction = reduction.parse().map_err(exception)?;
         let builder = Context::builder().reduction(reduction).timeout(timeout);
         let mut builder = builder.checked(checked).exit_on_lost_work(exit_on_lost_work);
@@ -58,6 +57,11 @@ impl JoinOptions {
         }
         Ok(Self { builder, timeout, device: device.map(parse_device).transpose()? })
     }
+}
+
+fn parse_timeout(seconds: f64) -> PyResult<Duration> {
+    Duration::try_from_secs_f64(seconds)
+        .map_err(|_| PyValueError::new_err(format!("the timeout must be some seconds, not {seconds}")))
 }
 
 fn parse_device(text: &str) -> PyResult<Device> {
@@ -159,6 +163,11 @@ impl Member {
     fn join(&self, py: Python<'_>) -> PyResult<()> {
         let deferred = self.deferred()?;
         wait(py, || self.device.map_or_else(|| deferred.connect(), |device| deferred.open(device).map(drop)))
+    }
+
+    fn set_timeout(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
+        let (deferred, timeout) = (self.deferred()?, parse_timeout(seconds)?);
+        wait(py, || deferred.set_timeout(timeout))
     }
 
     #[getter]

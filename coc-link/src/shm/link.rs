@@ -1,6 +1,6 @@
 //! A rank's end of a shared segment: rounds with deadlines, failure, and what the rounds carry.
 
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Once};
 use std::time::{Duration, Instant};
 use std::{hint, thread};
@@ -35,7 +35,7 @@ const BYTES_MARKER: u32 = u32::MAX;
 pub struct ShmLink {
     segment: Segment,
     rank: usize,
-    pub(crate) timeout: Duration,
+    timeout_nanos: AtomicU64,
     spin: Duration,
     adaptive_yield: AdaptiveYield,
     /// A collective holds it, as the right to use the rounds and their stages.
@@ -75,7 +75,8 @@ impl ShmLink {
         let spin = if size <= cores { SPIN } else { Duration::ZERO };
         let (adaptive_yield, rounds_lock, last_round) = Default::default();
         let segment = Segment::new(backing, size);
-        Self { segment, rank, timeout, spin, adaptive_yield, rounds_lock, last_round, closing: Once::new() }
+        let (timeout_nanos, closing) = (AtomicU64::new(nanos(timeout)), Once::new());
+        Self { segment, rank, timeout_nanos, spin, adaptive_yield, rounds_lock, last_round, closing }
     }
 
     /// Fails on a closed domain, whose stages peers may be using out of step.
@@ -163,6 +164,10 @@ impl ShmLink {
     }
 }
 
+fn nanos(timeout: Duration) -> u64 {
+    timeout.as_nanos().try_into().unwrap_or(u64::MAX)
+}
+
 impl Rounds for ShmLink {
     type Error = Error;
 
@@ -179,7 +184,7 @@ impl Rounds for ShmLink {
     }
 
     fn wait(&self, round: u32) -> Result<()> {
-        let (mut started, mut deadline) = (None, Deadline::new(self.timeout));
+        let (mut started, mut deadline) = (None, Deadline::new(self.timeout()));
         for (_, peer) in self.peers().filter(|(_, peer)| !peer.flag.has_reached(round)) {
             self.wait_for(&peer.flag, round, *started.get_or_insert_with(Instant::now), &mut deadline)?;
         }
@@ -197,7 +202,12 @@ impl Link for ShmLink {
     }
 
     fn timeout(&self) -> Duration {
-        self.timeout
+        Duration::from_nanos(self.timeout_nanos.load(Ordering::Relaxed))
+    }
+
+    fn set_timeout(&self, timeout: Duration) -> Result<()> {
+        self.timeout_nanos.store(nanos(timeout), Ordering::Relaxed);
+        Ok(())
     }
 
     fn on_one_host(&self) -> bool {
