@@ -12,7 +12,7 @@ from . import _environment, _native
 from ._store import StoreRendezvous
 
 if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+    from torch.distributed import ProcessGroup, Store
 
 _DEFAULT_TIMEOUT = 600
 
@@ -42,7 +42,8 @@ def _timeout_of(group: ProcessGroup | None) -> float | None:
     if group is None:
         return None
     try:
-        seconds: float = group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+        backend = group._get_backend(group._device_types[0]) if hasattr(group, "_device_types") else group
+        seconds: float = backend.options._timeout.total_seconds()
     except (AttributeError, IndexError, RuntimeError):
         # Not every backend shows its options.
         return None
@@ -55,6 +56,7 @@ def until_exit(member: _native.Member) -> _native.Member:
 
 
 def checked_group(group: ProcessGroup | None) -> ProcessGroup:
+    import torch
     import torch.distributed as dist
 
     if group is None:
@@ -63,7 +65,8 @@ def checked_group(group: ProcessGroup | None) -> ProcessGroup:
         return dist.group.WORLD
     if group is dist.GroupMember.NON_GROUP_MEMBER:
         raise ValueError("this process is not a member of the process group")
-    if not isinstance(group, dist.ProcessGroup):
+    # A group that was built directly may be a bare backend, such as a ProcessGroupGloo.
+    if not isinstance(group, (dist.ProcessGroup, torch._C._distributed_c10d.Backend)):
         raise TypeError(f"expected a torch.distributed.ProcessGroup, not {type(group).__name__}")
     return group
 
@@ -71,14 +74,46 @@ def checked_group(group: ProcessGroup | None) -> ProcessGroup:
 def new_in_group(
     group: ProcessGroup, choices: _native.JoinOptions, purpose: str, position: str = ""
 ) -> _native.Member:
+    from torch.distributed.distributed_c10d import _world
+
+    if _is_fake(group):
+        raise ValueError(
+            "the process group is a fake one, so its other ranks do not exist and cannot be joined"
+        )
+    rank, size, store = group.rank(), group.size(), _store_of(group)
+    if store is None:
+        from ._collective_rendezvous import CollectiveRendezvous
+
+        rendezvous: object = CollectiveRendezvous(group)
+    else:
+        ranks = list(_world.pg_group_ranks.get(group, range(size)))
+        rendezvous = StoreRendezvous(store, ranks, rank, purpose, position)
+    return until_exit(_native.Member.from_store(rendezvous, rank, size, choices))
+
+
+def _is_fake(group: ProcessGroup) -> bool:
+    from torch._C._distributed_c10d import FakeProcessGroup
+
+    backends = [group._get_backend(device) for device in getattr(group, "_device_types", ())]
+    return any(isinstance(it, FakeProcessGroup) for it in (group, *backends))
+
+
+def _store_of(group: ProcessGroup) -> Store | None:
     import torch.distributed as dist
 
-    if hasattr(group, "get_group_store"):
-        store = group.get_group_store()
-    else:
-        store = dist.distributed_c10d._get_process_group_store(group)
-    rendezvous = StoreRendezvous(store, dist.get_process_group_ranks(group), group.rank(), purpose, position)
-    return until_exit(_native.Member.from_store(rendezvous, group.rank(), group.size(), choices))
+    # A subclass written in Python may not know its store, and one that was built directly is not registered.
+    own = group.get_group_store() if hasattr(group, "get_group_store") else None
+    store = own or dist.distributed_c10d._world.pg_map.get(group, (None, None))[1]
+    # The MPI backend's is of the abstract class, and holds nothing.
+    return None if type(_innermost(store)) is dist.Store else store
+
+
+def _innermost(store: Store) -> Store:
+    import torch.distributed as dist
+
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def world_group() -> ProcessGroup | None:
@@ -99,9 +134,7 @@ def job_id() -> str:
         return ""
     import torch.distributed as dist
 
-    store = dist.distributed_c10d._get_default_store()
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
+    store = _innermost(dist.distributed_c10d._get_default_store())
     if isinstance(store, dist.TCPStore):
         # Ranks may name the store's host differently, as 0.0.0.0 and localhost. Its port is the job's own.
         return str(store.port)
