@@ -43,9 +43,10 @@ def _call(
     output: Tensor,
     gathered: Tensor | None = None,
     grid: TP2DConfig | None = None,
+    layout: str | None = None,
 ) -> None:
     operands = {"input1": input1, "input2": input2, "bias": bias, "output": output, "comm_output": gathered}
-    _execute(member, op, operands, ("_as_mindspeed", None, False, grid), None)
+    _execute(member, op, operands, (layout or "_as_mindspeed", None, False, grid), None)
 
 
 @_refuses_on_error(_on_error)

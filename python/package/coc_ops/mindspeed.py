@@ -1,17 +1,51 @@
-"""What `mindspeed.ops.lcal_functional` exports: `from coc_ops.mindspeed import coc_ops`."""
+"""What `mindspeed.ops.lcal_functional` exports, and `install`, which puts this module in its place."""
 
 from __future__ import annotations
 
 import functools
+import importlib
+import sys
 from dataclasses import dataclass
 from typing import Any
 
-from . import _implicit
+from . import _implicit, lcal
 from ._context import Gathered, Output, Tensor, TP2DConfig, Weight
 from ._refusals import Arguments, refuses_on_error
-from .lcal import _call
 
-__all__ = ["CoCConfig", "TP2DConfig", "coc_ops"]
+__all__ = ["CoCConfig", "TP2DConfig", "coc_ops", "install"]
+
+_REPLACED = "mindspeed.ops.lcal_functional"
+
+# MindSpeed's modules that call these ops. All pass a weight as `torch.nn.Linear` holds it, in both directions.
+_LAYERS = (
+    "coc_parallel_linears_all_reduce_fused",
+    "coc_parallel_linears_sequence_parallel_fused",
+    "linear_2d_split_along_first_dim",
+)
+_LAYOUTS = {"forward": "nk", "backward": "kn"}
+
+
+def install() -> None:
+    """Makes `mindspeed.ops.lcal_functional` this module, so that MindSpeed's own layers run on these ops.
+
+    Call it on every rank before anything imports that module, which MindSpeed does in a layer's first call.
+    """
+    own = sys.modules[__name__]
+    if sys.modules.get(_REPLACED, own) is not own:
+        raise RuntimeError(
+            f"{_REPLACED} has been imported already, and whatever imported it would keep MindSpeed's own ops: "
+            "call coc_ops.mindspeed.install() at the top of the program"
+        )
+    package, _, name = _REPLACED.rpartition(".")
+    sys.modules[_REPLACED] = own
+    try:
+        # `from ... import` needs only the entry above, and `import a.b.c` this attribute too.
+        setattr(importlib.import_module(package), name, own)
+    except BaseException as error:
+        # The program may yet add MindSpeed to its path.
+        if not (isinstance(error, ModuleNotFoundError) and error.name == "mindspeed"):
+            del sys.modules[_REPLACED]
+            raise
 
 
 @dataclass
@@ -54,10 +88,25 @@ def _on_error(op: str, arguments: Arguments, error: BaseException) -> None:
         _implicit.fail_in_named(name, rank, size, op, error)
 
 
+def _layout_of_caller() -> str | None:
+    """The weight's layout if one of MindSpeed's layers makes the call. A square weight could not tell it."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__", "")
+    is_layer = module.startswith("mindspeed.") and module.endswith(_LAYERS)
+    return _LAYOUTS.get(frame.f_code.co_name) if is_layer else None
+
+
+def _call(*arguments: Any, grid: TP2DConfig | None = None) -> None:
+    lcal._call(*arguments, grid=grid, layout=_layout_of_caller())
+
+
 class CoCOperations:
     """The six ops of `coc_ops.Context`, on Megatron's tensor-parallel group, which it joins on first use.
 
-    A square weight needs its layout stated, by `COC_SQUARE_WEIGHTS` or as a transposed view.
+    Outside MindSpeed's own layers, a square weight needs its layout stated, by `COC_SQUARE_WEIGHTS` or as a
+    transposed view.
     """
 
     def __init__(self) -> None:
