@@ -38,6 +38,11 @@ class StoreRendezvous:
         self._round, self._own = 0, b""
         self._is_waiting = False
 
+    @property
+    def token(self) -> str:
+        """Once a round has ended, a name that the ranks share, and that no other join has had."""
+        return _digest(self._nonces)
+
     def post(self, own: bytes) -> None:
         """Starts a round."""
         self._round, self._own = self._round + 1, b"+" + own
@@ -76,7 +81,7 @@ class StoreRendezvous:
         return f"{self._prefix}/nonces/{rank}"
 
     def _folder(self) -> str:
-        return f"{self._prefix}/{_digest(self._nonces)}/{self._round}"
+        return f"{self._prefix}/{self.token}/{self._round}"
 
     def _keys(self) -> list[str]:
         folder = self._folder()

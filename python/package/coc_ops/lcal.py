@@ -42,6 +42,7 @@ def _call(
     bias: Tensor | None,
     output: Tensor,
     gathered: Tensor | None = None,
+    *,
     grid: TP2DConfig | None = None,
     layout: str | None = None,
 ) -> None:

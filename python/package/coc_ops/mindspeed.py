@@ -98,8 +98,8 @@ def _layout_of_caller() -> str | None:
     return _LAYOUTS.get(frame.f_code.co_name) if is_layer else None
 
 
-def _call(*arguments: Any, grid: TP2DConfig | None = None) -> None:
-    lcal._call(*arguments, grid=grid, layout=_layout_of_caller())
+def _call(*arguments: Any, **keywords: Any) -> None:
+    lcal._call(*arguments, **keywords, layout=_layout_of_caller())
 
 
 class CoCOperations:
