@@ -1,5 +1,6 @@
 """The ops as PyTorch operators, which compile, export, follow autocast and have gradients."""
 
+from . import _backend
 from ._functions import (
     all_gather,
     all_gather_columns,
@@ -31,3 +32,5 @@ __all__ = [
     "reduce_scatter",
     "replicated",
 ]
+
+_backend.register()
