@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import timeit
 from collections.abc import Callable
 
-import coc_ops
+import coc_ops.torch
 import torch
 
 ROUNDS, CALLS = 200, 200
@@ -18,6 +19,7 @@ def main() -> None:
     parameter, tracked = torch.nn.Parameter(w), torch.empty(1, 16)
     prepared = ctx.prepare(w, "kn")
     arrays = x.numpy(), w.numpy(), output.numpy()
+    nk, ops = w.t().contiguous(), coc_ops.torch
     calls: dict[str, Callable[[], object]] = {
         "torch.mm": lambda: torch.mm(x, w, out=output),
         "Context, PyTorch": lambda: ctx.matmul_all_reduce(x, w, output),
@@ -25,10 +27,16 @@ def main() -> None:
         "Context, grad mode": lambda: ctx.matmul_all_reduce(x, parameter, tracked),
         "Context, NumPy": lambda: ctx.matmul_all_reduce(*arrays),
         "lcal, PyTorch": lambda: coc_ops.lcal.matmul_all_reduce(x, w, None, output, 0, 1, "0"),
+        "coc_ops.torch": lambda: ops.matmul_all_reduce(x, nk),
+        "coc_ops.torch, prepared": lambda: ops.matmul_all_reduce(x, prepared),
+        "torch.ops.coc": lambda: torch.ops.coc.matmul_all_reduce.default(x, nk),
     }
     rounds = [[timeit.timeit(call, number=CALLS) for call in calls.values()] for _ in range(ROUNDS)]
-    for name, seconds in zip(calls, zip(*rounds)):
-        print(f"{name:20}{min(seconds) / CALLS * 1e6:6.2f} us")
+    best = {name: min(seconds) / CALLS * 1e6 for name, seconds in zip(calls, zip(*rounds))}
+    for name, microseconds in best.items():
+        print(f"{name:25}{microseconds:6.2f} us")
+    if best["coc_ops.torch"] > 2 * best["Context, PyTorch"]:
+        sys.exit("a call of coc_ops.torch costs more than twice a direct one")
 
 
 if __name__ == "__main__":

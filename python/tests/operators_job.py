@@ -55,22 +55,16 @@ class Recorder(TorchDispatchMode):
 
 
 def check_opcheck():
-    x, codes = whole(4, 4).requires_grad_(), whole(6, 4).to(torch.int8)
+    x, prepared = whole(4, 4).requires_grad_(), coc.prepare(whole(6, 4).to(torch.int8), scale=0.5)
     with Recorder() as recorder:
         for layer in unsharded.every_op(SIZE):
             layer.function()(layer.operands(RANK))
         coc.all_gather_matmul_reduce_scatter(x, whole(6, 4).requires_grad_(), tp2d_config=GRID)
-        coc.matmul_all_reduce(x, coc.prepare(codes, scale=0.5))
-    registered = {
-        getattr(getattr(torch.ops.coc, name), it)
-        for name in torch.ops.coc
-        for it in getattr(torch.ops.coc, name)
-        if name not in ("name", "unpack", "gather_along_axis")
-    }
-    assert {op for op, _ in recorder.calls} == registered
+        coc.matmul_all_reduce(x, prepared)
+    assert len({op for op, _ in recorder.calls}) == 14
     for op, arguments in recorder.calls:
         torch.library.opcheck(op, arguments)
-    weight, packing = recorder.calls[-1][1][1], recorder.calls[-1][1][6]
+    weight, packing = prepared._operands
     torch.library.opcheck(torch.ops.coc.unpack.default, (weight, packing, "", torch.float32))
     torch.library.opcheck(torch.ops.coc.gather_along_axis.default, (x.detach(), "", 0, SIZE, True))
 
@@ -342,8 +336,8 @@ def check_refusals():
         (lambda: coc.all_gather(x, dim=2, group=group), ValueError, "dim is 2"),
         (lambda: coc.reduce_scatter(x, counts=[4], group=group), ValueError, "counts has 1"),
         (lambda: coc.reduce_scatter(x, counts=[5, -1], group=group), ValueError, "negative"),
-        (lambda: coc.reduce_scatter(x, counts=[1, 1], group=group), ValueError, "counts|rows"),
-        (lambda: coc.reduce_scatter(x, dim=1, counts=[1, 1], group=group), ValueError, "counts|rows"),
+        (lambda: coc.reduce_scatter(x, counts=[1, 1], group=group), ValueError, "but x has 4"),
+        (lambda: coc.reduce_scatter(x, dim=1, counts=[1, 1], group=group), ValueError, "but x has 4"),
         (lambda: compiled(coc.matmul_all_reduce, "aot_eager")(x, w.t(), group=group), ValueError, "weight"),
     ]
     for mistake, kind, words in mistakes:

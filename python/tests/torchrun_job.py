@@ -245,7 +245,7 @@ def check_mixed_dtypes_and_autocast(layer):
     expected = run(torch.bfloat16)
     with torch.autocast("cpu"):
         same(run(torch.float32), expected)
-    with pytest.raises(ValueError, match="is bf16, but must be"):
+    with pytest.raises(ValueError, match="the input is bf16, but the weight is f32"):
         layer(x.bfloat16(), w, **options)
     with pytest.raises(TypeError, match="input: it is torch.float64"):
         layer(x.double(), w.double(), **options)

@@ -102,68 +102,48 @@ impl<'c> SequenceParallel<'c> {
         grad_input: impl Into<TensorViewMut<'a>>,
         gradients: &mut [Gradients],
     ) -> Result<()> {
-        self.leading_gradients(input.into(), linears, grad_outputs, Some(grad_input.into()), gradients)
-    }
-
-    /// The same, computing only the gradients that are asked for. Not part of the stable interface.
-    #[doc(hidden)]
-    pub fn leading_gradients(
-        &self,
-        input: TensorView,
-        linears: &[Linear],
-        grad_outputs: &[TensorView],
-        grad_input: Option<TensorViewMut>,
-        gradients: &mut [Gradients],
-    ) -> Result<()> {
+        let (input, grad_input) = (input.into(), grad_input.into());
         let (ctx, rows) = (self.ctx, grad_outputs.first().map_or(0, TensorView::rows));
-        let input_gradient = grad_input.as_ref().map(TensorViewMut::view);
+        let input_gradient = grad_input.view();
         let prepare = || {
             let expect = Expect::like(ctx, "the input", input)?;
             require!(!linears.is_empty(), "a leading layer needs at least one linear")?;
             check_count(linears.len(), "output gradients", grad_outputs.len())?;
             check_count(linears.len(), "parameter gradients", gradients.len())?;
-            for block in [input].into_iter().chain(input_gradient) {
+            for block in [input, input_gradient] {
                 grad_outputs.iter().try_for_each(|all| block.check_divided_dimension(all))?;
             }
             self.check_block(expect, "the input", input, [rows, input.cols()])?;
-            if let Some(gradient) = input_gradient {
-                self.check_block(expect, "the input gradient", gradient, [rows, input.cols()])?;
-            }
+            self.check_block(expect, "the input gradient", input_gradient, [rows, input.cols()])?;
             for (index, (linear, &grad)) in linears.iter().zip(grad_outputs).enumerate() {
                 expect.float_linear(format_args!("linear {index}"), linear, input.cols())?;
                 expect.operand(format_args!("output gradient {index}"), grad, [rows, linear.n()])?;
                 gradients[index].check(expect, format_args!("linear {index}"), linear)?;
             }
             let read = linears.iter().flat_map(parameters).chain(grad_outputs.iter().copied()).chain([input]);
-            check_disjoint(gradients.iter().flat_map(Gradients::views).chain(input_gradient), read)?;
+            check_disjoint(gradients.iter().flat_map(Gradients::views).chain([input_gradient]), read)?;
             ctx.scratch(gradients.iter().flat_map(|gradients| gradients.scratch(input.dtype(), rows, true)))
         };
         let plain = linears.len() == 1 && self.rows_per_unit(rows) == 1;
         let op = if plain { Op::MatmulReduceScatter } else { Op::ReduceScatterWith };
         let mut scratch = prepare().map_err(|error| ctx.refuse_keeping_kind(op, error))?;
         let gathers = !gradients.iter().all(Gradients::is_empty);
-        if !gathers || grad_input.is_none() {
-            // Ranks must skip the same collective, or the one that remains would pair with a later call.
-            let left_out = if gathers { "the input's gradient" } else { "the weights' gradients" };
-            ctx.sync_layer("leading_backward", format_args!("without {left_out}"), Ok(()))?;
+        if !gathers {
+            // Ranks must all skip the gather, or it would pair with a later call.
+            ctx.sync_layer("leading_backward", format_args!("without the weights' gradients"), Ok(()))?;
         }
-        match grad_input {
-            None => {}
-            Some(grad_input) if plain => {
-                let linear = transposed(&linears[0]).uneven(self.uneven);
-                ctx.matmul_reduce_scatter(grad_outputs[0], &linear, grad_input)?;
-            }
-            Some(grad_input) => {
-                self.scatter(rows, grad_input, |kernels, range, mut partial| {
-                    for (index, (linear, grad)) in linears.iter().zip(grad_outputs).enumerate() {
-                        let gemm =
-                            GemmInputs::of_linear(grad.slice_rows(range.clone())?, &transposed(linear));
-                        kernels.gemm(GemmInputs { accumulate: index > 0, ..gemm }, partial.reborrow())?;
-                    }
-                    Ok(())
-                })?;
-                self.count(Op::MatmulReduceScatter, rows, linears);
-            }
+        if plain {
+            let linear = transposed(&linears[0]).uneven(self.uneven);
+            ctx.matmul_reduce_scatter(grad_outputs[0], &linear, grad_input)?;
+        } else {
+            self.scatter(rows, grad_input, |kernels, range, mut partial| {
+                for (index, (linear, grad)) in linears.iter().zip(grad_outputs).enumerate() {
+                    let gemm = GemmInputs::of_linear(grad.slice_rows(range.clone())?, &transposed(linear));
+                    kernels.gemm(GemmInputs { accumulate: index > 0, ..gemm }, partial.reborrow())?;
+                }
+                Ok(())
+            })?;
+            self.count(Op::MatmulReduceScatter, rows, linears);
         }
         if !gathers {
             return Ok(());
@@ -235,45 +215,30 @@ impl<'c> SequenceParallel<'c> {
         linear: &Linear<'a>,
         grad_output: impl Into<TensorView<'a>>,
         grad_input: impl Into<TensorViewMut<'a>>,
-        gradients: Gradients,
-    ) -> Result<()> {
-        self.trailing_gradients(input.into(), linear, grad_output.into(), Some(grad_input.into()), gradients)
-    }
-
-    /// The same, computing only the gradients that are asked for. Not part of the stable interface.
-    #[doc(hidden)]
-    pub fn trailing_gradients(
-        &self,
-        input: TensorView,
-        linear: &Linear,
-        grad_output: TensorView,
-        mut grad_input: Option<TensorViewMut>,
         mut gradients: Gradients,
     ) -> Result<()> {
-        let (ctx, rows) = (self.ctx, input.rows());
-        let input_gradient = grad_input.as_ref().map(TensorViewMut::view);
+        let (input, grad_output, mut grad_input) = (input.into(), grad_output.into(), grad_input.into());
+        let (ctx, rows, input_gradient) = (self.ctx, input.rows(), grad_input.view());
         let prepare = || {
             let expect = Expect::like(ctx, "the input", input)?;
             expect.float_linear("the linear", linear, input.cols())?;
-            for all in [input].into_iter().chain(input_gradient) {
+            for all in [input, input_gradient] {
                 all.check_divided_dimension(&grad_output)?;
             }
             self.check_block(expect, "the output gradient", grad_output, [rows, linear.n()])?;
-            input_gradient.map_or(Ok(()), |view| expect.operand("the input gradient", view, shape(input)))?;
+            expect.operand("the input gradient", input_gradient, shape(input))?;
             gradients.check(expect, "the linear", linear)?;
             let read = parameters(linear).chain([input, grad_output]);
-            check_disjoint(gradients.views().chain(input_gradient), read)?;
+            check_disjoint(gradients.views().chain([input_gradient]), read)?;
             ctx.scratch(gradients.scratch(input.dtype(), rows, true))
         };
         let mut scratch = prepare().map_err(|error| ctx.refuse_keeping_kind(Op::AllGatherWith, error))?;
         self.gather(grad_output, rows, |kernels, range, chunk, position| {
-            if let Some(grad_input) = &mut grad_input {
-                let target = grad_input.reborrow().slice_rows(range.clone())?;
-                kernels.gemm(GemmInputs::of_linear(chunk, &transposed(linear)), target)?;
-            }
+            let target = grad_input.reborrow().slice_rows(range.clone())?;
+            kernels.gemm(GemmInputs::of_linear(chunk, &transposed(linear)), target)?;
             gradients.add(kernels, &mut scratch.pieces(), input.slice_rows(range)?, chunk, linear, position)
         })?;
-        let gemms = usize::from(grad_input.is_some()) + usize::from(!gradients.is_empty());
+        let gemms = 1 + usize::from(!gradients.is_empty());
         self.count(Op::AllGatherMatmul, rows, &[*linear; 2][..gemms]);
         Ok(())
     }

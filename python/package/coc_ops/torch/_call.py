@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ SCHEMA = (
     "float? norm_eps=None, float norm_offset=0.0, ScalarType? output_dtype=None, int dim=0, "
     "SymInt[]? counts=None, int[]? grid=None, bool fuse=True, int rank=0, int size=1"
 )
-TENSORS = 5
+TENSORS: Final = 5
 
 
 class Call(NamedTuple):
@@ -113,5 +113,7 @@ def new_results(op: str, call: Call) -> tuple[Tensor, Tensor | None]:
             raise ValueError(f"expected x [..., K] and a weight [N, K], but got {shape} and {list(extents)}")
         features = extents[0] if call.packing is None else int(call.packing.partition("x")[0])
         shape[-1] = features // 2 if call.gated else features
-    dtype = call.output_dtype
-    return x.new_empty(shape) if dtype is None else x.new_empty(shape, dtype=dtype), second
+    if call.output_dtype is None and shape:
+        # PyTorch parses this form a microsecond faster.
+        return x.new_empty(*shape), second
+    return x.new_empty(shape, dtype=call.output_dtype), second

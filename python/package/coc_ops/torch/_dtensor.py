@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
@@ -17,8 +19,10 @@ def local_call(op: str, call: Call) -> Call:
         axis = _axis("x", x, call.group)
         if axis is not None and x.placements[axis].is_shard(call.dim % x.dim()):
             counts = _chunks(x, axis, call)
-    parts = [_local(op, call, name, tensor) for name, tensor in zip(Call._fields[:TENSORS], call)]
-    return Call(*parts, *call[TENSORS:])._replace(counts=counts)
+    parts: dict[str, Any] = {
+        name: _local(op, call, name, it) for name, it in zip(Call._fields, call[:TENSORS])
+    }
+    return call._replace(counts=counts, **parts)
 
 
 def _axis(name: str, tensor: DTensor, group: str) -> int | None:

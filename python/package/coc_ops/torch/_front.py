@@ -29,7 +29,7 @@ def operands(weight: Tensor | PreparedWeight) -> tuple[Tensor, str | None]:
 def division(
     group: str,
     dim: int,
-    counts: Sequence[int] | Tensor | None,
+    counts: Any,
     grid: list[int] | None = None,
     fuse: bool = True,
 ) -> tuple[int, Sequence[int] | None, list[int] | None, bool, int, int]:

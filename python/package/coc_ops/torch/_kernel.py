@@ -14,7 +14,7 @@ from .. import _native
 from .._context import TP2DConfig
 from .._torch import set_eval_frame
 from . import _groups
-from ._call import DIVIDING, Call, blocks, counts_of, divided_dim, new_results
+from ._call import DIVIDING, SCATTERS, Call, blocks, counts_of, divided_dim, new_results
 from ._packed import packing_named
 
 
@@ -47,6 +47,10 @@ def _run_divided(member: _native.Member, op: str, call: Call, output: Tensor, se
             f"{member.size}: each rank must compile or export for itself"
         )
     x, dim = call.x, call.dim and divided_dim(op, call)
+    if call.counts is not None:
+        extent = x.shape[dim] if x.dim() else 1
+        if extent != (sum(call.counts) if op in SCATTERS else call.counts[call.rank]):
+            raise ValueError(f"counts is {list(call.counts)}, but x has {extent} along dimension {dim}")
     if not dim:
         _launch(member, op, call, x, output, second, _row_counts(op, call, x.shape))
     elif op == "all_gather" and dim == x.dim() - 1:
@@ -86,8 +90,9 @@ def _launch(
 ) -> None:
     _, weight, bias, residual, norm_weight, _, packing, activation, gated, uneven, eps, offset = call[:12]
     operands = {"input": x, "weight": weight, "bias": bias, "output": output}
-    if packing is not None:
-        operands["weight"] = weight, packing_named(packing)
+    if packing is not None and weight is not None:
+        # `torch.export.load` does not align its constants.
+        operands["weight"] = weight.clone() if weight.data_ptr() % 64 else weight, packing_named(packing)
     if residual is not None:
         residual = second
     elif second is not None:
