@@ -118,6 +118,14 @@ impl Deferred {
         self.context_or_compare(Ok("is in a barrier".into()))?.map_or(Ok(()), Context::barrier)
     }
 
+    /// As [`Context::all_gather_bytes`]. It opens no backend, so the tensors may still move to another device.
+    pub fn all_gather_bytes(&self, bytes: &[u8]) -> Result<Vec<Vec<u8>>> {
+        match self.context_or_compare(Ok("is gathering bytes".into()))? {
+            Some(context) => context.all_gather_bytes(bytes),
+            None => self.with_connection(|connected| connected.link.all_gather(bytes)),
+        }
+    }
+
     /// As [`Context::refuse`].
     pub fn refuse(&self, op: Op, reason: Error) -> Error {
         let context = if op == Op::PureMatmul {

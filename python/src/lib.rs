@@ -6,6 +6,7 @@
 //! | `request`, `counts` | Python's arguments as a `Request` |
 //! | `values`, `prepared` | the tensors and numbers that `prepare` takes, and the weight that it gives |
 //! | `packed` | that weight as the arguments of a PyTorch operator |
+//! | `checkpoint` | a rank's shards of a safetensors checkpoint |
 //! | `call` | the steps of a call: add the tensors, release the GIL, run or refuse |
 //! | `argument`, `strided` | one tensor as a view, packed if its strides need that |
 //! | `importer`, `torch`, `dlpack`, `numpy`, `dtypes` | where a producer's tensor is, and of what type |
@@ -16,6 +17,7 @@
 
 mod argument;
 mod call;
+mod checkpoint;
 mod counts;
 mod dlpack;
 mod dtypes;
@@ -44,6 +46,7 @@ mod native {
 
     #[pymodule_export]
     use crate::{
+        checkpoint::Checkpoint,
         logs::flush_logs,
         member::{JoinOptions, Member, note_fork},
         mock::Mock,

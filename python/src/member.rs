@@ -64,7 +64,7 @@ fn parse_timeout(seconds: f64) -> PyResult<Duration> {
         .map_err(|_| PyValueError::new_err(format!("the timeout must be some seconds, not {seconds}")))
 }
 
-fn parse_device(text: &str) -> PyResult<Device> {
+pub fn parse_device(text: &str) -> PyResult<Device> {
     match text.split_once(':').map_or((text, None), |(kind, ordinal)| (kind, ordinal.parse().ok())) {
         ("cpu", _) => Ok(Device::Cpu),
         ("cuda", Some(ordinal)) => Ok(Device::Cuda(ordinal)),
@@ -189,6 +189,11 @@ impl Member {
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {
         let deferred = self.deferred()?;
         wait(py, || deferred.barrier()).map_err(|error| mark_counted(py, error))
+    }
+
+    fn all_gather_bytes(&self, py: Python<'_>, own: &[u8]) -> PyResult<Vec<Vec<u8>>> {
+        let deferred = self.deferred()?;
+        wait(py, || deferred.all_gather_bytes(own))
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
