@@ -16,8 +16,13 @@ from ._functions import (
     replicated,
 )
 from ._groups import context
+from ._linear import ColumnParallelLinear, RowParallelLinear
+from ._models.load import load
+from ._models.parallelize import parallelize
 
 __all__ = [
+    "ColumnParallelLinear",
+    "RowParallelLinear",
     "all_gather",
     "all_gather_columns",
     "all_gather_matmul",
@@ -25,8 +30,10 @@ __all__ = [
     "all_gather_matmul_v2",
     "all_reduce",
     "context",
+    "load",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
+    "parallelize",
     "prepare",
     "pure_matmul",
     "reduce_scatter",
