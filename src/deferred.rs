@@ -90,6 +90,11 @@ impl Deferred {
         self.keeps_local.store(true, Ordering::Relaxed);
     }
 
+    /// Whether all ranks share this host. It connects first, which is collective.
+    pub fn on_one_host(&self) -> Result<bool> {
+        self.with_connection(|connected| Ok(connected.link.on_one_host()))
+    }
+
     /// Changes the timeout of this rank's later waits. It connects first, which is collective.
     pub fn set_timeout(&self, timeout: Duration) -> Result<()> {
         self.builder.clone().timeout(timeout).check()?;

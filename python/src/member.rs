@@ -165,6 +165,11 @@ impl Member {
         wait(py, || self.device.map_or_else(|| deferred.connect(), |device| deferred.open(device).map(drop)))
     }
 
+    fn on_one_host(&self, py: Python<'_>) -> PyResult<bool> {
+        let deferred = self.deferred()?;
+        wait(py, || deferred.on_one_host())
+    }
+
     fn set_timeout(&self, py: Python<'_>, seconds: f64) -> PyResult<()> {
         let (deferred, timeout) = (self.deferred()?, parse_timeout(seconds)?);
         wait(py, || deferred.set_timeout(timeout))

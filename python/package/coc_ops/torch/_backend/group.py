@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch._C import _distributed_c10d as c10d
 
 from ... import _environment, _members, _native
-from ..._errors import Error
 from ..._store import StoreRendezvous
 from . import calls, others
 from .dynamo import ProcessGroupType, never_compiled
@@ -156,14 +155,15 @@ def _join(setup: Any) -> tuple[Queue | None, str]:
     )
     options = _members.options(device="cpu", timeout=_seconds(setup.timeout), threads=1)
     member = _members.until_exit(_native.Member.from_store(rendezvous, rank, size, options))
+    queue = None
     try:
-        member.join()
-    except BaseException as error:
-        member.leave()
-        if isinstance(error, Error) and error.kind == "unsupported":
-            return None, rendezvous.token
-        raise
-    return Queue(member), rendezvous.token
+        if member.on_one_host():
+            member.join()
+            queue = Queue(member)
+    finally:
+        if queue is None:
+            member.leave()
+    return queue, rendezvous.token
 
 
 def _seconds(timeout: timedelta) -> float:
