@@ -304,10 +304,12 @@ def check_subgroups_and_meshes():
         "coc",
         members,
     )
-    with ours(group, alone):
+    part = dist.group.WORLD.split_group(members)
+    with ours(group, alone, part):
+        dist.all_reduce(y := data(RANK, 3), group=part)
         dist.all_reduce(x := data(RANK, 3), group=group)
         dist.all_reduce(x, group=alone)
-    same(x, total(3, ranks=members))
+    same([x, y], [total(3, ranks=members)] * 2)
     with coc_ops.Context.from_process_group(group) as ctx:
         same(ctx.all_reduce(data(RANK, 3)), x)
     same(coc_ops.torch.all_reduce(data(RANK, 3), group=group), x)

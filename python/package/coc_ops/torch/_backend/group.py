@@ -64,8 +64,11 @@ class Group(dist.ProcessGroup, metaclass=ProcessGroupType):  # type: ignore[misc
     def __init__(self, setup: Any, vendor_options: object) -> None:
         """Collective."""
         super().__init__(setup.group_rank, setup.group_size)
-        self._store = setup.store
-        self._queue, token = _join(setup)
+        self._store, self._global_ranks = (
+            setup.store,
+            setup.global_ranks_in_group or [*range(setup.group_size)],
+        )
+        self._queue, token = _join(setup, self._global_ranks)
         # torchrun's store outlives a world, and gloo would connect to the addresses that an earlier one left.
         setup.store = dist.PrefixStore(token, self._store)
         self._others = dist.ProcessGroup(setup.store, setup.group_rank, setup.group_size)
@@ -123,6 +126,29 @@ class Group(dist.ProcessGroup, metaclass=ProcessGroupType):  # type: ignore[misc
             self._has_passed_on = True
         return work
 
+    def split_group(
+        self,
+        ranks: list[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> Group | None:
+        """The inherited method would crash, since C++ does not have this group's store."""
+        if self.rank() not in ranks:
+            return None
+        setup = c10d._DistributedBackendOptions()
+        setup.group_id = group_name or f"{self.group_name}:split:{ranks}"
+        setup.store = dist.PrefixStore(f"{setup.group_id}/", self._store)
+        setup.group_rank, setup.group_size = ranks.index(self.rank()), len(ranks)
+        setup.global_ranks_in_group = [self._global_ranks[rank] for rank in ranks]
+        setup.timeout = timeout or self._gloo_options._timeout
+        part = Group(setup, opts)
+        part._set_group_name(setup.group_id)
+        part._set_group_desc(group_desc or "undefined")
+        return part
+
     def shutdown(self) -> None:
         if self._queue:
             self._queue.drain()
@@ -144,15 +170,13 @@ class Group(dist.ProcessGroup, metaclass=ProcessGroupType):  # type: ignore[misc
         return self._collectives
 
 
-def _join(setup: Any) -> tuple[Queue | None, str]:
+def _join(setup: Any, global_ranks: list[int]) -> tuple[Queue | None, str]:
     """The queue of a new domain, unless the ranks are on several hosts, and the join's token.
 
     The fused ops have another domain, since they would overtake a collective that is queued for this one.
     """
     rank, size = setup.group_rank, setup.group_size
-    rendezvous = StoreRendezvous(
-        setup.store, setup.global_ranks_in_group or [*range(size)], rank, "backend", ""
-    )
+    rendezvous = StoreRendezvous(setup.store, global_ranks, rank, "backend", "")
     options = _members.options(device="cpu", timeout=_seconds(setup.timeout), threads=1)
     member = _members.until_exit(_native.Member.from_store(rendezvous, rank, size, options))
     queue = None
