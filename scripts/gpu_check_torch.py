@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import coc_ops
+import coc_ops.torch
 import torch
 
 # (K, N) of Llama 3 8B's linears: QKV, attention output, gate and up, down.
@@ -181,6 +181,54 @@ def graph_replay(rank: Rank) -> None:
             call.verify(copy, seed)
 
 
+class Block:
+    """A gather and a scatter of `coc_ops.torch`, the second on a quantised weight."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank, self.ranks = rank, range(rank.ctx.size)
+        self.own = coc_ops.row_block(M, rank.ctx.size, rank.ctx.rank)
+        self.up = integers(rank.ctx.rank, N, K).to(rank.device, torch.float32)
+        codes = integers(50 + rank.ctx.rank, K, N).to(rank.device, torch.int8)
+        self.down = coc_ops.torch.prepare(codes, scale=1.0)
+
+    def input(self, seed: int) -> torch.Tensor:
+        return integers(100 + seed, M, K)[self.own].to(self.rank.device, torch.float32)
+
+    def run(self, x: torch.Tensor) -> torch.Tensor:
+        hidden = coc_ops.torch.all_gather_matmul(x, self.up, activation="relu")
+        return x + coc_ops.torch.matmul_reduce_scatter(hidden, self.down)
+
+    def verify(self, output: torch.Tensor, seed: int) -> None:
+        x = integers(100 + seed, M, K)
+        parts = ((x @ integers(it, N, K).T).relu() @ integers(50 + it, K, N).T for it in self.ranks)
+        wrong = int((output.cpu().double() != (x + sum(parts))[self.own]).sum())
+        coc_ops.synchronize()
+        if wrong:
+            raise Wrong(f"coc_ops.torch on rank {self.rank.ctx.rank}: {wrong} wrong elements")
+
+
+def operators(rank: Rank) -> None:
+    block = Block(rank)
+    for function in [block.run, torch.compile(block.run, fullgraph=True)]:
+        block.verify(function(block.input(0)), 0)
+
+
+def captured_operators(rank: Rank) -> None:
+    """With no reservation: by hand after a warm-up, and by Inductor, which replays from the third call on."""
+    block, graph = Block(rank), torch.cuda.CUDAGraph()
+    x = block.input(0)
+    block.verify(block.run(x), 0)
+    with torch.cuda.graph(graph):
+        output = block.run(x)
+    compiled = torch.compile(block.run, fullgraph=True, mode="reduce-overhead")
+    for seed in range(1, 5):
+        x.copy_(block.input(seed))
+        graph.replay()
+        block.verify(output, seed)
+        block.verify(compiled(x), seed)
+    torch.compiler.reset()
+
+
 def quantised_weights(rank: Rank) -> None:
     """Each path, with a weight from PyTorch's tensors, at rows that a reservation covers."""
     most_rows, k, n = 132, 384, 256
@@ -219,6 +267,8 @@ CHECKS: list[tuple[str, Callable[[Rank], None], bool]] = [
     ("side streams", side_streams, True),
     ("the first call after reserve does not wait", no_wait, True),
     ("graph capture and replay", graph_replay, True),
+    ("coc_ops.torch, eager and compiled", operators, False),
+    ("coc_ops.torch in graphs", captured_operators, True),
 ]
 
 

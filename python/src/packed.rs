@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::dlpack::DLTensor;
-use crate::prepared::Held;
+use crate::prepared::{Held, name_of};
 use crate::strided::Strided;
 
 /// How a device's backend has packed a weight. Python cannot make one, so the backend knows its layout.
@@ -73,6 +73,20 @@ struct Exported {
     deleter: unsafe extern "C" fn(*mut Exported),
     shape: [i64; 2],
     weight: Arc<Held>,
+}
+
+impl Drop for Exported {
+    /// Queued work that got the memory as a tensor does not keep it alive.
+    fn drop(&mut self) {
+        let device = self.weight.linear().weight().device();
+        let wait = |py: Python| {
+            py.import("coc_ops._torch")?.call_method1("synchronize", (name_of(device),)).map(drop)
+        };
+        let may_wait = !self.weight.is_inherited();
+        if device != Device::Cpu && !(may_wait && matches!(Python::try_attach(wait), Some(Ok(())))) {
+            std::mem::forget(self.weight.clone());
+        }
+    }
 }
 
 /// A DLPack capsule of the weight's memory, which keeps that alive.

@@ -32,7 +32,19 @@ pub struct Held {
     forks: usize,
 }
 
+/// As PyTorch writes it.
+pub fn name_of(device: Device) -> String {
+    match device {
+        Device::Ascend(ordinal) => format!("npu:{ordinal}"),
+        device => device.to_string(),
+    }
+}
+
 impl Held {
+    pub fn is_inherited(&self) -> bool {
+        self.forks != forks()
+    }
+
     fn weight(&self) -> &coc_ops::PreparedWeight {
         self.weight.as_ref().expect("only the drop takes it")
     }
@@ -91,10 +103,7 @@ impl PreparedWeight {
     /// cpu, cuda:N or npu:N.
     #[getter]
     fn device(&self) -> String {
-        match self.weight().device() {
-            Device::Ascend(ordinal) => format!("npu:{ordinal}"),
-            device => device.to_string(),
-        }
+        name_of(self.weight().device())
     }
 
     /// Its `weight` and `packing` for `torch.ops.coc`. Dynamo reads an attribute, but cannot call a method.
@@ -133,7 +142,7 @@ impl PreparedWeight {
 impl Drop for Held {
     fn drop(&mut self) {
         let Some(weight) = self.weight.take().filter(|weight| weight.device() != Device::Cpu) else { return };
-        if self.forks != forks() {
+        if self.is_inherited() {
             // A vendor's library cannot be called in a forked child.
             return std::mem::forget(weight);
         }

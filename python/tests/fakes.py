@@ -12,7 +12,7 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 
 import numpy as np
 
-FLOAT16, INT8 = np.dtype("f2"), np.dtype("i1")
+FLOAT16, INT8, UINT8 = np.dtype("f2"), np.dtype("i1"), np.dtype("u1")
 
 
 class Vendor:
@@ -60,6 +60,9 @@ class Cuda(Vendor):
     def flush(self):
         pass
 
+    def synchronize(self):
+        self.call("cuStreamSynchronize", self.stream)
+
 
 class Npu(Vendor):
     """As in torch_npu, an operator only reaches the stream once the task queue is emptied."""
@@ -83,8 +86,11 @@ class Npu(Vendor):
     def submit(self, task):
         self.tasks.append(task)
 
-    def copy(self, target, source, size, direction):
+    def synchronize(self):
         self.call("aclrtSynchronizeStreamWithTimeout", self.stream, 60_000)
+
+    def copy(self, target, source, size, direction):
+        self.synchronize()
         self.call("aclrtMemcpy", target, c_size_t(size), source, c_size_t(size), direction)
 
     def upload(self, memory, array):
@@ -173,7 +179,7 @@ def install_torch(vendor):
 
         def __del__(self):
             # A caching allocator reuses the memory at once, for work on the current stream.
-            if not sys.is_finalizing():
+            if not sys.is_finalizing() and self.dtype is not UINT8:
                 poison = 99 if self.dtype is INT8 else np.nan
                 self.write(lambda: poison)
 
@@ -202,10 +208,25 @@ def install_torch(vendor):
             self.version += 1
             return self
 
+    def shared(capsule):
+        """A prepared weight's bytes, as `from_dlpack` gives them."""
+        pointer_of = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)
+        managed = Managed.from_address(
+            pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        )
+        assert [*managed.device] == [{"cuda": 2, "npu": 12}[vendor.kind], vendor.ordinal]
+        assert [*managed.dtype] == [1, 8, 1, 0]
+        tensor = Tensor.__new__(Tensor)
+        tensor.capsule, tensor.memory, tensor.dtype = capsule, c_void_p(managed.data), UINT8
+        tensor.shape = tuple((ctypes.c_int64 * managed.ndim).from_address(managed.shape))
+        tensor.strides, tensor.mirror = (tensor.shape[1], 1), np.empty(tensor.shape, UINT8)
+        return tensor
+
     def increment_version(tensor):
         tensor.version += 1
 
     names = types.SimpleNamespace
+    waits = {"is_current_stream_capturing": bool, "synchronize": lambda _: vendor.synchronize()}
     observers = (
         "_len_torch_dispatch_stack",
         "_len_torch_function_stack",
@@ -217,12 +238,13 @@ def install_torch(vendor):
         nn=names(Parameter=type("Parameter", (Tensor,), {})),
         float16=FLOAT16,
         int8=INT8,
+        uint8=UINT8,
         bfloat16=object(),
         float32=object(),
         empty=lambda shape, dtype, device: Tensor(np.full(shape, 99 if dtype is INT8 else np.nan, dtype)),
         inference_mode=contextlib.nullcontext,
         autograd=names(graph=names(increment_version=increment_version), forward_ad=names(_current_level=-1)),
-        cuda=names(is_initialized=lambda: True),
+        cuda=names(is_initialized=lambda: True, **waits),
         _C=names(
             _cuda_getCurrentRawStream=lambda _: vendor.stream.value,
             _dynamo=names(eval_frame=names(set_eval_frame=lambda _: None)),
@@ -230,7 +252,10 @@ def install_torch(vendor):
             **dict.fromkeys(observers, bool),
         ),
         fx=names(_symbolic_trace=names(is_fx_tracing=bool)),
-        npu=names(current_stream=lambda _: vendor),
+        npu=names(current_stream=lambda _: vendor, **waits),
+    )
+    sys.modules["coc_ops.torch._packed"] = names(
+        operands=lambda capsule, _, packing: (shared(capsule), packing)
     )
     sys.modules["torch_npu"] = names(get_npu_format=lambda tensor: tensor.npu_format)
     return Tensor

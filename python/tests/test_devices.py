@@ -145,6 +145,52 @@ def test_a_graph_keeps_its_prepared_weight_but_cannot_make_one():
     ranks.run(captured_weight, 1)
 
 
+def operator_kernel(ctx, op, x, weight, output, uneven=False):
+    """The fake PyTorch has no dispatcher, so this is what the kernel of an operator calls."""
+    given = {"input": x, "weight": weight, "output": output}
+    coc_ops._native.kernel(ctx._member, op, given, ("kn", None, uneven, None), None, True, uneven is None)
+
+
+def prepared_operand(rank, kind):
+    vendor = VENDORS[kind](rank)
+    tensor, ctx, (x, w) = fakes.install_torch(vendor), coc_ops.Context.from_env(), operands(rank)
+    x, codes, output = tensor(x), tensor(w.astype("i1")), tensor(poisoned(4, 32))
+    weight = ctx.prepare(codes, "kn", scale=1.0)._operands
+    operator_kernel(ctx, "matmul_all_reduce", x, weight, output)
+    del weight
+    # It may take the memory of the one that the queued call reads.
+    ctx.prepare(0 * w.astype("i1"), "kn", scale=1.0)
+    assert (output.numpy() == SUM).all()
+    ctx.synchronize()
+
+
+@pytest.mark.parametrize("kind", VENDORS)
+def test_a_prepared_weight_outlives_the_queued_work_of_an_operator(kind):
+    ranks.run(prepared_operand, 2, kind)
+
+
+def captured_operator(rank):
+    vendor = fakes.Cuda(rank)
+    tensor, ctx, (x, w) = fakes.install_torch(vendor), coc_ops.Context.from_env(), operands(rank)
+    warm, inputs, weight, scratch, output = map(tensor, (0 * x, x, w, poisoned(4, 32), poisoned(4, 32)))
+    operator_kernel(ctx, "matmul_all_reduce", warm, weight, scratch)
+    ctx.synchronize()
+    vendor.switch_stream()
+    vendor.call("cuStreamBeginCapture_v2", vendor.stream, 0)
+    operator_kernel(ctx, "matmul_all_reduce", inputs, weight, output)
+    graph = ctypes.c_void_p()
+    vendor.call("cuStreamEndCapture", vendor.stream, ctypes.byref(graph))
+    runnable = vendor.make("cuGraphInstantiateWithFlags", graph, ctypes.c_uint64(0))
+    vendor.call("cuGraphLaunch", runnable, vendor.stream)
+    assert (output.numpy() == SUM).all()
+    vendor.call("cuGraphExecDestroy", runnable)
+    vendor.call("cuGraphDestroy", graph)
+
+
+def test_an_operator_is_captured_after_a_warm_up_with_no_reservation():
+    ranks.run(captured_operator, 2)
+
+
 def stalled_device(rank):
     vendor = fakes.Cuda(rank)
     tensor, ctx = fakes.install_torch(vendor), coc_ops.Context.from_env(timeout=FOREVER)
@@ -193,9 +239,7 @@ def equal_shards(rank):
     # The second layer's shards differ, though rank 0's are those of the first.
     for (x, w), is_fused in [(own, True), (wider if rank else own, False)]:
         output = tensor(poisoned(2, 32))
-        # The fake PyTorch has no dispatcher, so this is what the trailing linear's kernel calls.
-        given, keywords = {"input": x, "weight": w, "output": output}, ("kn", None, None, None)
-        coc_ops._native.kernel(ctx._member, "matmul_reduce_scatter", given, keywords, None, True, True)
+        operator_kernel(ctx, "matmul_reduce_scatter", x, w, output, uneven=None)
         ctx.synchronize()
         assert (output.numpy() == SUM[2 * rank : 2 * rank + 2]).all()
         assert ("fused: lcoc" in log.getvalue().rpartition(" plans ")[2]) == is_fused, log.getvalue()

@@ -124,6 +124,14 @@ def npu_stream(ordinal: int) -> int:
     return int(handle)
 
 
+def synchronize(device: str) -> None:
+    """Waits for all work on `device`. It raises during a capture, which a wait would spoil."""
+    vendor = getattr(torch, device.partition(":")[0])
+    if vendor.is_current_stream_capturing():
+        raise RuntimeError("a graph is being captured")
+    vendor.synchronize(device)
+
+
 def packed(tensor: torch.Tensor, with_contents: bool) -> torch.Tensor:
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     if with_contents:
