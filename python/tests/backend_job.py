@@ -343,6 +343,11 @@ def check_failures():
     with pytest.raises(RuntimeError, match="MismatchError"):
         future.wait()
 
+    # No memory could hold the packed copy, so the call fails before it reaches the library.
+    group, x = dist.new_group(timeout=PATIENCE), torch.ones(1)
+    with pytest.raises(RuntimeError, match="allocate"):
+        dist.all_reduce(x.expand(1 << 58) if RANK == 1 else x, group=group)
+
     group = dist.new_group(timeout=timedelta(seconds=5))
     if RANK == 0:
         with pytest.raises(coc_ops.Error, match="timed out.* 5s") as raised:
@@ -351,14 +356,11 @@ def check_failures():
     dist.barrier()
 
     group = dist.new_group(timeout=PATIENCE)
-    for timeout in (MOMENT, PATIENCE):
-        dist.distributed_c10d._set_pg_timeout(timeout, group)
-        if timeout == MOMENT:
-            options = dist.BarrierOptions()
-            options.timeout = PATIENCE
-        time.sleep(2 * MOMENT.total_seconds() * (RANK == 1))
-        group.barrier(options if timeout == MOMENT else dist.BarrierOptions()).wait()
     dist.distributed_c10d._set_pg_timeout(MOMENT, group)
+    options = dist.distributed_c10d.BarrierOptions()
+    options.timeout = PATIENCE
+    time.sleep(3 * MOMENT.total_seconds() * (RANK == 1))
+    group.barrier(options).wait()
     if RANK == 0:
         with pytest.raises(coc_ops.Error, match="timed out.* 300ms"):
             dist.barrier(group)

@@ -19,11 +19,14 @@ import torch.distributed as dist
 
 from ..._errors import exception
 from ..._native import Member
+from ..._refusals import was_counted
 from .calls import Call
 from .dynamo import never_compiled
 
 # How often the group's thread looks for work, and after how many looks in vain it ends.
 _POLL_SECONDS, _IDLE_POLLS = 0.002, 50
+# How long it leaves a collective to a thread that is about to wait for it.
+_GRACE_SECONDS = 0.0005
 # How long the interpreter's exit waits for collectives that the program has not waited for.
 _EXIT_SECONDS = 10
 
@@ -57,8 +60,10 @@ class Work(dist.Work):  # type: ignore[misc]
                     step()
         except BaseException as error:
             self._error = error
+            if not was_counted(error):
+                # Otherwise this rank's next collective would pair with its peers' present one.
+                self._queue.member.abort(f"{type(error).__name__}: {error}")
             if not isinstance(error, Exception):
-                self._queue.member.abort("it was interrupted")
                 raise
         finally:
             self._call.steps.clear()
@@ -105,18 +110,20 @@ class Queue:
     def __init__(self, member: Member) -> None:
         self.member = member
         self._pending: collections.deque[Work] = collections.deque()
-        # One thread at a time holds the turn to run them, and one the post of the group's thread.
-        self._turn, self._post = threading.Lock(), threading.Lock()
-        self._idle_polls = 0
+        # Whichever thread runs them holds `_turn`. `_served` is held while the group's thread exists.
+        self._turn, self._served = threading.Lock(), threading.Lock()
+        self._idle_polls, self._due = 0, 0.0
 
     def submit(self, call: Call, is_async: bool) -> Work:
         work = Work(self, call)
+        if not self._pending:
+            self._due = time.monotonic() + _GRACE_SECONDS
         self._pending.append(work)
         if not is_async:
             self.run_until(work)
         if not work._is_completed:
             self._idle_polls = 0
-            if self._post.acquire(blocking=False):
+            if self._served.acquire(blocking=False):
                 _start(self.member, self._serve)
         return work
 
@@ -139,11 +146,12 @@ class Queue:
             time.sleep(_POLL_SECONDS)
             self._idle_polls += 1
             if self._pending:
-                self.drain()
+                if time.monotonic() > self._due:
+                    self.drain()
             elif self._idle_polls > _IDLE_POLLS:
-                self._post.release()
-                # A collective may have come just before the post was free.
-                if not (self._pending and self._post.acquire(blocking=False)):
+                self._served.release()
+                # A collective may have come just before the release.
+                if not (self._pending and self._served.acquire(blocking=False)):
                     return
 
 
