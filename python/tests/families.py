@@ -60,11 +60,11 @@ def assert_same_outputs(model, whole):
 def own_part(model, name, wholes):
     """What the sharded `model` should hold as `name`, of the unsharded model's tensors `wholes`."""
     path, _, kind = name.rpartition(".")
-    module = model.get_submodule(path)
+    module, parent = model.get_submodule(path), model.get_submodule(path.rpartition(".")[0])
     if isinstance(module, RowParallelLinear):
         return wholes[name][:, module.features] if kind == "weight" else wholes[name]
     if isinstance(module, ColumnParallelLinear):
-        parts = [name.replace("gate_up", it) for it in ("gate", "up")] if module.gated else [name]
+        parts = [name.replace("gate_up_proj", it) for it in parent._coc_parts] if module.gated else [name]
         return torch.cat([wholes[part][module.features] for part in parts])
     if f"{path}.shard" in model.state_dict():
         return wholes[name][slice(*model.state_dict()[f"{path}.shard"][:2].tolist())]

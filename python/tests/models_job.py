@@ -23,12 +23,14 @@ from coc_ops.torch import ColumnParallelLinear, RowParallelLinear, load, paralle
 from families import (
     MASK,
     PROMPTS,
+    SHAPE,
     VOCABULARY,
     assert_close,
     assert_same_gradients,
     assert_same_outputs,
     generated,
     own_part,
+    randomised,
     tiny,
     weight_bytes,
 )
@@ -236,8 +238,9 @@ def generate_works_as_it_is(group, _folder):
 @check(4)
 def a_sharded_model_is_used_as_any_other(group, _folder):
     whole = tiny("qwen3", attn_implementation="eager", tie_word_embeddings=True)
+    model = copy.deepcopy(whole)
     with torch.inference_mode():
-        model = parallelize(whole_copy(whole), group)
+        parallelize(model, group)
     assert parallelize(model, group) is model
     assert parallelize(model.model, group) is model.model
     asked = {"attention_mask": MASK, "output_hidden_states": True, "output_attentions": True}
@@ -258,11 +261,6 @@ def a_sharded_model_is_used_as_any_other(group, _folder):
         assert error < 2 * torch.dist(copy.deepcopy(whole).bfloat16()(PROMPTS).logits, whole(PROMPTS).logits)
     with pytest.raises(ValueError, match="cannot be resized"):
         model.resize_token_embeddings(100)
-
-
-@torch.inference_mode(False)
-def whole_copy(model):
-    return copy.deepcopy(model)
 
 
 @check(2)
@@ -390,6 +388,35 @@ def refusals_change_nothing_and_reach_all_ranks(group, _folder):
     with warnings_of_library() as warned:
         assert_same_outputs(parallelize(model, group), whole)
     assert ("lm_head.weight" in warned()) == (group.rank() == 0)
+
+
+@check(2)
+def a_model_can_be_sharded_after_a_part_of_it(group, _folder):
+    whole = tiny("llama", num_key_value_heads=2, intermediate_size=36)
+    model = copy.deepcopy(whole)
+    parallelize(model.model, group)
+    assert isinstance(parallelize(model, group).lm_head, ColumnParallelLinear)
+    assert_same_gradients(model, whole)
+
+
+@check(3)
+def gemma_3_keeps_its_vision_tower(group, folder):
+    """Its checkpoints' names are not the model's."""
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.Gemma3Config(
+        text_config=SHAPE,
+        vision_config=vision | {"image_size": 4, "patch_size": 2},
+        mm_tokens_per_image=1,
+        image_token_index=PROMPTS[0, 1].item(),
+    )
+    whole = randomised(transformers.Gemma3ForConditionalGeneration(config))
+    model = load(written(folder, group, whole.save_pretrained), group)
+    assert "language_model.model.norm.weight" in load_file(folder / "model.safetensors")
+    assert len(model.lm_head.weight) < VOCABULARY / 2
+    assert isinstance(model.model.language_model.layers[0].self_attn.o_proj, RowParallelLinear)
+    inputs = {"input_ids": PROMPTS[:1, :2], "pixel_values": torch.linspace(-1, 1, 48).view(1, 3, 4, 4)}
+    assert_close(model(**inputs).logits, whole(**inputs).logits)
+    assert_same_outputs(model, whole)
 
 
 @check(4)

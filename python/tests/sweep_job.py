@@ -17,12 +17,14 @@ import torch.distributed as dist
 import transformers
 from coc_ops.torch import RowParallelLinear, load, parallelize
 from families import PROMPTS, SHAPE, assert_same_gradients, assert_same_outputs, generated, randomised
+from safetensors.torch import load_file
 
 # Grouped products need multiples of 16 bytes.
 SMALL = SHAPE | {"intermediate_size": 40, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 20}
 SMALL |= dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4)
 SMALL |= {"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 SMALL |= {"vocab_size_per_layer_input": SHAPE["vocab_size"], "hidden_size_per_layer_input": 8}
+SMALL |= {"mamba_d_state": 8, "ssm_state_size": 8, "mamba_chunk_size": 8, "chunk_size": 8}
 LATENT = {
     "kv_lora_rank": 16,
     "q_lora_rank": 16,
@@ -31,7 +33,7 @@ LATENT = {
     "v_head_dim": 8,
 }
 VARIANTS = [
-    {"num_hidden_layers": 4, "num_kv_shared_layers": 0},
+    {"num_hidden_layers": 4, "num_kv_shared_layers": 2},
     {"num_hidden_layers": 10, "num_kv_shared_layers": 2},
     {"num_key_value_heads": 6},
     {"head_dim": 128, "hidden_size": 768},
@@ -71,10 +73,11 @@ def outcome(family, folder):
         return "refused"
     assert_same_outputs(model, whole)
     assert_same_gradients(model, whole)
-    model.save_pretrained(folder)
-    saved = type(whole).from_pretrained(folder)
-    torch.testing.assert_close(saved.state_dict(), whole.state_dict(), rtol=0, atol=0)
-    assert_same_outputs(load(folder), saved)
+    whole.save_pretrained(folder / "whole")
+    model.save_pretrained(folder / "gathered")
+    stored = [load_file(folder / name / "model.safetensors") for name in ("gathered", "whole")]
+    torch.testing.assert_close(*stored, rtol=0, atol=0)
+    assert_same_outputs(load(folder / "whole"), whole)
     rows = [name for name, module in model.named_modules() if isinstance(module, RowParallelLinear)]
     parts = [
         part for part, word in (("attention", "att"), ("MLP", "mlp")) if any(word in row for row in rows)

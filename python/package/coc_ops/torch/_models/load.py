@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -124,27 +125,31 @@ class _Loader(Weights):
             raise ValueError(f"dtype must be torch.float16, torch.bfloat16 or torch.float32, not {asked!r}")
         return dtype
 
-    def _sort_names(self) -> tuple[dict[str, str], set[str]]:
-        """The stored name of each linear and embedding by the model's, and the other tensors that it needs."""
+    def _sort_names(self) -> tuple[dict[str, str], dict[str, bool]]:
+        """The stored name of each linear and embedding by the model's, and whether each other tensor that it
+        needs is of floats."""
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
         state, mapping = self.skeleton.state_dict(), get_model_conversion_mapping(self.skeleton)
         rules = [[it for it in mapping if isinstance(it, kind)] for kind in (WeightRenaming, WeightConverter)]
-        modules = dict(self.skeleton.named_modules(remove_duplicate=False))
+        leaves = {
+            name: it for name, it in self.skeleton.named_modules(remove_duplicate=False) if not it._modules
+        }
 
         def renamed(name: str) -> tuple[str, str | None]:
             found = rename_source_key(name, *rules, self.skeleton.base_model_prefix, state)
             return found if found[0] in state else (name, None)
 
-        matrices, others = {}, set()
+        matrices, others = {}, {}
         for name in self.tensors:
             stored, _, kind = name.rpartition(".")
             weight, converter = renamed(f"{stored}.weight")
             own = weight.rpartition(".")[0]
-            is_matrix = isinstance(modules.get(own), (torch.nn.Linear, torch.nn.Embedding)) and not converter
-            if renamed(name)[0] in state and not (is_matrix and kind == "weight"):
-                others.add(name)
+            is_matrix = isinstance(leaves.get(own), (torch.nn.Linear, torch.nn.Embedding)) and not converter
+            needed = state.get(renamed(name)[0])
+            if needed is not None and not (is_matrix and kind == "weight"):
+                others[name] = needed.is_floating_point()
             elif is_matrix:
                 matrices[own] = stored
         return matrices, others
@@ -156,6 +161,16 @@ class _Loader(Weights):
         tensor = torch.empty(shape, dtype=dtype or _DTYPES.get(stored or "f32"), device="cpu")
         self.checkpoint.read(name, part, tensor)
         return tensor
+
+    def _read_integers(self, names: set[str]) -> dict[str, torch.Tensor]:
+        """Such as a router's table. The library's reader is for weights."""
+        from safetensors import safe_open
+
+        found = {}
+        for path in Path(self.folder).glob("*.safetensors") if names else ():
+            with safe_open(path, "pt") as file:
+                found |= {name: file.get_tensor(name) for name in names.intersection(file.keys())}
+        return found
 
     def _is_quantised(self, stored: str) -> bool:
         return self.checkpoint.linear(stored)[2]
@@ -179,16 +194,18 @@ class _Loader(Weights):
         """The model, with a placeholder for each matrix. Those `without` one get the weight they are tied to."""
         import transformers
 
-        state = {name: self._read(name, None) for name in self.others}
+        state = {name: self._read(name, None) for name, is_float in self.others.items() if is_float}
+        state |= self._read_integers(self.others.keys() - state.keys())
         matrices = {name: stored for name, stored in self.matrices.items() if name not in without}
-        for number, (name, stored) in enumerate(matrices.items()):
+        for name, stored in matrices.items():
             *shape, is_quantised = self.checkpoint.linear(stored)
             module = self.skeleton.get_submodule(name)
             if shape != list(module.weight.shape):
                 raise ValueError(f"config.json implies {list(module.weight.shape)}, but {stored} is {shape}")
             if is_quantised and type(module) is not torch.nn.Linear:
                 raise ValueError(f"{stored} is quantised, but it is a {type(module).__name__}, not a Linear")
-            # transformers would tie placeholders that are equal.
+            # transformers would tie a pair whose placeholders are equal.
+            number = f"{name}.weight" in self.skeleton.all_tied_weights_keys
             state[f"{stored}.weight"] = torch.full((), number, dtype=self.dtype, device="cpu").expand(shape)
 
         with torch.device("cpu"):
@@ -199,7 +216,7 @@ class _Loader(Weights):
             raise ValueError(f"{self.folder} lacks {', '.join(sorted(report['missing_keys']))}")
         model.name_or_path = model.config.name_or_path = self.folder
         if model.can_generate():
-            has_own = os.path.exists(os.path.join(self.folder, "generation_config.json"))
+            has_own = Path(self.folder, "generation_config.json").exists()
             legacy = {} if has_own else {"config_file_name": "config.json", "_from_model_config": True}
             model.generation_config = transformers.GenerationConfig.from_pretrained(self.folder, **legacy)
         self.placeholders = {model.get_submodule(name).weight: stored for name, stored in matrices.items()}

@@ -57,14 +57,18 @@ def _is_sharded(model: Any, group: str) -> bool:
 
 def check_same(model: torch.nn.Module, made: Plan, group: str, call: str) -> None:
     """Collective: ranks whose plans differ would wait for each other in different layers."""
-    tensors = {name: f"{it.dtype} {list(it.shape)}" for name, it in model.named_parameters() if made.blocks}
+    tensors = {name: f"{it.dtype} {list(it.shape)}" for name, it in plan.whole_parameters(model).items()}
     cuts = {cut.name: f"sharded as {cut.style}" for block in made.blocks for cut in block.cuts}
     ranks.check_same(tensors | cuts | dict.fromkeys(made.whole, "kept whole"), group, call)
 
 
 def _take_first_ranks_values(model: torch.nn.Module, group: str) -> None:
     """Collective: ranks that were not seeded alike have drawn different values for new layers."""
-    held = {name: it.detach() for name, it in model.named_parameters() if not it.is_meta and it.numel()}
+    held = {
+        name: it.detach()
+        for name, it in plan.whole_parameters(model).items()
+        if type(it) is torch.nn.Parameter and not it.is_meta and it.numel()
+    }
     samples = (it.flatten()[:: it.numel() // _SAMPLES | 1] for it in held.values())
     digests = ranks.exchange([ranks.digest(sample) for sample in samples], group)
     differing = [name for name, *found in zip(held, *digests) if len(set(found)) > 1]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .._shard import even_shards
+from .._shard import ShardedModule, even_shards
 from . import probes
 from .modules import is_watched
 from .weights import Weights
@@ -118,8 +118,16 @@ def make(model: torch.nn.Module, ranks: int, weights: Weights) -> Plan:
     kept = _without_broken_ties(model, [block for block in blocks if block])
     done = {cut.name for block in kept for cut in block.cuts}
     done |= {join(block.name, name) for block in kept if block.found for name in block.found.shared}
-    whole = [name for name in planned if name not in done and list(model.get_submodule(name).parameters())]
-    return Plan(kept, whole)
+    left = {name: model.get_submodule(name) for name in planned if name not in done}
+    return Plan(kept, [name for name, module in left.items() if whole_parameters(module)])
+
+
+def whole_parameters(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """A part of the model may have been sharded before."""
+    sharded = {
+        it for module in model.modules() if isinstance(module, ShardedModule) for it in module.parameters()
+    }
+    return {name: it for name, it in model.named_parameters() if it not in sharded}
 
 
 def _has_plain_weights(module: torch.nn.Module) -> bool:
@@ -145,7 +153,9 @@ def _alone(model: torch.nn.Module, name: str, style: str, ranks: int, weights: W
     module = model.get_submodule(name)
     if style == VOCABULARY:
         is_plain = isinstance(module, torch.nn.Embedding) and _has_plain_weights(module)
-        if not (is_plain and module.num_embeddings >= ranks and probes.is_lookup(module)):
+        if not is_plain or isinstance(module, ShardedModule):
+            return None
+        if module.num_embeddings < ranks or not probes.is_lookup(module):
             return None
     elif not _is_plain_linear(module):
         return None

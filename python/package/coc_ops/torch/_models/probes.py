@@ -117,9 +117,11 @@ def _keywords(block: Any, rotated: int) -> dict[str, object]:
     _, *parameters = inspect.signature(block.forward).parameters.values()
     named = [it for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
     keywords: dict[str, object] = {it.name: None for it in named if it.default is it.empty}
-    if any(it.name == "position_embeddings" for it in named):
-        keywords["position_embeddings"] = (_random(1, _TOKENS, rotated), _random(1, _TOKENS, rotated))
-    return keywords
+    known = {
+        "position_embeddings": (_random(1, _TOKENS, rotated), _random(1, _TOKENS, rotated)),
+        "position_ids": torch.arange(_TOKENS)[None],
+    }
+    return keywords | {it.name: known[it.name] for it in named if it.name in known}
 
 
 class Divisible(NamedTuple):
