@@ -51,6 +51,14 @@ class Call(NamedTuple):
     size: int = 1
 
 
+_TENSOR_NAMES = Call._fields[:TENSORS]
+
+
+def tensors_of(call: Call) -> dict[str, Tensor | None]:
+    # Dynamo in PyTorch 2.6 cannot slice a named tuple.
+    return dict(zip(_TENSOR_NAMES, call))
+
+
 def divided_dim(op: str, call: Call) -> int:
     """`dim`, counted from the first."""
     rank, dim = max(call.x.dim(), 1 if op == "all_gather" else 0), call.dim

@@ -8,7 +8,7 @@ import torch
 from torch import _C, Tensor
 from torch.compiler import is_compiling
 
-from ._call import TENSORS, Call
+from ._call import TENSORS, Call, tensors_of
 from ._kernel import run
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -25,7 +25,7 @@ def is_direct(call: Call) -> bool:
 
 
 def dispatch(op: str, call: Call) -> Any:
-    for name, tensor in zip(Call._fields[:TENSORS], call):
+    for name, tensor in tensors_of(call).items():
         if not isinstance(tensor, (Tensor, torch.fx.Proxy)) and (tensor is not None or name == "x"):
             raise TypeError(f"{name} must be a PyTorch tensor, not {type(tensor).__name__}")
     overloads = getattr(torch.ops.coc, op)

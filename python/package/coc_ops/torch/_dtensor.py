@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
 from . import _groups
-from ._call import GATHERS, TENSORS, Call
+from ._call import GATHERS, Call, tensors_of
 
 _SUMS_OF_X = ("all_reduce", "reduce_scatter")
 
@@ -19,9 +19,7 @@ def local_call(op: str, call: Call) -> Call:
         axis = _axis("x", x, call.group)
         if axis is not None and x.placements[axis].is_shard(call.dim % x.dim()):
             counts = _chunks(x, axis, call)
-    parts: dict[str, Any] = {
-        name: _local(op, call, name, it) for name, it in zip(Call._fields, call[:TENSORS])
-    }
+    parts: dict[str, Any] = {name: _local(op, call, name, it) for name, it in tensors_of(call).items()}
     return call._replace(counts=counts, **parts)
 
 
@@ -64,6 +62,8 @@ def _local(op: str, call: Call, name: str, tensor: Tensor | None) -> Tensor | No
 def _meets_shards(op: str, call: Call, name: str, index: int, axis: int | None) -> bool:
     """Whether each rank on an axis gets only a part of the gradient of an operand that they share."""
     if op == "pure_matmul" or index != axis:
-        others = [it for it in call[:2] if isinstance(it, DTensor) and index < len(it.placements)]
+        others = [
+            it for it in (call.x, call.weight) if isinstance(it, DTensor) and index < len(it.placements)
+        ]
         return call.grid is None and any(it.placements[index].is_shard() for it in others)
     return name in ("x", "weight")

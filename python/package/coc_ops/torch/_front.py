@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from .._native import PreparedWeight
 from .._refusals import was_counted
 from . import _dtensor, _groups, _library  # noqa: F401 (the last one registers the operators)
-from ._call import TENSORS, Call
+from ._call import Call, tensors_of
 from ._dispatch import dispatch, is_direct
 from ._kernel import run
 
@@ -45,7 +45,7 @@ def division(
 def apply(op: str, call: Call) -> Any:
     if is_direct(call):
         return run(op, call)
-    if any(isinstance(tensor, DTensor) for tensor in call[:TENSORS]):
+    if any(isinstance(tensor, DTensor) for tensor in tensors_of(call).values()):
         call = _dtensor.local_call(op, call)
     return dispatch(op, call)
 

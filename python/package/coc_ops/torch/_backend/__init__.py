@@ -12,13 +12,22 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch.distributed as dist
 
-from .group import NAME, Group
+NAME = "coc"
+
+
+def _group(setup: Any, vendor_options: object) -> Any:
+    # The group needs a newer PyTorch than the ops do.
+    from .group import Group
+
+    return Group(setup, vendor_options)
 
 
 def register() -> None:
-    dist.Backend.register_backend(NAME, Group, extended_api=True, devices=["cpu", "cuda"])
+    dist.Backend.register_backend(NAME, _group, extended_api=True, devices=["cpu", "cuda"])
     # Given as one of `devices`, this would also make the backend the default for NPUs.
     if "npu" in dist.Backend.default_device_backend_map:
         dist.Backend.backend_capability[NAME].append("npu")

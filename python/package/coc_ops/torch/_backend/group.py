@@ -13,11 +13,9 @@ from torch._C import _distributed_c10d as c10d
 
 from ... import _environment, _members, _native
 from ..._store import StoreRendezvous
-from . import calls, others
+from . import NAME, calls, others
 from .dynamo import ProcessGroupType, never_compiled
 from .work import Queue, Work
-
-NAME = "coc"
 
 _TRACERS = (torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE)
 _NO_TIMEOUT = c10d.AllreduceOptions().timeout
