@@ -166,7 +166,7 @@ class _Loader(Weights):
         """Such as a router's table. The library's reader is for weights."""
         from safetensors import safe_open
 
-        found = {}
+        found: dict[str, torch.Tensor] = {}
         for path in Path(self.folder).glob("*.safetensors") if names else ():
             with safe_open(path, "pt") as file:
                 found |= {name: file.get_tensor(name) for name in names.intersection(file.keys())}
