@@ -135,8 +135,7 @@ class _Sharder:
         if block.attributes:
             vars(module).update(block.attributes[self.rank])
             if hasattr(module, "config"):
-                heads = [len(own) // module.head_dim for own in cuts[-1].shards]
-                extend(module, layers.HeadShard, _coc_group=self.group, _coc_heads=heads)
+                extend(module, layers.HeadShard, _coc_group=self.group, _coc_heads=block.heads)
 
     def _weight(self, modules: list[Any], shard: Shard) -> Any:
         whole = modules[0].weight

@@ -38,6 +38,7 @@ class Block:
 
     name: str
     cuts: list[Cut]
+    heads: list[int] = field(default_factory=list)
     attributes: list[dict[str, int]] = field(default_factory=list)
     """What each rank's attention layer is told about its heads."""
     found: probes.Divisible | None = None
@@ -171,8 +172,10 @@ def _pair(module: Any, name: str, children: dict[str, str], ranks: int, weights:
         return None
     row, linears = rows[0], {child: module.get_submodule(child) for child in children}
     attributes: list[dict[str, int]] = []
-    if isinstance(getattr(module, "head_dim", None), int):
-        heads = linears[row].in_features // module.head_dim
+    head_dim = getattr(module, "head_dim", None) or getattr(module, "head_size", 0)
+    queries: list[range] = []
+    if head_dim:
+        heads = linears[row].in_features // head_dim
         kv_heads = heads // getattr(module, "num_key_value_groups", 1)
         if 0 < heads < ranks:
             return _around_whole(name, children, linears, ranks, weights)
@@ -192,12 +195,13 @@ def _pair(module: Any, name: str, children: dict[str, str], ranks: int, weights:
         if rest:
             return None
         shards[child] = [range(own.start * width, own.stop * width) for own in units[child]]
-    found = probes.divisible(module, row, shards, attributes or [{}] * ranks)
+    found = probes.divisible(module, head_dim, row, shards, attributes or [{}] * ranks)
     if not found:
         return None
     cuts = [Cut(join(name, child), children[child], shards[child]) for child in [*columns, row]]
     is_pair = len(columns) == 2 and not attributes and weights.can_join(*(linears[it] for it in columns))
-    return Block(name, cuts, attributes, found, probes.gate(module, tuple(columns), row) if is_pair else None)
+    gate = probes.gate(module, tuple(columns), row) if is_pair else None
+    return Block(name, cuts, [len(own) for own in queries], attributes, found, gate)
 
 
 def _told(attention: torch.nn.Module, heads: int, kv_heads: int) -> dict[str, int]:

@@ -135,24 +135,26 @@ class Divisible(NamedTuple):
 
 @_probe
 def divisible(
-    block: Any, row: str, shards: Mapping[str, list[range]], attributes: list[dict[str, int]]
+    block: Any, head_dim: int, row: str, shards: Mapping[str, list[range]], attributes: list[dict[str, int]]
 ) -> Divisible | None:
     """Whether each rank gets its `shards` of the input of `row` from those of the other linears' outputs.
 
-    On each rank, the block has that rank's `attributes`.
+    On each rank, the block has that rank's `attributes`. `head_dim` is 0 unless it is an attention layer.
     """
     mimic, linears = _mimic(block, tuple(shards)), {name: getattr(block, name) for name in shards}
     columns = [name for name in shards if name != row]
     x = _random(1, _TOKENS, linears[columns[0]].in_features).requires_grad_()
     outputs = {name: _random(1, _TOKENS, linear.out_features) for name, linear in linears.items()}
 
-    width = getattr(block, "head_dim", 0)
     try:
-        whole = _Run(mimic, outputs, x, keywords := _keywords(block, width), {})
+        whole = _Run(mimic, outputs, x, keywords := _keywords(block, head_dim), {})
     except RuntimeError:
         # Some models rotate only a part of each head.
-        width = int(width * block.config.rope_parameters["partial_rotary_factor"])
+        width = int(head_dim * block.config.rope_parameters["partial_rotary_factor"])
         whole = _Run(mimic, outputs, x, keywords := _keywords(block, width), {})
+    # Nothing would gather the attention weights of a layer whose heads are unknown.
+    if not head_dim and isinstance(whole.result, tuple):
+        return None
 
     for rank, own in enumerate(attributes):
         kept = {name: slice(ranges[rank].start, ranges[rank].stop) for name, ranges in shards.items()}
