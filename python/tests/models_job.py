@@ -335,6 +335,11 @@ def layers_that_only_look_like_llamas_are_not_fused(group, folder):
     clamped, shifted = tiny("llama"), tiny("llama")
     clamped.model.layers[0].mlp.act_fn = nn.ReLU6()
     shifted.model.layers[0].post_attention_layernorm = nn.LayerNorm(48, bias=False)
+    packed = tiny("gpt_neox", attn_implementation="eager", num_attention_heads=4, head_dim=12)
+    attentions = [
+        it(PROMPTS, output_attentions=True).attentions[0] for it in (sharded(packed, group), packed)
+    ]
+    assert_close(*attentions)
     scaled = tiny("granite", residual_multiplier=0.5)
     for whole in (
         clamped,
