@@ -19,11 +19,10 @@ import torch
 import torch.distributed as dist
 import transformers
 from check import MODEL, STORY, Clock, greedy, pin_to_idle_cores
-from torch.distributed.device_mesh import DeviceMesh
 
-OURS, GLOO, COC, ALONE = "parallelize", "tp_plan over gloo", "tp_plan over coc", "one process, two threads"
+OURS, ALONE = "parallelize", "one process, two threads"
 # How many times as fast as these `parallelize` must be.
-TARGETS = {GLOO: 1.8, ALONE: 1.0}
+TARGETS = {"tp_plan over gloo": 1.8, ALONE: 1.0}
 Auto = transformers.AutoModelForCausalLM
 
 
@@ -36,12 +35,14 @@ def save_padded(folder: Path) -> None:
     padded.save_pretrained(folder)
 
 
-def models(folder: Path, dtype: torch.dtype, groups: dict[str, Any]) -> dict[str, Any]:
-    found = {OURS: coc_ops.torch.parallelize(Auto.from_pretrained(folder, dtype=dtype))}
-    for name, group in groups.items():
-        mesh = DeviceMesh.from_group(group, "cpu", mesh_dim_names=("tp",))
-        found[name] = Auto.from_pretrained(folder, dtype=dtype, tp_plan="auto", device_mesh=mesh)
-    return found | {ALONE: Auto.from_pretrained(folder, dtype=dtype) if dist.get_rank() == 0 else None}
+def models(folder: Path, dtype: torch.dtype) -> dict[str, Any]:
+    planned = Auto.from_pretrained(folder, dtype=dtype, tp_plan="auto")
+    backend = dist.get_backend(planned.lm_head.weight.device_mesh.get_group())
+    return {
+        OURS: coc_ops.torch.parallelize(Auto.from_pretrained(folder, dtype=dtype)),
+        f"tp_plan over {backend}": planned,
+        ALONE: Auto.from_pretrained(folder, dtype=dtype) if dist.get_rank() == 0 else None,
+    }
 
 
 def rates(ways: dict[str, Any], tokens: int, rounds: int) -> dict[str, list[float]]:
@@ -71,12 +72,13 @@ def meets_targets(dtype: str, found: dict[str, list[float]]) -> bool:
         if name != OURS:
             line += f"; {OURS} is {medians[OURS] / medians[name]:.2f} times as fast"
         print(line + (f" (at least {TARGETS[name]} is required)" if name in TARGETS else ""), flush=True)
-    return all(medians[OURS] >= least * medians[name] for name, least in TARGETS.items())
+    return all(medians[OURS] >= TARGETS.get(name, 0) * median for name, median in medians.items())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="where to write the padded model")
+    parser.add_argument("--backend", choices=["gloo", "coc"], default="gloo", help="of tp_plan")
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=5)
@@ -85,8 +87,7 @@ def main() -> int:
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("ignore", FutureWarning)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    dist.init_process_group("gloo")
-    groups = {GLOO: dist.group.WORLD, COC: dist.new_group(backend="coc")}
+    dist.init_process_group(args.backend)
     if dist.get_rank() == 0:
         save_padded(args.folder)
     dist.barrier()
@@ -96,7 +97,7 @@ def main() -> int:
 
     results = []
     for dtype in args.dtypes:
-        found = rates(models(args.folder, getattr(torch, dtype), groups), args.tokens, args.rounds)
+        found = rates(models(args.folder, getattr(torch, dtype)), args.tokens, args.rounds)
         results.append(dist.get_rank() != 0 or meets_targets(dtype, found))
     dist.destroy_process_group()
     return 0 if all(results) else 1
