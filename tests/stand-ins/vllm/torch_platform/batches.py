@@ -101,10 +101,13 @@ def post_update_cpu(
     sampled: Tensor,
     sampled_counts: Tensor,
     _rejected: Tensor,
-    bounds: Tensor,
+    bounds: Tensor | None,
     history: Tensor,
     lengths: Tensor,
 ) -> None:
+    if bounds is None:
+        # An early stage of a pipeline has counted its tokens already.
+        bounds = requests.new_zeros(len(requests) + 1)
     for row, request, _, count in _rows(requests, bounds):
         computed[request] += count
         if sampled_counts[row]:
