@@ -49,6 +49,8 @@ pub struct Options {
     pub grid: Option<Grid2d>,
     /// The dtype in which the caller's kernel writes partials.
     pub partial: Option<DType>,
+    /// The dimension of the program's tensors that a front door has moved to the front. Ranks only compare it.
+    pub divided_dim: u8,
 }
 
 /// The constants of an RMSNorm. They are kept as bits, which can be compared and hashed.
@@ -93,6 +95,7 @@ impl Options {
         uneven: false,
         grid: None,
         partial: None,
+        divided_dim: 0,
     };
 
     /// The input and output features of the `weight` that these options go with.

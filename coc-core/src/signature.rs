@@ -264,13 +264,23 @@ impl fmt::Display for Description<'_> {
         self.signature.fmt(f)?;
         let Some(problem) = self.problem else { return Ok(()) };
         // Every option is named, so that a new one which the signature cannot print gets its words here.
-        let Options { norm, layout: _, packing: _, activation: _, gated: _, uneven: _, grid: _, partial: _ } =
-            problem.options();
+        let Options {
+            norm,
+            layout: _,
+            packing: _,
+            activation: _,
+            gated: _,
+            uneven: _,
+            grid: _,
+            partial: _,
+            divided_dim,
+        } = problem.options();
         let wide = problem.wide().iter().map(|role| format!("an f32 {}", role.noun()));
         let norm = norm.map(|norm| format!("{norm:?}"));
         let format = problem.packing().map(|packing| format!("an {}", packing.format));
         let counts = self.counts.map(|counts| format!("counts {counts:?}"));
-        let details = Vec::from_iter(format.into_iter().chain(wide).chain(norm).chain(counts));
+        let dim = (divided_dim > 0).then(|| format!("parts along dimension {divided_dim}"));
+        let details = Vec::from_iter(format.into_iter().chain(wide).chain(norm).chain(counts).chain(dim));
         if details.is_empty() { Ok(()) } else { write!(f, " with {}", name_all(details, "and")) }
     }
 }

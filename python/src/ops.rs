@@ -30,7 +30,7 @@ pub fn execute<'py>(
 ) -> PyResult<()> {
     let op = op.parse().map_err(exception)?;
     let call = PyCall::begin(operands.py(), member, op)?;
-    run(call, op, operands, keywords, around, Planning { fuse: true, compare_shards: false })
+    run(call, op, operands, keywords, around, Planning { fuse: true, compare_shards: false, divided_dim: 0 })
 }
 
 /// The same as the kernel of a PyTorch operator. Its outputs must be new and packed, and a weight may be a pair of
@@ -42,18 +42,19 @@ pub fn kernel<'py>(
     operands: &Bound<'py, PyDict>,
     keywords: Option<Keywords<'py>>,
     around: Option<&Around<'py>>,
-    fuse: bool,
-    compare_shards: bool,
+    planning: (bool, bool, u8),
 ) -> PyResult<()> {
     let (py, op) = (operands.py(), op.parse().map_err(exception)?);
     let call = PyCall::with_importer(py, member, op, Importer::in_kernel(py)?)?;
-    run(call, op, operands, keywords, around, Planning { fuse, compare_shards })
+    let (fuse, compare_shards, divided_dim) = planning;
+    run(call, op, operands, keywords, around, Planning { fuse, compare_shards, divided_dim })
 }
 
 struct Planning {
     fuse: bool,
     /// Whether the caller does not know if the ranks' weights have one shape.
     compare_shards: bool,
+    divided_dim: u8,
 }
 
 fn run<'py>(
@@ -64,8 +65,9 @@ fn run<'py>(
     around: Option<&Around<'py>>,
     planning: Planning,
 ) -> PyResult<()> {
-    let settings =
+    let mut settings =
         read_arguments(&mut call, op, operands, keywords, around).map_err(|error| call.refuse(error))?;
+    settings.options.divided_dim = planning.divided_dim;
     let in_parts = call.added(Role::Output).find(|output| output.elements.element.parts > 1);
     if let Some(output) = in_parts.map(|output| output.elements.clone()) {
         return call.run(|context, views| parts::gather(context, op, &output, settings, views));

@@ -96,6 +96,8 @@ def check_gathers(shape, dtype, is_async):
 
 
 def check_lists_of_unequal_parts():
+    dist.all_reduce(expanded := torch.ones(2, 1).expand(2, 3))
+    same(expanded, torch.full((2, 3), float(SIZE)))
     parts = [torch.empty(rank) for rank in range(SIZE)]
     dist.all_gather(parts, data(RANK, RANK))
     same(parts, [data(rank, rank) for rank in range(SIZE)])
@@ -219,6 +221,9 @@ def check_what_gloo_runs():
         same((x, torch.stack(parts)), (total(3), stacked(3)))
     dist.scatter(x, parts, 1)
     same(x, data(RANK, 3))
+    parts = [torch.empty(2, rank + 1).t() for rank in range(SIZE)]
+    finish(dist.all_to_all(parts, [data(RANK, RANK + 1, 2) + rank for rank in range(SIZE)], async_op=True))
+    same(parts, [data(rank, rank + 1, 2) + RANK for rank in range(SIZE)])
     dist.all_to_all_single(x := torch.empty(SIZE), data(RANK, SIZE))
     same(x, stacked(SIZE)[:, RANK])
     same(functional.all_to_all_single(data(RANK, SIZE), None, None, dist.group.WORLD) + 0, x)

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 os.environ["COC_TIMEOUT"] = "300"
 dist.init_process_group("gloo")
@@ -77,6 +78,16 @@ def check_eager():
                 layer.check(RANK, operands, layer.function()(operands))
         layer.check(RANK, operands, layer.function()(operands)).backward()
         layer.check_gradients(RANK, operands)
+    for layer in unsharded.every_op(SIZE):
+        coc.context().reset_flops()
+        with FlopCounterMode(display=False) as counter:
+            layer.function()(layer.operands(RANK))
+        assert counter.get_total_flops() == coc.context().flops()
+    # As in PyTorch's linear, a frozen weight does not need `x` to stay as it is.
+    x = whole(2, 3).requires_grad_()
+    h = x * 1
+    h += coc.matmul_all_reduce(h, torch.eye(3))
+    same(torch.autograd.grad(h.sum(), x), [torch.full((2, 3), 2.0)])
     same(coc.all_reduce(torch.tensor(2.0)), torch.tensor(2.0 * SIZE))
     same(coc.all_gather(torch.tensor(RANK)), torch.arange(SIZE))
     counts = torch.arange(SIZE) + 1
@@ -156,6 +167,19 @@ def check_order():
     output, _ = compiled(function)(a, b, torch.ones(1, 3))
     same(output, SIZE * (b if RANK else a + b))
 
+    def of_a_constant(x):
+        return x.sum() * coc.all_reduce(torch.tensor(float(x.shape[0])))
+
+    # Only rank 1 traces again, which must make no call.
+    function = torch.compile(of_a_constant, dynamic=False, backend="aot_eager")
+    same(
+        [function(torch.ones(2)), function(torch.ones(2 + RANK))],
+        [torch.tensor(8.0), torch.tensor(10.0 + 5 * RANK)],
+    )
+    if RANK:
+        make_fx(of_a_constant, tracing_mode="fake")(torch.ones(2))
+    same(coc.all_reduce(torch.tensor(100.0)), torch.tensor(200.0))
+
 
 class Block(torch.nn.Module):
     def __init__(self, weight):
@@ -186,6 +210,16 @@ def check_tracers():
     same(torch.vmap(coc.all_reduce)(x), SIZE * x)
     check_mlp(lambda *operands: checkpoint(mlp, *operands, use_reentrant=False), 5)
     check_mlp(compiled(lambda *operands: checkpoint(mlp, *operands, use_reentrant=False), "aot_eager"), 5)
+    for trained in (False, True):
+        # The backward pass needs the collective's result, also where that has no gradient itself.
+        leaves = [whole(3).requires_grad_(trained), whole(3, seed=1).requires_grad_()]
+        kept = compiled(
+            lambda *it: checkpoint(lambda a, b: coc.all_reduce(a).square() * b, *it, use_reentrant=False),
+            "aot_eager",
+        )
+        kept(*leaves).sum().backward()
+        same(leaves[1].grad, (SIZE * leaves[0]).square())
+    same(leaves[0].grad, 2 * SIZE * leaves[0] * leaves[1])
     # Without fullgraph, the calls may come between graphs.
     check_mlp(torch.compile(lambda *it: (torch._dynamo.graph_break(), mlp(*it))[1], backend="aot_eager"), 5)
     for trained in (False, True):
@@ -279,10 +313,27 @@ def check_subclasses():
         output = (compiled(op, "aot_eager") if compiles else op)(*operands)
         same(output, part(expected))
         same([it.full_tensor() for it in torch.autograd.grad(output.square().sum(), operands)], gradients)
-    partial = DTensor.from_local(x, mesh, [Partial()])
-    same(coc.all_reduce(partial), SIZE * x)
-    with pytest.raises(ValueError, match="x is a DTensor that is Partial"):
-        coc.all_gather_matmul(partial, w)
+
+    def spread(tensor, placement):
+        return distribute_tensor(tensor.detach(), mesh, [placement]).requires_grad_()
+
+    left, right = spread(x, Shard(1)), spread(w.t(), Shard(0))
+    total = coc.all_reduce(left @ right, group=mesh)
+    same(total, x @ w.t())
+    same(torch.autograd.grad(total.sum(), left)[0].full_tensor(), w.sum(0).expand(5, 4))
+    shared = spread(x, Replicate())
+    coc.pure_matmul(coc.replicated(shared), own(w)).sum().backward()
+    same(shared.grad.full_tensor(), w.sum(0).expand(5, 4))
+    same(coc.matmul_all_reduce(spread(x.t(), Shard(1)), spread(x.t(), Shard(1))), x.t() @ x)
+    for mistake, words in [
+        (lambda: coc.all_gather_matmul(DTensor.from_local(x, mesh, [Partial()]), w), "Partial"),
+        (lambda: coc.pure_matmul(shared, own(w)), "whole or partial"),
+        (lambda: coc.all_gather(left), "but dim is 0"),
+        (lambda: coc.matmul_all_reduce(spread(w, Shard(0)), w), "sums over parts of the last"),
+        (lambda: coc.pure_matmul(x, spread(w[:4], Shard(0)), gated=True), "its part of the gate"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            mistake()
 
 
 def check_mesh():
@@ -351,6 +402,8 @@ def check_refusals():
         coc_ops.synchronize()
     with pytest.raises(coc_ops.MismatchError):
         coc.all_gather(x[: RANK + 1], group=group)
+    with pytest.raises(coc_ops.MismatchError, match="along dimension 1"):
+        coc.reduce_scatter(x, dim=RANK, group=dist.new_group())
     with pytest.raises(ValueError, match="traced for rank 0 of 1"):
         torch.ops.coc.all_gather(x)
 

@@ -148,7 +148,9 @@ def test_a_graph_keeps_its_prepared_weight_but_cannot_make_one():
 def operator_kernel(ctx, op, x, weight, output, uneven=False):
     """The fake PyTorch has no dispatcher, so this is what the kernel of an operator calls."""
     given = {"input": x, "weight": weight, "output": output}
-    coc_ops._native.kernel(ctx._member, op, given, ("kn", None, uneven, None), None, True, uneven is None)
+    coc_ops._native.kernel(
+        ctx._member, op, given, ("kn", None, uneven, None), None, (True, uneven is None, 0)
+    )
 
 
 def prepared_operand(rank, kind):

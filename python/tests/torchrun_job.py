@@ -203,7 +203,7 @@ def check_gradients_that_are_asked_for(layer, uneven):
         forward = ctx.reset_flops()
         with FlopCounterMode(display=False) as counter:
             gradients = torch.autograd.grad(loss, [operands[index] for index in asked])
-        assert [ctx.flops(), counter.get_total_flops()] == [forward * (index in asked) for index in (0, 1)]
+        assert [ctx.flops(), counter.get_total_flops()] == [forward * (0 in asked), forward * len(asked)]
         return gradients
 
     for index, expected in enumerate(run([0, 1], [0, 1])):

@@ -49,8 +49,17 @@ impl<'c> Expect<'c> {
     /// Every layer calls this before it takes a linear apart, so none drops a part in silence: an unknown
     /// operand is refused, and a new option does not compile until it is handled here.
     pub fn linear(self, name: impl Display, linear: &Linear, k: usize) -> Result<()> {
-        let Options { layout, packing, activation, gated, norm: _, uneven: _, grid: _, partial: _ } =
-            linear.options();
+        let Options {
+            layout,
+            packing,
+            activation,
+            gated,
+            norm: _,
+            uneven: _,
+            grid: _,
+            partial: _,
+            divided_dim: _,
+        } = linear.options();
         if gated {
             return Err(Error::unsupported(format!("the layers cannot apply the gate of {name}")));
         }

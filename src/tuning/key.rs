@@ -35,8 +35,17 @@ impl fmt::Display for Key<'_> {
         write!(f, " {} w={}", place.reduction, place.size)?;
         // Every option is named, so that a new one which changes the best plan gets into the key. Keys are
         // stored, so they must stay as they are where it has its default.
-        let Options { grid, gated, layout: _, packing: _, uneven: _, activation: _, norm: _, partial: _ } =
-            problem.options();
+        let Options {
+            grid,
+            gated,
+            layout: _,
+            packing: _,
+            uneven: _,
+            activation: _,
+            norm: _,
+            partial: _,
+            divided_dim: _,
+        } = problem.options();
         grid.map_or(Ok(()), |grid| write!(f, " ({grid})"))?;
         problem.shared_format().map_or(Ok(()), |format| write!(f, " ({format})"))?;
         let marks = [

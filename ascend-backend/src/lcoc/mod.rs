@@ -45,8 +45,17 @@ impl LcocPlan {
     pub fn new(group: &LcocGroup, problem: &Problem) -> Option<Self> {
         let (op, (m, k, n), place) = (problem.op(), problem.extents(), problem.place());
         // Every option is named, so that lcoc cannot ignore a new one. The sum kernel applies the epilogue and the norm.
-        let Options { packing, layout, activation: _, gated: _, norm: _, uneven, grid, partial: _ } =
-            problem.options();
+        let Options {
+            packing,
+            layout,
+            activation: _,
+            gated: _,
+            norm: _,
+            uneven,
+            grid,
+            partial: _,
+            divided_dim: _,
+        } = problem.options();
         let quant = if packing.is_some() { Some(QuantMode::of(problem)?) } else { None };
         let adds_bias =
             problem.has(Role::Bias) && !problem.wide()[Role::Bias] && quant != Some(QuantMode::PerToken);

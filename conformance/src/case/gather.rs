@@ -22,8 +22,17 @@ impl Case {
             let tensor = view.map(|&view| HostTensor::download(ctx, view)).transpose();
             tensor.map_err(|error| ctx.refuse(Op::AllGatherBytes, error))
         };
-        let Options { packing: _, layout, activation, grid, gated, norm, uneven: _, partial: _ } =
-            request.options;
+        let Options {
+            packing: _,
+            layout,
+            activation,
+            grid,
+            gated,
+            norm,
+            uneven: _,
+            partial: _,
+            divided_dim: _,
+        } = request.options;
         let (op, counts, output_dtype) =
             (request.op, request.counts.map(Vec::from), request.dtype(Role::Output));
         let details = [

@@ -180,7 +180,17 @@ impl Case {
         let weight = |rank: &RankTensors| rank.weight().extents();
         let uneven = self.ranks.iter().any(|rank| weight(rank) != weight(&self.ranks[0]));
         let Self { layout, activation, gated, norm, grid, .. } = *self;
-        Options { packing: None, layout, activation, gated, norm, uneven, grid, partial: None }
+        Options {
+            packing: None,
+            layout,
+            activation,
+            gated,
+            norm,
+            uneven,
+            grid,
+            partial: None,
+            divided_dim: 0,
+        }
     }
 
     /// Whether the call has an operand in `role`, read or written.

@@ -31,6 +31,8 @@ _Operands: TypeAlias = Mapping[str, object]
 _Keywords: TypeAlias = tuple[object, object, object, object]
 # gated, residual, norm_weight, norm_eps, norm_offset and counts.
 _Around: TypeAlias = tuple[object, object, object, object, object, object]
+# fuse, whether the ranks compare their shards, and the dimension that was moved to the front.
+_Planning: TypeAlias = tuple[bool, bool, int]
 # The keyword, the role and the dtype or None, of each operand that is not at hand.
 _Stated: TypeAlias = Sequence[tuple[str, str, object]]
 
@@ -128,8 +130,7 @@ def kernel(
     operands: _Operands,
     keywords: _Keywords | None,
     around: _Around | None,
-    fuse: bool,
-    compare_shards: bool,
+    planning: _Planning,
 ) -> None: ...
 def prepare(member: Member, arguments: tuple[object, ...]) -> PreparedWeight: ...
 def reserve(

@@ -11,12 +11,14 @@ from typing import Any, SupportsFloat, SupportsIndex
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from .._context import Activation, Layout, TP2DConfig
 from .._native import PreparedWeight
 from .._refusals import Arguments, refuses_on_error
 from . import _groups
 from ._call import ON_GRID, Call
+from ._dtensor import replicated_part
 from ._front import apply, division, fail, operands
 from ._gradients import Replicated
 from ._groups import Group, name_of
@@ -219,7 +221,10 @@ def all_gather_columns(
 
 def replicated(x: Tensor, *, group: Group = None) -> Tensor:
     """`x`, which is the same on all ranks, for use with each rank's own shard: its gradients are summed."""
-    return Replicated.apply(x, name_of(group)) if torch.is_grad_enabled() and x.requires_grad else x
+    if not (torch.is_grad_enabled() and x.requires_grad):
+        return x
+    name = name_of(group)
+    return replicated_part(x, name) if isinstance(x, DTensor) else Replicated.apply(x, name)
 
 
 def prepare(

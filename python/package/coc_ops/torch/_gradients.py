@@ -39,8 +39,9 @@ class Differentiable(torch.autograd.Function):  # type: ignore[misc]
         ctx.output = output.shape, output.dtype, output.device
         ctx.given = [None if it is None else (it.shape, it.dtype) for it in tensors]
         x, weight, bias, residual, norm_weight = tensors
-        if weight is None and norm_weight is None:
-            # Nothing reads the values, so the program may change them in place.
+        computes_again = _epilogue.activates(ctx.call) or (norm_weight is not None and residual is None)
+        if not (computes_again or ctx.needs_input_grad[1]):
+            # Nothing reads the values, so they can be freed, or changed in place.
             x = x.new_empty(()).expand(x.shape)
         ctx.save_for_backward(
             x, weight, bias, None if residual is None or norm_weight is None else h, norm_weight
@@ -107,7 +108,7 @@ def _gradients(op: str, call: Call, gradient: Tensor, second: Tensor | None, wan
         if op in SCATTERS and wanted.norm_weight:
             of_norm_weight = invoke("all_reduce", Call(of_norm_weight, group=call.group))
     if second is not None and op != "all_gather_matmul_v2":
-        gradient, second = gradient + second.reshape(gradient.shape), None
+        gradient, second = gradient + second, None
     of_residual = gradient
     if not (wanted.x or wanted.weight or wanted.bias):
         return [None, None, None, of_residual, of_norm_weight]

@@ -8,11 +8,12 @@ from typing import Union
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _resolve_process_group
+from torch.distributed.device_mesh import DeviceMesh
 
 from .. import _implicit, _members, _native, _refusals
 from .._context import Context
 
-Group = Union[dist.ProcessGroup, str, None]  # noqa: UP007 (it is evaluated, and `|` needs Python 3.10)
+Group = Union[dist.ProcessGroup, DeviceMesh, str, None]  # noqa: UP007 (it is evaluated, and `|` needs Python 3.10)
 
 _world = dist.distributed_c10d._world
 
@@ -22,6 +23,10 @@ def name_of(group: Group) -> str:
         return ""
     if isinstance(group, str):
         return group
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"a mesh of {group.ndim} axes is not a group: pass one axis, such as mesh['tp']")
+        group = group.get_group()
     name: str = (group if isinstance(group, dist.ProcessGroup) else _members.checked_group(group)).group_name
     if not name:
         raise ValueError("the process group has no name: make it with torch.distributed.new_group")
@@ -55,6 +60,8 @@ def have_same_ranks(name: str, other: str) -> bool:
 
 def fail(group: object, op: str, error: BaseException) -> None:
     """Tells the peers that a call raised `error`, unless the library has."""
+    if isinstance(group, DeviceMesh) and group.ndim == 1:
+        group = group.get_group()
     if not group and _world.default_pg is None:
         with contextlib.suppress(_implicit.NoLauncher):
             _refusals.refuse(_implicit.launched(), op, error)

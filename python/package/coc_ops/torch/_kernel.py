@@ -24,6 +24,8 @@ def run(op: str, call: Call) -> Any:
     try:
         member = _groups.member(call.group, op)
         output, second = new_results(op, call)
+        if call.residual is not None and call.residual.shape != output.shape:
+            raise ValueError(f"residual is {list(call.residual.shape)}, but must be {list(output.shape)}")
         if op in DIVIDING:
             _run_divided(member, op, call, output, second)
         else:
@@ -57,11 +59,9 @@ def _run_divided(member: _native.Member, op: str, call: Call, output: Tensor, se
         counts = None if call.counts is None else _unless_even(call.counts)
         _launch(member, "all_gather_columns", call, x, output, None, counts)
     else:
-        if call.residual is not None and call.residual.shape != output.shape:
-            raise ValueError(f"residual is {list(call.residual.shape)}, but must be {list(output.shape)}")
         x, moved = x.movedim(dim, 0), [it if it is None else it.movedim(dim, 0) for it in (output, second)]
         packed = [it if it is None else it.contiguous() for it in moved]
-        _launch(member, op, call, x, packed[0], packed[1], _row_counts(op, call, x.shape))
+        _launch(member, op, call, x, packed[0], packed[1], _row_counts(op, call, x.shape), dim)
         for result, copy in zip(moved, packed):
             if result is not None and result is not copy:
                 result.copy_(copy)
@@ -87,6 +87,7 @@ def _launch(
     output: Tensor,
     second: Tensor | None,
     counts: Sequence[int] | None,
+    moved_dim: int = 0,
 ) -> None:
     _, weight, bias, residual, norm_weight, _, packing, activation, gated, uneven, eps, offset = call[:12]
     operands = {"input": x, "weight": weight, "bias": bias, "output": output}
@@ -99,4 +100,5 @@ def _launch(
         operands["gathered"] = second
     grid = None if call.grid is None else TP2DConfig(call.grid[0], call.grid[1], bool(call.grid[2]))
     around = gated, residual, norm_weight, eps, offset, counts
-    _native.kernel(member, op, operands, ("nk", activation, uneven, grid), around, call.fuse, uneven is None)
+    planning = call.fuse, uneven is None, moved_dim
+    _native.kernel(member, op, operands, ("nk", activation, uneven, grid), around, planning)

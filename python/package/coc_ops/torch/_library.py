@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import torch
 from torch import _C
 from torch._dynamo.eval_frame import skip_code
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+from torch.utils.flop_counter import register_flop_formula
 
 from .._torch import check_no_tangent
 from . import _backward_only
@@ -19,6 +21,9 @@ from ._kernel import run
 
 _LIBRARY = torch.library.Library("coc", "FRAGMENT")
 _NO_TENSORS: dict[str, Any] = dict.fromkeys(Call._fields[:TENSORS])
+_LOCAL = (torch.Tag.pt2_compliant_tag,)
+# Tracers run any other operator for real if its inputs are constants, and ranks need not trace at the same time.
+_COLLECTIVE = (*_LOCAL, torch.Tag.nondeterministic_seeded)
 _CAST = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -37,8 +42,15 @@ def _autograd(op: str, overload: Any, keys: _C.DispatchKeySet, *arguments: Any) 
         return run(op, call)
 
     def forward() -> Any:
-        with _C._AutoDispatchBelowAutograd():
-            return overload.redispatch(keys & _C._after_autograd_keyset, *arguments)
+        # Under a checkpoint, the compiler must keep a collective's result: PyTorch 2.11 fails to repeat one.
+        marks = {} if op == "pure_matmul" else torch.fx.traceback.get_current_meta()
+        recompute = marks.pop("recompute", None)
+        try:
+            with _C._AutoDispatchBelowAutograd():
+                return overload.redispatch(keys & _C._after_autograd_keyset, *arguments)
+        finally:
+            if recompute is not None:
+                marks["recompute"] = recompute
 
     tensors = [tensor for tensor in call[:TENSORS] if tensor is not None]
     for tensor in tensors:
@@ -57,10 +69,16 @@ def _autocast(overload: Any, *arguments: Any) -> Any:
         return overload(*linear, *call[3:])
 
 
+def _flops(op: str, *arguments: Any, out_val: Any, **keywords: Any) -> int:
+    call, output = Call(*arguments, **keywords), out_val[0] if isinstance(out_val, (tuple, list)) else out_val
+    rows = math.prod((output if op in GATHERS else call.x).shape[:-1]) * (call.grid[0] if call.grid else 1)
+    return 2 * rows * call.x.shape[-1] * output.shape[-1] * (2 if call.gated else 1)  # type: ignore[no-any-return]
+
+
 def _register(op: str, overload_name: str, results: int) -> None:
     name = f"{op}.{overload_name}".removesuffix(".default")
     returns = ", ".join(["Tensor"] * results)
-    _LIBRARY.define(f"{name}({SCHEMA}) -> ({returns})", tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.define(f"{name}({SCHEMA}) -> ({returns})", tags=_LOCAL if op == "pure_matmul" else _COLLECTIVE)
     overload = getattr(getattr(torch.ops.coc, op), overload_name)
     _LIBRARY.impl(name, functools.partial(_kernel, op), "CompositeExplicitAutograd")
     _LIBRARY.impl(name, functools.partial(_autograd, op, overload), "Autograd", with_keyset=True)
@@ -78,8 +96,8 @@ def _keep_in_order(overload: Any) -> None:
     torch.fx.node.has_side_effect(overload)
 
 
-def _register_backward_only(kernel: Any, fake: Any) -> None:
-    _LIBRARY.define(torch.library.infer_schema(kernel, mutates_args=(), op_name=kernel.__name__))
+def _register_backward_only(kernel: Any, fake: Any, tags: tuple[Any, ...]) -> None:
+    _LIBRARY.define(torch.library.infer_schema(kernel, mutates_args=(), op_name=kernel.__name__), tags=tags)
     _LIBRARY.impl(kernel.__name__, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"coc::{kernel.__name__}", fake, lib=_LIBRARY)
 
@@ -88,8 +106,10 @@ for _function in (_kernel, _autograd, _autocast):
     skip_code(_function.__code__)
 for _op in (*WITH_RESIDUAL, *GATHERS, ON_GRID):
     _register(_op, "default", 2 if _op == "all_gather_matmul_v2" else 1)
+    if "matmul" in _op:
+        register_flop_formula(getattr(torch.ops.coc, _op), get_raw=True)(functools.partial(_flops, _op))
 for _op in WITH_RESIDUAL:
     _register(_op, "residual", 2)
-_register_backward_only(_backward_only.unpack, _backward_only.fake_unpack)
-_register_backward_only(_backward_only.gather_along_axis, _backward_only.fake_gather_along_axis)
+_register_backward_only(_backward_only.unpack, _backward_only.fake_unpack, _LOCAL)
+_register_backward_only(_backward_only.gather_along_axis, _backward_only.fake_gather_along_axis, _COLLECTIVE)
 _keep_in_order(torch.ops.coc.gather_along_axis.default)

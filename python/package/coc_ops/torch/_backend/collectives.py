@@ -12,10 +12,12 @@ from torch import Tensor
 
 from ..._native import Member, kernel
 
+_PLANNING = True, False, 0
+
 
 def all_reduce(member: Member, tensor: Tensor, average: bool) -> None:
     flat = _flat(tensor)
-    kernel(member, "all_reduce", {"in_place": flat}, None, None, True, False)
+    kernel(member, "all_reduce", {"in_place": flat}, None, None, _PLANNING)
     _store(tensor, flat.div_(member.size) if average else flat)
 
 
@@ -48,7 +50,7 @@ def reduce_scatter(member: Member, output: Tensor, input: Tensor | Sequence[Tens
 
 def _call(member: Member, op: str, input: Tensor, output: Tensor, counts: list[int] | None = None) -> None:
     around = None if counts is None else (None, None, None, None, None, counts)
-    kernel(member, op, {"input": input, "output": output}, None, around, True, False)
+    kernel(member, op, {"input": input, "output": output}, None, around, _PLANNING)
 
 
 def _flat(tensor: Tensor) -> Tensor:
@@ -60,7 +62,9 @@ def _flat(tensor: Tensor) -> Tensor:
 
 def _store(tensor: Tensor, flat: Tensor) -> None:
     if flat.data_ptr() != tensor.data_ptr():
-        tensor.copy_(flat.view(tensor.shape))
+        # An expanded dimension has memory for one element.
+        stored = tuple(slice(None if stride else 1) for stride in tensor.stride())
+        tensor[stored].copy_(flat.view(tensor.shape)[stored])
 
 
 def _overlap(first: Tensor, second: Tensor) -> bool:

@@ -101,9 +101,27 @@ class Group(dist.ProcessGroup, metaclass=ProcessGroupType):  # type: ignore[misc
     )
     all_to_all_single = alltoall_base = _theirs("alltoall_base")
 
-    alltoall, broadcast, gather, gather_single, reduce, scatter = map(
-        _theirs, ["alltoall", "broadcast", "gather", "gather_single", "reduce", "scatter"]
+    broadcast, gather, gather_single, reduce, scatter = map(
+        _theirs, ["broadcast", "gather", "gather_single", "reduce", "scatter"]
     )
+
+    def alltoall(self, outputs: list[Any], inputs: list[Any], *options: Any, **keywords: Any) -> Any:
+        """Gloo in PyTorch 2.11 has only the flat form, and PyTorch avoids this one only on groups named gloo."""
+        if _is_traced() or not inputs or not inputs[0].is_cpu:
+            return self._pass_on("alltoall", (outputs, inputs, *options), keywords)
+        received, sent = ([it.numel() for it in tensors] for tensors in (outputs, inputs))
+        flat = outputs[0].new_empty(sum(received))
+        whole = torch.cat([it.detach().flatten() for it in inputs])
+        work = self._pass_on("alltoall_base", (flat, whole, received, sent, *options), keywords)
+
+        def store(future: Any) -> list[Any]:
+            future.wait()
+            with torch.inference_mode():
+                for output, values in zip(outputs, flat.split(received)):
+                    output.copy_(values.view(output.shape))
+            return outputs
+
+        return c10d._create_work_from_future(work.get_future().then(store))
 
     def _submit(self, queue: Queue, call: calls.Call, options: Any) -> Work:
         timeout = self._gloo_options._timeout if options.timeout == _NO_TIMEOUT else options.timeout
