@@ -213,7 +213,8 @@ fn check_options(op: Op, options: Options, dtype: DType, n: usize) -> Result<()>
             "the partials are {partial}, but the output is {dtype}: they must be f32 or have the output's dtype"
         )?;
     }
-    let plain = Options { partial: options.partial, norm: options.norm, ..Options::NONE };
+    let Options { partial, norm, divided_dim, .. } = options;
+    let plain = Options { partial, norm, divided_dim, ..Options::NONE };
     require!(
         options.partial.is_some() == op.kernel_writes_partials() && (op.has_matmul() || options == plain),
         "{op} does not take {options:?}"

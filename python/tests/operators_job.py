@@ -82,7 +82,7 @@ def check_eager():
         coc.context().reset_flops()
         with FlopCounterMode(display=False) as counter:
             layer.function()(layer.operands(RANK))
-        assert counter.get_total_flops() == coc.context().flops()
+        assert counter.get_total_flops() == coc.context().flops(), (layer, counter.get_total_flops())
     # As in PyTorch's linear, a frozen weight does not need `x` to stay as it is.
     x = whole(2, 3).requires_grad_()
     h = x * 1

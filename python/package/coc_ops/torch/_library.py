@@ -106,10 +106,11 @@ for _function in (_kernel, _autograd, _autocast):
     skip_code(_function.__code__)
 for _op in (*WITH_RESIDUAL, *GATHERS, ON_GRID):
     _register(_op, "default", 2 if _op == "all_gather_matmul_v2" else 1)
+    if _op in WITH_RESIDUAL:
+        _register(_op, "residual", 2)
+    # This comes last, since a new overload changes the key of the formula.
     if "matmul" in _op:
         register_flop_formula(getattr(torch.ops.coc, _op), get_raw=True)(functools.partial(_flops, _op))
-for _op in WITH_RESIDUAL:
-    _register(_op, "residual", 2)
 _register_backward_only(_backward_only.unpack, _backward_only.fake_unpack, _LOCAL)
 _register_backward_only(_backward_only.gather_along_axis, _backward_only.fake_gather_along_axis, _COLLECTIVE)
 _keep_in_order(torch.ops.coc.gather_along_axis.default)
