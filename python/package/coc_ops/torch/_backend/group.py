@@ -121,7 +121,8 @@ class Group(dist.ProcessGroup, metaclass=ProcessGroupType):  # type: ignore[misc
                     output.copy_(values.view(output.shape))
             return outputs
 
-        return c10d._create_work_from_future(work.get_future().then(store))
+        stored = work.get_future().then(store)
+        return c10d._create_work_from_future(stored)  # type: ignore[attr-defined]
 
     def _submit(self, queue: Queue, call: calls.Call, options: Any) -> Work:
         timeout = self._gloo_options._timeout if options.timeout == _NO_TIMEOUT else options.timeout
