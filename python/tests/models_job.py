@@ -434,6 +434,55 @@ def the_world_is_the_default_group(_group, _folder):
         parallelize(model, dist.new_group())
 
 
+@check(4)
+def replicas_save_and_train_together(_group, folder):
+    whole = tiny("llama", num_key_value_heads=2, intermediate_size=36)
+    own, across = (dist.new_subgroups_by_enumeration(it)[0] for it in ([[0, 1], [2, 3]], [[0, 2], [1, 3]]))
+    model = sharded(whole, own)
+    for name in (str(dist.get_rank() // 2), "both"):
+        model.save_pretrained(folder / name)
+        dist.barrier()
+        torch.testing.assert_close(
+            type(whole).from_pretrained(folder / name).state_dict(), whole.state_dict()
+        )
+    with pytest.raises(ValueError, match="would take the shards of this model for copies"):
+        nn.parallel.DistributedDataParallel(model)
+    assert_same_gradients(model, whole, nn.parallel.DistributedDataParallel(model, process_group=across))
+
+
+@check(2)
+def what_would_take_the_ranks_out_of_step_is_refused(group, _folder):
+    model = sharded(tiny("llama", attention_dropout=0.1), group)
+    with pytest.raises(ValueError, match="cannot use continuous batching"):
+        model.generate(PROMPTS[:1], max_new_tokens=2, cache_implementation="paged")
+    with pytest.raises(ValueError, match="cannot initialise a sharded model"):
+        model.init_weights()
+    with pytest.raises(ValueError, match=r"have \[4, 2\] heads, so attention dropout"):
+        model.train()(PROMPTS)
+    assert not hasattr(model.model.layers[0].mlp, "act_fn")
+    even = sharded(tiny("llama", attention_dropout=0.1, num_key_value_heads=2), group).train()
+    torch.manual_seed(0)
+    even(PROMPTS)
+    assert torch.equal(*ct.all_gather(torch.rand(1), group=group))
+
+
+@check(2)
+def a_folder_that_was_saved_twice_gives_no_stale_weights(group, folder):
+    old, new = tiny("llama"), tiny("llama")
+    new.lm_head.weight.data.neg_()
+
+    def twice(name, *sizes):
+        def write(path):
+            for model, size in zip((old, new), sizes):
+                model.save_pretrained(path, max_shard_size=size)
+
+        return written(folder / name, group, write)
+
+    assert_same_outputs(load(twice("single", "20KB", "1GB"), group), new)
+    with pytest.raises(ValueError, match="both model.safetensors and an index"):
+        load(twice("sharded", "1GB", "20KB"), group)
+
+
 @check(2)
 def load_follows_the_checkpoint(group, folder):
     whole = tiny("llama", tie_word_embeddings=True).bfloat16()

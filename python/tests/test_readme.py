@@ -1,5 +1,7 @@
 import os
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import ranks
@@ -17,3 +19,11 @@ def test_the_first_program_prints_transformers_own_text(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt = tokenizer("The three laws of motion are", return_tensors="pt")
     assert printed == tokenizer.decode(model.generate(**prompt, max_new_tokens=20, do_sample=False)[0]) + "\n"
+
+
+def test_load_needs_no_other_import():
+    program = "import coc_ops.torch; coc_ops.torch.load('no such folder')"
+    ran = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=False, timeout=300
+    )
+    assert "is neither a folder nor the name of a model" in ran.stderr

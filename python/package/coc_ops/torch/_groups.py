@@ -58,6 +58,10 @@ def have_same_ranks(name: str, other: str) -> bool:
     return bool(dist.get_process_group_ranks(_resolve(name)) == dist.get_process_group_ranks(_resolve(other)))
 
 
+def shared_ranks(name: str, other: dist.ProcessGroup) -> set[int]:
+    return {*dist.get_process_group_ranks(_resolve(name))} & {*dist.get_process_group_ranks(other)}
+
+
 def fail(group: object, op: str, error: BaseException) -> None:
     """Tells the peers that a call raised `error`, unless the library has."""
     if isinstance(group, DeviceMesh) and group.ndim == 1:

@@ -53,6 +53,11 @@ def _records_attention(attention: Any, keywords: dict[str, Any]) -> bool:
     return bool(keywords.get("output_attentions", attention.config.output_attentions))
 
 
+def _drops_weights(attention: Any) -> bool:
+    found = (getattr(attention, name, 0) for name in ("attention_dropout", "attn_dropout", "dropout"))
+    return any(getattr(it, "p", it) for it in found)
+
+
 class HeadShard(torch.nn.Module):  # type: ignore[misc]
     """An attention layer with some of the heads. `output_attentions` still gives all."""
 
@@ -60,6 +65,11 @@ class HeadShard(torch.nn.Module):  # type: ignore[misc]
     _coc_heads: list[int]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.training and len(set(self._coc_heads)) > 1 and _drops_weights(self):
+            raise ValueError(
+                f"the ranks have {self._coc_heads} heads, so attention dropout would take their random "
+                "generators out of step: train without it, or on ranks that divide the heads evenly"
+            )
         # `self` may be an Overlay, which `super` would refuse.
         result = self._coc_base.forward(self, *args, **kwargs)
         if not isinstance(result, tuple) or result[1] is None or not _records_attention(self, kwargs):

@@ -58,16 +58,29 @@ def load(
 
 
 def _folder(name: str, revision: str | None) -> str:
-    import huggingface_hub
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import validate_repo_id
 
     if os.path.isdir(name):
         return name
     try:
-        huggingface_hub.utils.validate_repo_id(name)
+        validate_repo_id(name)
     except ValueError:
         raise FileNotFoundError(f"{name!r} is neither a folder nor the name of a model on the hub") from None
     files = ["*config.json", "model*.safetensors", "model.safetensors.index.json"]
-    return str(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=files))
+    return str(snapshot_download(name, revision=revision, allow_patterns=files))
+
+
+def _weights_in(folder: str) -> str:
+    """`save_pretrained` leaves an earlier save's index or single file in the folder."""
+    single = Path(folder, "model.safetensors")
+    if not single.exists():
+        return folder
+    if Path(folder, "model.safetensors.index.json").exists() and any(
+        Path(folder).glob("model-*.safetensors")
+    ):
+        raise ValueError(f"{folder} has both model.safetensors and an index of shards: remove the older one")
+    return str(single)
 
 
 def _class_of(config: Any) -> Any:
@@ -103,7 +116,7 @@ class _Loader(Weights):
         import transformers
 
         self.folder, self.group, self.device = folder, group, device
-        self.checkpoint = _native.Checkpoint(folder)
+        self.checkpoint = _native.Checkpoint(_weights_in(folder))
         self.tensors = self.checkpoint.tensors()
         self.config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         # The library's reader follows it. transformers would look for a quantiser of its own.

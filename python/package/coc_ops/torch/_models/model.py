@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import functools
+import os
+import traceback
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from ..._native import PreparedWeight
 from .._functions import all_gather
-from .._groups import context, place
+from .._groups import context, place, shared_ranks
 from .._shard import ShardedModule
 from . import ranks
 from .layers import FusedGate
@@ -33,8 +38,29 @@ class ShardedModel(torch.nn.Module):  # type: ignore[misc]
         state = _whole_state(self, self.state_dict() if given is None else given, is_kept=is_first)
         context(group).synchronize()
         with ranks.together(group, "save_pretrained"):
-            if is_first:
-                super().save_pretrained(save_directory, is_main_process, state_dict=state, **options)
+            if is_first and is_main_process:
+                # Replicas of the model on other groups may be saving to the same folder.
+                with _locked(save_directory):
+                    super().save_pretrained(save_directory, state_dict=state, **options)
+
+    def should_save_on_this_rank(self, is_main_process: bool) -> bool:
+        # transformers would ask for rank 0 of the world, which need not be in the group.
+        return is_main_process
+
+    def initialize_weights(self) -> NoReturn:
+        raise ValueError("transformers cannot initialise a sharded model: do that before sharding it")
+
+    @functools.cached_property
+    def _ddp_params_and_buffers_to_ignore(self) -> NoReturn:
+        """DistributedDataParallel looks for this just before it copies one rank's shards over the others'."""
+        callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+        wrapper = next((it for it in callers if isinstance(it, DistributedDataParallel)), None)
+        if wrapper is not None and len(shared_ranks(self._coc_group, wrapper.process_group)) > 1:
+            raise ValueError(
+                "DistributedDataParallel, which Trainer applies too, would take the shards of this model for "
+                "copies: give it a process group with one rank of each replica"
+            )
+        raise AttributeError("_ddp_params_and_buffers_to_ignore")
 
     def resize_token_embeddings(self, new_num_tokens: int | None = None, *args: Any, **kwargs: Any) -> Any:
         raise ValueError("the vocabulary of a sharded model cannot be resized: do that before sharding it")
@@ -60,6 +86,14 @@ class ShardedGenerator(ShardedModel):
         context(group).synchronize()
         return result
 
+    def init_continuous_batching(self, *args: Any, **kwargs: Any) -> Any:
+        if place(self._coc_group)[1] > 1:
+            raise ValueError(
+                "a sharded model cannot use continuous batching, as generate_batch and the paged cache do, "
+                "since each rank would schedule and sample for itself: use generate with another cache"
+            )
+        return super().init_continuous_batching(*args, **kwargs)
+
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
         criteria = super()._get_stopping_criteria(*args, **kwargs)
         extend(criteria, _JointStop, group=self._coc_group)
@@ -78,6 +112,19 @@ class _JointStop(list[Any]):
     def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         is_done = super().__call__(*args, **kwargs)  # type: ignore[misc]
         return all_gather(is_done[None], group=self.group).any(0)
+
+
+@contextlib.contextmanager
+def _locked(folder: Any) -> Iterator[None]:
+    os.makedirs(folder, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        # Some network file systems cannot lock a folder.
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

@@ -39,7 +39,21 @@ def parallelize(model: _Model, group: Group = None) -> _Model:
         _take_first_ranks_values(model, group)
         with ranks.together(group, "parallelize"):
             apply(model, made, group, weights)
+            _release_checkpoint(model)
     return model
+
+
+def _release_checkpoint(model: torch.nn.Module) -> None:
+    """Norm weights and biases from `from_pretrained` would keep the whole checkpoint mapped."""
+    with torch.inference_mode(False):
+        for held in model.parameters():
+            if (
+                type(held) is torch.nn.Parameter
+                and held.dim() == 1
+                and held.is_cpu
+                and not held.is_inference()
+            ):
+                held.data = held.detach().clone()
 
 
 def _is_sharded(model: Any, group: str) -> bool:
@@ -122,10 +136,11 @@ class _Sharder:
         if block.gate:
             gate, up, activation = block.gate
             parts = [getattr(module, gate), getattr(module, up)]
-            module.gate_up_proj = self._linear(parts, cuts[0], gated=True, activation=activation)
-            delattr(module, gate)
-            delattr(module, up)
-            cuts = cuts[-1:]
+            joined, cuts = self._linear(parts, cuts[0], gated=True, activation=activation), cuts[-1:]
+            # The activation goes too, since a hook on it would never be called.
+            for name in module._modules.keys() - {_last(cuts[0].name)}:
+                delattr(module, name)
+            module.gate_up_proj = joined
             extend(module, layers.FusedGate, _coc_parts=(gate, up), _coc_row=_last(cuts[0].name))
         for cut in cuts:
             parent = self.model.get_submodule(cut.name.rpartition(".")[0])
