@@ -35,7 +35,8 @@ def main() -> None:
     best = {name: min(seconds) / CALLS * 1e6 for name, seconds in zip(calls, zip(*rounds))}
     for name, microseconds in best.items():
         print(f"{name:25}{microseconds:6.2f} us")
-    if best["coc_ops.torch"] > 2 * best["Context, PyTorch"]:
+    pairs = [("coc_ops.torch", "Context, PyTorch"), ("coc_ops.torch, prepared", "Context, prepared")]
+    if any(best[ours] > 2 * best[direct] for ours, direct in pairs):
         sys.exit("a call of coc_ops.torch costs more than twice a direct one")
 
 

@@ -42,9 +42,11 @@ def division(
     return dim, counts, grid, fuse, rank, size
 
 
-def apply(op: str, call: Call) -> Any:
+def apply(op: str, call: Call, weight: object = None) -> Any:
+    """`weight` is as the program gave it."""
     if is_direct(call):
-        return run(op, call)
+        # The library reads a prepared weight faster than the tensor that shares its memory.
+        return run(op, call, weight if type(weight) is PreparedWeight else None)
     if any(isinstance(tensor, DTensor) for tensor in tensors_of(call).values()):
         call = _dtensor.local_call(op, call)
     return dispatch(op, call)

@@ -48,11 +48,10 @@ def pure_matmul(
     output_dtype: torch.dtype | None = None,
 ) -> Any:
     """`x` times the weight. The other ranks need not call it, so an `x` that they share needs `replicated`."""
-    weight, packing = operands(weight)
+    tensor, packing = operands(weight)
     around = activation, gated, uneven, norm_eps, norm_offset, output_dtype
-    return apply(
-        "pure_matmul", Call(x, weight, bias, residual, norm_weight, name_of(group), packing, *around)
-    )
+    call = Call(x, tensor, bias, residual, norm_weight, name_of(group), packing, *around)
+    return apply("pure_matmul", call, weight)
 
 
 @_collective
@@ -71,10 +70,10 @@ def matmul_all_reduce(
     output_dtype: torch.dtype | None = None,
 ) -> Any:
     """The sum over all ranks of `x` times the weight. The bias is added once, after the sum."""
-    weight, packing = operands(weight)
+    tensor, packing = operands(weight)
     around = activation, False, uneven, norm_eps, norm_offset, output_dtype
-    call = Call(x, weight, bias, residual, norm_weight, name_of(group), packing, *around)
-    return apply("matmul_all_reduce", call)
+    call = Call(x, tensor, bias, residual, norm_weight, name_of(group), packing, *around)
+    return apply("matmul_all_reduce", call, weight)
 
 
 @_collective
@@ -95,10 +94,10 @@ def matmul_reduce_scatter(
     output_dtype: torch.dtype | None = None,
 ) -> Any:
     """This rank's block along `dim` of what `matmul_all_reduce` gives."""
-    (weight, packing), name = operands(weight), name_of(group)
+    (tensor, packing), name = operands(weight), name_of(group)
     around = activation, False, uneven, norm_eps, norm_offset, output_dtype
-    call = Call(x, weight, bias, residual, norm_weight, name, packing, *around, *division(name, dim, counts))
-    return apply("matmul_reduce_scatter", call)
+    call = Call(x, tensor, bias, residual, norm_weight, name, packing, *around, *division(name, dim, counts))
+    return apply("matmul_reduce_scatter", call, weight)
 
 
 @_collective
@@ -116,10 +115,10 @@ def all_gather_matmul(
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """All ranks' `x`, joined along `dim`, times the weight. Parts that differ in length need `counts`."""
-    (weight, packing), name = operands(weight), name_of(group)
+    (tensor, packing), name = operands(weight), name_of(group)
     around = activation, gated, uneven, None, 0.0, output_dtype
-    call = Call(x, weight, bias, None, None, name, packing, *around, *division(name, dim, counts))
-    return apply("all_gather_matmul", call)
+    call = Call(x, tensor, bias, None, None, name, packing, *around, *division(name, dim, counts))
+    return apply("all_gather_matmul", call, weight)
 
 
 @_collective
@@ -137,10 +136,10 @@ def all_gather_matmul_v2(
     output_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """As `all_gather_matmul`, and the joined `x` too, for more shards: the ranks' gradients of it are summed."""
-    (weight, packing), name = operands(weight), name_of(group)
+    (tensor, packing), name = operands(weight), name_of(group)
     around = activation, gated, uneven, None, 0.0, output_dtype
-    call = Call(x, weight, bias, None, None, name, packing, *around, *division(name, dim, counts))
-    results: tuple[Tensor, Tensor] = apply("all_gather_matmul_v2", call)
+    call = Call(x, tensor, bias, None, None, name, packing, *around, *division(name, dim, counts))
+    results: tuple[Tensor, Tensor] = apply("all_gather_matmul_v2", call, weight)
     return results
 
 
@@ -158,11 +157,11 @@ def all_gather_matmul_reduce_scatter(
     output_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Joins the gather group's `x` along `dim`, multiplies, and keeps a block of the scatter group's sum."""
-    (weight, packing), name = operands(weight), name_of(group)
+    (tensor, packing), name = operands(weight), name_of(group)
     around = activation, False, uneven, None, 0.0, output_dtype
     grid = [tp2d_config.ag_dim, tp2d_config.rs_dim, 1 if tp2d_config.inner_dim_is_ag else 0]
-    call = Call(x, weight, bias, None, None, name, packing, *around, *division(name, dim, None, grid))
-    return apply(ON_GRID, call)
+    call = Call(x, tensor, bias, None, None, name, packing, *around, *division(name, dim, None, grid))
+    return apply(ON_GRID, call, weight)
 
 
 @_collective

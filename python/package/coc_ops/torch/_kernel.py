@@ -12,13 +12,15 @@ from torch._dynamo.eval_frame import skip_code
 
 from .. import _native
 from .._context import TP2DConfig
+from .._native import PreparedWeight
 from .._torch import set_eval_frame
 from . import _groups
 from ._call import DIVIDING, SCATTERS, Call, blocks, counts_of, divided_dim, new_results
 from ._packed import packing_named
 
 
-def run(op: str, call: Call) -> Any:
+def run(op: str, call: Call, prepared: PreparedWeight | None = None) -> Any:
+    """`prepared` is the weight that `call.weight` stands for, if that is at hand."""
     # Between two compiled graphs, Dynamo would compile what this calls.
     dynamo = set_eval_frame(None)
     try:
@@ -26,10 +28,11 @@ def run(op: str, call: Call) -> Any:
         output, second = new_results(op, call)
         if call.residual is not None and call.residual.shape != output.shape:
             raise ValueError(f"residual is {list(call.residual.shape)}, but must be {list(output.shape)}")
+        weight = prepared or _weight_of(call)
         if op in DIVIDING:
-            _run_divided(member, op, call, output, second)
+            _run_divided(member, op, call, weight, output, second)
         else:
-            _launch(member, op, call, call.x, output, second, call.counts)
+            _launch(member, op, call, weight, call.x, output, second, call.counts)
     except BaseException as error:
         _groups.fail(call.group, op, error)
         raise
@@ -41,7 +44,17 @@ def run(op: str, call: Call) -> Any:
 skip_code(run.__code__)
 
 
-def _run_divided(member: _native.Member, op: str, call: Call, output: Tensor, second: Tensor | None) -> None:
+def _weight_of(call: Call) -> object:
+    weight = call.weight
+    if call.packing is None or weight is None:
+        return weight
+    # `torch.export.load` does not align its constants.
+    return weight.clone() if weight.data_ptr() % 64 else weight, packing_named(call.packing)
+
+
+def _run_divided(
+    member: _native.Member, op: str, call: Call, weight: object, output: Tensor, second: Tensor | None
+) -> None:
     """The library divides rows, so the divided dimension must come first."""
     if call.rank != member.rank or call.size != member.size:
         raise ValueError(
@@ -54,14 +67,14 @@ def _run_divided(member: _native.Member, op: str, call: Call, output: Tensor, se
         if extent != (sum(call.counts) if op in SCATTERS else call.counts[call.rank]):
             raise ValueError(f"counts is {list(call.counts)}, but x has {extent} along dimension {dim}")
     if not dim:
-        _launch(member, op, call, x, output, second, _row_counts(op, call, x.shape))
+        _launch(member, op, call, weight, x, output, second, _row_counts(op, call, x.shape))
     elif op == "all_gather" and dim == x.dim() - 1:
         counts = None if call.counts is None else _unless_even(call.counts)
-        _launch(member, "all_gather_columns", call, x, output, None, counts)
+        _launch(member, "all_gather_columns", call, weight, x, output, None, counts)
     else:
         x, moved = x.movedim(dim, 0), [it if it is None else it.movedim(dim, 0) for it in (output, second)]
         packed = [it if it is None else it.contiguous() for it in moved]
-        _launch(member, op, call, x, packed[0], packed[1], _row_counts(op, call, x.shape), dim)
+        _launch(member, op, call, weight, x, packed[0], packed[1], _row_counts(op, call, x.shape), dim)
         for result, copy in zip(moved, packed):
             if result is not None and result is not copy:
                 result.copy_(copy)
@@ -83,17 +96,15 @@ def _launch(
     member: _native.Member,
     op: str,
     call: Call,
+    weight: object,
     x: Tensor,
     output: Tensor,
     second: Tensor | None,
     counts: Sequence[int] | None,
     moved_dim: int = 0,
 ) -> None:
-    _, weight, bias, residual, norm_weight, _, packing, activation, gated, uneven, eps, offset = call[:12]
+    _, _, bias, residual, norm_weight, _, _, activation, gated, uneven, eps, offset = call[:12]
     operands = {"input": x, "weight": weight, "bias": bias, "output": output}
-    if packing is not None and weight is not None:
-        # `torch.export.load` does not align its constants.
-        operands["weight"] = weight.clone() if weight.data_ptr() % 64 else weight, packing_named(packing)
     if residual is not None:
         residual = second
     elif second is not None:
