@@ -55,8 +55,10 @@ def built(family, changes):
                 return None
         torch.manual_seed(0)
         model = randomised(transformers.AutoModelForCausalLM.from_config(config))
-        generated(model)
-        return model if model(PROMPTS, labels=PROMPTS, use_cache=False).loss.isfinite() else None
+        # A recurrent model keeps its last state, which cannot be copied.
+        tried = copy.deepcopy(model)
+        generated(tried)
+        return model if tried(PROMPTS, labels=PROMPTS, use_cache=False).loss.isfinite() else None
     except Exception:  # noqa: BLE001 (no code of ours has run)
         return None
 
