@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from ._call import Call
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
     "relu": functional.relu,
     "leaky_relu": functional.leaky_relu,
@@ -31,7 +31,7 @@ def activates(call: Call) -> bool:
 
 
 def activated(call: Call, sums: Tensor) -> Tensor:
-    function = _ACTIVATIONS[_activation(call)]
+    function = ACTIVATIONS[_activation(call)]
     if not call.gated:
         return function(sums)
     half = sums.shape[-1] // 2

@@ -14,20 +14,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch.nn import functional
 
+from .._epilogue import ACTIVATIONS
 from .modules import Overlay, call_without
 
 _Found = TypeVar("_Found")
 _TOKENS = 3
-_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
-    "relu": functional.relu,
-    "sigmoid": torch.sigmoid,
-}
+_GATE_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid")
 
 
 def _probe(function: Callable[..., _Found]) -> Callable[..., _Found | None]:
@@ -202,8 +195,8 @@ def gate(block: Any, columns: tuple[str, str], row: str) -> tuple[str, str, str]
     if run.result is not outputs[row] or any(run.inputs[name] is not x for name in columns):
         return None
     for gate, up in (columns, columns[::-1]):
-        for name, activation in _ACTIVATIONS.items():
-            if _same(run.inputs[row], activation(outputs[gate]) * outputs[up], 1e-7):
+        for name in _GATE_ACTIVATIONS:
+            if _same(run.inputs[row], ACTIVATIONS[name](outputs[gate]) * outputs[up], 1e-7):
                 return gate, up, name
     return None
 
