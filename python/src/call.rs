@@ -150,7 +150,7 @@ impl<'py> PyCall<'py> {
         };
         let result = wait(self.py, || launch().inspect_err(|error| was_refused = is_refusal(error)));
 
-        // A kernel writes only packed tensors that it has just made, of which PyTorch need not be told.
+        // A kernel runs below autograd, and its outputs are packed already, so there is nothing to finish.
         let noted = if was_refused || self.importer.is_in_kernel() {
             Ok(())
         } else {

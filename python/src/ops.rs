@@ -33,7 +33,7 @@ pub fn execute<'py>(
     run(call, op, operands, keywords, around, Planning { fuse: true, compare_shards: false, divided_dim: 0 })
 }
 
-/// The same as the kernel of a PyTorch operator. Its outputs must be new and packed, and a weight may be a pair of
+/// The same as the kernel of a PyTorch operator. Its outputs must be packed, and a weight may be a pair of
 /// bytes and their `Packing`.
 #[pyfunction]
 pub fn kernel<'py>(
