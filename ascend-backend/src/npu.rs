@@ -182,6 +182,20 @@ unsafe impl Runtime for Npu {
         self.streams.create_event()
     }
 
+    fn create_timed_event(&self) -> Result<Event> {
+        let mut event = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { self.acl().aclrtCreateEventExWithFlag(&mut event, acl::EVENT_SYNC | acl::EVENT_TIME_LINE) }
+            .checked()?;
+        Ok(Event(event))
+    }
+
+    unsafe fn seconds_between(&self, start: Event, end: Event) -> Result<f64> {
+        let mut milliseconds = 0.0;
+        unsafe { self.acl().aclrtEventElapsedTime(&mut milliseconds, start.0, end.0) }.checked()?;
+        Ok(f64::from(milliseconds) / 1e3)
+    }
+
     unsafe fn destroy_event(&self, event: Event) -> Result<()> {
         self.streams.forget(event);
         unsafe { self.acl().aclrtDestroyEvent(event.0) }.checked()

@@ -98,7 +98,6 @@ unsafe impl Vendor for Ascend {
             native_groups: false,
             always_exact: false,
             side_stream: false,
-            overlap: None,
             max_chunk_bytes: None,
         }
     }

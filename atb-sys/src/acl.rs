@@ -25,6 +25,8 @@ pub const MEMCPY_DEVICE_TO_DEVICE: i32 = 3;
 pub const STOP_ON_FAILURE: u64 = 1;
 /// The flag of an event that other streams can wait for.
 pub const EVENT_SYNC: u32 = 1;
+/// The flag of an event that notes when it was reached.
+pub const EVENT_TIME_LINE: u32 = 8;
 /// The status of an event that its stream has reached.
 pub const EVENT_COMPLETE: i32 = 1;
 
@@ -60,6 +62,7 @@ functions!(Acl -> Api::Acl {
     fn aclrtDestroyEvent(event: Event);
     fn aclrtRecordEvent(event: Event, stream: Stream);
     fn aclrtQueryEventStatus(event: Event, status: *mut i32);
+    fn aclrtEventElapsedTime(milliseconds: *mut f32, start: Event, end: Event);
     optional fn aclrtStreamAbort(stream: Stream);
     optional fn aclmdlRICaptureGetInfo(stream: Stream, status: *mut i32, model: *mut *mut c_void);
 });

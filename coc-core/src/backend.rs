@@ -7,8 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::device::Reported;
 use crate::quant::{HostWeight, Packed};
+use crate::timeline::{HostTimeline, Timeline};
 use crate::{
-    Device, Direction, Error, Kernel, Link, Matrix, Operands, Owner, Problem, Reduction, Result, Stream,
+    Device, DeviceMemory, Direction, Error, Kernel, Link, Matrix, Operands, Owner, Problem, Reduction,
+    Result, Stream,
 };
 
 /// What the caller chose for this rank.
@@ -69,7 +71,7 @@ pub struct PlanConfig {
 
 /// One rank's device and its communicators.
 ///
-/// The context makes one call at a time, from any thread; only `pack`, `status` and `abort` come while
+/// The context makes one call at a time, from any thread; only `pack`, `memory`, `status` and `abort` come while
 /// another is running. The context closes the link, and calls `abort`, after any failure that may
 /// have left peers waiting. Where a `stream` is `None`, the backend's own is meant.
 pub trait Backend: Send + Sync {
@@ -126,8 +128,8 @@ pub trait Backend: Send + Sync {
         Ok(())
     }
 
-    /// Makes a plan for a supported problem without counts, by the cost model unless there is a `config`. One that does not suit the
-    /// problem is replaced by the cost model's.
+    /// Makes a plan for a supported problem without counts: the default one unless there is a `config` that suits
+    /// the problem.
     ///
     /// This never communicates, since other ranks may have theirs cached. The collectives of the
     /// plan depend only on what all ranks share.
@@ -147,11 +149,36 @@ pub trait Backend: Send + Sync {
         stream: Option<Stream>,
     ) -> Result<()>;
 
-    /// The plans worth timing for `problem`: the same list on every rank.
+    /// The plans that the tuner times for `problem`: the same list on every rank.
     fn choices(&self, problem: &Problem) -> Vec<PlanConfig>;
 
+    /// The few of those that a reservation tries against the unfused plan.
+    fn candidates(&self, _problem: &Problem) -> Vec<PlanConfig> {
+        Vec::new()
+    }
+
+    /// Names this rank's device, and all else beside the libraries that decides which candidates win.
+    fn site(&self) -> String {
+        String::new()
+    }
+
+    /// A timeline for up to `marks` marks.
+    fn timeline(&self, marks: usize) -> Result<Box<dyn Timeline>> {
+        Ok(Box::new(HostTimeline(Vec::with_capacity(marks))))
+    }
+
+    /// What it holds on a device.
+    fn memory(&self) -> DeviceMemory {
+        DeviceMemory::default()
+    }
+
+    /// Frees the memory that it keeps for reuse, as far as its work has ended.
+    fn release_spares(&self) {}
+
     /// Collective: prepares workspace, events, communicators and connections for a supported `problem` at any
-    /// M up to its own, with any pitch and any counts, under the cost model, any of `choices`, or `config`.
+    /// M up to its own, with any pitch and any counts, under the default plan, the unfused one or `config`.
+    ///
+    /// On a device it fails on all ranks or on none. If the link is still open then, they can go on.
     fn reserve(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()>;
 
     /// Notes that the peers wait for the work queued so far, so that its progress extends their deadlines.
@@ -185,6 +212,9 @@ pub trait Backend: Send + Sync {
 /// A problem made ready to run. It prints its steps. Dropping one frees nothing that queued or
 /// captured work uses.
 pub trait Plan: fmt::Display + Send + Sync {
+    /// The arrangement that it follows, which is not always the one that was asked for.
+    fn strategy(&self) -> Strategy;
+
     /// Queues the call. On the CPU it has ended when this returns.
     ///
     /// # Safety

@@ -35,3 +35,31 @@ pub enum Direction {
     /// To the host.
     Download,
 }
+
+/// The bytes that a context holds on its GPU or NPU. On the CPU all are 0.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DeviceMemory {
+    /// Intermediate results, and the scratch of the matmul library.
+    pub workspace: usize,
+    /// Our buffers that peers reach: the decode kernel's arena, and NCCL windows.
+    pub buffers: usize,
+    /// An estimate, from the vendor's source and manuals, of what its libraries took for this context.
+    pub libraries: usize,
+    /// The tensors and prepared weights that live. Contexts that are split from one another share this figure.
+    pub tensors: usize,
+    /// Dropped tensors that are kept for reuse. Such contexts share it too.
+    pub spare: usize,
+}
+
+impl DeviceMemory {
+    /// The sum of the parts.
+    pub fn total(&self) -> usize {
+        self.workspace + self.buffers + self.libraries + self.tensors + self.spare
+    }
+}
+
+/// The report of a vendor, which holds no other kind.
+pub fn vendor_memory(buffers: usize, libraries: usize) -> DeviceMemory {
+    DeviceMemory { buffers, libraries, ..DeviceMemory::default() }
+}

@@ -22,7 +22,6 @@ const CAPS: BackendCaps = BackendCaps {
     native_groups: false,
     always_exact: true,
     side_stream: false,
-    overlap: None,
     max_chunk_bytes: Some(4 << 20),
 };
 
@@ -189,6 +188,13 @@ impl Backend for Cpu {
 }
 
 impl Plan for CpuPlan {
+    fn strategy(&self) -> Strategy {
+        match &self.steps {
+            CpuSteps::Fused(_) => Strategy::Fused,
+            CpuSteps::Composed(schedule) => schedule.strategy(),
+        }
+    }
+
     unsafe fn enqueue(&self, operands: &mut Operands, _: Option<Stream>) -> Result<()> {
         let CpuState { compute, transport, workspace, .. } = &mut *self.shared.state.lock();
         let mut primitives = CpuPrimitives::new(compute, &mut **transport);

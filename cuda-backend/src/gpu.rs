@@ -81,6 +81,13 @@ unsafe impl Send for Gpu {}
 unsafe impl Sync for Gpu {}
 
 impl Gpu {
+    fn create_event_with(&self, flags: CUevent_flags) -> Result<Event> {
+        let mut event = ptr::null_mut();
+        // SAFETY: it writes one handle.
+        unsafe { call!(self.driver, cuEventCreate(&mut event, flags as u32))? };
+        Ok(Event(event.cast()))
+    }
+
     /// Uses the primary context, which it retains. With `adopt`, it uses this thread's context if that is on the
     /// GPU. Nothing can retain such a context, so its owner must have promised to keep it.
     pub(crate) fn open(driver: Driver, props: DeviceProps, adopt: bool) -> Result<Self> {
@@ -268,10 +275,18 @@ unsafe impl Runtime for Gpu {
     }
 
     fn create_event(&self) -> Result<Event> {
-        let (mut event, flags) = (ptr::null_mut(), CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
-        // SAFETY: it writes one handle.
-        unsafe { call!(self.driver, cuEventCreate(&mut event, flags))? };
-        Ok(Event(event.cast()))
+        self.create_event_with(CUevent_flags::CU_EVENT_DISABLE_TIMING)
+    }
+
+    fn create_timed_event(&self) -> Result<Event> {
+        self.create_event_with(CUevent_flags::CU_EVENT_DEFAULT)
+    }
+
+    unsafe fn seconds_between(&self, start: Event, end: Event) -> Result<f64> {
+        let mut milliseconds = 0.0;
+        // SAFETY: the caller gives live events, and it writes one float.
+        unsafe { call!(self.driver, cuEventElapsedTime(&mut milliseconds, start.0.cast(), end.0.cast()))? };
+        Ok(f64::from(milliseconds) / 1e3)
     }
 
     unsafe fn destroy_event(&self, event: Event) -> Result<()> {

@@ -51,7 +51,7 @@ impl Cuda {
             communicators: nccl.map(|nccl| Communicators::join(nccl, &handles.gpu, link)).transpose()?,
             gemms: Gemms::new(&handles.gpu.props, &handles.blas, &handles.kernels, &handles.quant_kernels)?,
             replay_word: MappedWord::new(&handles.gpu)?,
-            caps: common.caps(link.on_one_host()),
+            caps: common.caps(),
             common,
             handles,
         })
@@ -69,6 +69,10 @@ unsafe impl Vendor for Cuda {
 
     fn caps(&self) -> BackendCaps {
         self.caps
+    }
+
+    fn site(&self) -> String {
+        format!("{:02x?}", self.handles.gpu.props.uuid)
     }
 
     fn pack(&self, weight: &HostWeight) -> Result<Packed> {
@@ -100,10 +104,11 @@ unsafe impl Vendor for Cuda {
         if scope.stream_role() != StreamRole::Main {
             return Ok(());
         }
-        self.gemms.preload_kernels(schedules, scope)?;
-        let Some(communicators) = self.communicators.as_ref().filter(|_| !problem.op().is_local()) else {
-            return Ok(());
-        };
+        self.gemms.preload_kernels(schedules, scope)
+    }
+
+    fn set_up(&self, _: &Problem, schedules: &[Schedule], scope: &mut CallScope<Gpu>) -> Result<()> {
+        let Some(communicators) = &self.communicators else { return Ok(()) };
         let stream = scope.stream();
         // SAFETY: the scope keeps its workspace and stream until the work has ended.
         unsafe { communicators.warm_up(schedules, |bytes| scope.workspace(bytes), stream) }

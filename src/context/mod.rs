@@ -146,6 +146,12 @@ impl Context {
         Self { planning: Planning::Trial(Some(Strategy::Overlapped { chunks }.into())), ..self.clone() }
     }
 
+    /// As `overlapped`, for the backend's own fused kernel.
+    #[doc(hidden)]
+    pub fn fused(&self) -> Self {
+        Self { planning: Planning::Trial(Some(Strategy::Fused.into())), ..self.clone() }
+    }
+
     /// Collective: the ranks that give the same `color` form a new domain, ordered by `key` and then
     /// by rank. Its context has this one's backend, device and stream, and a FLOP counter of its own.
     pub fn split(&self, color: usize, key: usize) -> Result<Self> {

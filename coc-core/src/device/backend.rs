@@ -13,6 +13,7 @@ use super::handles::clean_up;
 use super::memory::MemoryPool;
 use super::runtime::Runtime;
 use super::shared::DeviceShared;
+use super::timeline::DeviceTimeline;
 use super::vendor::Vendor;
 use super::watchdog::Watchdog;
 use super::work::{ENDED, STARTED};
@@ -20,8 +21,9 @@ use crate::quant::{HostWeight, Packed};
 use crate::schedule::{Buffers, CountedCalls, Schedule};
 use crate::wait::Backoff;
 use crate::{
-    Backend, ByRole, Collective, Device, Direction, Error, ErrorKind, Group, Kernel, Link, Matrix, Operands,
-    Owner, Plan, PlanConfig, Primitives, Problem, Result, Role, Strategy, Stream, StreamRole,
+    Backend, ByRole, Collective, Device, DeviceMemory, Direction, Error, ErrorKind, Kernel, Link, Matrix,
+    Operands, Owner, Plan, PlanConfig, Primitives, Problem, Result, Role, Strategy, Stream, StreamRole,
+    Timeline,
 };
 
 /// Makes the backend of a vendor whose world communicator is ready.
@@ -86,33 +88,6 @@ impl<V: Vendor> DeviceShared<V> {
         unsafe { self.call(&owners, &outputs, stream, run)? };
         if needs_peers && !is_captured {
             self.health.work.add();
-        }
-        Ok(())
-    }
-
-    /// Loading can wait for all work on the device, with no deadline, so earlier collectives must have ended.
-    fn load_kernels(&self, problem: &Problem, scope: &CallScope<V::Runtime>) -> Result<()> {
-        if !self.vendor().lacks_kernels(problem) {
-            return Ok(());
-        }
-        scope.refuse_during_capture("load kernels")?;
-        self.wait_for_completion()?;
-        self.vendor().load_kernels()
-    }
-
-    /// Makes the communicators of a grid. None is ever dropped, so all ranks find the same ones missing.
-    fn connect_groups(&self, problem: &Problem, scope: &CallScope<V::Runtime>) -> Result<()> {
-        if problem.grid().is_none() || !self.vendor().caps().native_groups {
-            return Ok(());
-        }
-        let mut connected = self.groups.lock();
-        for group in <[Group; 2]>::from(problem.groups()) {
-            if group.size > 1 && group.size < self.link.size() && !connected.contains(&group) {
-                scope.refuse_during_capture("make a grid's communicators")?;
-                self.wait_for_completion()?;
-                self.vendor().connect(group).map_err(|error| self.fail(error))?;
-                connected.push(group);
-            }
         }
         Ok(())
     }
@@ -242,27 +217,35 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
         fused.into_iter().chain(composed).collect()
     }
 
+    fn candidates(&self, problem: &Problem) -> Vec<PlanConfig> {
+        let fused = self.shared.plan_fused(problem).ok().flatten().map(|_| Strategy::Fused);
+        fused
+            .into_iter()
+            .chain(self.shared.vendor().caps().candidates(problem))
+            .map(PlanConfig::from)
+            .collect()
+    }
+
+    fn site(&self) -> String {
+        self.shared.vendor().site()
+    }
+
+    fn timeline(&self, marks: usize) -> Result<Box<dyn Timeline>> {
+        Ok(Box::new(DeviceTimeline::new(&self.shared, marks)?))
+    }
+
+    fn memory(&self) -> DeviceMemory {
+        let (tensors, spare) = self.shared.pool.tensor_and_spare_bytes();
+        let workspace = self.shared.workspace_bytes.load(Ordering::Relaxed);
+        DeviceMemory { workspace, tensors, spare, ..self.shared.vendor().memory() }
+    }
+
+    fn release_spares(&self) {
+        self.shared.pool.trim(0);
+    }
+
     fn reserve(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()> {
-        let vendor = self.shared.vendor();
-        let schedules = vendor.caps().largest_schedules(problem, config.map(|config| config.strategy));
-        let most = |measure: fn(&Schedule) -> usize| schedules.iter().map(measure).max().unwrap_or(0);
-        let is_used = |role| schedules.iter().flat_map(Schedule::steps).any(|step| step.stream == role);
-        let prepare = |scope: &mut CallScope<V::Runtime>| {
-            self.shared.load_kernels(problem, scope)?;
-            self.shared.connect_groups(problem, scope)?;
-            scope.prepare_events(most(Schedule::events))?;
-            scope.workspace(most(Schedule::workspace_bytes))?;
-            let mut roles =
-                StreamRole::ALL.into_iter().filter(|&role| role == StreamRole::Main || is_used(role));
-            roles.try_for_each(|role| vendor.reserve(problem, &schedules, scope.on(role)))
-        };
-        // SAFETY: the stream is the backend's own.
-        unsafe { self.shared.call(&[], &[], None, prepare)? };
-        // No event orders a graph's replay after this work, so with graphs it must end here.
-        if vendor.replay_word().is_some() {
-            self.shared.with_current(|| self.shared.wait_for_completion())?;
-        }
-        Ok(())
+        self.shared.reserve(problem, config)
     }
 
     fn mark_awaited(&self) {
@@ -347,6 +330,13 @@ impl<V: Vendor> DevicePlan<V> {
 }
 
 impl<V: Vendor> Plan for DevicePlan<V> {
+    fn strategy(&self) -> Strategy {
+        match &self.kind {
+            PlanKind::Fused(_) => Strategy::Fused,
+            PlanKind::Composed(schedule) => schedule.strategy(),
+        }
+    }
+
     unsafe fn enqueue(&self, operands: &mut Operands, stream: Option<Stream>) -> Result<()> {
         // SAFETY: the caller gives this plan's operands, and keeps them and the stream valid until the work has ended.
         unsafe {

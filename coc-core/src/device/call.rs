@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Weak};
 use std::thread::{self, ThreadId};
 
@@ -14,6 +15,8 @@ use crate::{Access, Allocation, Matrix, Owner, Result, Stream, StreamRole, requi
 pub(super) struct Resources<R: Runtime> {
     /// Each stream's scratch, each stream's staging, then the workspace.
     areas: [Option<Arc<MemoryBlock<R>>>; WORKSPACE + 1],
+    /// The bytes of those, and of outgrown ones that a graph still uses.
+    pub area_bytes: Arc<AtomicUsize>,
     graphs: Vec<GraphMemory>,
     /// Held until the call has recorded the completion event.
     held_for_call: Vec<Owner>,
@@ -42,6 +45,7 @@ impl<R: Runtime> Resources<R> {
     pub fn new(pool: &Arc<MemoryPool<R>>, completion: &Arc<CompletionEvent<R>>) -> Result<Self> {
         Ok(Self {
             areas: Default::default(),
+            area_bytes: Arc::default(),
             graphs: Vec::new(),
             held_for_call: Vec::new(),
             events: Vec::new(),
@@ -82,6 +86,8 @@ pub struct CallScope<'a, R: Runtime> {
     pub algorithm: u32,
     /// Whether collectives may be running beside this stream.
     pub is_overlapped: bool,
+    /// Whether memory grows by more than is asked for, so that calls that were not reserved seldom allocate.
+    pub(super) grows_ahead: bool,
     /// Until the call reaches its end, the main stream may not have waited for the others.
     unfinished: bool,
     /// By role: whether this call has made the stream wait for another, and so must join it.
@@ -110,7 +116,17 @@ impl<'a, R: Runtime> CallScope<'a, R> {
         let lifetime = capturing.then(|| unsafe { runtime.graph_lifetime(main) }).transpose()?;
         let graph = lifetime.map(|lifetime| resources.graph_index(lifetime));
         let (role, algorithm, forked) = (StreamRole::Main, 0, Default::default());
-        Ok(Self { resources, main, role, graph, algorithm, is_overlapped: false, unfinished: true, forked })
+        Ok(Self {
+            resources,
+            main,
+            role,
+            graph,
+            algorithm,
+            is_overlapped: false,
+            grows_ahead: true,
+            unfinished: true,
+            forked,
+        })
     }
 
     /// Ends a call whose main stream has waited for the others.
@@ -169,7 +185,8 @@ impl<'a, R: Runtime> CallScope<'a, R> {
         if bytes > present {
             self.refuse_during_capture(format_args!("grow the workspace from {present} to {bytes} bytes"))?;
             self.resources.release_dead_graphs();
-            let grown = self.resources.pool.allocate(bytes.max(present + present / 2))?;
+            let bytes = if self.grows_ahead { bytes.max(present + present / 2) } else { bytes };
+            let grown = self.resources.pool.allocate(bytes, &self.resources.area_bytes)?;
             grown.record_use(&self.resources.completion, Access::Write, self.stream())?;
             let outgrown = self.resources.areas[index].replace(grown);
             self.resources.held_for_call.extend(outgrown.map(|block| block as Owner));

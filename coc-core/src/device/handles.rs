@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 
 use super::progress::{PROGRESS_EVENTS, ProgressEvents, ProgressMark};
 use super::runtime::{Event, Runtime};
-use crate::{Result, Stream, StreamRole};
+use crate::{Error, Result, Stream, StreamRole};
 
 /// Runs a step of clean-up. A failure is only logged, since there is no caller to return it to.
 pub(super) fn clean_up<R: Runtime>(runtime: &R, step: impl FnOnce() -> Result<()>) {
@@ -43,6 +43,19 @@ pub(super) struct OwnedEvent<R: Runtime> {
 impl<R: Runtime> OwnedEvent<R> {
     pub fn new(runtime: &Arc<R>) -> Result<Self> {
         Ok(Self { raw: runtime.create_event()?, runtime: runtime.clone() })
+    }
+
+    pub fn timed(runtime: &Arc<R>) -> Result<Self> {
+        Ok(Self { raw: runtime.create_timed_event()?, runtime: runtime.clone() })
+    }
+
+    /// Both are timed events, and have been recorded.
+    pub fn seconds_since(&self, start: &Self) -> Result<f64> {
+        if !(start.is_complete()? && self.is_complete()?) {
+            return Err(Error::backend("the timed work has not ended"));
+        }
+        // SAFETY: both own their events, which the device has reached.
+        unsafe { self.runtime.seconds_between(start.raw, self.raw) }
     }
 
     /// Here and in `stream_wait`, `stream` must be an owned one or that of a call in progress.

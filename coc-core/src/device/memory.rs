@@ -3,6 +3,7 @@
 //! Freeing waits for the whole device, so a dropped block is kept as a spare. It can be used again at once,
 //! since its next user waits for the earlier ones, and is freed only after their work has ended.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -30,6 +31,7 @@ pub(super) struct MemoryPool<R: Runtime> {
     pub completions: Mutex<Vec<Weak<CompletionEvent<R>>>>,
     /// The oldest first.
     spares: Mutex<Vec<Spare<R>>>,
+    tensor_bytes: Arc<AtomicUsize>,
 }
 
 struct Spare<R: Runtime> {
@@ -71,6 +73,8 @@ pub(super) struct MemoryBlock<R: Runtime> {
     pool: Arc<MemoryPool<R>>,
     address: usize,
     pub bytes: usize,
+    /// The total that counts its bytes.
+    account: Arc<AtomicUsize>,
     users: Mutex<Users<R>>,
 }
 
@@ -84,6 +88,7 @@ impl<R: Runtime> MemoryPool<R> {
             zeroing,
             completions: Mutex::default(),
             spares: Mutex::default(),
+            tensor_bytes: Arc::default(),
         }))
     }
 
@@ -93,14 +98,34 @@ impl<R: Runtime> MemoryPool<R> {
         completions.push(Arc::downgrade(completion));
     }
 
-    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Arc<MemoryBlock<R>>> {
+    pub fn tensor_and_spare_bytes(&self) -> (usize, usize) {
+        (self.tensor_bytes.load(Ordering::Relaxed), self.spare_bytes())
+    }
+
+    fn spare_bytes(&self) -> usize {
+        self.spares.lock().iter().map(|spare| spare.bytes).sum()
+    }
+
+    /// A block whose bytes count in `account` while it lives.
+    pub fn allocate(
+        self: &Arc<Self>,
+        bytes: usize,
+        account: &Arc<AtomicUsize>,
+    ) -> Result<Arc<MemoryBlock<R>>> {
         let too_large = || Error::new(ErrorKind::OutOfMemory, format!("cannot allocate {bytes} bytes"));
         let bytes = bytes.max(1).checked_next_multiple_of(512).ok_or_else(too_large)?;
         let Spare { address, bytes, users } = match self.take_spare(bytes) {
             Some(spare) => spare,
             None => Spare { address: self.allocate_anew(bytes)?, bytes, users: Users::with_room(4) },
         };
-        Ok(Arc::new(MemoryBlock { pool: self.clone(), address, bytes, users: Mutex::new(users) }))
+        account.fetch_add(bytes, Ordering::Relaxed);
+        Ok(Arc::new(MemoryBlock {
+            pool: self.clone(),
+            address,
+            bytes,
+            account: account.clone(),
+            users: Mutex::new(users),
+        }))
     }
 
     /// The newest spare that holds `bytes` and wastes at most a quarter as much.
@@ -142,7 +167,7 @@ impl<R: Runtime> MemoryPool<R> {
     }
 
     pub fn allocate_zeroed(self: &Arc<Self>, bytes: usize) -> Result<Arc<MemoryBlock<R>>> {
-        let block = self.allocate(bytes)?;
+        let block = self.allocate(bytes, &self.tensor_bytes)?;
         block.record_use(&self.zeroing, Access::Write, self.stream.raw)?;
         // SAFETY: the block is this large, and is not freed before `zeroing` has ended.
         unsafe { self.runtime.zero(block.ptr(), bytes.max(1), self.stream.raw) }
@@ -152,9 +177,8 @@ impl<R: Runtime> MemoryPool<R> {
     }
 
     /// Frees spares whose work has ended, until at most `keep` bytes are left.
-    fn trim(&self, keep: usize) {
-        let held: usize = self.spares.lock().iter().map(|spare| spare.bytes).sum();
-        let mut excess = held.saturating_sub(keep);
+    pub fn trim(&self, keep: usize) {
+        let mut excess = self.spare_bytes().saturating_sub(keep);
         if excess == 0 {
             return;
         }
@@ -233,6 +257,7 @@ unsafe impl<R: Runtime> Allocation for MemoryBlock<R> {
 
 impl<R: Runtime> Drop for MemoryBlock<R> {
     fn drop(&mut self) {
+        self.account.fetch_sub(self.bytes, Ordering::Relaxed);
         let users = std::mem::replace(&mut *self.users.lock(), Users::with_room(0));
         if users.are_stuck() {
             return tracing::debug!("leaking {} bytes that stuck work may touch", self.bytes);

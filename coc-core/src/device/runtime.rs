@@ -57,6 +57,10 @@ pub unsafe trait Runtime: Send + Sync + 'static {
 
     /// An event that can be recorded again and again, and waited for by many streams.
     fn create_event(&self) -> Result<Event>;
+    /// An event that also notes when the device reached it.
+    fn create_timed_event(&self) -> Result<Event>;
+    /// The time between two timed events, which `is_complete` has seen reached.
+    unsafe fn seconds_between(&self, start: Event, end: Event) -> Result<f64>;
     /// Destroys an event.
     unsafe fn destroy_event(&self, event: Event) -> Result<()>;
     /// Marks the point that `stream` has reached.

@@ -24,6 +24,8 @@ pub(super) struct DeviceShared<V: Vendor> {
     pub groups: Mutex<Vec<Group>>,
     pub completion: Arc<CompletionEvent<V::Runtime>>,
     pub pool: Arc<MemoryPool<V::Runtime>>,
+    /// It can be read while a call holds the resources.
+    pub workspace_bytes: Arc<AtomicUsize>,
     pub link: Arc<dyn Link>,
     pub health: Health,
 }
@@ -47,9 +49,18 @@ impl<V: Vendor> DeviceShared<V> {
     pub fn new(pool: Arc<MemoryPool<V::Runtime>>, vendor: V, link: Arc<dyn Link>) -> Result<Self> {
         let completion = CompletionEvent::new(&pool.runtime, pool.stream.raw, true)?;
         pool.add_backend(&completion);
-        let resources = Mutex::new(Resources::new(&pool, &completion)?);
+        let resources = Resources::new(&pool, &completion)?;
+        let (workspace_bytes, resources) = (resources.area_bytes.clone(), Mutex::new(resources));
         let device = ManuallyDrop::new(DeviceState { vendor, resources });
-        Ok(Self { device, groups: Mutex::default(), completion, pool, link, health: Health::default() })
+        Ok(Self {
+            device,
+            groups: Mutex::default(),
+            completion,
+            pool,
+            workspace_bytes,
+            link,
+            health: Health::default(),
+        })
     }
 
     pub fn vendor(&self) -> &V {

@@ -8,11 +8,11 @@ use super::call::CallScope;
 use super::runtime::Runtime;
 use crate::quant::{HostWeight, Packed};
 use crate::schedule::{BackendCaps, Buffers, Schedule};
-use crate::{Collective, Group, Kernel, Link, Operands, Problem, Result, Stream};
+use crate::{Collective, DeviceMemory, Group, Kernel, Link, Operands, Problem, Result, Stream};
 
 /// One rank's kernels and communicators.
 ///
-/// `pack`, `health` and `abort` come from any thread at any time; the others one at a time. All that may touch the
+/// `pack`, `memory`, `health` and `abort` come from any thread at any time; the others one at a time. All that may touch the
 /// device are called inside [`Runtime::with_current`]. Host waits for peers go through [`poll`](crate::wait::poll).
 /// It is dropped only if all its work has ended.
 ///
@@ -28,6 +28,16 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
 
     /// What the schedules may use. The same on all ranks.
     fn caps(&self) -> BackendCaps;
+
+    /// As [`Backend::site`](crate::Backend::site).
+    fn site(&self) -> String {
+        String::new()
+    }
+
+    /// What it holds, made by [`vendor_memory`](crate::vendor_memory). It does not touch the device.
+    fn memory(&self) -> DeviceMemory {
+        DeviceMemory::default()
+    }
 
     /// The GEMM algorithms that a tuner may try.
     fn algorithms(&self) -> u32 {
@@ -70,15 +80,26 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
         scope: &mut CallScope<Self::Runtime>,
     ) -> Result<()>;
 
-    /// Collective: prepares what `problem` needs beyond the schedules' workspace, events and groups, such
-    /// as the stream's scratch, at any M up to its own. It is called for the main stream, and for each other
-    /// one that `schedules`, the largest ones, use.
+    /// Prepares what `problem` needs beyond the schedules' workspace, events and groups, such as the stream's
+    /// scratch, at any M up to its own. It is called for the main stream, and for each other one that
+    /// `schedules`, the largest ones, use. It must not wait for a peer, since it may fail on one rank alone.
     fn reserve(
         &self,
         problem: &Problem,
         schedules: &[Schedule],
         scope: &mut CallScope<Self::Runtime>,
     ) -> Result<()>;
+
+    /// Collective: makes the connections that `schedules` need, once `reserve` has succeeded on all ranks. After
+    /// an error that leaves the link open, the domain goes on without that plan.
+    fn set_up(
+        &self,
+        _problem: &Problem,
+        _schedules: &[Schedule],
+        _scope: &mut CallScope<Self::Runtime>,
+    ) -> Result<()> {
+        Ok(())
+    }
 
     /// Queues a kernel.
     ///

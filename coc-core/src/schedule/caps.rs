@@ -20,8 +20,6 @@ pub struct BackendCaps {
     pub always_exact: bool,
     /// Whether matmuls may use `StreamRole::Side`.
     pub side_stream: bool,
-    /// Its speeds, if transfers can run beside matmuls.
-    pub overlap: Option<Rates>,
     /// About the largest chunk, if workspace must not grow with M.
     pub max_chunk_bytes: Option<usize>,
 }
@@ -33,15 +31,4 @@ impl BackendCaps {
         let rows_in = |bytes: usize| widest.map_or(0, |widest| bytes / (4 * widest.max(1)));
         self.max_chunk_bytes.map(|bytes| rows_in(bytes).max(ROWS_ALWAYS_ALLOWED))
     }
-}
-
-/// Nominal speeds. Never measured ones, which would differ between ranks.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Rates {
-    /// Of a matmul on 16-bit operands.
-    pub half_flops_per_second: f64,
-    /// Of a matmul on f32 operands.
-    pub single_flops_per_second: f64,
-    /// Of one rank's transfers.
-    pub bytes_per_second: f64,
 }

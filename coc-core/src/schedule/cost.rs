@@ -2,23 +2,18 @@
 
 use super::caps::MAX_PIECES;
 use super::ops::{ONE_STEP_BYTES, compose, rows_in_a_round};
-use super::{BackendCaps, Rates, Schedule};
-use crate::{Float, Grid2d, Local, Problem, RankInfo, Reduce, Roles, Strategy};
+use super::{BackendCaps, Schedule};
+use crate::{Grid2d, Problem, RankInfo, Reduce, Roles, Strategy};
 
-/// The chunk counts that the cost model and the tuner choose from.
+/// The chunk counts that the tuner chooses from.
 const CHUNK_COUNTS: [usize; 4] = [1, 2, 4, 8];
 
 // A smaller piece loses more to launches and partial waves than overlap can win.
 const MIN_PIECE_ROWS: usize = 256;
 const MIN_PIECE_BYTES: usize = 2 << 20;
-const MIN_PIECE_SECONDS: f64 = 50e-6;
-
-/// An overlapped gather or scatter sends to one peer at a time, and NCCL gives one send a share of its channels that
-/// shrinks with the ranks. From this many, overlap is taken only where a tuner has measured a gain.
-const TOO_MANY_RANKS_TO_OVERLAP: usize = 4;
 
 impl Schedule {
-    /// The schedule for `strategy`, or by the cost model if that is `None` or `Fused`.
+    /// The schedule for `strategy`, or the default one if that is `None` or `Fused`.
     pub fn new(problem: &Problem, caps: &BackendCaps, strategy: Option<Strategy>) -> Self {
         compose(problem, None, caps, caps.resolve(problem, strategy))
     }
@@ -36,15 +31,32 @@ impl BackendCaps {
         strategies
     }
 
+    /// The few arrangements that may beat the unfused one by enough to be worth timing in `reserve`.
+    pub fn candidates(&self, problem: &Problem) -> Vec<Strategy> {
+        let (m, _, _) = problem.extents();
+        let width = if problem.op().sums() { problem.shared_n() } else { problem.shared_k() };
+        let is_worthwhile = |&chunks: &usize| {
+            let rows = m / chunks;
+            rows >= MIN_PIECE_ROWS
+                && width.is_none_or(|width| rows * width * problem.dtype().size() >= MIN_PIECE_BYTES)
+        };
+        let overlaps = problem.op().has_matmul() && problem.place().size > 1;
+        let chunks = [2, 4].into_iter().filter(is_worthwhile).filter(|_| overlaps);
+        let fitted = chunks.map(|chunks| fit(problem, Strategy::Overlapped { chunks }));
+        fitted.filter(|&strategy| strategy != Strategy::Unfused).collect()
+    }
+
     /// Schedules whose workspace, events and groups together cover `problem` at any M up to its own,
-    /// with any pitch and any counts, under the cost model, any of `strategies`, or `also`.
+    /// with any pitch and any counts, by default, unfused or under `also`. Where the workspace is bounded, they cover
+    /// all `strategies`.
     pub fn largest_schedules(&self, problem: &Problem, also: Option<Strategy>) -> Vec<Schedule> {
         let (m, size) = (problem.extents().0, problem.place().size);
         let problem = problem.with_packed(Roles::default());
         let unit = problem.grid().map_or(size, Grid2d::cells);
         let max_rows = self.max_chunk_rows(&problem).unwrap_or(m);
         let mut cases = vec![(m, self.resolve(&problem, also)), (m.min(max_rows), Strategy::Unfused)];
-        for chunks in CHUNK_COUNTS {
+        let is_bounded = self.max_chunk_bytes.is_some();
+        for chunks in CHUNK_COUNTS.into_iter().filter(|_| is_bounded) {
             let strategy = Strategy::Overlapped { chunks };
             cases.push((m.min(max_rows.saturating_mul(chunks * blocks(&problem))), strategy));
         }
@@ -53,7 +65,9 @@ impl BackendCaps {
             for element_bytes in [2, 4] {
                 let rows = ONE_STEP_BYTES / (problem.extents().2.max(1) * element_bytes);
                 cases.push((m.min(rows), Strategy::Unfused));
-                cases.push(((m + 1).min(2 * rows), Strategy::Overlapped { chunks: 2 }));
+                if is_bounded || matches!(also, Some(Strategy::Overlapped { .. })) {
+                    cases.push(((m + 1).min(2 * rows), Strategy::Overlapped { chunks: 2 }));
+                }
             }
         }
         let mut schedules = Vec::new();
@@ -85,7 +99,7 @@ impl BackendCaps {
         let chunks = match wanted {
             Some(Strategy::Unfused) => return Strategy::Unfused,
             Some(Strategy::Overlapped { chunks }) => Some(chunks),
-            Some(Strategy::Fused) | None => self.overlap.and_then(|rates| worthwhile_chunks(problem, rates)),
+            Some(Strategy::Fused) | None => None,
         };
         match chunks.max(self.fewest_chunks(problem)) {
             Some(chunks) => fit(problem, Strategy::Overlapped { chunks }),
@@ -115,46 +129,4 @@ fn fit(problem: &Problem, strategy: Strategy) -> Strategy {
     // On one rank only the partials of a caller's kernel need workspace, which chunks bound.
     let alone = problem.op().is_local() || (problem.place().size == 1 && problem.options().partial.is_none());
     if alone || chunks * blocks(problem) <= 1 { Strategy::Unfused } else { Strategy::Overlapped { chunks } }
-}
-
-/// The chunks for which overlap should pay, if any.
-fn worthwhile_chunks(problem: &Problem, rates: Rates) -> Option<usize> {
-    let (op, m, size) = (problem.op(), problem.extents().0, problem.place().size);
-    if !(2..TOO_MANY_RANKS_TO_OVERLAP).contains(&size) || op.pattern().local == Local::Nothing {
-        return None;
-    }
-    let (gather, scatter) = problem.groups();
-    let width = |used: bool, width: Option<usize>| if used { width } else { Some(0) };
-    let gathered =
-        width(op.gathers_rows(), if op.has_matmul() { problem.shared_k() } else { problem.shared_n() });
-    let summed = width(op.sums(), problem.shared_n());
-    let row_bytes =
-        gathered.zip(summed).map(|(gathered, summed)| (gathered + summed) * problem.dtype().size());
-    let flops_per_second = problem.dtype().float().ok().map(|float| match float {
-        Float::F16 | Float::BF16 => rates.half_flops_per_second,
-        Float::F32 => rates.single_flops_per_second,
-    });
-    let is_known = op.has_matmul() && !problem.options().uneven;
-    let matmul_seconds = flops_per_second.filter(|_| is_known).map(|rate| problem.flops() as f64 / rate);
-    if let (Some(matmul_seconds), Some(row_bytes)) = (matmul_seconds, row_bytes) {
-        let ranks = gather.size.max(scatter.size) as f64;
-        let trips = if op.pattern().reduce == Some(Reduce::AllReduce) { 2.0 } else { 1.0 };
-        let transfer_seconds =
-            trips * (m * row_bytes) as f64 * (ranks - 1.0) / ranks / rates.bytes_per_second;
-        // The gain is at most the shorter of the two.
-        if matmul_seconds.min(transfer_seconds) < matmul_seconds.max(transfer_seconds) / 10.0 {
-            return None;
-        }
-    }
-    let pieces = |chunks: usize| chunks * blocks(problem);
-    [4, 2, 1].into_iter().filter(|&chunks| pieces(chunks) > 1 && (chunks == 1 || pieces(chunks) <= 4)).find(
-        |&chunks| {
-            let rows = m / pieces(chunks);
-            rows >= MIN_PIECE_ROWS
-                && row_bytes.is_none_or(|row_bytes| rows * row_bytes >= MIN_PIECE_BYTES)
-                && matmul_seconds.is_none_or(|seconds| {
-                    seconds / pieces(chunks) as f64 >= MIN_PIECE_SECONDS || pieces(chunks) > 4
-                })
-        },
-    )
 }

@@ -21,7 +21,7 @@ impl CountedCalls {
     /// For a domain of `size` ranks.
     pub fn new(caps: BackendCaps, size: usize) -> Self {
         let message_lists = [(); 2].map(|()| Vec::with_capacity(size));
-        Self { caps: BackendCaps { overlap: None, ..caps }, message_lists }
+        Self { caps, message_lists }
     }
 
     /// The workspace that the call needs. A reservation for even blocks covers it. With no `strategy`, a call is

@@ -10,14 +10,11 @@ use crate::{
     Strategy, StreamRole, Sum, TensorView, WeightLayout,
 };
 
-const RATES: Rates =
-    Rates { half_flops_per_second: 800e12, single_flops_per_second: 50e12, bytes_per_second: 370e9 };
 const GPU: BackendCaps = BackendCaps {
     native_world: true,
     native_groups: true,
     always_exact: false,
     side_stream: true,
-    overlap: Some(RATES),
     max_chunk_bytes: None,
 };
 const CPU: BackendCaps = BackendCaps {
@@ -25,7 +22,6 @@ const CPU: BackendCaps = BackendCaps {
     native_groups: false,
     always_exact: true,
     side_stream: false,
-    overlap: None,
     max_chunk_bytes: Some(1 << 20),
 };
 
@@ -404,7 +400,9 @@ fn a_reservation_covers_every_smaller_call() {
         let caps = if rng.bool() { GPU } else { CPU };
         let problems = random_problems(&mut rng, if round % 2 == 0 { 20_000 } else { 60 });
         let problem = problems[rng.usize(..problems.len())];
-        let largest = caps.largest_schedules(&problem, None);
+        let strategies = caps.strategies(&problem);
+        let reserved = strategies[rng.usize(..strategies.len())];
+        let largest = caps.largest_schedules(&problem, (caps != CPU).then_some(reserved));
         let bytes = largest.iter().map(Schedule::workspace_bytes).max().unwrap();
         let events = largest.iter().map(Schedule::events).max().unwrap();
         let unit = problem.grid().map_or(1, Grid2d::cells);
@@ -417,7 +415,8 @@ fn a_reservation_covers_every_smaller_call() {
                     CountedCalls::new(caps, counts.len()).workspace_bytes(&counted, None, Some(&counts));
                 assert!(needed <= bytes, "{bytes} for {problem:?}\n{smaller:?} {counts:?}");
             }
-            for strategy in caps.strategies(&smaller).into_iter().map(Some).chain([None]) {
+            let covered = if caps == CPU { caps.strategies(&smaller) } else { vec![reserved] };
+            for strategy in covered.into_iter().map(Some).chain([None]) {
                 let schedule = Schedule::new(&smaller, &caps, strategy);
                 assert!(
                     schedule.workspace_bytes() <= bytes,
@@ -437,14 +436,16 @@ fn llama_problem(op: Op, size: usize, m: usize) -> Problem {
 }
 
 #[test]
-fn decoding_is_one_matmul_and_one_collective_and_prefill_overlaps_below_four_ranks() {
+fn the_default_is_one_matmul_and_one_collective_and_overlap_is_a_candidate_only_for_many_rows() {
     for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
         let decode = Schedule::new(&llama_problem(op, 8, 64), &GPU, None);
         assert_eq!((decode.steps().len(), decode.events()), (2, 0), "{decode}");
         for size in [2, 3, 4, 8] {
             let problem = llama_problem(op, size, 4096);
-            let prefill = Schedule::new(&problem, &GPU, None);
-            assert_eq!(prefill.strategy() == Strategy::Unfused, size >= 4, "{prefill}");
+            assert_eq!(Schedule::new(&problem, &GPU, None).strategy(), Strategy::Unfused);
+            assert!(
+                !GPU.candidates(&problem).is_empty() && GPU.candidates(&problem.with_rows(256)).is_empty()
+            );
             assert!(GPU.strategies(&problem).contains(&Strategy::Overlapped { chunks: 2 }), "{op} on {size}");
         }
     }

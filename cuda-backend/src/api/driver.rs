@@ -65,6 +65,7 @@ function_table! {
         );
     }
     unchecked {
+        fn cuEventElapsedTime(*mut f32, CUevent, CUevent);
         fn cuStreamGetCaptureInfo_v2(CUstream, *mut c_uint, *mut u64, *mut CUgraph, *mut *const c_void, *mut usize);
     }
 }

@@ -174,7 +174,9 @@ impl Communicators {
         let RequiredConnections { collectives, mut peers } = RequiredConnections::of(schedules);
         let dtype = DType::BF16;
         let mut blocks = |count: usize, bytes: usize| {
-            scratch(count * bytes).map(|memory| Matrix::packed(memory, dtype, count, bytes / dtype.size()))
+            // The peers have gone on into NCCL, and wait there.
+            let memory = scratch(count * bytes).or_else(|error| Err(self.link()?.fail(error)))?;
+            Ok::<_, Error>(Matrix::packed(memory, dtype, count, bytes / dtype.size()))
         };
         for (kind, (group, largest)) in collectives {
             // The largest comes first, so that the scratch grows only once.

@@ -384,7 +384,7 @@ aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* statu
 aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flag) {
     BEGIN(true);
     STAND_IN_REQUIRE(flag & ACL_EVENT_SYNC, "streams cannot wait for an event without ACL_EVENT_SYNC");
-    *event = add(events, {create_event()});
+    *event = add(events, {create_event(flag & ACL_EVENT_TIME_LINE)});
     count("live handles");
     return ACL_SUCCESS;
 }
@@ -414,6 +414,12 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
     NpuEvent latest = look_up(events, event, __func__);
     wait(stream_of(stream, __func__).queue, latest.order);
     submit(stream, {__func__, {}, {}, [fired = latest.fired] { return fired->load(); }});
+    return ACL_SUCCESS;
+}
+
+aclError aclrtEventElapsedTime(float* milliseconds, aclrtEvent start, aclrtEvent end) {
+    BEGIN(true);
+    *milliseconds = milliseconds_between(look_up(events, start, __func__).order, look_up(events, end, __func__).order);
     return ACL_SUCCESS;
 }
 

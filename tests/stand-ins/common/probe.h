@@ -36,6 +36,8 @@ void coc_stand_in_fail(const char* function, int skip, int status);
 void coc_stand_in_fail_anywhere(const char* function, int skip, int status);
 // Makes this thread's event wait, after `skip` more, do nothing.
 void coc_stand_in_drop_event_wait(int skip);
+// Replaces COC_STAND_IN_TIMES for the work that this thread queues.
+void coc_stand_in_set_times(const char* times);
 // Holds back or resumes all queued work of a device.
 void coc_stand_in_stall(int device, int stalled);
 }

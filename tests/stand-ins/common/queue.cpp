@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <condition_variable>
+#include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
@@ -29,13 +30,15 @@ struct Stream {
     std::deque<Item> items;
     uint64_t queued = 0, finished = 0, seen_by_host = 0;
     Clock after;  // of other streams
+    double microseconds = 0;
     GraphRef capture;
 };
 
 struct Event {
+    bool timed = false;
     StreamRef stream;
     Clock clock;
-    std::shared_ptr<steady_clock::time_point> time;
+    double microseconds = 0;
     GraphRef capture;
     size_t node = 0;
 };
@@ -227,10 +230,29 @@ StreamRef new_stream(int device) {
     return stream;
 }
 
+std::string& times_of_thread() {
+    thread_local auto* times = new std::string(getenv("COC_STAND_IN_TIMES") ? getenv("COC_STAND_IN_TIMES") : "");
+    return *times;
+}
+
+double microseconds_of(const Work& work) {
+    if (work.reads.empty() && work.writes.empty()) return 0;
+    double kibibytes = 0, fixed, rate;
+    for (const Region& region : work.writes) kibibytes += region.rows * region.row_bytes / 1024.0;
+    char prefix[64];
+    int length;
+    const char* rest = times_of_thread().c_str();
+    for (; sscanf(rest, " %63[^=]=%lf+%lf%n", prefix, &fixed, &rate, &length) == 3; rest += length)
+        if (strncmp(work.name, prefix, strlen(prefix)) == 0) return fixed + rate * kibibytes;
+    STAND_IN_REQUIRE(!*rest, "times are NAME=FIXED+RATE, with spaces between them, not \"%s\"", rest);
+    return 10;
+}
+
 Status enqueue_locked(const StreamRef& stream, Work work) {
     for (auto* regions : {&work.reads, &work.writes})
         for (const Region& region : *regions) check(region, stream->device, work.name);
     if (stream->capture) return capture_node(stream, Graph::Node::Run, std::move(work));
+    stream->microseconds += microseconds_of(work);
     push(stream, {std::move(work.step), nullptr});
     for (auto* regions : {&work.reads, &work.writes})
         for (const Region& region : *regions)
@@ -244,17 +266,11 @@ Status enqueue_locked(const StreamRef& stream, Work work) {
 
 Status record_locked(const StreamRef& stream, Event& event) {
     if (stream->capture) {
-        event = {nullptr, {}, nullptr, stream->capture, stream->capture->nodes.size()};
+        event = {event.timed, nullptr, {}, 0, stream->capture, stream->capture->nodes.size()};
         return capture_node(stream, Graph::Node::Record);
     }
-    auto time = std::make_shared<steady_clock::time_point>();
-    auto stamp = [time] {
-        Lock lock(mutex);
-        *time = steady_clock::now();
-        return true;
-    };
-    push(stream, {stamp, nullptr});
-    event = {stream, clock_of(stream), time, nullptr};
+    push(stream, {[] { return true; }, nullptr});
+    event = {event.timed, stream, clock_of(stream), stream->microseconds, nullptr};
     return Status::Ok;
 }
 
@@ -268,6 +284,7 @@ Status wait_locked(const StreamRef& stream, const Event& event) {
     if (!event.stream) return Status::Ok;
     if (stream->capture) return invalidate(stream->capture, Status::CrossesCapture);
     push(stream, {nullptr, event.stream, event.clock.at(event.stream)});
+    stream->microseconds = std::max(stream->microseconds, event.microseconds);
     for (auto& [other, position] : event.clock)
         if (other != stream && position > other->seen_by_host)
             stream->after[other] = std::max(stream->after[other], position);
@@ -282,9 +299,9 @@ StreamRef create_stream(int device) {
     return new_stream(device);
 }
 
-EventRef create_event() {
+EventRef create_event(bool timed) {
     count("creations");
-    return std::make_shared<Event>();
+    return std::make_shared<Event>(Event{timed, nullptr, {}, 0, nullptr});
 }
 
 int device_of(const StreamRef& stream) { return stream->device; }
@@ -332,9 +349,13 @@ Status synchronize_device(int device, milliseconds limit) {
     return await(lock, device, clock, limit);
 }
 
-steady_clock::time_point completion_time(const EventRef& event) {
+float milliseconds_between(const EventRef& start, const EventRef& end) {
     Lock lock(mutex);
-    return event->time ? *event->time : steady_clock::time_point();
+    STAND_IN_REQUIRE(start->timed && end->timed, "an event that was made without timing has no time");
+    for (const EventRef& event : {start, end})
+        STAND_IN_REQUIRE(event->stream && event->stream->seen_by_host >= event->clock.at(event->stream),
+                         "the time of an event is read before the host has seen it reached");
+    return float((end->microseconds - start->microseconds) / 1000);
 }
 
 void check_host_access(const Region& region, bool write, const char* user) {
@@ -417,3 +438,5 @@ void coc_stand_in_stall(int device, int stalled) {
     devices[device].stalled = stalled;
     devices[device].wake.notify_one();
 }
+
+void coc_stand_in_set_times(const char* times) { stand_in::times_of_thread() = times; }

@@ -44,7 +44,7 @@ constexpr std::chrono::milliseconds kForever = std::chrono::hours(24);
 
 // Work that is queued still runs after the last reference is dropped.
 StreamRef create_stream(int device);
-EventRef create_event();
+EventRef create_event(bool timed = false);
 int device_of(const StreamRef& stream);
 
 // Checks the work's regions now; `step` resolves them again when it runs.
@@ -58,8 +58,10 @@ Status synchronize(const StreamRef& stream, std::chrono::milliseconds limit = kF
 Status synchronize(const EventRef& event, std::chrono::milliseconds limit = kForever);
 Status synchronize_device(int device, std::chrono::milliseconds limit = kForever);
 
-// When the event's latest record ran, or the clock's epoch if it has not.
-std::chrono::steady_clock::time_point completion_time(const EventRef& event);
+// The time between two events on a virtual clock. Work that touches memory takes 10 microseconds of its stream, and
+// streams run side by side. COC_STAND_IN_TIMES, or `coc_stand_in_set_times`, gives other times: with
+// "nccl=20+0.5 coc_sum=3+0", work whose name starts with "nccl" takes 20 and another 0.5 for each KiB that it writes.
+float milliseconds_between(const EventRef& start, const EventRef& end);
 
 // A violation if work that the host has not waited for conflicts with this access by the host.
 void check_host_access(const Region& region, bool write, const char* user);

@@ -377,10 +377,10 @@ CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* argument) {
     return result_of(enqueue(stream_of(stream, __func__), {"a host function", {}, {}, step}));
 }
 
-CUresult cuEventCreate(CUevent* event, unsigned) {
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
     ENTER(CUresult);
     current_context(__func__);
-    *event = events.add(create_event());
+    *event = events.add(create_event(!(flags & CU_EVENT_DISABLE_TIMING)));
     return CUDA_SUCCESS;
 }
 
@@ -398,6 +398,14 @@ CUresult cuEventQuery(CUevent event) {
     ENTER(CUresult);
     FORBID_DURING_CAPTURE();
     return result_of(synchronize(events[event], std::chrono::milliseconds(0)));
+}
+
+// Every driver has this form. The header of CUDA 13 gives its name to a newer one.
+#undef cuEventElapsedTime
+extern "C" CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+    ENTER(CUresult);
+    *milliseconds = milliseconds_between(events[start], events[end]);
+    return CUDA_SUCCESS;
 }
 
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {

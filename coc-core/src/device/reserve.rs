@@ -1,0 +1,83 @@
+//! Preparing all that a plan needs ahead of its calls.
+
+use super::call::CallScope;
+use super::shared::DeviceShared;
+use super::vendor::Vendor;
+use crate::schedule::Schedule;
+use crate::{Group, PlanConfig, Problem, Result, StreamRole, agree};
+
+impl<V: Vendor> DeviceShared<V> {
+    /// As [`Backend::reserve`](crate::Backend::reserve). What can fail on one rank alone comes first, so that no
+    /// peer is inside a vendor's collective by then.
+    pub(super) fn reserve(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()> {
+        let vendor = self.vendor();
+        let schedules = vendor.caps().largest_schedules(problem, config.map(|config| config.strategy));
+        let most = |measure: fn(&Schedule) -> usize| schedules.iter().map(measure).max().unwrap_or(0);
+        let is_used = |role| schedules.iter().flat_map(Schedule::steps).any(|step| step.stream == role);
+        let prepared = self.reserving(|scope| {
+            self.load_kernels(problem, scope)?;
+            scope.prepare_events(most(Schedule::events))?;
+            scope.workspace(most(Schedule::workspace_bytes))?;
+            let mut roles =
+                StreamRole::ALL.into_iter().filter(|&role| role == StreamRole::Main || is_used(role));
+            roles.try_for_each(|role| vendor.reserve(problem, &schedules, scope.on(role)))
+        });
+        if problem.op().is_local() || self.link.size() == 1 {
+            prepared?;
+        } else {
+            self.on_all_ranks(prepared)?;
+            self.on_all_ranks(self.reserving(|scope| {
+                self.connect_groups(problem, scope)?;
+                vendor.set_up(problem, &schedules, scope)
+            }))?;
+        }
+        // No event orders a graph's replay after this work, so with graphs it must end here.
+        if vendor.replay_word().is_some() {
+            self.with_current(|| self.wait_for_completion())?;
+        }
+        Ok(())
+    }
+
+    fn reserving(&self, work: impl FnOnce(&mut CallScope<V::Runtime>) -> Result<()>) -> Result<()> {
+        let exactly = |scope: &mut CallScope<V::Runtime>| {
+            scope.grows_ahead = false;
+            work(scope)
+        };
+        // SAFETY: the stream is the backend's own.
+        unsafe { self.call(&[], &[], None, exactly) }
+    }
+
+    fn on_all_ranks(&self, own: Result<()>) -> Result<()> {
+        match self.link.known_failure() {
+            Some(cause) => own.and(Err(cause)),
+            None => agree(&*self.link, own).map(drop),
+        }
+    }
+
+    /// Loading can wait for all work on the device, with no deadline, so earlier collectives must have ended.
+    pub(super) fn load_kernels(&self, problem: &Problem, scope: &CallScope<V::Runtime>) -> Result<()> {
+        if !self.vendor().lacks_kernels(problem) {
+            return Ok(());
+        }
+        scope.refuse_during_capture("load kernels")?;
+        self.wait_for_completion()?;
+        self.vendor().load_kernels()
+    }
+
+    /// Makes the communicators of a grid. None is ever dropped, so all ranks find the same ones missing.
+    pub(super) fn connect_groups(&self, problem: &Problem, scope: &CallScope<V::Runtime>) -> Result<()> {
+        if problem.grid().is_none() || !self.vendor().caps().native_groups {
+            return Ok(());
+        }
+        let mut connected = self.groups.lock();
+        for group in <[Group; 2]>::from(problem.groups()) {
+            if group.size > 1 && group.size < self.link.size() && !connected.contains(&group) {
+                scope.refuse_during_capture("make a grid's communicators")?;
+                self.wait_for_completion()?;
+                self.vendor().connect(group).map_err(|error| self.fail(error))?;
+                connected.push(group);
+            }
+        }
+        Ok(())
+    }
+}
