@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <sys/socket.h>
 
+#include <cmath>
 #include <map>
 #include <mutex>
 
@@ -93,6 +94,9 @@ public:
             Values bias = call_.bias->load(kName);
             for (size_t index = 0; index < out.data.size(); index++) out.data[index] += bias.data[index % out.cols];
         }
+        const char* wrong_from = getenv("COC_STAND_IN_LCOC_WRONG");
+        if (wrong_from && call_.x.rows * call_.gather_ranks.size() >= size_t(atoi(wrong_from)))
+            out.data.back() += 1000 + std::abs(out.data.back());
         call_.out.store(out, kName);
         return true;
     }

@@ -8,6 +8,7 @@
 //   COC_STAND_IN_HOST_ONLY   lcoc groups form without their peers, and ATB launches no kernel
 //   COC_STAND_IN_LCOC_ABSENT the rank that never arrives in its lcoc group
 //   COC_STAND_IN_LCOC_FAILS  forming an lcoc group fails at once in this process
+//   COC_STAND_IN_LCOC_WRONG  the least M at which lcoc gets the last element of this process's outputs wrong
 //   COC_STAND_IN_HCCL_ABSENT this process never arrives in HCCL's first collective
 //   COC_STAND_IN_HCCL_SLOW   each call of HCCL takes 2 ms on the host, so that two threads' calls overlap
 //
