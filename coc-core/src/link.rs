@@ -12,7 +12,7 @@ use crate::{Error, ErrorKind, Op, Result, SharedStages, Signature, Transport};
 ///
 /// The collective methods are called by one thread at a time, in the same order on all ranks. Each
 /// gives up after the timeout, and a failure of one closes the link. The methods from `is_confirmed`
-/// on may be called from any thread at any time, and do not block.
+/// on may be called from any thread at any time, and do not block, except the last.
 ///
 /// Dropping the link leaves the domain. That is a failure only for ranks that make a further call.
 pub trait Link: Send + Sync {
@@ -105,6 +105,12 @@ pub trait Link: Send + Sync {
 
     /// Tells the peers, ahead of the drop, that this rank makes no more calls and answers no more questions.
     fn leave(&self) {}
+
+    /// Tells the peers that this rank has unmapped their device memory, and waits up to `limit` for `ranks` to say
+    /// the same. Returns whether they did. It works on a closed domain too, and only on one host.
+    fn unmap_together(&self, ranks: &[usize], _limit: Duration) -> bool {
+        ranks.is_empty()
+    }
 }
 
 /// The wire format of every message between ranks.

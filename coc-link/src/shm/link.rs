@@ -314,6 +314,19 @@ impl Link for ShmLink {
             self.segment.wake(&flag.round);
         }
     }
+
+    fn leave(&self) {
+        self.state().left.store(1, Ordering::Release);
+    }
+
+    fn unmap_together(&self, ranks: &[usize], limit: Duration) -> bool {
+        self.state().unmapped.store(1, Ordering::Release);
+        let has_unmapped = |&rank: &usize| self.segment.states()[rank].unmapped.load(Ordering::Acquire) != 0;
+        // A rank that is gone without a word will never say it.
+        let is_settled = |rank: &usize| has_unmapped(rank) || self.segment.is_gone(*rank);
+        let _ = wait::poll_for(limit, |_| Ok(ranks.iter().all(is_settled)));
+        ranks.iter().all(has_unmapped)
+    }
 }
 
 impl SharedStages for ShmLink {
@@ -375,6 +388,6 @@ impl Drop for ShmLink {
         if thread::panicking() {
             self.close(&Error::panicked(self.rank));
         }
-        self.state().left.store(1, Ordering::Release);
+        self.leave();
     }
 }

@@ -33,6 +33,8 @@ pub struct RankState {
     pub call: LastCall,
     /// Not zero once it has left in good order.
     pub left: AtomicU32,
+    /// Not zero once it has unmapped its peers' device memory.
+    pub unmapped: AtomicU32,
     /// It grows when its device ends work that peers wait for.
     pub progress: AtomicU64,
     posts: RingCounts,
