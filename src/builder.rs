@@ -173,6 +173,7 @@ impl ContextBuilder {
             reduction: self.reduction,
             lcoc_domain: self.lcoc_domain,
             adopt_context: self.adopt_context,
+            needs_all_ops: self.backend == Backend::Auto,
         };
         let joined = self.compare_choices(&**link).and_then(|checked| {
             let opened = self.backend.open(link, &settings)?;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use coc_core::device::{CallScope, Vendor};
 use coc_core::quant::{HostWeight, Packed};
-use coc_core::schedule::{Action, BackendCaps, Buffers, Region, Schedule};
+use coc_core::schedule::{Action, BackendCaps, Buffers, PeerSums, Region, Schedule};
 use coc_core::{
     Collective, Error, Group, Kernel, Link, Operands, Problem, Reduction, Result, Stream, StreamRole,
 };
@@ -97,6 +97,7 @@ unsafe impl Vendor for Ascend {
             native_world: true,
             native_groups: false,
             always_exact: false,
+            peer_sums: PeerSums::None,
             side_stream: false,
             max_chunk_bytes: None,
         }

@@ -29,6 +29,8 @@ pub struct Settings {
     /// Whether to work in the vendor's context that is current on this thread. The caller has promised
     /// that it outlives the backend and its memory.
     pub adopt_context: bool,
+    /// Whether a backend that would lack some ops on these ranks must give way to another.
+    pub needs_all_ops: bool,
 }
 
 /// What a backend found on this host.

@@ -199,6 +199,20 @@ impl<R: Copy> Sum<R> {
     pub fn is_plain(&self) -> bool {
         self.epilogue.is_none() && self.residual.is_none() && self.norm.is_none()
     }
+
+    pub(crate) fn map_with_access<T>(&self, mut f: impl FnMut(R, Access) -> T) -> Sum<T> {
+        use Access::{Read, Update, Write};
+        let Self { first, count, stride, epilogue, residual, norm, out } = *self;
+        Sum {
+            first: f(first, Read),
+            count,
+            stride,
+            out: f(out, Write),
+            residual: residual.map(|residual| f(residual, Update)),
+            norm: norm.map(|Norm { weight, eps, offset }| Norm { weight: f(weight, Read), eps, offset }),
+            epilogue: epilogue.map(f),
+        }
+    }
 }
 
 impl Sum {
@@ -242,15 +256,7 @@ impl<R: Copy> Kernel<R> {
             }),
             Self::QuantGemm(gemm) => Kernel::QuantGemm(gemm.map(f)),
             Self::Quantise(quantise) => Kernel::Quantise(quantise.map(f)),
-            Self::Sum(Sum { first, count, stride, epilogue, residual, norm, out }) => Kernel::Sum(Sum {
-                first: f(first, Read),
-                count,
-                stride,
-                out: f(out, Write),
-                residual: residual.map(|residual| f(residual, Update)),
-                norm: norm.map(|Norm { weight, eps, offset }| Norm { weight: f(weight, Read), eps, offset }),
-                epilogue: epilogue.map(f),
-            }),
+            Self::Sum(sum) => Kernel::Sum(sum.map_with_access(f)),
             Self::Softmax(Softmax { scores, out, causal_queries }) => {
                 Kernel::Softmax(Softmax { scores: f(scores, Read), out: f(out, Write), causal_queries })
             }

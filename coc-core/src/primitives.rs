@@ -1,7 +1,7 @@
 //! What a device offers to the schedules.
 
 use crate::schedule::{Buffers, Region};
-use crate::{Group, Kernel, Matrix, Owner, Result, Stream};
+use crate::{Error, Group, Kernel, Matrix, Owner, Result, Stream, Sum};
 
 /// A queue whose steps run in order. Only events order the steps of different streams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -99,6 +99,16 @@ pub trait Primitives {
         collective: &Collective,
         buffers: &Buffers,
     ) -> Result<()>;
+
+    /// Queues an [`Action::PeerSum`](crate::schedule::Action::PeerSum) with no empty extent, where the backend's caps
+    /// allow one.
+    ///
+    /// # Safety
+    ///
+    /// As for `launch`.
+    unsafe fn peer_sum(&mut self, _stream: StreamRole, _sum: &Sum) -> Result<()> {
+        Err(Error::unsupported("this backend has no peer kernel"))
+    }
 
     /// Marks the point that `stream` has reached. A schedule records each event once.
     fn record(&mut self, stream: StreamRole, event: usize) -> Result<()>;

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use coc_core::quant::{HostWeight, Packed};
-use coc_core::schedule::{BackendCaps, CountedCalls, Schedule};
+use coc_core::schedule::{BackendCaps, CountedCalls, PeerSums, Schedule};
 use coc_core::{
     Allocation, Backend, BackendInfo, Device, Direction, Error, Kernel, Link, Matrix, Operands, Owner, Plan,
     PlanConfig, Problem, Result, Settings, Strategy, Stream, Transport,
@@ -21,6 +21,7 @@ const CAPS: BackendCaps = BackendCaps {
     native_world: false,
     native_groups: false,
     always_exact: true,
+    peer_sums: PeerSums::None,
     side_stream: false,
     max_chunk_bytes: Some(4 << 20),
 };

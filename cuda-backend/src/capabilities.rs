@@ -2,7 +2,7 @@
 
 use std::env;
 
-use coc_core::schedule::BackendCaps;
+use coc_core::schedule::{BackendCaps, PeerSums};
 use coc_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
@@ -52,6 +52,7 @@ impl CommonCapabilities {
             always_exact: false,
             side_stream: self.concurrent_gemms,
             max_chunk_bytes: None,
+            peer_sums: PeerSums::None,
         }
     }
 }

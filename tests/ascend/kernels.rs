@@ -231,6 +231,7 @@ fn open(reduction: Reduction) -> Box<dyn Backend> {
         reduction,
         lcoc_domain: None,
         adopt_context: false,
+        needs_all_ops: false,
     };
     coc_ascend_backend::open(link, &settings).unwrap()
 }

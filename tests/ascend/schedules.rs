@@ -23,6 +23,7 @@ fn open(ctx: &Context, reduction: Reduction) -> (Box<dyn Backend>, RankInfo) {
         reduction,
         lcoc_domain: None,
         adopt_context: false,
+        needs_all_ops: false,
     };
     let backend = coc_ascend_backend::open(link, &settings).unwrap();
     (backend, RankInfo { rank, size, device: ctx.device(), reduction })

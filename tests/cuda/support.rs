@@ -161,7 +161,15 @@ pub fn backends<T: Send>(
 }
 
 pub fn settings(local_rank: usize, reduction: Reduction) -> Settings {
-    Settings { device: None, local_rank, threads: 1, reduction, lcoc_domain: None, adopt_context: false }
+    Settings {
+        device: None,
+        local_rank,
+        threads: 1,
+        reduction,
+        lcoc_domain: None,
+        adopt_context: false,
+        needs_all_ops: false,
+    }
 }
 
 /// Runs `work` with a stream of the engine's, and the context's handle for it.

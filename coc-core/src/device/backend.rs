@@ -22,7 +22,7 @@ use crate::schedule::{Buffers, CountedCalls, Schedule};
 use crate::wait::Backoff;
 use crate::{
     Backend, ByRole, Collective, Device, DeviceMemory, Direction, Error, ErrorKind, Kernel, Link, Matrix,
-    Operands, Owner, Plan, PlanConfig, Primitives, Problem, Result, Role, Strategy, Stream, StreamRole,
+    Operands, Owner, Plan, PlanConfig, Primitives, Problem, Result, Role, Strategy, Stream, StreamRole, Sum,
     Timeline,
 };
 
@@ -57,7 +57,8 @@ impl<V: Vendor> DeviceShared<V> {
             .unwrap_or(0)
     }
 
-    /// Queues the `steps` of a call as one piece of work, which the watchdog follows.
+    /// Queues the `steps` of a call as one piece of work, which the watchdog follows. In a graph it does so by the
+    /// replay word, which `steps` write themselves if they end in a peer sum.
     ///
     /// # Safety
     ///
@@ -67,6 +68,7 @@ impl<V: Vendor> DeviceShared<V> {
         problem: &Problem,
         operands: &mut Operands,
         stream: Option<Stream>,
+        has_peer_sum: bool,
         steps: impl FnOnce(&mut Operands, &mut CallScope<V::Runtime>) -> Result<()>,
     ) -> Result<()> {
         let written = |role: Role| if role.is_written() { operands.matrices[role] } else { Matrix::EMPTY };
@@ -76,7 +78,7 @@ impl<V: Vendor> DeviceShared<V> {
         let run = |scope: &mut CallScope<V::Runtime>| {
             is_captured = scope.is_capturing();
             self.load_kernels(problem, scope)?;
-            let (stream, watched) = (scope.stream(), needs_peers && is_captured);
+            let (stream, watched) = (scope.stream(), needs_peers && is_captured && !has_peer_sum);
             // SAFETY: the caller gives a valid stream, and no graph outlives its context.
             unsafe {
                 let signal = |value| if watched { self.vendor().signal(value, stream) } else { Ok(()) };
@@ -204,7 +206,7 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
             unsafe { counted.run(problem, None, &mut CallPrimitives { vendor, scope }, operands, workspace) }
         };
         // SAFETY: the caller keeps the stream valid until the work has ended.
-        unsafe { self.shared.enqueue(problem, operands, stream, run) }
+        unsafe { self.shared.enqueue(problem, operands, stream, false, run) }
     }
 
     fn choices(&self, problem: &Problem) -> Vec<PlanConfig> {
@@ -319,7 +321,7 @@ impl<V: Vendor> DevicePlan<V> {
             PlanKind::Fused(plan) => unsafe { vendor.run_fused(plan, operands, scope) },
             PlanKind::Composed(schedule) => {
                 self.shared.connect_groups(&self.problem, scope)?;
-                scope.is_overlapped = schedule.strategy() != Strategy::Unfused;
+                scope.is_overlapped = matches!(schedule.strategy(), Strategy::Overlapped { .. });
                 scope.prepare_events(schedule.events())?;
                 let workspace = scope.workspace(schedule.workspace_bytes())?;
                 // SAFETY: the operands are the schedule's, and the workspace has its size and is this call's alone.
@@ -338,9 +340,12 @@ impl<V: Vendor> Plan for DevicePlan<V> {
     }
 
     unsafe fn enqueue(&self, operands: &mut Operands, stream: Option<Stream>) -> Result<()> {
+        let has_peer_sum = matches!(&self.kind, PlanKind::Composed(schedule) if schedule.has_peer_sum());
         // SAFETY: the caller gives this plan's operands, and keeps them and the stream valid until the work has ended.
         unsafe {
-            self.shared.enqueue(&self.problem, operands, stream, |operands, scope| self.run(operands, scope))
+            self.shared.enqueue(&self.problem, operands, stream, has_peer_sum, |operands, scope| {
+                self.run(operands, scope)
+            })
         }
     }
 }
@@ -382,6 +387,11 @@ impl<V: Vendor> Primitives for CallPrimitives<'_, '_, V> {
         unsafe { self.vendor.communicate(collective, buffers, self.scope.on(role).stream()) }
             // A thread of the vendor's may still put the failed collective on the stream.
             .inspect_err(|_| self.scope.mark_stuck())
+    }
+
+    unsafe fn peer_sum(&mut self, role: StreamRole, sum: &Sum) -> Result<()> {
+        // SAFETY: the caller keeps the kernel's rules, and keeps its operands valid until it has ended.
+        unsafe { self.vendor.peer_sum(sum, self.scope.on(role)) }
     }
 
     fn record(&mut self, role: StreamRole, event: usize) -> Result<()> {

@@ -8,7 +8,7 @@ use super::call::CallScope;
 use super::runtime::Runtime;
 use crate::quant::{HostWeight, Packed};
 use crate::schedule::{BackendCaps, Buffers, Schedule};
-use crate::{Collective, DeviceMemory, Group, Kernel, Link, Operands, Problem, Result, Stream};
+use crate::{Collective, DeviceMemory, Error, Group, Kernel, Link, Operands, Problem, Result, Stream, Sum};
 
 /// One rank's kernels and communicators.
 ///
@@ -120,6 +120,16 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     ///
     /// As for [`Primitives::communicate`](crate::Primitives::communicate).
     unsafe fn communicate(&self, collective: &Collective, buffers: &Buffers, stream: Stream) -> Result<()>;
+
+    /// Queues a sum across ranks, where its caps allow one. In a graph that kernel writes the replay word itself: at its
+    /// end, and before that if it has to wait.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Primitives::peer_sum`](crate::Primitives::peer_sum).
+    unsafe fn peer_sum(&self, _sum: &Sum, _scope: &mut CallScope<Self::Runtime>) -> Result<()> {
+        Err(Error::unsupported("this backend has no peer kernel"))
+    }
 
     /// If it can be captured in graphs: a word of host memory, at first 0, that `signal` writes.
     fn replay_word(&self) -> Option<&AtomicU32> {

@@ -1,6 +1,6 @@
 //! What a backend tells the schedules about itself.
 
-use crate::Problem;
+use crate::{Problem, Reduce};
 
 /// With a limit on bytes, a chunk may still have this many rows: each chunk reads the whole weight.
 const ROWS_ALWAYS_ALLOWED: usize = 512;
@@ -22,9 +22,33 @@ pub struct BackendCaps {
     pub side_stream: bool,
     /// About the largest chunk, if workspace must not grow with M.
     pub max_chunk_bytes: Option<usize>,
+    /// The all-reduces that its own kernel takes.
+    pub peer_sums: PeerSums,
+}
+
+/// Which all-reduces can be one [`Action::PeerSum`](super::Action::PeerSum).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum PeerSums {
+    /// The backend has no such kernel here.
+    None,
+    /// Those of up to this many elements, under `Strategy::Fused`.
+    UpTo(usize),
+    /// All, under any strategy, since the ranks have no other way to communicate.
+    Always,
 }
 
 impl BackendCaps {
+    /// The most rows at which `problem` can be a peer sum, if it can at any.
+    pub(super) fn peer_rows(&self, problem: &Problem) -> Option<usize> {
+        let most_rows = match self.peer_sums {
+            PeerSums::None => 0,
+            PeerSums::UpTo(elements) => elements / problem.extents().2.max(1),
+            PeerSums::Always => usize::MAX,
+        };
+        let is_all_reduce = problem.op().pattern().reduce == Some(Reduce::AllReduce);
+        (is_all_reduce && problem.place().size > 1 && most_rows > 0).then_some(most_rows)
+    }
+
     /// The most rows of a chunk, if workspace must not grow with M.
     pub(super) fn max_chunk_rows(&self, problem: &Problem) -> Option<usize> {
         let widest = problem.shared_k().into_iter().chain(problem.shared_n()).max();

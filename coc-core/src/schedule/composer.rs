@@ -105,7 +105,7 @@ impl<'a> Composer<'a> {
     }
 
     /// The step that makes `rows` of the output from `first`.
-    fn finishing(&self, first: Region, rows: Range<usize>) -> Sum<Region> {
+    pub fn finishing(&self, first: Region, rows: Range<usize>) -> Sum<Region> {
         self.problem.finish(first, rows, 0..self.output.cols, slice_of(self.problem))
     }
 

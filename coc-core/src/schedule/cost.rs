@@ -2,7 +2,7 @@
 
 use super::caps::MAX_PIECES;
 use super::ops::{ONE_STEP_BYTES, compose, rows_in_a_round};
-use super::{BackendCaps, Schedule};
+use super::{BackendCaps, PeerSums, Schedule};
 use crate::{Grid2d, Problem, RankInfo, Reduce, Roles, Strategy};
 
 /// The chunk counts that the tuner chooses from.
@@ -13,7 +13,7 @@ const MIN_PIECE_ROWS: usize = 256;
 const MIN_PIECE_BYTES: usize = 2 << 20;
 
 impl Schedule {
-    /// The schedule for `strategy`, or the default one if that is `None` or `Fused`.
+    /// The schedule for `strategy`, or the default one if that is `None` or does not suit.
     pub fn new(problem: &Problem, caps: &BackendCaps, strategy: Option<Strategy>) -> Self {
         compose(problem, None, caps, caps.resolve(problem, strategy))
     }
@@ -22,10 +22,12 @@ impl Schedule {
 impl BackendCaps {
     /// The distinct arrangements of `problem`, for a tuner.
     pub fn strategies(&self, problem: &Problem) -> Vec<Strategy> {
-        let unfused = self.fewest_chunks(problem).is_none().then_some(Strategy::Unfused);
+        let unfused = self.resolve(problem, Some(Strategy::Unfused));
+        let unfused = self.fewest_chunks(problem).is_none().then_some(unfused);
         let overlapped =
             CHUNK_COUNTS.map(|chunks| self.resolve(problem, Some(Strategy::Overlapped { chunks })));
-        let mut strategies = Vec::from_iter(unfused.into_iter().chain(overlapped));
+        let mut strategies =
+            Vec::from_iter(self.peer_sum(problem).into_iter().chain(unfused).chain(overlapped));
         // Asking for more chunks never gives fewer, so equal strategies are adjacent.
         strategies.dedup();
         strategies
@@ -33,6 +35,9 @@ impl BackendCaps {
 
     /// The few arrangements that may beat the unfused one by enough to be worth timing in `reserve`.
     pub fn candidates(&self, problem: &Problem) -> Vec<Strategy> {
+        if self.peer_sums == PeerSums::Always {
+            return Vec::new();
+        }
         let (m, _, _) = problem.extents();
         let width = if problem.op().sums() { problem.shared_n() } else { problem.shared_k() };
         let is_worthwhile = |&chunks: &usize| {
@@ -43,7 +48,11 @@ impl BackendCaps {
         let overlaps = problem.op().has_matmul() && problem.place().size > 1;
         let chunks = [2, 4].into_iter().filter(is_worthwhile).filter(|_| overlaps);
         let fitted = chunks.map(|chunks| fit(problem, Strategy::Overlapped { chunks }));
-        fitted.filter(|&strategy| strategy != Strategy::Unfused).collect()
+        self.peer_sum(problem).into_iter().chain(fitted.filter(|&it| it != Strategy::Unfused)).collect()
+    }
+
+    fn peer_sum(&self, problem: &Problem) -> Option<Strategy> {
+        self.peer_rows(problem).filter(|&rows| problem.extents().0 <= rows).map(|_| Strategy::Fused)
     }
 
     /// Schedules whose workspace, events and groups together cover `problem` at any M up to its own,
@@ -53,6 +62,13 @@ impl BackendCaps {
         let (m, size) = (problem.extents().0, problem.place().size);
         let problem = problem.with_packed(Roles::default());
         let unit = problem.grid().map_or(size, Grid2d::cells);
+        let peer_sum = self.peer_rows(&problem).map(|rows| problem.with_rows(m.min(rows)));
+        let mut schedules = Vec::from_iter(
+            peer_sum.map(|it| Schedule::new(&it, self, also)).filter(|it| it.strategy() == Strategy::Fused),
+        );
+        if self.peer_sums == PeerSums::Always && peer_sum.is_some() {
+            return schedules;
+        }
         let max_rows = self.max_chunk_rows(&problem).unwrap_or(m);
         let mut cases = vec![(m, self.resolve(&problem, also)), (m.min(max_rows), Strategy::Unfused)];
         let is_bounded = self.max_chunk_bytes.is_some();
@@ -70,7 +86,6 @@ impl BackendCaps {
                 }
             }
         }
-        let mut schedules = Vec::new();
         for (rows, strategy) in cases {
             // Even and uneven blocks take different collectives.
             let even = rows.next_multiple_of(unit);
@@ -96,6 +111,10 @@ impl BackendCaps {
     }
 
     pub(super) fn resolve(&self, problem: &Problem, wanted: Option<Strategy>) -> Strategy {
+        let wants_peer_sum = wanted == Some(Strategy::Fused) || self.peer_sums == PeerSums::Always;
+        if let Some(fused) = self.peer_sum(problem).filter(|_| wants_peer_sum) {
+            return fused;
+        }
         let chunks = match wanted {
             Some(Strategy::Unfused) => return Strategy::Unfused,
             Some(Strategy::Overlapped { chunks }) => Some(chunks),

@@ -103,6 +103,7 @@ fn accesses(action: &Action) -> (Vec<Region>, Vec<Region>) {
             }
             (reads, writes)
         }
+        Action::PeerSum(sum) => accesses(&Action::Kernel(Kernel::Sum(*sum))),
         Action::Collective(Collective::Native(call)) => (vec![call.send], vec![call.receive]),
         Action::Collective(Collective::SendRecv { sends, receives }) => {
             [sends, receives].map(|messages| messages.iter().map(|message| message.region).collect()).into()

@@ -14,7 +14,7 @@ mod steps;
 mod tests;
 mod transfers;
 
-pub use caps::BackendCaps;
+pub use caps::{BackendCaps, PeerSums};
 pub use counted::CountedCalls;
 pub use region::{Buffer, Buffers, Region};
 pub use steps::{Action, Schedule, Step};

@@ -38,6 +38,7 @@ impl fmt::Display for Action {
                     .iter()
                     .try_for_each(|receive| write!(f, ", {} from rank {}", receive.region, receive.peer))
             }
+            Self::PeerSum(sum) => write!(f, "peer sum {} -> {}", sum.first, sum.out),
             Self::UserKernel { rows, region, .. } => {
                 write!(f, "caller's kernel on rows {rows:?} in {region}")
             }

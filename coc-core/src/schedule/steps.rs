@@ -3,16 +3,18 @@
 use std::ops::Range;
 
 use super::{Buffers, Region};
-use crate::{Collective, Error, Kernel, Operands, Primitives, Result, Strategy, StreamRole};
+use crate::{Collective, Error, Kernel, Operands, Primitives, Result, Strategy, StreamRole, Sum};
 
 /// What one step does.
 #[derive(Clone, Debug, PartialEq)]
-#[expect(clippy::large_enum_variant, reason = "a call with counts must not allocate")]
 pub enum Action {
     /// A local computation.
     Kernel(Kernel<Region>),
     /// Communication.
     Collective(Collective),
+    /// A sum with a part on each rank, of which it names this rank's. One kernel of the backend's moves the parts,
+    /// adds them in rank order and finishes them.
+    PeerSum(Sum<Region>),
     /// The caller's kernel, always on the main stream.
     UserKernel {
         /// Which of the M rows `region` stands for.
@@ -58,6 +60,11 @@ impl Schedule {
     /// The steps.
     pub fn steps(&self) -> &[Step] {
         &self.steps
+    }
+
+    /// Whether it has a step of [`Action::PeerSum`], which is then its last and its only one that waits for peers.
+    pub fn has_peer_sum(&self) -> bool {
+        self.steps.last().is_some_and(|step| matches!(step.action, Action::PeerSum(_)))
     }
 
     /// The workspace that it needs.
@@ -108,6 +115,11 @@ impl Action {
                 .without_empty_extents(|kernel| unsafe { device.launch(stream, kernel) }),
             // SAFETY: the regions outlast the work.
             Self::Collective(collective) => unsafe { device.communicate(stream, collective, buffers) },
+            Self::PeerSum(sum) => {
+                let sum = sum.map_with_access(|region, _| buffers.resolve(region));
+                // SAFETY: the regions outlast the work, and the composer keeps the kernel's rules.
+                unsafe { device.peer_sum(stream, &sum) }
+            }
             Self::UserKernel { rows, region, .. } => {
                 let kernel =
                     operands.user_kernel.as_mut().ok_or_else(|| Error::invalid("no kernel was given"))?;

@@ -16,6 +16,7 @@ const GPU: BackendCaps = BackendCaps {
     always_exact: false,
     side_stream: true,
     max_chunk_bytes: None,
+    peer_sums: PeerSums::UpTo(1 << 19),
 };
 const CPU: BackendCaps = BackendCaps {
     native_world: false,
@@ -23,6 +24,7 @@ const CPU: BackendCaps = BackendCaps {
     always_exact: true,
     side_stream: false,
     max_chunk_bytes: Some(1 << 20),
+    peer_sums: PeerSums::None,
 };
 
 /// A matrix at an address of its own, which is never read.
@@ -134,8 +136,8 @@ fn schedule_of(
 }
 
 fn random_strategy(rng: &mut fastrand::Rng) -> Option<Strategy> {
-    [None, Some(Strategy::Unfused), Some(Strategy::Overlapped { chunks: 1 << rng.usize(..4) })]
-        [rng.usize(..5).min(2)]
+    let overlapped = Strategy::Overlapped { chunks: 1 << rng.usize(..4) };
+    [None, Some(Strategy::Unfused), Some(Strategy::Fused), Some(overlapped)][rng.usize(..6).min(3)]
 }
 
 struct Access {
@@ -216,6 +218,12 @@ impl Primitives for Recorder {
         assert!(reads.iter().chain(&writes).all(|matrix| matrix.is_packed() && !matrix.is_empty()));
         self.step(stream, &reads, &writes);
         Ok(())
+    }
+
+    unsafe fn peer_sum(&mut self, stream: StreamRole, sum: &Sum) -> Result<()> {
+        assert!(sum.count == 1 && !sum.out.is_empty());
+        // SAFETY: the recorder touches no memory.
+        unsafe { self.launch(stream, &Kernel::Sum(*sum)) }
     }
 
     fn record(&mut self, stream: StreamRole, event: usize) -> Result<()> {
@@ -365,6 +373,15 @@ fn all_ranks_issue_matching_collectives() {
                 .collect()
         };
         let all: Vec<_> = problems.iter().map(collectives).collect();
+        // All that a peer sum's protocol rests on.
+        let peer_sum = |problem| match schedule_of(problem, &counts, &caps, strategy).steps.pop()?.action {
+            Action::PeerSum(Sum { first, norm, .. }) => {
+                Some((first.dtype, first.rows, first.cols, norm.is_some()))
+            }
+            Action::Kernel(_) | Action::Collective(_) | Action::UserKernel { .. } => None,
+            Action::Record(_) | Action::Wait(_) => None,
+        };
+        assert!(problems.iter().all(|problem| peer_sum(problem) == peer_sum(&problems[0])), "{problems:?}");
         // What `rank` expects of `peer`, in order: the kind of each step, and the bytes out and in.
         let between = |rank: usize, peer: usize| -> Vec<(_, usize, usize)> {
             let with_peer = |group: &Group| (0..group.size).any(|index| group.member(index) == peer);
@@ -452,6 +469,25 @@ fn the_default_is_one_matmul_and_one_collective_and_overlap_is_a_candidate_only_
 }
 
 #[test]
+fn a_peer_sum_is_offered_up_to_its_limit_and_is_the_only_plan_where_nothing_else_communicates() {
+    let (within, beyond) = [64, 65].map(|m| llama_problem(Op::MatmulAllReduce, 8, m)).into();
+    let fused = Schedule::new(&within, &GPU, Some(Strategy::Fused));
+    assert!(fused.has_peer_sum() && fused.steps().len() == 2, "{fused}");
+    assert_eq!(Schedule::new(&within, &GPU, None).strategy(), Strategy::Unfused);
+    assert_eq!(Schedule::new(&beyond, &GPU, Some(Strategy::Fused)).strategy(), Strategy::Unfused);
+    for offered in [BackendCaps::candidates, BackendCaps::strategies] {
+        assert_eq!([within, beyond].map(|it| offered(&GPU, &it).contains(&Strategy::Fused)), [true, false]);
+    }
+
+    let (only, large) = (BackendCaps { peer_sums: PeerSums::Always, ..GPU }, within.with_rows(4096));
+    assert_eq!((only.candidates(&large), only.strategies(&large)), (vec![], vec![Strategy::Fused]));
+    for strategy in [None, Some(Strategy::Unfused), Some(Strategy::Overlapped { chunks: 2 })] {
+        assert!(Schedule::new(&large, &only, strategy).has_peer_sum());
+        assert!(only.largest_schedules(&large, strategy).iter().all(Schedule::has_peer_sum));
+    }
+}
+
+#[test]
 fn a_gather_of_quantised_rows_sends_about_half_the_bytes() {
     let sent = |problem: &Problem, strategy| -> usize {
         let schedule = Schedule::new(problem, &GPU, Some(strategy));
@@ -460,7 +496,8 @@ fn a_gather_of_quantised_rows_sends_about_half_the_bytes() {
             Action::Collective(Collective::SendRecv { sends, .. }) => {
                 sends.iter().map(|it| it.region.bytes()).sum()
             }
-            Action::Kernel(_) | Action::UserKernel { .. } | Action::Record(_) | Action::Wait(_) => 0,
+            Action::Kernel(_) | Action::PeerSum(_) | Action::UserKernel { .. } => 0,
+            Action::Record(_) | Action::Wait(_) => 0,
         };
         schedule.steps().iter().map(bytes).sum()
     };

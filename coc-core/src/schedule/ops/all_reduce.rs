@@ -1,8 +1,9 @@
 //! All-reduces, with or without a GEMM before them.
 
+use crate::schedule::Action;
 use crate::schedule::composer::{CHUNKS_IN_FLIGHT, Composer};
 use crate::schedule::transfers::Parts;
-use crate::{CollectiveKind, DType, Epilogue, Group, Role, Sum, row_block};
+use crate::{CollectiveKind, DType, Epilogue, Group, Local, Role, StreamRole, Sum, row_block};
 
 /// Up to this size, an exact all-reduce sends all partials to all ranks: one step instead of two.
 pub const ONE_STEP_BYTES: usize = 256 << 10;
@@ -16,6 +17,19 @@ impl Composer<'_> {
             self.all_reduce_in_one_step(group, chunks);
         } else {
             self.all_reduce_in_two_steps(group, chunks);
+        }
+    }
+
+    /// The backend's kernel sends the partial from where it lies, whatever its pitch.
+    pub(super) fn all_reduce_in_one_kernel(&mut self) {
+        let (m, mut partial) = (self.m, self.input);
+        if self.problem.op().pattern().local != Local::Nothing {
+            partial = self.steps.workspace(self.partial, m, self.n);
+            self.produce(0..m, partial);
+        }
+        if self.n > 0 {
+            let sum = self.finishing(partial, 0..m);
+            self.steps.sink.push(StreamRole::Main, Action::PeerSum(sum));
         }
     }
 

@@ -14,7 +14,7 @@ use super::graph::Graph;
 use super::{BackendCaps, Schedule};
 use crate::{Gather, Pattern, Problem, Reduce, Strategy};
 
-/// `strategy` is `Unfused`, or has at least one row for each chunk of the largest block.
+/// `strategy` is `Unfused`, or `Fused` for an all-reduce, or has at least one row for each chunk of the largest block.
 pub(super) fn compose(
     problem: &Problem,
     counts: Option<&[usize]>,
@@ -35,8 +35,8 @@ pub(super) fn compose_into(
     strategy: Strategy,
 ) -> usize {
     let (steps, blocks) = (Builder::new(sink, problem), problem.blocks(counts));
-    let mut composer = Composer::new(steps, problem, blocks, caps, strategy != Strategy::Unfused);
     let chunks = if let Strategy::Overlapped { chunks } = strategy { Some(chunks) } else { None };
+    let mut composer = Composer::new(steps, problem, blocks, caps, chunks.is_some());
     let (Pattern { gather, reduce, .. }, (ag_group, rs_group)) = (problem.op().pattern(), problem.groups());
     match (gather, reduce, chunks) {
         _ if composer.m == 0 => {}
@@ -46,6 +46,9 @@ pub(super) fn compose_into(
         (Some(Gather::Columns), None, _) => composer.gather_columns(ag_group, chunks.unwrap_or(1)),
         (None, Some(Reduce::ReduceScatter), None) => composer.scatter_whole(rs_group),
         (None, Some(Reduce::ReduceScatter), Some(chunks)) => composer.scatter_in_pieces(rs_group, chunks),
+        (None, Some(Reduce::AllReduce), _) if strategy == Strategy::Fused => {
+            composer.all_reduce_in_one_kernel()
+        }
         (None, Some(Reduce::AllReduce), _) => composer.all_reduce(rs_group, chunks.unwrap_or(1)),
         (Some(Gather::Rows), Some(Reduce::ReduceScatter), _) => {
             let cells = problem.grid().map_or(1, |grid| grid.cells());
