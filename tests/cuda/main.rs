@@ -27,4 +27,5 @@ mod quantised;
 mod reserve;
 mod schedules;
 mod specimens;
+mod spinning;
 mod support;

@@ -10,8 +10,8 @@ fn run(name: &str, seed: u64) -> Output {
 }
 
 #[test]
-fn shuffles_and_shared_memory_work_in_any_order() {
-    for name in ["shuffles", "shared_memory"] {
+fn shuffles_shared_memory_and_votes_work_in_any_order() {
+    for name in ["shuffles", "shared_memory", "votes"] {
         for seed in 0..8 {
             let output = run(name, seed);
             assert!(output.status.success(), "{name}, seed {seed}: {output:?}");

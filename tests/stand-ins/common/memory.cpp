@@ -21,7 +21,7 @@ constexpr size_t kPage = 16 << 10;
 
 struct Block {
     Allocation allocation;
-    char* backing;
+    std::shared_ptr<Backing> backing;
     std::vector<bool> poisoned;
 };
 
@@ -46,9 +46,9 @@ uintptr_t fresh_address(size_t bytes) {
     return (next += with_gap) - with_gap;
 }
 
-void* add(Allocation allocation, char* backing) {
-    blocks[allocation.address] = {allocation, backing,
-                                  std::vector<bool>(allocation.bytes / kPage + 1, allocation.pinned)};
+void* add(Allocation allocation, std::shared_ptr<Backing> backing) {
+    bool filled = allocation.pinned || allocation.imported();
+    blocks[allocation.address] = {allocation, backing, std::vector<bool>(allocation.bytes / kPage + 1, filled)};
     count("allocations");
     count("live allocations");
     return reinterpret_cast<void*>(allocation.address);
@@ -72,6 +72,21 @@ Block& holder(const Region& region, const char* user) {
 }
 
 }  // namespace
+
+Backing::Backing(size_t bytes)
+    : mapped_bytes((bytes + 15) / sizeof(uint64_t) * sizeof(uint64_t)),
+      data(map(mapped_bytes, PROT_READ | PROT_WRITE)) {}
+
+Backing::~Backing() { munmap(data, mapped_bytes); }
+
+void Backing::map_file(int descriptor) {
+    void* pointer = mmap(data, mapped_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0);
+    STAND_IN_REQUIRE(pointer == data, "the host cannot share %zu bytes", mapped_bytes);
+}
+
+std::atomic<uint64_t>& Backing::changes() const {
+    return reinterpret_cast<std::atomic<uint64_t>*>(data + mapped_bytes)[-1];
+}
 
 bool Region::overlaps(const Region& other) const {
     if (empty() || other.empty()) return false;
@@ -97,14 +112,21 @@ void* allocate(int device, size_t bytes) {
     std::lock_guard lock(mutex);
     if (bytes > kDeviceBytes - used[device]) return nullptr;
     used[device] += bytes;
-    return add({fresh_address(bytes), bytes, device, false}, map(bytes, PROT_READ | PROT_WRITE));
+    return add({fresh_address(bytes), bytes, device, false}, std::make_shared<Backing>(bytes));
 }
 
 void* allocate_pinned(size_t bytes) {
-    char* backing = map(bytes, PROT_READ | PROT_WRITE);
-    memset(backing, 0xff, bytes);
+    auto backing = std::make_shared<Backing>(bytes);
+    memset(backing->data, 0xff, bytes);
     std::lock_guard lock(mutex);
-    return add({uintptr_t(backing), bytes, -1, true}, backing);
+    return add({uintptr_t(backing->data), bytes, -1, true}, backing);
+}
+
+void* import(int device, int importer, size_t bytes, int descriptor) {
+    auto backing = std::make_shared<Backing>(bytes);
+    backing->map_file(descriptor);
+    std::lock_guard lock(mutex);
+    return add({fresh_address(bytes), bytes, device, false, importer}, backing);
 }
 
 void release(void* pointer) {
@@ -112,8 +134,8 @@ void release(void* pointer) {
     auto found = blocks.find(uintptr_t(pointer));
     STAND_IN_REQUIRE(found != blocks.end(), "freeing %p, which is not a live allocation", pointer);
     const Allocation& allocation = found->second.allocation;
-    if (!allocation.pinned) used[allocation.device] -= allocation.bytes;
-    munmap(found->second.backing, allocation.bytes);
+    if (!allocation.pinned && !allocation.imported()) used[allocation.device] -= allocation.bytes;
+    found->second.backing->released = true;
     blocks.erase(found);
     count("live allocations", -1);
 }
@@ -124,12 +146,18 @@ Allocation find_allocation(uintptr_t address) {
     return block ? block->allocation : Allocation{};
 }
 
+std::shared_ptr<Backing> backing_of(const Region& region, const char* user) {
+    std::lock_guard lock(mutex);
+    return holder(region, user).backing;
+}
+
 void check(const Region& region, int device, const char* user) {
     if (region.empty()) return;
     std::lock_guard lock(mutex);
     const Allocation& allocation = holder(region, user).allocation;
     STAND_IN_REQUIRE(allocation.pinned || allocation.device == device, "%s on device %d uses memory of device %d", user,
                      device, allocation.device);
+    STAND_IN_REQUIRE(!allocation.imported(), "%s uses memory of another process", user);
 }
 
 char* resolve(const Region& region, const char* user) {
@@ -142,10 +170,10 @@ char* resolve(const Region& region, const char* user) {
         for (size_t page = start / kPage; page <= (start + region.row_bytes - 1) / kPage; page++) {
             if (block.poisoned[page]) continue;
             block.poisoned[page] = true;
-            memset(block.backing + page * kPage, 0xff, std::min(kPage, block.allocation.bytes - page * kPage));
+            memset(block.backing->data + page * kPage, 0xff, std::min(kPage, block.allocation.bytes - page * kPage));
         }
     }
-    return block.backing + offset;
+    return block.backing->data + offset;
 }
 
 }  // namespace stand_in

@@ -28,7 +28,7 @@ struct Item {
 struct Stream {
     int device;
     std::deque<Item> items;
-    uint64_t queued = 0, finished = 0, seen_by_host = 0;
+    uint64_t queued = 0, finished = 0, seen_by_host = 0, last_spinning = 0;
     Clock after;  // of other streams
     double microseconds = 0;
     GraphRef capture;
@@ -84,6 +84,7 @@ Device* const devices = new Device[kDeviceCount];
 // The accesses that the host has not waited for, by allocation.
 auto& history = *new std::map<uintptr_t, std::vector<Access>>;
 auto& captures = *new std::vector<GraphRef>;
+thread_local bool progressed = false;
 
 bool try_head(Stream& stream, Lock& lock) {
     Item& item = stream.items.front();
@@ -111,6 +112,7 @@ void serve(int index) {
             auto order = device.busy;
             std::shuffle(order.begin(), order.end(), random);
             auto ran = std::find_if(order.begin(), order.end(), [&](auto& s) { return try_head(*s, lock); });
+            if (std::exchange(progressed, false)) pause = microseconds(20);
             if (ran == order.end()) {
                 device.wake.wait_for(lock, pause = std::min(pause * 2, microseconds(2000)));
                 continue;
@@ -178,16 +180,19 @@ void observe(const Clock& clock) {
     }
 }
 
-Status await(Lock& lock, int index, Clock clock, milliseconds limit) {
+bool reach(Lock& lock, int index, const Clock& clock, milliseconds limit) {
     Device& device = devices[index];
     auto reached = [&] {
         return std::all_of(clock.begin(), clock.end(),
                            [](auto& point) { return point.first->finished >= point.second; });
     };
-    if (!reached()) {
-        if (!std::exchange(device.hurried, true)) device.wake.notify_one();
-        if (limit == limit.zero() || !device.progress.wait_for(lock, limit, reached)) return Status::NotReady;
-    }
+    if (reached()) return true;
+    if (!std::exchange(device.hurried, true)) device.wake.notify_one();
+    return limit != limit.zero() && device.progress.wait_for(lock, limit, reached);
+}
+
+Status await(Lock& lock, int index, Clock clock, milliseconds limit) {
+    if (!reach(lock, index, clock, limit)) return Status::NotReady;
     observe(clock);
     return Status::Ok;
 }
@@ -259,6 +264,7 @@ Status enqueue_locked(const StreamRef& stream, Work work) {
             if (!region.empty())
                 note(find_allocation(region.address).address,
                      {region, regions == &work.writes, work.name, stream, stream->queued});
+    if (work.spins) stream->last_spinning = stream->queued;
     if (work.exclusive)
         note(uintptr_t(work.exclusive), {Region::flat(work.exclusive, 1), true, work.name, stream, stream->queued});
     return Status::Ok;
@@ -306,6 +312,8 @@ EventRef create_event(bool timed) {
 
 int device_of(const StreamRef& stream) { return stream->device; }
 
+void note_progress() { progressed = true; }
+
 Status enqueue(const StreamRef& stream, Work work) {
     count("launches");
     Lock lock(mutex);
@@ -347,6 +355,13 @@ Status synchronize_device(int device, milliseconds limit) {
         if (stream) clock[stream] = stream->queued;
     }
     return await(lock, device, clock, limit);
+}
+
+Status outwait_spinning_work(int device, milliseconds limit) {
+    Lock lock(mutex);
+    Clock clock;
+    for (const StreamRef& stream : devices[device].busy) clock[stream] = stream->last_spinning;
+    return reach(lock, device, clock, limit) ? Status::Ok : Status::NotReady;
 }
 
 float milliseconds_between(const EventRef& start, const EventRef& end) {

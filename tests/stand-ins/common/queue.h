@@ -21,6 +21,8 @@ struct Work {
     std::function<bool()> step;
     // Something besides memory, such as a communicator, that unordered work must not share.
     const void* exclusive = nullptr;
+    // Whether it is a kernel that may spin on memory.
+    bool spins = false;
 };
 
 enum class Status {
@@ -47,6 +49,9 @@ StreamRef create_stream(int device);
 EventRef create_event(bool timed = false);
 int device_of(const StreamRef& stream);
 
+// For a step that has got on but not ended: the device comes back to it soon.
+void note_progress();
+
 // Checks the work's regions now; `step` resolves them again when it runs.
 Status enqueue(const StreamRef& stream, Work work);
 Status record(const StreamRef& stream, const EventRef& event);
@@ -57,6 +62,8 @@ Status wait(const StreamRef& stream, const EventRef& event);
 Status synchronize(const StreamRef& stream, std::chrono::milliseconds limit = kForever);
 Status synchronize(const EventRef& event, std::chrono::milliseconds limit = kForever);
 Status synchronize_device(int device, std::chrono::milliseconds limit = kForever);
+// Waits for the work that `spins` and is queued by now. This orders nothing: a vendor's call only may wait so.
+Status outwait_spinning_work(int device, std::chrono::milliseconds limit);
 
 // The time between two events on a virtual clock. Work that touches memory takes 10 microseconds of its stream, and
 // streams run side by side. COC_STAND_IN_TIMES, or `coc_stand_in_set_times`, gives other times: with

@@ -8,14 +8,10 @@
 #include <thread>
 #include <utility>
 
+#include "context.h"
+
 using namespace stand_in;
 using namespace stand_in::cuda;
-
-struct CUctx_st {
-    int device;
-    StreamRef default_stream;
-    int references;
-};
 
 // A part of a device's primary context, whose memory, modules and events it shares.
 struct CUgreenCtx_st {
@@ -76,14 +72,6 @@ CUgraph graph_in_capture(uint64_t id) {
     return id ? graphs_in_capture.at(id) : nullptr;
 }
 
-CUcontext current_context(const char* user) {
-    STAND_IN_REQUIRE(context_depth > 0, "%s was called with no current context", user);
-    CUcontext context = context_stack[context_depth - 1];
-    std::lock_guard lock(mutex);
-    STAND_IN_REQUIRE(context->references > 0, "%s was called in a context that was released", user);
-    return context;
-}
-
 StreamRef stream_of_thread(CUcontext context) {
     thread_local auto* by_context = new std::map<CUcontext, StreamRef>;
     StreamRef& queue = (*by_context)[context];
@@ -114,20 +102,43 @@ CaptureMode mode_of(CUstreamCaptureMode mode) {
                                                          : CaptureMode::Relaxed;
 }
 
-// For the calls that CUDA deems unsafe beside a capture.
-#define FORBID_DURING_CAPTURE() \
-    current_context(__func__);  \
-    if (invalidate_captures_that_forbid(mode_of(capture_mode))) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+int multiprocessors() { return setting("COC_STAND_IN_MULTIPROCESSORS", 132); }
 
 void free_unused(uintptr_t address, bool pinned, const char* user) {
     Allocation allocation = find_allocation(address);
-    STAND_IN_REQUIRE(allocation.pinned == pinned, "%s was given the other kind of memory", user);
+    STAND_IN_REQUIRE(allocation.pinned == pinned && !allocation.imported(), "%s was given another kind of memory",
+                     user);
     count("host waits");
+    end_export(address, user);
+    synchronize_implicitly(user);
     check_host_access({address, allocation.bytes}, true, user);
     release(reinterpret_cast<void*>(address));
 }
 
 }  // namespace
+
+CUcontext stand_in::cuda::current_context(const char* user) {
+    STAND_IN_REQUIRE(context_depth > 0, "%s was called with no current context", user);
+    CUcontext context = context_stack[context_depth - 1];
+    std::lock_guard lock(mutex);
+    STAND_IN_REQUIRE(context->references > 0, "%s was called in a context that was released", user);
+    return context;
+}
+
+bool stand_in::cuda::breaks_a_capture(const char* user) {
+    current_context(user);
+    return invalidate_captures_that_forbid(mode_of(capture_mode));
+}
+
+void stand_in::cuda::synchronize_implicitly(const char* user) {
+    Status status = outwait_spinning_work(current_device(user), std::chrono::minutes(5));
+    STAND_IN_REQUIRE(status == Status::Ok, "%s hangs behind a kernel that spins", user);
+}
+
+Site stand_in::cuda::current_site(const char* user) {
+    CUcontext context = current_context(user);
+    return {context->device, multiprocessors(), context->peers};
+}
 
 int stand_in::cuda::current_device(const char* user) { return current_context(user)->device; }
 
@@ -169,8 +180,17 @@ CUresult cuGetErrorName(CUresult error, const char** name) {
         code, #code \
     }
     static const std::map<int, const char*> names = {
-        NAME(CUDA_ERROR_INVALID_VALUE),  NAME(CUDA_ERROR_OUT_OF_MEMORY),   NAME(CUDA_ERROR_NO_DEVICE),
-        NAME(CUDA_ERROR_INVALID_DEVICE), NAME(CUDA_ERROR_ILLEGAL_ADDRESS), NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED),
+        NAME(CUDA_ERROR_INVALID_VALUE),
+        NAME(CUDA_ERROR_OUT_OF_MEMORY),
+        NAME(CUDA_ERROR_NO_DEVICE),
+        NAME(CUDA_ERROR_INVALID_DEVICE),
+        NAME(CUDA_ERROR_ILLEGAL_ADDRESS),
+        NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED),
+        NAME(CUDA_ERROR_INVALID_CONTEXT),
+        NAME(CUDA_ERROR_INVALID_HANDLE),
+        NAME(CUDA_ERROR_MAP_FAILED),
+        NAME(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED),
+        NAME(CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED),
     };
     auto found = names.find(error);
     *name = found == names.end() ? nullptr : found->second;
@@ -204,7 +224,7 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
     switch (attribute) {
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = architecture() / 10; break;
         case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = architecture() % 10; break;
-        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = setting("COC_STAND_IN_MULTIPROCESSORS", 132); break;
+        case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = multiprocessors(); break;
         default: violation("device attribute %d is not modelled", attribute);
     }
     return CUDA_SUCCESS;
@@ -222,6 +242,11 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
 CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
     std::lock_guard lock(mutex);
     STAND_IN_REQUIRE(primaries[device] && primaries[device]->references-- > 0, "a context was released twice");
+    // The last release resets the context, which ends peer access from it and to it.
+    if (primaries[device]->references > 0) return CUDA_SUCCESS;
+    primaries[device]->peers = 0;
+    for (CUcontext other : primaries)
+        if (other) other->peers &= ~(1u << device);
     return CUDA_SUCCESS;
 }
 
@@ -274,6 +299,29 @@ CUresult cuCtxGetDevice(CUdevice* device) {
     if (context_depth == 0) return CUDA_ERROR_INVALID_CONTEXT;
     *device = current_device(__func__);
     return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice device, CUdevice peer) {
+    ENTER(CUresult);
+    int devices = setting("COC_STAND_IN_DEVICES", kDeviceCount);
+    if (std::min(device, peer) < 0 || std::max(device, peer) >= devices) return CUDA_ERROR_INVALID_DEVICE;
+    *can = device != peer && link_between(device, peer).exists;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned flags) {
+    ENTER(CUresult);
+    FORBID_DURING_CAPTURE();
+    CUcontext own = current_context(__func__);
+    if (flags != 0) return CUDA_ERROR_INVALID_VALUE;
+    std::lock_guard lock(mutex);
+    if (!peer || peer == own || peer->references == 0) return CUDA_ERROR_INVALID_CONTEXT;
+    if (peer->device == own->device || !link_between(own->device, peer->device).exists)
+        return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+    STAND_IN_REQUIRE(own == primaries[own->device] && peer == primaries[peer->device],
+                     "peer access is modelled only between primary contexts");
+    uint32_t bit = 1u << peer->device;
+    return own->peers.fetch_or(bit) & bit ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED : CUDA_SUCCESS;
 }
 
 CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) {
@@ -495,11 +543,13 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
     FORBID_DURING_CAPTURE();
     if (static_cast<const char*>(image) != cubin_for(architecture())) return CUDA_ERROR_NO_BINARY_FOR_GPU;
     count("creations");
+    synchronize_implicitly(__func__);
     *module = modules.add(std::make_shared<CUmod_st>(CUmod_st{current_context(__func__)}));
     return CUDA_SUCCESS;
 }
 
 CUresult cuModuleUnload(CUmodule module) {
+    synchronize_implicitly(__func__);
     modules.remove(module);
     return CUDA_SUCCESS;
 }
@@ -507,6 +557,8 @@ CUresult cuModuleUnload(CUmodule module) {
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
     Kernel kernel = find_kernel(name);
     if (!kernel) return CUDA_ERROR_NOT_FOUND;
+    // With lazy loading, this is the call that loads the kernel.
+    synchronize_implicitly(__func__);
     *function = reinterpret_cast<CUfunction>(new Function{module, kernel});
     return CUDA_SUCCESS;
 }
@@ -520,5 +572,6 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned blocks, unsigned grid_y, uns
     if (blocks == 0 || blocks > INT32_MAX || threads == 0 || threads > 1024) return CUDA_ERROR_INVALID_VALUE;
     STAND_IN_REQUIRE(grid_y * grid_z * block_y * block_z == 1 && shared_bytes == 0 && !extra,
                      "only one-dimensional launches without dynamic shared memory are modelled");
-    return result_of(enqueue(stream_of(stream, __func__), function.kernel(parameters, blocks, threads)));
+    Work work = function.kernel(parameters, blocks, threads, current_site(__func__));
+    return result_of(enqueue(stream_of(stream, __func__), std::move(work)));
 }

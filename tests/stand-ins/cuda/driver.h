@@ -9,6 +9,7 @@
 
 #include "common/probe.h"
 #include "common/queue.h"
+#include "links.h"
 
 // Opens a vendor's function: counts the call, and returns the status that a test injected.
 #define ENTER(Status) \
@@ -55,6 +56,9 @@ int current_device(const char* user);
 
 bool in_primary_context(const char* user);
 
+// Where a kernel runs that this thread launches now.
+Site current_site(const char* user);
+
 // A stream of this thread's context.
 StreamRef stream_of(CUstream stream, const char* user);
 
@@ -72,7 +76,7 @@ inline int setting(const char* variable, int otherwise) {
 inline int architecture() { return setting("COC_STAND_IN_ARCHITECTURE", 90); }
 
 // One of the backend's kernels, compiled for the host. Gives the work of a launch.
-using Kernel = Work (*)(void** parameters, unsigned blocks, unsigned threads);
+using Kernel = Work (*)(void** parameters, unsigned blocks, unsigned threads, const Site& site);
 Kernel find_kernel(const std::string& name);
 
 }  // namespace stand_in::cuda

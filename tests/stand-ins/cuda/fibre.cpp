@@ -6,19 +6,53 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-#include <utility>
+#include <cstring>
 
 #include "common/probe.h"
 
 namespace stand_in::cuda {
+namespace {
 
-Fibre::Fibre(void (*main)()) : unstarted_main_(main) {}
+thread_local Fibre* starting;
+
+}  // namespace
+
+Fibre::Fibre(void (*main)()) : main_(main), rewound_(true) {}
 
 // swapcontext would make a system call on every switch.
 void Fibre::switch_to(Fibre& next) {
+    constexpr size_t kOwnFrameBytes = 128;
+    bottom_ = static_cast<char*>(__builtin_frame_address(0)) - kOwnFrameBytes;
     if (_setjmp(saved_)) return;
-    if (next.unstarted_main_) next.start();
-    _longjmp(next.saved_, 1);
+    if (!next.rewound_) _longjmp(next.saved_, 1);
+    next.rewound_ = false;
+    if (!next.top_) next.start();
+    _longjmp(next.entry_, 1);
+}
+
+void Fibre::save(std::vector<char>& image) const {
+    auto append = [&](const void* from, size_t bytes) {
+        image.insert(image.end(), static_cast<const char*>(from), static_cast<const char*>(from) + bytes);
+    };
+    append(&saved_, sizeof saved_);
+    append(&bottom_, sizeof bottom_);
+    append(bottom_, top_ - bottom_);
+}
+
+const char* Fibre::restore(const char* image) {
+    auto take = [&](void* to, size_t bytes) { memcpy(to, image, bytes), image += bytes; };
+    take(&saved_, sizeof saved_);
+    take(&bottom_, sizeof bottom_);
+    take(bottom_, top_ - bottom_);
+    rewound_ = false;
+    return image;
+}
+
+void Fibre::enter() {
+    Fibre* volatile self = starting;
+    _setjmp(self->entry_);
+    self->main_();
+    violation("a fibre has returned");
 }
 
 void Fibre::start() {
@@ -34,7 +68,9 @@ void Fibre::start() {
     getcontext(&context);
     context.uc_stack = {stack, 0, kStackBytes - started++ * 5 % 48 * kCacheLine};
     context.uc_link = nullptr;
-    makecontext(&context, std::exchange(unstarted_main_, nullptr), 0);
+    top_ = stack + context.uc_stack.ss_size;
+    starting = this;
+    makecontext(&context, enter, 0);
     setcontext(&context);
     violation("the host cannot start a fibre");
 }

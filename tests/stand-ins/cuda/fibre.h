@@ -4,6 +4,7 @@
 #include <setjmp.h>
 
 #include <cstddef>
+#include <vector>
 
 namespace stand_in::cuda {
 
@@ -18,11 +19,23 @@ public:
     // Leaves this fibre, which is the running one, until another switches back.
     void switch_to(Fibre& next);
 
+    // Makes the next switch to this fibre start `main` afresh.
+    void rewind() { rewound_ = true; }
+    bool rewound() const { return rewound_; }
+
+    // A fibre that is not running can be put aside, used for something else, and brought back.
+    void save(std::vector<char>& image) const;
+    // Returns where the next fibre's image starts.
+    const char* restore(const char* image);
+
 private:
     [[noreturn]] void start();
+    [[noreturn]] static void enter();
 
-    jmp_buf saved_;
-    void (*unstarted_main_)() = nullptr;
+    jmp_buf entry_, saved_;
+    void (*main_)() = nullptr;
+    char *top_ = nullptr, *bottom_ = nullptr;  // of the part of the stack that is in use
+    bool rewound_ = false;
 };
 
 }  // namespace stand_in::cuda

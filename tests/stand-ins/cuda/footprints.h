@@ -1,11 +1,12 @@
 // What a launch may read and write, by the type of its arguments. Races between streams are judged by this when the
-// launch is queued, and the kernel is held to it when it runs.
+// launch is queued, and the kernel is held to it when it runs. launch.h says what a footprint holds.
 #pragma once
 
 #include <vector>
 
 #include "common/memory.h"
 #include "language.h"
+#include "launch.h"
 
 namespace device {
 
@@ -14,14 +15,14 @@ namespace device {
 Pack<u32, 4> read_once(u64 address) { return read<Pack<u32, 4>>(address); }
 
 #include "kernels.cu"
+#if __has_include("peer.cu")
+#include "peer.cu"
+#endif
 #include "quantised/conversions.cu"
 #include "quantised/few_rows.cu"
 
+using host::Footprint;
 using stand_in::Region;
-
-struct Footprint {
-    std::vector<Region> reads, writes;
-};
 
 Region region_of(const Operand& operand, u64 rows, u64 cols, u64 offset = 0) {
     size_t size = operand.dtype == F32 ? 4 : 2;

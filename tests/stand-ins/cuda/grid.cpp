@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include "common/probe.h"
@@ -17,6 +18,8 @@ __thread Position running;
 
 namespace {
 
+constexpr unsigned kMaxWarps = kMaxBlockThreads / kWarpSize;
+
 // What a thread that waits has left behind.
 struct Waiter {
     Fibre* fibre;
@@ -27,29 +30,67 @@ struct Waiter {
     uint64_t given, received;
 };
 
-// A thread starts on the fibre where the last one ended, so only threads that wait cost a switch or a stack.
+// The barrier and the exchanges that only some of a block's threads have come to.
+struct Meetings {
+    uint32_t waiting_lanes[kMaxWarps] = {};
+    unsigned at_barrier = 0, votes = 0;
+    int barrier_line = 0;
+};
+
+}  // namespace
+
+struct Suspended {
+    Position position;
+    Meetings meetings;
+    std::vector<Waiter> waiters;
+    std::vector<uint16_t> yielded;
+    std::vector<char> stacks, shared;
+};
+
+namespace {
+
+// A thread starts on the fibre where the last one ended, so only threads that wait cost a switch or a stack. All blocks
+// use the same fibres: a stack for each thread of each resident block would be more mappings than Linux allows.
 class Scheduler {
 public:
-    void run(const Grid& grid) {
-        std::vector<unsigned> blocks(grid.blocks);
-        std::iota(blocks.begin(), blocks.end(), 0);
-        std::shuffle(blocks.begin(), blocks.end(), random_);
-        for (unsigned block : blocks) {
-            running = {&grid, block, 0};
-            grid.shared.poison();
-            release_block();
-            switch_to(idle_fibre());
-        }
+    SuspendedRef start(const Grid& grid, unsigned block) {
+        running = {&grid, block, 0, 0};
+        grid.shared.poison();
+        release_block();
+        switch_to(idle_fibre());
+        return yielded_.empty() ? nullptr : suspend(std::make_shared<Suspended>());
     }
 
-    void meet_block(const char* file, int line) {
-        if (line == skipped_line_ && strcmp(basename(file), skipped_file_) == 0) return;
-        STAND_IN_REQUIRE(at_barrier_ == 0 || line == barrier_line_,
-                         "threads of a block of %s wait at different barriers, on lines %d and %d", running.grid->name,
-                         barrier_line_, line);
-        barrier_line_ = line;
-        if (++at_barrier_ == running.grid->threads) release_block();
+    SuspendedRef resume(SuspendedRef block) {
+        running = block->position;
+        running.grid->shared.restore(block->shared);
+        meetings_ = block->meetings;
+        std::copy(block->waiters.begin(), block->waiters.end(), waiters_);
+        const char* image = block->stacks.data();
+        for (const Waiter& waiter : block->waiters)
+            if (waiter.fibre) image = waiter.fibre->restore(image);
+        idle_.erase(std::remove_if(idle_.begin(), idle_.end(), [](Fibre* f) { return !f->rewound(); }), idle_.end());
+        std::shuffle(block->yielded.begin(), block->yielded.end(), random_);
+        for (uint16_t thread : block->yielded) ready_[ready_count_++] = thread;
+        switch_to(*waiters_[block->yielded.back()].fibre);
+        return yielded_.empty() ? nullptr : suspend(std::move(block));
+    }
+
+    void yield() {
+        yielded_.push_back(running.thread);
         wait();
+    }
+
+    unsigned meet_block(bool vote, const char* file, int line) {
+        if (line == skipped_line_ && strcmp(basename(file), skipped_file_) == 0) return vote;
+        STAND_IN_REQUIRE(meetings_.at_barrier == 0 || line == meetings_.barrier_line,
+                         "threads of a block of %s wait at different barriers, on lines %d and %d", running.grid->name,
+                         meetings_.barrier_line, line);
+        meetings_.barrier_line = line;
+        meetings_.votes += vote;
+        if (++meetings_.at_barrier == running.grid->threads) running.barriers++, release_block();
+        wait();
+        return last_votes_;
     }
 
     uint64_t meet_lanes(Intrinsic intrinsic, uint32_t mask, uint64_t value, unsigned source, int line) {
@@ -60,8 +101,8 @@ public:
                          running.grid->name, source, mask, line);
         Waiter& self = waiters_[running.thread];
         self = {nullptr, line, intrinsic, mask, source, value, 0};
-        waiting_lanes_[warp] |= 1u << lane;
-        if ((waiting_lanes_[warp] & mask) == mask) exchange_if_agreed(warp, intrinsic, mask);
+        meetings_.waiting_lanes[warp] |= 1u << lane;
+        if ((meetings_.waiting_lanes[warp] & mask) == mask) exchange_if_agreed(warp, intrinsic, mask);
         wait();
         return self.received;
     }
@@ -77,6 +118,25 @@ private:
             sscanf(place, "%63[^:]:%d", skipped_file_, &skipped_line_);
     }
 
+    SuspendedRef suspend(SuspendedRef block) {
+        block->position = running;
+        block->shared = running.grid->shared.save();
+        block->meetings = std::exchange(meetings_, {});
+        block->waiters.assign(waiters_, waiters_ + running.grid->threads);
+        block->yielded = std::exchange(yielded_, {});
+        block->stacks.clear();
+        for (unsigned thread = 0; thread < running.grid->threads; thread++) {
+            Fibre* fibre = std::exchange(waiters_[thread].fibre, nullptr);
+            if (!fibre) continue;
+            bool in_exchange = block->meetings.waiting_lanes[thread / kWarpSize] >> thread % kWarpSize & 1;
+            STAND_IN_REQUIRE(!in_exchange || waiters_[thread].intrinsic != Intrinsic::Mma,
+                             "a lane that yields while its warp is in an mma is not modelled");
+            fibre->save(block->stacks);
+            make_idle(fibre);
+        }
+        return block;
+    }
+
     // The main function of every fibre.
     [[noreturn]] void serve() {
         for (;;) {
@@ -87,7 +147,7 @@ private:
                 continue;
             }
             if (next == &host_) require_no_waiters();
-            idle_.push_back(current_);
+            make_idle(current_);
             switch_to(*next);
         }
     }
@@ -96,7 +156,7 @@ private:
         if (ready_count_ == 0) require_no_waiters();
         Waiter& self = waiters_[running.thread];
         self.fibre = current_;
-        Fibre* next = waiters_[ready_[ready_count_ - 1]].fibre;
+        Fibre* next = ready_count_ ? waiters_[ready_[ready_count_ - 1]].fibre : &host_;
         if (next != current_) switch_to(next ? *next : idle_fibre());
         running.thread = ready_[--ready_count_];
         self.fibre = nullptr;
@@ -106,6 +166,11 @@ private:
         Fibre* previous = current_;
         current_ = &next;
         previous->switch_to(next);
+    }
+
+    void make_idle(Fibre* fibre) {
+        fibre->rewind();
+        idle_.push_back(fibre);
     }
 
     Fibre& idle_fibre() {
@@ -122,12 +187,13 @@ private:
             if (mask >> lane & 1 && (lanes[lane].mask != mask || lanes[lane].intrinsic != intrinsic)) return;
         for (unsigned lane = 0; lane < kWarpSize; lane++)
             if (mask >> lane & 1) lanes[lane].received = lanes[lanes[lane].source].given;
-        waiting_lanes_[warp] &= ~mask;
+        meetings_.waiting_lanes[warp] &= ~mask;
         release_lanes(warp, mask);
     }
 
     void release_block() {
-        at_barrier_ = 0;
+        meetings_.at_barrier = 0;
+        last_votes_ = std::exchange(meetings_.votes, 0);
         unsigned threads = running.grid->threads, count = (threads + kWarpSize - 1) / kWarpSize, warps[kMaxWarps];
         std::iota(warps, warps + count, 0);
         std::shuffle(warps, warps + count, random_);
@@ -147,19 +213,18 @@ private:
         }
     }
 
-    // For when no thread can run: one that still waits would do so for ever.
+    // For when no thread can run: unless some have yielded, one that still waits would do so for ever.
     void require_no_waiters() const {
+        if (!yielded_.empty()) return;
         for (unsigned warp = 0; warp < kMaxWarps; warp++) {
-            if (!waiting_lanes_[warp]) continue;
-            const Waiter& waiter = waiters_[warp * kWarpSize + __builtin_ctz(waiting_lanes_[warp])];
+            if (!meetings_.waiting_lanes[warp]) continue;
+            const Waiter& waiter = waiters_[warp * kWarpSize + __builtin_ctz(meetings_.waiting_lanes[warp])];
             violation("not all lanes of the mask %#x make the same call as on line %d of %s", waiter.mask, waiter.line,
                       running.grid->name);
         }
-        STAND_IN_REQUIRE(at_barrier_ == 0, "only %u of %u threads reach the barrier on line %d of %s", at_barrier_,
-                         running.grid->threads, barrier_line_, running.grid->name);
+        STAND_IN_REQUIRE(meetings_.at_barrier == 0, "only %u of %u threads reach the barrier on line %d of %s",
+                         meetings_.at_barrier, running.grid->threads, meetings_.barrier_line, running.grid->name);
     }
-
-    static constexpr unsigned kMaxWarps = kMaxBlockThreads / kWarpSize;
 
     std::mt19937_64 random_{seed()};
     char skipped_file_[64] = {};
@@ -173,16 +238,22 @@ private:
     uint16_t ready_[kMaxBlockThreads];
     unsigned ready_count_ = 0;
     Waiter waiters_[kMaxBlockThreads] = {};
-    uint32_t waiting_lanes_[kMaxWarps] = {};
-    unsigned at_barrier_ = 0;
-    int barrier_line_ = 0;
+    std::vector<uint16_t> yielded_;
+    Meetings meetings_;
+    unsigned last_votes_ = 0;
 };
 
 }  // namespace
 
-void run(const Grid& grid) { Scheduler::of_this_thread().run(grid); }
+SuspendedRef start_block(const Grid& grid, unsigned block) { return Scheduler::of_this_thread().start(grid, block); }
 
-void meet_block(const char* file, int line) { Scheduler::of_this_thread().meet_block(file, line); }
+SuspendedRef resume_block(SuspendedRef block) { return Scheduler::of_this_thread().resume(std::move(block)); }
+
+void yield_thread() { Scheduler::of_this_thread().yield(); }
+
+unsigned meet_block(bool vote, const char* file, int line) {
+    return Scheduler::of_this_thread().meet_block(vote, file, line);
+}
 
 uint64_t meet_lanes(Intrinsic intrinsic, uint32_t mask, uint64_t value, unsigned source, int line) {
     return Scheduler::of_this_thread().meet_lanes(intrinsic, mask, value, source, line);

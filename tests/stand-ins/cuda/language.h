@@ -7,6 +7,7 @@
 #include "accesses.h"
 #include "common/arithmetic.h"
 #include "grid.h"
+#include "spinning.h"
 #include "tensor_cores.h"
 
 #define __device__
@@ -69,8 +70,19 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selectors) {
 inline unsigned own_lane() { return host::running.thread % warpSize; }
 
 inline void __syncthreads(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
-    host::meet_block(file, line);
+    host::meet_block(false, file, line);
 }
+
+inline int __syncthreads_or(int vote, const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+    return host::meet_block(vote, file, line) > 0;
+}
+
+inline int __syncthreads_and(int vote, const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+    return host::meet_block(!vote, file, line) == 0;
+}
+
+inline void __threadfence() { host::fence(host::Scope::Device); }
+inline void __threadfence_system() { host::fence(host::Scope::System); }
 
 inline void __syncwarp(unsigned mask = ~0u, int line = __builtin_LINE()) {
     host::meet_lanes(host::Intrinsic::SyncWarp, mask, 0, own_lane(), line);
@@ -129,10 +141,9 @@ void write(uintptr_t address, T value) {
     memcpy(host::locate<T>(host::windows->writable, address), &value, sizeof(T));
 }
 
-inline void write_to_host(uintptr_t address, unsigned value) {
-    auto* word = reinterpret_cast<unsigned*>(host::locate<unsigned>(host::windows->writable, address));
-    __atomic_store_n(word, value, __ATOMIC_RELEASE);
-}
+using host::load_relaxed, host::store_relaxed, host::add_atomically;
+using host::nanoseconds, host::pause;
+using host::read_from_host, host::write_to_host;
 
 inline float widen_f16(uint16_t bits) { return stand_in::decode(stand_in::DType::F16, &bits); }
 

@@ -34,21 +34,25 @@ compile_kernels() {
 }
 
 build_cuda_stand_ins() {
-    local out=$1 here=tests/stand-ins/cuda kernels=cuda-backend/src/kernels
+    local out=$1 here=tests/stand-ins/cuda kernels=cuda-backend/src/kernels name
     local includes=(-isystem "$headers/nvidia/cu13/include" -isystem "$headers/nvidia/nccl/include")
     local flags=("${includes[@]}" -lcoc-stand-in)
     build_common "$out"
     # With both vendors' stand-ins a process may load Ascend's copy of the common library, so these stay out of it.
-    build_library "$out/libcoc-blocks.so" -O2 $here/{accesses,fibre,grid,shared_memory,tensor_cores}.cpp -lcoc-stand-in
+    build_library "$out/libcoc-blocks.so" -O2 \
+        $here/{accesses,fibre,grid,launch,links,relaxed,shared_memory,spinning,tensor_cores}.cpp -lcoc-stand-in
     cat $kernels/{common,kernels}.cu >"$out/floats.cu"
+    [[ ! -e $kernels/peer.cu ]] || cat $kernels/peer.cu >>"$out/floats.cu"
     cat $kernels/{common,quantised/conversions,quantised/few_rows}.cu >"$out/quantised.cu"
     cat "$out"/*.cu | list_kernels >"$out/kernel_list.h"
     compile_kernels -o "$out/kernels.o" -I$kernels -I"$out" $here/kernels.cpp "${includes[@]}"
     build_library "$out/libcoc-kernels.so" "$out/kernels.o" -lcoc-blocks -lcoc-stand-in
-    compile_kernels -o "$out/specimens.o" -O0 $here/specimens.cpp
-    compile -o "$out/specimens" "$out/specimens.o" -L"$out" -Wl,-rpath,\$ORIGIN -lcoc-blocks -lcoc-stand-in
-    build_library "$out/libcuda.so.1" -O2 $here/driver.cpp "${flags[@]}" -lcoc-kernels -lcoc-blocks
+    build_library "$out/libcuda.so.1" -O2 $here/{driver,ipc}.cpp "${flags[@]}" -lcoc-kernels -lcoc-blocks
     flags+=(-l:libcuda.so.1)
+    for name in specimens peer_specimens; do
+        compile_kernels -o "$out/$name.o" -O0 $here/$name.cpp "${includes[@]}"
+        compile -o "$out/$name" "$out/$name.o" -L"$out" -Wl,-rpath,\$ORIGIN -lcoc-blocks "${flags[@]}"
+    done
     build_library "$out/libcublasLt.so.13" -O2 $here/{cublaslt,code_products}.cpp "${flags[@]}"
     build_library "$out/libnvrtc.so.13" -DSOURCES="\"$out\"" $here/nvrtc.cpp "${flags[@]}"
     build_library "$out/libnccl.so.2" $here/nccl.cpp "${flags[@]}"

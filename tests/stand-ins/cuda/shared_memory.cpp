@@ -2,8 +2,8 @@
 
 #include <link.h>
 
+#include <algorithm>
 #include <cstdint>
-#include <cstring>
 
 // The ELF ABI's way to a thread-local address: it takes a module's number and an offset.
 extern "C" void* __tls_get_addr(size_t* module_and_offset);
@@ -27,9 +27,13 @@ SharedMemory::SharedMemory(const void* code) {
                     &take_if_holder);
 }
 
-void SharedMemory::poison() const {
-    size_t start[] = {module_, 0};
-    if (bytes_) memset(__tls_get_addr(start), 0xff, bytes_);
+char* SharedMemory::start() const {
+    size_t place[] = {module_, 0};
+    return bytes_ ? static_cast<char*>(__tls_get_addr(place)) : nullptr;
 }
+
+void SharedMemory::poison() const { std::fill_n(start(), bytes_, char(0xff)); }
+
+void SharedMemory::restore(const std::vector<char>& saved) const { std::copy(saved.begin(), saved.end(), start()); }
 
 }  // namespace stand_in::cuda

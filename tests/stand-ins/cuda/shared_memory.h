@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 namespace stand_in::cuda {
 
@@ -12,8 +13,12 @@ public:
 
     // Makes this thread's copy read as NaN in every dtype.
     void poison() const;
+    std::vector<char> save() const { return {start(), start() + bytes_}; }
+    void restore(const std::vector<char>& saved) const;
 
 private:
+    char* start() const;
+
     size_t module_ = 0, bytes_ = 0;
 };
 

@@ -1,14 +1,9 @@
 // Small kernels, right and wrong, that test the stand-in itself. `specimens NAME` runs one on two blocks of 64 threads.
-#include <cstdio>
-#include <cstdlib>
-
-#include "language.h"
+#include "specimens.h"
 
 namespace device {
 
 constexpr unsigned kAll = ~0u;
-
-#define EXPECT(condition) ((condition) ? void() : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1)))
 
 __global__ void shuffles() {
     unsigned self = threadIdx.x, lane = self % 32;
@@ -31,6 +26,11 @@ __global__ void shared_memory() {
     EXPECT(slots[threadIdx.x ^ 31] == (threadIdx.x ^ 31));
     __syncthreads();
     EXPECT(slots[63 - threadIdx.x] == 63 - threadIdx.x);
+}
+
+__global__ void votes() {
+    EXPECT(__syncthreads_or(threadIdx.x == 40) && !__syncthreads_or(false));
+    EXPECT(__syncthreads_and(true) && !__syncthreads_and(threadIdx.x != 40));
 }
 
 __global__ void order() { printf("%u\n", blockIdx.x * blockDim.x + threadIdx.x); }
@@ -73,21 +73,25 @@ __global__ void outside_shared() {
 
 int main(int count, char** arguments) {
     using namespace stand_in::cuda;
-#define SPECIMEN(name)      \
-    {                       \
-        #name, device::name \
-    }
     const std::pair<const char*, void (*)()> specimens[] = {
-        SPECIMEN(shuffles),          SPECIMEN(shared_memory),       SPECIMEN(order),
-        SPECIMEN(barrier_for_some),  SPECIMEN(two_barriers),        SPECIMEN(absent_lane),
-        SPECIMEN(two_intrinsics),    SPECIMEN(caller_outside_mask), SPECIMEN(source_outside_mask),
-        SPECIMEN(misaligned_shared), SPECIMEN(misaligned_global),   SPECIMEN(outside_shared),
+        SPECIMEN(shuffles),
+        SPECIMEN(shared_memory),
+        SPECIMEN(votes),
+        SPECIMEN(order),
+        SPECIMEN(barrier_for_some),
+        SPECIMEN(two_barriers),
+        SPECIMEN(absent_lane),
+        SPECIMEN(two_intrinsics),
+        SPECIMEN(caller_outside_mask),
+        SPECIMEN(source_outside_mask),
+        SPECIMEN(misaligned_shared),
+        SPECIMEN(misaligned_global),
+        SPECIMEN(outside_shared),
     };
-    const Windows none;
-    windows = &none;
     for (auto [name, kernel] : specimens) {
         if (count != 2 || strcmp(name, arguments[1]) != 0) continue;
-        run({name, 2, 64, SharedMemory(reinterpret_cast<const void*>(kernel)), kernel});
+        SharedMemory shared(reinterpret_cast<const void*>(kernel));
+        EXPECT(work_of({name, 2, 64, shared, kernel}, {}, {0, 1, 0}).step());
         return 0;
     }
     fputs("usage: specimens NAME\n", stderr);
