@@ -49,6 +49,12 @@ fn stores_to_one_address_keep_their_order_and_arrive_by_the_end_of_the_kernel() 
 }
 
 #[test]
+fn only_a_fence_orders_two_blocks_stores_to_the_host() {
+    assert_eq!(printed("host_word", 0, &[]), "the second");
+    assert_eq!(printed("host_word no_fence", 0, &[]), "either");
+}
+
+#[test]
 fn a_tagged_push_works_wherever_its_ranks_are() {
     for (seed, placement) in (0..).zip(PLACEMENTS) {
         for variant in ["", "voting", "eight"] {

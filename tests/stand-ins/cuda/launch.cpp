@@ -18,8 +18,8 @@ constexpr unsigned kWarpsOfMultiprocessor = 8;
 thread_local unsigned room_taken = 0;
 
 // Kernels look at the clock or an abort word only every few thousand polls, so a launch in which nothing happens
-// lets a thread spin this often now and then.
-constexpr unsigned kBurstSpins = 8192;
+// lets a thread poll this often now and then.
+constexpr unsigned kBurstPolls = 16384;
 // A stall lasts until the peers have been silent for the first of these, or at most for the second.
 constexpr auto kSilence = 6ms, kLongestStall = 50ms;
 
@@ -101,7 +101,7 @@ bool Launch::advance() {
     if (std::any_of(resident_.begin(), resident_.end(), [](const Block& block) { return block.lagging; }))
         return stall(), true;
     if (resident_.empty() || began < next_burst_) return false;
-    if (resume(resident_[random_.below(resident_.size())], kBurstSpins)) return true;
+    if (resume(resident_[random_.below(resident_.size())], kBurstPolls)) return true;
     next_burst_ = repaid(50) + 2ms;
     return false;
 }
@@ -120,7 +120,7 @@ void Launch::start() {
     Block block;
     block.changes_seen = changes();
     running_ = &block;
-    spins_left_ = 0;
+    polls_left_ = 0;
     block.suspended = start_block(grid_, unstarted_.back());
     running_ = nullptr;
     unstarted_.pop_back();
@@ -131,13 +131,13 @@ void Launch::start() {
 }
 
 // Returns whether the block has plainly got on.
-bool Launch::resume(Block& block, unsigned spins) {
+bool Launch::resume(Block& block, unsigned polls) {
     unsigned was_spinning = std::exchange(block.spinning, 0);
     bool was_preempted = std::exchange(block.preempted, false);
     block.lagging = block.has_stored = false;
     block.changes_seen = changes();
     running_ = &block;
-    spins_left_ = spins;
+    polls_left_ = polls;
     block.suspended = resume_block(std::move(block.suspended));
     if (block.suspended) return was_preempted || block.has_stored || block.spinning < was_spinning;
     resident_.erase(resident_.begin() + (&block - resident_.data()));
@@ -201,13 +201,14 @@ void Launch::before_poll(uintptr_t address) {
     Thread& self = running_thread();
     if ((self.polls & (self.polls + 1)) == 0) self.landmark = address;
     self.polls++;
+    if (polls_left_) polls_left_--;
 }
 
 void Launch::spin() {
     Thread& self = running_thread();
     self.landmark = self.polls = 0;
     self.has_spun = true;
-    if (spins_left_ && spins_left_--) return;
+    if (polls_left_ && polls_left_--) return;
     running_->spinning++;
     yield_thread();
 }

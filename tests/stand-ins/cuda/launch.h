@@ -67,7 +67,7 @@ private:
     bool advance();
     Block* pick_ready();
     void start();
-    bool resume(Block& block, unsigned spins);
+    bool resume(Block& block, unsigned polls);
     bool has_waited();
     void stall();
     bool resting();
@@ -90,7 +90,7 @@ private:
     std::vector<Block> resident_;
     Block* running_ = nullptr;
     uint64_t atomics_ = 0, changes_in_stall_ = 0;
-    unsigned spins_left_ = 0, lags_ended_ = 0;
+    unsigned polls_left_ = 0, lags_ended_ = 0;
     Clock::time_point rest_end_, stall_limit_, wait_end_, next_burst_;
 };
 

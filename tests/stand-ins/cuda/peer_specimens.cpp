@@ -192,6 +192,23 @@ void same_address() {
     });
 }
 
+// Two blocks store to one word of the host's, the second after it has counted the first. Prints which stores came last.
+void host_word() {
+    ranks(1, [](Rank& rank) {
+        unsigned *word, last = 0;
+        CHECK(cuMemHostAlloc(reinterpret_cast<void**>(&word), 4, CU_MEMHOSTALLOC_DEVICEMAP));
+        auto kernel = [=] {
+            if (blockIdx.x == 1) EXPECT(spin_until([=] { return add_atomically(rank.arenas[0], 0) % 2; }));
+            write_to_host(u64(word), 1 << blockIdx.x);
+            if (!given("no_fence")) __threadfence_system();
+            add_atomically(rank.arenas[0], 1);
+        };
+        for (int round = 0; round < (given("no_fence") ? 2000 : 100) && !(last & 1); round++)
+            rank.run(2, 1, kernel, {{}, {Region::flat(word, 4)}}), last |= *word;
+        puts(last == 2 ? "the second" : "either");
+    });
+}
+
 // An all-gather in which each 8 bytes carry their call's number, replayed from a graph. The words name its flaws.
 void tagged_push() {
     constexpr unsigned kBlocks = 3, kThreads = 64;
@@ -397,9 +414,9 @@ int main(int count, char** arguments) {
     board =
         static_cast<Board*>(mmap(nullptr, sizeof(Board), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
     for (auto [name, specimen] :
-         {SPECIMEN(message_passing), SPECIMEN(same_address), SPECIMEN(tagged_push), SPECIMEN(interleaving),
-          SPECIMEN(grid_barrier), SPECIMEN(implicit_wait), SPECIMEN(link), SPECIMEN(peer_statuses),
-          SPECIMEN(ipc_statuses), SPECIMEN(killed_peer), SPECIMEN(misuse)}) {
+         {SPECIMEN(message_passing), SPECIMEN(same_address), SPECIMEN(host_word), SPECIMEN(tagged_push),
+          SPECIMEN(interleaving), SPECIMEN(grid_barrier), SPECIMEN(implicit_wait), SPECIMEN(link),
+          SPECIMEN(peer_statuses), SPECIMEN(ipc_statuses), SPECIMEN(killed_peer), SPECIMEN(misuse)}) {
         if (words.empty() || words[0] != name) continue;
         specimen();
         return 0;

@@ -1,7 +1,5 @@
 #include "relaxed.h"
 
-#include "accesses.h"
-
 namespace stand_in::cuda {
 namespace {
 
@@ -18,19 +16,27 @@ RelaxedMemory::RelaxedMemory(const char* kernel, const std::vector<Region>& regi
 void RelaxedMemory::store(uintptr_t address, uint64_t first, uint64_t second) {
     const Target& target = target_of_pair(address);
     if (target.link.lossy) return;
+    auto* words = reinterpret_cast<uint64_t*>(target.host + (address - target.region.address));
+    send(words, first ^ target.link.flipped, &target);
+    send(words + 1, second ^ target.link.flipped, &target);
+}
+
+void RelaxedMemory::store_to_host(uint32_t* word, uint32_t value) {
+    // Nothing can tell the order of the stores of a kernel that only signals, and holding them would slow every call.
+    targets_.empty() ? __atomic_store_n(word, value, __ATOMIC_RELEASE) : send(word, value, nullptr);
+}
+
+void RelaxedMemory::send(void* word, uint64_t value, const Target* target) {
     slots_.resize(1 << kSlotBits);
-    auto* word = reinterpret_cast<uint64_t*>(target.host + (address - target.region.address));
-    for (uint64_t value : {first, second}) {
-        Store store{word,          value ^ target.link.flipped, &target,
-                    running.block, running.thread / kWarpSize,  running.barriers,
-                    false};
-        Store& slot = slot_of(word);
-        bool held = random_.one_in(held_one_in_);
-        if (held || slot.word == word) deliver(slot);
-        if (held) slot = store, in_flight_++;
-        if (!held) write(store);
-        word++;
+    Store store{word, value, target, running.block, running.thread / kWarpSize, running.barriers, false};
+    Store& slot = slot_of(word);
+    if (random_.one_in(held_one_in_)) {
+        deliver(slot);
+        slot = store, in_flight_++;
+        return;
     }
+    if (slot.word == word && precedes_running_thread(slot)) deliver(slot);
+    write(store);
 }
 
 std::pair<uint64_t, uint64_t> RelaxedMemory::load(uintptr_t address) {
@@ -49,16 +55,16 @@ void RelaxedMemory::fence(Scope scope) {
     for (Store& store : slots_) {
         if (!store.word || !precedes_running_thread(store)) continue;
         store.fenced = true;
-        if (scope == Scope::System || store.target->on_device) deliver(store);
+        if (scope == Scope::System || (store.target && store.target->on_device)) deliver(store);
     }
 }
 
-uint32_t* RelaxedMemory::word_at(uintptr_t address) {
+uint32_t* RelaxedMemory::word_at(uintptr_t address, const std::vector<Window>& otherwise) {
     Target* target = find(address, sizeof(uint32_t));
-    if (!target) return nullptr;
-    STAND_IN_REQUIRE(!target->foreign, "%s reaches a peer's memory by other than a relaxed load or store", kernel_);
-    char* host = target->host + (address - target->region.address);
-    if (in_flight()) deliver(slot_of(reinterpret_cast<uint64_t*>(host - address % sizeof(uint64_t))));
+    STAND_IN_REQUIRE(!target || !target->foreign, "%s reaches a peer's memory by other than a relaxed load or store",
+                     kernel_);
+    char* host = target ? target->host + (address - target->region.address) : locate<uint32_t>(otherwise, address);
+    if (in_flight() && precedes_running_thread(slot_of(host))) deliver(slot_of(host));
     return reinterpret_cast<uint32_t*>(host);
 }
 
@@ -102,8 +108,8 @@ void RelaxedMemory::require_live(const Target& target) const {
                      target.region.address);
 }
 
-RelaxedMemory::Store& RelaxedMemory::slot_of(const uint64_t* word) {
-    return slots_[uintptr_t(word) / sizeof *word * 0x9e3779b97f4a7c15 >> (64 - kSlotBits)];
+RelaxedMemory::Store& RelaxedMemory::slot_of(const void* word) {
+    return slots_[uintptr_t(word) / sizeof(uint64_t) * 0x9e3779b97f4a7c15 >> (64 - kSlotBits)];
 }
 
 bool RelaxedMemory::precedes_running_thread(const Store& store) const {
@@ -112,8 +118,9 @@ bool RelaxedMemory::precedes_running_thread(const Store& store) const {
 }
 
 void RelaxedMemory::write(const Store& store) {
+    if (!store.target) return __atomic_store_n(static_cast<uint32_t*>(store.word), store.value, __ATOMIC_RELEASE);
     require_live(*store.target);
-    if (__atomic_exchange_n(store.word, store.value, __ATOMIC_RELEASE) != store.value)
+    if (__atomic_exchange_n(static_cast<uint64_t*>(store.word), store.value, __ATOMIC_RELEASE) != store.value)
         store.target->backing->changes()++;
 }
 

@@ -1,8 +1,7 @@
 // One launch's view of the memory that kernels share while they run, after the PTX ISA's memory consistency model.
 //
 // Each 8 bytes of a store travel alone, and the seed holds some of them back. A store has arrived at the latest when
-// - the launch stores to that address again, or a thread that is ordered after the store loads from it;
-// - a thread that is ordered after it passes a fence whose scope includes the memory;
+// - a thread that is ordered after it uses that address, or passes a fence whose scope includes the memory;
 // - the kernel ends.
 // A thread is ordered after the stores of its warp, after those of its block before a barrier, and after those that
 // any fence has covered.
@@ -11,7 +10,7 @@
 #include <memory>
 #include <vector>
 
-#include "common/memory.h"
+#include "accesses.h"
 #include "links.h"
 #include "random.h"
 
@@ -27,8 +26,9 @@ public:
     void store(uintptr_t address, uint64_t first, uint64_t second);
     std::pair<uint64_t, uint64_t> load(uintptr_t address);
     void fence(Scope scope);
-    // Where the host finds 4 bytes of this device or of the host, or null if no region holds them.
-    uint32_t* word_at(uintptr_t address);
+    void store_to_host(uint32_t* word, uint32_t value);
+    // Where the host finds 4 bytes of this device or of the host, in a relaxed region or else in one of the windows.
+    uint32_t* word_at(uintptr_t address, const std::vector<Window>& otherwise);
 
     bool in_flight() const { return in_flight_ > 0; }
     // Each store that is held back arrives with this chance.
@@ -48,9 +48,9 @@ private:
         bool on_device = false, foreign = false, loaded = false;
     };
     struct Store {
-        uint64_t* word;  // null in a free slot
+        void* word;  // null in a free slot
         uint64_t value;
-        const Target* target;
+        const Target* target;  // null for 4 bytes of the host's
         unsigned block, warp, barriers;
         bool fenced;
     };
@@ -59,7 +59,8 @@ private:
     Target& target_of_pair(uintptr_t address);
     void open(Target& target);
     void require_live(const Target& target) const;
-    Store& slot_of(const uint64_t* word);
+    void send(void* word, uint64_t value, const Target* target);
+    Store& slot_of(const void* word);
     bool precedes_running_thread(const Store& store) const;
     void write(const Store& store);
     void deliver(Store& store);

@@ -8,14 +8,9 @@
 namespace stand_in::cuda {
 namespace {
 
-uint32_t* word_at(const std::vector<Window>& otherwise, uintptr_t address) {
-    uint32_t* word = Launch::current().memory.word_at(address);
-    return word ? word : reinterpret_cast<uint32_t*>(locate<uint32_t>(otherwise, address));
-}
-
 // The host's memory has the same address on both sides.
 uint32_t* word_of_host(const std::vector<Window>& otherwise, uintptr_t address) {
-    uint32_t* word = word_at(otherwise, address);
+    uint32_t* word = Launch::current().memory.word_at(address, otherwise);
     STAND_IN_REQUIRE(uintptr_t(word) == address, "%s takes device memory for the host's", running.grid->name);
     return word;
 }
@@ -37,7 +32,7 @@ void fence(Scope scope) { Launch::current().memory.fence(scope); }
 uint32_t add_atomically(uintptr_t address, uint32_t value) {
     Launch::current().before_poll(address);
     if (value) Launch::current().note_atomic();
-    return __atomic_fetch_add(word_at(windows->writable, address), value, __ATOMIC_RELAXED);
+    return __atomic_fetch_add(Launch::current().memory.word_at(address, windows->writable), value, __ATOMIC_RELAXED);
 }
 
 uint32_t read_from_host(uintptr_t address) {
@@ -46,7 +41,7 @@ uint32_t read_from_host(uintptr_t address) {
 }
 
 void write_to_host(uintptr_t address, uint32_t value) {
-    __atomic_store_n(word_of_host(windows->writable, address), value, __ATOMIC_RELEASE);
+    Launch::current().memory.store_to_host(word_of_host(windows->writable, address), value);
 }
 
 unsigned long long nanoseconds() {
