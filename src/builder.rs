@@ -1,5 +1,6 @@
 //! The choices that are made when a context joins its domain.
 
+use std::env;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +15,8 @@ use crate::mock::rank::MockRank;
 use crate::tuning::{Machine, Tuned};
 use crate::{Backend, Context, Domain, Error, Reduction, Result};
 
+const UNFUSED: &str = "COC_UNFUSED";
+
 /// Makes a [`Context`]. Start with [`Context::builder`].
 #[derive(Clone, Debug)]
 #[must_use]
@@ -24,6 +27,7 @@ pub struct ContextBuilder {
     reduction: Reduction,
     timeout: Duration,
     checked: bool,
+    unfused: Option<bool>,
     /// Whether ranks may differ in their weights' layout, as views that a front door takes do.
     pub(crate) any_layout: bool,
     cache_dir: Option<PathBuf>,
@@ -48,6 +52,7 @@ impl Default for ContextBuilder {
             reduction: Reduction::Fast,
             timeout: DEFAULT_TIMEOUT,
             checked: false,
+            unfused: None,
             any_layout: false,
             cache_dir: None,
             lcoc_domain: None,
@@ -96,6 +101,12 @@ impl ContextBuilder {
     /// difference fails `synchronize` at the latest. It is on if any rank asks for it, and always on the CPU.
     pub fn checked(self, checked: bool) -> Self {
         Self { checked, ..self }
+    }
+
+    /// Pins the unfused plan for all calls, so that no timing or cache can change a result's bits from one run to the
+    /// next. By default it is on if `COC_UNFUSED` is 1. It is on for all ranks if any asks for it.
+    pub fn unfused(self, unfused: bool) -> Self {
+        Self { unfused: Some(unfused), ..self }
     }
 
     /// Whether the process ends, with the cause and status 1, when work on a device was lost and no call
@@ -152,7 +163,12 @@ impl ContextBuilder {
         if let Some(threads) = self.threads.filter(|threads| !(1..=MAX_THREADS).contains(threads)) {
             return Err(Error::invalid(format!("a rank can have 1 to {MAX_THREADS} threads, not {threads}")));
         }
-        Ok(())
+        self.wants_unfused().map(drop)
+    }
+
+    fn wants_unfused(&self) -> Result<bool> {
+        self.unfused
+            .map_or_else(|| is_on(UNFUSED, &env::var_os(UNFUSED).unwrap_or_default().to_string_lossy()), Ok)
     }
 
     pub(crate) fn connect(&self, mut domain: Domain) -> Result<Connected> {
@@ -175,7 +191,7 @@ impl ContextBuilder {
             adopt_context: self.adopt_context,
             needs_all_ops: self.backend == Backend::Auto,
         };
-        let joined = self.compare_choices(&**link).and_then(|checked| {
+        let joined = self.compare_choices(&**link).and_then(|[checked, unfused]| {
             let opened = self.backend.open(link, &settings)?;
             let machine =
                 Machine { backend: opened.kind, device: opened.backend.device(), threads: settings.threads };
@@ -184,6 +200,7 @@ impl ContextBuilder {
                 kind: opened.kind,
                 reduction: self.reduction,
                 checked,
+                unfused,
                 exit_on_lost_work: self.exit_on_lost_work,
                 passed_over: opened.passed_over,
             };
@@ -192,17 +209,25 @@ impl ContextBuilder {
         joined.inspect_err(|error| link.close(error))
     }
 
-    /// Checks the choices that all ranks must share, and returns whether any wants calls checked.
-    fn compare_choices(&self, link: &dyn Link) -> Result<bool> {
+    /// Checks the choices that all ranks must share, and returns whether any wants calls checked, and unfused.
+    fn compare_choices(&self, link: &dyn Link) -> Result<[bool; 2]> {
         let own = format!("backend {} with {} reduction", self.backend, self.reduction);
-        let (choices, checked): (Vec<_>, Vec<_>) =
-            all_gather(link, &(own, self.checked))?.into_iter().unzip();
+        let (choices, wishes): (Vec<_>, Vec<_>) =
+            all_gather(link, &(own, [self.checked, self.wants_unfused()?]))?.into_iter().unzip();
         match choices.iter().position(|choice| *choice != choices[0]) {
             Some(rank) => Err(Error::setup(format!(
                 "rank 0 asks for {}, but rank {rank} for {}",
                 choices[0], choices[rank]
             ))),
-            None => Ok(checked.contains(&true)),
+            None => Ok([0, 1].map(|index| wishes.iter().any(|wishes| wishes[index]))),
         }
+    }
+}
+
+fn is_on(variable: &str, value: &str) -> Result<bool> {
+    match &*value.trim().to_ascii_lowercase() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "" | "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err(Error::invalid(format!("{variable} must be 1 or 0, not {value:?}"))),
     }
 }

@@ -46,10 +46,10 @@ pub use backends::Backend;
 pub use builder::ContextBuilder;
 pub use coc_core::quant::{InputQuant, PreparedWeight, Weight};
 pub use coc_core::{
-    Activation, BackendInfo, DType, Device, Element, Error, ErrorKind, F8E4M3, Grid2d, Linear, Op, Reduction,
-    Result, Stream, TensorView, TensorViewMut, WeightLayout, row_block,
+    Activation, BackendInfo, DType, Device, DeviceMemory, Element, Error, ErrorKind, F8E4M3, Grid2d, Linear,
+    Op, Reduction, Result, Stream, TensorView, TensorViewMut, WeightLayout, row_block,
 };
-pub use context::{Context, Queue, WithCounts};
+pub use context::{Context, Explanation, Queue, WithCounts};
 pub use domain::Domain;
 pub use flops::Flops;
 pub use half::{bf16, f16};

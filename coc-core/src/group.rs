@@ -88,7 +88,8 @@ impl Grid2d {
     }
 
     /// The fewest equal cells that both axes can divide among their ranks.
-    pub(crate) fn cells(self) -> usize {
+    #[doc(hidden)]
+    pub fn cells(self) -> usize {
         let mut multiples = (1..=self.rs_dim).map(|times| times * self.ag_dim);
         multiples.find(|cells| cells.is_multiple_of(self.rs_dim)).unwrap_or(self.ag_dim)
     }

@@ -3,8 +3,7 @@
 use std::collections::hash_map::Entry;
 
 use coc_core::{
-    CallFlag, Description, Local, Plan, PlanConfig, Problem, Request, Signature, Strategy, UserKernel,
-    require,
+    CallFlag, Description, Local, Plan, PlanConfig, Problem, Request, Signature, UserKernel, require,
 };
 use coc_link::OwnCall;
 
@@ -125,8 +124,7 @@ impl Context {
     pub(super) fn plan_config(&self, problem: &Problem) -> Option<PlanConfig> {
         match self.planning {
             Planning::Best => self.shared.mode.tuned.get(problem, &*self.shared.link),
-            Planning::Unfused => Some(Strategy::Unfused.into()),
-            Planning::Trial(config) => config,
+            Planning::Unfused | Planning::Trial(_) => self.planning.forced(),
         }
     }
 

@@ -6,7 +6,10 @@
 //! | `custom` | the operations that call the engine's own kernel |
 //! | `memory` | tensors and copies |
 //! | `prepare` | weights in the backend's layout |
-//! | `tune` | timing the candidate plans |
+//! | `reserve` | preparing for calls |
+//! | `prove`, `tune` | choosing plans by timing them: quickly in a reservation, or thoroughly |
+//! | `trial` | checking and timing plans, for both |
+//! | `explain` | which plan a call takes, and the memory that is held |
 //! | `layer_support` | scratch memory and other needs of the layers |
 //! | `dispatch` | the path that every call takes: check, plan, compare, enqueue |
 //! | `sync` | keeping the ranks' calls in step |
@@ -17,12 +20,16 @@
 mod counts;
 mod custom;
 mod dispatch;
+mod explain;
 mod layer_support;
 mod memory;
 mod ops;
 mod prepare;
+mod prove;
+mod reserve;
 mod shared;
 mod sync;
+mod trial;
 mod tune;
 
 use std::fmt;
@@ -35,6 +42,7 @@ use crate::mock::rank::{Call, MockRank};
 use crate::{Backend, Device, Error, ErrorKind, Flops, Op, Reduction, Result, Stream};
 pub use counts::WithCounts;
 pub use custom::Queue;
+pub use explain::Explanation;
 pub(crate) use layer_support::{Extents, Pieces};
 pub(crate) use shared::Mode;
 use shared::{Accounts, Planning, Shared};
@@ -69,7 +77,8 @@ impl Context {
     ) -> Self {
         let shared =
             Arc::new(Shared::new(link, backend, mode, mock, Accounts { flops, ..Accounts::default() }));
-        Self { stream: None, planning: Planning::Best, display_rank: shared.place.rank, shared }
+        let planning = if shared.mode.unfused { Planning::Unfused } else { Planning::Best };
+        Self { stream: None, planning, display_rank: shared.place.rank, shared }
     }
 
     pub(crate) fn with_display_rank(self, display_rank: usize) -> Self {
@@ -134,6 +143,7 @@ impl Context {
 
     /// A handle on this same context whose calls run one whole matmul and one whole collective in
     /// turn: the baseline that fusion is measured against. Its workspace grows with M.
+    /// [`ContextBuilder::unfused`](crate::ContextBuilder::unfused) makes all handles so.
     #[must_use]
     pub fn unfused(&self) -> Self {
         Self { planning: Planning::Unfused, ..self.clone() }

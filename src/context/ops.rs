@@ -1,12 +1,12 @@
 //! The operations. Each only names its arguments; `dispatch` does the rest.
 
-use coc_core::{CallFlag, Problem, Request, Role, Signature, all_gather};
+use coc_core::{Problem, Request, Role, Signature, all_gather};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::Context;
 use crate::mock::rank::Call;
-use crate::{DType, Grid2d, Linear, Op, Outline, Output, Result, TensorView, TensorViewMut};
+use crate::{Grid2d, Linear, Op, Output, Result, TensorView, TensorViewMut};
 
 /// The six fused operations. Each adds this rank's bias once, after any sum, and then applies the
 /// activation or gate, and then the residual and the norm of an [`Output`]. "This rank's block" of M rows is [`row_block`](crate::row_block)`(M, size, rank)`.
@@ -163,48 +163,5 @@ impl Context {
     pub fn all_gather_values<T: Serialize + DeserializeOwned>(&self, own: &T) -> Result<Vec<T>> {
         let gather = || all_gather(&*self.shared.link, own).map_err(|error| self.shared.fail(error));
         self.host_collective(Call::Bare(Op::AllGatherBytes), Ok(Signature::of_op(Op::AllGatherBytes)), gather)
-    }
-}
-
-/// Reservations. Each is collective, except for [`Op::PureMatmul`]. Afterwards any M up to `most_rows`,
-/// with any counts, runs, or is captured in a graph, with no allocation of workspace and no handshake. On CUDA each
-/// waits for the device.
-impl Context {
-    /// Prepares `op`, one of the fused ops but the 2D one, for linears shaped like `linear`.
-    pub fn reserve(&self, op: Op, linear: &Linear, most_rows: usize) -> Result<()> {
-        self.reserve_outline(&linear.outline(op, most_rows, None))
-    }
-
-    /// Prepares the 2D op on `grid`. `most_rows` counts gathered rows.
-    pub fn reserve_2d(&self, grid: Grid2d, linear: &Linear, most_rows: usize) -> Result<()> {
-        self.reserve_outline(&linear.outline(Op::AllGatherMatmulReduceScatter, most_rows, Some(grid)))
-    }
-
-    /// Prepares `op`, a collective without a matmul, for whole tensors of up to `[most_rows, cols]`.
-    pub fn reserve_collective(&self, op: Op, dtype: DType, most_rows: usize, cols: usize) -> Result<()> {
-        self.reserve_for(&Outline::collective(op, dtype, most_rows, cols))
-    }
-
-    /// Prepares calls that also have a residual, a norm or f32 operands, on up to the outline's rows.
-    pub fn reserve_for(&self, outline: &Outline) -> Result<()> {
-        self.reserve_outline(&outline.request)
-    }
-
-    /// As `reserve`, for the calls that have the options, the rows and the kinds of operand of `outline`.
-    #[doc(hidden)]
-    pub fn reserve_outline(&self, outline: &Request) -> Result<()> {
-        let (op, backend) = (outline.op, &self.shared.backend);
-        let problems = Problem::all_of_outline(self.shared.place, outline).and_then(|mut problems| {
-            backend.check_supported(&problems[0])?;
-            problems.retain(|problem| backend.check_supported(problem).is_ok());
-            Ok(problems)
-        });
-        let first = problems.as_ref().map(|problems| problems[0]).map_err(Clone::clone);
-        self.prepare_together(op, first, CallFlag::Reserve, || {
-            let reserved =
-                problems?.iter().try_for_each(|problem| backend.reserve(problem, self.plan_config(problem)));
-            // No peer waits for a local op, so its failure leaves the domain open.
-            reserved.map_err(|error| if op.is_local() { error } else { self.shared.fail(error) })
-        })
     }
 }

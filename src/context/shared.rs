@@ -5,7 +5,9 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use coc_core::device::Reported;
-use coc_core::{BorrowedWorkspace, Deadline, Link, Owner, Plan, PlanConfig, Problem, RankInfo, Signature};
+use coc_core::{
+    BorrowedWorkspace, Deadline, Link, Owner, Plan, PlanConfig, Problem, RankInfo, Signature, Strategy,
+};
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -41,6 +43,7 @@ pub(crate) struct Mode {
     pub kind: Backend,
     pub reduction: Reduction,
     pub checked: bool,
+    pub unfused: bool,
     pub exit_on_lost_work: bool,
     pub passed_over: Vec<(Backend, String)>,
     pub tuned: Tuned,
@@ -56,11 +59,22 @@ pub(super) struct Accounts {
 /// How a handle's calls come by their plans.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Planning {
-    /// The tuned plan, or else the cost model's.
+    /// The tuned plan, or else the proven one, or else the backend's default.
     Best,
     Unfused,
-    /// One that the tuner is trying; `None` is the cost model's. Such calls are neither counted nor recorded.
+    /// One that is on trial; `None` is the backend's default. Such calls are neither counted nor recorded.
     Trial(Option<PlanConfig>),
+}
+
+impl Planning {
+    /// The plan of every call, unless that is the best or the default one.
+    pub fn forced(self) -> Option<PlanConfig> {
+        match self {
+            Self::Best => None,
+            Self::Unfused => Some(Strategy::Unfused.into()),
+            Self::Trial(config) => config,
+        }
+    }
 }
 
 pub(super) type PlanCache = FxHashMap<(Problem, Planning), (Signature, Box<dyn Plan>)>;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use coc_core::{Link, Options, Problem, Role};
+use coc_core::{Grid2d, Link, Options, Problem, Role};
 use parking_lot::Mutex;
 
 /// Up to here each M is tuned on its own: the best plan changes quickly among few rows.
@@ -13,6 +13,24 @@ pub(super) struct Key<'a> {
     pub problem: &'a Problem,
     pub layout: &'a str,
     pub link: &'a dyn Link,
+    /// Whether it leaves out M, as the key of a proof does.
+    pub any_rows: bool,
+}
+
+/// The largest M that has the same key as `problem`.
+pub(crate) fn most_rows_sharing_its_plan(problem: &Problem) -> usize {
+    let (m, unit) = (problem.extents().0, problem.grid().map_or(1, Grid2d::cells));
+    if m <= EXACT_ROWS { m } else { m.next_power_of_two() / unit * unit }
+}
+
+/// For each key that `problem` can have with no more rows, the most such rows. The largest come first.
+pub(super) fn sizes_up_to(problem: &Problem) -> impl Iterator<Item = usize> {
+    let unit = problem.grid().map_or(1, Grid2d::cells);
+    let next = move |&m: &usize| {
+        let rows = if m > EXACT_ROWS { m.next_power_of_two() / 2 } else { m.checked_sub(1)? };
+        Some(rows / unit * unit)
+    };
+    std::iter::successors(Some(problem.extents().0), next)
 }
 
 /// Room for the longest key.
@@ -22,10 +40,14 @@ pub(super) fn key_buffer() -> Mutex<String> {
 
 impl fmt::Display for Key<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { problem, layout, link } = *self;
+        let Self { problem, layout, link, any_rows } = *self;
         let (m, place) = (problem.extents().0, problem.place());
         write!(f, "{} {} {layout} ", problem.op(), problem.dtype())?;
-        if m <= EXACT_ROWS { write!(f, "m={m}") } else { write!(f, "m<={}", m.next_power_of_two()) }?;
+        match m {
+            _ if any_rows => write!(f, "any m"),
+            0..=EXACT_ROWS => write!(f, "m={m}"),
+            _ => write!(f, "m<={}", m.next_power_of_two()),
+        }?;
         for (name, shared) in [("k", problem.shared_k()), ("n", problem.shared_n())] {
             match shared {
                 Some(extent) => write!(f, " {name}={extent}")?,

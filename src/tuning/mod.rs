@@ -2,25 +2,32 @@
 
 mod cache;
 mod key;
+mod proof;
 
 use std::collections::{BTreeMap, HashMap};
 use std::fmt::Write;
+use std::hash::BuildHasher;
 use std::path::PathBuf;
+use std::sync::OnceLock;
 
 use coc_core::{Link, PlanConfig, Problem, Strategy, all_gather};
 use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::{Backend, Device, Result};
+use crate::{Backend, Device, Result, WeightLayout};
 use cache::Cache;
-use key::{Key, key_buffer};
+pub(crate) use key::most_rows_sharing_its_plan;
+use key::{Key, key_buffer, sizes_up_to};
+pub(crate) use proof::{Finding, Outcome, Proof, Verdict};
 
 /// No backend offers nearly as many, so a larger count in a file is damage.
 const MAX_CHUNKS: usize = 1 << 16;
-/// The strategy of an entry that leaves the plan to the cost model.
-const COST_MODEL: &str = "default";
+/// The strategy of an entry that leaves the plan to the backend.
+const DEFAULT: &str = "default";
 const ANY_LAYOUT: &str = "any layout";
+/// A plan must beat another by more than noise does.
+pub(crate) const WORTHWHILE: f64 = 0.97;
 
 /// What [`Context::tune`](crate::Context::tune) found. Times are the slowest rank's.
 #[derive(Clone, Debug)]
@@ -30,7 +37,7 @@ pub struct Tuning {
     pub plan: String,
     /// The seconds of one call on it.
     pub seconds: f64,
-    /// The seconds of one call on the cost model's plan.
+    /// The seconds of one call on the backend's default plan, or on the unfused one if that was wrong.
     pub default_seconds: f64,
     /// The plans that were timed.
     pub candidates: usize,
@@ -42,9 +49,13 @@ pub struct Tuning {
     pub save_error: Option<String>,
 }
 
-/// The tuned plans. Those of the communicating ops are the same on all ranks.
+/// The tuned and the proven plans. Those of the communicating ops are the same on all ranks.
 pub(crate) struct Tuned {
-    configs: Mutex<HashMap<String, PlanConfig>>,
+    /// `None` says that the backend's default was best.
+    configs: Mutex<HashMap<String, Option<PlanConfig>>>,
+    proofs: Mutex<HashMap<String, Proof>>,
+    /// A digest of all ranks' devices. A proof holds only where it was made.
+    site: OnceLock<u64>,
     /// Room for a key. A call with counts looks its plan up each time, and must not allocate.
     key_buffer: Mutex<String>,
     cache: Option<Cache>,
@@ -89,46 +100,102 @@ impl Tuned {
         // The entries travel as JSON, since a `PlanConfig` has the file's layout and no other.
         let shared = all_gather(link, &json!(own.map(read_entries)).to_string())?;
         let configs = serde_json::from_str(&shared[0]).unwrap_or_default();
-        Ok(Self { configs: Mutex::new(configs), key_buffer: key_buffer(), cache, machine, any_layout })
+        Ok(Self::new(configs, cache, machine, any_layout))
     }
 
-    /// `None` leaves it to the cost model.
+    fn new(
+        configs: HashMap<String, Option<PlanConfig>>,
+        cache: Option<Cache>,
+        machine: Machine,
+        any_layout: bool,
+    ) -> Self {
+        let (proofs, site) = Default::default();
+        Self {
+            configs: Mutex::new(configs),
+            proofs,
+            site,
+            key_buffer: key_buffer(),
+            cache,
+            machine,
+            any_layout,
+        }
+    }
+
+    /// `None` leaves it to the backend.
     pub fn get(&self, problem: &Problem, link: &dyn Link) -> Option<PlanConfig> {
-        let configs = self.configs.lock();
-        let layouts: &[&str] =
-            if self.any_layout { &[ANY_LAYOUT, "nk", "kn"] } else { &[problem.layout().name()] };
-        let tuned_for = |&layout: &&str| {
-            let mut key = self.key_buffer.lock();
-            key.clear();
-            write!(key, "{}", Key { problem, layout, link }).ok()?;
-            configs.get(&*key).copied()
-        };
-        (!configs.is_empty()).then(|| layouts.iter().find_map(tuned_for)).flatten()
+        let proven = || self.with_proof(problem, link, |proof| proof.plan(problem.extents().0)).flatten();
+        self.tuned(problem, link).unwrap_or_else(proven)
     }
 
-    fn key(&self, problem: &Problem, link: &dyn Link) -> String {
-        let layout = if self.any_layout { ANY_LAYOUT } else { problem.layout().name() };
-        Key { problem, layout, link }.to_string()
+    /// Why `get` gives what it does.
+    pub fn reason(&self, problem: &Problem, link: &dyn Link) -> String {
+        if self.tuned(problem, link).is_some() {
+            return "tuned: no plan was clearly faster".to_owned();
+        }
+        let rows = problem.extents().0;
+        let proven = self.with_proof(problem, link, |proof| proof.plan(rows).map(|_| proof.reason(rows)));
+        proven.flatten().unwrap_or_else(|| "default: no plans were timed for such a call".to_owned())
+    }
+
+    fn tuned(&self, problem: &Problem, link: &dyn Link) -> Option<Option<PlanConfig>> {
+        let configs = self.configs.lock();
+        let tuned_for = |&layout| {
+            self.with_key(Key { problem, layout, link, any_rows: false }, |key| configs.get(key).copied())
+        };
+        (!configs.is_empty()).then(|| self.layouts(problem).iter().find_map(tuned_for)).flatten()
+    }
+
+    /// The tuned plans for `problem` at any M up to its own, with the most rows of each. The largest come first.
+    pub fn tuned_up_to(&self, problem: &Problem, link: &dyn Link) -> Vec<(Problem, PlanConfig)> {
+        let problems = sizes_up_to(problem).map(|rows| problem.with_rows(rows));
+        problems.filter_map(|problem| Some((problem, self.tuned(&problem, link)??))).collect()
+    }
+
+    /// The layouts whose entries serve `problem`. New ones are made for the first.
+    fn layouts(&self, problem: &Problem) -> &'static [&'static str] {
+        match problem.layout() {
+            _ if self.any_layout => &[ANY_LAYOUT, "nk", "kn"],
+            WeightLayout::Kn => &["kn"],
+            _ => &["nk"],
+        }
+    }
+
+    fn key<'a>(&self, problem: &'a Problem, link: &'a dyn Link, any_rows: bool) -> Key<'a> {
+        Key { problem, layout: self.layouts(problem)[0], link, any_rows }
+    }
+
+    fn with_key<T>(&self, key: Key, look_up: impl FnOnce(&str) -> Option<T>) -> Option<T> {
+        let mut text = self.key_buffer.lock();
+        text.clear();
+        write!(text, "{key}").ok().and_then(|()| look_up(&text))
     }
 
     pub fn set(&self, problem: &Problem, link: &dyn Link, config: Option<PlanConfig>) {
-        match config {
-            Some(config) => self.configs.lock().insert(self.key(problem, link), config),
-            None => self.configs.lock().remove(&self.key(problem, link)),
-        };
+        self.configs.lock().insert(self.key(problem, link, false).to_string(), config);
     }
 
-    /// Returns the file, or why not. It gives up well before the peers would take this rank for late.
+    pub fn forget(&self, problem: &Problem, link: &dyn Link) {
+        for &layout in self.layouts(problem) {
+            self.configs.lock().remove(&Key { problem, layout, link, any_rows: false }.to_string());
+        }
+    }
+
+    /// Returns the file, or why not.
     pub fn save(
         &self,
         problem: &Problem,
         link: &dyn Link,
         config: Option<PlanConfig>,
     ) -> Result<PathBuf, String> {
-        let entry = config.map_or_else(|| json!({ "strategy": COST_MODEL }), |config| json!(config));
+        let entry = config.map_or_else(|| json!({ "strategy": DEFAULT }), |config| json!(config));
+        self.store(&self.machine.key(), self.key(problem, link, false), entry)
+    }
+
+    /// It gives up well before the peers would take this rank for late.
+    fn store(&self, machine: &str, key: Key, entry: Value) -> Result<PathBuf, String> {
         let saved = match &self.cache {
             Some(cache) => cache
-                .insert(&self.machine.key(), &self.key(problem, link), entry, link.timeout() / 2)
+                .insert(machine, &key.to_string(), entry, key.link.timeout() / 2)
                 .map(|()| cache.file())
                 .map_err(|error| {
                     format!("the tuned plan is not saved to the cache {}: {error}", cache.file().display())
@@ -139,29 +206,63 @@ impl Tuned {
     }
 }
 
+/// Proofs. The cache's are read by a reservation, since their plans need setting up.
+impl Tuned {
+    fn with_proof<T>(&self, problem: &Problem, link: &dyn Link, read: impl FnOnce(&Proof) -> T) -> Option<T> {
+        let proofs = Some(self.proofs.lock()).filter(|proofs| !proofs.is_empty())?;
+        self.with_key(self.key(problem, link, true), |key| proofs.get(key).map(read))
+    }
+
+    pub fn proof(&self, problem: &Problem, link: &dyn Link) -> Option<Proof> {
+        self.with_proof(problem, link, Proof::clone)
+    }
+
+    pub fn set_proof(&self, problem: &Problem, link: &dyn Link, proof: Proof) {
+        self.proofs.lock().insert(self.key(problem, link, true).to_string(), proof);
+    }
+
+    pub fn set_site(&self, of_each_rank: &[String]) {
+        self.site.get_or_init(|| rustc_hash::FxBuildHasher.hash_one(of_each_rank));
+    }
+
+    fn site_key(&self) -> Option<String> {
+        Some(format!("{}; site {:016x}", self.machine.key(), self.site.get()?))
+    }
+
+    pub fn stored_proof(&self, problem: &Problem, link: &dyn Link) -> Option<String> {
+        let machines = self.cache.as_ref()?.read();
+        Some(machines.get(&self.site_key()?)?.get(&self.key(problem, link, true).to_string())?.to_string())
+    }
+
+    /// Failing to is a warning.
+    pub fn save_proof(&self, problem: &Problem, link: &dyn Link, proof: &Proof) {
+        self.site_key().map(|site| self.store(&site, self.key(problem, link, true), proof.entry()));
+    }
+}
+
 impl Clone for Tuned {
-    /// A split's ranks may tune apart from the others, so it gets a table of its own.
+    /// A split's ranks may tune apart from the others, so it gets a table of its own. It is another site too.
     fn clone(&self) -> Self {
-        Self {
-            configs: Mutex::new(self.configs.lock().clone()),
-            key_buffer: key_buffer(),
-            cache: self.cache.clone(),
-            ..*self
-        }
+        Self::new(self.configs.lock().clone(), self.cache.clone(), self.machine, self.any_layout)
+    }
+}
+
+fn is_sound(config: &PlanConfig) -> bool {
+    match config.strategy {
+        Strategy::Overlapped { chunks } => (1..=MAX_CHUNKS).contains(&chunks),
+        Strategy::Unfused | Strategy::Fused => true,
     }
 }
 
 /// Reads a machine's entries one by one, so that a damaged one spoils no other.
-fn read_entries(entries: &BTreeMap<String, Value>) -> HashMap<String, PlanConfig> {
-    let is_sound = |config: &PlanConfig| match config.strategy {
-        Strategy::Overlapped { chunks } => (1..=MAX_CHUNKS).contains(&chunks),
-        Strategy::Unfused | Strategy::Fused => true,
-    };
+fn read_entries(entries: &BTreeMap<String, Value>) -> HashMap<String, Option<PlanConfig>> {
     let mut configs = HashMap::new();
-    for (key, entry) in entries.iter().filter(|(_, entry)| entry["strategy"] != COST_MODEL) {
+    for (key, entry) in entries {
         match PlanConfig::deserialize(entry).ok().filter(is_sound) {
-            Some(config) => _ = configs.insert(key.clone(), config),
-            None => tracing::warn!("ignoring the damaged tuning entry {key:?}: {entry}"),
+            None if entry["strategy"] != DEFAULT => {
+                tracing::warn!("ignoring the damaged tuning entry {key:?}: {entry}")
+            }
+            config => _ = configs.insert(key.clone(), config),
         }
     }
     configs
@@ -169,7 +270,7 @@ fn read_entries(entries: &BTreeMap<String, Value>) -> HashMap<String, PlanConfig
 
 /// A plan in words.
 pub(crate) fn describe(config: Option<PlanConfig>) -> String {
-    let Some(PlanConfig { strategy, algorithm }) = config else { return "the cost model's".to_owned() };
+    let Some(PlanConfig { strategy, algorithm }) = config else { return "the default".to_owned() };
     match strategy {
         Strategy::Unfused => format!("unfused, algorithm {algorithm}"),
         Strategy::Fused => format!("fused, algorithm {algorithm}"),

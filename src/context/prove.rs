@@ -1,0 +1,200 @@
+//! Proof on site: a reservation keeps a device's fast plans only at sizes where they are right and faster.
+
+use std::collections::BTreeSet;
+use std::iter::successors;
+
+use coc_core::{Grid2d, PlanConfig, Problem, Request, Strategy};
+
+use super::Context;
+use super::trial::Trial;
+use crate::tuning::{Finding, Outcome, Proof, Verdict, describe};
+use crate::{Device, Result};
+
+const ROUNDS: usize = 3;
+/// A lap has about this many rows in all, so that one of small calls is long enough for the device's clock.
+const ROWS_IN_A_LAP: usize = 1024;
+const MOST_CALLS_IN_A_LAP: usize = 6;
+
+impl Context {
+    /// Collective: decides the plans for `problem` at any M up to its own. The unfused plan is reserved already.
+    pub(super) fn prove(&self, problem: &Problem, outline: &Request) -> Result<()> {
+        let (op, tuned, link) = (problem.op(), &self.shared.mode.tuned, &*self.shared.link);
+        if self.device() == Device::Cpu || op.is_local() || self.size() == 1 || Trial::admit(problem).is_err()
+        {
+            return Ok(());
+        }
+        let unit = if op.gathers_rows() || op.scatters_rows() { self.size() } else { 1 };
+        let unit = problem.grid().map_or(unit, Grid2d::cells);
+        let top = problem.extents().0.next_multiple_of(unit);
+        let doublings = successors(Some(unit), |rows| Some(2 * rows)).take_while(|&rows| rows < top);
+        let sizes = Vec::from_iter(doublings.chain([top]));
+
+        let before = tuned.proof(problem, link);
+        let mut prover = Prover {
+            ctx: self,
+            problem,
+            outline,
+            proof: before.clone().unwrap_or_default(),
+            trial_rows: 0,
+            trial: None,
+            set_up: Vec::new(),
+            has_news: false,
+        };
+        for &rows in &sizes {
+            prover.trial_rows = if prover.candidates(rows)?.is_empty() { prover.trial_rows } else { rows };
+        }
+        if prover.trial_rows > 0 && prover.proof.verdicts.is_empty() {
+            prover.recall()?;
+        }
+        prover.settle_all(&sizes, top)?;
+
+        let Prover { mut proof, has_news, .. } = prover;
+        proof.reserved_rows = proof.reserved_rows.max(top);
+        if has_news && self.rank() == 0 {
+            tuned.save_proof(problem, link, &proof);
+        }
+        if before.as_ref() != Some(&proof) {
+            tuned.set_proof(problem, link, proof);
+            self.forget_plans(op)?;
+        }
+        Ok(())
+    }
+}
+
+struct Prover<'a> {
+    ctx: &'a Context,
+    problem: &'a Problem,
+    outline: &'a Request<'a>,
+    proof: Proof,
+    /// The largest size that has a candidate.
+    trial_rows: usize,
+    /// Made when it is first needed. It is `Some(None)` if there can be none.
+    trial: Option<Option<Trial<'a>>>,
+    /// The plans that were set up, for how many rows, and how that went.
+    set_up: Vec<(PlanConfig, usize, Result<(), String>)>,
+    has_news: bool,
+}
+
+impl<'a> Prover<'a> {
+    fn candidates(&self, rows: usize) -> Result<Vec<PlanConfig>> {
+        let (shared, problem) = (&self.ctx.shared, self.problem.with_rows(rows));
+        let is_empty = rows == 0 || problem.shared_n() == Some(0);
+        shared.lock().map(|_guard| if is_empty { Vec::new() } else { shared.backend.candidates(&problem) })
+    }
+
+    /// Takes what rank 0's cache has for these devices.
+    fn recall(&mut self) -> Result<()> {
+        let (ctx, tuned) = (self.ctx, &self.ctx.shared.mode.tuned);
+        tuned.set_site(&ctx.all_gather_values(&ctx.shared.backend.site())?);
+        let stored = (ctx.rank() == 0).then(|| tuned.stored_proof(self.problem, &*ctx.shared.link)).flatten();
+        let stored = ctx.all_gather_values(&stored)?.swap_remove(0);
+        self.proof.verdicts = stored.as_deref().map(Proof::parse).unwrap_or_default();
+        Ok(())
+    }
+
+    /// Settles every other size, and those between them where the best plan changes.
+    fn settle_all(&mut self, sizes: &[usize], top: usize) -> Result<()> {
+        let known = self.proof.verdicts.range(..=top).map(|(&rows, _)| rows);
+        let first = BTreeSet::from_iter(sizes.iter().copied().step_by(2).chain([top]).chain(known));
+        // The largest comes first, so that memory grows once.
+        first.into_iter().rev().try_for_each(|rows| self.settle(rows))?;
+        for around in sizes.windows(3).step_by(2) {
+            if self.proof.best_at(around[0]) != self.proof.best_at(around[2]) {
+                self.settle(around[1])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Finds the verdict at `rows` unless it is known, and sets up its winners.
+    fn settle(&mut self, rows: usize) -> Result<()> {
+        let candidates = self.candidates(rows)?;
+        let verdict = self.proof.verdicts.get(&rows);
+        if !candidates.iter().all(|&config| verdict.is_some_and(|verdict| verdict.covers(config))) {
+            self.probe(rows, &candidates)?;
+        }
+        let verdict = self.proof.verdicts.get(&rows);
+        for config in Vec::from_iter(verdict.into_iter().flat_map(Verdict::winners)) {
+            if let Err(reason) = self.set_up(config, rows)? {
+                self.proof.give_up(config, &reason);
+            }
+        }
+        Ok(())
+    }
+
+    fn set_up(&mut self, config: PlanConfig, rows: usize) -> Result<Result<(), String>> {
+        let covers = |(done, most, outcome): &&(_, usize, Result<(), _>)| {
+            *done == config && if outcome.is_ok() { *most >= rows } else { *most <= rows }
+        };
+        if let Some((.., outcome)) = self.set_up.iter().find(covers) {
+            return Ok(outcome.clone());
+        }
+        let outcome = self.ctx.set_up(&self.problem.with_rows(rows), config)?;
+        self.set_up.push((config, rows, outcome.clone()));
+        Ok(outcome)
+    }
+
+    /// A trial on all ranks, or on none, as when the device has no room for its operands.
+    fn start_trial(&mut self) -> Result<Option<Trial<'a>>> {
+        let trial = Trial::quick(self.ctx, self.problem.with_rows(self.trial_rows), self.outline);
+        let errors = self.ctx.all_gather_values(&trial.as_ref().err().map(ToString::to_string))?;
+        let mut obstacle = errors.into_iter().flatten().next();
+        let mut trial = trial.ok().filter(|_| obstacle.is_none());
+        if trial.as_mut().map(Trial::has_signal).transpose()? == Some(false) {
+            (trial, obstacle) = (None, Some("the weight gives only zeros or NaNs".to_owned()));
+        }
+        if let Some(obstacle) = &obstacle {
+            tracing::warn!(
+                "{}: no other plan than the unfused one could be tried: {obstacle}",
+                self.problem.op()
+            );
+        }
+        self.proof.obstacle = obstacle;
+        Ok(trial)
+    }
+
+    fn probe(&mut self, rows: usize, candidates: &[PlanConfig]) -> Result<()> {
+        if self.trial.is_none() {
+            self.trial_rows = self.trial_rows.max(rows);
+            self.trial = Some(self.start_trial()?);
+        }
+        let Some(mut trial) = self.trial.as_mut().and_then(Option::take) else { return Ok(()) };
+        trial.set_rows(rows);
+        let (mut findings, mut ready) = (Vec::new(), Vec::new());
+        for &config in candidates {
+            match self.set_up(config, rows)? {
+                Ok(()) => ready.push(Some(config)),
+                Err(reason) => findings.push(Finding { config, outcome: Outcome::Failed(reason) }),
+            }
+        }
+        let mut timed = vec![Some(Strategy::Unfused.into())];
+        for (&config, is_right) in ready.iter().flatten().zip(trial.check(&ready)?) {
+            match is_right {
+                true => timed.push(Some(config)),
+                false => findings.push(Finding { config, outcome: Outcome::Wrong }),
+            }
+        }
+        let seconds = trial.time(&timed, (ROWS_IN_A_LAP / rows).clamp(1, MOST_CALLS_IN_A_LAP), ROUNDS)?;
+        for (&config, own) in timed.iter().flatten().zip(&seconds).skip(1) {
+            // A clock that stood still proves nothing.
+            let ratio = if seconds[0] > 0.0 && *own > 0.0 { own / seconds[0] } else { 1.0 };
+            findings.push(Finding { config, outcome: Outcome::TimeRatio(ratio) });
+        }
+        for finding @ Finding { config, outcome } in &findings {
+            let (op, plan) = (self.problem.op(), describe(Some(*config)));
+            match outcome {
+                Outcome::Wrong => {
+                    tracing::warn!("{op} on {rows} rows: the plan {plan:?} is dropped, since it {outcome}")
+                }
+                Outcome::TimeRatio(_) => {
+                    let fate = if finding.ratio().is_some() { "kept" } else { "dropped" };
+                    tracing::info!("{op} on {rows} rows: the plan {plan:?} is {fate}, since it {outcome}");
+                }
+                Outcome::Failed(_) => {}
+            }
+        }
+        self.proof.record(rows, Verdict(findings));
+        (self.trial, self.has_news) = (Some(Some(trial)), true);
+        Ok(())
+    }
+}

@@ -1,0 +1,206 @@
+//! What reservations have found out about one kind of call, and the plans that follow from it.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use coc_core::{PlanConfig, Strategy};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{WORTHWHILE, describe, is_sound};
+
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Proof {
+    /// By rows. Those above `reserved_rows` come from the cache, and their plans are not set up.
+    pub verdicts: BTreeMap<usize, Verdict>,
+    pub reserved_rows: usize,
+    /// Why the last trial could not be made.
+    pub obstacle: Option<String>,
+}
+
+/// How the candidates did at one size.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Verdict(pub Vec<Finding>);
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Finding {
+    #[serde(flatten)]
+    pub config: PlanConfig,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Outcome {
+    /// It was right, and took this multiple of the unfused plan's time.
+    TimeRatio(f64),
+    Wrong,
+    /// Why it could not be set up. That may pass, so it is never stored.
+    #[serde(skip)]
+    Failed(String),
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::TimeRatio(ratio) => write!(f, "took {ratio:.2} times as long as the unfused plan"),
+            Self::Wrong => f.write_str("gave a wrong result"),
+            Self::Failed(reason) => f.write_str(reason),
+        }
+    }
+}
+
+impl Finding {
+    /// Its share of the unfused plan's time, if it is a winner.
+    pub fn ratio(&self) -> Option<f64> {
+        match self.outcome {
+            Outcome::TimeRatio(ratio) => (ratio < WORTHWHILE).then_some(ratio),
+            Outcome::Wrong | Outcome::Failed(_) => None,
+        }
+    }
+}
+
+impl Verdict {
+    fn of(&self, config: PlanConfig) -> Option<&Finding> {
+        self.0.iter().find(|finding| finding.config == config)
+    }
+
+    pub fn covers(&self, config: PlanConfig) -> bool {
+        self.of(config).is_some()
+    }
+
+    pub fn winners(&self) -> impl Iterator<Item = PlanConfig> {
+        self.0.iter().filter(|finding| finding.ratio().is_some()).map(|finding| finding.config)
+    }
+}
+
+impl Proof {
+    /// The verdicts of a cache entry, or none if it is damaged.
+    pub fn parse(entry: &str) -> BTreeMap<usize, Verdict> {
+        let are_sound = |verdicts: &BTreeMap<usize, Verdict>| {
+            verdicts.values().flat_map(|verdict| &verdict.0).all(|finding| is_sound(&finding.config))
+        };
+        serde_json::from_str(entry).ok().filter(are_sound).unwrap_or_else(|| {
+            tracing::warn!("ignoring the damaged tuning entry {entry}");
+            BTreeMap::new()
+        })
+    }
+
+    pub fn entry(&self) -> Value {
+        let lasts = |finding: &&Finding| !matches!(finding.outcome, Outcome::Failed(_));
+        let lasting = |(&rows, verdict): (&usize, &'_ Verdict)| {
+            (rows, Vec::from_iter(verdict.0.iter().filter(lasts).cloned()))
+        };
+        json!(BTreeMap::from_iter(self.verdicts.iter().map(lasting)))
+    }
+
+    pub fn record(&mut self, rows: usize, verdict: Verdict) {
+        self.verdicts.insert(rows, verdict);
+    }
+
+    /// Drops a winner at all sizes.
+    pub fn give_up(&mut self, config: PlanConfig, reason: &str) {
+        let findings = self.verdicts.values_mut().flat_map(|verdict| &mut verdict.0);
+        for finding in findings.filter(|finding| finding.config == config && finding.ratio().is_some()) {
+            finding.outcome = Outcome::Failed(reason.to_owned());
+        }
+    }
+
+    /// The best plan that won at both sizes, and that was wrong at none.
+    fn best(&self, below: &Verdict, above: &Verdict) -> Option<PlanConfig> {
+        let is_wrong = |config| {
+            self.verdicts
+                .values()
+                .any(|verdict| verdict.of(config).is_some_and(|it| it.outcome == Outcome::Wrong))
+        };
+        let worst_ratio = |finding: &Finding| {
+            let ratio = finding.ratio()?.max(above.of(finding.config)?.ratio()?);
+            (!is_wrong(finding.config)).then_some((finding.config, ratio))
+        };
+        below.0.iter().filter_map(worst_ratio).min_by(|a, b| a.1.total_cmp(&b.1)).map(|(config, _)| config)
+    }
+
+    pub fn best_at(&self, rows: usize) -> Option<PlanConfig> {
+        self.verdicts.get(&rows).and_then(|verdict| self.best(verdict, verdict))
+    }
+
+    /// The nearest sizes that were tried, up to `rows` and from there.
+    fn around(&self, rows: usize) -> [Option<(&usize, &Verdict)>; 2] {
+        [self.verdicts.range(..=rows).next_back(), self.verdicts.range(rows..=self.reserved_rows).next()]
+    }
+
+    /// The plan for `rows` rows, if so many were reserved.
+    pub fn plan(&self, rows: usize) -> Option<PlanConfig> {
+        (rows <= self.reserved_rows).then(|| {
+            let [below, above] = self.around(rows);
+            below
+                .zip(above)
+                .and_then(|(below, above)| self.best(below.1, above.1))
+                .unwrap_or(Strategy::Unfused.into())
+        })
+    }
+
+    /// Why `rows` rows, which were reserved, have that plan.
+    pub fn reason(&self, rows: usize) -> String {
+        let mut sizes = Vec::from_iter(self.around(rows).into_iter().flatten());
+        let is_between = sizes.len() == 2;
+        let has_wrong =
+            |(_, verdict): &(_, &Verdict)| verdict.0.iter().any(|it| it.outcome == Outcome::Wrong);
+        sizes.extend(self.verdicts.iter().find(has_wrong));
+        sizes.sort_by_key(|&(rows, _)| rows);
+        sizes.dedup_by_key(|&mut (rows, _)| rows);
+        let findings = sizes.into_iter().flat_map(|(rows, verdict)| {
+            let line =
+                move |it: &Finding| format!("on {rows} rows, {:?} {}", describe(Some(it.config)), it.outcome);
+            verdict.0.iter().map(line)
+        });
+        let untried = match &self.obstacle {
+            _ if is_between => None,
+            Some(obstacle) => Some(format!("no other plan could be tried: {obstacle}")),
+            None => Some("no other plan is a candidate on both sides of this size".to_owned()),
+        };
+        format!("reserved: {}", Vec::from_iter(untried.into_iter().chain(findings)).join("; "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn proof(sizes: &[(usize, Outcome)]) -> Proof {
+        let verdict = |(rows, outcome): &(usize, Outcome)| {
+            (*rows, Verdict(vec![Finding { config: Strategy::Fused.into(), outcome: outcome.clone() }]))
+        };
+        Proof { verdicts: sizes.iter().map(verdict).collect(), reserved_rows: 256, obstacle: None }
+    }
+
+    fn fused_rows(proof: &Proof) -> Vec<usize> {
+        (0..2000).filter(|&rows| proof.plan(rows) == Some(Strategy::Fused.into())).collect()
+    }
+
+    #[test]
+    fn a_plan_serves_only_between_reserved_sizes_at_which_it_won() {
+        let [fast, level] = [0.5, 0.98].map(Outcome::TimeRatio);
+        let sizes = [(2, fast.clone()), (4, fast.clone()), (16, level), (64, fast.clone()), (1024, fast)];
+        assert_eq!(fused_rows(&proof(&sizes)), [2, 3, 4, 64]);
+        assert_eq!([256, 257].map(|rows| proof(&sizes).plan(rows)), [Some(Strategy::Unfused.into()), None]);
+    }
+
+    #[test]
+    fn a_plan_that_was_wrong_at_one_size_serves_at_none() {
+        let fast = Outcome::TimeRatio(0.5);
+        let proof = proof(&[(1, fast.clone()), (4, fast), (64, Outcome::Wrong)]);
+        assert!(
+            fused_rows(&proof).is_empty() && proof.reason(2).contains("on 64 rows"),
+            "{}",
+            proof.reason(2)
+        );
+    }
+
+    #[test]
+    fn an_entry_keeps_all_but_failures_to_set_up() {
+        let sizes = [(1, Outcome::TimeRatio(0.5)), (4, Outcome::Wrong), (16, Outcome::Failed("full".into()))];
+        let read = Proof::parse(&proof(&sizes).entry().to_string());
+        assert!(read.range(..16).eq(&proof(&sizes[..2]).verdicts) && read[&16].0.is_empty());
+    }
+}
