@@ -20,6 +20,7 @@ thread_local unsigned room_taken = 0;
 // Kernels look at the clock or an abort word only every few thousand polls, so a launch in which nothing happens
 // lets a thread poll this often now and then.
 constexpr unsigned kBurstPolls = 16384;
+constexpr auto kBurstGap = 10ms;
 // A stall lasts until the peers have been silent for the first of these, or at most for the second.
 constexpr auto kSilence = 6ms, kLongestStall = 50ms;
 
@@ -89,10 +90,10 @@ bool Launch::advance() {
 
     auto began = Clock::now();
     // What a turn costs in vain is paid back in sleep, since many ranks share few cores.
-    auto repaid = [&](int factor) { return began + std::min<Clock::duration>((Clock::now() - began) * factor, 20ms); };
+    auto repaid = [&](int factor) { return began + std::min<Clock::duration>((Clock::now() - began) * factor, kLongestStall); };
     if (ready) {
         if (!resume(*ready, 0)) rest_end_ = repaid(4);
-        next_burst_ = Clock::now() + 2ms;
+        next_burst_ = Clock::now() + kBurstGap;
         return true;
     }
     if (memory.in_flight()) return has_waited() && (memory.deliver_one_in(random_.pick({1, 1, 2})), true);
@@ -102,7 +103,7 @@ bool Launch::advance() {
         return stall(), true;
     if (resident_.empty() || began < next_burst_) return false;
     if (resume(resident_[random_.below(resident_.size())], kBurstPolls)) return true;
-    next_burst_ = repaid(50) + 2ms;
+    next_burst_ = repaid(50) + kBurstGap;
     return false;
 }
 
@@ -127,7 +128,7 @@ void Launch::start() {
     if (!block.suspended) return;
     resident_.push_back(std::move(block));
     room_taken += block_room_;
-    next_burst_ = Clock::now() + 2ms;
+    next_burst_ = Clock::now() + kBurstGap;
 }
 
 // Returns whether the block has plainly got on.
@@ -174,7 +175,7 @@ bool Launch::resting() {
 }
 
 Launch::Thread& Launch::running_thread() {
-    running_->threads.resize(grid_.threads);
+    if (running_->threads.empty()) running_->threads.resize(grid_.threads);
     return running_->threads[running.thread];
 }
 

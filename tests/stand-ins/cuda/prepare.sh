@@ -39,7 +39,7 @@ build_cuda_stand_ins() {
     local flags=("${includes[@]}" -lcoc-stand-in)
     build_common "$out"
     # With both vendors' stand-ins a process may load Ascend's copy of the common library, so these stay out of it.
-    build_library "$out/libcoc-blocks.so" -O2 \
+    build_library "$out/libcoc-blocks.so" -O2 -fno-semantic-interposition \
         $here/{accesses,fibre,grid,launch,links,relaxed,shared_memory,spinning,tensor_cores}.cpp -lcoc-stand-in
     cat $kernels/{common,kernels}.cu >"$out/floats.cu"
     [[ ! -e $kernels/peer.cu ]] || cat $kernels/peer.cu >>"$out/floats.cu"
