@@ -218,7 +218,7 @@ impl<R: Copy> Sum<R> {
 impl Sum {
     /// The same sum with its rows joined, if nothing tells them apart. A flat tensor is a column, and kernels
     /// vectorise along rows.
-    fn as_one_row(&self) -> Option<Self> {
+    pub fn as_one_row(&self) -> Option<Self> {
         let Self { first, epilogue, residual, norm, out, .. } = *self;
         let is_elementwise = epilogue.bias.is_none() && !epilogue.gated && norm.is_none();
         let are_packed = [first, out].iter().chain(&residual).all(Matrix::is_packed);

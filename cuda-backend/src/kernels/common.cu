@@ -131,23 +131,24 @@ __device__ void add(Pack<float, N>& sum, Pack<float, N> term) {
     for (int i = 0; i < N; i++) sum.at[i] = __fadd_rn(sum.at[i], term.at[i]);
 }
 
-// The comparisons are such that NaN passes through.
-__device__ float activate(u64 activation, float x) {
-    float argument = x;
-    switch (activation) {
-        case RELU: return x < 0.0f ? 0.0f : x;
-        case LEAKY_RELU: return x < 0.0f ? 0.01f * x : x;
+// The comparisons are such that NaN passes through. All N values share each branch.
+template <int N>
+__device__ void activate(u64 activation, Pack<float, N>& values) {
+    float* x = values.at;
+    if (activation == RELU || activation == LEAKY_RELU) {
+        for (int i = 0; i < N; i++) x[i] = x[i] < 0.0f ? (activation == RELU ? 0.0f : 0.01f * x[i]) : x[i];
+    } else if (activation == GELU) {
         // 1 + erf and 1 + tanh would cancel where x is negative.
-        case GELU: return 0.5f * x * erfcf(-x * 0.70710678f);
-        case GELU_TANH: argument = 1.59576912f * (x + 0.044715f * x * x * x); break;
-        case QUICK_GELU: argument = 1.702f * x; break;
-        case SIGMOID:
-        case SILU: break;
-        default: return x;
+        for (int i = 0; i < N; i++) x[i] = 0.5f * x[i] * erfcf(-x[i] * 0.70710678f);
+    } else if (activation != NONE) {
+        // One sigmoid serves four activations, since every join compiles each copy of this function.
+        float slope = activation == GELU_TANH ? 1.59576912f : activation == QUICK_GELU ? 1.702f : 1.0f;
+        for (int i = 0; i < N; i++) {
+            float cubic = x[i] + 0.044715f * x[i] * x[i] * x[i];
+            float sigmoid = 1.0f / (1.0f + expf(-slope * (activation == GELU_TANH ? cubic : x[i])));
+            x[i] = activation == SIGMOID ? sigmoid : x[i] * sigmoid;
+        }
     }
-    // One sigmoid serves four activations, since every join compiles each copy of this function.
-    float sigmoid = 1.0f / (1.0f + expf(-argument));
-    return activation == SIGMOID ? sigmoid : x * sigmoid;
 }
 
 // `result(offset)` gives the values that lie `offset` columns to the right of the span.
@@ -159,8 +160,7 @@ __device__ Pack<float, N> apply(const Epilogue& epilogue, Span<N> span, Result r
         return values;
     };
     Pack<float, N> values = biased(0);
-    if (epilogue.activation != NONE)
-        for (int i = 0; i < N; i++) values.at[i] = activate(epilogue.activation, values.at[i]);
+    activate(epilogue.activation, values);
     if (epilogue.up_offset) {
         Pack<float, N> up = biased(epilogue.up_offset);
         for (int i = 0; i < N; i++) values.at[i] *= up.at[i];

@@ -5,9 +5,10 @@ mod module;
 pub(crate) mod quantised;
 
 use std::ffi::CStr;
+use std::ops::Range;
 use std::sync::Arc;
 
-use coc_core::{Gemm, Matrix, Result, Softmax, Stream, Sum};
+use coc_core::{Epilogue, Gemm, Matrix, Result, Softmax, Stream, Sum};
 
 use crate::api::Nvrtc;
 use crate::gpu::Gpu;
@@ -22,6 +23,23 @@ pub(crate) const SOURCE: &str = concat!(include_str!("common.cu"), include_str!(
 
 /// The largest block that CUDA allows. Decoding has few rows, so a row's own threads must hide the latency of memory.
 const NORM_THREADS: usize = 1024;
+
+/// From this size, a sum whose rows have a ragged end is worth two launches: a wide one, and one for the rest.
+const SPLIT_ELEMENTS: usize = 1 << 18;
+
+/// Whether every row of every operand allows wide accesses.
+fn is_aligned(&Sum { first, count: _, stride, epilogue, residual, norm, out }: &Sum) -> bool {
+    let operands = [Some(first), Some(out), epilogue.bias, residual, norm.map(|norm| norm.weight)];
+    stride.is_multiple_of(WIDE_ELEMENTS)
+        && operands.into_iter().flatten().all(|operand| has_aligned_rows(operand, WIDE_BYTES))
+}
+
+/// A part of a sum that has no gate and no norm.
+fn columns_of(sum: &Sum, cols: Range<usize>) -> Sum {
+    let part = |matrix: Matrix| matrix.slice_cols(cols.clone());
+    let epilogue = Epilogue { bias: sum.epilogue.bias.map(part), ..sum.epilogue };
+    Sum { first: part(sum.first), epilogue, residual: sum.residual.map(part), out: part(sum.out), ..*sum }
+}
 
 #[derive(Clone, Copy)]
 enum Function {
@@ -65,11 +83,23 @@ impl KernelModule {
     }
 
     pub(crate) unsafe fn sum(&self, sum: &Sum, stream: Stream) -> Result<()> {
-        let Sum { first, count: _, stride, epilogue, residual, norm, out } = *sum;
-        let (Matrix { rows, cols, .. }, arguments) = (out, SumArguments::new(sum)?);
-        let operands = [Some(first), Some(out), epilogue.bias, residual, norm.map(|norm| norm.weight)];
-        let wide = (cols | stride).is_multiple_of(WIDE_ELEMENTS)
-            && operands.into_iter().flatten().all(|operand| has_aligned_rows(operand, WIDE_BYTES));
+        let joined = sum.as_one_row().filter(|_| !sum.out.cols.is_multiple_of(WIDE_ELEMENTS));
+        let (sum, is_splittable) = (joined.unwrap_or(*sum), sum.norm.is_none() && !sum.epilogue.gated);
+        let Matrix { rows, cols, .. } = sum.out;
+        let head = cols / WIDE_ELEMENTS * WIDE_ELEMENTS;
+        // SAFETY: these are the caller's valid operands, or columns of them.
+        unsafe {
+            if is_splittable && head < cols && rows * head >= SPLIT_ELEMENTS && is_aligned(&sum) {
+                self.launch_sum(&columns_of(&sum, 0..head), stream)?;
+                return self.launch_sum(&columns_of(&sum, head..cols), stream);
+            }
+            self.launch_sum(&sum, stream)
+        }
+    }
+
+    unsafe fn launch_sum(&self, sum: &Sum, stream: Stream) -> Result<()> {
+        let (Matrix { rows, cols, .. }, arguments, norm) = (sum.out, SumArguments::new(sum)?, sum.norm);
+        let wide = cols.is_multiple_of(WIDE_ELEMENTS) && is_aligned(sum);
         if let Some(norm) = norm {
             let function = if wide { Function::NormWide } else { Function::Norm };
             let grid = Grid::of_rows(rows, cols, NORM_THREADS);
