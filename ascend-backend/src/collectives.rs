@@ -112,6 +112,7 @@ impl Communicator {
                         }
                     }
                 }
+                Collective::Uneven { .. } => return Err(Error::backend("HCCL was given unequal blocks")),
                 Collective::SendRecv { sends, receives } if sends.is_empty() && receives.is_empty() => Ok(()),
                 Collective::SendRecv { sends, receives } => {
                     items.clear();

@@ -96,6 +96,8 @@ unsafe impl Vendor for Ascend {
         BackendCaps {
             native_world: true,
             native_groups: false,
+            native_uneven: false,
+            window_bytes: None,
             always_exact: false,
             peer_sums: PeerSums::None,
             side_stream: false,

@@ -51,11 +51,17 @@ conformance! {
 fn the_check_of_overlapped_plans_gets_them_on_four_ranks() {
     let mut command = Command::new(env!("CARGO_BIN_EXE_coc"));
     let words = "check --backend cuda --world-size 4 --reduction fast --filter".split(' ');
-    let output =
-        command.args(words).arg("plans on aligned shapes bf16").env("COC_LOG", "debug").output().unwrap();
+    let output = command
+        .args(words)
+        .arg("plans on aligned shapes bf16")
+        .env("COC_LOG", "debug")
+        .env("COC_STAND_IN_NCCL_VERSION", "23007")
+        .output()
+        .unwrap();
     let noted = String::from_utf8_lossy(&output.stderr);
     let plans: Vec<_> = noted.lines().filter(|line| line.contains("rank 0 plans")).collect();
-    assert!(output.status.success() && plans.len() == 10, "{noted}");
+    assert!(output.status.success() && plans.len() >= 20, "{noted}");
+    assert!(["Window+", "matmul 4 x", "every"].iter().all(|step| noted.contains(step)), "{noted}");
     assert!(plans.iter().all(|plan| plan.contains("Overlapped")), "{plans:#?}");
 }
 

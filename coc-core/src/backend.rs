@@ -57,7 +57,30 @@ pub enum Strategy {
     Overlapped {
         /// The chunks of each rank's block, or of all rows where ranks have no blocks.
         chunks: usize,
+        /// Whether they travel in the vendor's registered window, where there is one.
+        #[serde(default)]
+        window: bool,
+        /// Whether matmuls keep to one stream, though the backend has two.
+        #[serde(default)]
+        one_stream: bool,
     },
+}
+
+impl Strategy {
+    /// Overlap in ordinary buffers, with all the backend's streams.
+    pub const fn overlapped(chunks: usize) -> Self {
+        Self::Overlapped { chunks, window: false, one_stream: false }
+    }
+
+    /// Whether matmuls and transfers run side by side in a schedule.
+    pub const fn is_overlapped(self) -> bool {
+        matches!(self, Self::Overlapped { .. })
+    }
+
+    /// As `overlapped`, in a window.
+    pub const fn windowed(chunks: usize) -> Self {
+        Self::Overlapped { chunks, window: true, one_stream: false }
+    }
 }
 
 /// One of the plans that a backend can make for a problem. All ranks take the same. The tuning cache stores

@@ -19,10 +19,10 @@ impl StreamRole {
     pub const ALL: [Self; 3] = [Self::Main, Self::Side, Self::Comm];
 }
 
-/// Bytes for, or from, one peer. Never empty.
+/// Bytes for, or from, one rank. Never empty.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Message {
-    /// The other side, as a rank of the whole domain. Never this rank.
+    /// The other side, as a rank of the whole domain. Only the owner of a block may be this rank.
     pub peer: usize,
     /// What is sent, or where it lands.
     pub region: Region,
@@ -64,11 +64,21 @@ impl<R: Copy> NativeCollective<R> {
     }
 }
 
-/// Communication. Every region is packed. Only a `SendRecv` can be empty.
+/// Communication. Every region is packed. Only a `SendRecv` can move nothing.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Collective {
     /// One of the vendor's.
     Native(NativeCollective),
+    /// An all-gather or reduce-scatter of unequal blocks on the whole domain: a broadcast from each block's owner, or
+    /// a sum for it, all proceeding together.
+    Uneven {
+        /// Which of the two.
+        kind: CollectiveKind,
+        /// What this rank gives to a gather, or gets of a sum. It may be this rank's one of `blocks`, or be empty.
+        own: Region,
+        /// Where each block that has bytes lands, or this rank's part of it, in the order of their owners.
+        blocks: Vec<Message>,
+    },
     /// Sends and receives that proceed together, at most one of each for a peer. Every rank of
     /// the domain has this step, with or without messages.
     SendRecv {
@@ -120,6 +130,11 @@ pub trait Primitives {
     /// `output` is what the kernel writes, there or elsewhere.
     fn retain(&mut self, _owner: &Owner, _output: Matrix) -> Result<()> {
         Ok(())
+    }
+
+    /// The vendor's registered memory, of [`BackendCaps::window_bytes`](crate::schedule::BackendCaps), if it has some.
+    fn window(&self) -> Option<*mut u8> {
+        None
     }
 
     /// The vendor's handle of the main stream; `None` on the CPU.

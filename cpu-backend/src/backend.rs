@@ -20,6 +20,8 @@ use crate::memory::HostMemory;
 const CAPS: BackendCaps = BackendCaps {
     native_world: false,
     native_groups: false,
+    native_uneven: false,
+    window_bytes: None,
     always_exact: true,
     peer_sums: PeerSums::None,
     side_stream: false,

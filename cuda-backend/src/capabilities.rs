@@ -49,6 +49,8 @@ impl CommonCapabilities {
         BackendCaps {
             native_world: true,
             native_groups: true,
+            native_uneven: true,
+            window_bytes: None,
             always_exact: false,
             side_stream: self.concurrent_gemms,
             max_chunk_bytes: None,

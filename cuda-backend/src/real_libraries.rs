@@ -17,6 +17,7 @@ const ONLY_REGISTERS: &[&CStr] = &[
 fn cublaslt_and_nccl_have_every_function() {
     let (blas, nccl) = (Blas::load(TOOLKITS).unwrap(), Nccl::load().unwrap());
     assert!(!blas.library.is_stand_in() && !nccl.library.is_stand_in());
+    nccl.window_functions().unwrap();
     let errors = [blas.check("f", 15), nccl.check("f", 5)].map(|result| result.unwrap_err().to_string());
     assert!(
         errors[0].contains("CUBLAS_STATUS_NOT_SUPPORTED") && errors[1].contains("invalid usage"),

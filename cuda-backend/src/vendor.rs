@@ -8,7 +8,9 @@ use std::sync::atomic::AtomicU32;
 use coc_core::device::{CallScope, Vendor};
 use coc_core::quant::{HostWeight, Packed};
 use coc_core::schedule::{BackendCaps, Buffers, Schedule};
-use coc_core::{Collective, Error, Group, Kernel, Link, Operands, Problem, Result, Stream, StreamRole};
+use coc_core::{
+    Collective, DeviceMemory, Error, Group, Kernel, Link, Operands, Problem, Result, Stream, StreamRole,
+};
 use cudarc::driver::sys::CU_MEMHOSTALLOC_DEVICEMAP;
 
 use crate::api::{Blas, Nccl, call};
@@ -49,7 +51,13 @@ impl Cuda {
         let nccl = handles.nccl.as_ref().filter(|_| link.size() > 1);
         Ok(Self {
             communicators: nccl.map(|nccl| Communicators::join(nccl, &handles.gpu, link)).transpose()?,
-            gemms: Gemms::new(&handles.gpu.props, &handles.blas, &handles.kernels, &handles.quant_kernels)?,
+            gemms: Gemms::new(
+                &handles.gpu.props,
+                &handles.blas,
+                &handles.kernels,
+                &handles.quant_kernels,
+                link.size(),
+            )?,
             replay_word: MappedWord::new(&handles.gpu)?,
             caps: common.caps(),
             common,
@@ -68,7 +76,14 @@ unsafe impl Vendor for Cuda {
     type Fused = Infallible;
 
     fn caps(&self) -> BackendCaps {
-        self.caps
+        BackendCaps {
+            window_bytes: self.communicators.as_ref().and_then(Communicators::window_bytes),
+            ..self.caps
+        }
+    }
+
+    fn memory(&self) -> DeviceMemory {
+        self.communicators.as_ref().map(Communicators::memory).unwrap_or_default()
     }
 
     fn site(&self) -> String {
@@ -153,6 +168,20 @@ unsafe impl Vendor for Cuda {
 
     fn connect(&self, group: Group) -> Result<()> {
         self.communicators()?.connect(group)
+    }
+
+    fn lacks_overlap(&self, problem: &Problem, schedule: &Schedule) -> bool {
+        self.communicators
+            .as_ref()
+            .is_some_and(|communicators| communicators.lacks_overlap(problem, schedule))
+    }
+
+    fn connect_overlap(&self, problem: &Problem, schedule: &Schedule) -> Result<()> {
+        self.communicators()?.connect_overlap(problem, schedule)
+    }
+
+    fn window(&self) -> Option<*mut u8> {
+        self.communicators.as_ref()?.window()
     }
 
     fn split(&self, link: &Arc<dyn Link>) -> Result<Self> {

@@ -153,7 +153,13 @@ impl Context {
     /// they have the rows and the ranks for one. They count no FLOPs.
     #[doc(hidden)]
     pub fn overlapped(&self, chunks: usize) -> Self {
-        Self { planning: Planning::Trial(Some(Strategy::Overlapped { chunks }.into())), ..self.clone() }
+        Self { planning: Planning::Trial(Some(Strategy::overlapped(chunks).into())), ..self.clone() }
+    }
+
+    /// As `overlapped`, in the backend's window if it has one.
+    #[doc(hidden)]
+    pub fn windowed(&self, chunks: usize) -> Self {
+        Self { planning: Planning::Trial(Some(Strategy::windowed(chunks).into())), ..self.clone() }
     }
 
     /// As `overlapped`, for the backend's own fused kernel.

@@ -249,7 +249,7 @@ impl Clone for Tuned {
 
 fn is_sound(config: &PlanConfig) -> bool {
     match config.strategy {
-        Strategy::Overlapped { chunks } => (1..=MAX_CHUNKS).contains(&chunks),
+        Strategy::Overlapped { chunks, .. } => (1..=MAX_CHUNKS).contains(&chunks),
         Strategy::Unfused | Strategy::Fused => true,
     }
 }
@@ -274,6 +274,10 @@ pub(crate) fn describe(config: Option<PlanConfig>) -> String {
     match strategy {
         Strategy::Unfused => format!("unfused, algorithm {algorithm}"),
         Strategy::Fused => format!("fused, algorithm {algorithm}"),
-        Strategy::Overlapped { chunks } => format!("overlapped in {chunks} chunks, algorithm {algorithm}"),
+        Strategy::Overlapped { chunks, window, one_stream } => {
+            let window = if window { " through a window" } else { "" };
+            let streams = if one_stream { ", one matmul stream" } else { "" };
+            format!("overlapped in {chunks} chunks{window}{streams}, algorithm {algorithm}")
+        }
     }
 }

@@ -78,7 +78,7 @@ fn ranks_whose_caches_differ_all_follow_rank_zeros() {
         fs::write(folder.path().join(FILE), cache.to_string()).unwrap();
     }
 
-    for (first, plan) in [(0, "Overlapped { chunks: 4 }"), (1, "Overlapped { chunks: 2 }"), (2, "Fused")] {
+    for (first, plan) in [(0, "Overlapped { chunks: 4,"), (1, "Overlapped { chunks: 2,"), (2, "Fused")] {
         let rank_main = |domain: Domain| {
             let log = std::sync::Arc::new(PlanLog(Default::default()));
             let _logging = tracing::subscriber::set_default(log.clone());

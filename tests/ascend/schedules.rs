@@ -85,7 +85,7 @@ fn an_engines_stream_that_waits_for_stuck_transfers_is_aborted_with_them() {
         let ((backend, place), mut tensors) = (open(&ctx, Reduction::Fast), case.tensors(&ctx));
         let (stream, _) = engine_stream(&ctx);
         if rank.rank == 0 {
-            let overlapped = Strategy::Overlapped { chunks: 2 }.into();
+            let overlapped = Strategy::overlapped(2).into();
             enqueue(&*backend, place, &describe(&case, &mut tensors, 2), overlapped, Some(stream));
         }
         rank.meet("queued");

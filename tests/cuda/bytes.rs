@@ -89,7 +89,7 @@ fn gathers_of_every_dtype_are_exact_and_connected_by_their_reservation() {
                 let gather =
                     || ctx.with_counts(&counts).all_gather(blocks[ctx.rank()].view(), output).unwrap();
                 // A call that may connect would be made, and counted, on another thread.
-                assert_ne!(growth([c"ncclAllGather", c"ncclSend", c"ncclRecv"], gather), [0; 3]);
+                assert_ne!(growth([c"ncclAllGather", c"ncclBroadcast"], gather), [0; 2]);
                 all.assert_holds(&ctx, &blocks);
             }
         }

@@ -168,7 +168,7 @@ fn a_failing_library_call_is_named_and_closes_the_domain_for_all() {
         (c"cublasLtMatmul", 13, "cublasLtMatmul failed with status 13 (CUBLAS_STATUS_EXECUTION_FAILED)"),
         (c"cuLaunchKernel", 700, "cuLaunchKernel failed with status 700 (CUDA_ERROR_ILLEGAL_ADDRESS"),
         (c"cuEventRecord", 12345, "cuEventRecord failed with status 12345 (unknown"),
-        (c"ncclRecv", 4, "ncclRecv failed with status 4"),
+        (c"ncclReduce", 4, "ncclReduce failed with status 4"),
         // Newer releases give this for a timeout; in ours it is one past the last status.
         (c"ncclCommGetAsyncError", 8, "NCCL failed with status 8"),
     ] {

@@ -81,7 +81,7 @@ fn a_replay_follows_the_zeroing_of_a_new_tensor() {
 fn growth_during_capture_is_an_error() {
     ranks(1, cuda(), |ctx| {
         on_engine_stream(&ctx, |stream, ctx| {
-            let mut operands = Job::new(Op::PureMatmul, 4096).on(ctx);
+            let mut operands = Job { dtype: coc_ops::DType::F16, ..Job::new(Op::PureMatmul, 4096) }.on(ctx);
             operands.reserve(ctx, 1).unwrap();
             let captured = stream.capture(|| operands.run(ctx));
             assert_error(captured, ErrorKind::InvalidArgument, &["grow the workspace", "call reserve"]);

@@ -149,8 +149,7 @@ fn blackwell_before_cuda_13_2_runs_one_matmul_at_a_time() {
             let place =
                 coc_core::RankInfo { rank, size: 2, device: ctx.device(), reduction: ctx.reduction() };
             let problem = Job::new(Op::AllGatherMatmul, 8).at(ctx, place).problem(rank, 2, place.reduction);
-            let plan =
-                backend.plan(&problem, Some(coc_core::Strategy::Overlapped { chunks: 2 }.into())).unwrap();
+            let plan = backend.plan(&problem, Some(coc_core::Strategy::overlapped(2).into())).unwrap();
             assert!(plan.to_string().contains("Comm") && !plan.to_string().contains("Side"), "{plan}");
         });
     });

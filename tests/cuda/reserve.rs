@@ -16,6 +16,20 @@ fn a_fast_all_reduce_connects_to_no_single_peer() {
 }
 
 #[test]
+fn nor_do_fast_gathers_and_scatters_with_uneven_blocks_and_counts() {
+    in_own_process(&[], || {
+        for op in [Op::AllGatherMatmul, Op::MatmulReduceScatter] {
+            ranks(4, cuda(), |ctx| {
+                Job::new(op, 4).on(&ctx).reserve(&ctx, 200).unwrap();
+                Job::new(op, 4).smaller().into_iter().for_each(|job| job.on(&ctx).run(&ctx).unwrap());
+            });
+        }
+        let [messages, broadcasts, sums] = [c"ncclSend", c"ncclBroadcast", c"ncclReduce"].map(process_count);
+        assert!(messages == 0 && broadcasts > 0 && sums > 0);
+    });
+}
+
+#[test]
 fn no_call_up_to_the_reserved_size_connects() {
     in_own_process(&[], || {
         let cases = Op::FUSED[1..].iter().map(|&op| (op, Reduction::Fast));
@@ -30,9 +44,16 @@ fn no_call_up_to_the_reserved_size_connects() {
                 let connections = process_count(c"connections");
                 ctx.barrier().unwrap();
                 for operands in &mut all {
-                    let calls = [c"ncclAllReduce", c"ncclAllGather", c"ncclReduceScatter", c"ncclSend"];
+                    let calls = [
+                        c"ncclAllReduce",
+                        c"ncclAllGather",
+                        c"ncclReduceScatter",
+                        c"ncclSend",
+                        c"ncclBroadcast",
+                        c"ncclReduce",
+                    ];
                     let on_this_thread = growth(calls, || operands.run(&ctx).unwrap());
-                    assert_ne!(on_this_thread, [0; 4], "{op}");
+                    assert_ne!(on_this_thread, [0; 6], "{op}");
                 }
                 assert_eq!(process_count(c"connections"), connections, "{op} {reduction}");
                 ctx.barrier().unwrap();

@@ -68,7 +68,7 @@ fn every_choice_gives_what_the_cpu_gives_also_from_a_graph() {
 }
 
 #[test]
-fn only_prefill_on_few_ranks_overlaps_by_default() {
+fn nothing_overlaps_by_default_and_a_prefills_candidates_use_three_streams() {
     for size in [2, 4] {
         backends(Backend::Cuda, size, Reduction::Fast, |rank, backend, _| {
             let (device, address) = (Device::Cuda(rank), std::ptr::without_provenance(256));
@@ -82,15 +82,17 @@ fn only_prefill_on_few_ranks_overlaps_by_default() {
                     Problem::of_outline(place, &Linear::nk(weight.clone().unwrap()).outline(op, m, grid))
                         .unwrap()
                 };
-                let [decode, prefill] =
-                    [32, 4096].map(|m| backend.plan(&problem(m), None).unwrap().to_string());
-                assert!(
-                    decode.starts_with("Unfused") && decode.matches("matmul").count() == 1,
-                    "{op}: {decode}"
-                );
-                assert!(!decode.contains("event"), "{op}: {decode}");
-                let lanes = ["Main  matmul", "Side  matmul", "Comm  "].map(|step| prefill.contains(step));
-                assert_eq!(lanes, [true, size == 2, size == 2], "{op}: {prefill}");
+                let default = backend.plan(&problem(4096), None).unwrap().to_string();
+                assert!(default.starts_with("Unfused") && !default.contains("event"), "{op}: {default}");
+                let candidates = backend.candidates(&problem(4096));
+                assert_eq!(candidates.len(), 2, "{op}");
+                for candidate in candidates {
+                    let plan = backend.plan(&problem(4096), Some(candidate)).unwrap().to_string();
+                    assert!(
+                        ["Main  matmul", "Side  matmul", "Comm  "].iter().all(|step| plan.contains(step)),
+                        "{plan}"
+                    );
+                }
             }
         });
     }
@@ -100,7 +102,7 @@ fn only_prefill_on_few_ranks_overlaps_by_default() {
 /// Gives the number of waits in that call.
 fn run_without_wait(op: Op, reduction: Reduction, left_out: Option<i32>) -> i64 {
     let size = if op == Op::AllGatherMatmulReduceScatter { 4 } else { 3 };
-    let choice = PlanConfig::from(Strategy::Overlapped { chunks: 4 });
+    let choice = PlanConfig::from(Strategy::overlapped(4));
     backends(Backend::Cuda, size, reduction, |rank, backend, ctx| {
         let operands = Job::new(op, 24).at(ctx, RankInfo { rank, size, device: ctx.device(), reduction });
         let plan = backend.plan(&operands.problem(rank, size, reduction), Some(choice)).unwrap();

@@ -22,8 +22,8 @@ use crate::schedule::{Buffers, CountedCalls, Schedule};
 use crate::wait::Backoff;
 use crate::{
     Backend, ByRole, Collective, Device, DeviceMemory, Direction, Error, ErrorKind, Kernel, Link, Matrix,
-    Operands, Owner, Plan, PlanConfig, Primitives, Problem, Result, Role, Strategy, Stream, StreamRole, Sum,
-    Timeline,
+    Operands, Owner, Plan, PlanConfig, Primitives, Problem, Reduction, Result, Role, Strategy, Stream,
+    StreamRole, Sum, Timeline,
 };
 
 /// Makes the backend of a vendor whose world communicator is ready.
@@ -77,6 +77,7 @@ impl<V: Vendor> DeviceShared<V> {
         let mut is_captured = false;
         let run = |scope: &mut CallScope<V::Runtime>| {
             is_captured = scope.is_capturing();
+            scope.may_round_early = problem.place().reduction == Reduction::Fast;
             self.load_kernels(problem, scope)?;
             let (stream, watched) = (scope.stream(), needs_peers && is_captured && !has_peer_sum);
             // SAFETY: the caller gives a valid stream, and no graph outlives its context.
@@ -321,9 +322,15 @@ impl<V: Vendor> DevicePlan<V> {
             PlanKind::Fused(plan) => unsafe { vendor.run_fused(plan, operands, scope) },
             PlanKind::Composed(schedule) => {
                 self.shared.connect_groups(&self.problem, scope)?;
-                scope.is_overlapped = matches!(schedule.strategy(), Strategy::Overlapped { .. });
+                self.shared.connect_overlap(&self.problem, schedule, scope)?;
+                scope.strategy = match (schedule.strategy(), vendor.window()) {
+                    (Strategy::Overlapped { chunks, one_stream, .. }, None) => {
+                        Strategy::Overlapped { chunks, window: false, one_stream }
+                    }
+                    (strategy, _) => strategy,
+                };
                 scope.prepare_events(schedule.events())?;
-                let workspace = scope.workspace(schedule.workspace_bytes())?;
+                let workspace = scope.workspace(self.shared.workspace_for(schedule))?;
                 // SAFETY: the operands are the schedule's, and the workspace has its size and is this call's alone.
                 unsafe { schedule.run(&mut CallPrimitives { vendor, scope }, operands, workspace) }
             }
@@ -404,6 +411,10 @@ impl<V: Vendor> Primitives for CallPrimitives<'_, '_, V> {
 
     fn retain(&mut self, owner: &Owner, output: Matrix) -> Result<()> {
         self.scope.retain(owner, output)
+    }
+
+    fn window(&self) -> Option<*mut u8> {
+        self.vendor.window()
     }
 
     fn stream(&self) -> Option<Stream> {

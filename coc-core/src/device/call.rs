@@ -9,7 +9,7 @@ use std::thread::{self, ThreadId};
 use super::handles::{CompletionEvent, OwnedEvent, OwnedStream};
 use super::memory::{MemoryBlock, MemoryPool};
 use super::runtime::Runtime;
-use crate::{Access, Allocation, Matrix, Owner, Result, Stream, StreamRole, require};
+use crate::{Access, Allocation, Matrix, Owner, Result, Strategy, Stream, StreamRole, require};
 
 /// What the calls of one backend use, one call at a time.
 pub(super) struct Resources<R: Runtime> {
@@ -84,8 +84,10 @@ pub struct CallScope<'a, R: Runtime> {
     graph: Option<usize>,
     /// The plan's GEMM algorithm.
     pub algorithm: u32,
-    /// Whether collectives may be running beside this stream.
-    pub is_overlapped: bool,
+    /// The plan's arrangement, which tells whether collectives may be running beside this stream.
+    pub strategy: Strategy,
+    /// Whether a product may be rounded to the tensors' dtype before its activation or gate, as in `fast` mode.
+    pub may_round_early: bool,
     /// Whether memory grows by more than is asked for, so that calls that were not reserved seldom allocate.
     pub(super) grows_ahead: bool,
     /// Until the call reaches its end, the main stream may not have waited for the others.
@@ -122,7 +124,8 @@ impl<'a, R: Runtime> CallScope<'a, R> {
             role,
             graph,
             algorithm,
-            is_overlapped: false,
+            strategy: Strategy::Unfused,
+            may_round_early: false,
             grows_ahead: true,
             unfinished: true,
             forked,

@@ -4,7 +4,7 @@ use super::call::CallScope;
 use super::shared::DeviceShared;
 use super::vendor::Vendor;
 use crate::schedule::Schedule;
-use crate::{Group, PlanConfig, Problem, Result, StreamRole, agree};
+use crate::{Group, PlanConfig, Problem, Reduction, Result, StreamRole, agree};
 
 impl<V: Vendor> DeviceShared<V> {
     /// As [`Backend::reserve`](crate::Backend::reserve). What can fail on one rank alone comes first, so that no
@@ -15,9 +15,10 @@ impl<V: Vendor> DeviceShared<V> {
         let most = |measure: fn(&Schedule) -> usize| schedules.iter().map(measure).max().unwrap_or(0);
         let is_used = |role| schedules.iter().flat_map(Schedule::steps).any(|step| step.stream == role);
         let prepared = self.reserving(|scope| {
+            scope.may_round_early = problem.place().reduction == Reduction::Fast;
             self.load_kernels(problem, scope)?;
             scope.prepare_events(most(Schedule::events))?;
-            scope.workspace(most(Schedule::workspace_bytes))?;
+            scope.workspace(most(|schedule| schedule.workspace_bytes() - schedule.window_bytes()))?;
             let mut roles =
                 StreamRole::ALL.into_iter().filter(|&role| role == StreamRole::Main || is_used(role));
             roles.try_for_each(|role| vendor.reserve(problem, &schedules, scope.on(role)))
@@ -28,7 +29,12 @@ impl<V: Vendor> DeviceShared<V> {
             self.on_all_ranks(prepared)?;
             self.on_all_ranks(self.reserving(|scope| {
                 self.connect_groups(problem, scope)?;
-                vendor.set_up(problem, &schedules, scope)
+                schedules.iter().try_for_each(|schedule| self.connect_overlap(problem, schedule, scope))?;
+                vendor.set_up(problem, &schedules, scope)?;
+                // Only now is it known whether there is a window.
+                schedules
+                    .iter()
+                    .try_for_each(|schedule| scope.workspace(self.workspace_for(schedule)).map(drop))
             }))?;
         }
         // No event orders a graph's replay after this work, so with graphs it must end here.
@@ -62,6 +68,25 @@ impl<V: Vendor> DeviceShared<V> {
         scope.refuse_during_capture("load kernels")?;
         self.wait_for_completion()?;
         self.vendor().load_kernels()
+    }
+
+    /// Makes what the collectives of an overlapped schedule run on.
+    pub(super) fn connect_overlap(
+        &self,
+        problem: &Problem,
+        schedule: &Schedule,
+        scope: &CallScope<V::Runtime>,
+    ) -> Result<()> {
+        if !schedule.strategy().is_overlapped() || !self.vendor().lacks_overlap(problem, schedule) {
+            return Ok(());
+        }
+        scope.refuse_during_capture("make the communicators of an overlapped plan")?;
+        self.wait_for_completion()?;
+        self.vendor().connect_overlap(problem, schedule).map_err(|error| self.fail(error))
+    }
+
+    pub(super) fn workspace_for(&self, schedule: &Schedule) -> usize {
+        schedule.workspace_bytes() - self.vendor().window().map_or(0, |_| schedule.window_bytes())
     }
 
     /// Makes the communicators of a grid. None is ever dropped, so all ranks find the same ones missing.

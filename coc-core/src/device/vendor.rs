@@ -149,6 +149,22 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     /// rank nor all. It is called once for each, with no work queued, and only with `native_groups`.
     fn connect(&self, group: Group) -> Result<()>;
 
+    /// Whether the overlapped `schedule` of `problem` needs communicators or a window that `connect_overlap` has yet
+    /// to make. All ranks give the same answer.
+    fn lacks_overlap(&self, _problem: &Problem, _schedule: &Schedule) -> bool {
+        false
+    }
+
+    /// Collective over the whole domain: makes those. It is called with no work queued, and outside a capture.
+    fn connect_overlap(&self, _problem: &Problem, _schedule: &Schedule) -> Result<()> {
+        Ok(())
+    }
+
+    /// As [`Primitives::window`](crate::Primitives::window). Once there is one, it stays until the vendor is dropped.
+    fn window(&self) -> Option<*mut u8> {
+        None
+    }
+
     /// Collective over `link`: the same device for a part of the domain.
     fn split(&self, link: &Arc<dyn Link>) -> Result<Self>;
 

@@ -8,21 +8,23 @@ use crate::{DType, Kernel, Message, Problem, StreamRole};
 pub(super) trait Sink {
     fn push(&mut self, stream: StreamRole, action: Action);
 
-    /// Empty lists for the sends and the receives of the next step.
-    fn message_lists(&mut self) -> [Vec<Message>; 2] {
-        Default::default()
+    /// An empty list for the next step, which has at most two.
+    fn message_list(&mut self) -> Vec<Message> {
+        Vec::new()
     }
 }
 
 pub(super) struct Builder<'a> {
     pub sink: &'a mut dyn Sink,
     pub workspace_bytes: usize,
+    pub window_bytes: usize,
     problem: &'a Problem,
 }
 
-/// Workspace buffers that chunks take round robin. A reuse is ordered by events, like any other hazard.
+/// Buffers that chunks take round robin. A reuse is ordered by events, like any other hazard.
 pub(super) struct Ring {
     offset: usize,
+    is_in_window: bool,
     slots: usize,
     dtype: DType,
     shape: (usize, usize),
@@ -31,7 +33,13 @@ pub(super) struct Ring {
 impl Ring {
     pub fn slot(&self, index: usize) -> Region {
         let offset = self.offset + index % self.slots * self.slot_bytes();
-        Region::whole(Buffer::Workspace { offset, cols: self.shape.1 }, self.dtype, self.shape, true)
+        let cols = self.shape.1;
+        let buffer = if self.is_in_window {
+            Buffer::Window { offset, cols }
+        } else {
+            Buffer::Workspace { offset, cols }
+        };
+        Region::whole(buffer, self.dtype, self.shape, true)
     }
 
     fn slot_bytes(&self) -> usize {
@@ -41,7 +49,7 @@ impl Ring {
 
 impl<'a> Builder<'a> {
     pub fn new(sink: &'a mut dyn Sink, problem: &'a Problem) -> Self {
-        Self { sink, workspace_bytes: 0, problem }
+        Self { sink, workspace_bytes: 0, window_bytes: 0, problem }
     }
 
     pub fn workspace(&mut self, dtype: DType, rows: usize, cols: usize) -> Region {
@@ -49,8 +57,16 @@ impl<'a> Builder<'a> {
     }
 
     pub fn ring(&mut self, slots: usize, dtype: DType, rows: usize, cols: usize) -> Ring {
-        let ring = Ring { offset: self.workspace_bytes, slots, dtype, shape: (rows, cols) };
+        let ring =
+            Ring { offset: self.workspace_bytes, is_in_window: false, slots, dtype, shape: (rows, cols) };
         self.workspace_bytes += slots * ring.slot_bytes();
+        ring
+    }
+
+    /// Its extents, and those of any before it, must be the same on all ranks.
+    pub fn window_ring(&mut self, slots: usize, dtype: DType, rows: usize, cols: usize) -> Ring {
+        let ring = Ring { offset: self.window_bytes, is_in_window: true, slots, dtype, shape: (rows, cols) };
+        self.window_bytes += slots * ring.slot_bytes();
         ring
     }
 

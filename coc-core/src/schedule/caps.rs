@@ -1,6 +1,6 @@
 //! What a backend tells the schedules about itself.
 
-use crate::{Problem, Reduce};
+use crate::{Problem, Reduce, Reduction};
 
 /// With a limit on bytes, a chunk may still have this many rows: each chunk reads the whole weight.
 const ROWS_ALWAYS_ALLOWED: usize = 512;
@@ -16,6 +16,10 @@ pub struct BackendCaps {
     pub native_world: bool,
     /// Whether it has them on the groups of a grid.
     pub native_groups: bool,
+    /// Whether it has `Uneven`.
+    pub native_uneven: bool,
+    /// The size of the registered memory in which its collectives run best, if it can set up some.
+    pub window_bytes: Option<usize>,
     /// Whether sums are exact in `fast` mode too.
     pub always_exact: bool,
     /// Whether matmuls may use `StreamRole::Side`.
@@ -47,6 +51,11 @@ impl BackendCaps {
         };
         let is_all_reduce = problem.op().pattern().reduce == Some(Reduce::AllReduce);
         (is_all_reduce && problem.place().size > 1 && most_rows > 0).then_some(most_rows)
+    }
+
+    /// Whether sums across ranks are ours, in rank order.
+    pub(super) fn is_exact(&self, problem: &Problem) -> bool {
+        self.always_exact || problem.place().reduction == Reduction::Exact
     }
 
     /// The most rows of a chunk, if workspace must not grow with M.

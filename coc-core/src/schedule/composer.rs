@@ -5,11 +5,13 @@ use std::ops::Range;
 use super::builder::{Builder, Ring};
 use super::caps::MAX_PIECES;
 use super::region::{operand, slice_of};
-use super::transfers::Parts;
+use super::transfers::{Native, Parts};
 use super::{Action, BackendCaps, Region};
-use crate::{Blocks, DType, Epilogue, Group, Local, Problem, Reduction, Role, StreamRole, Sum, row_block};
+use crate::{
+    Blocks, DType, Epilogue, Group, Kernel, Local, Problem, Role, Strategy, StreamRole, Sum, row_block,
+};
 
-/// Slots for pieces in flight: one for each GEMM stream, and two so that transfers can run ahead.
+/// Slots for pieces in flight, enough for transfers to run ahead.
 pub(super) const PIECES_IN_FLIGHT: usize = 4;
 /// Slots for whole chunks in flight.
 pub(super) const CHUNKS_IN_FLIGHT: usize = 2;
@@ -29,9 +31,11 @@ pub(super) struct Composer<'a> {
     /// Whether gathered rows only fill the gathered output, because others will come for the product.
     pub only_keeps: bool,
     pub problem: &'a Problem,
+    pub local: Local,
+    /// The size of the window, if chunks travel in it.
+    pub window_bytes: Option<usize>,
     caps: &'a BackendCaps,
-    local: Local,
-    overlapped: bool,
+    strategy: Strategy,
     exact: bool,
     gemms: usize,
 }
@@ -48,10 +52,10 @@ impl<'a> Composer<'a> {
         problem: &'a Problem,
         blocks: Blocks<'a>,
         caps: &'a BackendCaps,
-        overlapped: bool,
+        strategy: Strategy,
     ) -> Self {
         let (m, _, n) = problem.extents();
-        let exact = caps.always_exact || problem.place().reduction == Reduction::Exact;
+        let exact = caps.is_exact(problem);
         let output = operand(problem, Role::Output);
         let partial = match (exact, problem.op().has_matmul()) {
             (true, true) => DType::F32,
@@ -72,24 +76,33 @@ impl<'a> Composer<'a> {
             problem,
             caps,
             local: problem.op().pattern().local,
-            overlapped,
+            window_bytes: caps
+                .window_bytes
+                .filter(|_| matches!(strategy, Strategy::Overlapped { window: true, .. })),
+            strategy,
             exact,
             gemms: 0,
         }
     }
 
     pub fn comm_stream(&self) -> StreamRole {
-        if self.overlapped { StreamRole::Comm } else { StreamRole::Main }
+        if self.strategy.is_overlapped() { StreamRole::Comm } else { StreamRole::Main }
     }
 
-    /// Whether the vendor has collectives on `group`.
-    pub fn is_native(&self, group: Group) -> bool {
-        if group.size == self.problem.place().size { self.caps.native_world } else { self.caps.native_groups }
+    /// The collectives that the vendor has on `group`.
+    pub fn native(&self, group: Group) -> Native {
+        let BackendCaps { native_world, native_groups, native_uneven, .. } = *self.caps;
+        match group.size == self.problem.place().size {
+            true if native_uneven => Native::Any,
+            true if native_world => Native::Equal,
+            false if native_groups => Native::Equal,
+            _ => Native::None,
+        }
     }
 
     /// Whether the vendor's collective adds the partials, rather than our own sum in rank order.
     pub fn vendor_sums(&self, group: Group) -> bool {
-        !self.exact && self.is_native(group) && group.size > 1
+        !self.exact && self.native(group) != Native::None && group.size > 1
     }
 
     /// The most rows of a piece when even blocks are cut into `chunks`, and the rounds in which the real blocks
@@ -122,12 +135,25 @@ impl<'a> Composer<'a> {
             && (!self.problem.has(Role::Residual) || self.problem.has(Role::NormWeight))
     }
 
-    /// GEMMs alternate between streams, so that one fills the last wave of the other.
-    pub fn gemm(&mut self, a: Region, epilogue: Epilogue<Region>, out: Region) {
-        let side = self.overlapped && self.caps.side_stream && self.gemms % 2 == 1;
+    /// The stream of the next GEMM. They alternate between two, so that one fills the last wave of the other.
+    pub fn gemm_stream(&self) -> StreamRole {
+        let alternates =
+            self.caps.side_stream && matches!(self.strategy, Strategy::Overlapped { one_stream: false, .. });
+        if alternates && self.gemms % 2 == 1 { StreamRole::Side } else { StreamRole::Main }
+    }
+
+    /// The product of `a` with the whole weight.
+    pub fn product(&self, a: Region, epilogue: Epilogue<Region>, out: Region) -> Kernel<Region> {
+        self.problem.gemm(a, 0..self.n, epilogue, out, slice_of(self.problem))
+    }
+
+    pub fn multiply(&mut self, product: Kernel<Region>) {
+        self.steps.kernel(self.gemm_stream(), product);
         self.gemms += 1;
-        let gemm = self.problem.gemm(a, 0..self.n, epilogue, out, slice_of(self.problem));
-        self.steps.kernel(if side { StreamRole::Side } else { StreamRole::Main }, gemm);
+    }
+
+    pub fn gemm(&mut self, a: Region, epilogue: Epilogue<Region>, out: Region) {
+        self.multiply(self.product(a, epilogue, out));
     }
 
     fn user_kernel(&mut self, rows: Range<usize>, region: Region, writes: bool) {
@@ -147,7 +173,7 @@ impl<'a> Composer<'a> {
     }
 
     /// Whether the input is itself the partial, and can be sent as it lies.
-    fn sends_input(&self) -> bool {
+    pub fn sends_input(&self) -> bool {
         self.local == Local::Nothing && self.input.packed && self.input.dtype == self.partial
     }
 

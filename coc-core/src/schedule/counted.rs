@@ -1,5 +1,7 @@
 //! Calls with counts. Their blocks change on every call, so their steps are queued as they are composed.
 
+use std::ptr;
+
 use super::builder::Sink;
 use super::ops::compose_into;
 use super::{Action, BackendCaps, Buffers};
@@ -8,19 +10,19 @@ use crate::{Collective, Message, Operands, Primitives, Problem, Result, Strategy
 /// Runs calls with counts, without allocating. All their steps go to the main stream, which needs no events.
 pub struct CountedCalls {
     caps: BackendCaps,
-    message_lists: [Vec<Message>; 2],
+    message_lists: Vec<Vec<Message>>,
 }
 
 /// Hands each step to `run`, and keeps its lists of messages for the next.
 struct Immediate<'a, F> {
     run: F,
-    message_lists: &'a mut [Vec<Message>; 2],
+    message_lists: &'a mut Vec<Vec<Message>>,
 }
 
 impl CountedCalls {
     /// For a domain of `size` ranks.
     pub fn new(caps: BackendCaps, size: usize) -> Self {
-        let message_lists = [(); 2].map(|()| Vec::with_capacity(size));
+        let message_lists = vec![Vec::with_capacity(size), Vec::with_capacity(size)];
         Self { caps, message_lists }
     }
 
@@ -48,7 +50,9 @@ impl CountedCalls {
         operands: &mut Operands,
         workspace: *mut u8,
     ) -> Result<()> {
-        let (buffers, mut result) = (Buffers { operands: operands.matrices, workspace }, Ok(()));
+        let buffers =
+            Buffers { operands: operands.matrices, workspace, window: ptr::null_mut(), is_overlapped: false };
+        let mut result = Ok(());
         self.compose(problem, strategy, operands.counts, |action| {
             if result.is_ok() {
                 // SAFETY: the step's regions lie within the operands and the workspace, which outlast the work.
@@ -67,7 +71,7 @@ impl CountedCalls {
     ) -> usize {
         let strategy = self.caps.resolve(problem, strategy);
         let mut sink = Immediate { run, message_lists: &mut self.message_lists };
-        compose_into(&mut sink, problem, counts, &self.caps, strategy)
+        compose_into(&mut sink, problem, counts, &self.caps, strategy).0
     }
 }
 
@@ -75,12 +79,15 @@ impl<F: FnMut(&Action)> Sink for Immediate<'_, F> {
     fn push(&mut self, _: StreamRole, action: Action) {
         (self.run)(&action);
         if let Action::Collective(Collective::SendRecv { sends, receives }) = action {
-            *self.message_lists = [sends, receives];
+            self.message_lists.extend([sends, receives]);
+        } else if let Action::Collective(Collective::Uneven { blocks, .. }) = action {
+            self.message_lists.push(blocks);
         }
     }
 
-    fn message_lists(&mut self) -> [Vec<Message>; 2] {
-        self.message_lists.iter_mut().for_each(Vec::clear);
-        std::mem::take(self.message_lists)
+    fn message_list(&mut self) -> Vec<Message> {
+        let mut list = self.message_lists.pop().unwrap_or_default();
+        list.clear();
+        list
     }
 }

@@ -2,7 +2,7 @@
 
 use super::builder::Sink;
 use super::{Action, Region, Schedule, Step};
-use crate::{Access, Collective, Kernel, Strategy, StreamRole, Sum};
+use crate::{Access, Collective, CollectiveKind, Gemm, Kernel, Strategy, StreamRole, Sum};
 
 const STREAMS: usize = StreamRole::ALL.len();
 
@@ -67,7 +67,11 @@ impl Graph {
         self.nodes.push(Node { stream, action, reads, writes, clock, waits_for, event: None });
     }
 
-    pub fn into_schedule(mut self, strategy: Strategy, workspace_bytes: usize) -> Schedule {
+    pub fn into_schedule(
+        mut self,
+        strategy: Strategy,
+        (workspace_bytes, window_bytes): (usize, usize),
+    ) -> Schedule {
         self.append(StreamRole::Main, None);
         let events: Vec<_> = self.nodes.iter().map(|node| node.event).collect();
         let mut steps = Vec::new();
@@ -76,7 +80,7 @@ impl Graph {
             let actions = waits.chain(action).chain(event.map(Action::Record));
             steps.extend(actions.map(|action| Step { stream, action }));
         }
-        Schedule { strategy, steps, workspace_bytes, events: self.events }
+        Schedule { strategy, steps, workspace_bytes, window_bytes, events: self.events }
     }
 }
 
@@ -92,19 +96,27 @@ fn accesses(action: &Action) -> (Vec<Region>, Vec<Region>) {
         Action::Kernel(kernel) => {
             let (mut reads, mut writes) = (Vec::new(), Vec::new());
             kernel.map_with_access(|region, access| match access {
-                Access::Read => reads.push(region),
-                Access::Write | Access::Update => writes.push(region),
+                Access::Read => reads.extend(region.unfolded()),
+                Access::Write | Access::Update => writes.extend(region.unfolded()),
             });
-            // A sum names only its first part.
+            // A sum names only its first part, and a batch its first GEMM.
+            let others = |first: Region, count: usize, stride: usize| {
+                (1..count).map(move |index| first.shifted(index * stride / first.cols.max(1)))
+            };
             if let Kernel::Sum(Sum { first, count, stride, .. }) = *kernel {
-                let part =
-                    |index| Region { first_row: first.first_row + index * stride / first.cols, ..first };
-                reads.extend((1..count).map(part));
+                reads.extend(others(first, count, stride));
+            } else if let Kernel::Gemm(Gemm { a, out, batch, .. }) = *kernel {
+                reads.extend(others(a, batch.count, batch.a_stride));
+                writes.extend(others(out, batch.count, batch.out_stride));
             }
             (reads, writes)
         }
         Action::PeerSum(sum) => accesses(&Action::Kernel(Kernel::Sum(*sum))),
         Action::Collective(Collective::Native(call)) => (vec![call.send], vec![call.receive]),
+        Action::Collective(Collective::Uneven { kind, own, blocks }) => {
+            let (own, blocks) = (vec![*own], blocks.iter().map(|block| block.region).collect());
+            if *kind == CollectiveKind::AllGather { (own, blocks) } else { (blocks, own) }
+        }
         Action::Collective(Collective::SendRecv { sends, receives }) => {
             [sends, receives].map(|messages| messages.iter().map(|message| message.region).collect()).into()
         }

@@ -10,11 +10,12 @@ mod ops;
 mod print;
 mod region;
 mod steps;
+mod taper;
 #[cfg(test)]
 mod tests;
 mod transfers;
 
 pub use caps::{BackendCaps, PeerSums};
 pub use counted::CountedCalls;
-pub use region::{Buffer, Buffers, Region};
+pub use region::{Buffer, Buffers, Fold, Region};
 pub use steps::{Action, Schedule, Step};

@@ -16,6 +16,22 @@ pub enum Buffer {
         /// The length of its rows.
         cols: usize,
     },
+    /// A packed matrix in the vendor's window. All ranks have it at the same place.
+    Window {
+        /// Its first byte.
+        offset: usize,
+        /// The length of its rows.
+        cols: usize,
+    },
+}
+
+/// Runs of rows of a packed buffer, at equal distances. Each run counts as one long row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fold {
+    /// The buffer's rows in a run.
+    pub rows: usize,
+    /// Its rows from the start of one run to the next.
+    pub rows_apart: usize,
 }
 
 /// A rectangle of a buffer.
@@ -35,11 +51,13 @@ pub struct Region {
     pub cols: usize,
     /// Whether it is known to be one run of bytes.
     pub packed: bool,
+    /// How its rows are made of the buffer's, if not one of one. Only a copy or a conversion has such operands.
+    pub fold: Option<Fold>,
 }
 
 impl Region {
     pub(super) fn whole(buffer: Buffer, dtype: DType, (rows, cols): (usize, usize), packed: bool) -> Self {
-        Self { buffer, dtype, first_row: 0, rows, first_col: 0, cols, packed }
+        Self { buffer, dtype, first_row: 0, rows, first_col: 0, cols, packed, fold: None }
     }
 
     /// The bytes of its elements.
@@ -63,6 +81,30 @@ impl Region {
         self.slice_rows(index * rows..(index + 1) * rows)
     }
 
+    /// The same rectangle, `rows` further down.
+    pub(super) fn shifted(self, rows: usize) -> Self {
+        Self { first_row: self.first_row + rows, ..self }
+    }
+
+    /// `count` runs, of which this is the first.
+    pub(super) fn folded(self, count: usize, fold: Fold) -> Self {
+        match count == 1 || self.bytes() == 0 {
+            true => self,
+            false => {
+                Self { rows: count, cols: fold.rows * self.cols, packed: false, fold: Some(fold), ..self }
+            }
+        }
+    }
+
+    /// The rectangles of the buffer that it consists of.
+    pub(super) fn unfolded(self) -> impl Iterator<Item = Self> {
+        let (count, first, rows_apart) = self.fold.map_or((1, self, 0), |Fold { rows, rows_apart }| {
+            (self.rows, Self { rows, cols: self.cols / rows, packed: true, fold: None, ..self }, rows_apart)
+        });
+        (0..count).map(move |index| first.shifted(index * rows_apart))
+    }
+
+    /// Neither is folded.
     pub(super) fn overlaps(&self, other: &Self) -> bool {
         let meet = |a: usize, a_len: usize, b: usize, b_len: usize| a.max(b) < (a + a_len).min(b + b_len);
         self.buffer == other.buffer
@@ -75,17 +117,25 @@ impl Region {
 pub struct Buffers {
     pub(super) operands: ByRole<Matrix>,
     pub(super) workspace: *mut u8,
+    pub(super) window: *mut u8,
+    /// Whether GEMMs run beside the call's collectives.
+    pub is_overlapped: bool,
 }
 
 impl Buffers {
     /// The address and extents of `region`.
     pub fn resolve(&self, region: Region) -> Matrix {
+        if let Some((fold, first)) = region.fold.zip(region.unfolded().next()) {
+            let (Region { rows, cols, .. }, pitch) = (region, fold.rows_apart * first.cols);
+            return Matrix { rows, cols, pitch, ..self.resolve(first) };
+        }
+        let packed = |memory: *mut u8, offset, cols| {
+            Matrix::packed(memory.wrapping_add(offset), region.dtype, region.first_row + region.rows, cols)
+        };
         let whole = match region.buffer {
             Buffer::Operand(role) => self.operands[role],
-            Buffer::Workspace { offset, cols } => {
-                let rows = region.first_row + region.rows;
-                Matrix::packed(self.workspace.wrapping_add(offset), region.dtype, rows, cols)
-            }
+            Buffer::Workspace { offset, cols } => packed(self.workspace, offset, cols),
+            Buffer::Window { offset, cols } => packed(self.window, offset, cols),
         };
         whole
             .slice_rows(region.first_row..region.first_row + region.rows)

@@ -45,6 +45,7 @@ pub struct Schedule {
     pub(super) strategy: Strategy,
     pub(super) steps: Vec<Step>,
     pub(super) workspace_bytes: usize,
+    pub(super) window_bytes: usize,
     pub(super) events: usize,
 }
 
@@ -67,9 +68,14 @@ impl Schedule {
         self.steps.last().is_some_and(|step| matches!(step.action, Action::PeerSum(_)))
     }
 
-    /// The workspace that it needs.
+    /// The workspace that it needs on a device that has no window.
     pub fn workspace_bytes(&self) -> usize {
-        self.workspace_bytes
+        self.workspace_bytes + self.window_bytes
+    }
+
+    /// The end of that workspace, which a window replaces.
+    pub fn window_bytes(&self) -> usize {
+        self.window_bytes
     }
 
     /// The events that it needs, numbered from 0.
@@ -81,15 +87,17 @@ impl Schedule {
     ///
     /// # Safety
     ///
-    /// `operands` must fit the problem, and `workspace` have `workspace_bytes` bytes that nothing
-    /// else uses. All must be valid until the work has ended.
+    /// `operands` must fit the problem, and `workspace` have `workspace_bytes` bytes, less those in the device's
+    /// window, that nothing else uses. All must be valid until the work has ended.
     pub unsafe fn run(
         &self,
         device: &mut dyn Primitives,
         operands: &mut Operands,
         workspace: *mut u8,
     ) -> Result<()> {
-        let buffers = Buffers { operands: operands.matrices, workspace };
+        let window = device.window().unwrap_or(workspace.wrapping_add(self.workspace_bytes));
+        let is_overlapped = self.strategy.is_overlapped();
+        let buffers = Buffers { operands: operands.matrices, workspace, window, is_overlapped };
         // SAFETY: the steps' regions lie within the operands and the workspace, which outlast the work.
         self.steps
             .iter()

@@ -5,14 +5,17 @@ use std::ptr::without_provenance_mut;
 use super::*;
 use crate::quant::{Codes, Format, InputCodes, InputFormat, Packing};
 use crate::{
-    Activation, ByRole, Collective, DType, Device, Epilogue, Gemm, Grid2d, Group, Kernel, Linear, Matrix,
-    Need, NormOptions, Op, Operands, Primitives, Problem, RankInfo, Reduction, Request, Result, Role, Roles,
-    Strategy, StreamRole, Sum, TensorView, WeightLayout,
+    Activation, ByRole, Collective, CollectiveKind, DType, Device, Epilogue, Gemm, Grid2d, Group, Kernel,
+    Linear, Matrix, Need, NormOptions, Op, Operands, Primitives, Problem, RankInfo, Reduction, Request,
+    Result, Role, Roles, Strategy, StreamRole, Sum, TensorView, WeightLayout,
 };
 
 const GPU: BackendCaps = BackendCaps {
     native_world: true,
     native_groups: true,
+    native_uneven: true,
+    // So small that it adds chunks at the tests' sizes.
+    window_bytes: Some(1 << 16),
     always_exact: false,
     side_stream: true,
     max_chunk_bytes: None,
@@ -21,11 +24,20 @@ const GPU: BackendCaps = BackendCaps {
 const CPU: BackendCaps = BackendCaps {
     native_world: false,
     native_groups: false,
+    native_uneven: false,
+    window_bytes: None,
     always_exact: true,
     side_stream: false,
     max_chunk_bytes: Some(1 << 20),
     peer_sums: PeerSums::None,
 };
+
+const NPU: BackendCaps =
+    BackendCaps { native_groups: false, native_uneven: false, window_bytes: None, side_stream: false, ..GPU };
+
+fn random_caps(rng: &mut fastrand::Rng) -> BackendCaps {
+    [GPU, GPU, NPU, CPU, CPU][rng.usize(..5)]
+}
 
 /// A matrix at an address of its own, which is never read.
 fn matrix(slot: usize, dtype: DType, (rows, cols): (usize, usize), packed: bool) -> Matrix {
@@ -136,7 +148,11 @@ fn schedule_of(
 }
 
 fn random_strategy(rng: &mut fastrand::Rng) -> Option<Strategy> {
-    let overlapped = Strategy::Overlapped { chunks: 1 << rng.usize(..4) };
+    let overlapped = Strategy::Overlapped {
+        chunks: rng.usize(1..=9),
+        window: rng.bool(),
+        one_stream: rng.usize(..4) == 0,
+    };
     [None, Some(Strategy::Unfused), Some(Strategy::Fused), Some(overlapped)][rng.usize(..6).min(3)]
 }
 
@@ -183,6 +199,11 @@ impl Recorder {
 impl Primitives for Recorder {
     unsafe fn launch(&mut self, stream: StreamRole, kernel: &Kernel) -> Result<()> {
         let reads: Vec<_> = match *kernel {
+            Kernel::Gemm(gemm) if gemm.batch.count > 1 => {
+                // SAFETY: the recorder touches no memory.
+                let single = |index| unsafe { self.launch(stream, &Kernel::Gemm(gemm.single(index))) };
+                return (0..gemm.batch.count).try_for_each(single);
+            }
             Kernel::Gemm(gemm) => [gemm.a, gemm.b].into_iter().chain(gemm.epilogue.bias).collect(),
             Kernel::QuantGemm(gemm) => {
                 [gemm.a, gemm.weight].into_iter().chain(gemm.given).chain(gemm.epilogue.bias).collect()
@@ -194,7 +215,10 @@ impl Primitives for Recorder {
                 .chain(sum.norm.map(|norm| norm.weight))
                 .collect(),
             Kernel::Softmax(softmax) => vec![softmax.scores],
-            Kernel::Copy { from, .. } => vec![from],
+            Kernel::Copy { from, to } => {
+                assert_eq!((from.dtype, from.cols), (to.dtype, to.cols));
+                vec![from]
+            }
         };
         let residual = if let Kernel::Sum(sum) = kernel { sum.residual } else { None };
         self.step(stream, &reads, &Vec::from_iter(residual.into_iter().chain([kernel.output()])));
@@ -210,6 +234,11 @@ impl Primitives for Recorder {
         let (reads, writes): (Vec<_>, Vec<_>) = match collective {
             Collective::Native(call) => {
                 (vec![buffers.resolve(call.send)], vec![buffers.resolve(call.receive)])
+            }
+            Collective::Uneven { kind, own, blocks } => {
+                let own = Vec::from_iter(Some(buffers.resolve(*own)).filter(|own| !own.is_empty()));
+                let blocks = blocks.iter().map(|block| buffers.resolve(block.region)).collect();
+                if *kind == CollectiveKind::AllGather { (own, blocks) } else { (blocks, own) }
             }
             Collective::SendRecv { sends, receives } => [sends, receives]
                 .map(|messages| messages.iter().map(|message| buffers.resolve(message.region)).collect())
@@ -277,9 +306,9 @@ fn has_hazard(problem: &Problem, schedule: &Schedule) -> bool {
 #[test]
 fn unordered_steps_never_touch_the_same_bytes() {
     let mut rng = fastrand::Rng::with_seed(2);
-    for _ in 0..600 {
-        let (caps, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
-        let problems = random_problems(&mut rng, 40);
+    for round in 0..600 {
+        let (caps, strategy) = (random_caps(&mut rng), random_strategy(&mut rng));
+        let problems = random_problems(&mut rng, if round % 8 == 0 && caps != CPU { 3000 } else { 40 });
         let counts = random_counts(&mut rng, &problems[0]);
         for problem in problems {
             let schedule = schedule_of(&problem, &counts, &caps, strategy);
@@ -302,7 +331,11 @@ fn deleting_any_wait_makes_a_hazard() {
         if m < 4 * place.size || n < place.size || (k == 0 && problem.op().has_matmul()) {
             continue;
         }
-        let schedule = Schedule::new(&problem, &GPU, Some(Strategy::Overlapped { chunks: rng.usize(1..=4) }));
+        let schedule = Schedule::new(
+            &problem,
+            &GPU,
+            Some(Strategy::Overlapped { chunks: rng.usize(2..=5), window: rng.bool(), one_stream: false }),
+        );
         for (index, step) in schedule.steps().iter().enumerate() {
             if matches!(step.action, Action::Wait(_)) {
                 assert!(has_hazard(&problem, &without_step(&schedule, index)), "step {index} of\n{schedule}");
@@ -328,7 +361,7 @@ fn an_epilogue_waits_for_the_step_that_writes_its_operand() {
             if in_gemm { gemm } else { Kernel::Sum(Sum::convert(a, epilogue, out)) },
         );
         let bytes = steps.workspace_bytes;
-        let schedule = graph.into_schedule(Strategy::Unfused, bytes);
+        let schedule = graph.into_schedule(Strategy::Unfused, (bytes, 0));
         assert!(!has_hazard(&problem, &schedule), "{schedule}");
     }
 }
@@ -339,7 +372,7 @@ fn every_operand_is_used() {
     let mut rng = fastrand::Rng::with_seed(6);
     let mut checked = Vec::new();
     for _ in 0..600 {
-        let (caps, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
+        let (caps, strategy) = (random_caps(&mut rng), random_strategy(&mut rng));
         for problem in random_problems(&mut rng, 40) {
             let (roles, problem) =
                 (problem.roles(), Problem { in_place: false, residual_is_output: false, ..problem });
@@ -360,8 +393,11 @@ fn every_operand_is_used() {
 #[test]
 fn all_ranks_issue_matching_collectives() {
     let mut rng = fastrand::Rng::with_seed(4);
+    let mut windowed = 0;
     for round in 0..1500 {
-        let (caps, strategy) = (if rng.bool() { GPU } else { CPU }, random_strategy(&mut rng));
+        let (caps, strategy) = (random_caps(&mut rng), random_strategy(&mut rng));
+        let (caps, strategy) =
+            if round % 5 == 0 { (GPU, Some(Strategy::windowed(3))) } else { (caps, strategy) };
         let problems = random_problems(&mut rng, if round % 4 == 0 { 9000 } else { 40 });
         let counts = random_counts(&mut rng, &problems[0]);
         let collectives = |problem| -> Vec<Collective> {
@@ -373,6 +409,25 @@ fn all_ranks_issue_matching_collectives() {
                 .collect()
         };
         let all: Vec<_> = problems.iter().map(collectives).collect();
+        // A vendor's kernel finds its peers' buffers at its own offsets.
+        let in_window = |collectives: &Vec<Collective>| -> Vec<_> {
+            let large_buffer = |collective: &Collective| {
+                let Collective::Native(call) = collective else { return None };
+                let [send, receive] =
+                    [call.send, call.receive].map(|it| matches!(it.buffer, Buffer::Window { .. }));
+                assert_eq!(send, receive, "{problems:?}");
+                send.then_some(if call.kind == CollectiveKind::AllGather { call.receive } else { call.send })
+            };
+            collectives.iter().map(large_buffer).enumerate().filter(|(_, it)| it.is_some()).collect()
+        };
+        assert!(all.iter().all(|own| in_window(own) == in_window(&all[0])), "{problems:?}");
+        let window_bytes = |problem| schedule_of(problem, &counts, &caps, strategy).window_bytes();
+        let first = window_bytes(&problems[0]);
+        assert!(
+            problems.iter().all(|problem| window_bytes(problem) == first)
+                && first <= caps.window_bytes.unwrap_or(0)
+        );
+        windowed += usize::from(first > 0);
         // All that a peer sum's protocol rests on.
         let peer_sum = |problem| match schedule_of(problem, &counts, &caps, strategy).steps.pop()?.action {
             Action::PeerSum(Sum { first, norm, .. }) => {
@@ -396,6 +451,10 @@ fn all_ranks_issue_matching_collectives() {
                 Collective::Native(crate::NativeCollective { kind, group, send, .. }) => {
                     with_peer(group).then(|| (Some(*kind), send.bytes(), send.bytes()))
                 }
+                Collective::Uneven { kind, blocks, .. } => {
+                    let weighted = blocks.iter().map(|block| (block.peer + 1) * block.region.bytes()).sum();
+                    Some((Some(*kind), weighted, weighted))
+                }
                 Collective::SendRecv { sends, receives } => Some((None, bytes(sends), bytes(receives))),
             });
             steps.collect()
@@ -408,13 +467,14 @@ fn all_ranks_issue_matching_collectives() {
             }
         }
     }
+    assert!(windowed > 20, "only {windowed} calls used a window");
 }
 
 #[test]
 fn a_reservation_covers_every_smaller_call() {
     let mut rng = fastrand::Rng::with_seed(5);
     for round in 0..500 {
-        let caps = if rng.bool() { GPU } else { CPU };
+        let caps = random_caps(&mut rng);
         let problems = random_problems(&mut rng, if round % 2 == 0 { 20_000 } else { 60 });
         let problem = problems[rng.usize(..problems.len())];
         let strategies = caps.strategies(&problem);
@@ -463,8 +523,30 @@ fn the_default_is_one_matmul_and_one_collective_and_overlap_is_a_candidate_only_
             assert!(
                 !GPU.candidates(&problem).is_empty() && GPU.candidates(&problem.with_rows(256)).is_empty()
             );
-            assert!(GPU.strategies(&problem).contains(&Strategy::Overlapped { chunks: 2 }), "{op} on {size}");
+            assert!(GPU.strategies(&problem).contains(&Strategy::overlapped(2)), "{op} on {size}");
         }
+    }
+}
+
+#[test]
+fn a_prefill_is_one_collective_of_all_ranks_and_about_one_matmul_for_each_chunk_at_any_rows() {
+    let caps = BackendCaps { window_bytes: Some(64 << 20), ..GPU };
+    for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
+        let candidates = caps.candidates(&llama_problem(op, 8, 4096));
+        assert_eq!(candidates, [Strategy::windowed(5), Strategy::windowed(3), Strategy::overlapped(5)]);
+        for (m, strategy) in
+            [4096, 4093, 3001].into_iter().flat_map(|m| [(m, candidates[0]), (m, candidates[2])])
+        {
+            let schedule = Schedule::new(&llama_problem(op, 8, m), &caps, Some(strategy));
+            let text = schedule.to_string();
+            let on_comm = text.lines().filter(|line| line.starts_with("Comm") && !line.contains("event"));
+            assert!(on_comm.clone().all(|line| line.contains("all-") || line.contains("reduce-")), "{text}");
+            assert_eq!((on_comm.count(), text.matches("matmul").count()), (5, 5), "{text}");
+            assert!(text.matches("copy").count() <= 15 && !text.contains("uneven"), "{text}");
+            assert_eq!(text.contains("matmul 8 x"), m == 4096 && op != Op::MatmulAllReduce, "{text}");
+        }
+        let longest = Schedule::new(&llama_problem(op, 8, 1 << 17), &caps, Some(candidates[0]));
+        assert_eq!(longest.window_bytes(), 64 << 20);
     }
 }
 
@@ -481,7 +563,7 @@ fn a_peer_sum_is_offered_up_to_its_limit_and_is_the_only_plan_where_nothing_else
 
     let (only, large) = (BackendCaps { peer_sums: PeerSums::Always, ..GPU }, within.with_rows(4096));
     assert_eq!((only.candidates(&large), only.strategies(&large)), (vec![], vec![Strategy::Fused]));
-    for strategy in [None, Some(Strategy::Unfused), Some(Strategy::Overlapped { chunks: 2 })] {
+    for strategy in [None, Some(Strategy::Unfused), Some(Strategy::overlapped(2))] {
         assert!(Schedule::new(&large, &only, strategy).has_peer_sum());
         assert!(only.largest_schedules(&large, strategy).iter().all(Schedule::has_peer_sum));
     }
@@ -493,6 +575,7 @@ fn a_gather_of_quantised_rows_sends_about_half_the_bytes() {
         let schedule = Schedule::new(problem, &GPU, Some(strategy));
         let bytes = |step: &Step| match &step.action {
             Action::Collective(Collective::Native(call)) => call.send.bytes(),
+            Action::Collective(Collective::Uneven { own, .. }) => own.bytes(),
             Action::Collective(Collective::SendRecv { sends, .. }) => {
                 sends.iter().map(|it| it.region.bytes()).sum()
             }
@@ -512,7 +595,7 @@ fn a_gather_of_quantised_rows_sends_about_half_the_bytes() {
     };
     let mut quantised = floats;
     quantised.options.packing = Some(Packing { format, k: 4096, n: 8192, layout: 0, bytes: 1 << 25 });
-    for strategy in [Strategy::Unfused, Strategy::Overlapped { chunks: 2 }] {
+    for strategy in [Strategy::Unfused, Strategy::overlapped(2)] {
         assert_eq!([sent(&floats, strategy), sent(&quantised, strategy)], [32 * 8192, 32 * (4096 + 32 * 4)]);
     }
 }

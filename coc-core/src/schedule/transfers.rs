@@ -6,6 +6,20 @@ use super::builder::Builder;
 use super::{Action, Region};
 use crate::{Blocks, Collective, CollectiveKind, Group, Kernel, Message, NativeCollective, StreamRole, Sum};
 
+/// The blocks that the vendor's collectives take on some group.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Native {
+    None,
+    Equal,
+    Any,
+}
+
+impl Native {
+    pub fn takes(self, blocks: Blocks) -> bool {
+        self == Self::Any || (self == Self::Equal && blocks.are_equal())
+    }
+}
+
 /// Equal parts whose sum is a result, one under the other in a buffer.
 #[derive(Clone, Copy)]
 pub(super) struct Parts {
@@ -25,7 +39,7 @@ impl Parts {
     }
 
     pub fn part(self, index: usize) -> Region {
-        Region { first_row: self.first.first_row + index * self.rows_apart, ..self.first }
+        self.first.shifted(index * self.rows_apart)
     }
 
     pub fn slice_rows(self, rows: Range<usize>) -> Self {
@@ -55,7 +69,7 @@ impl Builder<'_> {
             (region.bytes() > 0).then(|| Message { peer: group.member(index), region })
         };
         if group.size > 1 {
-            let [mut out, mut back] = self.sink.message_lists();
+            let (mut out, mut back) = (self.sink.message_list(), self.sink.message_list());
             out.extend(sends.into_iter().filter_map(message));
             back.extend(receives.into_iter().filter_map(message));
             self.sink.push(stream, Action::Collective(Collective::SendRecv { sends: out, receives: back }));
@@ -67,25 +81,47 @@ impl Builder<'_> {
         &mut self,
         stream: StreamRole,
         group: Group,
-        native: bool,
+        native: Native,
         blocks: Blocks,
         own: Region,
         all: Region,
     ) {
         let block = |index| all.slice_rows(blocks.of(index));
         let place = block(group.index);
-        if !(native && group.size > 1 && blocks.are_equal()) {
+        if group.size == 1 || !native.takes(blocks) {
             self.copy(stream, own, place);
             let sends = group.others().map(|index| (index, place));
             return self.send_recv(stream, group, sends, group.others().map(|index| (index, block(index))));
         }
         let send = if own.packed && own.dtype == all.dtype { own } else { place };
         self.copy(stream, own, send);
-        self.native(stream, CollectiveKind::AllGather, group, send, all);
+        self.native_on_blocks(stream, CollectiveKind::AllGather, group, blocks, send, all);
+    }
+
+    /// The vendor's gather or scatter between this rank's block, `own`, and `all` blocks, which may differ.
+    pub fn native_on_blocks(
+        &mut self,
+        stream: StreamRole,
+        kind: CollectiveKind,
+        group: Group,
+        blocks: Blocks,
+        own: Region,
+        all: Region,
+    ) {
+        if blocks.are_equal() {
+            let (send, receive) = if kind == CollectiveKind::AllGather { (own, all) } else { (all, own) };
+            self.native(stream, kind, group, send, receive);
+        } else if all.bytes() > 0 {
+            let block =
+                |index| Message { peer: group.member(index), region: all.slice_rows(blocks.of(index)) };
+            let mut list = self.sink.message_list();
+            list.extend((0..group.size).map(block).filter(|block| block.region.rows > 0));
+            self.sink.push(stream, Action::Collective(Collective::Uneven { kind, own, blocks: list }));
+        }
     }
 
     /// As `gather_blocks`, for even blocks.
-    pub fn gather(&mut self, stream: StreamRole, group: Group, native: bool, own: Region, all: Region) {
+    pub fn gather(&mut self, stream: StreamRole, group: Group, native: Native, own: Region, all: Region) {
         self.gather_blocks(stream, group, native, group.even_blocks(all.rows), own, all);
     }
 

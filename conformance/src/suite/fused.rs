@@ -73,16 +73,38 @@ fn prefill(run: &mut CheckRun) -> Result<()> {
     Ok(())
 }
 
-/// Forces the overlapped plans, since the cost model may not pick them at the small sizes of a check.
+/// Forces the overlapped plans, in ordinary buffers and in a window, since none would be kept at a check's sizes.
 fn overlapped(run: &mut CheckRun) -> Result<()> {
     let size = run.ctx.size();
     for (index, op) in Op::FUSED.into_iter().filter(|op| !op.is_local()).enumerate() {
-        for (chunks, integers) in [(2, true), (4, false)] {
-            let extents = CaseSize { m: 8 * chunks * size, k: 64, n: 32, uneven: false };
-            let case = run.random_case(op, extents, integers);
-            let (ctx, margins) = (run.ctx.overlapped(chunks), PACKED.map(|_| 8 * (index % 2)));
-            let got = run_case(&ctx, &case, margins)?;
-            run.expect_outputs(&ctx, &case, format_args!("{chunks} chunks, margins {margins:?}"), &got);
+        // Pieces of 128 rows with no epilogue are multiplied in batches, and a block that is short is padded.
+        for (round, (chunks, m)) in
+            [(2, 16 * size), (5, 40 * size), (3, 256 * size), (3, 24 * size - 1)].into_iter().enumerate()
+        {
+            let is_long = round == 2;
+            let extents = CaseSize {
+                m,
+                k: if is_long { 16 } else { 64 },
+                n: if is_long { 8 } else { 32 },
+                uneven: false,
+            };
+            let mut case = run.random_case(op, extents, round != 1);
+            if is_long {
+                case.activation = Activation::None;
+                case.ranks.iter_mut().for_each(|rank| rank.operands[Role::Bias] = None);
+            }
+            let margins = PACKED.map(|_| if is_long { 0 } else { 8 * ((index + round) % 2) });
+            for (ctx, buffers) in
+                [(run.ctx.overlapped(chunks), "ordinary buffers"), (run.ctx.windowed(chunks), "a window")]
+            {
+                let got = run_case(&ctx, &case, margins)?;
+                run.expect_outputs(
+                    &ctx,
+                    &case,
+                    format_args!("{chunks} chunks in {buffers}, margins {margins:?}"),
+                    &got,
+                );
+            }
         }
     }
     Ok(())

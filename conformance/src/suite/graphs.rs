@@ -38,10 +38,13 @@ fn per_thread(run: &mut CheckRun) -> Result<()> {
 
 fn overlapped(run: &mut CheckRun) -> Result<()> {
     let stream = EngineStream::new(run.ctx.device())?;
-    let (ctx, extents) = (run.ctx.overlapped(2), CaseSize { m: 16 * run.ctx.size(), ..DECODE });
-    [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul]
-        .into_iter()
-        .try_for_each(|op| replay(run, &ctx, &stream, op, extents))
+    for (ctx, short) in [(run.ctx.overlapped(2), 0), (run.ctx.windowed(3), 0), (run.ctx.windowed(5), 1)] {
+        let extents = CaseSize { m: 16 * run.ctx.size() - short, ..DECODE };
+        [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul]
+            .into_iter()
+            .try_for_each(|op| replay(run, &ctx, &stream, op, extents))?;
+    }
+    Ok(())
 }
 
 fn replay(run: &mut CheckRun, ctx: &Context, stream: &EngineStream, op: Op, extents: CaseSize) -> Result<()> {

@@ -258,7 +258,13 @@ impl Sample {
         match self.plan {
             Plan::Default => ctx.clone(),
             Plan::Unfused => ctx.unfused(),
-            Plan::Overlapped => ctx.overlapped(if self.pitched { 3 } else { 2 }),
+            Plan::Overlapped => {
+                if self.pitched {
+                    ctx.overlapped(3)
+                } else {
+                    ctx.windowed(2)
+                }
+            }
         }
     }
 

@@ -13,6 +13,7 @@ const OLDEST_VERSION: c_int = 21900;
 
 const REMOTE_ERROR: c_int = 6;
 pub(crate) const SUM: c_int = 0;
+pub(crate) const WINDOW_SYMMETRIC: c_int = 1;
 
 pub(crate) type Comm = *mut c_void;
 
@@ -27,7 +28,9 @@ pub(crate) struct Config {
     magic: c_uint,
     version: c_uint,
     blocking: c_int,
-    cluster_size_and_cta_limits: [c_int; 3],
+    cluster_size: c_int,
+    min_ctas: c_int,
+    max_ctas: c_int,
     net_name: *const c_char,
     split_share: c_int,
     traffic_class: c_int,
@@ -44,7 +47,9 @@ impl Config {
             magic: 0xcafe_beef,
             version: 22809,
             blocking: 1,
-            cluster_size_and_cta_limits: [UNSET; 3],
+            cluster_size: UNSET,
+            min_ctas: UNSET,
+            max_ctas: UNSET,
             net_name: ptr::null(),
             split_share: 1,
             traffic_class: UNSET,
@@ -52,6 +57,19 @@ impl Config {
             later_options: [UNSET; 6],
         }
     }
+
+    /// The same with at most `ctas` blocks in a kernel. That bounds rings, trees, NVSwitch, messages and windows alike.
+    pub(crate) fn bounded(ctas: u32) -> Self {
+        Self { max_ctas: ctas as c_int, ..Self::new() }
+    }
+}
+
+/// The functions for windows, which came with 2.27.
+pub(crate) struct WindowFunctions {
+    pub(crate) allocate: unsafe extern "C" fn(*mut *mut c_void, usize) -> c_int,
+    pub(crate) free: unsafe extern "C" fn(*mut c_void) -> c_int,
+    pub(crate) register: unsafe extern "C" fn(Comm, *mut c_void, usize, *mut *mut c_void, c_int) -> c_int,
+    pub(crate) deregister: unsafe extern "C" fn(Comm, *mut c_void) -> c_int,
 }
 
 /// Refuses the variables with which NCCL would override `Config::new`.
@@ -99,6 +117,8 @@ function_table! {
         fn ncclAllReduce(*const c_void, *mut c_void, usize, c_int, c_int, Comm, CUstream);
         fn ncclReduceScatter(*const c_void, *mut c_void, usize, c_int, c_int, Comm, CUstream);
         fn ncclAllGather(*const c_void, *mut c_void, usize, c_int, Comm, CUstream);
+        fn ncclBroadcast(*const c_void, *mut c_void, usize, c_int, c_int, Comm, CUstream);
+        fn ncclReduce(*const c_void, *mut c_void, usize, c_int, c_int, c_int, Comm, CUstream);
         fn ncclSend(*const c_void, usize, c_int, c_int, Comm, CUstream);
         fn ncclRecv(*mut c_void, usize, c_int, c_int, Comm, CUstream);
         fn ncclGroupStart();
@@ -116,7 +136,19 @@ impl Nccl {
         Ok(nccl)
     }
 
-    fn version_code(&self) -> c_int {
+    pub(crate) fn window_functions(&self) -> Result<WindowFunctions> {
+        // SAFETY: each field has the signature of the function that is named for it.
+        unsafe {
+            Ok(WindowFunctions {
+                allocate: self.library.function("ncclMemAlloc")?,
+                free: self.library.function("ncclMemFree")?,
+                register: self.library.function("ncclCommWindowRegister")?,
+                deregister: self.library.function("ncclCommWindowDeregister")?,
+            })
+        }
+    }
+
+    pub(crate) fn version_code(&self) -> c_int {
         let mut version = 0;
         // SAFETY: it writes one integer, or fails and leaves 0.
         unsafe { (self.ncclGetVersion)(&mut version) };

@@ -3,23 +3,42 @@
 use std::ffi::c_int;
 
 use coc_core::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
-use coc_core::{Matrix, NativeCollective, Result, Stream};
+use coc_core::{CollectiveKind, Matrix, NativeCollective, Result, Stream};
 
-use super::handles::CommHandles;
+use super::handles::{CommHandles, CommId};
 use crate::api::call;
 use crate::api::nccl::{SUM, data_type};
 use crate::gpu::raw_stream;
 
-/// A connection in one direction, with a rank of the whole domain.
+/// One of the calls that run as a group, with its peer or root as a rank of the whole domain.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) enum P2p {
+pub(super) enum Transfer {
     Send(usize),
     Recv(usize),
+    Broadcast(usize),
+    Reduce(usize),
 }
 
-/// A send or a receive of a packed matrix.
+impl Transfer {
+    /// What each block of an uneven gather or scatter becomes.
+    pub(super) fn rooted(kind: CollectiveKind) -> fn(usize) -> Self {
+        if kind == AllGather { Self::Broadcast } else { Self::Reduce }
+    }
+
+    /// Whether it needs a connection to its peer. The others travel on the rings.
+    pub(super) fn is_message(self) -> bool {
+        matches!(self, Self::Send(_) | Self::Recv(_))
+    }
+}
+
+/// A transfer of a packed matrix.
 #[derive(Clone, Copy)]
-pub(super) struct P2pCall(pub(super) P2p, pub(super) Matrix);
+pub(super) struct GroupedCall {
+    pub(super) transfer: Transfer,
+    pub(super) block: Matrix,
+    /// The root's source of a broadcast, or its target of a sum, if that is not the block.
+    pub(super) own: Option<Matrix>,
+}
 
 /// Queues one of NCCL's own collectives, on packed matrices.
 ///
@@ -28,6 +47,7 @@ pub(super) struct P2pCall(pub(super) P2p, pub(super) Matrix);
 /// The matrices and the stream must be valid until the work has ended.
 pub(super) unsafe fn enqueue_collective(
     comms: &CommHandles,
+    id: CommId,
     call: NativeCollective<Matrix>,
     stream: Stream,
 ) -> Result<()> {
@@ -35,7 +55,7 @@ pub(super) unsafe fn enqueue_collective(
     let (from, to) = (call.send.ptr.cast(), call.receive.ptr.cast());
     let (count, dtype) = (block.rows * block.cols, data_type(block.dtype));
     // SAFETY: the caller keeps the matrices and the stream valid, and `with` gives a live communicator.
-    comms.with(call.group, |comm| unsafe {
+    comms.with(id, |comm| unsafe {
         match call.kind {
             AllGather => call!(nccl, ncclAllGather(from, to, count, dtype, comm, stream)),
             ReduceScatter => call!(nccl, ncclReduceScatter(from, to, count, dtype, SUM, comm, stream)),
@@ -44,25 +64,33 @@ pub(super) unsafe fn enqueue_collective(
     })
 }
 
-/// Queues sends and receives as one NCCL group, so that they proceed together.
+/// Queues the calls as one NCCL group, so that they proceed together.
 ///
 /// # Safety
 ///
 /// The matrices and the stream must be valid until the work has ended.
-pub(super) unsafe fn enqueue_send_recv(
+pub(super) unsafe fn enqueue_group(
     comms: &CommHandles,
-    mut calls: impl Iterator<Item = P2pCall>,
+    id: CommId,
+    mut calls: impl Iterator<Item = GroupedCall>,
     stream: Stream,
 ) -> Result<()> {
     let (nccl, stream) = (&comms.nccl, raw_stream(stream));
     // SAFETY: the caller keeps the matrices and the stream valid, and `with` gives a live communicator.
-    comms.with(comms.world, |comm| unsafe {
+    comms.with(id, |comm| unsafe {
         call!(nccl, ncclGroupStart())?;
-        let added = calls.try_for_each(|P2pCall(p2p, matrix)| {
-            let (at, count, dtype) = (matrix.ptr.cast(), matrix.rows * matrix.cols, data_type(matrix.dtype));
-            match p2p {
-                P2p::Send(peer) => call!(nccl, ncclSend(at, count, dtype, peer as c_int, comm, stream)),
-                P2p::Recv(peer) => call!(nccl, ncclRecv(at, count, dtype, peer as c_int, comm, stream)),
+        let added = calls.try_for_each(|GroupedCall { transfer, block, own }| {
+            let (at, count, dtype) = (block.ptr.cast(), block.rows * block.cols, data_type(block.dtype));
+            let own = |root: usize| own.filter(|_| root == id.group.index).unwrap_or(block).ptr.cast();
+            match transfer {
+                Transfer::Send(peer) => call!(nccl, ncclSend(at, count, dtype, peer as c_int, comm, stream)),
+                Transfer::Recv(peer) => call!(nccl, ncclRecv(at, count, dtype, peer as c_int, comm, stream)),
+                Transfer::Broadcast(root) => {
+                    call!(nccl, ncclBroadcast(own(root), at, count, dtype, root as c_int, comm, stream))
+                }
+                Transfer::Reduce(root) => {
+                    call!(nccl, ncclReduce(at, own(root), count, dtype, SUM, root as c_int, comm, stream))
+                }
             }
         });
         // A group that is left open would swallow this thread's later calls, the engine's too.

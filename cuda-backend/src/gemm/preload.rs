@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::ptr;
 
 use coc_core::device::CallScope;
-use coc_core::{DType, Epilogue, Gemm, Matrix, Result};
+use coc_core::{Batch, DType, Epilogue, Gemm, Matrix, Result};
 use cudarc::cublaslt::sys::cublasLtMatmulAlgo_t;
 use cudarc::cublaslt::sys::cublasLtMatmulAlgoConfigAttributes_t::*;
 
@@ -18,6 +18,8 @@ use crate::gpu::Gpu;
 const ALIGNMENT: usize = 256;
 /// A longer extent is cut to about this for the launch.
 const LAUNCHED_EXTENT: usize = 1024;
+/// And a larger batch to this.
+const LAUNCHED_BATCH: usize = 2;
 
 /// The GEMMs of aligned operands that differ only in their number of rows.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -29,6 +31,8 @@ pub(super) struct GemmClass {
     /// The elements between the rows of `a`, and of `out`, as far as their alignment goes.
     gaps: [usize; 2],
     b_transposed: bool,
+    /// The GEMMs of a batch, which share `b`.
+    batch_count: usize,
     has_bias: bool,
     scaling: Scaling,
     config: GemmConfig,
@@ -47,9 +51,20 @@ fn sampled_rows(after: usize, most: usize) -> impl Iterator<Item = usize> {
 
 impl GemmClass {
     pub(super) fn of(gemm: &Gemm, scaling: Scaling, config: GemmConfig) -> Self {
-        let (Gemm { a, b, b_transposed, out, epilogue, .. }, (_, k, n)) = (*gemm, gemm.extents());
+        let (Gemm { a, b, b_transposed, out, epilogue, batch, .. }, (_, k, n)) = (*gemm, gemm.extents());
         let (gaps, has_bias) = ([a, out].map(|it| (it.pitch - it.cols) % ALIGNMENT), epilogue.bias.is_some());
-        Self { dtype: b.dtype, out_dtype: out.dtype, k, n, gaps, b_transposed, has_bias, scaling, config }
+        Self {
+            dtype: b.dtype,
+            out_dtype: out.dtype,
+            k,
+            n,
+            gaps,
+            b_transposed,
+            batch_count: batch.count,
+            has_bias,
+            scaling,
+            config,
+        }
     }
 
     /// The same products in f32, before their epilogue.
@@ -61,19 +76,25 @@ impl GemmClass {
     /// launch of up to `rows` rows.
     fn launch_bytes(&self, rows: usize) -> (usize, usize) {
         let (m, k, n) = (rows.min(LAUNCHED_EXTENT + ALIGNMENT), shortened(self.k), shortened(self.n));
+        let m = m * self.batch_count.min(LAUNCHED_BATCH);
         let matrix_bytes = m.max(n) * (k + self.gaps[0]) * self.dtype.size();
         let row_bytes = (n + self.gaps[1]) * self.out_dtype.size();
         // The bias is like a row of the output.
         (matrix_bytes.max(row_bytes).next_multiple_of(ALIGNMENT), m * row_bytes)
     }
 
-    fn at(&self, (m, k, n): (usize, usize, usize), inputs: *mut u8, output: *mut u8) -> Gemm {
+    fn at(&self, (m, k, n): (usize, usize, usize), count: usize, inputs: *mut u8, output: *mut u8) -> Gemm {
         let input = |rows, cols| Matrix::packed(inputs, self.dtype, rows, cols);
         let a = Matrix { pitch: k + self.gaps[0], ..input(m, k) };
         let b = if self.b_transposed { input(n, k) } else { input(k, n) };
         let out = Matrix { pitch: n + self.gaps[1], ..Matrix::packed(output, self.out_dtype, m, n) };
         let bias = self.has_bias.then(|| Matrix::packed(inputs, self.out_dtype, 1, n));
-        Gemm { epilogue: Epilogue { bias, ..Epilogue::NONE }, ..Gemm::new(a, b, self.b_transposed, out) }
+        let batch = Batch { count, a_stride: m * a.pitch, b_stride: 0, out_stride: m * out.pitch };
+        Gemm {
+            epilogue: Epilogue { bias, ..Epilogue::NONE },
+            batch,
+            ..Gemm::new(a, b, self.b_transposed, out)
+        }
     }
 
     /// Loads the kernels for more than `done` and up to `rows` rows. Returns the most rows that have none, or 0.
@@ -88,15 +109,15 @@ impl GemmClass {
         let workspace = (scope.scratch(config.workspace_bytes)?, config.workspace_bytes);
         let (inputs, stream) = (scope.workspace(input_bytes + output_bytes)?, scope.stream());
         let scales = Scales { scaling: self.scaling, of_a: inputs, of_b: inputs };
-        let describe = |extents| {
-            let gemm = self.at(extents, inputs, inputs.wrapping_add(input_bytes));
+        let describe = |extents, count| {
+            let gemm = self.at(extents, count, inputs, inputs.wrapping_add(input_bytes));
             let key = GemmKey::of(&gemm, self.scaling, config);
             Descriptors::new(&lt.blas, &key).map(|descriptors| (gemm, key, descriptors))
         };
         let (mut loaded, mut refused) = (HashSet::new(), 0);
         for m in sampled_rows(done, rows).map(|m| self.scaling.whole_rows(m)).filter(|&m| m > 0) {
             // The heuristic reads no operand, so this GEMM need not fit that memory.
-            let (gemm, key, descriptors) = describe((m, self.k, self.n))?;
+            let (gemm, key, descriptors) = describe((m, self.k, self.n), self.batch_count)?;
             let mut suggested = lt.suggest(&descriptors, &key, (&gemm, scales), ALGORITHMS)?.peekable();
             if suggested.peek().is_none() {
                 refused = m;
@@ -106,7 +127,10 @@ impl GemmClass {
                 if loaded.contains(&kernel) {
                     continue;
                 }
-                let (small, _, descriptors) = describe([m, self.k, self.n].map(shortened).into())?;
+                let (small, _, descriptors) = describe(
+                    [m, self.k, self.n].map(shortened).into(),
+                    self.batch_count.min(LAUNCHED_BATCH),
+                )?;
                 // SAFETY: the scope keeps both areas and the stream until the work has ended, and their contents
                 // do not matter.
                 if unsafe { lt.launch(&descriptors, &algorithm, (&small, scales), workspace, stream)? } {

@@ -150,7 +150,7 @@ struct Problem {
                         64 * description.scales[0].mode;
         for (const Layout& l : {a, b, c, d})
             for (uint64_t field : {uint64_t(l.type), l.rows % 256, l.cols % 256, uint64_t(l.ld) % 256,
-                                   uint64_t(l.batch_count), uint64_t(l.batch_stride)})
+                                   uint64_t(l.batch_count > 1), uint64_t(l.batch_stride) % 256})
                 hash = (hash ^ field) * 0x100000001b3;
         return hash;
     }
@@ -168,7 +168,7 @@ uint32_t tile_for(uint64_t cols) { return (cols > 1) + (cols > 8) + (cols > 24) 
 void load_kernel(const Problem& problem, const Algorithm& algorithm) {
     static std::mutex mutex;
     static auto& loaded =
-        *new std::set<std::tuple<int, cudaDataType, cudaDataType, int32_t, int, int, bool, uint32_t, bool, bool>>;
+        *new std::set<std::tuple<int, cudaDataType, cudaDataType, int32_t, int, int, bool, uint32_t, bool, bool, bool>>;
     bool aligned = *std::min_element(algorithm.alignment, algorithm.alignment + 4) >= 16;
     for (const Layout& layout : {problem.a, problem.b, problem.d}) aligned &= layout.ld * layout.size() % 16 == 0;
     const Description& description = problem.description;
@@ -176,7 +176,7 @@ void load_kernel(const Problem& problem, const Algorithm& algorithm) {
     if (loaded
             .emplace(current_device("cuBLASLt"), problem.a.type, problem.d.type, description.scales[0].mode,
                      description.transpose_a, description.transpose_b, problem.has_bias(), algorithm.tile,
-                     algorithm.splits > 1, aligned)
+                     algorithm.splits > 1, problem.d.batch_count > 1, aligned)
             .second)
         count("kernel loads");
 }
@@ -389,6 +389,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
     Matrix bias{problem.description.bias, problem.bias_dtype(), problem.has_bias(), problem.d.rows, problem.d.rows};
     STAND_IN_REQUIRE(bias.address % algorithm.bias_alignment == 0,
                      "the bias is less aligned than it was for the heuristic");
+    count(("products for " + std::to_string(problem.description.sm_count_target) + " multiprocessors").c_str());
+    if (problem.d.batch_count > 1) count("batched products");
     Region scribbled = Region::flat(workspace, algorithm.workspace_bytes);
     Work work{name,
               {bias.region(), codes[0].scale_region(), codes[1].scale_region()},

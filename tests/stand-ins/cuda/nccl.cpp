@@ -3,6 +3,10 @@
 // Sums are rounded after every addition, in an order that depends on the element's position, as a ring's are.
 // Each algorithm and each peer is connected on first use, which takes memory and waits for the peers on the host.
 // A dead peer is never reported; only ncclCommAbort ends a call or work that waits for it.
+//
+// A collective with both buffers in symmetric windows adds in f32 and connects nothing. No abort ends it before 2.29.7,
+// nor ever if copy engines run it (NCCL_CTA_POLICY=2). NCCL_WIN_ENABLE=0 makes registration do nothing, as it does
+// without peer access: from 2.29 the window is then null. Each launch counts in "launches of N blocks", by its bound.
 #include <nccl.h>
 
 #include <cstring>
@@ -15,6 +19,7 @@
 #include "common/arithmetic.h"
 #include "common/transport.h"
 #include "driver.h"
+#include "nccl_windows.h"
 
 using namespace stand_in;
 using namespace stand_in::cuda;
@@ -22,9 +27,20 @@ using namespace std::chrono_literals;
 
 namespace {
 
-// A communicator and, with splitShare, all that are split from it. They have one abort flag.
+// A communicator and, with splitShare, all that are split from it. They have one abort flag, and share buffers.
 class Family {
 public:
+    // Whether this connection has no buffers yet.
+    bool allocate(const std::string& connection) {
+        std::lock_guard lock(mutex_);
+        return buffers_.insert(connection).second;
+    }
+    // The first to use NVSwitch makes buffers for its own channels, and those who share them do not look.
+    void use_nvls(int size, int channels) {
+        std::lock_guard lock(mutex_);
+        STAND_IN_REQUIRE(channels <= nvls_channels_.emplace(size, channels).first->second,
+                         "NVLS has buffers for fewer channels than this communicator uses");
+    }
     std::shared_ptr<Group> add(const std::string& name, int rank, int size) {
         auto group = std::make_shared<Group>(name, rank, size);
         std::lock_guard lock(mutex_);
@@ -49,17 +65,22 @@ public:
 private:
     std::mutex mutex_;
     std::vector<std::shared_ptr<Group>> groups_;
+    std::set<std::string> buffers_;
+    std::map<int, int> nvls_channels_;
     std::atomic<bool> aborted_{false};
 };
 
 }  // namespace
 
 struct ncclComm {
-    int device;
+    int device, max_ctas;
     bool blocking, split_share;
     std::shared_ptr<Family> family;
     // The device's thread uses the first, and the host the second.
     std::shared_ptr<Group> group, bootstrap;
+    // For the work that no abort ends.
+    std::shared_ptr<Group> deaf_group;
+    Windows windows;
     std::set<std::string> connections;
     // The latest call of a communicator that does not block.
     std::thread job;
@@ -79,6 +100,7 @@ constexpr int kMostLaunches = 1024;
 constexpr int64_t kSendBytes = 32 * (2 << 20), kReceiveBytes = 32 * (10 << 20);
 
 Handles<ncclComm_t, ncclComm> communicators("communicator");
+NcclMemory& nccl_memory = *new NcclMemory;
 
 int version() { return setting("COC_STAND_IN_NCCL_VERSION", NCCL_VERSION_CODE); }
 
@@ -104,8 +126,19 @@ struct Message {
     cudaStream_t stream;
 };
 
+// A broadcast or a reduction.
+struct Rooted {
+    bool sums;
+    int root;
+    Region from, to;
+    ncclDataType_t type;
+    ncclComm_t comm;
+    cudaStream_t stream;
+};
+
 thread_local int group_depth = 0;
 thread_local std::vector<Message> grouped;
+thread_local std::vector<Rooted> grouped_rooted;
 
 size_t size_of(ncclDataType_t type) {
     switch (type) {
@@ -138,6 +171,20 @@ void write_bytes(const Region& region, const Bytes& bytes) {
     std::copy(bytes.begin(), bytes.end(), resolve(region, "NCCL"));
 }
 
+// Adds the ranks' parts, which a transfer has received from `first` on. `owner` gives the last rank for each byte.
+void write_sums(const Region& output, ncclDataType_t type, const Transfer& transfer, size_t first, size_t size,
+                bool rounds, const std::function<size_t(size_t)>& owner) {
+    DType dtype = summed_as(type);
+    char* host = resolve(output, "NCCL");
+    for (size_t offset = 0; offset < output.row_bytes; offset += size_of(type)) {
+        size_t last = owner(offset);
+        auto term = [&](size_t hop) { return decode(dtype, &transfer.received(first + (last + hop) % size)[offset]); };
+        float sum = term(1);
+        for (size_t hop = 2; hop <= size; hop++) sum = rounds ? round_to(dtype, sum + term(hop)) : sum + term(hop);
+        encode(dtype, sum, host + offset);
+    }
+}
+
 // Before 2.27 a job lives in the calling thread, until that thread's next call on the same communicator.
 thread_local const ncclComm* owner_of_threads_job = nullptr;
 
@@ -157,11 +204,14 @@ ncclResult_t run(Entered& comm, std::function<ncclResult_t()> job) {
 // The environment overrides the configuration.
 std::shared_ptr<ncclComm> configured(const ncclConfig_t* config, int device) {
     ncclConfig_t expected = NCCL_CONFIG_INITIALIZER;
-    expected.blocking = config->blocking, expected.splitShare = config->splitShare;
-    STAND_IN_REQUIRE(memcmp(config, &expected, sizeof expected) == 0, "only blocking and splitShare are modelled");
+    expected.blocking = config->blocking, expected.splitShare = config->splitShare, expected.maxCTAs = config->maxCTAs;
+    STAND_IN_REQUIRE(memcmp(config, &expected, sizeof expected) == 0,
+                     "only blocking, splitShare and maxCTAs are modelled");
+    STAND_IN_REQUIRE(config->maxCTAs > 0 || config->maxCTAs == NCCL_CONFIG_UNDEF_INT, "maxCTAs must be positive");
     count("creations");
     auto comm = std::make_shared<ncclComm>();
     comm->device = device;
+    comm->max_ctas = config->maxCTAs > 0 ? config->maxCTAs : 32;
     comm->blocking = setting("NCCL_COMM_BLOCKING", config->blocking) != 0;
     comm->split_share = setting("NCCL_COMM_SPLIT_SHARE_RESOURCES", config->splitShare) == 1;
     comm->family = std::make_shared<Family>();
@@ -186,9 +236,12 @@ bool connect(ncclComm& comm, const std::vector<Connection>& needed) {
     Transfer handshake(comm.bootstrap, "a connection");
     size_t before = comm.connections.size();
     for (const Connection& connection : needed) {
+        int size = comm.group->size, nvls_channels = std::min(comm.max_ctas, architecture() >= 100 ? 24 : 16);
+        if (connection.name == "nvls") comm.family->use_nvls(size, nvls_channels);
         if (!comm.connections.insert(connection.name).second) continue;
         count("connections");
-        count("connection bytes", connection.bytes);
+        if (comm.family->allocate(connection.name + " of " + std::to_string(size)))
+            count("connection bytes", connection.bytes);
         for (int peer : connection.sends) handshake.send(peer, {0});
         for (int peer : connection.receives) handshake.receive(peer, 1);
     }
@@ -204,6 +257,7 @@ ncclResult_t submit(Entered& comm, cudaStream_t stream, Work work, std::vector<C
     bool astray = stream == CU_STREAM_PER_THREAD && !comm->blocking;
     StreamRef queue = astray ? create_stream(comm->device) : stream_of(stream, work.name);
     auto launch = retain_in_graph(queue, comm->graphs) ? nullptr : comm->launches;
+    count(("launches of " + std::to_string(comm->max_ctas) + " blocks").c_str());
     work.exclusive = comm->group.get();
     work.step = [begin, finish, launch, transfer = std::optional<Transfer>()]() mutable {
         if (!transfer) transfer = begin();
@@ -221,20 +275,24 @@ ncclResult_t submit(Entered& comm, cudaStream_t stream, Work work, std::vector<C
 
 enum class Collective { AllReduce, ReduceScatter, AllGather };
 
+Connection to_all(const char* name, int size, int64_t bytes = kSendBytes + kReceiveBytes) {
+    std::vector<int> all(size);
+    std::iota(all.begin(), all.end(), 0);
+    return {name, all, all, bytes};
+}
+
 Connection algorithm_for(Collective kind, size_t bytes, int size) {
     bool sums_all = kind == Collective::AllReduce;
     const char* name = bytes < 32 << 10    ? (sums_all ? "tree" : "pat")
                        : bytes < 128 << 10 ? "ring"
                        : bytes < 1 << 20   ? (sums_all ? "nvls tree" : "ring")
                                            : "nvls";
-    std::vector<int> all(size);
-    std::iota(all.begin(), all.end(), 0);
-    return {name, all, all, kSendBytes + kReceiveBytes};
+    return to_all(name, size);
 }
 
 ncclResult_t collective(const char* name, Collective kind, const void* from, void* to, size_t count,
                         ncclDataType_t type, ncclComm_t handle, cudaStream_t stream) {
-    STAND_IN_REQUIRE(group_depth == 0, "collectives in a group are not modelled");
+    STAND_IN_REQUIRE(group_depth == 0, "only broadcasts and reductions are modelled in a group");
     Entered comm(handle, name);
     auto group = comm->group;
     size_t block = count * size_of(type), size = group->size, own = group->rank * block;
@@ -244,6 +302,19 @@ ncclResult_t collective(const char* name, Collective kind, const void* from, voi
                     output.address + (kind == Collective::AllGather ? own : 0);
     STAND_IN_REQUIRE(in_place || !input.overlaps(output), "the buffers of %s overlap, but not in place", name);
     std::string signature = std::string(name) + " of type " + std::to_string(type);
+    std::vector<Connection> needed = {algorithm_for(kind, std::max(input.row_bytes, output.row_bytes), size)};
+    auto places = std::pair(comm->windows.place_of(input), comm->windows.place_of(output));
+    bool is_symmetric = places.first && places.second;
+    if (is_symmetric) {
+        // In place, the smaller buffer follows from the larger.
+        if (!in_place || kind != Collective::AllGather) signature += *places.first;
+        if (!in_place || kind == Collective::AllGather) signature += *places.second;
+        bool copies = kind == Collective::AllGather && version() >= 22800 && setting("NCCL_CTA_POLICY", 0) == 2;
+        stand_in::count(copies ? "copy engine collectives" : "symmetric collectives");
+        needed.clear();
+        if (copies) needed.push_back(to_all("copy engines", size, 0));
+        if (copies || version() < 22907) group = comm->deaf_group;
+    }
 
     auto begin = [=] {
         if (kind != Collective::ReduceScatter) return Transfer::all_gather(group, signature, read_bytes(input));
@@ -260,18 +331,60 @@ ncclResult_t collective(const char* name, Collective kind, const void* from, voi
                 write_bytes({output.address + peer * block, block}, transfer.received(peer));
             return;
         }
-        DType dtype = summed_as(type);
-        char* host = resolve(output, name);
-        for (size_t offset = 0; offset < block; offset += size_of(type)) {
-            size_t owner = kind == Collective::ReduceScatter ? group->rank : offset * size / block;
-            auto term = [&](size_t hop) { return decode(dtype, &transfer.received((owner + hop) % size)[offset]); };
-            float sum = term(1);
-            for (size_t hop = 2; hop <= size; hop++) sum = round_to(dtype, sum + term(hop));
-            encode(dtype, sum, host + offset);
+        write_sums(output, type, transfer, 0, size, !is_symmetric, [&](size_t offset) {
+            return kind == Collective::ReduceScatter ? group->rank : offset * size / block;
+        });
+    };
+    return submit(comm, stream, {name, {input}, {output}, nullptr}, needed, begin, finish);
+}
+
+ncclResult_t add_rooted(bool sums, const void* from, void* to, size_t count, ncclDataType_t type, int root,
+                        ncclComm_t comm, cudaStream_t stream) {
+    if (root < 0 || root >= Entered(comm, "ncclBroadcast or ncclReduce")->group->size) return ncclInvalidArgument;
+    size_t bytes = count * size_of(type);
+    ncclGroupStart();
+    grouped_rooted.push_back({sums, root, Region::flat(from, bytes), Region::flat(to, bytes), type, comm, stream});
+    return ncclGroupEnd();
+}
+
+// They have only the ring. A buffer that matters only on the root is not touched elsewhere.
+ncclResult_t submit_rooted(const std::vector<Rooted>& calls) {
+    Entered comm(calls[0].comm, "ncclGroupEnd");
+    auto group = comm->group;
+    Work work{"ncclBroadcast or ncclReduce", {}, {}, nullptr};
+    std::string all_calls;
+    for (const Rooted& call : calls) {
+        STAND_IN_REQUIRE(call.comm == calls[0].comm && call.stream == calls[0].stream,
+                         "groups over several communicators or streams are not modelled");
+        bool is_root = call.root == group->rank;
+        STAND_IN_REQUIRE(!is_root || call.from == call.to || !call.from.overlaps(call.to),
+                         "the buffers of %s overlap, but not in place", work.name);
+        if (call.sums || is_root) work.reads.push_back(call.from);
+        if (!call.sums || is_root) work.writes.push_back(call.to);
+        for (size_t word : {size_t(call.sums), size_t(call.root), size_t(call.type), call.to.row_bytes})
+            all_calls += std::to_string(word) + " ";
+    }
+    auto begin = [=] {
+        Transfer transfer(group, "rooted collectives " + std::to_string(std::hash<std::string>()(all_calls)));
+        for (const Rooted& call : calls) {
+            // Each rank takes part in the ring, so none ends before all have begun.
+            for (int peer = 0; peer < group->size; peer++) {
+                auto carries = [&](int from, int to) { return (call.sums ? to : from) == call.root; };
+                transfer.send(peer, carries(group->rank, peer) ? read_bytes(call.from) : Bytes(1));
+                transfer.receive(peer, carries(peer, group->rank) ? call.to.row_bytes : 1);
+            }
+        }
+        return transfer;
+    };
+    auto finish = [=](const Transfer& transfer) {
+        for (size_t index = 0, size = group->size; index < calls.size(); index++) {
+            const Rooted& call = calls[index];
+            if (!call.sums) write_bytes(call.to, transfer.received(index * size + call.root));
+            if (call.sums && call.root == group->rank)
+                write_sums(call.to, call.type, transfer, index * size, size, true, [&](size_t) { return call.root; });
         }
     };
-    Connection algorithm = algorithm_for(kind, std::max(input.row_bytes, output.row_bytes), size);
-    return submit(comm, stream, {name, {input}, {output}, nullptr}, {algorithm}, begin, finish);
+    return submit(comm, calls[0].stream, work, {to_all("ring", group->size)}, begin, finish);
 }
 
 ncclResult_t add_message(bool sent, const void* buffer, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
@@ -354,6 +467,7 @@ static ncclResult_t reclaim(ncclComm_t handle, Entered& comm) {
     if (comm->job.joinable()) comm->job.join();
     if (owner_of_threads_job == comm.comm.get()) owner_of_threads_job = nullptr;
     while (comm->graphs.use_count() > 1) std::this_thread::sleep_for(2ms);
+    comm->windows.clear();
     return communicators.remove(handle), ncclSuccess;
 }
 
@@ -369,6 +483,48 @@ ncclResult_t ncclCommAbort(ncclComm_t handle) {
     Entered comm(handle, __func__, false);
     comm->family->abort();
     return reclaim(handle, comm);
+}
+
+ncclResult_t ncclMemAlloc(void** memory, size_t bytes) {
+    ENTER(ncclResult_t);
+    *memory = nccl_memory.allocate(current_device(__func__), bytes);
+    return *memory ? ncclSuccess : ncclUnhandledCudaError;
+}
+
+ncclResult_t ncclMemFree(void* memory) {
+    current_device(__func__);
+    return nccl_memory.free(memory), ncclSuccess;
+}
+
+ncclResult_t ncclCommWindowRegister(ncclComm_t handle, void* memory, size_t bytes, ncclWindow_t* window, int flags) {
+    Entered comm(handle, __func__);
+    // A job that fails can set the abort flag.
+    if (int injected = enter(__func__)) return comm->family->abort(), ncclResult_t(injected);
+    STAND_IN_REQUIRE(version() >= 22700, "NCCL before 2.27 has no windows");
+    STAND_IN_REQUIRE(flags == NCCL_WIN_COLL_SYMMETRIC && comm->blocking, "only symmetric windows are modelled");
+    Region region = Region::flat(memory, bytes);
+    auto share = nccl_memory.share(region.address);
+    check(region, comm->device, __func__);
+    if ((region.address - find_allocation(region.address).address) % NCCL_WIN_REQUIRED_ALIGNMENT)
+        return ncclInvalidArgument;
+    if (!setting("NCCL_WIN_ENABLE", 1)) {
+        *window = version() >= 22900 ? nullptr : comm->windows.add({}, share);
+        return ncclSuccess;
+    }
+    Transfer sizes = Transfer::all_gather(comm->bootstrap, "a window of " + std::to_string(bytes) + " bytes", {0});
+    if (!comm->family->await([&] { return sizes.step(); })) return ncclInternalError;
+    if (!comm->deaf_group) {
+        comm->deaf_group = std::make_shared<Group>(comm->group->name + "d", comm->group->rank, comm->group->size);
+        if (!comm->family->await([&] { return comm->deaf_group->try_join(); })) return ncclInternalError;
+    }
+    *window = comm->windows.add(region, share);
+    return ncclSuccess;
+}
+
+ncclResult_t ncclCommWindowDeregister(ncclComm_t handle, ncclWindow_t window) {
+    ENTER(ncclResult_t);
+    if (window) Entered(handle, __func__)->windows.remove(window);
+    return ncclSuccess;
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op,
@@ -389,6 +545,19 @@ ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataTyp
                            cudaStream_t stream) {
     ENTER(ncclResult_t);
     return collective(__func__, Collective::AllGather, from, to, count, type, comm, stream);
+}
+
+ncclResult_t ncclBroadcast(const void* from, void* to, size_t count, ncclDataType_t type, int root, ncclComm_t comm,
+                           cudaStream_t stream) {
+    ENTER(ncclResult_t);
+    return add_rooted(false, from, to, count, type, root, comm, stream);
+}
+
+ncclResult_t ncclReduce(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, int root,
+                        ncclComm_t comm, cudaStream_t stream) {
+    ENTER(ncclResult_t);
+    STAND_IN_REQUIRE(op == ncclSum, "only sums are modelled");
+    return add_rooted(true, from, to, count, type, root, comm, stream);
 }
 
 ncclResult_t ncclSend(const void* from, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
@@ -412,7 +581,9 @@ ncclResult_t ncclGroupEnd() {
     count("open groups", -1);
     if (--group_depth > 0) return ncclSuccess;
     std::vector<Message> messages = std::exchange(grouped, {});
-    if (messages.empty()) return ncclSuccess;
+    std::vector<Rooted> rooted = std::exchange(grouped_rooted, {});
+    STAND_IN_REQUIRE(messages.empty() || rooted.empty(), "messages and collectives in one group are not modelled");
+    if (messages.empty()) return rooted.empty() ? ncclSuccess : submit_rooted(rooted);
     Work work{"ncclSend or ncclRecv", {}, {}, nullptr};
     std::vector<Connection> needed;
     for (const Message& message : messages) {

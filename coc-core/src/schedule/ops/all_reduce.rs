@@ -11,7 +11,11 @@ pub const ONE_STEP_BYTES: usize = 256 << 10;
 impl Composer<'_> {
     pub(super) fn all_reduce(&mut self, group: Group, chunks: usize) {
         if self.vendor_sums(group) {
-            self.all_reduce_by_vendor(group, chunks);
+            if chunks == 1 {
+                self.all_reduce_by_vendor(group)
+            } else {
+                self.all_reduce_in_chunks(group, chunks)
+            }
         } else if group.size <= 2 || self.m.div_ceil(chunks) * self.n * self.partial.size() <= ONE_STEP_BYTES
         {
             self.all_reduce_in_one_step(group, chunks);
@@ -33,19 +37,12 @@ impl Composer<'_> {
         }
     }
 
-    fn all_reduce_by_vendor(&mut self, group: Group, chunks: usize) {
-        let stream = self.comm_stream();
+    fn all_reduce_by_vendor(&mut self, group: Group) {
         let direct = self.output.packed && self.can_sum_in_output(self.partial);
-        let staged_rows = if direct { 0 } else { self.m.div_ceil(chunks) };
-        let staging = self.steps.ring(CHUNKS_IN_FLIGHT.min(chunks), self.partial, staged_rows, self.n);
-        for chunk in 0..chunks {
-            let rows = row_block(self.m, chunks, chunk);
-            let output = self.output.slice_rows(rows.clone());
-            let receive = if direct { output } else { staging.slot(chunk).slice_rows(0..rows.len()) };
-            let send = self.partial_for(rows.clone(), receive);
-            let total = self.steps.native(stream, CollectiveKind::AllReduce, group, send, receive);
-            self.finish(stream, total, rows);
-        }
+        let receive = if direct { self.output } else { self.steps.workspace(self.partial, self.m, self.n) };
+        let send = self.partial_for(0..self.m, receive);
+        let total = self.steps.native(StreamRole::Main, CollectiveKind::AllReduce, group, send, receive);
+        self.finish(StreamRole::Main, total, 0..self.m);
     }
 
     /// Every rank gets all partials and adds them itself.
@@ -61,7 +58,7 @@ impl Composer<'_> {
             self.steps.gather(
                 stream,
                 group,
-                self.is_native(group),
+                self.native(group),
                 parts(chunk).part(group.index),
                 stack(chunk),
             );
@@ -96,7 +93,7 @@ impl Composer<'_> {
             let total = if direct { output } else { staging.slice_rows(0..output.rows) };
             let own = total.slice_rows(group.own_block(total.rows));
             self.steps.sum(stream, parts, Sum::convert(parts.first, early, own));
-            self.steps.gather(stream, group, self.is_native(group), own, total);
+            self.steps.gather(stream, group, self.native(group), own, total);
             match finishes_last {
                 true => self.finish(stream, Parts::one(total), rows),
                 false => self.steps.copy(stream, total, output),

@@ -8,6 +8,7 @@ impl Composer<'_> {
     pub(super) fn gather_rows(&mut self, group: Group, chunks: Option<usize>) {
         let gather = |this: &mut Self| match chunks {
             None => this.gather_whole(group),
+            Some(chunks) if this.takes_chunks(group) => this.gather_in_chunks(group, chunks),
             Some(chunks) => this.gather_in_pieces(group, chunks),
         };
         gather(self);
@@ -20,18 +21,11 @@ impl Composer<'_> {
     fn gather_whole(&mut self, group: Group) {
         let (dtype, cols) = self.gathered;
         let all = self.gather_target().unwrap_or_else(|| self.steps.workspace(dtype, self.m, cols));
-        self.steps.gather_blocks(
-            StreamRole::Main,
-            group,
-            self.is_native(group),
-            self.blocks,
-            self.input,
-            all,
-        );
+        self.steps.gather_blocks(StreamRole::Main, group, self.native(group), self.blocks, self.input, all);
         self.consume(0..self.m, all);
     }
 
-    /// The rank's own rows are used at once. Each step then sends them one rank further on, and
+    /// By messages. The rank's own rows are used at once. Each step then sends them one rank further on, and
     /// brings another rank's while the previous piece is used.
     fn gather_in_pieces(&mut self, group: Group, chunks: usize) {
         let ((dtype, cols), blocks) = (self.gathered, self.blocks);
@@ -81,7 +75,7 @@ impl Composer<'_> {
             let input =
                 self.input.slice_rows(rows.clone()).slice_cols(row_block(self.input.cols, rounds, round));
             self.steps.copy(stream, input, own.slice_cols(0..input.cols));
-            self.steps.gather(stream, group, self.is_native(group), own, all);
+            self.steps.gather(stream, group, self.native(group), own, all);
             for index in 0..group.size {
                 let cols = chunk_of(self.blocks.of(index), rounds, round);
                 let shard = all.piece(index, rows.len()).slice_cols(0..cols.len());

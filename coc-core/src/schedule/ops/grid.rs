@@ -29,7 +29,7 @@ impl Composer<'_> {
             for (index, run) in runs(this.input.rows, chunk).into_iter().enumerate() {
                 this.steps.copy(stream, this.input.slice_rows(run.clone()), own.piece(index, run.len()));
             }
-            this.steps.gather(stream, gather, this.is_native(gather), own, all);
+            this.steps.gather(stream, gather, this.native(gather), own, all);
             all
         };
         let mut next = gather_chunk(self, 0);

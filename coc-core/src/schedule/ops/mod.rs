@@ -1,6 +1,7 @@
 //! The schedule of each pattern of op.
 
 mod all_reduce;
+mod chunked;
 mod gather;
 mod grid;
 mod scatter;
@@ -22,21 +23,21 @@ pub(super) fn compose(
     strategy: Strategy,
 ) -> Schedule {
     let mut graph = Graph::new();
-    let workspace_bytes = compose_into(&mut graph, problem, counts, caps, strategy);
-    graph.into_schedule(strategy, workspace_bytes)
+    let bytes = compose_into(&mut graph, problem, counts, caps, strategy);
+    graph.into_schedule(strategy, bytes)
 }
 
-/// Gives the steps to `sink`, and returns the bytes of their workspace.
+/// Gives the steps to `sink`, and returns the bytes of their workspace and of their window.
 pub(super) fn compose_into(
     sink: &mut dyn Sink,
     problem: &Problem,
     counts: Option<&[usize]>,
     caps: &BackendCaps,
     strategy: Strategy,
-) -> usize {
+) -> (usize, usize) {
     let (steps, blocks) = (Builder::new(sink, problem), problem.blocks(counts));
-    let chunks = if let Strategy::Overlapped { chunks } = strategy { Some(chunks) } else { None };
-    let mut composer = Composer::new(steps, problem, blocks, caps, chunks.is_some());
+    let mut composer = Composer::new(steps, problem, blocks, caps, strategy);
+    let chunks = if let Strategy::Overlapped { chunks, .. } = strategy { Some(chunks) } else { None };
     let (Pattern { gather, reduce, .. }, (ag_group, rs_group)) = (problem.op().pattern(), problem.groups());
     match (gather, reduce, chunks) {
         _ if composer.m == 0 => {}
@@ -45,6 +46,9 @@ pub(super) fn compose_into(
         (Some(Gather::Rows), None, _) => composer.gather_rows(ag_group, chunks),
         (Some(Gather::Columns), None, _) => composer.gather_columns(ag_group, chunks.unwrap_or(1)),
         (None, Some(Reduce::ReduceScatter), None) => composer.scatter_whole(rs_group),
+        (None, Some(Reduce::ReduceScatter), Some(chunks)) if composer.takes_chunks(rs_group) => {
+            composer.scatter_in_chunks(rs_group, chunks);
+        }
         (None, Some(Reduce::ReduceScatter), Some(chunks)) => composer.scatter_in_pieces(rs_group, chunks),
         (None, Some(Reduce::AllReduce), _) if strategy == Strategy::Fused => {
             composer.all_reduce_in_one_kernel()
@@ -58,5 +62,5 @@ pub(super) fn compose_into(
             unreachable!("`Op::pattern` has no op of this pattern")
         }
     }
-    composer.steps.workspace_bytes
+    (composer.steps.workspace_bytes, composer.steps.window_bytes)
 }

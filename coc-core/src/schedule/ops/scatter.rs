@@ -18,11 +18,14 @@ impl Composer<'_> {
     pub(super) fn scatter_whole(&mut self, group: Group) {
         let (slot, output, blocks) = (self.send_buffers(1, self.m).slot(0), self.output, self.blocks);
         let (stream, partial) = (StreamRole::Main, self.partial_for(0..self.m, slot));
-        if self.vendor_sums(group) && blocks.are_equal() {
-            let direct = output.packed && self.can_sum_in_output(self.partial);
-            let total = if direct { output } else { self.steps.workspace(self.partial, output.rows, self.n) };
-            let parts = self.steps.native(stream, CollectiveKind::ReduceScatter, group, partial, total);
-            return self.finish(stream, parts, 0..output.rows);
+        if self.vendor_sums(group) && self.native(group).takes(blocks) {
+            let total = match output.packed && self.can_sum_in_output(self.partial) {
+                true => output,
+                false if self.sends_input() => self.steps.workspace(self.partial, output.rows, self.n),
+                false => partial.slice_rows(blocks.of(group.index)),
+            };
+            self.steps.native_on_blocks(stream, CollectiveKind::ReduceScatter, group, blocks, total, partial);
+            return self.finish(stream, Parts::one(total), 0..output.rows);
         }
         let max_rows = blocks.largest().min(rows_in_a_round(self.problem));
         let stack = self.steps.workspace(self.partial, group.size * max_rows, self.n);
@@ -34,7 +37,7 @@ impl Composer<'_> {
         }
     }
 
-    /// Each step makes the piece of the rank one further on and sends it. The rank's own piece
+    /// By messages. Each step makes the piece of the rank one further on and sends it. The rank's own piece
     /// comes last, which hides the final transfer.
     pub(super) fn scatter_in_pieces(&mut self, group: Group, chunks: usize) {
         let ((max_rows, rounds), blocks) = (self.pieces(chunks), self.blocks);
