@@ -26,7 +26,7 @@ use crate::{
     StreamRole, Sum, Timeline,
 };
 
-/// Makes the backend of a vendor whose world communicator is ready.
+/// Makes the backend of a vendor that has joined the domain.
 pub fn open<V: Vendor>(runtime: Arc<V::Runtime>, vendor: V, link: Arc<dyn Link>) -> Result<Box<dyn Backend>> {
     runtime.with_current(|| DeviceBackend::start(MemoryPool::new(runtime.clone())?, vendor, link))
 }
@@ -200,6 +200,7 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
     ) -> Result<()> {
         let run = |operands: &mut Operands, scope: &mut CallScope<V::Runtime>| {
             let (vendor, mut counted) = (self.shared.vendor(), self.counted.lock());
+            self.shared.connect_groups(problem, scope)?;
             scope.algorithm = self.shared.algorithm_of(config);
             // A tuned overlap is left out: on one stream, chunks only cost.
             let workspace = scope.workspace(counted.workspace_bytes(problem, None, operands.counts))?;

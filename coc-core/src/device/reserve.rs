@@ -89,8 +89,13 @@ impl<V: Vendor> DeviceShared<V> {
         schedule.workspace_bytes() - self.vendor().window().map_or(0, |_| schedule.window_bytes())
     }
 
-    /// Makes the communicators of a grid. None is ever dropped, so all ranks find the same ones missing.
+    /// Makes the communicators that a schedule needs. None is ever dropped, so all ranks find the same ones missing.
     pub(super) fn connect_groups(&self, problem: &Problem, scope: &CallScope<V::Runtime>) -> Result<()> {
+        if !problem.op().is_local() && self.vendor().lacks_world() {
+            scope.refuse_during_capture("make the domain's communicator")?;
+            self.wait_for_completion()?;
+            self.vendor().connect(Group::world(self.link.rank(), self.link.size()))?;
+        }
         if problem.grid().is_none() || !self.vendor().caps().native_groups {
             return Ok(());
         }

@@ -105,7 +105,8 @@ impl<V: Vendor> DeviceShared<V> {
 
 impl<V: Vendor> Drop for DeviceShared<V> {
     fn drop(&mut self) {
-        let ended = || poll_for(DRAIN_LIMIT, |_| self.completion.has_ended());
+        let is_replaying = || self.health.work.snapshot(self.vendor().replay_word()).is_replaying;
+        let ended = || poll_for(DRAIN_LIMIT, |_| Ok(self.completion.has_ended()? && !is_replaying()));
         if self.completion.is_stuck() || !self.with_current(ended).unwrap_or(false) {
             self.completion.mark_stuck();
             return tracing::warn!("leaking what stuck work on {} may touch", self.pool.runtime.device());

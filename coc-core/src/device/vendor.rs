@@ -145,8 +145,13 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
         Ok(())
     }
 
-    /// Collective over the whole domain: makes the communicator of a grid's group, which is neither one
-    /// rank nor all. It is called once for each, with no work queued, and only with `native_groups`.
+    /// Whether `connect` has yet to make the communicator of all ranks, which a schedule needs. The same on all.
+    fn lacks_world(&self) -> bool {
+        false
+    }
+
+    /// Collective over the whole domain, with no work queued: makes the communicator that `lacks_world` asks for, or
+    /// with `native_groups` that of a grid's group, once for each. Only an error for the former may leave the link open.
     fn connect(&self, group: Group) -> Result<()>;
 
     /// Whether the overlapped `schedule` of `problem` needs communicators or a window that `connect_overlap` has yet
@@ -179,4 +184,7 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
 
     /// Frees work that waits for peers, in bounded time. The link is closed. It may be called again.
     fn abort(&self);
+
+    /// Frees a replayed call that `abort` has not, in bounded time. It comes from the watchdog, once for each.
+    fn abort_replay(&self) {}
 }

@@ -7,14 +7,17 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::handles::CompletionEvent;
+use super::handles::{CompletionEvent, clean_up};
 use super::runtime::Runtime;
 use super::shared::DeviceShared;
 use super::vendor::Vendor;
 use super::work::Snapshot;
+use crate::wait::poll_for;
 use crate::{Deadline, Error, Result};
 
 const TICK: Duration = Duration::from_millis(25);
+/// How long a replayed call may take to end by itself once the domain has failed.
+const REPLAY_GRACE: Duration = Duration::from_millis(250);
 
 /// A thread that stops on drop.
 pub(super) struct Watchdog(Option<(mpsc::Sender<()>, JoinHandle<()>)>);
@@ -69,11 +72,29 @@ impl<V: Vendor> DeviceShared<V> {
     fn watch(&self, stopped: &mpsc::Receiver<()>) {
         let (deadline, mut has_failed) = (Deadline::new(self.link.timeout()), false);
         let mut watch = WatchState { deadline, ended_calls: 0, ahead: None, last: None, ended: None };
+        let mut freed = None;
         while stopped.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
             let look = || self.look(&mut watch).map_err(|error| self.fail(error));
             has_failed = has_failed || self.with_current(look).is_err();
             // This goes on after a failure, since a graph can be replayed long afterwards.
             self.guard_lost_work();
+            self.free_replay(&mut freed);
+        }
+        self.free_replay(&mut freed);
+    }
+
+    /// Has the vendor abort a replayed call that goes on after the domain has failed, unless it is the `last` such.
+    fn free_replay(&self, last: &mut Option<u64>) {
+        let is_free = || {
+            let work = self.snapshot();
+            !work.is_replaying || *last == Some(work.replays)
+        };
+        if self.link.known_failure().is_some() && !poll_for(REPLAY_GRACE, |_| Ok(is_free())).unwrap_or(true) {
+            *last = Some(self.snapshot().replays);
+            clean_up(&*self.pool.runtime, || {
+                self.vendor().abort_replay();
+                Ok(())
+            });
         }
     }
 
