@@ -68,6 +68,8 @@ struct Manual;
 pub mod __private {
     pub use crate::deferred::Deferred;
     pub use crate::layers::checkpoint::{dtype_stored_as, stored_dtype};
+    #[cfg(feature = "ascend")]
+    pub use coc_ascend_backend::{EngineStream as AscendStream, Graph as AscendGraph};
     pub use coc_cpu_backend::available_memory;
     #[cfg(feature = "cuda")]
     pub use coc_cuda_backend::{EngineStream, FallbackMatmul, Graph};

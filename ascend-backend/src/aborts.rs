@@ -1,7 +1,8 @@
 //! Frees work that waits for peers.
 //!
 //! Neither lcoc nor HCCL can be interrupted; only a whole stream can, and all its work is lost. So a
-//! stream is aborted only if a collective is pending on it, or if it waits for such a stream.
+//! stream is aborted only if a collective is pending on it, or if it waits for such a stream. A collective
+//! in a graph is on no stream that can be aborted: see `Vendor::abort_replay`.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -38,6 +39,10 @@ impl PendingCollectives {
     ///
     /// The stream must be valid until the call's work has ended.
     pub unsafe fn watch(&self, stream: Stream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        // SAFETY: the caller gives a valid stream.
+        if unsafe { self.npu.is_capturing(stream)? } {
+            return enqueue();
+        }
         let (index, end) = self.begin(stream)?;
         // No lock is held here, since a full queue blocks until it is aborted.
         let queued = enqueue();

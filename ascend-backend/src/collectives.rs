@@ -1,7 +1,7 @@
 //! HCCL's communicator for the whole domain.
 
-use std::ptr;
 use std::sync::{Arc, Weak};
+use std::{env, ptr};
 
 use atb_sys::hccl::{self, RootInfo, SendRecvItem};
 use coc_core::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
@@ -14,6 +14,9 @@ use crate::gate::{Gate, Gates, Permit};
 use crate::libraries::Checked;
 use crate::npu::{Npu, wait_for};
 use crate::view::vendor_types;
+
+/// `HCCL_BUFFSIZE` if it is not set, in MiB.
+const DEFAULT_BUFFER: usize = 200;
 
 pub struct Communicator {
     npu: Arc<Npu>,
@@ -33,7 +36,7 @@ struct HcclHandle {
 unsafe impl Send for HcclHandle {}
 
 impl Communicator {
-    /// Collective. The ranks must have met just before, as `Gate::enter_together` needs.
+    /// Collective. After an error the ranks may be out of step.
     pub fn join(npu: &Arc<Npu>, link: &Arc<dyn Link>) -> Result<Self> {
         let Gates { forming, issuing } = Gates::of(npu.ordinal);
         let handle = Self::form(npu, &**link, &forming)
@@ -43,7 +46,15 @@ impl Communicator {
         Ok(Self { npu: npu.clone(), link: Arc::downgrade(link), issuing, handle: Mutex::new(handle) })
     }
 
+    /// HCCL takes one buffer for what it sends, and one for what it receives.
+    pub fn device_bytes() -> usize {
+        let set = env::var("HCCL_BUFFSIZE").ok().and_then(|mebibytes| mebibytes.parse::<u32>().ok());
+        set.map_or(DEFAULT_BUFFER, |mebibytes| mebibytes as usize) * (2 << 20)
+    }
+
     fn form(npu: &Arc<Npu>, link: &dyn Link, gate: &Gate) -> Result<HcclHandle> {
+        // The gate must not be held while a late rank is awaited.
+        link.all_gather(&[])?;
         let (rank, size, permit) = (link.rank() as u32, link.size() as u32, gate.enter_together(link)?);
         let mut root: RootInfo = [0; _];
         if rank == 0 {

@@ -1,7 +1,7 @@
 //! Makes a new communicator's first transfers.
 //!
 //! HCCL connects to a peer inside the first transfer that needs it, and holds the calling thread until that peer
-//! has come. Made while joining, on a thread of their own, these transfers are under the domain's timeout instead.
+//! has come. Made at once, on a thread of their own, these transfers are under the domain's timeout instead.
 
 use std::ffi::c_void;
 use std::sync::Weak;

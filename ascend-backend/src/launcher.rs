@@ -14,22 +14,30 @@ use crate::view::View;
 
 const SCRATCH_ALIGNMENT: usize = 512;
 /// What `aclrtMemcpyAsync` demands of both addresses.
-const COPY_ALIGNMENT: usize = 64;
+pub const COPY_ALIGNMENT: usize = 64;
 /// Reserved for an aclnn operator besides copies of its operands: it tells its needs only when it must run.
 const ACLNN_MARGIN: usize = 32 << 20;
+/// The tiling buffers of an ATB context: 32 of 3 MiB, the fewest that ATB allows.
+const ATB_CONTEXT_BYTES: usize = 96 << 20;
 
-/// An ATB context with its operations, the most recently used last.
+/// An ATB context, made on first use, with its operations, the most recently used last.
 ///
 /// Most operations serve one thread only, so each living thread has its own. The cache needs no limit, since
 /// there are few distinct parameters.
+#[derive(Default)]
 pub struct OperationCache {
     cache: Vec<Operation>,
-    context: Context,
+    context: Option<Context>,
 }
 
 impl OperationCache {
-    pub fn new(npu: &Npu) -> Result<Self> {
-        Ok(Self { cache: Vec::new(), context: Context::new(&npu.libraries.atb).checked()? })
+    /// The device must be current.
+    pub fn context(&mut self, npu: &Npu) -> atb_sys::Result<&mut Context> {
+        open(&mut self.context, npu)
+    }
+
+    pub fn device_bytes(&self) -> usize {
+        if self.context.is_some() { ATB_CONTEXT_BYTES } else { 0 }
     }
 
     /// Sets up the operation for `param`. That is done before every run, so no shape can be stale.
@@ -39,22 +47,31 @@ impl OperationCache {
     /// The device must be current.
     pub unsafe fn setup(
         &mut self,
+        npu: &Npu,
         param: &Param,
         inputs: &[Tensor],
         outputs: &[Tensor],
     ) -> atb_sys::Result<Ready<'_>> {
+        let context = open(&mut self.context, npu)?;
         let suits = |operation: &Operation| operation.is_usable_here() && operation.param() == param;
         let operation = match self.cache.iter().rposition(suits) {
             Some(index) => self.cache.remove(index),
             None => {
                 self.cache.retain(|operation| !operation.has_outlived_its_thread());
-                Operation::new(&self.context, param)?
+                Operation::new(context, param)?
             }
         };
         let last = self.cache.len();
         self.cache.push(operation);
         // SAFETY: the caller has made the device current, and no parameter here holds a communicator.
-        unsafe { self.cache[last].setup(&mut self.context, inputs, outputs) }
+        unsafe { self.cache[last].setup(context, inputs, outputs) }
+    }
+}
+
+fn open<'a>(context: &'a mut Option<Context>, npu: &Npu) -> atb_sys::Result<&'a mut Context> {
+    match context {
+        Some(context) => Ok(context),
+        none => Ok(none.insert(Context::new(&npu.libraries.atb)?)),
     }
 }
 
@@ -95,10 +112,8 @@ impl<'a, 'q> Launcher<'a, 'q> {
         operations: &'a mut OperationCache,
         scope: &'a mut CallScope<'q, Npu>,
         dry_run: bool,
-    ) -> Result<Self> {
-        // SAFETY: the scope's stream is valid for its call.
-        unsafe { operations.context.set_stream(scope.stream().as_raw()) }.checked()?;
-        Ok(Self { npu, operations, scope, used: 0, dry_run })
+    ) -> Self {
+        Self { npu, operations, scope, used: 0, dry_run }
     }
 
     /// A dense view in scratch, which is this launcher's until it is dropped.
@@ -166,8 +181,15 @@ impl<'a, 'q> Launcher<'a, 'q> {
             *tensor = view.map_or(Ok(Tensor::ABSENT), |view| view.for_atb())?;
         }
         let (inputs, outputs) = tensors[..inputs.len() + outputs.len()].split_at(inputs.len());
-        // SAFETY: the device is current, as `new` requires.
-        let ready = unsafe { self.operations.setup(param, inputs, outputs) }.checked()?;
+        // SAFETY: the device is current, as `new` requires, and the scope's stream is valid for its call.
+        let ready = unsafe {
+            self.operations
+                .context(self.npu)
+                .checked()?
+                .set_stream(self.scope.stream().as_raw())
+                .checked()?;
+            self.operations.setup(self.npu, param, inputs, outputs).checked()?
+        };
         let workspace = free_scratch(self.scope, self.used, ready.workspace_bytes() as usize)?;
         // SAFETY: the views are valid, as `new` requires, and the scope keeps the scratch. lcoc also needs
         // equal calls on all ranks. The core compares each call's signature before it is queued, so two ranks
@@ -180,8 +202,15 @@ impl<'a, 'q> Launcher<'a, 'q> {
         if from == to {
             return Ok(());
         }
+        if self.dry_run && from.dtype == to.dtype {
+            // aclnn slices the source and transposes it, and stretches or transposes that for the target.
+            let sources = usize::from(!from.is_dense()) + usize::from(from.is_transposed());
+            let targets = usize::from(!to.is_dense() || from.dims != to.dims);
+            let bytes = sources * from.bytes() + targets * to.bytes() + ACLNN_MARGIN;
+            return free_scratch(self.scope, self.used, bytes).map(drop);
+        }
         let alike = from.dims == to.dims && from.dtype == to.dtype && from.is_dense() && to.is_dense();
-        if alike && !self.dry_run && (from.ptr.addr() | to.ptr.addr()).is_multiple_of(COPY_ALIGNMENT) {
+        if alike && (from.ptr.addr() | to.ptr.addr()).is_multiple_of(COPY_ALIGNMENT) {
             let (from, bytes, to) = (from.ptr.cast(), to.bytes(), to.ptr.cast());
             let (kind, stream) = (acl::MEMCPY_DEVICE_TO_DEVICE, self.scope.stream().as_raw());
             // SAFETY: both views are valid, as `new` requires, and each is one run of `bytes`.

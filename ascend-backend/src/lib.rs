@@ -5,19 +5,23 @@
 
 #![deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
 
+mod abort_threads;
 mod aborts;
 mod collectives;
 mod connect;
 mod context;
+mod engine;
 mod f32_value;
 mod gate;
 mod gemm;
+mod graphs;
 mod kernels;
 mod launcher;
 mod lcoc;
 mod libraries;
 mod npu;
 mod quant;
+mod signals;
 mod streams;
 mod sum;
 mod vendor;
@@ -28,6 +32,7 @@ use std::sync::Arc;
 use coc_core::device::{self, Runtime};
 use coc_core::{Backend, BackendInfo, Link, Result, Settings};
 
+pub use engine::{EngineStream, Graph};
 use libraries::{Checked, Libraries};
 use npu::Npu;
 use vendor::Ascend;
@@ -48,15 +53,19 @@ pub fn info() -> Result<BackendInfo> {
     Ok(info)
 }
 
-/// Whether this rank can use its device. It never communicates.
-pub fn probe(settings: &Settings) -> Result<()> {
-    Npu::open(settings).map(drop)
+fn open_device(settings: &Settings) -> Result<Npu> {
+    Npu::open(settings.device, settings.local_rank, settings.adopt_context)
 }
 
-/// Collective: opens this rank's device and joins the communicators. If the link stays open after an
+/// Whether this rank can use its device. It never communicates.
+pub fn probe(settings: &Settings) -> Result<()> {
+    open_device(settings).map(drop)
+}
+
+/// Collective: opens this rank's device and joins lcoc's group. If the link stays open after an
 /// `Unavailable` error, all ranks have that error.
 pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>> {
-    let npu = Arc::new(Npu::open(settings).inspect_err(|error| link.close(error))?);
+    let npu = Arc::new(open_device(settings).inspect_err(|error| link.close(error))?);
     npu.with_current(|| {
         let vendor = Ascend::join(&npu, &link, settings.reduction, settings.lcoc_domain)?;
         device::open(npu.clone(), vendor, link)

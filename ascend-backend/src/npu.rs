@@ -1,16 +1,16 @@
 //! One device's memory, streams and events.
 
-use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
+use std::{env, ptr};
 
-use atb_sys::Api;
 use atb_sys::acl::{self, Acl};
 use coc_core::device::{Event, Runtime};
 use coc_core::wait;
-use coc_core::{Device, Direction, Error, Link, Matrix, Result, Settings, Stream, StreamRole};
+use coc_core::{Device, Direction, Error, Link, Matrix, Result, Stream, StreamRole};
 
 use crate::context::AclContext;
+use crate::graphs::{self, CaptureSupport};
 use crate::libraries::{Checked, Libraries};
 use crate::streams::StreamTracker;
 
@@ -20,9 +20,6 @@ const A2_AND_A3: [&str; 13] =
 /// The same for the first 910.
 const FIRST_910: [&str; 6] = ["", "A", "B", "ProA", "ProB", "PremiumA"];
 
-/// ACL's status for a stream that is not of the current context.
-const FOREIGN_STREAM: i32 = 107_003;
-
 pub struct Npu {
     pub libraries: Arc<Libraries>,
     pub ordinal: usize,
@@ -31,27 +28,28 @@ pub struct Npu {
     pub chip: String,
     /// Only these chips have lcoc, and a Linear that adds into f32.
     pub is_a2_or_a3: bool,
+    pub capture: CaptureSupport,
     pub streams: StreamTracker,
 }
 
 impl Npu {
-    pub fn open(settings: &Settings) -> Result<Self> {
+    pub fn open(device: Option<usize>, local_rank: usize, adopt_context: bool) -> Result<Self> {
         let libraries = Arc::new(Libraries::load()?);
         let count = libraries.device_count()?;
         // A launcher may show each rank only its own device.
-        let ordinal = settings.device.unwrap_or(if count == 1 { 0 } else { settings.local_rank });
+        let ordinal = device.unwrap_or(if count == 1 { 0 } else { local_rank });
         if ordinal >= count {
             return Err(Error::unavailable(format!(
                 "there is no device {ordinal}: {count} are visible, and each rank needs its own"
             )));
         }
         let acl = &libraries.acl;
-        let (context, chip) = AclContext::choose(acl, ordinal, settings.adopt_context)
-            .and_then(|context| context.run(acl, || Ok((context, acl.soc_name()))))
+        let (context, chip, capture) = AclContext::choose(acl, ordinal, adopt_context)
+            .and_then(|context| context.run(acl, || Ok((context, acl.soc_name(), CaptureSupport::of(acl)))))
             .map_err(|error| Error::unavailable(error.to_string()))?;
         let is_a2_or_a3 = chip.strip_prefix("Ascend910").is_some_and(|model| A2_AND_A3.contains(&model));
-        let streams = StreamTracker::new(&libraries, ordinal, context);
-        Ok(Self { libraries, ordinal, context, visible_devices: count, chip, is_a2_or_a3, streams })
+        let streams = StreamTracker::new(&libraries, ordinal, context, capture);
+        Ok(Self { libraries, ordinal, context, visible_devices: count, chip, is_a2_or_a3, capture, streams })
     }
 
     pub fn is_a3(&self) -> bool {
@@ -77,6 +75,13 @@ impl Npu {
         } else {
             Ok(())
         }
+    }
+
+    /// The device's number on the host, which `ASCEND_RT_VISIBLE_DEVICES` hides.
+    pub fn physical_number(&self) -> String {
+        let listed = env::var("ASCEND_RT_VISIBLE_DEVICES").unwrap_or_default();
+        let number = listed.split(',').nth(self.ordinal).filter(|number| !number.is_empty());
+        number.map_or(self.ordinal.to_string(), Into::into)
     }
 
     pub fn acl(&self) -> &Acl {
@@ -112,7 +117,7 @@ unsafe impl Runtime for Npu {
     }
 
     fn with_current<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.context.run(self.acl(), work)
+        self.context.run(self.acl(), || self.capture.relaxed(self.acl(), work))
     }
 
     fn allocate(&self, bytes: usize) -> Result<*mut u8> {
@@ -147,7 +152,7 @@ unsafe impl Runtime for Npu {
             unsafe { self.acl().aclrtDestroyStream(stream) }.checked()?;
             return Err(Error::backend(format!("a kernel's fault would go unnoticed: {error}")));
         }
-        self.streams.add(Stream::from_raw(stream));
+        self.streams.add(Stream::from_raw(stream), false);
         Ok(Stream::from_raw(stream))
     }
 
@@ -157,7 +162,7 @@ unsafe impl Runtime for Npu {
     }
 
     unsafe fn check_stream(&self, stream: Stream) -> Result<()> {
-        self.streams.add(stream);
+        self.streams.add(stream, true);
         Ok(())
     }
 
@@ -165,17 +170,11 @@ unsafe impl Runtime for Npu {
         if stream.as_raw().is_null() {
             return Err(Error::invalid("ATB cannot run on the default (null) stream: create one"));
         }
-        let (mut status, mut model) = (0, ptr::null_mut());
-        match unsafe { self.acl().aclmdlRICaptureGetInfo(stream.as_raw(), &mut status, &mut model) } {
-            Ok(()) if status != 0 => Err(Error::unsupported("graph capture is not supported on Ascend")),
-            // A release without the function cannot capture.
-            Err(atb_sys::Error::Load { .. }) => Ok(false),
-            Err(error) if error.code(Api::Acl) == Some(FOREIGN_STREAM) => Err(Error::invalid(
-                "the stream belongs to another device or ACL context: a rank works in its device's default \
-                 context, unless it joined with `adopt_current_context`",
-            )),
-            outcome => outcome.checked().map(|()| false),
-        }
+        unsafe { self.capture.is_capturing(self.acl(), stream) }
+    }
+
+    unsafe fn graph_lifetime(&self, stream: Stream) -> Result<Weak<()>> {
+        unsafe { graphs::lifetime(self.acl(), stream) }.inspect(|lifetime| self.streams.add_graph(lifetime))
     }
 
     fn create_event(&self) -> Result<Event> {

@@ -5,24 +5,22 @@
 //! as complete, so only this module knows that the work was lost.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ptr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
-use std::{ptr, thread};
 
 use atb_sys::acl::{self, Acl};
 use coc_core::device::Event;
-use coc_core::{Error, ErrorKind, Result, Stream, wait};
+use coc_core::{Error, ErrorKind, Result, Stream};
 use parking_lot::Mutex;
 
+use crate::abort_threads::{Target, abort_at_once};
 use crate::context::AclContext;
+use crate::graphs::{CaptureSupport, Graphs};
 use crate::libraries::{Checked, Libraries};
 
 /// With more waits than this, those that have been passed are forgotten: an engine may keep making streams.
 const MAX_WAITS: usize = 64;
-
-/// An abort takes milliseconds, unless an engine's wait for the whole device is stuck on a stream that we do not know.
-const ABORT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// One for each device. They belong to the process, since contexts share streams and tensors.
 static STREAM_DEPS: Mutex<BTreeMap<usize, Arc<Mutex<StreamDeps>>>> = Mutex::new(BTreeMap::new());
@@ -30,13 +28,26 @@ static STREAM_DEPS: Mutex<BTreeMap<usize, Arc<Mutex<StreamDeps>>>> = Mutex::new(
 /// It is locked throughout an abort, but never while work is queued: a full stream blocks until it is aborted.
 #[derive(Default)]
 struct StreamDeps {
-    /// The flags by which users of a stream learn that it was aborted.
-    users: Vec<(Stream, Weak<AtomicBool>)>,
+    users: Vec<StreamUser>,
     /// Each event's latest record, by the event's address.
     records: HashMap<usize, EventRecord>,
     waits: Vec<StreamWait>,
     /// Every abort so far, so that a thread can tell whether one overtook what it was queueing.
     aborted: Vec<Stream>,
+}
+
+/// What an abort needs to know of a context and those split from it.
+#[derive(Default)]
+struct Owner {
+    has_lost_work: AtomicBool,
+    /// The graphs that its calls were captured in. They may be replayed on any stream of the engine's.
+    graphs: Mutex<Graphs>,
+}
+
+struct StreamUser {
+    stream: Stream,
+    owner: Weak<Owner>,
+    is_engines: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -50,6 +61,8 @@ struct EventRecord {
 #[derive(Clone, Copy, PartialEq)]
 enum RecordState {
     Queued,
+    /// Part of a graph. ACL forbids asking for it, and only a stream of the same capture can wait for it.
+    Captured,
     /// Aborted, with all the work before it.
     Dropped,
     /// Aborted, but work before it goes on in a stream that was spared, or whose abort failed.
@@ -58,8 +71,8 @@ enum RecordState {
 
 /// The waits of one stream for another.
 struct StreamWait {
-    /// The flag of the context that the awaited events belong to.
-    owner: Weak<AtomicBool>,
+    /// Whom the awaited events belong to.
+    owner: Weak<Owner>,
     /// The ACL context of `stream` and `passed`.
     context: AclContext,
     stream: Stream,
@@ -74,8 +87,10 @@ struct StreamWait {
 pub struct StreamTracker {
     libraries: Arc<Libraries>,
     context: AclContext,
+    device: usize,
+    capture: CaptureSupport,
     deps: Arc<Mutex<StreamDeps>>,
-    lost_work: Arc<AtomicBool>,
+    owner: Arc<Owner>,
 }
 
 fn key(event: Event) -> usize {
@@ -83,7 +98,8 @@ fn key(event: Event) -> usize {
 }
 
 fn aborted() -> Error {
-    let message = "a stream that this context uses was aborted, to free the work of a domain that failed";
+    let message = "a stream that this context uses was aborted, or one that may replay its graphs, to free the work \
+                   of a domain that failed";
     Error::new(ErrorKind::Aborted, message)
 }
 
@@ -101,9 +117,15 @@ impl StreamDeps {
         wait.queueing > 0 || self.is_ahead(tracker, wait.passed)
     }
 
-    fn tell_users(&self, stream: Stream) {
-        for (_, flag) in self.users.iter().filter(|&&(used, _)| used == stream) {
-            flag.upgrade().inspect(|flag| flag.store(true, Ordering::Release));
+    /// Tells those whose work on some stream `is_lost`.
+    fn tell_users(&self, is_lost: impl Fn(Stream) -> bool) {
+        let may_drop_replays = self.users.iter().any(|user| user.is_engines && is_lost(user.stream));
+        for user in &self.users {
+            if let Some(owner) = user.owner.upgrade()
+                && (is_lost(user.stream) || (may_drop_replays && owner.graphs.lock().any_lives()))
+            {
+                owner.has_lost_work.store(true, Ordering::Release);
+            }
         }
     }
 
@@ -140,7 +162,7 @@ impl StreamDeps {
         if self.waits.len() >= MAX_WAITS {
             self.forget_waits(tracker, |deps, wait| !deps.is_waiting(tracker, wait));
         }
-        let (owner, passed) = (Arc::downgrade(&tracker.lost_work), tracker.create_event()?);
+        let (owner, passed) = (Arc::downgrade(&tracker.owner), tracker.create_event()?);
         self.waits.push(StreamWait { owner, context, stream, source, passed, queueing: 1 });
         Ok(passed)
     }
@@ -160,18 +182,37 @@ impl StreamDeps {
         }
         let is_orphaned =
             waits.iter().any(|wait| has(&to_abort, wait.stream) && !has(&to_abort, wait.source));
-        let is_lost =
-            |record: &&EventRecord| has(&to_abort, record.stream) && self.is_ahead(tracker, record.event);
-        let lost: Vec<_> = self.records.values().filter(is_lost).map(|record| key(record.event)).collect();
-        // Users are told first, so that whoever sees the work end also sees that it was lost.
-        to_abort.iter().for_each(|&(stream, _)| self.tell_users(stream));
-        let mut state = if is_orphaned { RecordState::Orphaned } else { RecordState::Dropped };
+        let targets =
+            Vec::from_iter(to_abort.iter().map(|&(stream, context)| (Target::Stream(stream), context)));
         // SAFETY: the caller's streams have unfinished work, and so has each stream that waits for one of them.
-        for (&(stream, _), outcome) in to_abort.iter().zip(unsafe { abort_at_once(tracker, &to_abort) }) {
-            match outcome {
-                Ok(()) => self.aborted.push(stream),
-                Err(error) => {
-                    tracing::warn!("work that waits for peers stays on its stream: {error}");
+        unsafe { self.drop_work(tracker, &targets, |stream| has(&to_abort, stream), is_orphaned) }
+    }
+
+    /// Aborts `targets`, which drops the work of each stream that `is_lost`.
+    ///
+    /// # Safety
+    ///
+    /// As for `abort_at_once`.
+    unsafe fn drop_work(
+        &mut self,
+        tracker: &StreamTracker,
+        targets: &[(Target, AclContext)],
+        is_lost: impl Fn(Stream) -> bool,
+        is_orphaned: bool,
+    ) {
+        let is_ahead = |record: &&EventRecord| is_lost(record.stream) && self.is_ahead(tracker, record.event);
+        let lost: Vec<_> = self.records.values().filter(is_ahead).map(|record| key(record.event)).collect();
+        // Users are told first, so that whoever sees the work end also sees that it was lost.
+        self.tell_users(is_lost);
+        let mut state = if is_orphaned { RecordState::Orphaned } else { RecordState::Dropped };
+        // SAFETY: the caller keeps the same conditions.
+        let outcomes = unsafe { abort_at_once(&tracker.libraries, targets) };
+        for (&(target, _), outcome) in targets.iter().zip(outcomes) {
+            match (target, outcome) {
+                (Target::Stream(stream), Ok(())) => self.aborted.push(stream),
+                (Target::Device(_), Ok(())) => self.aborted.extend(self.users.iter().map(|user| user.stream)),
+                (_, Err(error)) => {
+                    tracing::warn!("work that waits for peers stays on the device: {error}");
                     state = RecordState::Orphaned;
                 }
             }
@@ -182,61 +223,39 @@ impl StreamDeps {
     }
 }
 
-/// Aborts each stream on a thread of its own, and returns the outcomes in order.
-///
-/// An abort flags its stream, and then needs a lock that an engine's wait for the whole device holds. That wait
-/// may be stuck on any of the streams, so all must be flagged before the first abort can end.
-///
-/// # Safety
-///
-/// Each stream must be of its context, and have work that has not ended.
-unsafe fn abort_at_once(tracker: &StreamTracker, streams: &[(Stream, AclContext)]) -> Vec<Result<()>> {
-    let start = |&(stream, context): &(Stream, AclContext)| {
-        let libraries = tracker.libraries.clone();
-        let abort = move || {
-            let acl = &libraries.acl;
-            // SAFETY: a stream is valid until its work has ended, and only this abort ends it.
-            context.run(acl, || unsafe { acl.aclrtStreamAbort(stream.as_raw()) }.checked())
-        };
-        thread::Builder::new().name("coc-ascend-abort".into()).spawn(abort)
-    };
-    let threads = Vec::from_iter(streams.iter().map(start));
-    let _ =
-        wait::poll_for(ABORT_TIMEOUT, |_| Ok(threads.iter().flatten().all(thread::JoinHandle::is_finished)));
-    let outcomes = threads.into_iter().map(|thread| match thread {
-        Ok(thread) if thread.is_finished() => {
-            thread.join().map_err(|_| Error::backend("its abort panicked"))?
-        }
-        Ok(_) => Err(Error::backend(format!("its abort has not ended after {ABORT_TIMEOUT:?}"))),
-        Err(error) => Err(Error::backend(format!("cannot start a thread: {error}"))),
-    });
-    outcomes.collect()
-}
-
 impl StreamTracker {
-    pub fn new(libraries: &Arc<Libraries>, device: usize, context: AclContext) -> Self {
+    pub fn new(
+        libraries: &Arc<Libraries>,
+        device: usize,
+        context: AclContext,
+        capture: CaptureSupport,
+    ) -> Self {
         let deps = STREAM_DEPS.lock().entry(device).or_default().clone();
-        Self { libraries: libraries.clone(), context, deps, lost_work: Arc::default() }
+        Self { libraries: libraries.clone(), context, device, capture, deps, owner: Arc::default() }
     }
 
     fn acl(&self) -> &Acl {
         &self.libraries.acl
     }
 
-    fn is_own(&self, flag: &Weak<AtomicBool>) -> bool {
-        flag.as_ptr() == Arc::as_ptr(&self.lost_work)
+    fn is_own(&self, owner: &Weak<Owner>) -> bool {
+        owner.as_ptr() == Arc::as_ptr(&self.owner)
     }
 
-    pub fn add(&self, stream: Stream) {
+    pub fn add(&self, stream: Stream, is_engines: bool) {
         let users = &mut self.deps.lock().users;
-        if !users.iter().any(|(used, flag)| *used == stream && self.is_own(flag)) {
-            users.retain(|(_, flag)| flag.strong_count() > 0);
-            users.push((stream, Arc::downgrade(&self.lost_work)));
+        if !users.iter().any(|user| user.stream == stream && self.is_own(&user.owner)) {
+            users.retain(|user| user.owner.strong_count() > 0);
+            users.push(StreamUser { stream, owner: Arc::downgrade(&self.owner), is_engines });
         }
     }
 
     pub fn remove(&self, destroyed: Stream) {
-        self.deps.lock().users.retain(|&(stream, _)| stream != destroyed);
+        self.deps.lock().users.retain(|user| user.stream != destroyed);
+    }
+
+    pub fn add_graph(&self, lifetime: &Weak<()>) {
+        self.owner.graphs.lock().add(lifetime);
     }
 
     pub fn create_event(&self) -> Result<Event> {
@@ -251,7 +270,7 @@ impl StreamTracker {
     }
 
     pub fn check(&self) -> Result<()> {
-        if self.lost_work.load(Ordering::Acquire) { Err(aborted()) } else { Ok(()) }
+        if self.owner.has_lost_work.load(Ordering::Acquire) { Err(aborted()) } else { Ok(()) }
     }
 
     /// Aborts the streams, and all that wait for them. Every context that has used one is told.
@@ -266,10 +285,26 @@ impl StreamTracker {
         }
     }
 
+    /// Aborts all work of this process on the device. Every context there is told.
+    pub fn abort_device(&self) {
+        // SAFETY: no stream is named.
+        unsafe {
+            self.deps.lock().drop_work(self, &[(Target::Device(self.device), self.context)], |_| true, false)
+        }
+    }
+
     /// # Safety
     ///
     /// The event and the stream must be live, here and in the methods below.
     pub unsafe fn record(&self, event: Event, stream: Stream) -> Result<()> {
+        // SAFETY: the caller gives a live stream.
+        if unsafe { self.capture.is_capturing(self.acl(), stream)? } {
+            // This comes first, so that an abort on another thread cannot ask for the event in between.
+            let record = EventRecord { event, stream, context: self.context, state: RecordState::Captured };
+            self.deps.lock().records.insert(key(event), record);
+            // SAFETY: the caller gives a live event and stream.
+            return unsafe { self.acl().aclrtRecordEvent(event.0, stream.as_raw()) }.checked();
+        }
         let aborts = self.deps.lock().aborted.len();
         // SAFETY: the caller gives a live event and stream.
         unsafe { self.record_since(aborts, self.context, event, stream) }
@@ -305,10 +340,15 @@ impl StreamTracker {
                 EventRecord { state: RecordState::Orphaned, .. } => return Err(aborted()),
                 EventRecord { state: RecordState::Dropped, .. } => {
                     // Nothing is left to wait for, but what follows builds on lost work.
-                    deps.tell_users(stream);
+                    deps.tell_users(|used| used == stream);
                     return Ok(());
                 }
                 EventRecord { stream: source, .. } if source == stream => return Ok(()),
+                EventRecord { state: RecordState::Captured, .. } => {
+                    drop(deps);
+                    // SAFETY: the caller gives a live event and stream.
+                    return unsafe { self.acl().aclrtStreamWaitEvent(stream.as_raw(), event.0) }.checked();
+                }
                 EventRecord { stream: source, .. } => {
                     (deps.aborted.len(), deps.begin_wait(self, context, stream, source)?)
                 }
@@ -334,7 +374,7 @@ impl StreamTracker {
         match state {
             Some(RecordState::Dropped) => Ok(true),
             Some(RecordState::Orphaned) => Ok(false),
-            Some(RecordState::Queued) | None => reached,
+            Some(RecordState::Queued | RecordState::Captured) | None => reached,
         }
     }
 

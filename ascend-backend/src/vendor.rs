@@ -1,33 +1,54 @@
 //! One rank's kernels and communicators.
 
 use std::cell::Cell;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, OnceLock, Weak};
+use std::{env, iter};
 
-use coc_core::device::{CallScope, Vendor};
+use coc_core::device::{CallScope, Runtime, Vendor};
 use coc_core::quant::{HostWeight, Packed};
 use coc_core::schedule::{Action, BackendCaps, Buffers, PeerSums, Region, Schedule};
 use coc_core::{
-    Collective, Error, Group, Kernel, Link, Operands, Problem, Reduction, Result, Stream, StreamRole,
+    Collective, DeviceMemory, Error, Group, Kernel, Link, Operands, Problem, Reduction, Result, Stream,
+    StreamRole, vendor_memory,
 };
 use parking_lot::Mutex;
 
 use crate::aborts::PendingCollectives;
 use crate::collectives::Communicator;
+use crate::graphs::CaptureSupport;
 use crate::launcher::{Launcher, OperationCache};
 use crate::lcoc::{self, LcocGroup, LcocPlan};
 use crate::npu::Npu;
+use crate::signals::{self, Signals};
 use crate::view::placeholder;
 use crate::{gemm, kernels, quant};
 
+/// Huawei's settings that change how fast a collective is.
+const SETTINGS: [&str; 7] = [
+    "HCCL_ALGO",
+    "HCCL_BUFFSIZE",
+    "HCCL_DETERMINISTIC",
+    "HCCL_INTRA_PCIE_ENABLE",
+    "HCCL_INTRA_ROCE_ENABLE",
+    "HCCL_OP_EXPANSION_MODE",
+    "LCCL_DETERMINISTIC",
+];
+
 pub struct Ascend {
     npu: Arc<Npu>,
+    /// Weak, since a vendor with stuck work is leaked, while its rank must still leave the domain.
+    link: Weak<dyn Link>,
+    is_alone: bool,
     reduction: Reduction,
-    /// One for each stream role, made on first use: an ATB context's buffers are safe to reuse only along one stream.
-    operations: [Mutex<Option<OperationCache>>; StreamRole::ALL.len()],
-    /// Absent if the rank is alone.
-    communicator: Option<Communicator>,
+    /// One for each stream role: an ATB context's buffers are safe to reuse only along one stream.
+    operations: [Mutex<OperationCache>; StreamRole::ALL.len()],
+    /// Made for the first schedule that has peers, since it takes 400 MiB.
+    communicator: OnceLock<Communicator>,
     lcoc: Option<LcocGroup>,
     pending: PendingCollectives,
+    /// Absent if no call can be captured.
+    signals: Option<Signals>,
 }
 
 impl Ascend {
@@ -38,26 +59,19 @@ impl Ascend {
         reduction: Reduction,
         lcoc_domain: Option<u16>,
     ) -> Result<Self> {
-        let (lcoc, operations) = lcoc::join(npu, &**link, lcoc_domain, OperationCache::new(npu)?)?;
+        let signals = (npu.capture == CaptureSupport::Full).then(|| Signals::new(npu)).transpose()?;
+        let (lcoc, operations) = lcoc::join(npu, &**link, lcoc_domain)?;
         Ok(Self {
             npu: npu.clone(),
+            link: Arc::downgrade(link),
+            is_alone: link.size() == 1,
             reduction,
-            operations: [Some(operations), None, None].map(Mutex::new),
-            communicator: (link.size() > 1).then(|| Communicator::join(npu, link)).transpose()?,
+            operations: [operations, OperationCache::default(), OperationCache::default()].map(Mutex::new),
+            communicator: OnceLock::new(),
             lcoc,
             pending: PendingCollectives::new(npu.clone()),
+            signals,
         })
-    }
-
-    fn with_operations<T>(
-        &self,
-        role: StreamRole,
-        work: impl FnOnce(&mut OperationCache) -> Result<T>,
-    ) -> Result<T> {
-        match &mut *self.operations[role as usize].lock() {
-            Some(operations) => work(operations),
-            none => work(none.insert(OperationCache::new(&self.npu)?)),
-        }
     }
 
     /// # Safety
@@ -69,10 +83,9 @@ impl Ascend {
         dry_run: bool,
         work: impl FnOnce(&mut Launcher) -> Result<()>,
     ) -> Result<()> {
-        self.with_operations(scope.stream_role(), |operations| {
-            // SAFETY: the caller has made the device current, and keeps the views valid.
-            work(&mut unsafe { Launcher::new(&self.npu, operations, scope, dry_run)? })
-        })
+        let operations = &mut self.operations[scope.stream_role() as usize].lock();
+        // SAFETY: the caller has made the device current, and keeps the views valid.
+        work(&mut unsafe { Launcher::new(&self.npu, operations, scope, dry_run) })
     }
 
     fn dry_run(
@@ -83,6 +96,26 @@ impl Ascend {
         // SAFETY: a vendor's methods are called with the device current, and a dry run touches no view.
         unsafe { self.with_launcher(scope, true, work) }
     }
+
+    /// lcoc's plan for the most rows that it takes of `problem`'s, which may be uneven or past its limits.
+    fn largest_fused(&self, problem: &Problem) -> Result<Option<LcocPlan>> {
+        let size = problem.place().size;
+        let plan = |block: usize| self.plan_fused(&problem.with_rows(block * size));
+        let most = problem.extents().0.div_ceil(size);
+        // The blocks that it takes are one range, which need not start at 1.
+        let mut refused = most + 1;
+        for mut taken in iter::successors(Some(most), |&block| (block > 1).then_some(block / 2)) {
+            if plan(taken)?.is_some() {
+                while refused - taken > 1 {
+                    let middle = taken.midpoint(refused);
+                    if plan(middle)?.is_some() { taken = middle } else { refused = middle }
+                }
+                return plan(taken);
+            }
+            refused = taken;
+        }
+        Ok(None)
+    }
 }
 
 // SAFETY: ATB, aclnn and HCCL get only the operands and the scope's memory, on the given stream.
@@ -90,8 +123,6 @@ unsafe impl Vendor for Ascend {
     type Runtime = Npu;
     type Fused = LcocPlan;
 
-    /// Overlap is left to lcoc and to the tuner. An overlapped schedule's pieces travel one link at a time,
-    /// while HCCL's own collectives use all links of the mesh at once.
     fn caps(&self) -> BackendCaps {
         BackendCaps {
             native_world: true,
@@ -103,6 +134,22 @@ unsafe impl Vendor for Ascend {
             side_stream: false,
             max_chunk_bytes: None,
         }
+    }
+
+    fn site(&self) -> String {
+        let lcoc = self
+            .lcoc
+            .as_ref()
+            .map_or("no lcoc", |group| if group.threads { "lcoc in threads" } else { "lcoc" });
+        let settings = SETTINGS.iter().filter_map(|name| Some(format!(", {name}={}", env::var(name).ok()?)));
+        format!("{} {}, {lcoc}{}", self.npu.chip, self.npu.physical_number(), String::from_iter(settings))
+    }
+
+    fn memory(&self) -> DeviceMemory {
+        let atb: usize = self.operations.iter().map(|operations| operations.lock().device_bytes()).sum();
+        let hccl = self.communicator.get().map_or(0, |_| Communicator::device_bytes());
+        let lcoc = if self.lcoc.is_some() { LcocGroup::DEVICE_BYTES } else { 0 };
+        vendor_memory(if self.signals.is_some() { signals::DEVICE_BYTES } else { 0 }, atb + hccl + lcoc)
     }
 
     fn pack(&self, weight: &HostWeight) -> Result<Packed> {
@@ -120,10 +167,9 @@ unsafe impl Vendor for Ascend {
         let Some(plan) = self.lcoc.as_ref().and_then(|group| LcocPlan::new(group, problem)) else {
             return Ok(None);
         };
+        let operations = &mut self.operations[StreamRole::Main as usize].lock();
         // SAFETY: a vendor's methods are called with the device current.
-        let accepted =
-            self.with_operations(StreamRole::Main, |operations| unsafe { plan.is_accepted(operations) })?;
-        Ok(accepted.then_some(plan))
+        Ok(unsafe { plan.is_accepted(&self.npu, operations)? }.then_some(plan))
     }
 
     unsafe fn run_fused(
@@ -152,12 +198,12 @@ unsafe impl Vendor for Ascend {
                 self.dry_run(scope, |launcher| kernels::launch(launcher, kernel, self.reduction))
             })?;
         }
-        // lcoc may take the nearest even M, even if it cannot take this one.
-        let even = problem.with_rows(problem.extents().0.next_multiple_of(problem.place().size));
-        match self.plan_fused(&even)?.filter(|_| role == StreamRole::Main) {
-            Some(plan) => self.dry_run(scope, |launcher| plan.run(launcher, &plan.placeholders())),
-            None => Ok(()),
+        if role == StreamRole::Main
+            && let Some(plan) = self.largest_fused(problem)?
+        {
+            self.dry_run(scope, |launcher| plan.run(launcher, &plan.placeholders()))?;
         }
+        Ok(())
     }
 
     unsafe fn launch(&self, kernel: &Kernel, scope: &mut CallScope<Npu>) -> Result<()> {
@@ -169,14 +215,29 @@ unsafe impl Vendor for Ascend {
 
     unsafe fn communicate(&self, collective: &Collective, buffers: &Buffers, stream: Stream) -> Result<()> {
         let communicator =
-            self.communicator.as_ref().ok_or_else(|| Error::backend("one rank has no collectives"))?;
+            self.communicator.get().ok_or_else(|| Error::backend("there is no communicator"))?;
         let permit = communicator.wait_for_permit()?;
         // SAFETY: the caller keeps the regions and the stream valid until the work has ended.
         unsafe { self.pending.watch(stream, || communicator.enqueue(permit, collective, buffers, stream)) }
     }
 
+    fn replay_word(&self) -> Option<&AtomicU32> {
+        self.signals.as_ref().map(Signals::word)
+    }
+
+    unsafe fn signal(&self, value: u32, stream: Stream) -> Result<()> {
+        // SAFETY: the caller gives a valid stream, which is being captured.
+        self.signals.as_ref().map_or(Ok(()), |signals| unsafe { signals.capture(value, stream) })
+    }
+
+    fn lacks_world(&self) -> bool {
+        !self.is_alone && self.communicator.get().is_none()
+    }
+
+    /// Without `native_groups`, the group is always the whole domain.
     fn connect(&self, _: Group) -> Result<()> {
-        Err(Error::backend("the Ascend backend has no communicators for a grid's groups"))
+        let link = self.link.upgrade().ok_or_else(|| Error::backend("the domain was left"))?;
+        Communicator::join(&self.npu, &link).map(|made| _ = self.communicator.set(made))
     }
 
     fn split(&self, link: &Arc<dyn Link>) -> Result<Self> {
@@ -190,11 +251,22 @@ unsafe impl Vendor for Ascend {
     fn abort(&self) {
         self.pending.abort();
     }
+
+    /// A graph's own streams cannot be aborted, and ACL's manual forbids `aclmdlRIAbort` for it. That leaves the device.
+    fn abort_replay(&self) {
+        tracing::warn!("aborting all work on {}, to free a replay that waits for peers", self.npu.device());
+        self.npu.streams.abort_device();
+    }
 }
 
 impl Drop for Ascend {
     fn drop(&mut self) {
-        if !self.pending.was_aborted() && self.health().is_ok() {
+        if self.signals.as_ref().is_some_and(Signals::are_in_a_graph) {
+            // Huawei says that destroying a communicator before its graphs can hang.
+            tracing::warn!(
+                "leaking the domain's communicators, since a graph uses them: destroy graphs first"
+            );
+        } else if !self.pending.was_aborted() && self.health().is_ok() {
             self.communicator.take().into_iter().for_each(Communicator::destroy);
             self.lcoc.take().into_iter().for_each(LcocGroup::release);
         }

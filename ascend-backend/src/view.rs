@@ -58,6 +58,10 @@ impl View {
         (0..3).all(|axis| self.dims[axis] == 1 || self.strides[axis] == dense.strides[axis])
     }
 
+    pub fn is_transposed(&self) -> bool {
+        self.strides[2] != 1
+    }
+
     pub fn elements(&self) -> usize {
         self.dims.iter().product()
     }

@@ -1,4 +1,4 @@
-//! The ACL runtime: devices, memory, streams and events.
+//! The ACL runtime: devices, memory, streams, events and graphs.
 
 use std::ffi::{c_char, c_void};
 use std::ptr;
@@ -12,6 +12,10 @@ pub type Context = *mut c_void;
 pub type Stream = *mut c_void;
 /// An `aclrtEvent`.
 pub type Event = *mut c_void;
+/// An `aclmdlRI`, such as a captured graph.
+pub type Model = *mut c_void;
+/// An `aclrtCallback`.
+pub type Callback = unsafe extern "C" fn(*mut c_void);
 
 /// The allocation policy that prefers huge pages.
 pub const MALLOC_HUGE_FIRST: i32 = 0;
@@ -29,6 +33,16 @@ pub const EVENT_SYNC: u32 = 1;
 pub const EVENT_TIME_LINE: u32 = 8;
 /// The status of an event that its stream has reached.
 pub const EVENT_COMPLETE: i32 = 1;
+/// The capture mode in which no thread may copy or set memory and wait for it.
+pub const CAPTURE_GLOBAL: i32 = 0;
+/// The capture mode that forbids no such call.
+pub const CAPTURE_RELAXED: i32 = 2;
+/// The status of a stream that is not being captured.
+pub const CAPTURE_NONE: i32 = 0;
+/// The status of a stream whose capture no error has spoiled.
+pub const CAPTURE_ACTIVE: i32 = 1;
+/// The status of a function that this chip lacks.
+pub const NOT_SUPPORTED: i32 = 207_000;
 
 const ALREADY_INITIALISED: i32 = 100_002;
 
@@ -50,6 +64,8 @@ functions!(Acl -> Api::Acl {
     fn aclrtSetCurrentContext(context: Context);
     fn aclrtMalloc(memory: *mut *mut c_void, bytes: usize, policy: i32);
     fn aclrtFree(memory: *mut c_void);
+    fn aclrtMallocHost(memory: *mut *mut c_void, bytes: usize);
+    fn aclrtFreeHost(memory: *mut c_void);
     fn aclrtMemcpy(to: *mut c_void, capacity: usize, from: *const c_void, bytes: usize, kind: i32);
     fn aclrtMemcpyAsync(to: *mut c_void, capacity: usize, from: *const c_void, bytes: usize, kind: i32, stream: Stream);
     fn aclrtMemsetAsync(to: *mut c_void, capacity: usize, value: i32, bytes: usize, stream: Stream);
@@ -64,7 +80,14 @@ functions!(Acl -> Api::Acl {
     fn aclrtQueryEventStatus(event: Event, status: *mut i32);
     fn aclrtEventElapsedTime(milliseconds: *mut f32, start: Event, end: Event);
     optional fn aclrtStreamAbort(stream: Stream);
-    optional fn aclmdlRICaptureGetInfo(stream: Stream, status: *mut i32, model: *mut *mut c_void);
+    optional fn aclrtDeviceTaskAbort(device: i32, milliseconds: u32);
+    optional fn aclmdlRICaptureBegin(stream: Stream, mode: i32);
+    optional fn aclmdlRICaptureGetInfo(stream: Stream, status: *mut i32, model: *mut Model);
+    optional fn aclmdlRICaptureThreadExchangeMode(mode: *mut i32);
+    optional fn aclmdlRICaptureEnd(stream: Stream, model: *mut Model);
+    optional fn aclmdlRIExecuteAsync(model: Model, stream: Stream);
+    optional fn aclmdlRIDestroyRegisterCallback(model: Model, callback: Callback, argument: *mut c_void);
+    optional fn aclmdlRIDestroy(model: Model);
 });
 
 impl Acl {

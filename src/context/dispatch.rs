@@ -134,8 +134,8 @@ impl Context {
         if self.shared.mode.tuned.any_layout { signature.with_flag(CallFlag::Nk, false) } else { signature }
     }
 
-    /// Refuses a stream that Ascend cannot use, such as one that is being captured. Learning that while
-    /// enqueueing would close the domain.
+    /// Refuses a stream that Ascend cannot use: the null one, another context's, or one that an older CANN is
+    /// capturing. Learning that while enqueueing would close the domain.
     pub(super) fn check_stream(&self) -> Result<()> {
         let (Device::Ascend(_), Some(stream)) = (self.device(), self.stream) else { return Ok(()) };
         // SAFETY: the caller of `on_stream` promised that the stream stays valid while this handle is used.

@@ -192,7 +192,7 @@ fn every_stream_that_waits_for_stuck_work_is_aborted_and_no_other() {
                 ["reader", "late", "apart"].map(|name| rank.try_join(name, ascend()).unwrap());
             let [mut stuck, mut shared, mut left] = [case, local, local].map(|case| case.tensors(&failing));
             let mut own = local.tensors(&apart);
-            failing.synchronize().unwrap();
+            case.call(&failing, &mut stuck).and_then(|()| failing.synchronize()).unwrap();
             rank.meet("ready");
             if rank.rank == 0 {
                 let [first, second, third, fourth, fifth] =

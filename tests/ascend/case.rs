@@ -126,6 +126,15 @@ impl Case {
         if self.bias { linear.bias(bias) } else { linear }
     }
 
+    pub fn reserve(&self, ctx: &Context) {
+        let Tensors { weight, bias, .. } = Self { m: 0, ..*self }.tensors(ctx);
+        match self.op.has_grid() {
+            true => ctx.reserve_2d(self.grid(ctx.size()), &self.linear(&weight, &bias), self.m),
+            false => ctx.reserve(self.op, &self.linear(&weight, &bias), self.m),
+        }
+        .unwrap();
+    }
+
     pub fn call(&self, ctx: &Context, tensors: &mut Tensors) -> Result<()> {
         let Tensors { input, weight, bias, output, gathered } = tensors;
         let (input, linear) = (&*input, &self.linear(weight, bias));

@@ -8,7 +8,8 @@ use atb_sys::{Atb, DataType, LinearParallelParam, Operation, ParallelType, Param
 use coc_ops::{Backend, Context, Domain, ErrorKind, Op};
 
 use crate::case::{COMMUNICATING, Case};
-use crate::harness::{Rank, acl, ascend, assert_fails, count, engine_stream, scene};
+use crate::graphs::Graph;
+use crate::harness::{Rank, acl, ascend, assert_fails, count, engine_stream, outputs_of, scene};
 
 fn domain_of(rank: &Rank, ctx: &Context) -> String {
     assert!(Case::new(Op::MatmulReduceScatter).runs_fused(ctx));
@@ -89,8 +90,8 @@ fn a_name_is_used_again_only_by_the_same_ranks() {
     });
 }
 
-/// Runs a small all-reduce of ranks 0 and 1 in lcoc, as an engine would by itself.
-fn engines_all_reduce(ctx: &Context, id: u16) {
+/// Runs a small all-reduce of ranks 0 and 1 in lcoc, as an engine would by itself. With `replays` it captures it.
+fn engines_all_reduce(ctx: &Context, id: u16, replays: usize) {
     let (tensors, (stream, _)) =
         (Case { k: 256, ..Case::new(Op::MatmulAllReduce) }.tensors(ctx), engine_stream(ctx));
     ctx.synchronize().unwrap();
@@ -106,7 +107,14 @@ fn engines_all_reduce(ctx: &Context, id: u16) {
     // SAFETY: the device is current, these shapes need no workspace, and the work ends before anything is dropped.
     unsafe {
         context.set_stream(stream.as_raw()).unwrap();
-        operation.setup(&mut context, &[input, weight], &[output]).unwrap().execute(ptr::null_mut()).unwrap();
+        let ready = operation.setup(&mut context, &[input, weight], &[output]).unwrap();
+        let execute = || ready.execute(ptr::null_mut()).unwrap();
+        if replays == 0 {
+            execute();
+        } else {
+            let graph = Graph::capture(stream, atb_sys::acl::CAPTURE_GLOBAL, execute);
+            (0..replays).for_each(|_| println!("replayed with status {}", graph.replay(ctx)));
+        }
         acl(ctx).aclrtSynchronizeStreamWithTimeout(stream.as_raw(), 50_000).unwrap();
     }
 }
@@ -121,12 +129,23 @@ fn all_reduces_work_in_every_domain_and_beside_the_engines_own() {
         let part = world.split(rank.rank % 2, 0).unwrap();
         for ctx in [&world, &part] {
             if rank.rank < 2 {
-                engines_all_reduce(&world, id);
+                engines_all_reduce(&world, id, 0);
             }
             assert!(!small.runs_fused(ctx) && large.runs_fused(ctx));
         }
         assert_eq!(count(c"lcoc small all-reduces"), if rank.rank < 2 { 2 } else { 0 });
     });
+}
+
+#[test]
+fn the_stand_in_reports_the_second_replay_of_a_small_all_reduce() {
+    let outputs = outputs_of("frozen", 2, &[], |rank| {
+        let (id, _) = id_with_held_port(rank);
+        engines_all_reduce(&rank.join(), id, 2);
+    });
+    let is_reported =
+        |output: &String| output.matches("replayed with").count() == 1 && output.contains("repeats the tag");
+    assert!(outputs.iter().all(is_reported), "{outputs:?}");
 }
 
 #[test]
@@ -196,24 +215,5 @@ fn a_first_setup_that_is_refused_is_explained_on_all_ranks() {
     });
     scene("on all ranks", 2, &[("COC_STAND_IN_LCOC_FAILS", "1")], |rank| {
         assert!(!Case::new(Op::MatmulReduceScatter).runs_fused(&rank.join()));
-    });
-}
-
-#[test]
-fn hccl_connects_while_joining_and_under_its_timeout() {
-    scene("connected", 3, &[], |rank| {
-        let ctx = rank.join();
-        let connections = count(c"hccl connections");
-        for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
-            // Uneven blocks take HCCL's sends and receives.
-            assert!([48, 47].iter().all(|&m| !Case { m, ..Case::new(op) }.runs_fused(&ctx)));
-        }
-        assert_eq!(count(c"hccl connections"), connections);
-    });
-    scene("absent", 2, &[("COC_STAND_IN_HCCL_ABSENT@1", "1")], |rank| {
-        rank.meet("started");
-        let outcome = rank.try_join("main", ascend().timeout(Duration::from_secs(4)));
-        assert_fails(outcome, ErrorKind::Timeout, "connecting HCCL's communicator");
-        rank.meet("given up");
     });
 }

@@ -1,16 +1,13 @@
 //! Ranks that die, lag, disagree or are refused, and vendor calls that fail.
 
-use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::time::Duration;
 
-use coc_ops::layers::SequenceParallel;
-use coc_ops::{Context, DType, ErrorKind, Linear, Op, Result, Stream, f16};
+use coc_ops::{Context, DType, ErrorKind, Linear, Op, Result, Stream};
 
 use crate::case::Case;
 use crate::harness::{
     ascend, assert_fails, assert_is_freed, count, engine_stream, fail_anywhere, fail_next, scene,
-    stand_in_function,
 };
 
 /// With 4 ranks lcoc runs the calls; with 3, HCCL.
@@ -102,6 +99,7 @@ fn a_late_rank_is_named_and_what_stuck_work_may_touch_is_leaked() {
         scene("late", size, &[], |rank| {
             rank.meet("started");
             let ctx = rank.try_join("main", ascend().timeout(Duration::from_secs(5))).unwrap();
+            call_and_wait(&ctx, case).unwrap();
             if rank.rank != 1 {
                 assert_fails(call_and_wait(&ctx, case), ErrorKind::Timeout, "rank 1");
             }
@@ -159,7 +157,7 @@ fn a_vendor_call_that_fails_is_explained_on_all_ranks() {
 }
 
 #[test]
-fn a_chip_without_batched_sends_can_join() {
+fn a_chip_without_batched_sends_can_make_its_communicator() {
     scene("no batched sends", 3, &[], |rank| {
         fail_anywhere(c"HcclBatchSendRecv", atb_sys::hccl::NOT_SUPPORTED);
         call_and_wait(&rank.join(), Case::new(Op::MatmulAllReduce)).unwrap();
@@ -191,31 +189,4 @@ fn the_null_stream_is_refused() {
         assert_fails(outcome, ErrorKind::InvalidArgument, "default (null) stream");
         assert!(!case.runs_fused(&ctx));
     });
-}
-
-#[test]
-fn graph_capture_is_unsupported_and_leaves_the_domain_usable() {
-    let case = Case::new(Op::MatmulReduceScatter);
-    for checked in [false, true] {
-        scene(&format!("checked: {checked}"), 2, &[], |rank| {
-            let ctx = rank.try_join("main", ascend().checked(checked)).unwrap();
-            let (stream, capturing) = engine_stream(&ctx);
-            // SAFETY: as acl_mdl.h declares it.
-            let begin = unsafe {
-                stand_in_function::<extern "C" fn(*mut c_void, c_int) -> c_int>("aclmdlRICaptureBegin")
-            };
-            assert_eq!(begin(stream.as_raw(), 0), 0);
-            let (local, mut tensors) = (Case::new(Op::PureMatmul), case.tensors(&ctx));
-            let linear = Linear::nk(&tensors.weight);
-            for outcome in [
-                SequenceParallel::new(&capturing).trailing(&tensors.input, &linear, &mut tensors.output),
-                case.call(&capturing, &mut tensors),
-                local.call(&capturing, &mut local.tensors(&ctx)),
-                capturing.to_vec::<f16>(&tensors.input).map(drop),
-            ] {
-                assert_fails(outcome, ErrorKind::Unsupported, "graph capture");
-            }
-            assert!(case.runs_fused(&ctx));
-        });
-    }
 }

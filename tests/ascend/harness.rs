@@ -134,22 +134,29 @@ pub fn outputs_of(
 
 /// A CANN for `ASCEND_HOME_PATH` that lacks `aclnnInplaceAddRmsNorm` and the quantised operators, as an older release may.
 pub fn older_cann() -> tempfile::TempDir {
+    cann_without(
+        "libopapi.so",
+        &["aclnnInplaceAddRmsNorm", "aclnnDynamicQuant", "aclnnQuantMatmul", "aclnnWeightQuant"],
+    )
+}
+
+/// A CANN whose `library` lacks the functions whose names start with any of `symbols`.
+pub fn cann_without(library: &str, symbols: &[&str]) -> tempfile::TempDir {
     let home = tempfile::tempdir().unwrap();
     let (from, to) = (ACL.path().parent().unwrap(), home.path().join("lib64"));
     fs::create_dir(&to).unwrap();
     for name in fs::read_dir(from).unwrap().map(|entry| entry.unwrap().file_name()) {
-        if name != "libopapi.so" {
+        if name != library {
             std::os::unix::fs::symlink(from.join(&name), to.join(&name)).unwrap();
         }
     }
-    let mut bytes = fs::read(from.join("libopapi.so")).unwrap();
-    let symbols = ["aclnnInplaceAddRmsNorm", "aclnnDynamicQuant", "aclnnQuantMatmul", "aclnnWeightQuant"];
+    let mut bytes = fs::read(from.join(library)).unwrap();
     for at in 0..bytes.len() {
         if bytes[at] == b'a' && symbols.iter().any(|symbol| bytes[at..].starts_with(symbol.as_bytes())) {
             bytes[at] = b'#';
         }
     }
-    fs::write(to.join("libopapi.so"), bytes).unwrap();
+    fs::write(to.join(library), bytes).unwrap();
     home
 }
 

@@ -85,14 +85,7 @@ fn after_reserve_no_smaller_call_allocates_or_creates_an_operation() {
                 let ctx = rank.try_join(&op.to_string(), ascend().reduction(reduction)).unwrap();
                 let two_dim = op == Op::AllGatherMatmulReduceScatter;
                 let most = Case { m: 202, bias: !two_dim, ..Case::new(op) };
-                let tensors = most.tensors(&ctx);
-                let linear = most.linear(&tensors.weight, &tensors.bias);
-                if two_dim {
-                    ctx.reserve_2d(most.grid(4), &linear, most.m)
-                } else {
-                    ctx.reserve(op, &linear, most.m)
-                }
-                .unwrap();
+                most.reserve(&ctx);
                 for m in [1, 2, 4, 37, 200, 202].into_iter().filter(|m| !two_dim || m % 2 == 0) {
                     let case = Case { m, ..most };
                     let mut tensors = case.tensors(&ctx);

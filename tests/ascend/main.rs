@@ -3,10 +3,12 @@
 mod aborts;
 mod block;
 mod case;
+mod communicators;
 mod contexts;
 mod domains;
 mod failures;
 mod fusion;
+mod graphs;
 mod harness;
 #[path = "../support/heap.rs"]
 mod heap;

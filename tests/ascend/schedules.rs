@@ -84,6 +84,7 @@ fn an_engines_stream_that_waits_for_stuck_transfers_is_aborted_with_them() {
         let ctx = rank.join();
         let ((backend, place), mut tensors) = (open(&ctx, Reduction::Fast), case.tensors(&ctx));
         let (stream, _) = engine_stream(&ctx);
+        backend.reserve(&Problem::new(place, &describe(&case, &mut tensors, 2)).unwrap(), None).unwrap();
         if rank.rank == 0 {
             let overlapped = Strategy::overlapped(2).into();
             enqueue(&*backend, place, &describe(&case, &mut tensors, 2), overlapped, Some(stream));

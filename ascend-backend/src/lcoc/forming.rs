@@ -28,13 +28,13 @@ const MAX_RANKS_ON_A2: usize = 8;
 /// How long a rank waits for its first Setup before it asks whether a peer's was refused.
 const REFUSAL_WAIT: Duration = Duration::from_secs(5);
 
-/// Collective. `operations` comes back unless this fails.
+/// Collective. With a group, ATB's context is made too, so that asking which shapes lcoc takes cannot fail on one rank.
 pub fn join(
     npu: &Arc<Npu>,
     link: &dyn Link,
     wanted: Option<u16>,
-    operations: OperationCache,
 ) -> Result<(Option<LcocGroup>, OperationCache)> {
+    let mut operations = OperationCache::default();
     let (rank, size) = (link.rank(), link.size());
     let mut idle = IdleGroups::take(rank, size, npu.ordinal);
     let all = all_gather(link, &own_info(npu, size, wanted, &idle)?)?;
@@ -50,6 +50,7 @@ pub fn join(
             return Ok((None, operations));
         }
     };
+    operations.context(npu).checked()?;
     let common = all[0].idle.iter().find(|&nonce| all.iter().all(|peer| peer.idle.contains(nonce)));
     if let Some(index) = idle.0.iter().position(|group| Some(&group.nonce) == common) {
         return Ok((Some(idle.0.swap_remove(index)), operations));
@@ -95,13 +96,11 @@ fn own_info(npu: &Npu, size: usize, wanted: Option<u16>, idle: &IdleGroups) -> R
     };
     let wanted = wanted.map(|id| id.to_string()).unwrap_or_default();
     let suits = |group: &&LcocGroup| wanted.is_empty() || group.domain == wanted;
-    // The variable renumbers the devices. A container may too, which only HCCL can find out.
-    let listed = env::var("ASCEND_RT_VISIBLE_DEVICES").unwrap_or_default();
-    let number = listed.split(',').nth(npu.ordinal).filter(|number| !number.is_empty());
+    // A container may renumber the devices, which only HCCL can find out.
     let devices = std::fs::read_link("/proc/self/ns/mnt").unwrap_or_default();
     Ok(PeerInfo {
         process: format!("{} {}", process::id(), PROCESS.clone()?),
-        device: format!("{} in {}", number.map_or(npu.ordinal.to_string(), Into::into), devices.display()),
+        device: format!("{} in {}", npu.physical_number(), devices.display()),
         fingerprint: format!(
             "{} with ATB {} (2D: {})",
             npu.chip,
@@ -180,10 +179,10 @@ fn form(
     let (param, rank) = (Param::LinearParallel(group.param(ParallelType::LINEAR_ALL_REDUCE)), group.rank);
     let own = Arc::new(OnceLock::new());
     let refusal = own.clone();
-    let setup = npu.start(move |_| {
+    let setup = npu.start(move |npu| {
         let tensor = View::from(placeholder(0, DType::F16, (256, 256), true)).for_atb()?;
         // SAFETY: `start` makes the device current.
-        if let Err(error) = unsafe { operations.setup(&param, &[tensor, tensor], &[tensor]) } {
+        if let Err(error) = unsafe { operations.setup(npu, &param, &[tensor, tensor], &[tensor]) } {
             refusal.get_or_init(|| format!("on rank {rank}, {error}"));
         }
         Ok(operations)

@@ -1,4 +1,7 @@
 //! ATB's fused kernels: which problems they take, and how a call reaches them.
+//!
+//! They can be captured as they are. A launch carries its tiling in its arguments, and each kernel resets its own flags
+//! on the device. Only the small all-reduce takes a number from the host, and no plan runs that.
 
 mod forming;
 mod peers;
@@ -19,6 +22,7 @@ pub use registry::LcocGroup;
 use crate::gemm::may_round_before;
 use crate::launcher::{Launcher, OperationCache};
 use crate::libraries::Checked;
+use crate::npu::Npu;
 use crate::sum;
 use crate::view::{View, placeholder};
 
@@ -109,7 +113,7 @@ impl LcocPlan {
     /// # Safety
     ///
     /// The device must be current.
-    pub unsafe fn is_accepted(&self, operations: &mut OperationCache) -> Result<bool> {
+    pub unsafe fn is_accepted(&self, npu: &Npu, operations: &mut OperationCache) -> Result<bool> {
         let view = |role: Role| {
             let (rows, cols) = self.problem.spec(role).shape;
             let cols = if role == Role::Output { self.problem.extents().2 } else { cols };
@@ -126,7 +130,7 @@ impl LcocPlan {
         let outputs = [Role::Output, Role::Gathered].map(view);
         let outputs = outputs[..self.output_count()].iter().map(View::for_atb).collect::<Result<Vec<_>>>()?;
         // SAFETY: the caller has made the device current.
-        let error = match unsafe { operations.setup(&self.param, &inputs, &outputs) } {
+        let error = match unsafe { operations.setup(npu, &self.param, &inputs, &outputs) } {
             Ok(_) => return Ok(true),
             Err(error) => error,
         };

@@ -36,6 +36,9 @@ pub fn names() -> Vec<String> {
 }
 
 impl LcocGroup {
+    /// A buffer of 200 MiB, and 4 MiB of flags.
+    pub const DEVICE_BYTES: usize = 204 << 20;
+
     /// Notes that it is about to be formed.
     pub fn register(&self) -> Result<()> {
         let nonce = *REGISTRY.lock().names.entry(self.domain.clone()).or_insert(self.nonce);

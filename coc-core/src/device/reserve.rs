@@ -94,7 +94,8 @@ impl<V: Vendor> DeviceShared<V> {
         if !problem.op().is_local() && self.vendor().lacks_world() {
             scope.refuse_during_capture("make the domain's communicator")?;
             self.wait_for_completion()?;
-            self.vendor().connect(Group::world(self.link.rank(), self.link.size()))?;
+            let world = Group::world(self.link.rank(), self.link.size());
+            self.vendor().connect(world).inspect_err(|error| self.link.close(error))?;
         }
         if problem.grid().is_none() || !self.vendor().caps().native_groups {
             return Ok(());

@@ -151,7 +151,7 @@ pub unsafe trait Vendor: Sized + Send + Sync + 'static {
     }
 
     /// Collective over the whole domain, with no work queued: makes the communicator that `lacks_world` asks for, or
-    /// with `native_groups` that of a grid's group, once for each. Only an error for the former may leave the link open.
+    /// with `native_groups` that of a grid's group, once for each.
     fn connect(&self, group: Group) -> Result<()>;
 
     /// Whether the overlapped `schedule` of `problem` needs communicators or a window that `connect_overlap` has yet

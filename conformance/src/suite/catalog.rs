@@ -6,8 +6,9 @@ use super::check::{Body, Check, Requirements};
 use super::check_run::{Listed, is_exact};
 use super::sample::keywords_of;
 use super::{
-    Suite, aborts, any_dtype, bad_keywords, block_faults, collectives, engine, fused, kernel_epilogues,
-    kernels, keywords, known_faults, plain_sums, quant_calls, quant_faults, quant_values, refusals,
+    Suite, aborts, any_dtype, bad_keywords, block_faults, collectives, engine, fused, graphs,
+    kernel_epilogues, kernels, keywords, known_faults, plain_sums, quant_calls, quant_faults, quant_values,
+    refusals,
 };
 
 const NOTHING: Requirements = Requirements { gemm: false, peers: false, default_mode: false };
@@ -72,14 +73,11 @@ impl Suite {
                 (once && backend != Backend::Cpu, fused::PREFILL, ENGINE),
                 (once, engine::CHECKS, ENGINE),
                 (once && backend != Backend::Cpu, engine::STREAMS, ENGINE),
+                (once && backend != Backend::Cpu, graphs::CHECKS, ENGINE),
+                (once && backend != Backend::Cpu, graphs::OVERLAPPED, Requirements { peers: true, ..ENGINE }),
                 #[cfg(feature = "cuda")]
-                (once && backend == Backend::Cuda, super::graphs::CHECKS, ENGINE),
-                #[cfg(feature = "cuda")]
-                (
-                    once && backend == Backend::Cuda,
-                    super::graphs::OVERLAPPED,
-                    Requirements { peers: true, ..ENGINE },
-                ),
+                (once && backend == Backend::Cuda, graphs::PER_THREAD, ENGINE),
+                (once && backend == Backend::Ascend, graphs::FUSED, Requirements { peers: true, ..ENGINE }),
                 (once, refusals::BY_ALL, GEMM),
                 (once, refusals::BY_SOME, PEERS),
                 (once, bad_keywords::BY_ALL, GEMM),

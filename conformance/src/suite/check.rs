@@ -43,7 +43,8 @@ pub(super) struct Requirements {
 impl Check {
     /// Whether the backend's manual says that it cannot run this check. Anywhere else that is a failure.
     fn may_be_unsupported(&self, backend: Backend) -> bool {
-        backend == Backend::Ascend && self.dtype == DType::F32 && self.needs.gemm
+        let is_f32_product = self.dtype == DType::F32 && self.needs.gemm;
+        backend == Backend::Ascend && (is_f32_product || self.name.starts_with("graph"))
     }
 }
 

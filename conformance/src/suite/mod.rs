@@ -10,8 +10,8 @@ mod check_run;
 mod collectives;
 mod domains;
 mod engine;
+mod engine_streams;
 mod fused;
-#[cfg(feature = "cuda")]
 mod graphs;
 mod kernel_epilogues;
 mod kernels;

@@ -9,7 +9,7 @@
 #include <thread>
 #include <utility>
 
-#include "runtime.h"
+#include "acl_graphs.h"
 
 using namespace stand_in;
 using namespace stand_in::ascend;
@@ -30,6 +30,7 @@ struct NpuContext {
 
 struct Aborts {
     std::atomic<int> begun{0}, over{0};
+    std::atomic<aclError> status{kStreamAborted};
 };
 
 struct NpuStream {
@@ -45,6 +46,7 @@ struct NpuEvent {
     // Of the latest record. If an abort drops that, streams never see it fire, but the host reads it as complete.
     std::shared_ptr<std::atomic<bool>> fired = std::make_shared<std::atomic<bool>>(true);
     std::shared_ptr<std::atomic<bool>> dropped = std::make_shared<std::atomic<bool>>(false);
+    bool captured = false;
 };
 
 std::mutex mutex;
@@ -81,21 +83,6 @@ NpuStream stream_of(aclrtStream handle, const char* user) {
     return stream;
 }
 
-aclError refuse(aclError status, const char* why) {
-    recent_error = why;
-    return status;
-}
-
-aclError begin(const char* function, bool needs_device) {
-    if (int injected = enter(function)) return refuse(injected, "a fault that the test injected");
-    if (!initialised) return refuse(ACL_ERROR_UNINITIALIZE, "aclInit was not called");
-    STAND_IN_REQUIRE(!needs_device || !context || !context->destroyed, "%s is called in a destroyed context", function);
-    return needs_device && device < 0 ? refuse(ACL_ERROR_RT_CONTEXT_NULL, "no device is set") : ACL_SUCCESS;
-}
-
-#define BEGIN(needs_device) \
-    if (aclError status = begin(__func__, needs_device)) return status
-
 // An abort stops work at once, while here the device's thread skips it later. What may touch its memory waits for that.
 void await_aborted_work() {
     std::unique_lock lock(mutex);
@@ -113,9 +100,9 @@ aclError await_stream(const NpuStream& stream, std::chrono::steady_clock::time_p
     int over = stream.aborts->over;
     do {
         Status status = synchronize(stream.queue, std::chrono::milliseconds(2));
-        if (stream.aborts->begun != over) return kStreamAborted;
+        if (stream.aborts->begun != over) return stream.aborts->status;
         if (status == Status::Ok) return stream.context->fault;
-        if (status != Status::NotReady) return ACL_ERROR_RT_PARAM_INVALID;
+        STAND_IN_REQUIRE(status == Status::NotReady, "the host waits for a stream that is being captured");
     } while (std::chrono::steady_clock::now() < deadline);
     return kSynchronizeTimeout;
 }
@@ -133,9 +120,45 @@ char* host_view(const void* pointer, size_t bytes, bool on_device, bool write) {
     return resolve(region, "aclrtMemcpy");
 }
 
+// The second half of an abort. The caller holds the context's lock.
+void drop_work(aclrtStream stream) {
+    EventRef end = create_event();
+    std::lock_guard lock(mutex);
+    STAND_IN_REQUIRE(streams.count(stream), "a stream is destroyed while it is being aborted");
+    NpuStream& aborted = streams.at(stream);
+    STAND_IN_REQUIRE(!capture_id(aborted.queue), "a stream that is being captured is aborted");
+    record(aborted.queue, end);
+    draining.push_back(end);
+    *std::exchange(aborted.dropped, std::make_shared<std::atomic<bool>>(false)) = true;
+    aborted.aborts->over++;
+}
+
 }  // namespace
 
 namespace stand_in::ascend {
+
+aclError refuse(aclError status, const char* why) {
+    recent_error = why;
+    return status;
+}
+
+aclError begin(const char* function, bool needs_device) {
+    if (int injected = enter(function)) return refuse(injected, "a fault that the test injected");
+    if (!initialised) return refuse(ACL_ERROR_UNINITIALIZE, "aclInit was not called");
+    STAND_IN_REQUIRE(!needs_device || !context || !context->destroyed, "%s is called in a destroyed context", function);
+    return needs_device && device < 0 ? refuse(ACL_ERROR_RT_CONTEXT_NULL, "no device is set") : ACL_SUCCESS;
+}
+
+bool is_of_current_context(aclrtStream stream, const char* user) {
+    return look_up(streams, stream, user).context == context;
+}
+
+StreamRef queue_of(aclrtStream stream, const char* user) { return stream_of(stream, user).queue; }
+
+std::shared_ptr<std::atomic<bool>> dropped_flag(aclrtStream stream, const char* user) {
+    await_aborted_work();
+    return stream_of(stream, user).dropped;
+}
 
 int current_device(const char* user) {
     STAND_IN_REQUIRE(device >= 0, "%s is called on a thread that has no device", user);
@@ -165,6 +188,7 @@ void submit(aclrtStream handle, Work work) {
     await_aborted_work();
     NpuStream stream = stream_of(handle, work.name);
     if (int fault = enter("kernel fault")) work.step = [fault, owner = context] { return owner->fault = fault, true; };
+    if (capture_id(stream.queue)) return capture_work(stream.queue, std::move(work));
     work.step = [dropped = stream.dropped, step = std::move(work.step)] { return *dropped || step(); };
     enqueue(stream.queue, std::move(work));
 }
@@ -272,8 +296,23 @@ aclError aclrtFree(void* memory) {
     return ACL_SUCCESS;
 }
 
+aclError aclrtMallocHost(void** memory, size_t bytes) {
+    BEGIN(true);
+    if (bytes == 0) return refuse(ACL_ERROR_INVALID_PARAM, "the size is 0");
+    *memory = allocate_pinned(bytes);
+    return ACL_SUCCESS;
+}
+
+aclError aclrtFreeHost(void* memory) {
+    BEGIN(true);
+    STAND_IN_REQUIRE(find_allocation(uintptr_t(memory)).pinned, "aclrtFreeHost is given other memory");
+    release(memory);
+    return ACL_SUCCESS;
+}
+
 aclError aclrtMemcpy(void* to, size_t capacity, const void* from, size_t bytes, aclrtMemcpyKind kind) {
     BEGIN(true);
+    require_allowed_by_captures(__func__);
     if (!to || !from || bytes == 0 || bytes > capacity) return refuse(ACL_ERROR_INVALID_PARAM, "bad buffer or size");
     bool within = kind == ACL_MEMCPY_DEVICE_TO_DEVICE;
     memcpy(host_view(to, bytes, within || kind == ACL_MEMCPY_HOST_TO_DEVICE, true),
@@ -286,7 +325,9 @@ aclError aclrtMemcpyAsync(void* to, size_t capacity, const void* from, size_t by
     BEGIN(true);
     if (bytes == 0 || bytes > capacity) return refuse(ACL_ERROR_INVALID_PARAM, "bad size");
     Region source = Region::flat(from, bytes), target = Region::flat(to, bytes);
-    STAND_IN_REQUIRE(kind == ACL_MEMCPY_DEVICE_TO_DEVICE, "the stand-in queues copies within a device only");
+    bool to_host = find_allocation(target.address).pinned;
+    STAND_IN_REQUIRE(kind == (to_host ? ACL_MEMCPY_DEVICE_TO_HOST : ACL_MEMCPY_DEVICE_TO_DEVICE),
+                     "the stand-in queues copies within a device, or to page-locked memory, only");
     STAND_IN_REQUIRE((source.address | target.address) % kCopyAlignment == 0 && !source.overlaps(target),
                      "aclrtMemcpyAsync needs distinct buffers, aligned to 64 bytes");
     const char* name = __func__;
@@ -353,31 +394,31 @@ extern "C" aclError aclrtSynchronizeDeviceWithTimeout(int32_t milliseconds) {
 extern "C" aclError aclrtStreamAbort(aclrtStream stream) {
     BEGIN(true);
     NpuStream flagged = stream_of(stream, __func__);
+    flagged.aborts->status = kStreamAborted;
     flagged.aborts->begun++;
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     std::lock_guard held(context->stream_lock);
-    EventRef end = create_event();
-    std::lock_guard lock(mutex);
-    STAND_IN_REQUIRE(streams.count(stream), "a stream is destroyed while it is being aborted");
-    record(flagged.queue, end);
-    draining.push_back(end);
-    *std::exchange(streams.at(stream).dropped, std::make_shared<std::atomic<bool>>(false)) = true;
-    flagged.aborts->over++;
+    drop_work(stream);
     return ACL_SUCCESS;
 }
 
-aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode) {
+// The same for all streams of the device, and the only way to end a replay.
+aclError aclrtDeviceTaskAbort(int32_t aborted, uint32_t) {
     BEGIN(true);
-    return begin_capture(stream_of(stream, __func__).queue) == Status::Ok ? ACL_SUCCESS : ACL_ERROR_RT_PARAM_INVALID;
-}
-
-aclError aclmdlRICaptureGetInfo(aclrtStream stream, aclmdlRICaptureStatus* status, aclmdlRI* model) {
-    BEGIN(true);
-    if (look_up(streams, stream, __func__).context != context)
-        return refuse(ACL_ERROR_RT_STREAM_CONTEXT, "the stream is not of the current context");
-    bool active = capture_id(stream_of(stream, __func__).queue) != 0;
-    *status = active ? ACL_MODEL_RI_CAPTURE_STATUS_ACTIVE : ACL_MODEL_RI_CAPTURE_STATUS_NONE;
-    if (model) *model = nullptr;
+    std::unique_lock lock(mutex);
+    std::map<void*, NpuStream> flagged;
+    for (auto& [handle, stream] : streams) {
+        if (stream.context->device != aborted || capture_id(stream.queue)) continue;
+        stream.aborts->status = ACL_ERROR_RT_DEVICE_TASK_ABORT;
+        stream.aborts->begun++;
+        flagged.emplace(handle, stream);
+    }
+    lock.unlock();
+    for (auto& [handle, stream] : flagged) {
+        std::lock_guard held(stream.context->stream_lock);
+        drop_work(handle);
+    }
+    drop_replays(aborted);
     return ACL_SUCCESS;
 }
 
@@ -401,9 +442,13 @@ aclError aclrtDestroyEvent(aclrtEvent event) {
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
     BEGIN(true);
     NpuEvent latest{look_up(events, event, __func__).order, std::make_shared<std::atomic<bool>>(false),
-                    stream_of(stream, __func__).dropped};
-    submit(stream, {__func__, {}, {}, [fired = latest.fired] { return *fired = true; }});
-    record(stream_of(stream, __func__).queue, latest.order);
+                    dropped_flag(stream, __func__), is_capturing(stream, __func__)};
+    if (latest.captured) {
+        capture_record(queue_of(stream, __func__), latest.order);
+    } else {
+        submit(stream, {__func__, {}, {}, [fired = latest.fired] { return *fired = true; }});
+        record(queue_of(stream, __func__), latest.order);
+    }
     std::lock_guard lock(mutex);
     events.at(event) = latest;
     return ACL_SUCCESS;
@@ -412,7 +457,9 @@ aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
 aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
     BEGIN(true);
     NpuEvent latest = look_up(events, event, __func__);
-    wait(stream_of(stream, __func__).queue, latest.order);
+    if (latest.captured || is_capturing(stream, __func__))
+        return capture_wait(queue_of(stream, __func__), latest.order), ACL_SUCCESS;
+    wait(queue_of(stream, __func__), latest.order);
     submit(stream, {__func__, {}, {}, [fired = latest.fired] { return fired->load(); }});
     return ACL_SUCCESS;
 }
@@ -426,6 +473,9 @@ aclError aclrtEventElapsedTime(float* milliseconds, aclrtEvent start, aclrtEvent
 aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* status) {
     BEGIN(true);
     NpuEvent latest = look_up(events, event, __func__);
+    STAND_IN_REQUIRE(!latest.captured, "an event that was recorded in a capture is queried");
+    // The runtime's source allows this in any mode, but its manual does not.
+    require_allowed_by_captures(__func__);
     bool reached = synchronize(latest.order, std::chrono::milliseconds(0)) == Status::Ok || *latest.dropped;
     // In the other mode, an event behind a kernel that has faulted is simply complete.
     if (context->stops_on_failure && context->fault) return refuse(context->fault, "a kernel has faulted");

@@ -17,6 +17,7 @@ struct Communicator {
     // For the host's handshakes, and the functions and peers that have had theirs.
     std::shared_ptr<Group> sockets;
     std::set<std::pair<std::string, int>> connected;
+    int captured_collectives = 0;
 };
 
 constexpr auto kConnectTimeout = std::chrono::seconds(120);
@@ -66,7 +67,7 @@ struct Message {
 };
 
 // The first transfer of each function with a peer waits on the host until that peer has come too.
-bool connect(const char* name, Communicator& communicator, const std::vector<Message>& sends,
+bool connect(const std::string& name, Communicator& communicator, const std::vector<Message>& sends,
              const std::vector<Message>& receives) {
     Transfer handshake(communicator.sockets, name);
     for (auto* messages : {&sends, &receives})
@@ -85,13 +86,19 @@ HcclResult communicate(const char* name, HcclComm comm, aclrtStream stream, Hccl
                        std::vector<Message> sends, std::vector<Message> receives, bool sum) {
     Alone alone(issuing, name);
     auto group = group_of(comm, name);
-    if (!connect(name, *static_cast<Communicator*>(comm), sends, receives)) return HCCL_E_TIMEOUT;
+    auto& communicator = *static_cast<Communicator*>(comm);
+    // Graphs have connections of their own, and a replay pairs only with the peers' replay of the same capture.
+    bool captured = is_capturing(stream, name), is_batch = strcmp(name, "HcclBatchSendRecv") == 0;
+    std::string function = name + std::string(captured ? " in a graph" : "");
+    if (!connect(function, communicator, sends, receives)) return HCCL_E_TIMEOUT;
+    std::string signature = function + " of dtype " + std::to_string(int(type));
+    if (captured && !is_batch) signature += ", capture " + std::to_string(++communicator.captured_collectives);
     Work work{name, {}, {}, {}, group.get()};
     for (auto& message : sends) work.reads.push_back(message.region);
     for (auto& message : receives) work.writes.push_back(message.region);
     work.step = [=, transfer = std::optional<Transfer>()]() mutable {
         if (!transfer) {
-            transfer.emplace(group, name + (" of dtype " + std::to_string(int(type))));
+            transfer.emplace(group, signature);
             for (auto& [peer, region] : sends) transfer->send(peer, read_bytes(region, name));
             for (auto& [peer, region] : receives) transfer->receive(peer, region.row_bytes);
         }
@@ -155,6 +162,7 @@ HcclResult HcclCommInitRootInfo(uint32_t ranks, const HcclRootInfo* info, uint32
     while (!sockets->try_join()) usleep(200);
     *comm = new Communicator{group, current_device(__func__), sockets, {}};
     count("creations");
+    count("hccl communicators");
     count("live handles");
     return HCCL_SUCCESS;
 }
@@ -162,7 +170,8 @@ HcclResult HcclCommInitRootInfo(uint32_t ranks, const HcclRootInfo* info, uint32
 HcclResult HcclCommDestroy(HcclComm comm) {
     if (int injected = enter(__func__)) return HcclResult(injected);
     group_of(comm, __func__);
-    STAND_IN_REQUIRE(static_cast<Communicator*>(comm)->group.use_count() == 1, "HcclCommDestroy with work queued");
+    STAND_IN_REQUIRE(static_cast<Communicator*>(comm)->group.use_count() == 1,
+                     "HcclCommDestroy with work queued, or in a graph");
     delete static_cast<Communicator*>(comm);
     count("live handles", -1);
     return HCCL_SUCCESS;

@@ -113,6 +113,8 @@ private:
     }
 
     void start_gather() {
+        STAND_IN_REQUIRE(!tag_ || !has_run_->exchange(true),
+                         "a graph repeats the tag of a small all-reduce, which can then meet its last replay's flags");
         scribble({call_.workspace.address, std::min<size_t>(call_.workspace.row_bytes, 1 << 20)}, kName);
         gather_.emplace(ranks_, signature());
         Bytes own = read_bytes(call_.x.region(), kName);
@@ -151,6 +153,8 @@ private:
     std::shared_ptr<Group> ranks_;
     LcocCall call_;
     size_t tag_;
+    // The copies that a graph runs share it.
+    std::shared_ptr<std::atomic<bool>> has_run_ = std::make_shared<std::atomic<bool>>(false);
     std::optional<Transfer> gather_, sum_;
 };
 

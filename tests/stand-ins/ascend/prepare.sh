@@ -19,7 +19,7 @@ build_ascend() {
     mkdir -p "$lib"
     ln -s "$ascend_headers/cann" "$1/cann/include"
     build_common "$lib"
-    build_library "$lib/libascendcl.so" "${flags[@]}" $source/acl.cpp -lcoc-stand-in
+    build_library "$lib/libascendcl.so" "${flags[@]}" $source/acl.cpp $source/acl_graphs.cpp -lcoc-stand-in
     build_library "$lib/libhccl.so" "${flags[@]}" $source/hccl.cpp -lascendcl -lcoc-stand-in
     build_library "$lib/libopapi.so" "${flags[@]}" $source/aclnn*.cpp -lascendcl -lcoc-stand-in
     ln -s libopapi.so "$lib/libnnopbase.so"

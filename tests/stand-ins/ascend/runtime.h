@@ -33,6 +33,7 @@ bool is_a2_or_a3();
 
 // Queues work that aclrtStreamAbort can drop. The stream must be live, and of the current device.
 void submit(aclrtStream stream, Work work);
+bool is_capturing(aclrtStream stream, const char* user);
 
 inline bool is_float(aclDataType dtype) { return dtype == ACL_FLOAT || dtype == ACL_FLOAT16 || dtype == ACL_BF16; }
 
