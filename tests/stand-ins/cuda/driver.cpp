@@ -413,6 +413,12 @@ CUresult cuStreamSynchronize(CUstream stream) {
     return result_of(status);
 }
 
+CUresult cuStreamQuery(CUstream stream) {
+    ENTER(CUresult);
+    FORBID_DURING_CAPTURE();
+    return result_of(synchronize(stream_of(stream, __func__), std::chrono::milliseconds(0)));
+}
+
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     ENTER(CUresult);
     STAND_IN_REQUIRE(flags == 0, "external event waits are not modelled");

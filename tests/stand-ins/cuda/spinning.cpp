@@ -1,5 +1,6 @@
 #include "spinning.h"
 
+#include <atomic>
 #include <chrono>
 #include <tuple>
 
@@ -7,6 +8,9 @@
 
 namespace stand_in::cuda {
 namespace {
+
+const auto started = std::chrono::steady_clock::now();
+std::atomic<uint64_t> clock_rate = 1;
 
 // The host's memory has the same address on both sides.
 uint32_t* word_of_host(const std::vector<Window>& otherwise, uintptr_t address) {
@@ -47,8 +51,10 @@ void write_to_host(uintptr_t address, uint32_t value) {
 unsigned long long nanoseconds() {
     constexpr uintptr_t kClock = 1;
     Launch::current().before_poll(kClock);
-    return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
+    return std::chrono::nanoseconds(std::chrono::steady_clock::now() - started).count() * clock_rate;
 }
+
+extern "C" void coc_stand_in_set_clock_rate(uint64_t rate) { clock_rate = rate; }
 
 void pause() { Launch::current().spin(); }
 

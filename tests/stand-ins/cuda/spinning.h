@@ -18,8 +18,9 @@ uint32_t add_atomically(uintptr_t address, uint32_t value);
 uint32_t read_from_host(uintptr_t address);
 void write_to_host(uintptr_t address, uint32_t value);
 
-// The host's steady clock.
+// The host's steady clock, times a rate that is 1 at first.
 unsigned long long nanoseconds();
+extern "C" void coc_stand_in_set_clock_rate(uint64_t rate);
 void pause();
 
 }  // namespace stand_in::cuda
