@@ -56,6 +56,12 @@ impl Context {
         explain().map_err(|error| self.with_op_and_rank("explain", error))
     }
 
+    /// For the conformance suite: names this rank's device, and says whether it has what its fast plans need.
+    #[doc(hidden)]
+    pub fn site(&self) -> String {
+        self.shared.backend.site()
+    }
+
     /// The memory that this context, and the meshes made from it, hold on the device. Ask after the reservations,
     /// and before sizing a KV cache. It is not collective, and does not wait.
     pub fn device_memory(&self) -> DeviceMemory {
