@@ -1,6 +1,8 @@
 //! A stream, graphs and a kernel outside the backend, with which checks play the part of an engine.
 
+use std::ops::Deref;
 use std::ptr;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 
 use coc_core::device::Runtime;
@@ -10,6 +12,7 @@ use cudarc::driver::sys::{CUgraphExec, CUstreamCaptureMode};
 use crate::api::{Driver, Nvrtc, call};
 use crate::gpu::{DeviceProps, Gpu, per_thread_stream, raw_stream};
 use crate::kernels::KernelModule;
+use crate::mapped_word::MappedWord;
 
 /// A stream that is not the backend's, in the device's primary context.
 pub struct EngineStream {
@@ -51,6 +54,11 @@ impl EngineStream {
         let Self { gpu, stream } = self;
         // SAFETY: the stream is live.
         gpu.with_current(|| unsafe { call!(gpu.driver, cuStreamSynchronize(raw_stream(*stream))) })
+    }
+
+    /// A word of host memory that kernels can reach at its address. It must outlive their work.
+    pub fn mapped_word(&self) -> Result<impl Deref<Target = AtomicU32> + use<>> {
+        self.gpu.with_current(|| MappedWord::new(&self.gpu))
     }
 
     /// During a capture: a handle that is alive for as long as the graph can run.

@@ -102,6 +102,53 @@ impl Gpu {
         Ok(Self { driver, props, context, is_primary: context == primary, graphs: GraphLifetimes::default() })
     }
 
+    /// Tells this process's contexts apart.
+    pub(crate) fn context_id(&self) -> usize {
+        self.context.addr()
+    }
+
+    /// Lets this context's kernels reach the memory of another in this process. That lasts, since the engine or NCCL
+    /// may rely on it too.
+    pub(crate) fn enable_access_to(&self, peer: &Self) -> Result<()> {
+        if peer.context == self.context {
+            return Ok(());
+        }
+        let (driver, mut is_possible) = (&self.driver, 0);
+        // SAFETY: it writes one integer.
+        unsafe {
+            call!(driver, cuDeviceCanAccessPeer(&mut is_possible, self.props.handle, peer.props.handle))?
+        };
+        if is_possible == 0 {
+            return Err(Error::unsupported(format!(
+                "{} has no peer access to {}",
+                self.device(),
+                peer.device()
+            )));
+        }
+        // SAFETY: the peer's context is live, and ours is current.
+        match unsafe { (driver.cuCtxEnablePeerAccess)(peer.context, 0) } {
+            status if status == CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED as c_int => Ok(()),
+            status => driver.check("cuCtxEnablePeerAccess", status),
+        }
+    }
+
+    /// Whether all work on `stream` has ended.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be valid.
+    pub(crate) unsafe fn is_idle(&self, stream: Stream) -> Result<bool> {
+        // SAFETY: the caller gives a valid stream.
+        self.is_ready("cuStreamQuery", unsafe { (self.driver.cuStreamQuery)(raw_stream(stream)) })
+    }
+
+    fn is_ready(&self, query: &str, status: c_int) -> Result<bool> {
+        if status == CUresult::CUDA_ERROR_NOT_READY as c_int {
+            return Ok(false);
+        }
+        self.driver.check(query, status).map(|()| true)
+    }
+
     /// Whether the caller had another context on this GPU current before `with_current`.
     fn hides_another_context(&self) -> Result<bool> {
         let (driver, mut callers, mut device) = (&self.driver, ptr::null_mut(), -1);
@@ -306,10 +353,6 @@ unsafe impl Runtime for Gpu {
 
     unsafe fn is_complete(&self, event: Event) -> Result<bool> {
         // SAFETY: the caller gives a live event.
-        let status = unsafe { (self.driver.cuEventQuery)(event.0.cast()) };
-        if status == CUresult::CUDA_ERROR_NOT_READY as c_int {
-            return Ok(false);
-        }
-        self.driver.check("cuEventQuery", status).map(|()| true)
+        self.is_ready("cuEventQuery", unsafe { (self.driver.cuEventQuery)(event.0.cast()) })
     }
 }

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use coc_core::device::{self, Runtime};
 use coc_core::{Backend, BackendInfo, Error, Link, Result, Settings, all_gather};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use crate::api::nccl::refuse_overrides;
 use crate::api::{Blas, Driver, Library, Nccl, Nvrtc};
@@ -11,6 +13,7 @@ use crate::capabilities::{CommonCapabilities, PeerInfo};
 use crate::gpu::{DeviceProps, Gpu};
 use crate::kernels::KernelModule;
 use crate::kernels::quantised::QuantKernels;
+use crate::peer::Peers;
 use crate::vendor::{Cuda, CudaHandles};
 
 /// The first architecture with bf16.
@@ -85,22 +88,46 @@ pub fn probe(settings: &Settings) -> Result<()> {
 
 /// Collective. If a rank lacks something, all get the same `Unavailable` error, and the link stays open.
 pub fn open(link: Arc<dyn Link>, settings: &Settings) -> Result<Box<dyn Backend>> {
-    let (rank, handles) = (link.rank(), prepare(settings, link.size()));
-    let name_rank = |error| Error::unavailable(format!("rank {rank}: {error}")).with_rank_at_fault(rank);
-    let own = handles.as_ref().map(|handles| PeerInfo::new(&handles.gpu.props, &handles.blas));
-    let peers = all_gather(&*link, &own.map_err(name_rank))?.into_iter().collect::<Result<Vec<_>>>()?;
-    let (handles, common) = (handles?, CommonCapabilities::of(&peers)?);
+    let found = Libraries::load().and_then(|libraries| Ok((libraries.pick_gpu(settings)?, libraries)));
+    let peers =
+        share(&*link, found.as_ref().map(|(props, libraries)| PeerInfo::new(props, &libraries.blas)))?;
+    let ((props, libraries), common) = (found?, CommonCapabilities::of(&peers));
+    if let Some((one, other)) = common.refused_by_nccl {
+        let refusal =
+            format!("rank {one} and rank {other} are on one GPU, and NCCL needs a GPU for each rank");
+        if settings.needs_all_ops {
+            return Err(Error::unavailable(format!(
+                "{refusal}; ask for this backend by name to get only its all-reduces"
+            )));
+        }
+        Peers::check_possible(&*link).map_err(|why| Error::unavailable(format!("{refusal}; also, {why}")))?;
+    }
+    let handles = prepare(libraries, props, settings, link.size(), common.refused_by_nccl.is_none());
+    share(&*link, handles.as_ref().map(drop))?;
+    let handles = handles?;
     let gpu = handles.gpu.clone();
     gpu.with_current(|| device::open(gpu.clone(), Cuda::join(handles, common, &link)?, link.clone()))
         .inspect_err(|error| link.close(error))
 }
 
-fn prepare(settings: &Settings, ranks: usize) -> Result<CudaHandles> {
-    let (libraries, nccl) = (Libraries::load()?, (ranks > 1).then(Nccl::load).transpose()?);
-    if ranks > 1 {
+/// Collective: every rank's value, or the first rank's error as `Unavailable`.
+fn share<T: Serialize + DeserializeOwned>(link: &dyn Link, own: Result<T, &Error>) -> Result<Vec<T>> {
+    let rank = link.rank();
+    let name_rank = |error| Error::unavailable(format!("rank {rank}: {error}")).with_rank_at_fault(rank);
+    all_gather(link, &own.map_err(name_rank))?.into_iter().collect()
+}
+
+fn prepare(
+    libraries: Libraries,
+    props: DeviceProps,
+    settings: &Settings,
+    ranks: usize,
+    suits_nccl: bool,
+) -> Result<CudaHandles> {
+    let nccl = (ranks > 1 && suits_nccl).then(Nccl::load).transpose()?;
+    if nccl.is_some() {
         refuse_overrides()?;
     }
-    let props = libraries.pick_gpu(settings)?;
     tracing::info!(gpu = props.name, libraries = ?libraries.describe(nccl.as_ref()), "opening cuda:{}", props.ordinal);
     let gpu = Arc::new(Gpu::open(libraries.driver, props, settings.adopt_context)?);
     // NCCL's threads call `cudaSetDevice`, and so would get streams and memory of a context that is not theirs.

@@ -14,6 +14,8 @@ mod gpu;
 mod graphs;
 mod join;
 mod kernels;
+mod mapped_word;
+mod peer;
 #[cfg(all(test, feature = "test-real-libraries"))]
 mod real_libraries;
 mod vendor;

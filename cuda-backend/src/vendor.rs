@@ -1,7 +1,6 @@
 //! One rank's kernels and collectives, as the device layer asks for them.
 
 use std::convert::Infallible;
-use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
@@ -9,17 +8,19 @@ use coc_core::device::{CallScope, Vendor};
 use coc_core::quant::{HostWeight, Packed};
 use coc_core::schedule::{BackendCaps, Buffers, Schedule};
 use coc_core::{
-    Collective, DeviceMemory, Error, Group, Kernel, Link, Operands, Problem, Result, Stream, StreamRole,
+    Collective, DeviceMemory, Error, Group, Kernel, Link, Operands, Problem, Reduce, Result, Stream,
+    StreamRole, Sum,
 };
-use cudarc::driver::sys::CU_MEMHOSTALLOC_DEVICEMAP;
 
-use crate::api::{Blas, Nccl, call};
+use crate::api::{Blas, Nccl};
 use crate::capabilities::CommonCapabilities;
 use crate::communicators::Communicators;
 use crate::gemm::{ALGORITHMS, Gemms};
 use crate::gpu::{Gpu, per_thread_stream};
 use crate::kernels::KernelModule;
 use crate::kernels::quantised::{self, QuantKernels, Unpacked};
+use crate::mapped_word::MappedWord;
+use crate::peer::Peers;
 
 /// What the ranks of all domains on one GPU can share.
 #[derive(Clone)]
@@ -28,12 +29,14 @@ pub(crate) struct CudaHandles {
     pub(crate) blas: Arc<Blas>,
     pub(crate) kernels: Arc<KernelModule>,
     pub(crate) quant_kernels: Arc<QuantKernels>,
-    /// Absent in a domain of one rank.
+    /// Absent in a domain of one rank, and in one that NCCL would refuse.
     pub(crate) nccl: Option<Arc<Nccl>>,
 }
 
 pub(crate) struct Cuda {
     communicators: Option<Communicators>,
+    /// Or why the domain has no arena.
+    peers: Result<Peers>,
     gemms: Gemms,
     replay_word: MappedWord,
     caps: BackendCaps,
@@ -49,17 +52,33 @@ impl Cuda {
         link: &Arc<dyn Link>,
     ) -> Result<Self> {
         let nccl = handles.nccl.as_ref().filter(|_| link.size() > 1);
+        let communicators = nccl.map(|nccl| Communicators::join(nccl, &handles.gpu, link)).transpose()?;
+        let gemms = Gemms::new(
+            &handles.gpu.props,
+            &handles.blas,
+            &handles.kernels,
+            &handles.quant_kernels,
+            link.size(),
+        )?;
+        let replay_word = MappedWord::new(&handles.gpu)?;
+        let peers = Peers::check_possible(&**link).and_then(|()| {
+            let peers = Peers::join(&handles.gpu, &handles.kernels, common.peer_blocks, link);
+            peers.inspect_err(|why| tracing::warn!("rank {} drops the peer kernel: {why}", link.rank()))
+        });
+        if let Err(why) = &peers {
+            link.known_failure().map_or(Ok(()), Err)?;
+            if communicators.is_none() && link.size() > 1 {
+                return Err(Error::unavailable(format!(
+                    "ranks that share a GPU need the peer kernel, but {why}"
+                )));
+            }
+        }
         Ok(Self {
-            communicators: nccl.map(|nccl| Communicators::join(nccl, &handles.gpu, link)).transpose()?,
-            gemms: Gemms::new(
-                &handles.gpu.props,
-                &handles.blas,
-                &handles.kernels,
-                &handles.quant_kernels,
-                link.size(),
-            )?,
-            replay_word: MappedWord::new(&handles.gpu)?,
-            caps: common.caps(),
+            communicators,
+            caps: common.caps(link.size(), peers.is_ok()),
+            peers,
+            gemms,
+            replay_word,
             common,
             handles,
         })
@@ -83,11 +102,29 @@ unsafe impl Vendor for Cuda {
     }
 
     fn memory(&self) -> DeviceMemory {
-        self.communicators.as_ref().map(Communicators::memory).unwrap_or_default()
+        let mut memory = self.communicators.as_ref().map(Communicators::memory).unwrap_or_default();
+        memory.buffers += self.peers.as_ref().map_or(0, Peers::bytes);
+        memory
     }
 
     fn site(&self) -> String {
-        format!("{:02x?}", self.handles.gpu.props.uuid)
+        let uuid = self.handles.gpu.props.uuid;
+        match &self.peers {
+            Ok(_) => format!("{uuid:02x?}, with a peer arena"),
+            Err(why) => format!("{uuid:02x?}, with no peer arena: {why}"),
+        }
+    }
+
+    fn check_supported(&self, problem: &Problem) -> Result<()> {
+        let op = problem.op();
+        let needs_nccl =
+            problem.place().size > 1 && !op.is_local() && op.pattern().reduce != Some(Reduce::AllReduce);
+        if needs_nccl && self.communicators.is_none() {
+            return Err(Error::unsupported(format!(
+                "{op} needs NCCL, which refuses ranks that share a GPU; they have only the all-reduces"
+            )));
+        }
+        Ok(())
     }
 
     fn pack(&self, weight: &HostWeight) -> Result<Packed> {
@@ -156,14 +193,19 @@ unsafe impl Vendor for Cuda {
         unsafe { self.communicators()?.run(collective, buffers, stream) }
     }
 
+    unsafe fn peer_sum(&self, sum: &Sum, scope: &mut CallScope<Gpu>) -> Result<()> {
+        let replay_word = scope.is_capturing().then_some(&self.replay_word);
+        // SAFETY: the caller keeps the operands valid, calls are ordered, and graphs must not outlive the context.
+        unsafe { self.peers.as_ref().map_err(Error::clone)?.sum(sum, replay_word, scope.stream()) }
+    }
+
     fn replay_word(&self) -> Option<&AtomicU32> {
-        // SAFETY: the word is initialised, and lives as long as this.
-        Some(unsafe { self.replay_word.word.as_ref() })
+        Some(&self.replay_word)
     }
 
     unsafe fn signal(&self, value: u32, stream: Stream) -> Result<()> {
         // SAFETY: the word is mapped, and graphs must not outlive the context.
-        unsafe { self.handles.kernels.signal(self.replay_word.word.as_ptr().cast(), value, stream) }
+        unsafe { self.handles.kernels.signal(self.replay_word.as_ptr(), value, stream) }
     }
 
     fn connect(&self, group: Group) -> Result<()> {
@@ -189,6 +231,7 @@ unsafe impl Vendor for Cuda {
     }
 
     fn health(&self) -> Result<()> {
+        self.peers.as_ref().map_or(Ok(()), Peers::health)?;
         self.communicators.as_ref().map_or(Ok(()), Communicators::health)
     }
 
@@ -197,39 +240,9 @@ unsafe impl Vendor for Cuda {
     }
 
     fn abort(&self) {
+        self.peers.iter().for_each(Peers::abort);
         if let Some(communicators) = &self.communicators {
             communicators.abort();
         }
-    }
-}
-
-/// A word of host memory that the GPU can write, at the same address.
-struct MappedWord {
-    gpu: Arc<Gpu>,
-    word: NonNull<AtomicU32>,
-}
-
-// SAFETY: it owns an atomic.
-unsafe impl Send for MappedWord {}
-// SAFETY: shared access is only to the atomic.
-unsafe impl Sync for MappedWord {}
-
-impl MappedWord {
-    fn new(gpu: &Arc<Gpu>) -> Result<Self> {
-        let mut memory = ptr::null_mut();
-        // SAFETY: it writes one address.
-        unsafe { call!(gpu.driver, cuMemHostAlloc(&mut memory, 4, CU_MEMHOSTALLOC_DEVICEMAP))? };
-        let word =
-            NonNull::new(memory.cast()).ok_or_else(|| Error::backend("cuMemHostAlloc gave no memory"))?;
-        // SAFETY: the memory is new, and page-aligned.
-        unsafe { word.write(AtomicU32::new(0)) };
-        Ok(Self { gpu: gpu.clone(), word })
-    }
-}
-
-impl Drop for MappedWord {
-    fn drop(&mut self) {
-        // SAFETY: this owns the memory, and is dropped only when no work is left.
-        unsafe { (self.gpu.driver.cuMemFreeHost)(self.word.as_ptr().cast()) };
     }
 }

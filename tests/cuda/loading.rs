@@ -116,11 +116,9 @@ fn pips_wheels_are_found_in_the_python_environment() {
 }
 
 #[test]
-fn two_ranks_on_one_gpu_are_refused_in_plain_words() {
+fn auto_passes_over_two_ranks_on_one_gpu_in_plain_words() {
     in_own_process(&[("COC_STAND_IN_DEVICES", "1")], || {
-        let two = MockDomains::new(2).configure(|_| cuda()).run(drop);
-        assert_error(two, ErrorKind::Unavailable, &["rank 0 and rank 1 are on one GPU"]);
-        assert_auto_takes_the_cpu(2, "one GPU");
+        assert_auto_takes_the_cpu(2, "rank 0 and rank 1 are on one GPU");
         assert_error(alone(cuda().device(1)), ErrorKind::Unavailable, &["there is no cuda:1"]);
     });
 }

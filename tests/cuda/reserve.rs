@@ -31,7 +31,8 @@ fn nor_do_fast_gathers_and_scatters_with_uneven_blocks_and_counts() {
 
 #[test]
 fn no_call_up_to_the_reserved_size_connects() {
-    in_own_process(&[], || {
+    // With peer access, these all-reduces would not reach NCCL.
+    in_own_process(&[("COC_STAND_IN_LINKS", "*>*:absent")], || {
         let cases = Op::FUSED[1..].iter().map(|&op| (op, Reduction::Fast));
         for (op, reduction) in cases.chain([(Op::MatmulAllReduce, Reduction::Exact)]) {
             // The most rows pass 1 MiB by little, and only there is the last algorithm taken.

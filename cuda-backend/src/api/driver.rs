@@ -6,7 +6,8 @@ use std::ptr;
 use coc_core::{Error, ErrorKind, Result};
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUevent, CUfunction, CUgraph, CUgraphExec,
-    CUhostFn, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus, CUuserObject, CUuuid,
+    CUhostFn, CUipcMemHandle, CUmodule, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
+    CUuserObject, CUuuid,
 };
 
 use super::library::{Library, text_of};
@@ -22,18 +23,23 @@ function_table! {
         fn cuDeviceGetName(*mut c_char, c_int, CUdevice);
         fn cuDeviceGetUuid_v2(*mut CUuuid, CUdevice);
         fn cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
+        fn cuDeviceCanAccessPeer(*mut c_int, CUdevice, CUdevice);
         fn cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
         fn cuDevicePrimaryCtxRelease_v2(CUdevice);
         fn cuCtxGetCurrent(*mut CUcontext);
         fn cuCtxGetDevice(*mut CUdevice);
         fn cuCtxPushCurrent_v2(CUcontext);
         fn cuCtxPopCurrent_v2(*mut CUcontext);
+        fn cuCtxEnablePeerAccess(CUcontext, c_uint);
         fn cuCtxGetStreamPriorityRange(*mut c_int, *mut c_int);
         fn cuThreadExchangeStreamCaptureMode(*mut CUstreamCaptureMode);
         fn cuMemAlloc_v2(*mut CUdeviceptr, usize);
         fn cuMemFree_v2(CUdeviceptr);
         fn cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
         fn cuMemFreeHost(*mut c_void);
+        fn cuIpcGetMemHandle(*mut CUipcMemHandle, CUdeviceptr);
+        fn cuIpcOpenMemHandle_v2(*mut CUdeviceptr, CUipcMemHandle, c_uint);
+        fn cuIpcCloseMemHandle(CUdeviceptr);
         fn cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
         fn cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
         fn cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
@@ -41,6 +47,7 @@ function_table! {
         fn cuStreamDestroy_v2(CUstream);
         fn cuStreamGetCtx(CUstream, *mut CUcontext);
         fn cuStreamIsCapturing(CUstream, *mut CUstreamCaptureStatus);
+        fn cuStreamQuery(CUstream);
         fn cuStreamSynchronize(CUstream);
         fn cuStreamWaitEvent(CUstream, CUevent, c_uint);
         fn cuStreamBeginCapture_v2(CUstream, CUstreamCaptureMode);

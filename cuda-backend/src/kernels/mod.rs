@@ -2,6 +2,7 @@
 
 mod arguments;
 mod module;
+pub(crate) mod peer;
 pub(crate) mod quantised;
 
 use std::ffi::CStr;
@@ -19,7 +20,8 @@ use arguments::{
 pub(crate) use arguments::{WIDE_BYTES, has_aligned_rows};
 use module::{BLOCK_THREADS, Grid, Module};
 
-pub(crate) const SOURCE: &str = concat!(include_str!("common.cu"), include_str!("kernels.cu"));
+pub(crate) const SOURCE: &str =
+    concat!(include_str!("common.cu"), include_str!("kernels.cu"), include_str!("peer.cu"));
 
 /// The largest block that CUDA allows. Decoding has few rows, so a row's own threads must hide the latency of memory.
 const NORM_THREADS: usize = 1024;
@@ -53,9 +55,10 @@ enum Function {
     Softmax,
     Gemm,
     Signal,
+    PeerSum,
 }
 
-pub(crate) const NAMES: [&CStr; 10] = [
+pub(crate) const NAMES: [&CStr; 11] = [
     c"coc_sum",
     c"coc_sum_wide",
     c"coc_norm",
@@ -66,6 +69,7 @@ pub(crate) const NAMES: [&CStr; 10] = [
     c"coc_softmax",
     c"coc_matmul",
     c"coc_signal",
+    c"coc_peer_sum",
 ];
 
 /// The kernels, loaded on one GPU. To launch one, its operands and stream must be valid until it has ended.

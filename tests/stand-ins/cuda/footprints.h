@@ -15,9 +15,7 @@ namespace device {
 Pack<u32, 4> read_once(u64 address) { return read<Pack<u32, 4>>(address); }
 
 #include "kernels.cu"
-#if __has_include("peer.cu")
 #include "peer.cu"
-#endif
 #include "quantised/conversions.cu"
 #include "quantised/few_rows.cu"
 
@@ -69,6 +67,17 @@ Footprint footprint(const MatmulArguments& p) {
 }
 
 Footprint footprint(const SignalArguments& a) { return {{}, {{a.address, 4}}}; }
+
+Footprint footprint(const PeerArguments& a) {
+    Footprint all = a.norm.weight.address ? footprint(a.norm) : footprint(a.norm.sum);
+    // The counters' accesses are plain, so a rank's launches must be in order.
+    all.reads.push_back({a.arena, TEAM_LINES_AT});
+    all.writes.push_back(all.reads.back());
+    all.relaxed = {{a.arena + TEAM_LINES_AT, a.ranks * INBOX_BYTES - TEAM_LINES_AT}, {a.pulse, 4}, {a.gave_up, 4}};
+    for (u64 peer = 0; peer < a.ranks - 1; peer++) all.relaxed.push_back({a.outboxes[peer], INBOX_BYTES});
+    if (a.replay_word) all.relaxed.push_back({a.replay_word, 4});
+    return all;
+}
 
 // An operand at address 0 is absent.
 Region unless_absent(Region region) { return region.address ? region : Region{}; }

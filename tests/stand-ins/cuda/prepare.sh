@@ -33,6 +33,13 @@ compile_kernels() {
     compile -c -O2 -fno-strict-aliasing -Wno-unknown-pragmas -fsanitize=alignment,bounds -fno-sanitize-recover=all "$@"
 }
 
+# Builds the kernels' library in a folder. A .cu file there takes the place of the backend's.
+build_kernels() {
+    compile_kernels -o "$1/kernels.o" -I"$1" -Icuda-backend/src/kernels -isystem "$headers/nvidia/cu13/include" \
+        tests/stand-ins/cuda/kernels.cpp
+    build_library "$1/libcoc-kernels.so" "$1/kernels.o" -lcoc-blocks -lcoc-stand-in
+}
+
 build_cuda_stand_ins() {
     local out=$1 here=tests/stand-ins/cuda kernels=cuda-backend/src/kernels name
     local includes=(-isystem "$headers/nvidia/cu13/include" -isystem "$headers/nvidia/nccl/include")
@@ -41,12 +48,10 @@ build_cuda_stand_ins() {
     # With both vendors' stand-ins a process may load Ascend's copy of the common library, so these stay out of it.
     build_library "$out/libcoc-blocks.so" -O2 -fno-semantic-interposition \
         $here/{accesses,fibre,grid,launch,links,relaxed,shared_memory,spinning,tensor_cores}.cpp -lcoc-stand-in
-    cat $kernels/{common,kernels}.cu >"$out/floats.cu"
-    [[ ! -e $kernels/peer.cu ]] || cat $kernels/peer.cu >>"$out/floats.cu"
+    cat $kernels/{common,kernels,peer}.cu >"$out/floats.cu"
     cat $kernels/{common,quantised/conversions,quantised/few_rows}.cu >"$out/quantised.cu"
     cat "$out"/*.cu | list_kernels >"$out/kernel_list.h"
-    compile_kernels -o "$out/kernels.o" -I$kernels -I"$out" $here/kernels.cpp "${includes[@]}"
-    build_library "$out/libcoc-kernels.so" "$out/kernels.o" -lcoc-blocks -lcoc-stand-in
+    build_kernels "$out"
     build_library "$out/libcuda.so.1" -O2 $here/{driver,ipc}.cpp "${flags[@]}" -lcoc-kernels -lcoc-blocks
     flags+=(-l:libcuda.so.1)
     for name in specimens peer_specimens; do
