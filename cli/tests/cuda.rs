@@ -24,7 +24,7 @@ fn rows(arguments: &[&str]) -> Vec<Value> {
 fn conforms(size: &str, reduction: &str) {
     let arguments = ["--backend", "cuda", "--world-size", size, "--reduction", reduction, "--timeout", "300"];
     let (printed, noted) = coc(&[&["check"], &arguments[..]].concat());
-    let skipped = if size == "1" { 17 } else { 0 };
+    let skipped = if size == "1" { 35 } else { 0 };
     assert!(printed.ends_with(&format!(" 0 failed, 0 unsupported, {skipped} skipped\n")), "{printed}");
     assert!(["graph replay", "stream switch", "stuck work"].iter().all(|name| printed.contains(name)));
     assert!(printed.contains("cuda (stand-in libraries)") && noted.contains("no hardware is tested"));
@@ -45,6 +45,21 @@ conformance! {
     two_ranks_conform: "2" "exact",
     three_ranks_conform: "3" "fast",
     four_ranks_conform: "4" "exact",
+}
+
+#[test]
+fn the_peer_kernel_conforms_on_one_gpu_and_is_unsupported_without_an_arena() {
+    let check = |variable: &str, size| {
+        let words = "check --backend cuda --reduction fast --filter peer --world-size".split(' ');
+        let output =
+            Command::new(env!("CARGO_BIN_EXE_coc")).args(words).arg(size).env(variable, "1").output();
+        String::from_utf8(output.unwrap().stdout).unwrap()
+    };
+    let shared = check("COC_STAND_IN_DEVICES", "2");
+    assert!(shared.contains("graph replay") && shared.contains(" 0 failed, 0 unsupported"), "{shared}");
+    let refused = check("COC_STAND_IN_NO_IPC_OPEN", "2");
+    let words = [" 0 failed, 18 unsupported", "there is no peer arena", "cuIpcOpenMemHandle"];
+    assert!(words.iter().all(|word| refused.contains(word)), "{refused}");
 }
 
 #[test]

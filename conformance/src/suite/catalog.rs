@@ -11,7 +11,7 @@ use super::{
     refusals,
 };
 
-const NOTHING: Requirements = Requirements { gemm: false, peers: false, default_mode: false };
+const NOTHING: Requirements = Requirements { gemm: false, peers: false, default_mode: false, arena: false };
 const GEMM: Requirements = Requirements { gemm: true, ..NOTHING };
 const PEERS: Requirements = Requirements { peers: true, ..GEMM };
 const ENGINE: Requirements = Requirements { default_mode: true, ..GEMM };
@@ -78,6 +78,10 @@ impl Suite {
                 #[cfg(feature = "cuda")]
                 (once && backend == Backend::Cuda, graphs::PER_THREAD, ENGINE),
                 (once && backend == Backend::Ascend, graphs::FUSED, Requirements { peers: true, ..ENGINE }),
+                #[cfg(feature = "cuda")]
+                (backend == Backend::Cuda, super::peer::CHECKS, Requirements { arena: true, ..PEERS }),
+                #[cfg(feature = "cuda")]
+                (once && backend == Backend::Cuda, super::peer::ONCE, Requirements { arena: true, ..PEERS }),
                 (once, refusals::BY_ALL, GEMM),
                 (once, refusals::BY_SOME, PEERS),
                 (once, bad_keywords::BY_ALL, GEMM),

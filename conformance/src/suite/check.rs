@@ -1,6 +1,6 @@
 //! One check, and the outcome on which all ranks agree.
 
-use coc_ops::{Backend, DType, ErrorKind, Result};
+use coc_ops::{Backend, Context, DType, ErrorKind, Op, Outline, Result};
 
 use super::check_run::CheckRun;
 use super::domains::Suite;
@@ -38,14 +38,23 @@ pub(super) struct Requirements {
     pub peers: bool,
     /// It runs in the mode that engines use, where a device call does not wait for the other ranks.
     pub default_mode: bool,
+    /// It tests CUDA's peer kernel.
+    pub arena: bool,
 }
 
 impl Check {
     /// Whether the backend's manual says that it cannot run this check. Anywhere else that is a failure.
-    fn may_be_unsupported(&self, backend: Backend) -> bool {
+    fn may_be_unsupported(&self, ctx: &Context) -> bool {
         let is_f32_product = self.dtype == DType::F32 && self.needs.gemm;
-        backend == Backend::Ascend && (is_f32_product || self.name.starts_with("graph"))
+        (ctx.backend() == Backend::Ascend && (is_f32_product || self.name.starts_with("graph")))
+            || has_only_all_reduces(ctx)
     }
+}
+
+/// Whether the ranks share a GPU without NCCL.
+fn has_only_all_reduces(ctx: &Context) -> bool {
+    let gather = || ctx.explain(&Outline::collective(Op::AllGather, DType::F32, ctx.size(), 1));
+    ctx.backend() == Backend::Cuda && gather().is_err_and(|error| error.kind() == ErrorKind::Unsupported)
 }
 
 impl Suite {
@@ -53,6 +62,11 @@ impl Suite {
     pub fn run(&self, check: &Check, seed: u64) -> Result<Outcome> {
         if check.needs.peers && self.ctx.size() == 1 {
             return Ok(Outcome::Skipped("it needs two ranks or more".to_owned()));
+        }
+        if check.needs.arena
+            && let Some((_, why)) = self.ctx.site().split_once("no peer arena: ")
+        {
+            return Ok(Outcome::Unsupported(format!("there is no peer arena: {why}")));
         }
         self.attempt(check, seed).inspect_err(|error| self.ctx.abort(&error.to_string()))
     }
@@ -68,7 +82,7 @@ impl Suite {
             Err(error) if error.kind() == ErrorKind::Unsupported => {
                 let backend = ctx.backend();
                 let fault = format!("the {backend} backend should support this, but: {error}");
-                run.expect(check.may_be_unsupported(backend), fault);
+                run.expect(check.may_be_unsupported(ctx), fault);
                 Some(error.to_string())
             }
             Err(error) => {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use coc_core::{NormOptions, Role};
-use coc_ops::{Backend, Context, DType, ErrorKind, Op, Reduction, Result};
+use coc_ops::{Backend, Context, DType, ErrorKind, Explanation, Op, Reduction, Result};
 
 use super::domains::Suite;
 use super::random::{CaseSize, random_case};
@@ -57,6 +57,11 @@ impl CheckRun<'_> {
             error.kind() == kind && words.iter().all(|word| error.to_string().contains(word))
         });
         self.expect(fits, format_args!("expected a {kind} error that says {words:?}, but got {result:?}"));
+    }
+
+    /// A forced plan that does not suit a call gives way to the default one, which would pass for it.
+    pub fn expect_peer_plan(&mut self, taken: Explanation) {
+        self.expect(taken.plan.starts_with("fused"), format_args!("not the peer kernel but {taken}"));
     }
 
     /// A seeded case in this check's dtype, the same on all ranks.

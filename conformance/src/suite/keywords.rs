@@ -39,12 +39,16 @@ impl CheckRun<'_> {
     pub fn verify_sample(&mut self, sample: &Sample, case: &Case, margins: Margins) -> Result<Outputs> {
         let ctx = &sample.context(self.ctx);
         let mut staged = stage(ctx, sample, case, margins)?;
+        if sample.plan == Plan::Peer {
+            self.expect_peer_plan(ctx.explain_outline(&staged.request()?)?);
+        }
         staged.call(ctx)?;
         let (got, (m, k, n)) = (staged.outputs(ctx)?, case.extents(ctx.rank()));
         let how = format!("{sample}, counts {:?}, margins {margins:?}", case.counts);
         self.expect_outputs(ctx, case, &how, &got);
         // A forced plan is a trial, which counts nothing.
-        let is_counted = sample.plan == Plan::Overlapped || got.flops == (2 * m * k * n) as u64;
+        let is_counted =
+            [Plan::Overlapped, Plan::Peer].contains(&sample.plan) || got.flops == (2 * m * k * n) as u64;
         self.expect(is_counted, format_args!("{m}x{k}x{n}, {how}: {} FLOPs were counted", got.flops));
         Ok(got)
     }

@@ -18,6 +18,8 @@ mod kernels;
 mod keywords;
 mod known_faults;
 mod pairs;
+#[cfg(feature = "cuda")]
+mod peer;
 mod plain_sums;
 mod quant_calls;
 mod quant_faults;

@@ -3,10 +3,12 @@
 use std::ops::Range;
 
 use coc_core::{ByRole, Kernel, Need, NormOptions, Role};
-use coc_ops::{Backend, Context, DType, Op, Output, Queue, Result, RmsNorm, TensorView, TensorViewMut};
+use coc_ops::{
+    Backend, Context, DType, Op, Outline, Output, Queue, Result, RmsNorm, TensorView, TensorViewMut,
+};
 
 use super::check_run::{CheckRun, Listed};
-use super::sample::{Counts, Residual, Sample};
+use super::sample::{Counts, Plan, Residual, Sample};
 use crate::groups::own_block;
 use crate::reference::rms;
 use crate::{Finish, HostTensor, Margins, Outputs, Staged};
@@ -136,9 +138,17 @@ impl CheckRun<'_> {
         self.expect_output_of_residual(what, got, norm);
     }
 
-    fn verify_sum(&mut self, sample: &Sample, extents: (usize, usize)) -> Result<()> {
+    pub fn verify_sum(&mut self, sample: &Sample, extents: (usize, usize)) -> Result<()> {
         let (sum, margins) = (self.sum_for(sample, extents), self.margins_if(sample.pitched));
         let ctx = &sample.context(self.ctx);
+        if sample.plan == Plan::Peer {
+            self.expect_peer_plan(ctx.explain(&Outline::collective(
+                sample.op,
+                sample.dtype,
+                extents.0,
+                extents.1,
+            ))?);
+        }
         let mut staged = sum.stage(ctx, margins)?;
         let asked_once = sum.call(ctx, &mut staged)?;
         self.expect(

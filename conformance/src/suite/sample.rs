@@ -31,6 +31,8 @@ pub(super) enum Plan {
     Default,
     Unfused,
     Overlapped,
+    /// Never drawn, since only one backend has it.
+    Peer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -265,6 +267,7 @@ impl Sample {
                     ctx.windowed(2)
                 }
             }
+            Plan::Peer => ctx.fused(),
         }
     }
 
