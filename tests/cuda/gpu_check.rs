@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use serde_json::{Value, json};
 
-const PASSED: &str = r#"echo '{"check": "a", "outcome": "passed"}'"#;
+const PASSED: &str = r#"echo '{"check": "a graph", "outcome": "passed"}'"#;
 const FAILED: &str = r#"echo '{"check": "a", "outcome": "failed", "detail": "off by one"}'; exit 1"#;
 
 /// A run's exit status and report. It is `sh` that plays `coc`, so each subcommand is a script in the
@@ -14,7 +14,7 @@ const FAILED: &str = r#"echo '{"check": "a", "outcome": "failed", "detail": "off
 fn run(changes: &[(&str, &str)], flags: &[&str]) -> (Option<i32>, String) {
     let folder = tempfile::tempdir().unwrap();
     let usual = [
-        ("info", r#"echo '{"available": true, "stand_in": false, "devices": ["a", "b"], "libraries": []}'"#),
+        ("info", &*info(2)),
         ("check", PASSED),
         ("bench", &bench(&[[500.0, 1000.0, 700.0]])),
         ("python", r#"exec sh "$2""#),
@@ -22,17 +22,21 @@ fn run(changes: &[(&str, &str)], flags: &[&str]) -> (Option<i32>, String) {
         ("speed", &speed(&[1.0])),
         ("fp8", &fp8(1.04)),
         ("int4", &int4([900.0, 900.0])),
+        ("decode", &decode(1.2, 1.11)),
+        ("all-reduce", &all_reduce(0.49)),
+        ("reserve", &reserve(0.9, Some(1.02))),
         ("compute-sanitizer", PASSED),
     ];
     for (name, text) in usual.iter().chain(changes) {
         let path = folder.path().join(name);
-        fs::write(&path, format!("#!/bin/sh\n{text}\n")).unwrap();
+        fs::write(&path, format!("#!/bin/sh\n[ \"${{RANK:-0}}\" = 0 ] || exec >/dev/null\n{text}\n")).unwrap();
         fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
     }
     let path = format!("{}:{}", folder.path().display(), env::var("PATH").unwrap());
     let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/gpu-check"));
     command.args(["--coc", "sh", "--python", "./python", "--report", "my report.md"]).args(flags);
-    let output = command.env("PATH", path).current_dir(&folder).output().unwrap();
+    command.envs([("PATH", &*path), ("NCCL_HOSTID", "the user's"), ("COC_CACHE_DIR", "the user's")]);
+    let output = command.current_dir(&folder).output().unwrap();
     assert!(!String::from_utf8_lossy(&output.stderr).contains("Traceback"), "{output:?}");
     (output.status.code(), fs::read_to_string(folder.path().join("my report.md")).unwrap_or_default())
 }
@@ -53,11 +57,16 @@ fn printing(rows: impl Iterator<Item = Value>) -> String {
     rows.map(line).collect()
 }
 
+fn info(cards: usize) -> String {
+    let info = json!({"available": true, "stand_in": false, "devices": vec!["a"; cards], "libraries": []});
+    format!("echo '{info}'")
+}
+
 /// `shapes` are the microseconds of the matmul, the unfused plan and the fused one.
 fn bench(shapes: &[[f64; 3]]) -> String {
     let row = |times: &[f64; 3]| {
         let [matmul, unfused, fused] = times.map(|micros| micros / 1e6);
-        json!({"gemm_seconds": matmul, "unfused_seconds": unfused, "seconds": fused})
+        json!({"gemm_seconds": matmul, "unfused_seconds": unfused, "seconds": fused, "plan": "a plan"})
     };
     format!("[ \"$2\" = all_gather_matmul ] || exit 0\n{}", printing(shapes.iter().map(row)))
 }
@@ -77,6 +86,87 @@ fn fp8(ratio: f64) -> String {
 fn int4(rates: [f64; 2]) -> String {
     let row = |rate| json!({"seconds": 1.0 / rate, "bytes": 1e9, "peak_bytes_per_second": 1e12});
     printing(rates.into_iter().map(row))
+}
+
+/// How many times as fast as PyTorch's compiled ones our gated and normed calls are.
+fn decode(gated: f64, normed: f64) -> String {
+    let row = |(with, gain)| json!({"with": with, "seconds": 1, "pytorch_seconds": gain, "product_seconds": 0.9});
+    printing([("a gate", gated), ("a norm", normed)].into_iter().map(row))
+}
+
+/// `ratio` is our time over that of NCCL and a norm.
+fn all_reduce(ratio: f64) -> String {
+    printing([json!({"seconds": ratio, "pytorch_seconds": 1, "plan": "a plan"})].into_iter())
+}
+
+/// `seconds` are those of a reserve that connects nothing. `ratio` is the time of a call on another plan than
+/// the plain one, over the plain one's.
+fn reserve(seconds: f64, ratio: Option<f64>) -> String {
+    let call = |(seconds, is_plain): (f64, bool)| {
+        let (plan, reason) = ("a plan", "a reason");
+        json!({"kind": "call", "seconds": seconds, "plain_seconds": 1, "is_plain": is_plain, "plan": plan, "reason": reason})
+    };
+    let costs = [
+        json!({"kind": "memory", "after": "the join", "reported": 3 << 20, "taken": 5 << 20}),
+        json!({"kind": "reserve", "seconds": 7, "connects": true}),
+        json!({"kind": "reserve", "seconds": seconds, "connects": false}),
+    ];
+    let calls = [(1.5, true)].into_iter().chain(ratio.map(|ratio| (ratio, false)));
+    printing(costs.into_iter().chain(calls.map(call)))
+}
+
+#[test]
+fn a_gated_and_a_normed_call_must_each_beat_the_compiled_one() {
+    let only = ["--only", "decoding"];
+    expect(&[], &only, 0, &["a gate | passed | 1.200 times", "a norm | passed | 1.110 times"]);
+    expect(&[("decode", &decode(1.5, 1.09))], &only, 3, &["a gate | passed", "a norm | MISSED | 1.090"]);
+    expect(&[("decode", &decode(1.09, 1.5))], &only, 3, &["a gate | MISSED | 1.090", "a norm | passed"]);
+}
+
+#[test]
+fn several_cards_have_targets_for_the_all_reduce_and_for_reserve() {
+    let words = [
+        "beside NCCL, W=8 | passed | 0.490 times",
+        "its time | passed | at most 0.90 s, against 1.0; an op's first, which connects, 7.00 s",
+        "its plans | passed | the worst of 1 calls",
+        "| the join | 3 | 5 |",
+        "| a plan | a reason |",
+    ];
+    expect(&[("info", &info(16))], &["--only", "W=8"], 0, &words);
+    expect(&[("all-reduce", &all_reduce(0.51))], &["--only", "NCCL"], 3, &["NCCL, W=2 | MISSED | 0.510"]);
+    for (seconds, ratio, status, verdict) in [
+        (1.1, Some(0.5), 3, "its time | MISSED"),
+        (0.5, Some(1.04), 3, "its plans | MISSED"),
+        (0.5, None, 0, "its plans | not judged | every call took the plain plan"),
+    ] {
+        expect(&[("reserve", &reserve(seconds, ratio))], &["--only", "reserve, W"], status, &[verdict]);
+    }
+    let words = ["Correctness: passed. Speed: passed.", "several cards | skipped"];
+    expect(&[("info", &info(1)), ("reserve", "exit 1"), ("all-reduce", "exit 1")], &[], 0, &words);
+}
+
+#[test]
+fn the_peer_kernel_runs_on_one_card_without_nccl_and_must_pass_in_a_graph() {
+    let on_one_card = format!(
+        r#"[ "$LOCAL_RANK$NCCL_HOSTID" = 0 ] && [ -d "$COC_CACHE_DIR" ] || exit 1
+           case "$*" in *"--filter peer"*) {PASSED};; esac"#
+    );
+    let no_graph = r#"echo '{"check": "peer", "outcome": "passed"}'"#;
+    let unsupported = r#"echo '{"check": "peer graph", "outcome": "unsupported", "detail": "no IPC"}'"#;
+    for (program, steps) in [("check", "peer kernel on one card"), ("compute-sanitizer", "sanitizer, peer")] {
+        let only = ["--only", steps];
+        expect(&[(program, &on_one_card)], &only, 0, &["W=2 | passed", "W=4 | passed"]);
+        for nothing_shown in ["", "exit 2", no_graph, unsupported] {
+            expect(&[(program, nothing_shown)], &only, 1, &["W=2 | FAILED", "W=4 | FAILED"]);
+        }
+    }
+    expect(&[], &["--only", "no such step"], 1, &["steps | FAILED | 0 contain"]);
+}
+
+#[test]
+fn a_result_that_cannot_be_read_fails_its_step_and_the_later_ones_still_run() {
+    let words = ["beside PyTorch | FAILED | it could not be judged: KeyError", "Python package, W=2 | passed"];
+    expect(&[("speed", "echo '{}'")], &[], 1, &words);
 }
 
 #[test]
@@ -106,8 +196,8 @@ fn only_shapes_that_perfect_overlap_could_bring_to_the_target_are_judged() {
             "not judged | perfect overlap could not reach 1.3 on 2 of 2",
         ),
     ] {
-        let row = "| op | 1 | 2 | 3 | 900.0 | 1000.0 | 950.0 | 1.053 | 1.111 | no |";
-        expect(&[("bench", &bench(shapes))], &[], status, &[&format!("unfused, W=2 | {verdict}"), row]);
+        let row = "| op | 1 | 2 | 3 | 900.0 | 1000.0 | 950.0 | 1.053 | 1.111 | no | a plan |";
+        expect(&[("bench", &bench(shapes))], &[], status, &[&format!("beside plain, W=2 | {verdict}"), row]);
     }
 }
 
