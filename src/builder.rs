@@ -28,6 +28,7 @@ pub struct ContextBuilder {
     timeout: Duration,
     checked: bool,
     unfused: Option<bool>,
+    reserves_on_first_use: bool,
     /// Whether ranks may differ in their weights' layout, as views that a front door takes do.
     pub(crate) any_layout: bool,
     cache_dir: Option<PathBuf>,
@@ -53,6 +54,7 @@ impl Default for ContextBuilder {
             timeout: DEFAULT_TIMEOUT,
             checked: false,
             unfused: None,
+            reserves_on_first_use: false,
             any_layout: false,
             cache_dir: None,
             lcoc_domain: None,
@@ -107,6 +109,13 @@ impl ContextBuilder {
     /// next. By default it is on if `COC_UNFUSED` is 1. It is on for all ranks if any asks for it.
     pub fn unfused(self, unfused: bool) -> Self {
         Self { unfused: Some(unfused), ..self }
+    }
+
+    /// For front doors that have no set-up call: on a device, a call that no reservation covers makes one. All ranks
+    /// must ask for the same.
+    #[doc(hidden)]
+    pub fn reserve_on_first_use(self, reserves_on_first_use: bool) -> Self {
+        Self { reserves_on_first_use, ..self }
     }
 
     /// Whether the process ends, with the cause and status 1, when work on a device was lost and no call
@@ -201,6 +210,7 @@ impl ContextBuilder {
                 reduction: self.reduction,
                 checked,
                 unfused,
+                reserves_on_first_use: self.reserves_on_first_use,
                 exit_on_lost_work: self.exit_on_lost_work,
                 passed_over: opened.passed_over,
             };

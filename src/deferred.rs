@@ -9,7 +9,9 @@ use parking_lot::Mutex;
 
 use crate::builder::Connected;
 use crate::flops::FlopCounter;
-use crate::{Backend, Context, ContextBuilder, Device, Domain, Error, ErrorKind, Flops, Op, Result};
+use crate::{
+    Backend, Context, ContextBuilder, Device, DeviceMemory, Domain, Error, ErrorKind, Flops, Op, Result,
+};
 
 /// Connects to its peers when asked to or at its first collective call, and opens its backend at the first
 /// one that has tensors.
@@ -84,6 +86,15 @@ impl Deferred {
         Ok(context)
     }
 
+    /// As `context`, for a question about `op`. It is not collective, so it cannot open the domain's backend.
+    pub fn context_at_hand(&self, op: Op, device: Device) -> Result<Cow<'_, Context>> {
+        coc_core::require!(
+            op.is_local() || self.opened.get().is_some(),
+            "the context has no backend yet: pass a device when you join, or first reserve or make a call"
+        )?;
+        self.context(op, device)
+    }
+
     /// Keeps `pure_matmul` on its present context, which holds a reservation or a tuned plan.
     /// Otherwise the domain's context takes over when it opens on the same device.
     pub fn keep_local_context(&self) {
@@ -114,6 +125,11 @@ impl Deferred {
     /// As [`Context::flops`], or with `reset` as [`Context::reset_flops`].
     pub fn flops(&self, reset: bool) -> Flops {
         if reset { self.flops.take() } else { self.flops.read() }
+    }
+
+    /// As [`Context::device_memory`], for each context that a call has opened.
+    pub fn device_memory(&self) -> Vec<DeviceMemory> {
+        self.contexts().map(|context| context.device_memory()).collect()
     }
 
     /// As [`Context::barrier`].

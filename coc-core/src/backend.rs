@@ -206,6 +206,20 @@ pub trait Backend: Send + Sync {
     /// On a device it fails on all ranks or on none. If the link is still open then, they can go on.
     fn reserve(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()>;
 
+    /// The part of `reserve` that involves no peer, for a plan that the ranks have set up for another shard.
+    fn reserve_alone(&self, _problem: &Problem, _config: Option<PlanConfig>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Orders later calls, on any stream, after all that is on `stream` now.
+    ///
+    /// # Safety
+    ///
+    /// The stream must be valid until that work has ended.
+    unsafe fn follow(&self, _stream: Stream) -> Result<()> {
+        Ok(())
+    }
+
     /// Notes that the peers wait for the work queued so far, so that its progress extends their deadlines.
     fn mark_awaited(&self) {}
 

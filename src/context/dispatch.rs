@@ -30,6 +30,9 @@ impl Context {
             )?;
             Problem::new(self.shared.place, request)
         });
+        if let (Some(reservations), Ok(problem)) = (&self.shared.reservations, &problem) {
+            self.reserve_on_first_use(reservations, problem, request)?;
+        }
         self.enter(Call::Run(request), |state| self.run(state, request, problem, kernel))
     }
 

@@ -3,12 +3,12 @@
 use std::fmt;
 use std::sync::Weak;
 
-use coc_core::{PlanConfig, Problem, Request};
+use coc_core::{PlanConfig, Problem, Request, Strategy};
 
 use super::Context;
 use super::shared::{Planning, Shared};
 use crate::tuning::describe;
-use crate::{DeviceMemory, Outline, Result};
+use crate::{Device, DeviceMemory, Outline, Result};
 
 /// The plan that a call takes, from [`Context::explain`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +40,16 @@ impl Context {
             let (_guard, problem) = (self.shared.lock()?, Problem::of_outline(*place, outline)?);
             backend.check_supported(&problem)?;
             let config = self.plan_config(&problem);
+            if outline.counts.is_some() && self.device() != Device::Cpu {
+                let plan = describe(Some(PlanConfig {
+                    strategy: Strategy::Unfused,
+                    algorithm: config.map_or(0, |it| it.algorithm),
+                }));
+                return Ok(Explanation {
+                    plan,
+                    reason: "default: a call with counts has no other plan".to_owned(),
+                });
+            }
             let strategy = backend.plan(&problem, config)?.strategy();
             let plan = describe(Some(PlanConfig { strategy, ..config.unwrap_or(strategy.into()) }));
             let mut reason = match self.planning {

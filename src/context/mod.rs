@@ -7,6 +7,7 @@
 //! | `memory` | tensors and copies |
 //! | `prepare` | weights in the backend's layout |
 //! | `reserve` | preparing for calls |
+//! | `first_use` | reserving in a call, for front doors that have no set-up call |
 //! | `prove`, `tune` | choosing plans by timing them: quickly in a reservation, or thoroughly |
 //! | `trial` | checking and timing plans, for both |
 //! | `explain` | which plan a call takes, and the memory that is held |
@@ -21,6 +22,7 @@ mod counts;
 mod custom;
 mod dispatch;
 mod explain;
+mod first_use;
 mod layer_support;
 mod memory;
 mod ops;
@@ -43,6 +45,7 @@ use crate::{Backend, Device, Error, ErrorKind, Flops, Op, Reduction, Result, Str
 pub use counts::WithCounts;
 pub use custom::Queue;
 pub use explain::Explanation;
+use first_use::Reservations;
 pub(crate) use layer_support::{Extents, Pieces};
 pub(crate) use shared::Mode;
 use shared::{Accounts, Planning, Shared};
@@ -212,11 +215,13 @@ impl Context {
     }
 
     /// Waits for the queued work, and tells whether dropping the context would lose nothing: no failure that
-    /// is yet to be reported, and no memory that a captured graph uses.
+    /// is yet to be reported, no memory that a captured graph uses, and nothing that its calls have reserved.
     pub(crate) fn is_disposable(&self) -> bool {
-        self.shared
-            .lock()
-            .is_ok_and(|_guard| self.shared.drain().is_ok() && !self.shared.backend.has_live_graphs())
+        self.shared.reservations.as_ref().is_none_or(Reservations::is_empty)
+            && self
+                .shared
+                .lock()
+                .is_ok_and(|_guard| self.shared.drain().is_ok() && !self.shared.backend.has_live_graphs())
     }
 
     /// Fails if the domain is closed, a peer has died or the device reports a fault. It waits for no

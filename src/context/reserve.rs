@@ -48,18 +48,36 @@ impl Context {
         // No peer waits for a local op, so its failure leaves the domain open.
         let fail = |error| if op.is_local() { error } else { self.shared.fail(error) };
         self.prepare_together(op, first, CallFlag::Reserve, || {
+            self.follow_stream().map_err(fail)?;
             let reserve = |problem| backend.reserve(problem, self.planning.forced());
             problems.iter().flatten().try_for_each(reserve).map_err(fail)
         })?;
+        let problems = problems?;
         if self.planning == Planning::Best {
-            let problems = problems?;
             // Where a quantised weight leaves the input's dtype open, f32 is too rare to be worth a proof.
             let is_likely = |problem: &&Problem| problems.len() == 1 || problem.dtype() != DType::F32;
             (problems.iter().try_for_each(|problem| self.reserve_tuned_plans(problem)))
                 .and_then(|()| problems.iter().filter(is_likely).try_for_each(|it| self.prove(it, outline)))
                 .map_err(|error| self.with_op_and_rank(format_args!("reserve for {op}"), fail(error)))?;
         }
+        if let Some(reservations) = &self.shared.reservations {
+            problems.iter().for_each(|problem| reservations.record(problem, self.planning));
+        }
         self.release_spares()
+    }
+
+    /// A reservation works on the context's own stream, so it must wait for the replays on this handle's.
+    pub(super) fn follow_stream(&self) -> Result<()> {
+        match self.stream {
+            // SAFETY: the caller of `on_stream` promised that the stream stays valid until the work has ended.
+            Some(stream) if !self.is_capturing()? => unsafe { self.shared.backend.follow(stream) },
+            Some(_) | None => Ok(()),
+        }
+    }
+
+    pub(super) fn is_capturing(&self) -> Result<bool> {
+        // SAFETY: the caller of `on_stream` promised that the stream stays valid while this handle is used.
+        self.stream.map_or(Ok(false), |stream| unsafe { self.shared.backend.is_capturing(stream) })
     }
 
     fn reserve_tuned_plans(&self, problem: &Problem) -> Result<()> {

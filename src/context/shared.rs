@@ -11,6 +11,7 @@ use coc_core::{
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::first_use::Reservations;
 use crate::flops::FlopCounter;
 use crate::mock::rank::MockRank;
 use crate::tuning::Tuned;
@@ -23,6 +24,8 @@ const LOCK_POLL: Duration = Duration::from_millis(10);
 pub(super) struct Shared {
     state: Mutex<State>,
     pub layers: LayerState,
+    /// Present if calls reserve by themselves.
+    pub reservations: Option<Reservations>,
     pub backend: Box<dyn coc_core::Backend>,
     pub link: Arc<dyn Link>,
     pub place: RankInfo,
@@ -44,6 +47,7 @@ pub(crate) struct Mode {
     pub reduction: Reduction,
     pub checked: bool,
     pub unfused: bool,
+    pub reserves_on_first_use: bool,
     pub exit_on_lost_work: bool,
     pub passed_over: Vec<(Backend, String)>,
     pub tuned: Tuned,
@@ -121,6 +125,8 @@ impl Shared {
                 signatures: vec![Signature::default(); size],
             }),
             layers: LayerState::default(),
+            reservations: (mode.reserves_on_first_use && backend.device() != Device::Cpu)
+                .then(Reservations::default),
             place: RankInfo { rank, size, device: backend.device(), reduction: mode.reduction },
             backend,
             link,

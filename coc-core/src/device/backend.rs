@@ -249,7 +249,16 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
     }
 
     fn reserve(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()> {
-        self.shared.reserve(problem, config)
+        self.shared.reserve(problem, config, problem.op().is_local() || self.shared.link.size() == 1)
+    }
+
+    fn reserve_alone(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()> {
+        self.shared.reserve(problem, config, true)
+    }
+
+    unsafe fn follow(&self, stream: Stream) -> Result<()> {
+        // SAFETY: the caller keeps the stream valid until its work has ended.
+        unsafe { self.shared.call(&[], &[], Some(stream), |_| Ok(())) }
     }
 
     fn mark_awaited(&self) {

@@ -9,7 +9,7 @@ use crate::{Group, PlanConfig, Problem, Reduction, Result, StreamRole, agree};
 impl<V: Vendor> DeviceShared<V> {
     /// As [`Backend::reserve`](crate::Backend::reserve). What can fail on one rank alone comes first, so that no
     /// peer is inside a vendor's collective by then.
-    pub(super) fn reserve(&self, problem: &Problem, config: Option<PlanConfig>) -> Result<()> {
+    pub(super) fn reserve(&self, problem: &Problem, config: Option<PlanConfig>, alone: bool) -> Result<()> {
         let vendor = self.vendor();
         let schedules = vendor.caps().largest_schedules(problem, config.map(|config| config.strategy));
         let most = |measure: fn(&Schedule) -> usize| schedules.iter().map(measure).max().unwrap_or(0);
@@ -23,7 +23,7 @@ impl<V: Vendor> DeviceShared<V> {
                 StreamRole::ALL.into_iter().filter(|&role| role == StreamRole::Main || is_used(role));
             roles.try_for_each(|role| vendor.reserve(problem, &schedules, scope.on(role)))
         });
-        if problem.op().is_local() || self.link.size() == 1 {
+        if alone {
             prepared?;
         } else {
             self.on_all_ranks(prepared)?;
