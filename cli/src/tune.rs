@@ -34,7 +34,7 @@ pub fn main(common: &Common, args: &SweepArgs) -> Result<Status> {
                 let (plan, count, micros) = (&tuning.plan, tuning.candidates, seconds * 1e6);
                 let gain = default_seconds / seconds;
                 report::print(format_args!(
-                    "{row}: of {count} plans, {plan}; {micros:.1} us, {gain:.2} times the untuned speed"
+                    "{row}: of {count} plans, {plan}; {micros:.1} us, {gain:.2} times the default plan's speed"
                 ))?;
             }
             // The library only warns, but saving is all that this command is for.

@@ -110,6 +110,19 @@ fn auto_takes_cuda_and_bench_checks_each_op() {
 }
 
 #[test]
+fn bench_times_and_names_the_plan_that_reserve_picks() {
+    let bench = "bench --backend cuda --op matmul_reduce_scatter --shape 8x32x16 --iters 2";
+    for (flags, reason) in [("", "reserved"), (" --counts 7,1", "default: a call with counts")] {
+        let row = rows(&Vec::from_iter(format!("{bench}{flags}").split(' '))).remove(0);
+        assert!(row["plan"].as_str().unwrap().starts_with("unfused"), "{row}");
+        assert!(row["reason"].as_str().unwrap().starts_with(reason), "{row}");
+        assert!(row["reserve_seconds"].as_f64() > Some(0.0) && row["wrong"] == 0, "{row}");
+    }
+    let (printed, _) = coc(&Vec::from_iter(bench.split(' ')));
+    assert!(printed.contains("\n#   plan: unfused, algorithm 0; reserve took "), "{printed}");
+}
+
+#[test]
 fn info_says_that_it_sees_stand_ins() {
     let (printed, _) = coc(&["info", "--backend", "cuda"]);
     let words = ["stand-in libraries", "device 15: Stand-in GPU", "NCCL 2.28.9", "libcublasLt.so.13"];

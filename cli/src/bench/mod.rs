@@ -2,9 +2,11 @@
 
 mod timing;
 
+use std::time::Instant;
+
 use anyhow::Result;
 use coc_core::Role;
-use coc_ops::{Backend, Context};
+use coc_ops::{Backend, Context, Explanation};
 use serde_json::json;
 
 use crate::args::{BenchArgs, Common};
@@ -17,26 +19,44 @@ use timing::Times;
 pub fn main(common: &Common, args: &BenchArgs) -> Result<Status> {
     let ranks = Ranks::new(common, None)?;
     let sweep = Sweep::new(&args.sweep, &ranks)?;
-    ranks.run("bench", true, |checked| {
-        // Checked mode makes each device call wait on the host. Engines do not use it, so timing does not.
-        let timed = match checked.backend() == Backend::Cpu {
-            true => checked.clone(),
-            false => ranks.join("bench timing", common.reduction, false)?,
-        };
-        if checked.rank() == 0 && !common.json {
-            print_header(&checked, args)?;
+    // Checked mode makes each device call wait on the host. Engines do not use it, so timing does not.
+    ranks.run("bench", false, |ctx| {
+        if ctx.rank() == 0 && !common.json {
+            print_header(&ctx, args)?;
         }
-        sweep.for_each(&checked, |row| {
-            let mut workload = Workload::new(&checked, row)?;
-            let own_wrong = workload.count_wrong(&checked)? + workload.count_wrong(&checked.unfused())?;
-            let wrong: u64 = checked.all_gather_values(&own_wrong)?.iter().sum();
-            let times = timing::measure(&timed, &mut workload, row, args.iters)?;
-            if checked.rank() == 0 {
-                print_row(&checked, common, row, wrong, &times, workload.weight_bytes())?;
+        sweep.for_each(&ctx, |row| {
+            let mut workload = Workload::new(&ctx, row)?;
+            let planned = plan(&ctx, &workload, row)?;
+            let own_wrong = workload.count_wrong(&ctx)? + workload.count_wrong(&ctx.unfused())?;
+            let wrong: u64 = ctx.all_gather_values(&own_wrong)?.iter().sum();
+            let times = timing::measure(&ctx, &mut workload, row, args.iters)?;
+            if ctx.rank() == 0 {
+                print_row(&ctx, common, row, wrong, &times, &planned, workload.weight_bytes())?;
             }
             Ok(wrong == 0)
         })
     })
+}
+
+/// The plan that a row's calls take.
+struct Planned {
+    explanation: Explanation,
+    /// The slowest rank's. The CPU's plans need no reservation.
+    reserve_seconds: Option<f64>,
+}
+
+/// Collective. On a device it reserves, as an engine does, since that picks the plan.
+fn plan(ctx: &Context, workload: &Workload, row: &SweepRow) -> Result<Planned> {
+    let (mut outline, mut reserve_seconds) = (workload.outline(), None);
+    if ctx.backend() != Backend::Cpu {
+        ctx.barrier()?;
+        let started = Instant::now();
+        ctx.reserve_outline(&outline)?;
+        reserve_seconds =
+            ctx.all_gather_values(&started.elapsed().as_secs_f64())?.into_iter().reduce(f64::max);
+    }
+    outline.counts = row.keywords.counts.as_deref();
+    Ok(Planned { explanation: ctx.explain_outline(&outline)?, reserve_seconds })
 }
 
 fn table_line(cells: [&str; 12]) -> String {
@@ -86,6 +106,7 @@ fn print_row(
     row: &SweepRow,
     wrong: u64,
     times: &Times,
+    Planned { explanation, reserve_seconds }: &Planned,
     weight_bytes: usize,
 ) -> Result<()> {
     let (shape, Times { fused, unfused, matmul, flops }) = (row.shape, *times);
@@ -97,6 +118,9 @@ fn print_row(
             "unfused_seconds": unfused,
             "gemm_seconds": matmul,
             "weight_bytes": weight_bytes,
+            "plan": explanation.plan,
+            "reason": explanation.reason,
+            "reserve_seconds": reserve_seconds,
         });
         return row.print_json(ctx, results);
     }
@@ -114,5 +138,8 @@ fn print_row(
         &format!("{:.2}", unfused / fused),
         &micros(matmul),
         &wrong.to_string(),
-    ]))
+    ]))?;
+    reserve_seconds.map_or(Ok(()), |seconds| {
+        report::print(format_args!("#   plan: {}; reserve took {seconds:.2} s", explanation.plan))
+    })
 }

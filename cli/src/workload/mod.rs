@@ -78,7 +78,7 @@ impl Workload {
         self.weight.bytes()
     }
 
-    /// Its calls, for the tuner.
+    /// Its calls, for reserving and tuning.
     pub fn outline(&self) -> Request<'_> {
         let mut outline = with_weights(&self.row, &self.weight, self.norm_weight.as_ref());
         outline.rows = Some(self.row.shape.m);

@@ -64,7 +64,7 @@ fn a_quantised_call_has_an_entry_of_its_own_which_later_calls_find() {
         "matmul_all_reduce f32 nk m=4 k=256 n=8 fast w=2 (int4 weight in groups of 128, dynamic int8 input)";
     assert_eq!(entries(folder.path()), [key]);
 
-    // Which plan wins is chance, so the entry gets one that the cost model does not pick.
+    // Which plan wins is chance, so the entry gets one that is not the default.
     let mut cache: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
     let machine = cache["machines"].as_object_mut().unwrap().values_mut().next().unwrap();
     machine[key] = json!({"strategy": "unfused", "algorithm": 0});
