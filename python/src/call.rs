@@ -120,6 +120,11 @@ impl<'py> PyCall<'py> {
         }
     }
 
+    /// Makes it a call that the peers do not count, even if it is refused.
+    pub fn make_local(&mut self) {
+        self.op = Op::PureMatmul;
+    }
+
     /// The tensors that were added in `role`.
     pub fn added(&self, role: Role) -> impl Iterator<Item = &Argument> {
         self.arguments.iter().filter(move |argument| argument.usage.role == role)

@@ -54,7 +54,7 @@ mod native {
         packed::Packing,
         prepare::prepare,
         prepared::PreparedWeight,
-        reserve::{reserve, reserve_collective},
+        reserve::outline,
     };
 
     #[pymodule_export]

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use coc_ops::__private::Deferred;
-use coc_ops::{Backend, Context, ContextBuilder, Device, Domain, Error, ErrorKind, Op};
+use coc_ops::{Backend, Context, ContextBuilder, Device, DeviceMemory, Domain, Error, ErrorKind, Op};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -38,6 +38,7 @@ pub struct JoinOptions {
 #[pymethods]
 impl JoinOptions {
     #[new]
+    #[expect(clippy::too_many_arguments, reason = "they are the keywords of a join")]
     fn new(
         py: Python<'_>,
         device: Option<&str>,
@@ -46,11 +47,14 @@ impl JoinOptions {
         threads: Option<Bound<'_, PyAny>>,
         checked: bool,
         exit_on_lost_work: bool,
+        unfused: bool,
+        reserve_on_first_use: bool,
     ) -> PyResult<Self> {
         logs::listen(py)?;
         let timeout = parse_timeout(timeout)?;
         let reduction = reduction.parse().map_err(exception)?;
         let builder = Context::builder().reduction(reduction).timeout(timeout);
+        let builder = builder.unfused(unfused).reserve_on_first_use(reserve_on_first_use);
         let mut builder = builder.checked(checked).exit_on_lost_work(exit_on_lost_work);
         if let Some(threads) = threads {
             builder = builder.threads(count("threads", &threads)?);
@@ -189,6 +193,12 @@ impl Member {
         let op: Option<Op> = op.map(str::parse).transpose().map_err(exception)?;
         let flops = self.deferred()?.flops(reset);
         Ok(op.map_or(flops.total(), |op| flops.of(op)))
+    }
+
+    /// The workspace, buffers, libraries, tensors and spare bytes of each context.
+    fn device_memory(&self) -> PyResult<Vec<[usize; 5]>> {
+        let parts = |it: DeviceMemory| [it.workspace, it.buffers, it.libraries, it.tensors, it.spare];
+        Ok(self.deferred()?.device_memory().into_iter().map(parts).collect())
     }
 
     fn barrier(&self, py: Python<'_>) -> PyResult<()> {

@@ -130,12 +130,13 @@ pub fn read_stated(stated: &[Stated]) -> PyResult<ByRole<Option<DType>>> {
     Ok(by_role)
 }
 
-/// An operand's key is the name of its role, or one of MindSpeed's names.
+/// An operand's key is the name of its role, one of MindSpeed's names, or an outline's `like`.
 fn usage_of(key: &Bound<'_, PyAny>) -> PyResult<Usage> {
     static USAGES: PyOnceLock<Vec<(Py<PyString>, Usage)>> = PyOnceLock::new();
     let usages = USAGES.get_or_init(key.py(), || {
         let mindspeed = [("input1", Role::Input), ("input2", Role::Weight), ("comm_output", Role::Gathered)];
-        let names = Role::all().map(|role| (role.name(), role)).chain(mindspeed);
+        let names =
+            Role::all().map(|role| (role.name(), role)).chain(mindspeed).chain([("like", Role::Input)]);
         let in_place = ("in_place", Usage { name: "input", role: Role::Output, access: Access::Update });
         let usages = names.map(|(name, role)| (name, Usage::new(name, role))).chain([in_place]);
         usages.map(|(name, usage)| (PyString::intern(key.py(), name).unbind(), usage)).collect()

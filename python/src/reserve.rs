@@ -1,12 +1,12 @@
-//! Reserving and tuning: calls that are described by a weight or a width, and a number of rows.
+//! Reserving, tuning and explaining: calls that are described by a weight or a width, and a number of rows.
 
 use coc_core::{ByRole, Request, Role};
-use coc_ops::{DType, Error, ErrorKind, Op};
+use coc_ops::{DType, Error, ErrorKind, Op, Tuning};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::argument::{ArgumentView, Usage};
+use crate::argument::ArgumentView;
 use crate::call::PyCall;
 use crate::errors::count;
 use crate::member::Member;
@@ -15,68 +15,70 @@ use crate::request::{Around, Keywords, Settings, Stated, read_arguments, read_st
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// Reserves or tunes for a weight and a number of rows. Returns the tuned plan in words.
+/// What is done for the calls that an outline describes.
+#[derive(Clone, Copy, PartialEq)]
+enum Action {
+    Reserve,
+    Tune,
+    /// It alone is not collective.
+    Explain,
+}
+
+/// A plan in words, and the reason for it, as far as the action tells them.
+type Answer = (String, String);
+
+/// Reserves, tunes or explains, as `action` says. `operands` has a weight and a bias. Without `keywords` the op is
+/// a plain collective, and `like` gives the device, dtype and width.
 #[pyfunction]
-pub fn reserve<'py>(
+pub fn outline<'py>(
     member: &Member,
+    action: &str,
     op: Object<'py>,
     operands: &Bound<'py, PyDict>,
-    keywords: (Keywords<'py>, Around<'py>),
+    keywords: (Option<Keywords<'py>>, Around<'py>),
     stated: Vec<Stated<'py>>,
     rows: Object<'py>,
-    tune: bool,
-) -> PyResult<String> {
-    let (mut call, op) = begin_named(member, &op)?;
-    let read = || {
-        let settings = read_arguments(&mut call, op, operands, Some(keywords.0), Some(&keywords.1))?;
-        let rows = count(if tune { "rows" } else { "most_rows" }, &rows)?;
-        Calls::new(member, op, settings, &stated, rows)
+) -> PyResult<Answer> {
+    let action = match action {
+        "reserve" => Action::Reserve,
+        "tune" => Action::Tune,
+        _ => Action::Explain,
     };
-    let calls = read().map_err(|error| call.refuse(error))?;
-    if op == Op::PureMatmul {
-        member.deferred()?.keep_local_context();
+    let (py, named, is_plain) = (op.py(), op_named(&op), keywords.0.is_none());
+    // A bad name is refused as a barrier, to tell the peers.
+    let op = *named.as_ref().unwrap_or(&Op::Barrier);
+    let mut call = PyCall::begin(py, member, op)?;
+    let read = named.and_then(|_| {
+        let settings = read_arguments(&mut call, op, operands, keywords.0, Some(&keywords.1))?;
+        let rows = count(if action == Action::Reserve { "most_rows" } else { "rows" }, &rows)?;
+        Calls::new(member, action, op, settings, &stated, rows)
+    });
+    let deferred = member.deferred()?;
+    if action == Action::Explain {
+        call.make_local();
+    } else if op == Op::PureMatmul && read.is_ok() {
+        deferred.keep_local_context();
     }
-    call.run(|context, views| {
-        if !tune {
-            return context.reserve_outline(&calls.outline(views)).map(|()| String::new());
-        }
-        let tuning = context.tune_outline(&calls.outline(views))?;
-        tuning.save_error.map_or(Ok(tuning.plan), |reason| Err(Error::new(ErrorKind::Io, reason)))
-    })
-}
-
-/// Reserves for a plain collective on tensors with the device, dtype and width of `like`.
-#[pyfunction]
-pub fn reserve_collective<'py>(
-    member: &Member,
-    op: Object<'py>,
-    like: Object<'py>,
-    around: Around<'py>,
-    stated: Vec<Stated<'py>>,
-    most_rows: Object<'py>,
-) -> PyResult<()> {
-    let (mut call, op) = begin_named(member, &op)?;
-    let mut read = || {
-        call.add(Usage::new("like", Role::Input), &like)?;
-        let settings = read_arguments(&mut call, op, &PyDict::new(like.py()), None, Some(&around))?;
-        Calls::new(member, op, settings, &stated, count("most_rows", &most_rows)?)
-    };
-    let calls = read().map_err(|error| call.refuse(error))?;
+    let calls = read.map_err(|error| call.refuse(error))?;
     call.run(|context, mut views| {
-        let like = views.remove(0);
+        let like = is_plain.then(|| views.remove(0));
         let mut outline = calls.outline(views);
-        (outline.stated[Role::Input], outline.cols) =
-            (Some(like.as_view().dtype()), Some(like.as_view().cols()));
-        context.reserve_outline(&outline)
+        if let Some(like) = like.as_ref().map(ArgumentView::as_view) {
+            (outline.stated[Role::Input], outline.cols) = (Some(like.dtype()), Some(like.cols()));
+        }
+        match action {
+            Action::Reserve => context.reserve_outline(&outline).map(|()| Answer::default()),
+            Action::Tune => {
+                let Tuning { plan, save_error, .. } = context.tune_outline(&outline)?;
+                save_error.map_or(Ok((plan, String::new())), |reason| Err(Error::new(ErrorKind::Io, reason)))
+            }
+            Action::Explain => {
+                let explanation =
+                    deferred.context_at_hand(op, context.device())?.explain_outline(&outline)?;
+                Ok((explanation.plan, explanation.reason))
+            }
+        }
     })
-}
-
-/// Begins a call of an op that the program named. A bad name is refused as a barrier, to tell the peers.
-fn begin_named<'py>(member: &Member, name: &Object<'py>) -> PyResult<(PyCall<'py>, Op)> {
-    match op_named(name) {
-        Ok(op) => Ok((PyCall::begin(name.py(), member, op)?, op)),
-        Err(error) => Err(PyCall::begin(name.py(), member, Op::Barrier)?.refuse(error)),
-    }
 }
 
 /// What the calls to come are like, apart from the tensors at hand.
@@ -90,13 +92,15 @@ struct Calls {
 impl Calls {
     fn new(
         member: &Member,
+        action: Action,
         op: Op,
         mut settings: Settings,
         stated: &[Stated],
         rows: usize,
     ) -> PyResult<Self> {
         // Any counts are covered, so these need only fit. The library refuses the ones that stay.
-        let fitting = settings.counts.take_if(|counts| op.takes_counts() && counts.len() == member.size);
+        let are_covered = action != Action::Explain && op.takes_counts();
+        let fitting = settings.counts.take_if(|counts| are_covered && counts.len() == member.size);
         if let Some(counts) = fitting.filter(|_| op != Op::AllGatherColumns)
             && counts.iter().fold(0, |total, &count| count.saturating_add(total)) > rows
         {

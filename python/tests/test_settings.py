@@ -13,12 +13,14 @@ from test_context import ones
 @pytest.fixture
 def options(monkeypatch):
     """Gives what the library would be told."""
-    names = "device", "reduction", "timeout", "threads", "checked", "exit_on_lost_work"
+    names = "device", "reduction", "timeout", "threads", "checked", "exit_on_lost_work", "unfused"
     monkeypatch.setattr(coc_ops._native, "JoinOptions", lambda *values: dict(zip(names, values)))
     return coc_ops._members.options
 
 
-@pytest.mark.parametrize(("option", "default"), [("checked", False), ("exit_on_lost_work", True)])
+@pytest.mark.parametrize(
+    ("option", "default"), [("checked", False), ("exit_on_lost_work", True), ("unfused", False)]
+)
 def test_a_flag_is_honoured(options, monkeypatch, option, default):
     meanings = {True: ["1", "true", "True", " ON ", "yes\r"], False: ["0", "false", "FALSE ", "off", "No"]}
     for meaning, values in [*meanings.items(), (default, ["", " "])]:
@@ -37,6 +39,7 @@ def test_the_timeout_is_the_arguments_else_the_variables_else_ten_minutes(option
     ("name", "values"),
     [
         ("COC_CHECKED", ["2", '"0"', "'false'", "maybe"]),
+        ("COC_UNFUSED", ["plain"]),
         ("COC_EXIT_ON_LOST_WORK", ["never"]),
         ("COC_TIMEOUT", ["0", "-1", "nan", "inf", "1e9", "60s", "1,5", '"60"']),
         ("COC_SQUARE_WEIGHTS", ["1", "nk", '"kn"']),

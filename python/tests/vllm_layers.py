@@ -69,6 +69,7 @@ def check_layer(
 def check_reserving():
     """A load reserves once for each kind of layer that sums, and a reload not at all."""
     kinds = [{}, {}, {"bias": False}, {"disable_tp": True}, {"bias": False, "reduce_results": False}]
+    kinds += [{"skip_bias_add": True}, {"params_dtype": torch.bfloat16}]
     model = torch.nn.ModuleList(RowParallelLinear(K, N + 1, **options) for options in kinds)
     model.append(RowParallelLinear(K, N + 2))
     model[-1].quant_method = OwnFormat()
@@ -83,9 +84,11 @@ def check_reserving():
             finalize_model_weights(model)
     shape = N + 1, K // get_tp_group().world_size
     found = [(it.args[2].shape, it.args[3], it.args[4] is not None) for it in fused.call_args_list]
-    assert found == [(shape, MOST_TOKENS, True), (shape, MOST_TOKENS, False)]
-    found = {(it.args[2].shape[1], it.args[3]) for it in plain.call_args_list}
-    assert found == {(N + 1, MOST_TOKENS), (N + 2, MOST_TOKENS)}
+    assert found == [(shape, MOST_TOKENS, has_bias) for has_bias in (True, False, True)]
+    assert [it.args[2].dtype for it in fused.call_args_list] == [torch.float32] * 2 + [torch.bfloat16]
+    found = {(it.args[2].shape[1], it.args[2].dtype) for it in plain.call_args_list}
+    assert found == {(N + 1, torch.float32), (N + 1, torch.bfloat16), (N + 2, torch.float32)}
+    assert {it.args[3] for it in plain.call_args_list} == {MOST_TOKENS}
 
 
 @torch.no_grad()

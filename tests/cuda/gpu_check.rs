@@ -29,7 +29,8 @@ fn run(changes: &[(&str, &str)], flags: &[&str]) -> (Option<i32>, String) {
     ];
     for (name, text) in usual.iter().chain(changes) {
         let path = folder.path().join(name);
-        fs::write(&path, format!("#!/bin/sh\n[ \"${{RANK:-0}}\" = 0 ] || exec >/dev/null\n{text}\n")).unwrap();
+        fs::write(&path, format!("#!/bin/sh\n[ \"${{RANK:-0}}\" = 0 ] || exec >/dev/null\n{text}\n"))
+            .unwrap();
         fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
     }
     let path = format!("{}:{}", folder.path().display(), env::var("PATH").unwrap());
@@ -90,7 +91,8 @@ fn int4(rates: [f64; 2]) -> String {
 
 /// How many times as fast as PyTorch's compiled ones our gated and normed calls are.
 fn decode(gated: f64, normed: f64) -> String {
-    let row = |(with, gain)| json!({"with": with, "seconds": 1, "pytorch_seconds": gain, "product_seconds": 0.9});
+    let row =
+        |(with, gain)| json!({"with": with, "seconds": 1, "pytorch_seconds": gain, "product_seconds": 0.9});
     printing([("a gate", gated), ("a norm", normed)].into_iter().map(row))
 }
 
@@ -165,7 +167,8 @@ fn the_peer_kernel_runs_on_one_card_without_nccl_and_must_pass_in_a_graph() {
 
 #[test]
 fn a_result_that_cannot_be_read_fails_its_step_and_the_later_ones_still_run() {
-    let words = ["beside PyTorch | FAILED | it could not be judged: KeyError", "Python package, W=2 | passed"];
+    let words =
+        ["beside PyTorch | FAILED | it could not be judged: KeyError", "Python package, W=2 | passed"];
     expect(&[("speed", "echo '{}'")], &[], 1, &words);
 }
 

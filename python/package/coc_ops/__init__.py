@@ -4,6 +4,7 @@ Tensors are PyTorch's, or any other DLPack producer's. Importing this package do
 """
 
 from . import _native, lcal, mindspeed, mock
+from ._answers import DeviceMemory, Explanation
 from ._context import Context, TP2DConfig, row_block
 from ._errors import Error, MismatchError
 from ._implicit import synchronize
@@ -14,7 +15,9 @@ __version__: str = _native.VERSION
 
 __all__ = [
     "Context",
+    "DeviceMemory",
     "Error",
+    "Explanation",
     "MismatchError",
     "PreparedWeight",
     "TP2DConfig",

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, Protocol, SupportsFloat, SupportsIndex, TypeVar, Union
 
 from . import _members, _native
+from ._answers import DeviceMemory, Explanation
 from ._native import PreparedWeight, execute
 from ._refusals import Arguments, refuse, refuses_on_error
 
@@ -118,6 +119,7 @@ class Context:
         threads: int | None = None,
         checked: bool = False,
         exit_on_lost_work: bool | None = None,
+        unfused: bool | None = None,
     ) -> Context:
         """Joins the ranks of a torch.distributed group, by default the world. All of them must call it.
 
@@ -125,10 +127,13 @@ class Context:
         every wait, in seconds (default: COC_TIMEOUT, else the group's own). `threads` is for the CPU backend.
         `checked` compares the ranks' calls on a device before any data moves, at the price of a wait on the
         host. Unless `exit_on_lost_work` is False, the process ends if queued work was lost and no call has
-        raised that within 10 s or by its exit.
+        raised that within 10 s or by its exit. `unfused` (default: COC_UNFUSED) pins the plain plan on all ranks, so
+        that no timing or cache can change a result's bits.
         """
         group = _members.checked_group(group)
-        options = _members.options(group, device, reduction, timeout, threads, checked, exit_on_lost_work)
+        options = _members.options(
+            group, device, reduction, timeout, threads, checked, exit_on_lost_work, unfused
+        )
         return cls(_members.new_in_group(group, options, "context"))
 
     @classmethod
@@ -142,6 +147,7 @@ class Context:
         threads: int | None = None,
         checked: bool = False,
         exit_on_lost_work: bool | None = None,
+        unfused: bool | None = None,
     ) -> Context:
         """Joins the ranks that torchrun, mpirun or srun started; without a launcher, this process alone.
 
@@ -149,7 +155,9 @@ class Context:
         `from_process_group`, with the timeout of torch.distributed's world, or else 10 minutes.
         """
         world = _members.world_group()
-        options = _members.options(world, device, reduction, timeout, threads, checked, exit_on_lost_work)
+        options = _members.options(
+            world, device, reduction, timeout, threads, checked, exit_on_lost_work, unfused
+        )
         member, (_, world_size) = _native.Member.from_env(name, options), _members.world() or (0, 1)
         if member.size == 1 < world_size:
             # This happens under torch.multiprocessing.spawn. Each rank would return its partial as the sum.
@@ -416,7 +424,7 @@ class Context:
         output_dtype: object = None,
         comm_output_dtype: object = None,
     ) -> None:
-        """Collective: allocates for one of the six ops, for linears like this one.
+        """Collective: allocates for one of the six ops, for linears like this one, and on a device picks its plans.
 
         Any M up to `most_rows` then runs, or is captured in a graph, with no allocation and no handshake.
         That holds for any `counts`. Operands have the weight's dtype unless one is stated. Of `residual` only
@@ -427,7 +435,7 @@ class Context:
         around = (gated, None, norm_weight, norm_eps, norm_offset, counts)
         stated = _stated(residual, output_dtype, input_dtype, comm_output_dtype)
         operands = {"weight": weight, "bias": bias}
-        _native.reserve(self._member, op, operands, (keywords, around), stated, most_rows, tune=False)
+        _native.outline(self._member, "reserve", op, operands, (keywords, around), stated, most_rows)
 
     @_refuses_on_error
     def reserve_collective(
@@ -447,8 +455,11 @@ class Context:
 
         The elements of a flat tensor that is gathered or scattered count as rows of one column.
         """
-        around = (None, None, norm_weight, norm_eps, norm_offset, counts)
-        _native.reserve_collective(self._member, op, like, around, _stated(residual, output_dtype), most_rows)
+        around, stated = (
+            (None, None, norm_weight, norm_eps, norm_offset, counts),
+            _stated(residual, output_dtype),
+        )
+        _native.outline(self._member, "reserve", op, {"like": like}, (None, around), stated, most_rows)
 
     @_refuses_on_error
     def tune(
@@ -477,7 +488,63 @@ class Context:
         around = (gated, None, norm_weight, norm_eps, norm_offset, counts)
         stated = _stated(residual, output_dtype, input_dtype, comm_output_dtype)
         operands = {"weight": weight, "bias": bias}
-        return _native.reserve(self._member, op, operands, (keywords, around), stated, rows, tune=True)
+        return _native.outline(self._member, "tune", op, operands, (keywords, around), stated, rows)[0]
+
+    def explain(
+        self,
+        op: str,
+        weight: Weight,
+        rows: int,
+        bias: Tensor | None = None,
+        *,
+        weight_layout: Layout | None = None,
+        activation: Activation | None = None,
+        uneven: bool = False,
+        tp2d_config: TP2DConfig | None = None,
+        gated: bool = False,
+        residual: object = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
+        counts: Counts | None = None,
+        input_dtype: object = None,
+        output_dtype: object = None,
+        comm_output_dtype: object = None,
+    ) -> Explanation:
+        """The plan that such a call on M = `rows` takes now, and why. The other ranks need not call it."""
+        keywords = (weight_layout, activation, uneven, tp2d_config)
+        around = (gated, None, norm_weight, norm_eps, norm_offset, counts)
+        stated = _stated(residual, output_dtype, input_dtype, comm_output_dtype)
+        operands = {"weight": weight, "bias": bias}
+        return Explanation(
+            *_native.outline(self._member, "explain", op, operands, (keywords, around), stated, rows)
+        )
+
+    def explain_collective(
+        self,
+        op: str,
+        like: Tensor,
+        rows: int,
+        *,
+        residual: object = None,
+        norm_weight: Tensor | None = None,
+        norm_eps: float | None = None,
+        norm_offset: float = 0.0,
+        counts: Counts | None = None,
+        output_dtype: object = None,
+    ) -> Explanation:
+        """The same for a plain collective, with the arguments of `reserve_collective`."""
+        around, stated = (
+            (None, None, norm_weight, norm_eps, norm_offset, counts),
+            _stated(residual, output_dtype),
+        )
+        return Explanation(
+            *_native.outline(self._member, "explain", op, {"like": like}, (None, around), stated, rows)
+        )
+
+    def device_memory(self) -> DeviceMemory:
+        """What this context holds on its device. Ask after the reservations, and before sizing a KV cache."""
+        return DeviceMemory(*map(sum, zip(*self._member.device_memory())))
 
     @_refuses_on_error
     def save_case(

@@ -34,6 +34,11 @@ _failed: weakref.WeakKeyDictionary[ProcessGroup, tuple[_native.Member, _Counts]]
 _owed: dict[object, tuple[str, str]] = {}
 
 
+def _options(group: ProcessGroup | None = None) -> _native.JoinOptions:
+    """These calls have no set-up, so on a device they reserve by themselves."""
+    return _members.options(group, reserve_on_first_use=True)
+
+
 def in_group(group: ProcessGroup | None, op: str) -> _native.Member:
     """This rank's member of the domain of `group`, for a call of `op`. It joins at its first collective."""
     try:
@@ -59,7 +64,7 @@ def _renewed(group: ProcessGroup) -> _native.Member:
             return member
         member.close()
         position = f"after the {moved[0][0]}'s collective {moved[0][1]}"
-    member = _by_group[group] = _members.new_in_group(group, _members.options(group), "implicit", position)
+    member = _by_group[group] = _members.new_in_group(group, _options(group), "implicit", position)
     _failed.pop(group, None)
     return member
 
@@ -114,7 +119,7 @@ def named(name: str, rank: int, size: int, op: str) -> _native.Member:
     except (KeyError, TypeError):
         if not isinstance(name, str):
             raise TypeError(f"a domain's name must be a str, not {name!r}") from None
-        options = _members.options(_members.world_group())
+        options = _options(_members.world_group())
         made = _native.Member.on_host(name, rank, size, _members.world(), _members.job_id(), options)
         found = _by_name.setdefault((name, rank, size), _members.until_exit(made))
     if _owed:
@@ -130,7 +135,7 @@ def launched() -> _native.Member:
     """As `in_group`, for the ranks that a launcher started. Without a launcher, this process is alone."""
     found = _by_name.get(_LAUNCHED)
     if found is None:
-        made = _native.Member.from_env("coc_ops.torch", _members.options())
+        made = _native.Member.from_env("coc_ops.torch", _options())
         if made.size == 1 and multiprocessing.parent_process() is not None:
             # It may be one rank of `torch.multiprocessing.spawn`, and would return its partial as the sum.
             raise NoLauncher("torch.distributed has no default process group: call init_process_group first")

@@ -27,6 +27,8 @@ def options(
     threads: int | None = None,
     checked: bool = False,
     exit_on_lost_work: bool | None = None,
+    unfused: bool | None = None,
+    reserve_on_first_use: bool = False,
 ) -> _native.JoinOptions:
     """What is not given comes from the environment, and the timeout then from `group`."""
     if timeout is None:
@@ -34,8 +36,12 @@ def options(
     checked = _environment.flag("COC_CHECKED", False) or checked
     if exit_on_lost_work is None:
         exit_on_lost_work = _environment.flag("COC_EXIT_ON_LOST_WORK", True)
+    if unfused is None:
+        unfused = _environment.flag("COC_UNFUSED", False)
     device = None if device is None else str(device)
-    return _native.JoinOptions(device, reduction, timeout, threads, checked, exit_on_lost_work)
+    return _native.JoinOptions(
+        device, reduction, timeout, threads, checked, exit_on_lost_work, unfused, reserve_on_first_use
+    )
 
 
 def _timeout_of(group: ProcessGroup | None) -> float | None:

@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn, TypeAlias, final
+from typing import Any, Literal, NoReturn, TypeAlias, final
 
 __all__ = [
     "COUNTED",
@@ -14,10 +14,9 @@ __all__ = [
     "flush_logs",
     "kernel",
     "note_fork",
+    "outline",
     "prepare",
     "refuse",
-    "reserve",
-    "reserve_collective",
     "row_block",
     "save_case",
 ]
@@ -58,6 +57,8 @@ class JoinOptions:
         threads: int | None,
         checked: bool,
         exit_on_lost_work: bool,
+        unfused: bool,
+        reserve_on_first_use: bool,
     ) -> JoinOptions: ...
 
 @final
@@ -82,6 +83,7 @@ class Member:
     def on_one_host(self) -> bool: ...
     def set_timeout(self, seconds: float) -> None: ...
     def flops(self, op: str | None, reset: bool) -> int: ...
+    def device_memory(self) -> list[list[int]]: ...
     def barrier(self) -> None: ...
     def all_gather_bytes(self, own: bytes) -> list[bytes]: ...
     def synchronize(self) -> None: ...
@@ -133,18 +135,15 @@ def kernel(
     planning: _Planning,
 ) -> None: ...
 def prepare(member: Member, arguments: tuple[object, ...]) -> PreparedWeight: ...
-def reserve(
+def outline(
     member: Member,
+    action: Literal["reserve", "tune", "explain"],
     op: str,
     operands: _Operands,
-    keywords: tuple[_Keywords, _Around],
+    keywords: tuple[_Keywords | None, _Around],
     stated: _Stated,
     rows: int,
-    tune: bool,
-) -> str: ...
-def reserve_collective(
-    member: Member, op: str, like: object, around: _Around, stated: _Stated, most_rows: int
-) -> None: ...
+) -> tuple[str, str]: ...
 def save_case(
     member: Member,
     path: object,
