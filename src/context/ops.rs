@@ -1,6 +1,6 @@
 //! The operations. Each only names its arguments; `dispatch` does the rest.
 
-use coc_core::{Problem, Request, Role, Signature, all_gather};
+use coc_core::{Request, Role, Signature, all_gather};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
