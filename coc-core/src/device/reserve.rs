@@ -8,7 +8,7 @@ use crate::{Group, PlanConfig, Problem, Reduction, Result, StreamRole, agree};
 
 impl<V: Vendor> DeviceShared<V> {
     /// As [`Backend::reserve`](crate::Backend::reserve). What can fail on one rank alone comes first, so that no
-    /// peer is inside a vendor's collective by then.
+    /// peer is inside a vendor's collective by then. A rank that reserves `alone` does only that part.
     pub(super) fn reserve(&self, problem: &Problem, config: Option<PlanConfig>, alone: bool) -> Result<()> {
         let vendor = self.vendor();
         let schedules = vendor.caps().largest_schedules(problem, config.map(|config| config.strategy));
@@ -23,18 +23,19 @@ impl<V: Vendor> DeviceShared<V> {
                 StreamRole::ALL.into_iter().filter(|&role| role == StreamRole::Main || is_used(role));
             roles.try_for_each(|role| vendor.reserve(problem, &schedules, scope.on(role)))
         });
+        // Only after the set-up is it known whether there is a window.
+        let grow_to_fit = |scope: &mut CallScope<V::Runtime>| {
+            schedules.iter().try_for_each(|schedule| scope.workspace(self.workspace_for(schedule)).map(drop))
+        };
         if alone {
-            prepared?;
+            prepared.and_then(|()| self.reserving(grow_to_fit))?;
         } else {
             self.on_all_ranks(prepared)?;
             self.on_all_ranks(self.reserving(|scope| {
                 self.connect_groups(problem, scope)?;
                 schedules.iter().try_for_each(|schedule| self.connect_overlap(problem, schedule, scope))?;
                 vendor.set_up(problem, &schedules, scope)?;
-                // Only now is it known whether there is a window.
-                schedules
-                    .iter()
-                    .try_for_each(|schedule| scope.workspace(self.workspace_for(schedule)).map(drop))
+                grow_to_fit(scope)
             }))?;
         }
         // No event orders a graph's replay after this work, so with graphs it must end here.
