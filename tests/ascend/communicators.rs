@@ -101,17 +101,19 @@ fn a_reservation_past_lcocs_limits_prepares_it_for_the_rows_that_it_takes() {
     });
 }
 
-/// The manual's figures: a Llama 3 70B in bf16 on 8 ranks, with up to 8,192 rows. Forced plans need no proof, which
-/// would take the stand-ins hours at this size.
+/// The manual's figures: a Llama 3 70B in bf16 on 8 ranks. Forced plans need no proof, which
+/// the stand-ins could not compute at this size.
 #[test]
 fn a_70b_model_holds_no_more_than_the_manual_says() {
     scene("70B", 8, &[], |rank| {
         let ctx = rank.join();
         let weight = ctx.zeros(DType::BF16, &[8192, 3584]).unwrap();
-        let held = [ctx.unfused(), ctx.fused(), ctx.overlapped(2), ctx.overlapped(4)].map(|planned| {
+        let steps =
+            [(256, ctx.fused()), (8192, ctx.fused()), (8192, ctx.overlapped(3)), (8192, ctx.overlapped(5))];
+        let held = steps.map(|(rows, planned)| {
             for k in [1024, 3584] {
                 let linear = Linear::nk(weight.view().slice_cols(0..k).unwrap());
-                planned.reserve(Op::MatmulAllReduce, &linear, 8192).unwrap();
+                planned.reserve(Op::MatmulAllReduce, &linear, rows).unwrap();
             }
             let memory = ctx.device_memory();
             [memory.workspace, memory.libraries].map(|bytes| bytes.div_ceil(1 << 20))
@@ -119,6 +121,6 @@ fn a_70b_model_holds_no_more_than_the_manual_says() {
         rank.meet("reserved");
         let fits =
             |(&[workspace, libraries], most): (&[usize; 2], usize)| workspace <= most && libraries == 700;
-        assert!(held.iter().zip([529, 529, 689, 689]).all(fits), "{held:?}");
+        assert!(held.iter().zip([150, 529, 532, 532]).all(fits), "{held:?}");
     });
 }

@@ -82,7 +82,7 @@ fn every_plan_is_captured_at_any_m_after_its_reservation_and_leaves_nothing_behi
     scene("plans", 2, &[], |rank| {
         let ctx = rank.join();
         let live_streams = count(c"aclrtCreateStream");
-        for (planned, has_lcoc) in [(ctx.fused(), true), (ctx.unfused(), false), (ctx.overlapped(2), false)] {
+        for (planned, has_lcoc) in [(ctx.fused(), true), (ctx.unfused(), false), (ctx.overlapped(3), false)] {
             for op in COMMUNICATING {
                 let most = Case { m: 12, ..Case::fusable(op) };
                 most.reserve(&planned);

@@ -78,6 +78,21 @@ fn every_choice_is_right() {
 }
 
 #[test]
+fn lcoc_and_overlapped_plans_are_the_candidates_at_prefill_sizes_and_none_at_decode_sizes() {
+    let case = Case { n: 8192, ..Case::new(Op::MatmulAllReduce) };
+    scene("candidates", 2, &[("HCCL_OP_EXPANSION_MODE", "AIV")], |rank| {
+        let ctx = rank.join();
+        let (backend, place) = open(&ctx, Reduction::Fast);
+        let problem = Problem::new(place, &describe(&case, &mut case.tensors(&ctx), 2)).unwrap();
+        let offered =
+            |rows| Vec::from_iter(backend.candidates(&problem.with_rows(rows)).iter().map(|it| it.strategy));
+        assert_eq!(offered(8192), [Strategy::Fused, Strategy::overlapped(5), Strategy::overlapped(3)]);
+        assert_eq!(offered(8), []);
+        assert_eq!(backend.site(), format!("Ascend910B3 {}, lcoc, HCCL_OP_EXPANSION_MODE=AIV", rank.rank));
+    });
+}
+
+#[test]
 fn an_engines_stream_that_waits_for_stuck_transfers_is_aborted_with_them() {
     let case = Case::new(Op::MatmulAllReduce);
     scene("overlapped", 2, &[], |rank| {
