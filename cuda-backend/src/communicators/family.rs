@@ -87,7 +87,7 @@ impl Family {
         self.link.upgrade().ok_or_else(aborted)
     }
 
-    fn check_open(&self) -> Result<()> {
+    pub(super) fn check_open(&self) -> Result<()> {
         match self.is_closed.load(Ordering::Acquire) {
             true => Err(self.link()?.known_failure().unwrap_or_else(aborted)),
             false => Ok(()),

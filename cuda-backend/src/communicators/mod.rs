@@ -104,6 +104,8 @@ impl Communicators {
         if schedule.window_bytes() > 0 && self.window.get().is_none() {
             let window = Window::open(self.main.nccl(), &self.gpu, &self.main.link()?)?;
             self.window.get_or_init(|| window);
+            // An abort that came just now has missed the window.
+            self.main.check_open().inspect_err(|_| self.abort())?;
         }
         for group in self.lacking_groups(problem, schedule) {
             self.main.on_helper(move |comms| comms.split(CommId { group, is_bounded: true }))?;
@@ -200,6 +202,7 @@ impl Communicators {
 
     /// It does not wait, because NCCL then waits for other work on the GPU and for graphs to be destroyed.
     pub(crate) fn abort(&self) {
-        self.families().for_each(Family::abort);
+        self.main.abort();
+        self.live_window().inspect(|window| window.family.abort());
     }
 }
