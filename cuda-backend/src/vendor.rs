@@ -12,6 +12,7 @@ use coc_core::{
     StreamRole, Sum,
 };
 
+use crate::api::nccl::path_settings;
 use crate::api::{Blas, Nccl};
 use crate::capabilities::CommonCapabilities;
 use crate::communicators::Communicators;
@@ -108,10 +109,10 @@ unsafe impl Vendor for Cuda {
     }
 
     fn site(&self) -> String {
-        let uuid = self.handles.gpu.props.uuid;
+        let (uuid, settings) = (self.handles.gpu.props.uuid, path_settings());
         match &self.peers {
-            Ok(_) => format!("{uuid:02x?}, with a peer arena"),
-            Err(why) => format!("{uuid:02x?}, with no peer arena: {why}"),
+            Ok(_) => format!("{uuid:02x?}{settings}, with a peer arena"),
+            Err(why) => format!("{uuid:02x?}{settings}, with no peer arena: {why}"),
         }
     }
 

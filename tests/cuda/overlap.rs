@@ -237,6 +237,14 @@ fn a_peer_that_never_comes_is_a_timeout_that_frees_the_stream_on_every_communica
 }
 
 #[test]
+fn a_proof_under_other_settings_of_nccl_is_of_another_site() {
+    in_own_process(&[("NCCL_MAX_CTAS", "8"), ("NCCL_DEBUG", "WARN")], || {
+        let site = backends(Backend::Cuda, 2, Reduction::Fast, |_, backend, _| backend.site()).remove(0);
+        assert!(site.contains("NCCL_MAX_CTAS=8") && !site.contains("NCCL_DEBUG"), "{site}");
+    });
+}
+
+#[test]
 fn the_reported_memory_follows_the_window_and_the_connections() {
     in_own_process(&[WITH_WINDOWS], || {
         for reduction in [Reduction::Fast, Reduction::Exact] {
