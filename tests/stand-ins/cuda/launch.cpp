@@ -18,7 +18,7 @@ constexpr unsigned kWarpsOfMultiprocessor = 8;
 thread_local unsigned room_taken = 0;
 
 // Kernels look at the clock or an abort word only every few thousand polls, so a launch in which nothing happens
-// lets a thread poll this often now and then.
+// lets a block poll this often now and then. Threads that have yet to look come first.
 constexpr unsigned kBurstPolls = 16384;
 constexpr auto kBurstGap = 10ms;
 // A stall lasts until the peers have been silent for the first of these, or at most for the second.
@@ -90,7 +90,9 @@ bool Launch::advance() {
 
     auto began = Clock::now();
     // What a turn costs in vain is paid back in sleep, since many ranks share few cores.
-    auto repaid = [&](int factor) { return began + std::min<Clock::duration>((Clock::now() - began) * factor, kLongestStall); };
+    auto repaid = [&](int factor) {
+        return began + std::min<Clock::duration>((Clock::now() - began) * factor, kLongestStall);
+    };
     if (ready) {
         if (!resume(*ready, 0)) rest_end_ = repaid(4);
         next_burst_ = Clock::now() + kBurstGap;
@@ -139,6 +141,7 @@ bool Launch::resume(Block& block, unsigned polls) {
     block.changes_seen = changes();
     running_ = &block;
     polls_left_ = polls;
+    burst_is_for_all_ = std::exchange(block.all_have_looked, true);
     block.suspended = resume_block(std::move(block.suspended));
     if (block.suspended) return was_preempted || block.has_stored || block.spinning < was_spinning;
     resident_.erase(resident_.begin() + (&block - resident_.data()));
@@ -182,7 +185,7 @@ Launch::Thread& Launch::running_thread() {
 void Launch::after_store() {
     Thread& self = running_thread();
     self.has_stored = running_->has_stored = true;
-    self.has_spun = false;
+    self.has_spun = self.has_looked = false;
 }
 
 void Launch::before_load(uintptr_t address) {
@@ -205,11 +208,17 @@ void Launch::before_poll(uintptr_t address) {
     if (polls_left_) polls_left_--;
 }
 
+void Launch::before_look(uintptr_t address) {
+    before_poll(address);
+    running_thread().has_looked = running_thread().has_spun;
+}
+
 void Launch::spin() {
     Thread& self = running_thread();
     self.landmark = self.polls = 0;
     self.has_spun = true;
-    if (polls_left_ && polls_left_--) return;
+    if ((burst_is_for_all_ || !self.has_looked) && polls_left_ && polls_left_--) return;
+    running_->all_have_looked &= self.has_looked;
     running_->spinning++;
     yield_thread();
 }

@@ -38,11 +38,13 @@ public:
     // Returns true when all blocks have ended and all stores have arrived.
     bool step();
 
-    // The running thread calls these. All but the first two may yield.
+    // The running thread calls these. All but the first three may yield.
     void after_store();
+    void after_store_to_host() { running_->has_stored = true; }
     void note_atomic() { atomics_++; }
     void before_load(uintptr_t address);
     void before_poll(uintptr_t address);
+    void before_look(uintptr_t address);  // at the clock or the host
     void spin();
 
     RelaxedMemory memory;
@@ -52,8 +54,9 @@ private:
         // A thread spins if it comes back to this address, which moves on at each power of two of its polls.
         uintptr_t landmark = 0;
         uint64_t polls = 0;
-        // Whether it has stored since its last load, and spun since its last store.
-        bool has_stored = false, has_spun = false;
+        // Whether it has stored since its last load, spun since its last store, and then looked at the clock or the
+        // host.
+        bool has_stored = false, has_spun = false, has_looked = false;
     };
     struct Block {
         SuspendedRef suspended;
@@ -61,7 +64,7 @@ private:
         // Of its last turn.
         uint64_t changes_seen = 0;
         unsigned spinning = 0;
-        bool preempted = false, lagging = false, has_stored = false;
+        bool preempted = false, lagging = false, has_stored = false, all_have_looked = true;
     };
 
     bool advance();
@@ -91,6 +94,7 @@ private:
     Block* running_ = nullptr;
     uint64_t atomics_ = 0, changes_in_stall_ = 0;
     unsigned polls_left_ = 0, lags_ended_ = 0;
+    bool burst_is_for_all_ = false;
     Clock::time_point rest_end_, stall_limit_, wait_end_, next_burst_;
 };
 

@@ -40,17 +40,18 @@ uint32_t add_atomically(uintptr_t address, uint32_t value) {
 }
 
 uint32_t read_from_host(uintptr_t address) {
-    Launch::current().before_poll(address);
+    Launch::current().before_look(address);
     return __atomic_load_n(word_of_host(windows->readable, address), __ATOMIC_ACQUIRE);
 }
 
 void write_to_host(uintptr_t address, uint32_t value) {
     Launch::current().memory.store_to_host(word_of_host(windows->writable, address), value);
+    Launch::current().after_store_to_host();
 }
 
 unsigned long long nanoseconds() {
     constexpr uintptr_t kClock = 1;
-    Launch::current().before_poll(kClock);
+    Launch::current().before_look(kClock);
     return std::chrono::nanoseconds(std::chrono::steady_clock::now() - started).count() * clock_rate;
 }
 
