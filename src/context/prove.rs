@@ -193,7 +193,7 @@ impl<'a> Prover<'a> {
                 Outcome::Failed(_) => {}
             }
         }
-        self.proof.record(rows, Verdict(findings));
+        self.proof.verdicts.insert(rows, Verdict(findings));
         (self.trial, self.has_news) = (Some(Some(trial)), true);
         Ok(())
     }

@@ -94,10 +94,6 @@ impl Proof {
         json!(BTreeMap::from_iter(self.verdicts.iter().map(lasting)))
     }
 
-    pub fn record(&mut self, rows: usize, verdict: Verdict) {
-        self.verdicts.insert(rows, verdict);
-    }
-
     /// Drops a winner at all sizes.
     pub fn give_up(&mut self, config: PlanConfig, reason: &str) {
         let findings = self.verdicts.values_mut().flat_map(|verdict| &mut verdict.0);
@@ -126,12 +122,18 @@ impl Proof {
 
     /// The nearest sizes that were tried, up to `rows` and from there.
     fn around(&self, rows: usize) -> [Option<(&usize, &Verdict)>; 2] {
-        [self.verdicts.range(..=rows).next_back(), self.verdicts.range(rows..=self.reserved_rows).next()]
+        let above = self.verdicts.range(rows..).next().filter(|&(&above, _)| above <= self.reserved_rows);
+        [self.verdicts.range(..=rows).next_back(), above]
     }
 
-    /// The plan for `rows` rows, if so many were reserved.
+    /// The first size at which a plan was wrong.
+    fn first_wrong(&self) -> Option<(&usize, &Verdict)> {
+        self.verdicts.iter().find(|(_, verdict)| verdict.0.iter().any(|it| it.outcome == Outcome::Wrong))
+    }
+
+    /// The plan for `rows` rows. More than were reserved take the default, unless that may be what was wrong.
     pub fn plan(&self, rows: usize) -> Option<PlanConfig> {
-        (rows <= self.reserved_rows).then(|| {
+        (rows <= self.reserved_rows || self.first_wrong().is_some()).then(|| {
             let [below, above] = self.around(rows);
             below
                 .zip(above)
@@ -140,13 +142,11 @@ impl Proof {
         })
     }
 
-    /// Why `rows` rows, which were reserved, have that plan.
+    /// Why `rows` rows have that plan.
     pub fn reason(&self, rows: usize) -> String {
         let mut sizes = Vec::from_iter(self.around(rows).into_iter().flatten());
         let is_between = sizes.len() == 2;
-        let has_wrong =
-            |(_, verdict): &(_, &Verdict)| verdict.0.iter().any(|it| it.outcome == Outcome::Wrong);
-        sizes.extend(self.verdicts.iter().find(has_wrong));
+        sizes.extend(self.first_wrong());
         sizes.sort_by_key(|&(rows, _)| rows);
         sizes.dedup_by_key(|&mut (rows, _)| rows);
         let findings = sizes.into_iter().flat_map(|(rows, verdict)| {

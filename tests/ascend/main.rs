@@ -15,6 +15,7 @@ mod heap;
 mod hot_path;
 mod kernels;
 mod plans;
+mod proof;
 mod quantised;
 mod schedules;
 mod threads;

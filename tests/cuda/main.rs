@@ -27,6 +27,7 @@ mod peer;
 mod peer_faults;
 mod peer_join;
 mod per_thread;
+mod proof;
 mod quant_job;
 mod quantised;
 mod reserve;
