@@ -112,7 +112,7 @@ pub fn outputs_of(
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
         command.env(SCENE, &label).env(RANK, rank.to_string()).env(FOLDER, folder.path());
-        command.env("COC_STAND_IN_ATB_LOG", file("log", rank));
+        command.env("COC_STAND_IN_ATB_LOG", file("log", rank)).env("COC_CACHE_DIR", folder.path());
         for (name, value) in variables {
             let (name, only) =
                 name.split_once('@').map_or((*name, rank), |(name, only)| (name, only.parse().unwrap()));

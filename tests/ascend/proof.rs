@@ -6,14 +6,11 @@ use crate::case::Case;
 use crate::harness::scene;
 
 const TIMES: &str = "COC_STAND_IN_TIMES";
-const FAST: &str = "LinearParallel=1+0";
+const FAST: &str = "lcoc=1+0";
 const OPS: [Op; 2] = [Op::MatmulReduceScatter, Op::AllGatherMatmulV2];
 
-/// A scene of two ranks with a cache of its own.
 fn with(label: &str, variables: &[(&str, &str)], body: impl Fn(&Context)) {
-    let cache = tempfile::tempdir().unwrap();
-    let variables = [&[("COC_CACHE_DIR", cache.path().to_str().unwrap())], variables].concat();
-    scene(label, 2, &variables, |rank| body(&rank.join()));
+    scene(label, 2, variables, |rank| body(&rank.join()));
 }
 
 fn with_outline<T>(ctx: &Context, op: Op, rows: usize, work: impl FnOnce(&Outline) -> T) -> T {
@@ -45,7 +42,7 @@ fn lcoc_is_kept_where_it_is_faster_and_dropped_if_one_rank_finds_it_slower() {
             assert!(matches!(run(ctx, op, 7), (false, reason) if reason.contains("does not suit")));
         }
     });
-    with("slower", &[("COC_STAND_IN_TIMES@0", FAST), ("COC_STAND_IN_TIMES@1", "LinearParallel=500+0")], |ctx| {
+    with("slower", &[("COC_STAND_IN_TIMES@0", FAST), ("COC_STAND_IN_TIMES@1", "lcoc=500+0")], |ctx| {
         for op in OPS {
             reserve(ctx, op);
             for m in [2, 6, 64] {
