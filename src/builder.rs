@@ -1,12 +1,12 @@
 //! The choices that are made when a context joins its domain.
 
-use std::env;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use coc_core::limits::{MAX_THREADS, MAX_TIMEOUT};
 use coc_core::{Link, Settings, all_gather};
+use coc_link::ENVIRONMENT;
 
 use crate::context::Mode;
 use crate::domain::{DEFAULT_TIMEOUT, HostPlacement};
@@ -14,8 +14,6 @@ use crate::flops::FlopCounter;
 use crate::mock::rank::MockRank;
 use crate::tuning::{Machine, Tuned};
 use crate::{Backend, Context, Domain, Error, Reduction, Result};
-
-const UNFUSED: &str = "COC_UNFUSED";
 
 /// Makes a [`Context`]. Start with [`Context::builder`].
 #[derive(Clone, Debug)]
@@ -176,8 +174,7 @@ impl ContextBuilder {
     }
 
     fn wants_unfused(&self) -> Result<bool> {
-        self.unfused
-            .map_or_else(|| is_on(UNFUSED, &env::var_os(UNFUSED).unwrap_or_default().to_string_lossy()), Ok)
+        self.unfused.map_or_else(|| ENVIRONMENT.switch("COC_UNFUSED"), Ok)
     }
 
     pub(crate) fn connect(&self, mut domain: Domain) -> Result<Connected> {
@@ -231,13 +228,5 @@ impl ContextBuilder {
             ))),
             None => Ok([0, 1].map(|index| wishes.iter().any(|wishes| wishes[index]))),
         }
-    }
-}
-
-fn is_on(variable: &str, value: &str) -> Result<bool> {
-    match &*value.trim().to_ascii_lowercase() {
-        "1" | "true" | "yes" | "on" => Ok(true),
-        "" | "0" | "false" | "no" | "off" => Ok(false),
-        _ => Err(Error::invalid(format!("{variable} must be 1 or 0, not {value:?}"))),
     }
 }

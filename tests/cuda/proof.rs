@@ -7,22 +7,32 @@ use std::path::Path;
 use coc_ops::{Context, ContextBuilder, DType, ErrorKind, Explanation, Linear, Op, Outline, Weight};
 
 use crate::job::{Job, assert_close};
-use crate::support::{
-    alone, assert_error, cuda, fail, growth, in_own_process, in_threads, ranks, stand_in,
-};
+use crate::support::{alone, assert_error, cuda, growth, in_own_process, in_threads, ranks, stand_in};
 
-const OUT_OF_MEMORY: i32 = 2;
 const LAPS: &CStr = c"cuEventElapsedTime";
-/// The decode kernel beats NCCL up to 12 rows of `DECODE`, each of which is 1 KiB.
+/// The decode kernel beats NCCL up to 12 rows of `decode`, each of which is 1 KiB.
 const FAST_FOR_FEW_ROWS: &CStr = c"coc_peer=2+2 nccl=30+0";
+const EQUAL_PARTS: &CStr = c"cublasLtMatmul=0+1 nccl=0+2";
 
 fn decode(m: usize) -> Job {
     Job { n: 512, epilogue: false, ..Job::new(Op::MatmulAllReduce, m) }
 }
 
+fn prefill(m: usize) -> Job {
+    Job { n: 4096, epilogue: false, ..Job::new(Op::MatmulReduceScatter, m) }
+}
+
 fn set_times(times: &CStr) {
     // SAFETY: `probe.h` declares it so.
     unsafe { stand_in::<extern "C" fn(*const c_char)>("coc_stand_in_set_times")(times.as_ptr()) }
+}
+
+fn with_room_on_rank_1(ctx: &Context, bytes: usize, work: impl FnOnce()) {
+    // SAFETY: `probe.h` declares it so.
+    let limit = unsafe { stand_in::<extern "C" fn(usize)>("coc_stand_in_limit_allocations") };
+    limit(if ctx.rank() == 1 { bytes } else { usize::MAX });
+    work();
+    limit(usize::MAX);
 }
 
 fn with_outline<T>(ctx: &Context, job: Job, work: impl FnOnce(&Outline) -> T) -> T {
@@ -92,7 +102,9 @@ fn a_fast_candidate_that_is_wrong_on_one_rank_is_kept_on_none_now_or_from_the_ca
         two_ranks(cache.path(), |ctx| {
             if is_broken && ctx.rank() == 1 {
                 // SAFETY: `probe.h` declares it so.
-                unsafe { stand_in::<extern "C" fn(*const c_char)>("coc_stand_in_spoil")(c"coc_peer".as_ptr()) };
+                unsafe {
+                    stand_in::<extern "C" fn(*const c_char)>("coc_stand_in_spoil")(c"coc_peer".as_ptr())
+                };
             }
             reserve(&ctx, decode(4));
             assert!(fused_rows(&ctx).is_empty() && uses_nccl(&ctx, decode(1)));
@@ -103,18 +115,33 @@ fn a_fast_candidate_that_is_wrong_on_one_rank_is_kept_on_none_now_or_from_the_ca
 
 #[test]
 fn overlap_is_kept_for_many_rows_if_it_hides_the_transfer() {
-    let hidden = c"cublasLtMatmul=0+1 nccl=0+1";
     let latency_bound = c"cublasLtMatmul=0+0.001 nccl=100+0";
-    for (times, plan) in [(hidden, "overlapped"), (latency_bound, "unfused")] {
+    for (times, plan) in [(EQUAL_PARTS, "overlapped"), (latency_bound, "unfused")] {
         two_ranks(tempfile::tempdir().unwrap().path(), |ctx| {
-            let job = |m| Job { n: 4096, epilogue: false, ..Job::new(Op::MatmulReduceScatter, m) };
             set_times(times);
-            reserve(&ctx, job(1024));
-            let [few, many] = [16, 1024].map(|m| explain(&ctx, job(m)));
+            reserve(&ctx, prefill(1024));
+            let [few, many] = [16, 1024].map(|m| explain(&ctx, prefill(m)));
             assert!(few.plan.starts_with("unfused") && many.plan.starts_with(plan), "{few}\n{many}");
             assert!(many.reason.contains("times as long"), "{many}");
-            uses_nccl(&ctx, job(1024));
+            uses_nccl(&ctx, prefill(1024));
             assert_eq!(ctx.device_memory().tensors, 0);
+        });
+    }
+}
+
+#[test]
+fn a_candidate_that_one_rank_has_no_room_for_is_dropped_on_all_and_tried_at_the_next_start() {
+    let cache = tempfile::tempdir().unwrap();
+    // The second stream's matmuls need 32 MiB, and all of the trial's operands are smaller.
+    for (room, plan) in [(16 << 20, "unfused"), (usize::MAX, "overlapped"), (16 << 20, "unfused")] {
+        two_ranks(cache.path(), |ctx| {
+            set_times(EQUAL_PARTS);
+            reserve(&ctx.unfused(), prefill(1024));
+            with_room_on_rank_1(&ctx, room, || reserve(&ctx, prefill(1024)));
+            let found = explain(&ctx, prefill(1024));
+            assert!(found.plan.starts_with(plan), "{found}");
+            assert_eq!(found.reason.contains("could not be set up"), plan == "unfused", "{found}");
+            uses_nccl(&ctx, prefill(1024));
         });
     }
 }
@@ -147,10 +174,7 @@ fn a_rank_without_room_for_the_trial_leaves_all_unfused_until_the_next_reservati
     two_ranks(tempfile::tempdir().unwrap().path(), |ctx| {
         with_outline(&ctx, decode(4), |outline| {
             ctx.unfused().reserve_for(outline).unwrap();
-            if ctx.rank() == 1 {
-                fail(c"cuMemAlloc_v2", 0, OUT_OF_MEMORY);
-            }
-            ctx.reserve_for(outline).unwrap();
+            with_room_on_rank_1(&ctx, 4096, || ctx.reserve_for(outline).unwrap());
         });
         assert!(fused_rows(&ctx).is_empty() && uses_nccl(&ctx, decode(1)));
         assert!(explain(&ctx, decode(1)).reason.contains("no other plan could be tried"));
@@ -166,7 +190,7 @@ fn a_quantised_weight_is_proven_on_its_own_codes_unless_they_are_all_zero() {
             let (codes, scale) = (vec![code; 512 * 32], [0.01_f32]);
             let view = |shape| coc_ops::TensorView::new(&codes, shape).unwrap();
             let scale = coc_ops::TensorView::new(&scale, &[1]).unwrap();
-            let weight = ctx.prepare(&Weight::nk(view(&[512, 32])).scale(scale)).unwrap();
+            let weight = ctx.prepare(Weight::nk(view(&[512, 32])).scale(scale)).unwrap();
             let linear = Linear::prepared(&weight);
             ctx.reserve(Op::MatmulAllReduce, &linear, 2).unwrap();
             for dtype in [DType::BF16, DType::F16] {
@@ -193,7 +217,9 @@ fn one_rank_pins_the_unfused_plan_for_all_and_nothing_is_timed() {
 #[test]
 fn the_environment_pins_it_unless_the_program_says_otherwise() {
     in_own_process(&[("COC_UNFUSED", " True")], || {
-        let is_pinned = |builder: ContextBuilder| explain(&alone(builder).unwrap(), decode(1)).reason.starts_with("pinned");
+        let is_pinned = |builder: ContextBuilder| {
+            explain(&alone(builder).unwrap(), decode(1)).reason.starts_with("pinned")
+        };
         assert_eq!([cuda(), cuda().unfused(false)].map(is_pinned), [true, false]);
     });
 }

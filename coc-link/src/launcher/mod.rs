@@ -118,7 +118,7 @@ impl Environment<'_> {
         value.trim().parse().map(Some).map_err(refuse)
     }
 
-    fn switch(&self, name: &str) -> Result<bool> {
+    pub fn switch(&self, name: &str) -> Result<bool> {
         let value = self.text(name).unwrap_or_default();
         match &*value.trim().to_ascii_lowercase() {
             "1" | "true" | "yes" | "on" => Ok(true),

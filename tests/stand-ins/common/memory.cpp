@@ -28,6 +28,7 @@ struct Block {
 std::mutex mutex;
 auto& blocks = *new std::map<uintptr_t, Block>;
 size_t used[kDeviceCount];
+thread_local size_t largest_allocation = kDeviceBytes;
 
 char* map(size_t bytes, int protection) {
     void* pointer = mmap(nullptr, bytes, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -110,7 +111,7 @@ void* allocate(int device, size_t bytes) {
     STAND_IN_REQUIRE(device >= 0 && device < kDeviceCount && bytes > 0, "allocating %zu bytes on device %d", bytes,
                      device);
     std::lock_guard lock(mutex);
-    if (bytes > kDeviceBytes - used[device]) return nullptr;
+    if (bytes > std::min(kDeviceBytes - used[device], largest_allocation)) return nullptr;
     used[device] += bytes;
     return add({fresh_address(bytes), bytes, device, false}, std::make_shared<Backing>(bytes));
 }
@@ -177,3 +178,5 @@ char* resolve(const Region& region, const char* user) {
 }
 
 }  // namespace stand_in
+
+void coc_stand_in_limit_allocations(size_t bytes) { stand_in::largest_allocation = bytes; }

@@ -1,6 +1,7 @@
 // How a stand-in reports to a test, and how a test steers it.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace stand_in {
@@ -38,6 +39,10 @@ void coc_stand_in_fail_anywhere(const char* function, int skip, int status);
 void coc_stand_in_drop_event_wait(int skip);
 // Replaces COC_STAND_IN_TIMES for the work that this thread queues.
 void coc_stand_in_set_times(const char* times);
+// Gives the last element of the output a large value, in this thread's work whose name starts with `name`, a literal.
+void coc_stand_in_spoil(const char* name);
+// Makes this thread's allocations of more than `bytes` find the device full.
+void coc_stand_in_limit_allocations(size_t bytes);
 // Holds back or resumes all queued work of a device.
 void coc_stand_in_stall(int device, int stalled);
 }

@@ -242,8 +242,7 @@ std::string& times_of_thread() {
 
 double microseconds_of(const Work& work) {
     if (work.reads.empty() && work.writes.empty()) return 0;
-    double kibibytes = 0, fixed, rate;
-    for (const Region& region : work.writes) kibibytes += region.rows * region.row_bytes / 1024.0;
+    double kibibytes = work.writes.empty() ? 0 : work.writes[0].rows * work.writes[0].row_bytes / 1024.0, fixed, rate;
     char prefix[64];
     int length;
     const char* rest = times_of_thread().c_str();
@@ -253,7 +252,19 @@ double microseconds_of(const Work& work) {
     return 10;
 }
 
+thread_local const char* spoilt_name = nullptr;
+
+void spoil_if_asked(Work& work) {
+    if (!spoilt_name || strncmp(work.name, spoilt_name, strlen(spoilt_name)) != 0) return;
+    work.step = [step = work.step, output = work.writes.at(0)] {
+        if (!step()) return false;
+        resolve(output, "a spoilt result")[output.span() - 1] = 0x50;
+        return true;
+    };
+}
+
 Status enqueue_locked(const StreamRef& stream, Work work) {
+    spoil_if_asked(work);
     for (auto* regions : {&work.reads, &work.writes})
         for (const Region& region : *regions) check(region, stream->device, work.name);
     if (stream->capture) return capture_node(stream, Graph::Node::Run, std::move(work));
@@ -455,3 +466,5 @@ void coc_stand_in_stall(int device, int stalled) {
 }
 
 void coc_stand_in_set_times(const char* times) { stand_in::times_of_thread() = times; }
+
+void coc_stand_in_spoil(const char* name) { stand_in::spoilt_name = name; }

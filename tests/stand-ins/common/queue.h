@@ -67,7 +67,7 @@ Status outwait_spinning_work(int device, std::chrono::milliseconds limit);
 
 // The time between two events on a virtual clock. Work that touches memory takes 10 microseconds of its stream, and
 // streams run side by side. COC_STAND_IN_TIMES, or `coc_stand_in_set_times`, gives other times: with
-// "nccl=20+0.5 coc_sum=3+0", work whose name starts with "nccl" takes 20 and another 0.5 for each KiB that it writes.
+// "nccl=20+0.5 coc_sum=3+0", work whose name starts with "nccl" takes 20 and another 0.5 for each KiB of its output.
 float milliseconds_between(const EventRef& start, const EventRef& end);
 
 // A violation if work that the host has not waited for conflicts with this access by the host.
