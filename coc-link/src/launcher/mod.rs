@@ -118,6 +118,7 @@ impl Environment<'_> {
         value.trim().parse().map(Some).map_err(refuse)
     }
 
+    /// A variable that turns something on. Unset, it is off.
     pub fn switch(&self, name: &str) -> Result<bool> {
         let value = self.text(name).unwrap_or_default();
         match &*value.trim().to_ascii_lowercase() {
