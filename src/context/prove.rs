@@ -1,13 +1,12 @@
 //! Proof on site: a reservation keeps a device's fast plans only at sizes where they are right and faster.
 
-use std::collections::BTreeSet;
 use std::iter::successors;
 
 use coc_core::{Grid2d, PlanConfig, Problem, Request, Strategy};
 
 use super::Context;
 use super::trial::Trial;
-use crate::tuning::{Finding, Outcome, Proof, Verdict, describe};
+use crate::tuning::{Finding, Outcome, Proof, describe};
 use crate::{Device, Result};
 
 const ROUNDS: usize = 3;
@@ -46,10 +45,11 @@ impl Context {
         if prover.trial_rows > 0 && prover.proof.verdicts.is_empty() {
             prover.recall()?;
         }
-        prover.settle_all(&sizes, top)?;
+        prover.try_sizes(&sizes, top)?;
+        prover.proof.reserved_rows = prover.proof.reserved_rows.max(top);
+        prover.set_up_winners()?;
 
-        let Prover { mut proof, has_news, .. } = prover;
-        proof.reserved_rows = proof.reserved_rows.max(top);
+        let Prover { proof, has_news, .. } = prover;
         if has_news && self.rank() == 0 {
             tuned.save_proof(problem, link, &proof);
         }
@@ -92,31 +92,38 @@ impl<'a> Prover<'a> {
         Ok(())
     }
 
-    /// Settles every other size, and those between them where the best plan changes.
-    fn settle_all(&mut self, sizes: &[usize], top: usize) -> Result<()> {
-        let known = self.proof.verdicts.range(..=top).map(|(&rows, _)| rows);
-        let first = BTreeSet::from_iter(sizes.iter().copied().step_by(2).chain([top]).chain(known));
+    /// Tries every other size, and those between them where the best plan changes.
+    fn try_sizes(&mut self, sizes: &[usize], top: usize) -> Result<()> {
+        self.trial_rows = self.trial_rows.max(self.tried_up_to(top).pop().unwrap_or(0));
         // The largest comes first, so that memory grows once.
-        first.into_iter().rev().try_for_each(|rows| self.settle(rows))?;
+        for rows in sizes.iter().copied().step_by(2).chain([top]).rev() {
+            self.probe(rows, self.candidates(rows)?)?;
+        }
         for around in sizes.windows(3).step_by(2) {
             if self.proof.best_at(around[0]) != self.proof.best_at(around[2]) {
-                self.settle(around[1])?;
+                self.probe(around[1], self.candidates(around[1])?)?;
+            }
+        }
+        // Larger sizes offer finer chunks, so two neighbours may have no candidate in common.
+        for pair in self.tried_up_to(top).windows(2) {
+            if self.proof.best_between(pair[0], pair[1]).is_none() {
+                let best = self.proof.best_at(pair[0]).filter(|best| best.strategy.is_overlapped());
+                self.probe(pair[1], Vec::from_iter(best))?;
             }
         }
         Ok(())
     }
 
-    /// Finds the verdict at `rows` unless it is known, and sets up its winners.
-    fn settle(&mut self, rows: usize) -> Result<()> {
-        let candidates = self.candidates(rows)?;
-        let verdict = self.proof.verdicts.get(&rows);
-        if !candidates.iter().all(|&config| verdict.is_some_and(|verdict| verdict.covers(config))) {
-            self.probe(rows, &candidates)?;
-        }
-        let verdict = self.proof.verdicts.get(&rows);
-        for config in Vec::from_iter(verdict.into_iter().flat_map(Verdict::winners)) {
+    fn tried_up_to(&self, top: usize) -> Vec<usize> {
+        self.proof.verdicts.range(..=top).map(|(&rows, _)| rows).collect()
+    }
+
+    /// Sets up the plans that calls will take. Where one fails, the next best takes its place.
+    fn set_up_winners(&mut self) -> Result<()> {
+        for (config, rows) in self.proof.plans_in_use() {
             if let Err(reason) = self.set_up(config, rows)? {
                 self.proof.give_up(config, &reason);
+                return self.set_up_winners();
             }
         }
         Ok(())
@@ -153,15 +160,19 @@ impl<'a> Prover<'a> {
         Ok(trial)
     }
 
-    fn probe(&mut self, rows: usize, candidates: &[PlanConfig]) -> Result<()> {
-        if self.trial.is_none() {
-            self.trial_rows = self.trial_rows.max(rows);
+    /// Checks and times those `candidates` that have not been tried on `rows` rows.
+    fn probe(&mut self, rows: usize, mut candidates: Vec<PlanConfig>) -> Result<()> {
+        candidates
+            .retain(|&config| !self.proof.verdicts.get(&rows).is_some_and(|known| known.covers(config)));
+        if candidates.is_empty() {
+            return Ok(());
+        } else if self.trial.is_none() {
             self.trial = Some(self.start_trial()?);
         }
         let Some(mut trial) = self.trial.as_mut().and_then(Option::take) else { return Ok(()) };
         trial.set_rows(rows);
         let (mut findings, mut ready) = (Vec::new(), Vec::new());
-        for &config in candidates {
+        for config in candidates {
             match self.set_up(config, rows)? {
                 Ok(()) => ready.push(Some(config)),
                 Err(reason) => findings.push(Finding { config, outcome: Outcome::Failed(reason) }),
@@ -193,7 +204,7 @@ impl<'a> Prover<'a> {
                 Outcome::Failed(_) => {}
             }
         }
-        self.proof.verdicts.insert(rows, Verdict(findings));
+        self.proof.verdicts.entry(rows).or_default().0.extend(findings);
         (self.trial, self.has_news) = (Some(Some(trial)), true);
         Ok(())
     }

@@ -19,7 +19,7 @@ use crate::{Backend, Device, Result, WeightLayout};
 use cache::Cache;
 pub(crate) use key::most_rows_sharing_its_plan;
 use key::{Key, key_buffer, sizes_up_to};
-pub(crate) use proof::{Finding, Outcome, Proof, Verdict};
+pub(crate) use proof::{Finding, Outcome, Proof};
 
 /// No backend offers nearly as many, so a larger count in a file is damage.
 const MAX_CHUNKS: usize = 1 << 16;

@@ -19,7 +19,7 @@ pub(crate) struct Proof {
 }
 
 /// How the candidates did at one size.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Verdict(pub Vec<Finding>);
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -68,10 +68,6 @@ impl Verdict {
     pub fn covers(&self, config: PlanConfig) -> bool {
         self.of(config).is_some()
     }
-
-    pub fn winners(&self) -> impl Iterator<Item = PlanConfig> {
-        self.0.iter().filter(|finding| finding.ratio().is_some()).map(|finding| finding.config)
-    }
 }
 
 impl Proof {
@@ -103,7 +99,8 @@ impl Proof {
     }
 
     /// The best plan that won at both sizes, and that was wrong at none.
-    fn best(&self, below: &Verdict, above: &Verdict) -> Option<PlanConfig> {
+    pub fn best_between(&self, below: usize, above: usize) -> Option<PlanConfig> {
+        let (below, above) = (self.verdicts.get(&below)?, self.verdicts.get(&above)?);
         let is_wrong = |config| {
             self.verdicts
                 .values()
@@ -117,7 +114,15 @@ impl Proof {
     }
 
     pub fn best_at(&self, rows: usize) -> Option<PlanConfig> {
-        self.verdicts.get(&rows).and_then(|verdict| self.best(verdict, verdict))
+        self.best_between(rows, rows)
+    }
+
+    /// The plans that reserved calls take, each with rows that it must be ready for. The most rows come first.
+    pub fn plans_in_use(&self) -> Vec<(PlanConfig, usize)> {
+        let tried = self.verdicts.range(..=self.reserved_rows).rev().map(|(&rows, _)| rows);
+        let near = tried.flat_map(|rows| [rows, rows.saturating_sub(1)]);
+        let plans = near.filter_map(|rows| Some((self.plan(rows)?, rows)));
+        plans.filter(|(config, _)| config.strategy != Strategy::Unfused).collect()
     }
 
     /// The nearest sizes that were tried, up to `rows` and from there.
@@ -137,7 +142,7 @@ impl Proof {
             let [below, above] = self.around(rows);
             below
                 .zip(above)
-                .and_then(|(below, above)| self.best(below.1, above.1))
+                .and_then(|(below, above)| self.best_between(*below.0, *above.0))
                 .unwrap_or(Strategy::Unfused.into())
         })
     }

@@ -120,8 +120,9 @@ fn overlap_is_kept_for_many_rows_if_it_hides_the_transfer() {
         two_ranks(tempfile::tempdir().unwrap().path(), |ctx| {
             set_times(times);
             reserve(&ctx, prefill(1024));
-            let [few, many] = [16, 1024].map(|m| explain(&ctx, prefill(m)));
+            let [few, between, many] = [16, 700, 1024].map(|m| explain(&ctx, prefill(m)));
             assert!(few.plan.starts_with("unfused") && many.plan.starts_with(plan), "{few}\n{many}");
+            assert!(between.plan.starts_with(plan), "{between}");
             assert!(many.reason.contains("times as long"), "{many}");
             uses_nccl(&ctx, prefill(1024));
             assert_eq!(ctx.device_memory().tensors, 0);

@@ -242,7 +242,8 @@ std::string& times_of_thread() {
 
 double microseconds_of(const Work& work) {
     if (work.reads.empty() && work.writes.empty()) return 0;
-    double kibibytes = work.writes.empty() ? 0 : work.writes[0].rows * work.writes[0].row_bytes / 1024.0, fixed, rate;
+    size_t first_bytes = work.writes.empty() ? 0 : work.writes[0].rows * work.writes[0].row_bytes;
+    double kibibytes = (work.output_bytes ? work.output_bytes : first_bytes) / 1024.0, fixed, rate;
     char prefix[64];
     int length;
     const char* rest = times_of_thread().c_str();

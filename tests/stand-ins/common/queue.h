@@ -23,6 +23,8 @@ struct Work {
     const void* exclusive = nullptr;
     // Whether it is a kernel that may spin on memory.
     bool spins = false;
+    // For the virtual clock, if the output is not the first of `writes`.
+    size_t output_bytes = 0;
 };
 
 enum class Status {

@@ -405,6 +405,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t desc
                              algorithm.alignment[which]);
         for (int which = 0; which < (beta != 0 ? 3 : 2); which++) work.reads.push_back(operands[which]);
         work.writes.push_back(operands[3]);
+        work.output_bytes += operands[3].rows * operands[3].row_bytes;
         STAND_IN_REQUIRE(!operands[3].overlaps(operands[0]) && !operands[3].overlaps(operands[1]),
                          "matrix D overlaps A or B");
     }
