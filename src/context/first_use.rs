@@ -178,10 +178,8 @@ impl Context {
         let (tuned, link, _guard) = (&self.shared.mode.tuned, &*self.shared.link, self.shared.lock()?);
         let mut plans: Vec<(Problem, Option<PlanConfig>)> = vec![(*problem, self.planning.forced())];
         if self.planning == Planning::Best {
-            let proof = tuned.proof(problem, link).unwrap_or_default();
-            for (&rows, verdict) in proof.verdicts.range(..=proof.reserved_rows).rev() {
-                plans.extend(verdict.winners().map(|config| (problem.with_rows(rows), Some(config))));
-            }
+            let proven = tuned.proof(problem, link).unwrap_or_default().plans_in_use();
+            plans.extend(proven.into_iter().map(|(config, rows)| (problem.with_rows(rows), Some(config))));
             plans.extend(tuned.tuned_up_to(problem, link).into_iter().map(|(it, config)| (it, Some(config))));
         }
         self.follow_stream()?;
