@@ -4,7 +4,7 @@ use std::time::Duration;
 use std::{mem, thread};
 
 use coc_core::wait::poll_for;
-use coc_ops::{Backend, Context, Error, ErrorKind, Result, row_block};
+use coc_ops::{Backend, Context, Error, ErrorKind, Op, Outline, Result, row_block};
 
 use super::check_run::{CheckRun, Listed};
 use super::domains::joined;
@@ -66,6 +66,8 @@ fn abort_stuck_work(run: &mut CheckRun, aborter: usize) -> Result<()> {
 /// NCCL connects peers inside the first exchange, so there the call is stuck on the host.
 fn abort_first_exchange(run: &mut CheckRun) -> Result<()> {
     let (ctx, dtype) = (run.ctx, run.dtype);
+    // Ranks that share a GPU have no exchange to be stuck in.
+    ctx.explain(&Outline::collective(Op::ReduceScatter, dtype, ctx.size(), 64))?;
     let (domain, rows) = (run.suite.join()?, ctx.size() + 1);
     let input = domain.zeros(dtype, &[rows, 64])?;
     let mut block = domain.zeros(dtype, &[row_block(rows, ctx.size(), ctx.rank()).len(), 64])?;
