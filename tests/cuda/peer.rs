@@ -9,6 +9,12 @@ use coc_ops::{Context, DType, Op, Reduction, Tensor, TensorView, bf16};
 use crate::job::{Job, assert_close, download, upload};
 use crate::support::{cuda, growth, in_own_process, on_engine_stream, ranks};
 
+/// The handle that takes the peer kernel. Had the join dropped that, it would pass every test through NCCL.
+pub fn forced(ctx: &Context) -> Context {
+    assert!(ctx.site().contains("with a peer arena"), "{}", ctx.site());
+    ctx.fused()
+}
+
 /// A row whose sum over the ranks is `sum_of` the same `call`.
 pub fn row_of(ctx: &Context, call: usize, width: usize) -> Tensor {
     let mut row = ctx.zeros(DType::F32, &[1, width]).unwrap();
@@ -59,7 +65,7 @@ fn negative_zero_and_subnormals_are_data() {
         // -0 and -2^-130, whose double is -2^-129.
         let mut sum = ctx.zeros(DType::BF16, &[2]).unwrap();
         ctx.copy(TensorView::new(&[0x8000, 0x8008].map(bf16::from_bits), &[2]).unwrap(), &mut sum).unwrap();
-        assert_eq!(growth([c"coc_peer_sum"], || ctx.fused().all_reduce_in_place(&mut sum).unwrap()), [1]);
+        assert_eq!(growth([c"coc_peer_sum"], || forced(&ctx).all_reduce_in_place(&mut sum).unwrap()), [1]);
         assert_eq!(
             Vec::from_iter(ctx.to_vec(&sum).unwrap().into_iter().map(bf16::to_bits)),
             [0x8000, 0x8010]
@@ -73,21 +79,21 @@ fn a_slow_rank_never_sees_an_input_that_was_overwritten_after_the_call() {
         let [mut input, mut spoilt, mut output] = [(); 3].map(|()| row_of(&ctx, 0, 64));
         upload(&ctx, &[f32::NAN; 64], spoilt.view_mut()).unwrap();
         be_late(&ctx, 1);
-        ctx.fused().all_reduce(&input, &mut output).and_then(|()| ctx.copy(&spoilt, &mut input)).unwrap();
+        forced(&ctx).all_reduce(&input, &mut output).and_then(|()| ctx.copy(&spoilt, &mut input)).unwrap();
         assert_eq!(download(&ctx, &output).unwrap(), sum_of(&ctx, 0, 64));
     });
 }
 
 #[test]
 fn each_replay_of_a_graph_is_a_new_round() {
-    ranks(2, cuda(), |ctx| assert_replays(&ctx.fused()));
+    ranks(2, cuda(), |ctx| assert_replays(&forced(&ctx)));
 }
 
 #[test]
 fn a_rank_that_runs_ahead_overwrites_nothing_that_a_peer_has_yet_to_read() {
     in_own_process(&[], || {
         ranks(2, cuda().timeout(Duration::from_secs(20)), |ctx| {
-            assert_sums(&ctx.fused(), [8; 100].into_iter(), |_| {});
+            assert_sums(&forced(&ctx), [8; 100].into_iter(), |_| {});
         });
     });
 }
@@ -98,7 +104,7 @@ fn a_rank_that_runs_ahead_overwrites_nothing_that_a_peer_has_yet_to_read() {
 fn tags_wrap_and_old_words_are_never_taken_for_new_ones() {
     ranks(2, cuda(), |ctx| {
         let widths = (1..=20).map(|call| 128 * call).chain([4; 5]).chain([2560; 2]);
-        assert_sums(&ctx.fused(), widths, |call| be_late(&ctx, call));
+        assert_sums(&forced(&ctx), widths, |call| be_late(&ctx, call));
     });
 }
 
@@ -109,7 +115,7 @@ fn a_decode_call_is_a_matmul_and_one_launch_in_a_graph_too() {
     let names = [c"cublasLtMatmul", c"cuLaunchKernel", c"coc_peer_sum", c"ncclAllReduce", c"ncclAllGather"];
     for &reduction in Reduction::ALL {
         ranks(2, cuda().reduction(reduction), |ctx| {
-            on_engine_stream(&ctx.fused(), |stream, ctx| {
+            on_engine_stream(&forced(&ctx), |stream, ctx| {
                 let (mut operands, mut row) = (job.on(ctx), row_of(ctx, 0, 8));
                 operands.reserve(ctx, 64).unwrap();
                 let mut graphs = Vec::new();

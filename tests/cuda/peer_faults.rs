@@ -9,7 +9,7 @@ use coc_ops::__private::{EngineStream, Graph};
 use coc_ops::{Context, DType, Domain, ErrorKind, Output, RmsNorm};
 
 use crate::job::download;
-use crate::peer::{assert_sums, row_of};
+use crate::peer::{assert_sums, forced, row_of};
 use crate::support::{
     Meeting, alone, assert_error, assert_passed, cuda, in_own_process, on_engine_stream, ranks, role,
     stand_in, this_test,
@@ -37,7 +37,7 @@ fn a_killed_rank_is_named_and_frees_a_call_and_a_replay() {
     };
     let ctx =
         cuda().device(role.parse().unwrap()).join(Domain::on_host("kill", role.parse().unwrap(), 3).unwrap());
-    on_engine_stream(&ctx.unwrap().fused(), |stream, ctx| {
+    on_engine_stream(&forced(&ctx.unwrap()), |stream, ctx| {
         assert_sums(ctx, [8].into_iter(), |_| {});
         let mut row = row_of(ctx, 0, 8);
         let graph = stream.capture(|| ctx.all_reduce_in_place(&mut row)).unwrap();
@@ -61,7 +61,7 @@ fn a_killed_rank_is_named_and_frees_a_call_and_a_replay() {
 fn replay_alone(timeout: u64, instead: impl Fn(&Context) + Sync, then: impl Fn(&Context) + Sync) {
     let freed = Meeting::new(2);
     ranks(2, cuda().timeout(Duration::from_secs(timeout)), |ctx| {
-        on_engine_stream(&ctx.fused(), |stream, ctx| {
+        on_engine_stream(&forced(&ctx), |stream, ctx| {
             let (mut row, gain) = (row_of(ctx, 0, 1024), row_of(ctx, 1, 1024));
             let normed = Output::new(&mut row).norm(RmsNorm::new(&gain, 1e-6));
             let graph = stream.capture(|| ctx.all_reduce_in_place(normed)).unwrap();
@@ -122,7 +122,7 @@ fn the_timer_allows_a_late_peer_while_the_watchdog_runs() {
             ctx.barrier().unwrap();
             set_clock_rate(400);
             let be_late = |_| thread::sleep(Duration::from_secs(4 * ctx.rank() as u64));
-            assert_sums(&ctx.fused(), [8].into_iter(), be_late);
+            assert_sums(&forced(&ctx), [8].into_iter(), be_late);
         });
     });
 }
@@ -131,7 +131,7 @@ fn the_timer_allows_a_late_peer_while_the_watchdog_runs() {
 fn a_sum_that_was_given_up_is_not_a_number() {
     let queued = Meeting::new(2);
     ranks(2, cuda(), |ctx| {
-        on_engine_stream(&ctx.fused(), |stream, ctx| {
+        on_engine_stream(&forced(&ctx), |stream, ctx| {
             let (mut row, reader) = (row_of(ctx, 0, 8), alone(cuda().device(ctx.rank())).unwrap());
             if ctx.rank() == 0 {
                 ctx.all_reduce_in_place(&mut row).unwrap();
@@ -151,7 +151,7 @@ fn a_sum_that_was_given_up_is_not_a_number() {
 fn ranks_whose_calls_differ_get_an_error() {
     ranks(2, cuda(), |ctx| {
         let mut sum = ctx.zeros(DType::BF16, [&[3, 2048], &[1, 8]][ctx.rank()]).unwrap();
-        let outcome = ctx.fused().all_reduce_in_place(&mut sum).and_then(|()| ctx.synchronize());
+        let outcome = forced(&ctx).all_reduce_in_place(&mut sum).and_then(|()| ctx.synchronize());
         assert_error(outcome, ErrorKind::Mismatch, &["2048"]);
         assert!(ctx.status().is_err());
     });
@@ -163,7 +163,7 @@ fn ranks_that_replay_other_graphs_time_out() {
     in_own_process(&[], || {
         let freed = Meeting::new(2);
         ranks(2, cuda().timeout(Duration::from_secs(4)).exit_on_lost_work(false), |ctx| {
-            on_engine_stream(&ctx.fused(), |stream, ctx| {
+            on_engine_stream(&forced(&ctx), |stream, ctx| {
                 let mut rows = [8, 2048].map(|width| row_of(ctx, 0, width));
                 let graphs =
                     rows.each_mut().map(|row| stream.capture(|| ctx.all_reduce_in_place(row)).unwrap());

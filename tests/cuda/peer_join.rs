@@ -8,7 +8,7 @@ use coc_ops::__private::EngineStream;
 use coc_ops::{Context, ContextBuilder, DType, Domain, ErrorKind, Op, Outline, Stream, TensorView};
 
 use crate::job::{Job, assert_close};
-use crate::peer::{assert_replays, assert_sums, row_of};
+use crate::peer::{assert_replays, assert_sums, forced, row_of};
 use crate::support::{
     alone, assert_error, assert_passed, count, cuda, fail, growth, in_own_process, in_threads, process_count,
     ranks, role, this_test,
@@ -99,7 +99,7 @@ fn processes_sum_memory_that_cannot_be_shared_and_export_only_their_arena() {
             TensorView::from_raw_parts(ctx.device(), word.as_ptr().cast(), DType::F32, &[1, 1], None)
         };
         let mut sum = row_of(&ctx, 0, 1);
-        ctx.fused().all_reduce(input.unwrap(), &mut sum).unwrap();
+        forced(&ctx).all_reduce(input.unwrap(), &mut sum).unwrap();
         assert_eq!((ctx.to_vec(&sum).unwrap(), count(c"cuIpcGetMemHandle")), (vec![3f32], 1));
     });
 }
