@@ -111,14 +111,18 @@ fn auto_takes_cuda_and_bench_checks_each_op() {
 
 #[test]
 fn bench_times_and_names_the_plan_that_reserve_picks() {
-    let bench = "bench --backend cuda --op matmul_reduce_scatter --shape 8x32x16 --iters 2";
-    for (flags, reason) in [("", "reserved"), (" --counts 7,1", "default: a call with counts")] {
-        let row = rows(&Vec::from_iter(format!("{bench}{flags}").split(' '))).remove(0);
-        assert!(row["plan"].as_str().unwrap().starts_with("unfused"), "{row}");
+    let bench = "bench --backend cuda --shape 8x32x16 --iters 2 --op";
+    // On the stand-ins' clock the peer kernel saves the norm's launch.
+    for (flags, plan, reason) in [
+        ("matmul_all_reduce --norm", "fused", "reserved"),
+        ("matmul_reduce_scatter --counts 7,1", "unfused", "default: a call with counts"),
+    ] {
+        let row = rows(&Vec::from_iter(format!("{bench} {flags}").split(' '))).remove(0);
+        assert!(row["plan"].as_str().unwrap().starts_with(plan), "{row}");
         assert!(row["reason"].as_str().unwrap().starts_with(reason), "{row}");
         assert!(row["reserve_seconds"].as_f64() > Some(0.0) && row["wrong"] == 0, "{row}");
     }
-    let (printed, _) = coc(&Vec::from_iter(bench.split(' ')));
+    let (printed, _) = coc(&Vec::from_iter(bench.split(' ').chain(["all_gather_matmul"])));
     assert!(printed.contains("\n#   plan: unfused, algorithm 0; reserve took "), "{printed}");
 }
 

@@ -89,6 +89,55 @@ def test_a_call_without_a_context_reserves_only_when_it_outgrows_the_last_reserv
     ranks.run(growing_calls, 2, kind, COC_TIMEOUT="30")
 
 
+def every_op(rank, kind):
+    vendor = VENDORS[kind](rank)
+    tensor, ctx, (x, w) = fakes.install_torch(vendor), implicit(), operands(rank)
+    own, grid = coc_ops.row_block(4, 2, rank), coc_ops.TP2DConfig(1, 2, True)
+    shared, codes = operands(0)[0], ctx.prepare(tensor(w.astype("i1")), "kn", scale=1.0)
+    gathered, weight = tensor(poisoned(4, 16)), tensor(w)
+    for op, given, before, after, expected in [
+        ("pure_matmul", x, [weight], [], x @ w),
+        ("matmul_all_reduce", x, [codes], [], SUM),
+        ("matmul_reduce_scatter", x, [weight], [], SUM[own]),
+        ("all_gather_matmul_v2", shared[own], [weight], [gathered], shared @ w),
+        ("all_gather_matmul_reduce_scatter", x, [weight], [grid], SUM[own]),
+        ("all_reduce", x @ w, [], [], SUM),
+        ("reduce_scatter", (x @ w).ravel(), [], [], SUM[own].ravel()),
+        ("all_gather", shared[own], [], [], shared),
+        ("all_gather_columns", shared[:, 8 * rank : 8 * rank + 8], [], [], shared),
+    ]:
+        on_device, first, second = map(tensor, (given, *[poisoned(*expected.shape)] * 2))
+        getattr(ctx, op)(on_device, *before, first, *after)
+        with stalled(vendor):
+            getattr(ctx, op)(on_device, *before, second, *after)
+        assert (first.numpy() == expected).all() and (second.numpy() == expected).all(), op
+    assert ctx.explain_collective("all_reduce", weight, 256).reason.startswith("reserved")
+    reason = ctx.explain("all_gather_matmul_reduce_scatter", weight, 256, tp2d_config=grid, **KN).reason
+    assert reason.startswith("reserved")
+    coc_ops.synchronize()
+
+
+@pytest.mark.parametrize("kind", VENDORS)
+def test_every_op_reserves_for_itself(kind):
+    ranks.run(every_op, 2, kind, COC_TIMEOUT="30")
+
+
+def proven_plan(rank, plan):
+    with on_a_gpu(rank) as (vendor, tensor, ctx):
+        warm_up, (x, w, output) = (sum_operands(tensor, rank, rows) for rows in (1, 7))
+        ctx.matmul_all_reduce(*warm_up)
+        assert ctx.explain("matmul_all_reduce", w, 7, **KN).plan.startswith(plan)
+        with capturing(vendor) as replay:
+            ctx.matmul_all_reduce(x, w, output)
+        replay()
+        assert (output.numpy() == summed(7)).all()
+
+
+@pytest.mark.parametrize(("unfused", "plan"), [("0", "fused"), ("1", "unfused")])
+def test_a_warm_up_gives_a_graph_the_faster_plan_unless_the_plain_one_is_pinned(unfused, plan):
+    ranks.run(proven_plan, 2, plan, COC_STAND_IN_TIMES="nccl=50+0", COC_UNFUSED=unfused)
+
+
 def own_reservation(rank):
     with on_a_gpu(rank) as (vendor, tensor, ctx):
         x, w, output = sum_operands(tensor, rank, 300)

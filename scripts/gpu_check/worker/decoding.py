@@ -28,10 +28,12 @@ def multiply_and_norm(x: Tensor, weight: Tensor, residual: Tensor, gain: Tensor)
     return add_and_norm(x @ weight.T, residual, gain)
 
 
-def compiled(function: Callable[..., object]) -> Callable[..., object]:
+def compiled(rank: Rank, function: Callable[..., object]) -> Callable[..., object]:
     """For one shape, which gives the compiler its best chance. It raises rather than run any part eagerly."""
     torch.compiler.reset()
-    result: Callable[..., object] = torch.compile(function, fullgraph=True, dynamic=False)
+    # Inductor's code for a CPU would take most of a rehearsal's time, and show nothing.
+    backend = "inductor" if rank.on_gpu else "aot_eager"
+    result: Callable[..., object] = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
     return result
 
 
@@ -41,11 +43,11 @@ def time_linear(rank: Rank, m: int, k: int, n: int, is_gated: bool) -> dict[str,
     keywords: dict[str, Any] = {"weight_layout": "nk"}
     if is_gated:
         keywords |= {"activation": "silu", "gated": True}
-        expected, theirs = gate(x.float(), weights[0].float()), partial(compiled(gate), x)
+        expected, theirs = gate(x.float(), weights[0].float()), partial(compiled(rank, gate), x)
     else:
         keywords |= {"residual": residual, "norm_weight": gain, "norm_eps": NORM_EPS}
         expected = multiply_and_norm(x.float(), weights[0].float(), residual.float(), gain)[0]
-        theirs = partial(compiled(multiply_and_norm), x, residual=residual, gain=gain)
+        theirs = partial(compiled(rank, multiply_and_norm), x, residual=residual, gain=gain)
     output, product = x.new_full(expected.shape, torch.nan), x.new_empty(m, n)
 
     def ours(weight: Tensor) -> None:
@@ -72,7 +74,7 @@ def linears(rank: Rank) -> None:
 
 def time_all_reduce(rank: Rank, nccl: Any, m: int, n: int) -> dict[str, Any]:
     x, residual, gain = rank.noise(m, n), rank.noise(m, n), rank.noise(n)
-    output, total, norm = torch.full_like(x, torch.nan), x.float(), compiled(add_and_norm)
+    output, total, norm = torch.full_like(x, torch.nan), x.float(), compiled(rank, add_and_norm)
     keywords = {"residual": residual, "norm_weight": gain, "norm_eps": NORM_EPS}
 
     def ours() -> None:

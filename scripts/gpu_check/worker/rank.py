@@ -67,7 +67,7 @@ class Rank:
         """So many weights that each has left the cache before its next turn."""
         weights = [make()]
         cache = torch.cuda.get_device_properties(self.device).L2_cache_size if self.on_gpu else 0
-        return weights + [make() for _ in range(1 + 4 * cache // weights[0].nbytes)]
+        return weights + [make() for _ in range(4 * cache // weights[0].nbytes)]
 
     def time_in_graphs(self, **sides: Sequence[Work]) -> dict[str, float]:
         """Collective: the seconds of one call of each side, in a graph that goes through that side's calls."""
