@@ -64,12 +64,13 @@ fn wait(stream: Stream, milliseconds: i32) -> c_int {
     waited.map_or_else(|error| error.code(Api::Acl).unwrap(), |()| 0)
 }
 
-/// A graph that all ranks have replayed once. With 2 ranks it holds lcoc's kernel; with 3, HCCL's collective.
+/// A graph that all ranks have replayed once. With 2 ranks it holds lcoc's kernel; with 3, HCCL on a second stream.
 fn warm_graph(rank: &Rank, ctx: &Context) -> Graph {
     let case = Case::new(Op::MatmulReduceScatter);
     let mut tensors = case.tensors(ctx);
-    case.reserve(&ctx.fused());
-    let graph = Graph::of(&ctx.fused(), case, &mut tensors);
+    let planned = if rank.size == 2 { ctx.fused() } else { ctx.overlapped(2) };
+    case.reserve(&planned);
+    let graph = Graph::of(&planned, case, &mut tensors);
     assert_eq!(graph.replay(ctx), 0);
     case.check(ctx, &tensors);
     ctx.synchronize().unwrap();
