@@ -160,52 +160,51 @@ impl<'a> Prover<'a> {
         Ok(trial)
     }
 
-    /// Checks and times those `candidates` that have not been tried on `rows` rows.
-    fn probe(&mut self, rows: usize, mut candidates: Vec<PlanConfig>) -> Result<()> {
-        candidates
-            .retain(|&config| !self.proof.verdicts.get(&rows).is_some_and(|known| known.covers(config)));
-        if candidates.is_empty() {
+    /// Tries those `candidates` that have not been tried on `rows` rows.
+    fn probe(&mut self, rows: usize, candidates: Vec<PlanConfig>) -> Result<()> {
+        let mut ready = Vec::new();
+        for config in candidates {
+            if self.proof.verdicts.get(&rows).is_some_and(|known| known.covers(config)) {
+                continue;
+            }
+            match self.set_up(config, rows)? {
+                Ok(()) => ready.push(Some(config)),
+                Err(reason) => self.proof.record(rows, Finding { config, outcome: Outcome::Failed(reason) }),
+            }
+        }
+        if ready.is_empty() {
             return Ok(());
         } else if self.trial.is_none() {
             self.trial = Some(self.start_trial()?);
         }
-        let Some(mut trial) = self.trial.as_mut().and_then(Option::take) else { return Ok(()) };
-        trial.set_rows(rows);
-        let (mut findings, mut ready) = (Vec::new(), Vec::new());
-        for config in candidates {
-            match self.set_up(config, rows)? {
-                Ok(()) => ready.push(Some(config)),
-                Err(reason) => findings.push(Finding { config, outcome: Outcome::Failed(reason) }),
-            }
+        let Some(Some(trial)) = &mut self.trial else { return Ok(()) };
+        for finding in measure(trial, rows, &ready)? {
+            let (op, plan, outcome) = (self.problem.op(), describe(Some(finding.config)), &finding.outcome);
+            let fate = if finding.ratio().is_some() { "kept" } else { "dropped" };
+            let line = format!("{op} on {rows} rows: the plan {plan:?} is {fate}, since it {outcome}");
+            if *outcome == Outcome::Wrong { tracing::warn!("{line}") } else { tracing::info!("{line}") }
+            self.proof.record(rows, finding);
         }
-        let mut timed = vec![Some(Strategy::Unfused.into())];
-        for (&config, is_right) in ready.iter().flatten().zip(trial.check(&ready)?) {
-            match is_right {
-                true => timed.push(Some(config)),
-                false => findings.push(Finding { config, outcome: Outcome::Wrong }),
-            }
-        }
-        let seconds = trial.time(&timed, (ROWS_IN_A_LAP / rows).clamp(1, MOST_CALLS_IN_A_LAP), ROUNDS)?;
-        for (&config, own) in timed.iter().flatten().zip(&seconds).skip(1) {
-            // A clock that stood still proves nothing.
-            let ratio = if seconds[0] > 0.0 && *own > 0.0 { own / seconds[0] } else { 1.0 };
-            findings.push(Finding { config, outcome: Outcome::TimeRatio(ratio) });
-        }
-        for finding @ Finding { config, outcome } in &findings {
-            let (op, plan) = (self.problem.op(), describe(Some(*config)));
-            match outcome {
-                Outcome::Wrong => {
-                    tracing::warn!("{op} on {rows} rows: the plan {plan:?} is dropped, since it {outcome}")
-                }
-                Outcome::TimeRatio(_) => {
-                    let fate = if finding.ratio().is_some() { "kept" } else { "dropped" };
-                    tracing::info!("{op} on {rows} rows: the plan {plan:?} is {fate}, since it {outcome}");
-                }
-                Outcome::Failed(_) => {}
-            }
-        }
-        self.proof.verdicts.entry(rows).or_default().0.extend(findings);
-        (self.trial, self.has_news) = (Some(Some(trial)), true);
+        self.has_news = true;
         Ok(())
     }
+}
+
+/// Checks each plan on `rows` rows, and times the right ones beside the unfused plan.
+fn measure(trial: &mut Trial, rows: usize, configs: &[Option<PlanConfig>]) -> Result<Vec<Finding>> {
+    trial.set_rows(rows);
+    let (mut findings, mut timed) = (Vec::new(), vec![Some(Strategy::Unfused.into())]);
+    for (&config, is_right) in configs.iter().flatten().zip(trial.check(configs)?) {
+        match is_right {
+            true => timed.push(Some(config)),
+            false => findings.push(Finding { config, outcome: Outcome::Wrong }),
+        }
+    }
+    let seconds = trial.time(&timed, (ROWS_IN_A_LAP / rows).clamp(1, MOST_CALLS_IN_A_LAP), ROUNDS)?;
+    for (&config, &own) in timed.iter().flatten().zip(&seconds).skip(1) {
+        // A clock that stood still proves nothing.
+        let ratio = if seconds[0] > 0.0 && own > 0.0 { own / seconds[0] } else { 1.0 };
+        findings.push(Finding { config, outcome: Outcome::TimeRatio(ratio) });
+    }
+    Ok(findings)
 }

@@ -1,6 +1,6 @@
 //! Reservations: all that calls of one kind need is prepared ahead of them.
 
-use coc_core::{CallFlag, PlanConfig, Problem, Request};
+use coc_core::{CallFlag, PlanConfig, Problem, Request, Strategy};
 
 use super::Context;
 use super::shared::Planning;
@@ -100,15 +100,20 @@ impl Context {
 
     /// Collective: reserves for one plan. The inner error says why all ranks go on without it.
     pub(super) fn set_up(&self, problem: &Problem, config: PlanConfig) -> Result<Result<(), String>> {
-        let (_guard, op) = (self.shared.lock()?, problem.op());
-        match self.shared.backend.reserve(problem, Some(config)) {
-            Err(error) if self.device() != Device::Cpu && !self.is_closed() => {
-                let reason = format!("could not be set up: {error}");
-                tracing::warn!("{op}: the plan {:?} is dropped, since it {reason}", describe(Some(config)));
-                Ok(Err(reason))
+        let (_guard, op, backend) = (self.shared.lock()?, problem.op(), &self.shared.backend);
+        let has_window = |strategy| matches!(strategy, Strategy::Overlapped { window: true, .. });
+        let cause = match backend.reserve(problem, Some(config)) {
+            Err(error) if self.device() == Device::Cpu || self.is_closed() => return Err(error),
+            Err(error) => error.to_string(),
+            // It would run in ordinary buffers, and its time would then speak for a plan that was never tried.
+            Ok(()) if has_window(config.strategy) && !has_window(backend.plan(problem, Some(config))?.strategy()) => {
+                "there is no window".to_owned()
             }
-            reserved => reserved.map(Ok),
-        }
+            Ok(()) => return Ok(Ok(())),
+        };
+        let reason = format!("could not be set up: {cause}");
+        tracing::warn!("{op}: the plan {:?} is dropped, since it {reason}", describe(Some(config)));
+        Ok(Err(reason))
     }
 
     /// Makes the next calls of `op` look for their plans anew.

@@ -90,6 +90,10 @@ impl Proof {
         json!(BTreeMap::from_iter(self.verdicts.iter().map(lasting)))
     }
 
+    pub fn record(&mut self, rows: usize, finding: Finding) {
+        self.verdicts.entry(rows).or_default().0.push(finding);
+    }
+
     /// Drops a winner at all sizes.
     pub fn give_up(&mut self, config: PlanConfig, reason: &str) {
         let findings = self.verdicts.values_mut().flat_map(|verdict| &mut verdict.0);

@@ -11,6 +11,7 @@ mod contexts;
 mod deferred;
 mod epilogues;
 mod faults;
+mod footprint;
 mod gpu_check;
 mod graphs;
 #[path = "../support/heap.rs"]

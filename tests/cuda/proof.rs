@@ -7,7 +7,7 @@ use std::path::Path;
 use coc_ops::{Context, ContextBuilder, DType, ErrorKind, Explanation, Linear, Op, Outline, Weight};
 
 use crate::job::{Job, assert_close};
-use crate::support::{alone, assert_error, cuda, growth, in_own_process, in_threads, ranks, stand_in};
+use crate::support::{alone, assert_error, cuda, fail_anywhere, growth, in_own_process, in_threads, ranks, stand_in};
 
 const LAPS: &CStr = c"cuEventElapsedTime";
 /// The decode kernel beats NCCL up to 12 rows of `decode`, each of which is 1 KiB.
@@ -128,6 +128,20 @@ fn overlap_is_kept_for_many_rows_if_it_hides_the_transfer() {
             assert_eq!(ctx.device_memory().tensors, 0);
         });
     }
+}
+
+#[test]
+fn a_plan_in_a_window_that_could_not_be_made_is_dropped_and_one_without_serves() {
+    in_own_process(&[("COC_STAND_IN_NCCL_VERSION", "22907")], || {
+        fail_anywhere(c"ncclMemAlloc", 1, 2);
+        two_ranks(tempfile::tempdir().unwrap().path(), |ctx| {
+            set_times(EQUAL_PARTS);
+            reserve(&ctx, prefill(512));
+            let found = explain(&ctx, prefill(512));
+            assert!(found.plan.starts_with("overlapped") && !found.plan.contains("window"), "{found}");
+            assert!(found.reason.contains("could not be set up: there is no window"), "{found}");
+        });
+    });
 }
 
 #[test]

@@ -113,6 +113,7 @@ void* allocate(int device, size_t bytes) {
     std::lock_guard lock(mutex);
     if (bytes > std::min(kDeviceBytes - used[device], largest_allocation)) return nullptr;
     used[device] += bytes;
+    count("device bytes", bytes);
     return add({fresh_address(bytes), bytes, device, false}, std::make_shared<Backing>(bytes));
 }
 
@@ -135,7 +136,10 @@ void release(void* pointer) {
     auto found = blocks.find(uintptr_t(pointer));
     STAND_IN_REQUIRE(found != blocks.end(), "freeing %p, which is not a live allocation", pointer);
     const Allocation& allocation = found->second.allocation;
-    if (!allocation.pinned && !allocation.imported()) used[allocation.device] -= allocation.bytes;
+    if (!allocation.pinned && !allocation.imported()) {
+        used[allocation.device] -= allocation.bytes;
+        count("device bytes", -int64_t(allocation.bytes));
+    }
     found->second.backing->released = true;
     blocks.erase(found);
     count("live allocations", -1);
