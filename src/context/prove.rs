@@ -182,7 +182,11 @@ impl<'a> Prover<'a> {
             let (op, plan, outcome) = (self.problem.op(), describe(Some(finding.config)), &finding.outcome);
             let fate = if finding.ratio().is_some() { "kept" } else { "dropped" };
             let line = format!("{op} on {rows} rows: the plan {plan:?} is {fate}, since it {outcome}");
-            if *outcome == Outcome::Wrong { tracing::warn!("{line}") } else { tracing::info!("{line}") }
+            if *outcome == Outcome::Wrong {
+                tracing::warn!("{line}")
+            } else {
+                tracing::info!("{line}")
+            }
             self.proof.record(rows, finding);
         }
         self.has_news = true;

@@ -106,7 +106,10 @@ impl Context {
             Err(error) if self.device() == Device::Cpu || self.is_closed() => return Err(error),
             Err(error) => error.to_string(),
             // It would run in ordinary buffers, and its time would then speak for a plan that was never tried.
-            Ok(()) if has_window(config.strategy) && !has_window(backend.plan(problem, Some(config))?.strategy()) => {
+            Ok(())
+                if has_window(config.strategy)
+                    && !has_window(backend.plan(problem, Some(config))?.strategy()) =>
+            {
                 "there is no window".to_owned()
             }
             Ok(()) => return Ok(Ok(())),

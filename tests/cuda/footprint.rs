@@ -48,7 +48,9 @@ fn a_70b_model_holds_what_the_manual_says() {
             let weight = weights.view().slice_rows(0..n).and_then(|it| it.slice_cols(0..k)).unwrap();
             let mut outline = Linear::nk(weight).gated(n == 7168).outline(op, m, None);
             if op.sums() {
-                [Role::Residual, Role::NormWeight].iter().for_each(|&role| outline.stated[role] = Some(DType::BF16));
+                [Role::Residual, Role::NormWeight]
+                    .iter()
+                    .for_each(|&role| outline.stated[role] = Some(DType::BF16));
                 outline.options.norm = Some(NormOptions::new(1e-5, 0.0));
             }
             Problem::of_outline(place, &outline).unwrap()
@@ -63,10 +65,11 @@ fn a_70b_model_holds_what_the_manual_says() {
                 }
             }
             let DeviceMemory { workspace, buffers, libraries, .. } = backend.memory();
-            let [workspace, buffers, libraries] = [workspace, buffers, libraries].map(|it| it.div_ceil(1 << 20));
+            let [workspace, buffers, libraries] =
+                [workspace, buffers, libraries].map(|it| it.div_ceil(1 << 20));
             let all = workspace + buffers + libraries;
             let row = format!("| {rows} | {plans} | {workspace} | {buffers} | {libraries} | {all} |");
-            if rank == 0 { std::fs::write(format!("/tmp/w/row-{rows}-{plans}"), row + "\n").unwrap(); } //KEEP
+            assert!(rank > 0 || include_str!("../../docs/cuda.md").contains(&row), "the manual lacks {row}");
         }
     };
     in_own_process(&[("COC_STAND_IN_NCCL_VERSION", "22907")], || {

@@ -7,7 +7,9 @@ use std::path::Path;
 use coc_ops::{Context, ContextBuilder, DType, ErrorKind, Explanation, Linear, Op, Outline, Weight};
 
 use crate::job::{Job, assert_close};
-use crate::support::{alone, assert_error, cuda, fail_anywhere, growth, in_own_process, in_threads, ranks, stand_in};
+use crate::support::{
+    alone, assert_error, cuda, fail_anywhere, growth, in_own_process, in_threads, ranks, stand_in,
+};
 
 const LAPS: &CStr = c"cuEventElapsedTime";
 /// The decode kernel beats NCCL up to 12 rows of `decode`, each of which is 1 KiB.
