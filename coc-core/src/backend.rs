@@ -178,8 +178,8 @@ pub trait Backend: Send + Sync {
     fn choices(&self, problem: &Problem) -> Vec<PlanConfig>;
 
     /// The few of those that a reservation tries against the unfused plan.
-    fn candidates(&self, _problem: &Problem) -> Vec<PlanConfig> {
-        Vec::new()
+    fn candidates(&self, _problem: &Problem) -> Result<Vec<PlanConfig>> {
+        Ok(Vec::new())
     }
 
     /// Names this rank's device, and all else beside the libraries that decides which candidates win.

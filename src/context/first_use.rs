@@ -113,8 +113,8 @@ impl Reservations {
         }
     }
 
-    /// No peer waits for this rank's own preparations. If they fail, the call may still have room, and they are
-    /// not tried again.
+    /// A reservation that fails and leaves the domain open has failed on all ranks that made it. The call may still
+    /// have room, so it goes ahead, and the reservation is not tried again.
     fn record_attempt(&self, problem: &Problem, planning: Planning, outcome: Result<()>) {
         if let Err(error) = outcome {
             tracing::warn!("{}: could not reserve for {} rows: {error}", problem.op(), problem.extents().0);
@@ -151,7 +151,7 @@ impl Context {
         match reservations.need(problem, self.planning) {
             Need::Together(rows) if self.can_reserve(problem) => {
                 let reserved = self.reserve_outline(&outline_of(problem, request, rows));
-                if !problem.op().is_local() {
+                if self.is_closed() {
                     return reserved;
                 }
                 reservations.record_attempt(&problem.with_rows(rows), self.planning, reserved);

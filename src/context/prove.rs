@@ -79,7 +79,9 @@ impl<'a> Prover<'a> {
     fn candidates(&self, rows: usize) -> Result<Vec<PlanConfig>> {
         let (shared, problem) = (&self.ctx.shared, self.problem.with_rows(rows));
         let is_empty = rows == 0 || problem.shared_n() == Some(0);
-        shared.lock().map(|_guard| if is_empty { Vec::new() } else { shared.backend.candidates(&problem) })
+        shared
+            .lock()
+            .and_then(|_guard| if is_empty { Ok(Vec::new()) } else { shared.backend.candidates(&problem) })
     }
 
     /// Takes what rank 0's cache has for these devices.
@@ -161,24 +163,38 @@ impl<'a> Prover<'a> {
     }
 
     /// Tries those `candidates` that have not been tried on `rows` rows.
-    fn probe(&mut self, rows: usize, candidates: Vec<PlanConfig>) -> Result<()> {
+    fn probe(&mut self, rows: usize, mut candidates: Vec<PlanConfig>) -> Result<()> {
+        candidates
+            .retain(|&config| !self.proof.verdicts.get(&rows).is_some_and(|known| known.covers(config)));
+        if self.trial.is_none() && !candidates.is_empty() {
+            self.trial = Some(self.start_trial()?);
+        }
+        if !matches!(self.trial, Some(Some(_))) {
+            return Ok(());
+        }
+        // A fused kernel comes before the overlapped plans.
+        candidates.sort_by_key(|config| config.strategy.is_overlapped());
         let mut ready = Vec::new();
         for config in candidates {
-            if self.proof.verdicts.get(&rows).is_some_and(|known| known.covers(config)) {
-                continue;
-            }
             match self.set_up(config, rows)? {
-                Ok(()) => ready.push(Some(config)),
+                Ok(()) => ready.push(config),
                 Err(reason) => self.proof.record(rows, Finding { config, outcome: Outcome::Failed(reason) }),
             }
         }
-        if ready.is_empty() {
-            return Ok(());
-        } else if self.trial.is_none() {
-            self.trial = Some(self.start_trial()?);
+        let Some(Some(trial)) = self.trial.as_mut().filter(|_| !ready.is_empty()) else { return Ok(()) };
+        let mut outcomes = measure(trial, rows, &ready)?;
+        // Unequal blocks are padded and copied, and most calls have them. An overlap counts at the worse of the two.
+        let overlap_from = ready.iter().position(|config| config.strategy.is_overlapped());
+        let has_blocks = self.problem.op().gathers_rows() != self.problem.op().scatters_rows();
+        if let Some(first) = overlap_from.filter(|_| has_blocks) {
+            let ragged = measure(trial, rows - 1, &ready[first..])?;
+            outcomes[first..]
+                .iter_mut()
+                .zip(ragged)
+                .for_each(|(even, ragged)| *even = even.clone().or_worse(ragged));
         }
-        let Some(Some(trial)) = &mut self.trial else { return Ok(()) };
-        for finding in measure(trial, rows, &ready)? {
+        for (config, outcome) in ready.into_iter().zip(outcomes) {
+            let finding = Finding { config, outcome };
             let (op, plan, outcome) = (self.problem.op(), describe(Some(finding.config)), &finding.outcome);
             let fate = if finding.ratio().is_some() { "kept" } else { "dropped" };
             let line = format!("{op} on {rows} rows: the plan {plan:?} is {fate}, since it {outcome}");
@@ -195,20 +211,18 @@ impl<'a> Prover<'a> {
 }
 
 /// Checks each plan on `rows` rows, and times the right ones beside the unfused plan.
-fn measure(trial: &mut Trial, rows: usize, configs: &[Option<PlanConfig>]) -> Result<Vec<Finding>> {
+fn measure(trial: &mut Trial, rows: usize, configs: &[PlanConfig]) -> Result<Vec<Outcome>> {
     trial.set_rows(rows);
-    let (mut findings, mut timed) = (Vec::new(), vec![Some(Strategy::Unfused.into())]);
-    for (&config, is_right) in configs.iter().flatten().zip(trial.check(configs)?) {
-        match is_right {
-            true => timed.push(Some(config)),
-            false => findings.push(Finding { config, outcome: Outcome::Wrong }),
-        }
-    }
+    let configs = Vec::from_iter(configs.iter().copied().map(Some));
+    let are_right = trial.check(&configs)?;
+    let mut timed = vec![Some(Strategy::Unfused.into())];
+    timed
+        .extend(configs.iter().zip(&are_right).filter(|&(_, &is_right)| is_right).map(|(&config, _)| config));
     let seconds = trial.time(&timed, (ROWS_IN_A_LAP / rows).clamp(1, MOST_CALLS_IN_A_LAP), ROUNDS)?;
-    for (&config, &own) in timed.iter().flatten().zip(&seconds).skip(1) {
-        // A clock that stood still proves nothing.
-        let ratio = if seconds[0] > 0.0 && own > 0.0 { own / seconds[0] } else { 1.0 };
-        findings.push(Finding { config, outcome: Outcome::TimeRatio(ratio) });
-    }
-    Ok(findings)
+    // A clock that stood still proves nothing.
+    let ratio = |&own: &f64| if seconds[0] > 0.0 && own > 0.0 { own / seconds[0] } else { 1.0 };
+    let mut ratios = seconds[1..].iter().map(ratio);
+    let outcome =
+        |is_right: bool| is_right.then(|| ratios.next()).flatten().map_or(Outcome::Wrong, Outcome::TimeRatio);
+    Ok(are_right.into_iter().map(outcome).collect())
 }

@@ -50,7 +50,11 @@ impl Context {
         self.prepare_together(op, first, CallFlag::Reserve, || {
             self.follow_stream().map_err(fail)?;
             let reserve = |problem| backend.reserve(problem, self.planning.forced());
-            problems.iter().flatten().try_for_each(reserve).map_err(fail)
+            // A device's ranks fail together, and so can go on, for instance with fewer rows.
+            let reserved = problems.iter().flatten().try_for_each(reserve);
+            reserved.map_err(|error| {
+                if self.device() == Device::Cpu || self.is_closed() { fail(error) } else { error }
+            })
         })?;
         let problems = problems?;
         if self.planning == Planning::Best {

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use coc_core::{Grid2d, Link, Options, Problem, Role};
+use coc_core::{Activation, Grid2d, Link, Options, Problem, Role};
 use parking_lot::Mutex;
 
 /// Up to here each M is tuned on its own: the best plan changes quickly among few rows.
@@ -63,7 +63,7 @@ impl fmt::Display for Key<'_> {
             layout: _,
             packing: _,
             uneven: _,
-            activation: _,
+            activation,
             norm: _,
             partial: _,
             divided_dim: _,
@@ -71,6 +71,9 @@ impl fmt::Display for Key<'_> {
         grid.map_or(Ok(()), |grid| write!(f, " ({grid})"))?;
         problem.shared_format().map_or(Ok(()), |format| write!(f, " ({format})"))?;
         let marks = [
+            // A proof checks the code that these calls run.
+            (any_rows && problem.has(Role::Bias), " bias"),
+            (any_rows && activation != Activation::None, " activation"),
             (gated, " gated"),
             (problem.has(Role::Residual), " residual"),
             (problem.has(Role::NormWeight), " norm"),

@@ -51,8 +51,7 @@ pub struct Tuning {
 
 /// The tuned and the proven plans. Those of the communicating ops are the same on all ranks.
 pub(crate) struct Tuned {
-    /// `None` says that the backend's default was best.
-    configs: Mutex<HashMap<String, Option<PlanConfig>>>,
+    configs: Mutex<HashMap<String, PlanConfig>>,
     proofs: Mutex<HashMap<String, Proof>>,
     /// A digest of all ranks' devices. A proof holds only where it was made.
     site: OnceLock<u64>,
@@ -104,7 +103,7 @@ impl Tuned {
     }
 
     fn new(
-        configs: HashMap<String, Option<PlanConfig>>,
+        configs: HashMap<String, PlanConfig>,
         cache: Option<Cache>,
         machine: Machine,
         any_layout: bool,
@@ -124,7 +123,7 @@ impl Tuned {
     /// `None` leaves it to the backend.
     pub fn get(&self, problem: &Problem, link: &dyn Link) -> Option<PlanConfig> {
         let proven = || self.with_proof(problem, link, |proof| proof.plan(problem.extents().0)).flatten();
-        self.tuned(problem, link).unwrap_or_else(proven)
+        self.tuned(problem, link).or_else(proven)
     }
 
     /// Why `get` gives what it does.
@@ -134,10 +133,19 @@ impl Tuned {
         }
         let rows = problem.extents().0;
         let proven = self.with_proof(problem, link, |proof| proof.plan(rows).map(|_| proof.reason(rows)));
-        proven.flatten().unwrap_or_else(|| "default: no plans were timed for such a call".to_owned())
+        proven
+            .flatten()
+            .unwrap_or_else(|| "default: no other plan has proved faster for such a call".to_owned())
     }
 
-    fn tuned(&self, problem: &Problem, link: &dyn Link) -> Option<Option<PlanConfig>> {
+    /// It may have been tuned on other devices, so it gives way if a proof on these found such a plan wrong.
+    fn tuned(&self, problem: &Problem, link: &dyn Link) -> Option<PlanConfig> {
+        let config = self.entry(problem, link)?;
+        (self.with_proof(problem, link, |proof| proof.found_wrong(config.strategy)) != Some(true))
+            .then_some(config)
+    }
+
+    fn entry(&self, problem: &Problem, link: &dyn Link) -> Option<PlanConfig> {
         let configs = self.configs.lock();
         let tuned_for = |&layout| {
             self.with_key(Key { problem, layout, link, any_rows: false }, |key| configs.get(key).copied())
@@ -148,7 +156,7 @@ impl Tuned {
     /// The tuned plans for `problem` at any M up to its own, with the most rows of each. The largest come first.
     pub fn tuned_up_to(&self, problem: &Problem, link: &dyn Link) -> Vec<(Problem, PlanConfig)> {
         let problems = sizes_up_to(problem).map(|rows| problem.with_rows(rows));
-        problems.filter_map(|problem| Some((problem, self.tuned(&problem, link)??))).collect()
+        problems.filter_map(|problem| Some((problem, self.tuned(&problem, link)?))).collect()
     }
 
     /// The layouts whose entries serve `problem`. New ones are made for the first.
@@ -171,7 +179,8 @@ impl Tuned {
     }
 
     pub fn set(&self, problem: &Problem, link: &dyn Link, config: Option<PlanConfig>) {
-        self.configs.lock().insert(self.key(problem, link, false).to_string(), config);
+        self.forget(problem, link);
+        self.configs.lock().extend(config.map(|config| (self.key(problem, link, false).to_string(), config)));
     }
 
     pub fn forget(&self, problem: &Problem, link: &dyn Link) {
@@ -255,14 +264,12 @@ fn is_sound(config: &PlanConfig) -> bool {
 }
 
 /// Reads a machine's entries one by one, so that a damaged one spoils no other.
-fn read_entries(entries: &BTreeMap<String, Value>) -> HashMap<String, Option<PlanConfig>> {
+fn read_entries(entries: &BTreeMap<String, Value>) -> HashMap<String, PlanConfig> {
     let mut configs = HashMap::new();
-    for (key, entry) in entries {
+    for (key, entry) in entries.iter().filter(|(_, entry)| entry["strategy"] != DEFAULT) {
         match PlanConfig::deserialize(entry).ok().filter(is_sound) {
-            None if entry["strategy"] != DEFAULT => {
-                tracing::warn!("ignoring the damaged tuning entry {key:?}: {entry}")
-            }
-            config => _ = configs.insert(key.clone(), config),
+            Some(config) => _ = configs.insert(key.clone(), config),
+            None => tracing::warn!("ignoring the damaged tuning entry {key:?}: {entry}"),
         }
     }
     configs

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::mem::discriminant;
 
 use coc_core::{PlanConfig, Strategy};
 use serde::{Deserialize, Serialize};
@@ -38,6 +39,15 @@ pub(crate) enum Outcome {
     /// Why it could not be set up. That may pass, so it is never stored.
     #[serde(skip)]
     Failed(String),
+}
+
+impl Outcome {
+    pub fn or_worse(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::TimeRatio(own), Self::TimeRatio(other)) => Self::TimeRatio(own.max(other)),
+            (Self::TimeRatio(_), worse) | (worse, _) => worse,
+        }
+    }
 }
 
 impl fmt::Display for Outcome {
@@ -133,6 +143,14 @@ impl Proof {
     fn around(&self, rows: usize) -> [Option<(&usize, &Verdict)>; 2] {
         let above = self.verdicts.range(rows..).next().filter(|&(&above, _)| above <= self.reserved_rows);
         [self.verdicts.range(..=rows).next_back(), above]
+    }
+
+    /// Whether a plan of this kind was wrong, with whatever chunks.
+    pub fn found_wrong(&self, strategy: Strategy) -> bool {
+        let mut findings = self.verdicts.values().flat_map(|verdict| &verdict.0);
+        findings.any(|it| {
+            it.outcome == Outcome::Wrong && discriminant(&it.config.strategy) == discriminant(&strategy)
+        })
     }
 
     /// The first size at which a plan was wrong.

@@ -84,8 +84,9 @@ fn lcoc_and_overlapped_plans_are_the_candidates_at_prefill_sizes_and_none_at_dec
         let ctx = rank.join();
         let (backend, place) = open(&ctx, Reduction::Fast);
         let problem = Problem::new(place, &describe(&case, &mut case.tensors(&ctx), 2)).unwrap();
-        let offered =
-            |rows| Vec::from_iter(backend.candidates(&problem.with_rows(rows)).iter().map(|it| it.strategy));
+        let offered = |rows| {
+            Vec::from_iter(backend.candidates(&problem.with_rows(rows)).unwrap().iter().map(|it| it.strategy))
+        };
         assert_eq!(offered(8192), [Strategy::Fused, Strategy::overlapped(5), Strategy::overlapped(3)]);
         assert_eq!(offered(8), []);
         assert_eq!(backend.site(), format!("Ascend910B3 {}, lcoc, HCCL_OP_EXPANSION_MODE=AIV", rank.rank));

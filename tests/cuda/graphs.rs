@@ -1,5 +1,6 @@
 //! Capture and replay.
 
+use std::ffi::c_void;
 use std::sync::Weak;
 use std::thread;
 use std::time::Duration;
@@ -10,7 +11,7 @@ use coc_ops::{Context, Device, ErrorKind, Op};
 use crate::job::{Job, Operands, assert_close};
 use crate::support::{
     Meeting, assert_error, cuda, in_own_process, on_engine_stream, process_count, ranks, stall,
-    stalled_at_first, wait_until,
+    stalled_at_first, stand_in, wait_until,
 };
 
 fn replay(graph: &Graph, stream: &EngineStream) {
@@ -39,6 +40,47 @@ fn a_graph_survives_the_growth_of_the_workspace() {
                 assert_eq!(ctx.to_vec::<coc_ops::bf16>(start).unwrap(), [coc_ops::bf16::ZERO; 256]);
             }
         });
+    });
+}
+
+/// Makes `later` wait for `earlier`, which forks or joins a capture.
+fn order(earlier: &EngineStream, later: &EngineStream) {
+    let mut event = std::ptr::null_mut();
+    // SAFETY: `cuda.h` declares them so, and the stand-in checks the handles.
+    let statuses = unsafe {
+        let create = stand_in::<extern "C" fn(*mut *mut c_void, u32) -> i32>("cuEventCreate");
+        let record = stand_in::<extern "C" fn(*mut c_void, *mut c_void) -> i32>("cuEventRecord");
+        let wait = stand_in::<extern "C" fn(*mut c_void, *mut c_void, u32) -> i32>("cuStreamWaitEvent");
+        [
+            create(&mut event, 0),
+            record(event, earlier.handle().as_raw()),
+            wait(later.handle().as_raw(), event, 0),
+        ]
+    };
+    assert_eq!(statuses, [0; 3]);
+}
+
+#[test]
+fn calls_on_the_forked_streams_of_one_capture_run_in_turn() {
+    let jobs = [1, 2].map(|m| Job::new(Op::MatmulAllReduce, m));
+    let expected = jobs.map(|job| job.expected(2, 1));
+    ranks(2, cuda(), |ctx| {
+        for ctx in [ctx.fused(), ctx.unfused()] {
+            on_engine_stream(&ctx, |main, on_main| {
+                on_engine_stream(&ctx, |fork, on_fork| {
+                    let [mut first, mut second] = jobs.map(|job| job.on(on_main));
+                    second.reserve(on_main, 2).unwrap();
+                    let both = || {
+                        order(main, fork);
+                        first.run(on_main).and_then(|()| second.run(on_fork)).map(|()| order(fork, main))
+                    };
+                    replay(&main.capture(both).unwrap(), main);
+                    for (operands, expected) in [first, second].iter().zip(&expected) {
+                        assert_eq!(operands.results(on_main).unwrap(), expected[ctx.rank()][0]);
+                    }
+                });
+            });
+        }
     });
 }
 

@@ -29,6 +29,11 @@ fn set_times(times: &CStr) {
     unsafe { stand_in::<extern "C" fn(*const c_char)>("coc_stand_in_set_times")(times.as_ptr()) }
 }
 
+fn spoil_the_decode_kernel() {
+    // SAFETY: `probe.h` declares it so.
+    unsafe { stand_in::<extern "C" fn(*const c_char)>("coc_stand_in_spoil")(c"coc_peer".as_ptr()) }
+}
+
 fn with_room_on_rank_1(ctx: &Context, bytes: usize, work: impl FnOnce()) {
     // SAFETY: `probe.h` declares it so.
     let limit = unsafe { stand_in::<extern "C" fn(usize)>("coc_stand_in_limit_allocations") };
@@ -103,10 +108,7 @@ fn a_fast_candidate_that_is_wrong_on_one_rank_is_kept_on_none_now_or_from_the_ca
     for is_broken in [true, false] {
         two_ranks(cache.path(), |ctx| {
             if is_broken && ctx.rank() == 1 {
-                // SAFETY: `probe.h` declares it so.
-                unsafe {
-                    stand_in::<extern "C" fn(*const c_char)>("coc_stand_in_spoil")(c"coc_peer".as_ptr())
-                };
+                spoil_the_decode_kernel();
             }
             reserve(&ctx, decode(4));
             assert!(fused_rows(&ctx).is_empty() && uses_nccl(&ctx, decode(1)));
@@ -116,9 +118,75 @@ fn a_fast_candidate_that_is_wrong_on_one_rank_is_kept_on_none_now_or_from_the_ca
 }
 
 #[test]
+fn a_plan_that_was_tuned_elsewhere_gives_way_if_it_is_wrong_here() {
+    let cache = tempfile::tempdir().unwrap();
+    two_ranks(cache.path(), |ctx| {
+        with_outline(&ctx, decode(2), |outline| ctx.tune_for(outline).unwrap());
+        assert_eq!(fused_rows(&ctx), [2]);
+    });
+    two_ranks(cache.path(), |ctx| {
+        assert_eq!(fused_rows(&ctx), [2]);
+        spoil_the_decode_kernel();
+        reserve(&ctx, decode(4));
+        assert!(fused_rows(&ctx).is_empty() && uses_nccl(&ctx, decode(2)));
+    });
+}
+
+#[test]
+fn a_tuned_plan_overrides_the_proof_unless_its_entry_leaves_the_plan_open() {
+    let cache = tempfile::tempdir().unwrap();
+    two_ranks(cache.path(), |ctx| {
+        reserve(&ctx, decode(4));
+        set_times(c"coc_peer=50+0");
+        with_outline(&ctx, decode(2), |outline| ctx.tune_for(outline).unwrap());
+        assert_eq!(fused_rows(&ctx), [1, 3, 4]);
+    });
+    let file = cache.path().join("tuning-v1.json");
+    fs::write(&file, fs::read_to_string(&file).unwrap().replace("\"unfused\"", "\"default\"")).unwrap();
+    two_ranks(cache.path(), |ctx| {
+        reserve(&ctx, decode(4));
+        assert_eq!(fused_rows(&ctx), [1, 2, 3, 4]);
+    });
+}
+
+#[test]
+fn a_proof_does_not_speak_for_a_linear_with_another_epilogue() {
+    two_ranks(tempfile::tempdir().unwrap().path(), |ctx| {
+        reserve(&ctx, decode(2));
+        let job = Job { epilogue: true, ..decode(2) };
+        assert!(uses_nccl(&ctx, job));
+        job.on(&ctx).reserve(&ctx, 2).unwrap();
+        assert!(!uses_nccl(&ctx, job));
+    });
+}
+
+#[test]
+fn a_reservation_that_one_rank_has_no_room_for_fails_on_all_and_a_smaller_call_still_runs() {
+    let job = Job { n: 16384, ..decode(2) };
+    for on_first_use in [false, true] {
+        ranks(2, cuda().reserve_on_first_use(on_first_use), |ctx| {
+            let mut operands = job.on(&ctx);
+            // cuBLASLt's workspace comes with this, while 256 rows would need 8 MiB more.
+            Job { op: Op::PureMatmul, ..decode(2) }.on(&ctx).reserve(&ctx, 2).unwrap();
+            with_room_on_rank_1(&ctx, 4 << 20, || {
+                if !on_first_use {
+                    assert_error(operands.reserve(&ctx, 256), ErrorKind::OutOfMemory, &[]);
+                }
+                operands.run(&ctx).unwrap();
+            });
+            assert_close(&operands.results(&ctx).unwrap(), &job.expected(2, 1)[ctx.rank()][0], job);
+        });
+    }
+}
+
+#[test]
 fn overlap_is_kept_for_many_rows_if_it_hides_the_transfer() {
     let latency_bound = c"cublasLtMatmul=0+0.001 nccl=100+0";
-    for (times, plan) in [(EQUAL_PARTS, "overlapped"), (latency_bound, "unfused")] {
+    // Only unequal blocks are copied.
+    let slow_if_ragged = c"cublasLtMatmul=0+1 nccl=0+2 coc_copy=9000+0";
+    for (times, plan) in
+        [(EQUAL_PARTS, "overlapped"), (latency_bound, "unfused"), (slow_if_ragged, "unfused")]
+    {
         two_ranks(tempfile::tempdir().unwrap().path(), |ctx| {
             set_times(times);
             reserve(&ctx, prefill(1024));

@@ -84,7 +84,7 @@ fn nothing_overlaps_by_default_and_a_prefills_candidates_use_three_streams() {
                 };
                 let default = backend.plan(&problem(4096), None).unwrap().to_string();
                 assert!(default.starts_with("Unfused") && !default.contains("event"), "{op}: {default}");
-                let candidates = backend.candidates(&problem(4096));
+                let candidates = backend.candidates(&problem(4096)).unwrap();
                 assert_eq!(candidates.len(), 2, "{op}");
                 for candidate in candidates {
                     let plan = backend.plan(&problem(4096), Some(candidate)).unwrap().to_string();

@@ -221,13 +221,10 @@ impl<V: Vendor> Backend for DeviceBackend<V> {
         fused.into_iter().chain(composed).collect()
     }
 
-    fn candidates(&self, problem: &Problem) -> Vec<PlanConfig> {
-        let fused = self.shared.plan_fused(problem).ok().flatten().map(|_| Strategy::Fused);
-        fused
-            .into_iter()
-            .chain(self.shared.vendor().caps().candidates(problem))
-            .map(PlanConfig::from)
-            .collect()
+    fn candidates(&self, problem: &Problem) -> Result<Vec<PlanConfig>> {
+        let fused = self.shared.plan_fused(problem)?.map(|_| Strategy::Fused);
+        let composed = self.shared.vendor().caps().candidates(problem);
+        Ok(fused.into_iter().chain(composed).map(PlanConfig::from).collect())
     }
 
     fn site(&self) -> String {

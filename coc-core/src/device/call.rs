@@ -34,6 +34,8 @@ pub(super) struct Resources<R: Runtime> {
 /// What a captured graph uses.
 struct GraphMemory {
     lifetime: Weak<()>,
+    /// The stream of the last call that was captured into it.
+    last_stream: Stream,
     /// By address.
     memory: HashMap<usize, Owner>,
 }
@@ -67,11 +69,19 @@ impl<R: Runtime> Resources<R> {
         self.graphs.iter().any(|graph| graph.lifetime.strong_count() > 0)
     }
 
-    fn graph_index(&mut self, lifetime: Weak<()>) -> usize {
-        self.graphs.iter().rposition(|graph| graph.lifetime.ptr_eq(&lifetime)).unwrap_or_else(|| {
-            self.graphs.push(GraphMemory { lifetime, memory: HashMap::new() });
-            self.graphs.len() - 1
-        })
+    /// Returns the graph's index. A capture can fork, and calls on its streams share the workspace and the peers'
+    /// channels, so `stream` first waits for the graph's last call.
+    fn enter_graph(&mut self, lifetime: Weak<()>, stream: Stream) -> Result<usize> {
+        let Some(index) = self.graphs.iter().rposition(|graph| graph.lifetime.ptr_eq(&lifetime)) else {
+            self.graphs.push(GraphMemory { lifetime, last_stream: stream, memory: HashMap::new() });
+            return Ok(self.graphs.len() - 1);
+        };
+        let last = std::mem::replace(&mut self.graphs[index].last_stream, stream);
+        if last != stream {
+            self.handover.record(last)?;
+            self.handover.stream_wait(stream)?;
+        }
+        Ok(index)
     }
 }
 
@@ -97,7 +107,7 @@ pub struct CallScope<'a, R: Runtime> {
 }
 
 impl<'a, R: Runtime> CallScope<'a, R> {
-    /// Starts a call, after all earlier ones unless it is being captured.
+    /// Starts a call, after all earlier ones or, if it is being captured, after those of its graph.
     ///
     /// # Safety
     ///
@@ -116,7 +126,7 @@ impl<'a, R: Runtime> CallScope<'a, R> {
         }
         // SAFETY: the caller gives a valid stream, which is being captured.
         let lifetime = capturing.then(|| unsafe { runtime.graph_lifetime(main) }).transpose()?;
-        let graph = lifetime.map(|lifetime| resources.graph_index(lifetime));
+        let graph = lifetime.map(|lifetime| resources.enter_graph(lifetime, main)).transpose()?;
         let (role, algorithm, forked) = (StreamRole::Main, 0, Default::default());
         Ok(Self {
             resources,

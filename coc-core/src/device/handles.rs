@@ -3,11 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use super::progress::{PROGRESS_EVENTS, ProgressEvents, ProgressMark};
 use super::runtime::{Event, Runtime};
+use crate::wait::poll_for;
 use crate::{Error, Result, Stream, StreamRole};
 
 /// Runs a step of clean-up. A failure is only logged, since there is no caller to return it to.
@@ -49,10 +51,10 @@ impl<R: Runtime> OwnedEvent<R> {
         Ok(Self { raw: runtime.create_timed_event()?, runtime: runtime.clone() })
     }
 
-    /// Both are timed events, and have been recorded.
-    pub fn seconds_since(&self, start: &Self) -> Result<f64> {
-        if !(start.is_complete()? && self.is_complete()?) {
-            return Err(Error::backend("the timed work has not ended"));
+    /// Both are timed events, whose work has ended. ACL collects their times later, and only if it is asked.
+    pub fn seconds_since(&self, start: &Self, limit: Duration) -> Result<f64> {
+        if !poll_for(limit, |_| Ok(start.is_complete()? && self.is_complete()?))? {
+            return Err(Error::backend("the device did not report the time of work that has ended"));
         }
         // SAFETY: both own their events, which the device has reached.
         unsafe { self.runtime.seconds_between(start.raw, self.raw) }

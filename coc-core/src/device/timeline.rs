@@ -32,7 +32,9 @@ impl<V: Vendor> Timeline for DeviceTimeline<V> {
     }
 
     fn laps(&self) -> Result<Vec<f64>> {
-        let laps = self.events[..self.marked].windows(2).map(|marks| marks[1].seconds_since(&marks[0]));
+        let limit = self.shared.link.timeout() / 2;
+        let laps =
+            self.events[..self.marked].windows(2).map(|marks| marks[1].seconds_since(&marks[0], limit));
         self.shared.with_current(|| laps.collect())
     }
 }

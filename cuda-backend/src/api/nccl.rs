@@ -92,7 +92,7 @@ pub(crate) fn refuse_overrides() -> Result<()> {
 /// The variables, of those that steer NCCL's choice of path, that are set. A timing holds only under the same ones.
 pub(crate) fn path_settings() -> String {
     const NAMES: &str = "ALGO PROTO CTA_POLICY MIN_CTAS MAX_CTAS MIN_NCHANNELS MAX_NCHANNELS \
-                         WIN_ENABLE CUMEM_ENABLE NVLS_ENABLE P2P_DISABLE P2P_LEVEL";
+                         WIN_ENABLE SYM_CE_THRESHOLD CUMEM_ENABLE NVLS_ENABLE P2P_DISABLE P2P_LEVEL";
     let setting = |name| Some(format!(", NCCL_{name}={}", env::var(format!("NCCL_{name}")).ok()?));
     NAMES.split(' ').filter_map(setting).collect()
 }

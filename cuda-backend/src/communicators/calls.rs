@@ -3,9 +3,10 @@
 use std::ffi::c_int;
 
 use coc_core::CollectiveKind::{AllGather, AllReduce, ReduceScatter};
-use coc_core::{CollectiveKind, Matrix, NativeCollective, Result, Stream};
+use coc_core::{CollectiveKind, DType, Matrix, NativeCollective, Result, Stream};
 
 use super::handles::{CommHandles, CommId};
+use super::window::WINDOW_BYTES;
 use crate::api::call;
 use crate::api::nccl::{SUM, data_type};
 use crate::gpu::raw_stream;
@@ -40,6 +41,17 @@ pub(super) struct GroupedCall {
     pub(super) own: Option<Matrix>,
 }
 
+/// Above this many elements from each rank, Blackwell gathers in a window with copy engines, whose waits no abort ends.
+const COPY_ENGINE_THRESHOLD: usize = 8 << 20;
+// Two chunks of two ranks' 16-bit pieces.
+const _: () = assert!(WINDOW_BYTES / (2 * 2 * 2) <= COPY_ENGINE_THRESHOLD);
+
+/// Counts many bytes in pairs, which keeps quantised rows under that threshold. Only gathers take bytes.
+fn counted(count: usize, dtype: DType) -> (usize, DType) {
+    let in_pairs = dtype.size() == 1 && count > COPY_ENGINE_THRESHOLD && count.is_multiple_of(2);
+    if in_pairs { (count / 2, DType::F16) } else { (count, dtype) }
+}
+
 /// Queues one of NCCL's own collectives, on packed matrices.
 ///
 /// # Safety
@@ -53,7 +65,8 @@ pub(super) unsafe fn enqueue_collective(
 ) -> Result<()> {
     let (nccl, block, stream) = (&comms.nccl, call.block(), raw_stream(stream));
     let (from, to) = (call.send.ptr.cast(), call.receive.ptr.cast());
-    let (count, dtype) = (block.rows * block.cols, data_type(block.dtype));
+    let (count, dtype) = counted(block.rows * block.cols, block.dtype);
+    let dtype = data_type(dtype);
     // SAFETY: the caller keeps the matrices and the stream valid, and `with` gives a live communicator.
     comms.with(id, |comm| unsafe {
         match call.kind {
@@ -96,4 +109,18 @@ pub(super) unsafe fn enqueue_group(
         // A group that is left open would swallow this thread's later calls, the engine's too.
         added.and(call!(nccl, ncclGroupEnd()))
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_piece_in_the_window_has_the_count_at_which_nccl_takes_copy_engines() {
+        for bytes in [1024 * 8208, WINDOW_BYTES / 4] {
+            let (count, dtype) = counted(bytes, DType::U8);
+            assert!(count <= 8 << 20 && count * dtype.size() == bytes);
+        }
+        assert_eq!(counted((8 << 20) + 1, DType::U8), ((8 << 20) + 1, DType::U8));
+    }
 }

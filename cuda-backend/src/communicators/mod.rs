@@ -55,7 +55,7 @@ impl Communicators {
         let id = main.share_id()?;
         main.on_helper(move |comms| comms.init(id, Config::new()))?;
         if let Some(reason) =
-            all_gather(&**link, &window::obstacle(nccl, &**link))?.into_iter().flatten().next()
+            all_gather(&**link, &window::obstacle(nccl, gpu, &**link))?.into_iter().flatten().next()
         {
             tracing::info!("overlapped plans use ordinary buffers, not an NCCL window: {reason}");
             window.get_or_init(|| None);

@@ -39,10 +39,12 @@ fn has_chosen_copy_engines() -> bool {
 }
 
 /// Why this rank cannot have a window, if that is clear without trying.
-pub(super) fn obstacle(nccl: &Nccl, link: &dyn Link) -> Option<String> {
+pub(super) fn obstacle(nccl: &Nccl, gpu: &Gpu, link: &dyn Link) -> Option<String> {
     let oldest = if has_chosen_copy_engines() { COPY_ENGINE_VERSION } else { ABORTABLE_VERSION };
     if !link.on_one_host() {
         Some("the ranks are on several hosts".into())
+    } else if !matches!(gpu.props.architecture, 80 | 90 | 100..110) {
+        Some("NCCL's kernels for windows need NVLink".into())
     } else if nccl.version_code() < oldest {
         Some(format!("NCCL {} has no kernels for windows that an abort can end; 2.29.7 has", nccl.version()))
     } else {

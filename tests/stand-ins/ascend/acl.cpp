@@ -47,6 +47,9 @@ struct NpuEvent {
     std::shared_ptr<std::atomic<bool>> fired = std::make_shared<std::atomic<bool>>(true);
     std::shared_ptr<std::atomic<bool>> dropped = std::make_shared<std::atomic<bool>>(false);
     bool captured = false;
+    bool timed = false;
+    // A timed event that has run reads as not ready until its task is reclaimed, which a query only sets off.
+    std::shared_ptr<std::atomic<int>> queries_until_reclaimed = std::make_shared<std::atomic<int>>(timed ? 2 : 0);
 };
 
 std::mutex mutex;
@@ -425,7 +428,9 @@ aclError aclrtDeviceTaskAbort(int32_t aborted, uint32_t) {
 aclError aclrtCreateEventExWithFlag(aclrtEvent* event, uint32_t flag) {
     BEGIN(true);
     STAND_IN_REQUIRE(flag & ACL_EVENT_SYNC, "streams cannot wait for an event without ACL_EVENT_SYNC");
-    *event = add(events, {create_event(flag & ACL_EVENT_TIME_LINE)});
+    NpuEvent made{create_event(flag & ACL_EVENT_TIME_LINE)};
+    made.timed = flag & ACL_EVENT_TIME_LINE;
+    *event = add(events, made);
     count("live handles");
     return ACL_SUCCESS;
 }
@@ -442,7 +447,8 @@ aclError aclrtDestroyEvent(aclrtEvent event) {
 aclError aclrtRecordEvent(aclrtEvent event, aclrtStream stream) {
     BEGIN(true);
     NpuEvent latest{look_up(events, event, __func__).order, std::make_shared<std::atomic<bool>>(false),
-                    dropped_flag(stream, __func__), is_capturing(stream, __func__)};
+                    dropped_flag(stream, __func__), is_capturing(stream, __func__),
+                    look_up(events, event, __func__).timed};
     if (latest.captured) {
         capture_record(queue_of(stream, __func__), latest.order);
     } else {
@@ -466,6 +472,9 @@ aclError aclrtStreamWaitEvent(aclrtStream stream, aclrtEvent event) {
 
 aclError aclrtEventElapsedTime(float* milliseconds, aclrtEvent start, aclrtEvent end) {
     BEGIN(true);
+    for (aclrtEvent event : {start, end})
+        if (*look_up(events, event, __func__).queries_until_reclaimed > 0)
+            return refuse(ACL_ERROR_RT_EVENT_TIMESTAMP_INVALID, "the event has no time yet");
     *milliseconds = milliseconds_between(look_up(events, start, __func__).order, look_up(events, end, __func__).order);
     return ACL_SUCCESS;
 }
@@ -477,6 +486,7 @@ aclError aclrtQueryEventStatus(aclrtEvent event, aclrtEventRecordedStatus* statu
     // The runtime's source allows this in any mode, but its manual does not.
     require_allowed_by_captures(__func__);
     bool reached = synchronize(latest.order, std::chrono::milliseconds(0)) == Status::Ok || *latest.dropped;
+    if (reached && *latest.queries_until_reclaimed > 0) reached = false, --*latest.queries_until_reclaimed;
     // In the other mode, an event behind a kernel that has faulted is simply complete.
     if (context->stops_on_failure && context->fault) return refuse(context->fault, "a kernel has faulted");
     *status = reached ? ACL_EVENT_RECORDED_STATUS_COMPLETE : ACL_EVENT_RECORDED_STATUS_NOT_READY;

@@ -310,6 +310,8 @@ ncclResult_t collective(const char* name, Collective kind, const void* from, voi
         if (!in_place || kind != Collective::AllGather) signature += *places.first;
         if (!in_place || kind == Collective::AllGather) signature += *places.second;
         bool copies = kind == Collective::AllGather && version() >= 22800 && setting("NCCL_CTA_POLICY", 0) == 2;
+        // Blackwell takes them for a large gather under any policy.
+        copies |= kind == Collective::AllGather && version() >= 22902 && architecture() >= 100 && count > 8 << 20;
         stand_in::count(copies ? "copy engine collectives" : "symmetric collectives");
         needed.clear();
         if (copies) needed.push_back(to_all("copy engines", size, 0));
