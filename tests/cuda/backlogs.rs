@@ -7,7 +7,7 @@ use std::{ptr, thread};
 use coc_ops::{Context, ErrorKind, Op, Tensor};
 
 use crate::job::Job;
-use crate::support::{assert_error, cuda, in_own_process, on_engine_stream, ranks, stand_in};
+use crate::support::{assert_error, cuda, in_own_process, make_current, on_engine_stream, ranks, stand_in};
 
 const TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -22,18 +22,10 @@ fn behind_a_backlog(size: usize, op: Op, then: impl Fn(&Context, &Context, &mut 
         let job = Job::new(op, 2);
         let expected = job.expected(size, 1);
         ranks(size, cuda().timeout(TIMEOUT), |ctx| {
-            // SAFETY: `cuda.h` declares them so.
-            let (retain, push, launch) = unsafe {
-                (
-                    stand_in::<extern "C" fn(*mut Pointer, i32) -> i32>("cuDevicePrimaryCtxRetain"),
-                    stand_in::<extern "C" fn(Pointer) -> i32>("cuCtxPushCurrent_v2"),
-                    stand_in::<extern "C" fn(Pointer, extern "C" fn(Pointer), Pointer) -> i32>(
-                        "cuLaunchHostFunc",
-                    ),
-                )
-            };
-            let mut primary = ptr::null_mut();
-            assert_eq!([retain(&mut primary, ctx.rank() as i32), push(primary)], [0; 2]);
+            type Launch = extern "C" fn(Pointer, extern "C" fn(Pointer), Pointer) -> i32;
+            // SAFETY: `cuda.h` declares it so.
+            let launch = unsafe { stand_in::<Launch>("cuLaunchHostFunc") };
+            make_current(ctx.rank());
             on_engine_stream(&ctx, |stream, ctx| {
                 let (mut operands, mut one) = (job.on(ctx), ctx.tensor(&[1.0_f32], &[1, 1]).unwrap());
                 operands

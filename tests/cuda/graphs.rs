@@ -10,7 +10,7 @@ use coc_ops::{Context, Device, ErrorKind, Op};
 
 use crate::job::{Job, Operands, assert_close};
 use crate::support::{
-    Meeting, assert_error, cuda, in_own_process, on_engine_stream, process_count, ranks, stall,
+    Meeting, assert_error, cuda, in_own_process, make_current, on_engine_stream, process_count, ranks, stall,
     stalled_at_first, stand_in, wait_until,
 };
 
@@ -65,6 +65,7 @@ fn calls_on_the_forked_streams_of_one_capture_run_in_turn() {
     let jobs = [1, 2].map(|m| Job::new(Op::MatmulAllReduce, m));
     let expected = jobs.map(|job| job.expected(2, 1));
     ranks(2, cuda(), |ctx| {
+        make_current(ctx.rank());
         for ctx in [ctx.fused(), ctx.unfused()] {
             on_engine_stream(&ctx, |main, on_main| {
                 on_engine_stream(&ctx, |fork, on_fork| {

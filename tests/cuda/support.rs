@@ -1,6 +1,6 @@
 //! Ranks, processes, and the controls of the stand-ins.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -98,6 +98,18 @@ pub fn growth<const N: usize>(names: [&CStr; N], work: impl FnOnce()) -> [i64; N
     let before = names.map(count);
     work();
     std::array::from_fn(|index| count(names[index]) - before[index])
+}
+
+/// Makes a device's primary context current on this thread, for good, as an engine does.
+pub fn make_current(device: usize) {
+    let mut context = std::ptr::null_mut();
+    // SAFETY: `cuda.h` declares them so.
+    let statuses = unsafe {
+        let retain = stand_in::<extern "C" fn(*mut *mut c_void, c_int) -> c_int>("cuDevicePrimaryCtxRetain");
+        let push = stand_in::<extern "C" fn(*mut c_void) -> c_int>("cuCtxPushCurrent_v2");
+        [retain(&mut context, device as c_int), push(context)]
+    };
+    assert_eq!(statuses, [0; 2]);
 }
 
 pub fn cuda() -> ContextBuilder {
