@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use coc_core::Role;
-use coc_ops::{Context, Output, Result};
+use coc_ops::{Context, Op, Outline, Output, Result};
 
 use super::check_run::{CheckRun, Listed};
 use super::sample::Counts;
@@ -153,6 +153,8 @@ fn flat_sums(run: &mut CheckRun) -> Result<()> {
 /// Odd and even ranks form domains of their own, in reverse order, and use them beside the whole.
 fn split_and_barrier(run: &mut CheckRun) -> Result<()> {
     let (ctx, rank) = (run.ctx, run.ctx.rank());
+    // Where ranks share a GPU, only a part of one rank could gather, so all stop here alike.
+    ctx.explain(&Outline::collective(Op::AllGather, run.dtype, ctx.size(), 1))?;
     let part = ctx.split(rank % 2, ctx.size() - rank)?;
     let members: Vec<_> = (0..ctx.size()).rev().filter(|other| other % 2 == rank % 2).collect();
     let is_in_order = members.get(part.rank()) == Some(&rank);
