@@ -5,7 +5,7 @@ use coc_core::{CallFlag, PlanConfig, Problem, Request};
 use super::Context;
 use super::trial::Trial;
 use crate::tuning::{Tuning, WORTHWHILE, describe, most_rows_sharing_its_plan};
-use crate::{Device, Error, Grid2d, Linear, Op, Outline, Result};
+use crate::{Error, Grid2d, Linear, Op, Outline, Result};
 
 const ROUNDS: usize = 5;
 /// Short calls are timed in laps of about this length.
@@ -49,13 +49,9 @@ impl Context {
         let fail = |error| if op.is_local() { error } else { shared.fail(error) };
         let found = self.contest(&problem, &mut trial);
         let (winner, tuning) = found.map_err(|error| self.with_op_and_rank("tune", fail(error)))?;
-        // On a device, an entry that left the plan open would give way to a reservation's quicker finding.
-        let winner = match winner {
-            None if self.device() != Device::Cpu => {
-                Some(shared.lock().and_then(|_guard| shared.backend.plan(&problem, None))?.strategy().into())
-            }
-            winner => winner,
-        };
+        // An entry that left the plan open would give way to a reservation's quicker finding.
+        let default = shared.lock().and_then(|_guard| shared.backend.plan(&problem, None))?.strategy();
+        let winner = winner.unwrap_or(default.into());
         shared.mode.tuned.set(&problem, &*shared.link, winner);
         self.forget_plans(op)?;
 

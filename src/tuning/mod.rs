@@ -23,7 +23,7 @@ pub(crate) use proof::{Finding, Outcome, Proof};
 
 /// No backend offers nearly as many, so a larger count in a file is damage.
 const MAX_CHUNKS: usize = 1 << 16;
-/// The strategy of an entry that leaves the plan to the backend.
+/// The strategy of a stored entry that leaves the plan open.
 const DEFAULT: &str = "default";
 const ANY_LAYOUT: &str = "any layout";
 /// A plan must beat another by more than noise does.
@@ -178,9 +178,8 @@ impl Tuned {
         write!(text, "{key}").ok().and_then(|()| look_up(&text))
     }
 
-    pub fn set(&self, problem: &Problem, link: &dyn Link, config: Option<PlanConfig>) {
-        self.forget(problem, link);
-        self.configs.lock().extend(config.map(|config| (self.key(problem, link, false).to_string(), config)));
+    pub fn set(&self, problem: &Problem, link: &dyn Link, config: PlanConfig) {
+        self.configs.lock().insert(self.key(problem, link, false).to_string(), config);
     }
 
     pub fn forget(&self, problem: &Problem, link: &dyn Link) {
@@ -190,14 +189,8 @@ impl Tuned {
     }
 
     /// Returns the file, or why not.
-    pub fn save(
-        &self,
-        problem: &Problem,
-        link: &dyn Link,
-        config: Option<PlanConfig>,
-    ) -> Result<PathBuf, String> {
-        let entry = config.map_or_else(|| json!({ "strategy": DEFAULT }), |config| json!(config));
-        self.store(&self.machine.key(), self.key(problem, link, false), entry)
+    pub fn save(&self, problem: &Problem, link: &dyn Link, config: PlanConfig) -> Result<PathBuf, String> {
+        self.store(&self.machine.key(), self.key(problem, link, false), json!(config))
     }
 
     /// It gives up well before the peers would take this rank for late.
