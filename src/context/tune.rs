@@ -49,9 +49,6 @@ impl Context {
         let fail = |error| if op.is_local() { error } else { shared.fail(error) };
         let found = self.contest(&problem, &mut trial);
         let (winner, tuning) = found.map_err(|error| self.with_op_and_rank("tune", fail(error)))?;
-        // An entry that left the plan open would give way to a reservation's quicker finding.
-        let default = shared.lock().and_then(|_guard| shared.backend.plan(&problem, None))?.strategy();
-        let winner = winner.unwrap_or(default.into());
         shared.mode.tuned.set(&problem, &*shared.link, winner);
         self.forget_plans(op)?;
 
@@ -76,7 +73,7 @@ impl Context {
     }
 
     /// Every rank ends with the same figures, and so with the same winner.
-    fn contest(&self, problem: &Problem, trial: &mut Trial) -> Result<(Option<PlanConfig>, Tuning)> {
+    fn contest(&self, problem: &Problem, trial: &mut Trial) -> Result<(PlanConfig, Tuning)> {
         // The winner will serve other sizes too, and an earlier reservation must still hold for them.
         let largest = problem.with_rows(most_rows_sharing_its_plan(problem));
         let mut entrants = vec![None];
@@ -110,6 +107,12 @@ impl Context {
             saved_to: None,
             save_error: None,
         };
-        Ok((candidates[winner], tuning))
+        if let Some(winner) = candidates[winner] {
+            return Ok((winner, tuning));
+        }
+        // The default is kept by name, or it would give way to a reservation's quicker finding.
+        let default =
+            self.shared.lock().and_then(|_guard| self.shared.backend.plan(problem, None))?.strategy().into();
+        self.set_up(&largest, default).map(|_| (default, tuning))
     }
 }
