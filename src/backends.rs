@@ -70,10 +70,19 @@ impl Backend {
         }
     }
 
-    /// Collective. A backend that was asked for by name never gives way to another.
-    pub(crate) fn open(self, link: &Arc<dyn Link>, settings: &Settings) -> Result<Opened> {
+    /// Collective. A backend that was asked for by name never gives way to another. `before_cpu` runs once it is
+    /// settled that the CPU computes, and before that backend starts threads or takes memory.
+    pub(crate) fn open(
+        self,
+        link: &Arc<dyn Link>,
+        settings: &mut Settings,
+        mut before_cpu: impl FnMut(&mut Settings) -> Result<()>,
+    ) -> Result<Opened> {
         let mut passed_over = Vec::new();
         for kind in Self::PREFERRED.into_iter().filter(|&kind| self == Self::Auto || self == kind) {
+            if kind == Self::Cpu {
+                before_cpu(settings)?;
+            }
             match kind.try_open(link, settings) {
                 Ok(backend) => return Ok(Opened { kind, backend, passed_over }),
                 Err(reason) if self == kind && reason.kind() == ErrorKind::Unavailable => {

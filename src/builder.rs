@@ -22,6 +22,7 @@ pub struct ContextBuilder {
     backend: Backend,
     device: Option<usize>,
     threads: Option<usize>,
+    binds_to_numa: bool,
     reduction: Reduction,
     timeout: Duration,
     checked: bool,
@@ -48,6 +49,7 @@ impl Default for ContextBuilder {
             backend: Backend::Auto,
             device: None,
             threads: None,
+            binds_to_numa: false,
             reduction: Reduction::Fast,
             timeout: DEFAULT_TIMEOUT,
             checked: false,
@@ -83,6 +85,17 @@ impl ContextBuilder {
     /// The CPU backend's threads for this rank. By default the host's ranks share its cores evenly.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads: Some(threads), ..self }
+    }
+
+    /// Whether a rank of the CPU backend binds itself to its share of the host's NUMA nodes. It is off by default.
+    ///
+    /// [`join`](Self::join) then moves the calling thread, and so all that it starts later, to those nodes' cores,
+    /// and has them prefer those nodes' memory. That outlasts the context. Load the weights on such a thread.
+    ///
+    /// A rank keeps within the cores that it was given. Nothing changes on a host with one node, on a GPU or an
+    /// NPU, under a memory policy, or with `COC_NO_BIND=1`. [`Context::numa_binding`] tells what was done.
+    pub fn bind_to_numa(self, binds_to_numa: bool) -> Self {
+        Self { binds_to_numa, ..self }
     }
 
     /// How partials are added; [`Reduction::Fast`] by default. All ranks must ask for the same.
@@ -188,7 +201,7 @@ impl ContextBuilder {
         Connected { link, placement, mock }: &Connected,
         flops: &Arc<FlopCounter>,
     ) -> Result<Context> {
-        let settings = Settings {
+        let mut settings = Settings {
             device: self.device,
             local_rank: placement.local_rank,
             threads: self.threads.unwrap_or(placement.cores().min(MAX_THREADS)),
@@ -198,7 +211,16 @@ impl ContextBuilder {
             needs_all_ops: self.backend == Backend::Auto,
         };
         let joined = self.compare_choices(&**link).and_then(|[checked, unfused]| {
-            let opened = self.backend.open(link, &settings)?;
+            let mut numa_binding = None;
+            let opened = self.backend.open(link, &mut settings, |settings| {
+                if self.binds_to_numa
+                    && let Some(binding) = placement.bind(self.threads)?
+                {
+                    settings.threads = binding.threads.unwrap_or(settings.threads);
+                    numa_binding = Some(binding.description);
+                }
+                Ok(())
+            })?;
             let machine =
                 Machine { backend: opened.kind, device: opened.backend.device(), threads: settings.threads };
             let mode = Mode {
@@ -210,6 +232,7 @@ impl ContextBuilder {
                 reserves_on_first_use: self.reserves_on_first_use,
                 exit_on_lost_work: self.exit_on_lost_work,
                 passed_over: opened.passed_over,
+                numa_binding,
             };
             Ok(Context::new(link.clone(), opened.backend, mode, mock.clone(), flops.clone()))
         });

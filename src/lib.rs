@@ -67,6 +67,7 @@ struct Manual;
 #[doc(hidden)]
 pub mod __private {
     pub use crate::deferred::Deferred;
+    pub use crate::domain::planned_bindings;
     pub use crate::layers::checkpoint::{dtype_stored_as, stored_dtype};
     #[cfg(feature = "ascend")]
     pub use coc_ascend_backend::{EngineStream as AscendStream, Graph as AscendGraph};

@@ -1,11 +1,12 @@
 //! `coc info`.
 
 use anyhow::Result;
-use coc_ops::__private::{FEATURES, TARGET};
+use coc_ops::__private::{FEATURES, TARGET, planned_bindings};
 use coc_ops::Backend;
 use serde_json::json;
 
 use crate::args::Common;
+use crate::ranks::DEFAULT_SIZE;
 use crate::report::{self, Status};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -27,6 +28,9 @@ pub fn main(common: &Common) -> Result<Status> {
         if reason.is_some() && common.backend == backend {
             status = Status::Failed;
         }
+        let size = common.world_size.unwrap_or(DEFAULT_SIZE);
+        let bindings =
+            if backend == Backend::Cpu { planned_bindings(size, common.threads)? } else { Vec::new() };
         if common.json {
             report::print(json!({
                 "backend": backend.name(),
@@ -36,6 +40,7 @@ pub fn main(common: &Common) -> Result<Status> {
                 "stand_in": info.stand_in,
                 "devices": info.devices,
                 "libraries": info.libraries,
+                "numa_bindings": bindings,
                 "version": VERSION,
             }))?;
             continue;
@@ -49,6 +54,9 @@ pub fn main(common: &Common) -> Result<Status> {
         })?;
         for (ordinal, device) in info.devices.iter().enumerate() {
             report::print(format_args!("  device {ordinal}: {device}"))?;
+        }
+        for (rank, binding) in bindings.iter().enumerate() {
+            report::print(format_args!("  rank {rank}: {binding}"))?;
         }
         info.libraries.iter().try_for_each(|library| report::print(format_args!("  library: {library}")))?;
     }

@@ -13,7 +13,7 @@ use crate::args::Common;
 use crate::report::{self, Status, bad_input};
 
 const STARTED_BY_COC: &str = "COC_STARTED_BY_COC";
-const DEFAULT_SIZE: usize = 2;
+pub const DEFAULT_SIZE: usize = 2;
 /// The parent looks at its children seldom, so that it takes no time from ranks that are being timed.
 const POLL: Backoff = Backoff::every(Duration::from_millis(5));
 /// After one rank has failed, the others have this long to report it themselves.
@@ -107,12 +107,15 @@ impl<'a> Ranks<'a> {
     /// Joins the domain `name` as this process's rank.
     pub fn join(&self, name: &str, reduction: Option<Reduction>, checked: bool) -> Result<Context> {
         let builder = self.builder().reduction(reduction.unwrap_or_default()).checked(checked);
-        Ok(builder.join(Domain::from_env()?.named(name)?)?)
+        Ok(builder.bind_to_numa(true).join(Domain::from_env()?.named(name)?)?)
     }
 }
 
-/// Says, on rank 0, what `auto` passed over, and whether the backend is a stand-in.
+/// Says where this rank runs and, on rank 0, what `auto` passed over and whether the backend is a stand-in.
 fn describe_backend(ctx: &Context) {
+    if let Some(binding) = ctx.numa_binding() {
+        report::note(format_args!("rank {}: {binding}", ctx.rank()));
+    }
     if ctx.rank() != 0 {
         return;
     }

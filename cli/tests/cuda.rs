@@ -1,6 +1,9 @@
 //! The command on the CUDA stand-ins, with processes as ranks:
 //! `scripts/simulate cuda cargo test -p coc-cli --features cuda --test cuda`.
 
+#[path = "../../tests/support/topology.rs"]
+mod topology;
+
 use std::process::Command;
 
 use serde_json::Value;
@@ -45,6 +48,18 @@ conformance! {
     two_ranks_conform: "2" "exact",
     three_ranks_conform: "3" "fast",
     four_ranks_conform: "4" "exact",
+}
+
+#[test]
+fn ranks_on_gpus_are_not_bound_to_numa_nodes() {
+    let host = topology::Topology::new(&[(0, "0"), (1, "1-1023")]);
+    for (backend, is_bound) in [("auto", false), ("cpu", true)] {
+        let words = "bench --op pure_matmul --shape 2x2x2 --iters 1 --backend".split(' ');
+        let mut command = Command::new(env!("CARGO_BIN_EXE_coc"));
+        let output = command.args(words).arg(backend).env("COC_TOPOLOGY_ROOT", host.root()).output().unwrap();
+        let noted = String::from_utf8(output.stderr).unwrap();
+        assert!(output.status.success() && noted.contains(" on node") == is_bound, "{backend}: {noted}");
+    }
 }
 
 #[test]

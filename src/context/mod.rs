@@ -108,6 +108,12 @@ impl Context {
         &self.shared.mode.passed_over
     }
 
+    /// Where [`bind_to_numa`](crate::ContextBuilder::bind_to_numa) put this rank, or why it did not, as a line for
+    /// a log. It is `None` unless a CPU rank asked for that on a host with several nodes.
+    pub fn numa_binding(&self) -> Option<&str> {
+        self.shared.mode.numa_binding.as_deref()
+    }
+
     /// Where operands must live.
     pub fn device(&self) -> Device {
         self.shared.place.device

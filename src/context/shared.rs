@@ -50,6 +50,7 @@ pub(crate) struct Mode {
     pub reserves_on_first_use: bool,
     pub exit_on_lost_work: bool,
     pub passed_over: Vec<(Backend, String)>,
+    pub numa_binding: Option<String>,
     pub tuned: Tuned,
 }
 

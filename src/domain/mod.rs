@@ -1,6 +1,7 @@
 //! Groups of ranks, and the ways in which they meet.
 
 mod cores;
+mod numa;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 
@@ -17,7 +18,9 @@ use parking_lot::Mutex;
 
 use crate::Result;
 use crate::mock::rank::MockRank;
-use cores::Cores;
+use cores::{Cores, Share};
+pub use numa::planned_bindings;
+use numa::{Binding, Numa};
 
 pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -56,6 +59,11 @@ impl HostPlacement {
     /// This rank's share of the host's cores, at least 1.
     pub fn cores(&self) -> usize {
         self.cores.share(self.local_size)
+    }
+
+    /// Binds the calling thread to this rank's NUMA nodes, if the host has several.
+    pub fn bind(&self, threads: Option<usize>) -> Result<Option<Binding>> {
+        Ok(Numa::find(self.cores, self.local_size, threads)?.map(|numa| numa.bind()))
     }
 }
 
@@ -184,7 +192,11 @@ impl Domain {
         let in_job = launched_rank.filter(|_| is_process && launched_size >= joined.local_size);
         let local_rank = self.local_rank.or(in_job).unwrap_or(joined.local_rank);
         let local_size = self.local_size.unwrap_or(joined.local_size.max(launched_size));
-        let cores = Cores::find(is_process.then_some(&*joined.link), ENVIRONMENT.launcher())?;
+        // A domain's own numbers tell a rank from all others of the host only if there is no other domain.
+        let is_numbered = self.local_rank.or(in_job).is_some()
+            || if is_process { joined.local_size >= local_size } else { launched_size == 1 };
+        let on_host = is_numbered.then_some(Share { index: local_rank, of: local_size });
+        let cores = Cores::find(is_process.then_some(&*joined.link), ENVIRONMENT.launcher(), on_host)?;
         Ok((joined.link, HostPlacement { local_rank, local_size, cores }))
     }
 }

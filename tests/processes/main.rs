@@ -11,6 +11,7 @@ mod heap;
 mod job;
 mod launchers;
 mod meeting;
+mod numa;
 mod scratch;
 mod soak;
 mod sockets;

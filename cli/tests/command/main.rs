@@ -1,6 +1,8 @@
 //! The `coc` command, run as a user would.
 
 mod bench;
+#[cfg(target_os = "linux")]
+mod numa;
 mod run;
 #[cfg(target_os = "linux")]
 mod signals;

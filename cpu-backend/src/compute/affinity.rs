@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::os::unix::thread::JoinHandleExt;
 use std::thread::{self, JoinHandle};
-use std::{env, fs, mem};
+use std::{env, fs, io, mem};
 
 use libloading::os::unix::Library;
 use rustix::thread::{CpuSet, Pid, sched_getaffinity, sched_setaffinity};
@@ -15,6 +15,18 @@ const OPENMP_RUNTIMES: [&str; 3] = ["libgomp", "libiomp", "libomp"];
 fn cores_of(thread: Option<Pid>) -> Vec<usize> {
     let set = sched_getaffinity(thread).unwrap_or_default();
     (0..CpuSet::MAX_CPU).filter(|&core| set.is_set(core)).collect()
+}
+
+/// The cores of the calling thread.
+pub fn cores_of_thread() -> Vec<usize> {
+    cores_of(None)
+}
+
+/// Moves the calling thread, and those that it starts later, to `cores`.
+pub fn set_cores_of_thread(cores: &[usize]) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    cores.iter().filter(|&&core| core < CpuSet::MAX_CPU).for_each(|&core| set.set(core));
+    Ok(sched_setaffinity(None, &set)?)
 }
 
 /// The cores of the main thread of `process`.
@@ -37,9 +49,7 @@ pub fn given_cores() -> Vec<usize> {
 pub fn cpu_quota() -> Option<usize> {
     // The standard library tells only the lesser of the quota and the asking thread's cores.
     let ask = || {
-        let mut all = CpuSet::new();
-        (0..CpuSet::MAX_CPU).for_each(|core| all.set(core));
-        let _ = sched_setaffinity(None, &all);
+        let _ = set_cores_of_thread(&Vec::from_iter(0..CpuSet::MAX_CPU));
         thread::available_parallelism().ok().map(usize::from).filter(|&count| count < cores_of(None).len())
     };
     thread::Builder::new().spawn(ask).ok()?.join().ok()?
