@@ -165,7 +165,10 @@ fn run(args: &Args) -> Result<()> {
 
     // A rank that lacks the files still joins, to tell the others.
     let files = Files::fetch(args, size);
-    let ctx = Context::builder().backend(backend).timeout(TIMEOUT).join(domain)?;
+    let ctx = Context::builder().backend(backend).timeout(TIMEOUT).bind_to_numa(true).join(domain)?;
+    if let Some(binding) = ctx.numa_binding() {
+        let _ = io::stderr().write_all(format!("llama-tp: rank {rank}: {binding}\n").as_bytes());
+    }
     // On a pool's own thread candle's parallel loops run in place; elsewhere each wakes another thread.
     let pool = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build()?;
     let result = pool.install(|| match &args.perplexity {

@@ -27,5 +27,6 @@ mod calls;
 mod checkpoint;
 mod failures;
 mod generation;
+mod numa;
 mod quantised;
 mod tensors;
