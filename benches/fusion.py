@@ -1,15 +1,17 @@
 """The table of what a residual and norm, a gate, and an f32 input cost. `fusion.rs` measures it."""
 
+from argparse import Namespace
 from typing import Any
 
-from measure import cargo_bench
-from report import duration, judged, table
+from programs import cargo_bench
+from report import Figures, duration, judged, measured_on, table
 
 GOAL = 1.05
 
 
-def text(size: int, rounds: int) -> str:
-    cases, method = cargo_bench("fusion", size, rounds)
+def measure(args: Namespace) -> Figures:
+    rounds = args.rounds or 3
+    cases = cargo_bench("fusion", args.world_size, rounds)
 
     def ratio(case: dict[str, Any], name: str) -> str:
         return judged(f"{case[name]:.3f}", case[name] <= GOAL)
@@ -37,4 +39,4 @@ def text(size: int, rounds: int) -> str:
         "Matmul",
         "Gated",
     ]
-    return f"{method}\n\n{table(header, rows)}"
+    return Figures(measured_on(f"{args.world_size} ranks, {rounds} rounds") + table(header, rows))

@@ -1,4 +1,4 @@
-//! What a residual and norm, a gate, and an f32 input cost on the CPU, as a line of JSON.
+//! What a residual and norm, a gate, and an f32 input cost on the CPU, as lines of JSON.
 
 #[path = "support/turns.rs"]
 mod turns;

@@ -1,80 +1,76 @@
-"""Times coc-ops beside its peers, in interleaved rounds. Start it through benches/compare."""
+"""Times coc-ops beside its peers, in interleaved rounds. docs/performance.md has the method."""
 
 import argparse
-import importlib.metadata
-import re
-import sys
-import tempfile
+import os
+from collections.abc import Callable
+from pathlib import Path
 
+import all_reduce
+import cuda
 import fusion
+import linears
+import llama
 import quantised
-import report
-from measure import ROOT, Results, output_of
+from report import Figures
 
-PAGE = ROOT / "docs/performance.md"
-# The CPU's tables that need no peer.
-OWN_TABLES = {"fusion": fusion.text, "quantised": quantised.text}
-
-
-def describe_machine(results: Results) -> str:
-    info = results.ask_coc("info")[0]
-    if info["stand_in"]:
-        sys.exit("these libraries are stand-ins, whose timings mean nothing")
-    peers = [f"PyTorch {importlib.metadata.version('torch')}"]
-    if results.backend == "cpu":
-        mpi = output_of(["mpirun", "--version"]).splitlines()[0].split()[-1]
-        peers += [f"numpy {importlib.metadata.version('numpy')}", f"Open MPI {mpi}"]
-    return f"{info['devices'][0]} ({', '.join(peers)})"
+CPU_PARTS: dict[str, Callable[[argparse.Namespace], Figures]] = {
+    "linears": linears.with_goals,
+    "formats": linears.without_goals,
+    "llama": llama.measure,
+    "all-reduce": all_reduce.measure,
+    "fusion": fusion.measure,
+    "quantised": quantised.measure,
+}
+FORMATS = {"linears": list(linears.GOALS), "formats": linears.OTHERS, "llama": list(llama.FORMATS)}
 
 
-def publish(name: str, text: str, write: bool) -> None:
-    """Prints the figures, and on request puts them in their place on the page."""
-    print(text)
-    if write:
-        section = rf"(<!-- {name} figures -->\n).*?(<!-- end -->)"
-        updated, found = re.subn(section, lambda it: it[1] + text + it[2], PAGE.read_text(), flags=re.DOTALL)
-        if found != 1:
-            sys.exit(f"{PAGE} has no place for the {name} figures")
-        PAGE.write_text(updated)
+def count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("expected 1 or more")
+    return int(text)
 
 
-def compare_with_peers(args: argparse.Namespace) -> None:
-    with tempfile.TemporaryDirectory() as cache:
-        results = Results(args.coc, args.backend, args.world_size, cache)
-        machine = describe_machine(results)
-        for number in range(1, args.rounds + 1):
-            print(f"round {number} of {args.rounds}", file=sys.stderr)
-            results.run_round()
-    publish(args.backend, report.text(results, machine, args.rounds), args.write)
-    if args.write:
-        report.draw(results, PAGE.with_name(f"performance-{args.backend}.svg"))
+def file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a file")
+    return Path(text).resolve()
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benches/compare", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--backend", choices=["cpu", "cuda"], default="cpu")
+    add("--only", nargs="+", choices=CPU_PARTS, help="the CPU's parts to run [default: all]")
+    add("--write", action="store_true", help="update docs/performance.md, its chart and the README")
+    add("--world-size", type=count, default=2, help="the ranks, in all parts but all-reduce [default: 2]")
+    add("--rounds", type=count, help="[default: each part's own]")
+    add("--format", nargs="+", choices=sorted(set().union(*FORMATS.values())), help="of one part")
+    add("--rows", nargs="+", type=count, metavar="M", help="of linears and formats")
+    add("--ranks", nargs="+", type=count, metavar="W", help="of all-reduce")
+    add("--llama-tp", type=file, metavar="FILE", help="time this llama-tp, and build none")
+    add("--module", type=file, metavar="FILE", help="time this libcoc_python.so, and build none")
+    args = parser.parse_args()
+    if args.backend == "cuda" and args.only:
+        parser.error("--only names parts of the CPU's figures")
+    if args.write and (args.format or args.rows or args.ranks):
+        parser.error("--write needs whole tables, so it takes no --format, --rows or --ranks")
+    if args.backend == "cpu" and args.world_size > len(os.sched_getaffinity(0)):
+        parser.error(f"--world-size {args.world_size} needs a core for each rank")
+    for name in args.format or []:
+        if not args.only or any(name not in FORMATS.get(part, []) for part in args.only):
+            parts = " or ".join(part for part in FORMATS if name in FORMATS[part])
+            parser.error(f"--format {name} needs --only {parts}")
+    return args
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="benches/compare", description=__doc__)
-    parser.add_argument("--coc", help=argparse.SUPPRESS)
-    parser.add_argument("--backend", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--world-size", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--write", action="store_true", help="update docs/performance.md and its chart")
-    only = parser.add_mutually_exclusive_group()
-    for name, what in [
-        ("fusion", "what gates, norms and f32 inputs cost"),
-        ("quantised", "quantised weights"),
-    ]:
-        about = f"measure only {what} on the CPU"
-        only.add_argument(f"--{name}-only", dest="only", action="store_const", const=name, help=about)
-    args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
-    if args.only and args.backend != "cpu":
-        parser.error(f"--{args.only}-only measures the CPU")
-
-    if not args.only:
-        compare_with_peers(args)
-    if args.backend == "cpu":
-        for name in [args.only] if args.only else OWN_TABLES:
-            publish(name, OWN_TABLES[name](args.world_size, args.rounds), args.write)
+    args = parse()
+    parts = {name: CPU_PARTS[name] for name in args.only or CPU_PARTS}
+    for name, measure in ({"cuda": cuda.measure} if args.backend == "cuda" else parts).items():
+        figures = measure(args)
+        print(f"## {name}\n\n{figures.text}", flush=True)
+        if args.write:
+            figures.write(name)
 
 
 if __name__ == "__main__":

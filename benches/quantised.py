@@ -1,9 +1,10 @@
 """The table of quantised weights beside bf16. `quantised.rs` measures it."""
 
+from argparse import Namespace
 from typing import Any
 
-from measure import cargo_bench
-from report import duration, judged, table
+from programs import cargo_bench
+from report import Figures, at_least, duration, measured_on, table
 
 
 def goal(case: dict[str, Any], rows: int) -> float:
@@ -23,11 +24,12 @@ def name(case: dict[str, Any]) -> str:
     return f"{case['codes']}, {scales}" + (", zero points" if case["has_zero_point"] else "")
 
 
-def text(size: int, rounds: int) -> str:
-    cases, method = cargo_bench("quantised", size, rounds)
+def measure(args: Namespace) -> Figures:
+    rounds = args.rounds or 3
+    cases = cargo_bench("quantised", args.world_size, rounds)
 
     def cell(case: dict[str, Any], found: dict[str, Any]) -> str:
-        speed = judged(f"{found['speed']:.2f}", found["speed"] >= goal(case, found["rows"]))
+        speed = at_least(found["speed"], goal(case, found["rows"]))
         return f"{duration(found['seconds'])}, {speed}"
 
     rows = [
@@ -42,4 +44,4 @@ def text(size: int, rounds: int) -> str:
     plain = cases[0]["by_rows"]
     first = ["bf16", "bf16", "1", *(duration(it["bf16_seconds"]) for it in plain)]
     header = ["Weight", "Input", "Size", *(f"M = {it['rows']}" for it in plain)]
-    return f"{method}\n\n{table(header, [first, *rows])}"
+    return Figures(measured_on(f"{args.world_size} ranks, {rounds} rounds") + table(header, [first, *rows]))

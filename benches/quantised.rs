@@ -1,4 +1,4 @@
-//! How much faster an all-reduce is with a quantised weight than with bf16, on the CPU, as a line of JSON.
+//! How much faster an all-reduce is with a quantised weight than with bf16, on the CPU, as lines of JSON.
 
 #[path = "support/turns.rs"]
 mod turns;

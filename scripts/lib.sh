@@ -40,6 +40,28 @@ use_torch() {
     export PYTHONPYCACHEPREFIX=$COC_TOOLS_DIR/bytecode
 }
 
+# llama.cpp, a peer for timings: its library, compiled for this processor, with Python bindings and its converter.
+# `pip install` would compile much more, and leave the converter out. Arguments are further requirements.
+use_llama_cpp() {
+    local name=llama_cpp_python-0.3.38
+    export LLAMA_CPP_DIR=$COC_TOOLS_DIR/$name/vendor/llama.cpp
+    use_torch cmake ninja diskcache sentencepiece "$@"
+    (
+        flock 9
+        if [[ ! -d $LLAMA_CPP_DIR ]]; then
+            pip download --quiet --no-deps --no-binary llama-cpp-python -d "$COC_TOOLS_DIR" "${name/-/==}"
+            tar -xf "$COC_TOOLS_DIR/$name.tar.gz" -C "$COC_TOOLS_DIR"
+        fi
+        [[ ! -e $LLAMA_CPP_DIR/build/bin/libllama.so ]] || exit 0
+        echo "compiling llama.cpp, which takes minutes" >&2
+        cd "$LLAMA_CPP_DIR" || exit
+        cmake -B build -G Ninja --log-level=ERROR -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DBUILD_SHARED_LIBS=ON \
+            -DCMAKE_{C,CXX}_FLAGS=-w -DLLAMA_BUILD_{COMMON,TOOLS,EXAMPLES,TESTS,SERVER,APP}=OFF >&2
+        cmake --build build --target llama --parallel "$(nproc)" -- --quiet >&2
+    ) 9>"$COC_TOOLS_DIR/$name.lock"
+    export PYTHONPATH=$COC_TOOLS_DIR/$name${PYTHONPATH:+:$PYTHONPATH} LLAMA_CPP_LIB_PATH=$LLAMA_CPP_DIR/build/bin
+}
+
 # Makes cargo build for 64-bit Arm, and run what it builds under qemu. Needs Debian and micromamba.
 use_aarch64() {
     local target=aarch64-unknown-linux-gnu rust=1.94.0 toolchain=$COC_TOOLS_DIR/rust-aarch64

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use clap::Parser;
 use coc_ops::{Backend, Context, Domain, Result};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 pub const K: usize = 2048;
 pub const N: usize = 4096;
@@ -25,7 +25,7 @@ struct Args {
     bench: bool,
 }
 
-/// Runs `cases` on every rank, with the number of rounds, and prints rank 0's as a line of JSON.
+/// Runs `cases` on every rank, with the number of rounds, and prints each of rank 0's as a line of JSON.
 pub fn print_cases(cases: fn(&Context, usize) -> Result<Vec<Value>>) -> Result<()> {
     let args = Args::parse();
     let run_rank = |domain| {
@@ -36,7 +36,7 @@ pub fn print_cases(cases: fn(&Context, usize) -> Result<Vec<Value>>) -> Result<(
         let ranks = Vec::from_iter(domains.map(|domain| scope.spawn(move || run_rank(domain))));
         ranks.into_iter().map(|rank| rank.join().expect("a rank panicked")).collect::<Result<Vec<_>>>()
     })?;
-    println!("{}", json!({ "machine": Backend::Cpu.info()?.devices[0], "cases": cases[0] }));
+    cases[0].iter().for_each(|case| println!("{case}"));
     Ok(())
 }
 

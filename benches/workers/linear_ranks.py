@@ -1,0 +1,115 @@
+"""Times our fused op, the peers' matmuls and a plain read of memory, in turns in the same processes.
+
+Usage: linear_ranks.py LIMITS_LIBRARY RANKS ROUNDS FORMAT,... M,...
+It prints a line of JSON for each format and M.
+"""
+
+import ctypes
+import json
+import random
+import sys
+from collections.abc import Iterator
+from functools import cache, partial
+from statistics import median
+from typing import Any
+
+import torch
+from forked import run_ranks, seconds_by_rank
+from linear_sides import FORMATS, Call, Format, K, N, pool
+
+# A side's turn is short, since the speed of a shared host drifts within seconds.
+TURN_SECONDS = 0.015
+# Slow cases get fewer rounds.
+CASE_SECONDS, LEAST_ROUNDS = 4.0, 5
+MOST_ROWS_BOUND_BY_MEMORY = 8
+READ_BYTES = 16 << 20
+# Streams, lines to prefetch ahead, and the prefetches' locality, as limits.c takes them.
+READ_PATTERNS = [
+    (streams, *prefetch)
+    for streams in [1, 2, 4, 16]
+    for prefetch in [
+        (0, -1),
+        *((ahead, locality) for ahead in [16, 64, 128, 256, 512] for locality in [0, 2, 3]),
+    ]
+]
+
+
+def take_turns(ctx: Any, sides: dict[str, Call], rounds: int, turn: float) -> dict[str, list[float]]:
+    """For each round, the slowest rank's seconds for a call of each side."""
+    once = {name: min(max(seconds_by_rank(ctx, call, 1)) for _ in range(2)) for name, call in sides.items()}
+    calls = {name: max(1, round(turn / seconds)) for name, seconds in once.items()}
+    affordable = int(CASE_SECONDS / sum(once[name] * calls[name] for name in sides))
+    found: dict[str, list[float]] = {name: [] for name in sides}
+    # No side always follows the same other one. All ranks draw the same order.
+    orders = random.Random(0)
+    for _ in range(min(rounds, max(affordable, LEAST_ROUNDS))):
+        for name in orders.sample(list(sides), len(sides)):
+            found[name].append(max(seconds_by_rank(ctx, sides[name], calls[name])))
+    return found
+
+
+@cache
+def fastest_read(ctx: Any, library: str) -> Call:
+    read_all = ctypes.CDLL(library).read_all
+    read_all.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 3, ctypes.c_int]
+    blocks = pool(READ_BYTES, torch.randint(256, (READ_BYTES,), dtype=torch.uint8).clone)
+
+    def read(*pattern: int) -> None:
+        read_all(next(blocks).data_ptr(), READ_BYTES // 64, *pattern)
+
+    reads: dict[str, Call] = {str(pattern): partial(read, *pattern) for pattern in READ_PATTERNS}
+    for kept, rounds in [(6, 7), (1, 25)]:
+        found = take_turns(ctx, reads, rounds, TURN_SECONDS / 5)
+        reads = {name: reads[name] for name in sorted(found, key=lambda name: median(found[name]))[:kept]}
+    return reads.popitem()[1]
+
+
+def check(name: str, output: Any, expected: Any) -> None:
+    """Catches a side that is called wrongly. The tests, not this, hold our results to their tolerances."""
+    error = float((torch.as_tensor(output)[-1].float() - expected).norm() / expected.norm())
+    if not error < 0.03:
+        sys.exit(f"the result of {name} is off by {error:.0%}")
+
+
+def measure(
+    ctx: Any, form: Format, weights: Iterator[Any], rows: int, read: Call | None, rounds: int
+) -> dict[str, Any]:
+    x = torch.rand(rows, K).to(form.values.dtype)
+    output, expected, layout = x.new_empty(rows, N), form.values.float() @ x[-1].float(), form.layout
+    sides = form.peers(x)
+    for name, call in sides.items():
+        check(name, call(), expected)
+    sides["ours"] = lambda: ctx.matmul_all_reduce(x, next(weights), output, weight_layout=layout)
+    check("coc-ops", sides["ours"](), ctx.size * expected)
+    found = take_turns(ctx, sides | ({"read": read} if read else {}), rounds, TURN_SECONDS)
+    limit = READ_BYTES / min(found.pop("read")) if read else None
+    return {
+        "ours": found.pop("ours"),
+        "peers": found,
+        "weight_bytes": form.weight_bytes,
+        "memory_limit": limit,
+    }
+
+
+@torch.inference_mode()
+def run_rank(library: str, rounds: int, formats: list[str], all_rows: list[int], ctx: Any) -> None:
+    # All ranks have the same operands, so the sum is a multiple of one rank's product.
+    torch.manual_seed(0)
+    for name in formats:
+        form = FORMATS[name](ctx)
+        weights = pool(form.weight_bytes, form.our_copy)
+        for rows in all_rows:
+            read = fastest_read(ctx, library) if rows <= MOST_ROWS_BOUND_BY_MEMORY else None
+            found = measure(ctx, form, weights, rows, read, rounds)
+            if ctx.rank == 0:
+                print(json.dumps({"format": name, "rows": rows} | found), flush=True)
+
+
+def main() -> None:
+    library, size, rounds, formats, rows = sys.argv[1:]
+    all_rows = [int(count) for count in rows.split(",")]
+    run_ranks(int(size), partial(run_rank, library, int(rounds), formats.split(","), all_rows))
+
+
+if __name__ == "__main__":
+    main()
