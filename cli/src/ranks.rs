@@ -26,7 +26,7 @@ pub struct Ranks<'a> {
     timeout: Duration,
     launched: bool,
     /// The ranks that share this host's memory.
-    local_size: usize,
+    pub local_size: usize,
 }
 
 impl<'a> Ranks<'a> {
