@@ -3,7 +3,8 @@
 llama_peer.py quantise SOURCE TARGET TYPE
 llama_peer.py time FILE THREADS NEW_TOKENS PROMPT_TOKEN...
 
-`time` answers each line of stdin with a line of JSON: for each setting, the prefill speed, the decoding speed and the tokens.
+`time` answers each line of stdin with a line of JSON. It has, with flash attention and without,
+the prefill speed, the decoding speed and the tokens.
 """
 
 import ctypes
@@ -16,14 +17,7 @@ import llama_cpp as api
 import numpy
 
 # Which is faster depends on the processor, and differs between prefill and decoding.
-SETTINGS = [
-    (api.LLAMA_FLASH_ATTN_TYPE_ENABLED, api.GGML_TYPE_F16),
-    (api.LLAMA_FLASH_ATTN_TYPE_DISABLED, api.GGML_TYPE_F16),
-    (api.LLAMA_FLASH_ATTN_TYPE_ENABLED, api.GGML_TYPE_F32),
-    (api.LLAMA_FLASH_ATTN_TYPE_DISABLED, api.GGML_TYPE_F32),
-    (api.LLAMA_FLASH_ATTN_TYPE_ENABLED, 30),
-    (api.LLAMA_FLASH_ATTN_TYPE_DISABLED, 30),
-]
+ATTENTIONS = [api.LLAMA_FLASH_ATTN_TYPE_ENABLED, api.LLAMA_FLASH_ATTN_TYPE_DISABLED]
 
 
 def quantise(source: str, target: str, kind: str) -> None:
@@ -58,11 +52,10 @@ def serve(file: str, threads: int, new_tokens: int, *prompt: int) -> None:
     params.load_mode, params.use_extra_bufts = api.LLAMA_LOAD_MODE_NONE, True
     model = api.llama_model_load_from_file(file.encode(), params) or sys.exit(f"{file} cannot be loaded")
     vocab, contexts = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model)), []
-    for attention, cache in SETTINGS:
+    for attention in ATTENTIONS:
         params = api.llama_context_default_params()
         params.n_ctx, params.flash_attn_type = len(prompt) + new_tokens, attention
         params.n_threads = params.n_threads_batch = threads
-        params.type_k = params.type_v = cache
         contexts.append(api.llama_init_from_model(model, params) or sys.exit("no context can be made"))
         generate(contexts[-1], vocab, list(prompt), 2)
     for _ in sys.stdin:
