@@ -226,6 +226,7 @@ impl ContextBuilder {
             let mode = Mode {
                 tuned: Tuned::load(&**link, machine, self.cache_dir.clone(), self.any_layout)?,
                 kind: opened.kind,
+                threads: settings.threads,
                 reduction: self.reduction,
                 checked,
                 unfused,

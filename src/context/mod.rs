@@ -119,6 +119,12 @@ impl Context {
         self.shared.place.device
     }
 
+    /// This rank's [threads](crate::ContextBuilder::threads) on the CPU, the calling one included. They are idle between
+    /// calls, so an engine's own kernels can use as many.
+    pub fn threads(&self) -> usize {
+        self.shared.mode.threads
+    }
+
     /// How partials are added across ranks.
     pub fn reduction(&self) -> Reduction {
         self.shared.place.reduction

@@ -40,10 +40,11 @@ pub(super) struct Shared {
     pub mock: Option<MockRank>,
 }
 
-/// What the ranks agreed on when they joined.
+/// What was settled when the ranks joined.
 #[derive(Clone)]
 pub(crate) struct Mode {
     pub kind: Backend,
+    pub threads: usize,
     pub reduction: Reduction,
     pub checked: bool,
     pub unfused: bool,

@@ -73,6 +73,12 @@ fn limits_are_refused_before_anything_is_contacted() {
 }
 
 #[test]
+fn a_context_tells_its_threads() {
+    let builder = Context::builder().backend(Backend::Cpu).threads(3);
+    assert_eq!(builder.join(Domain::threads(1).unwrap().remove(0)).unwrap().threads(), 3);
+}
+
+#[test]
 fn a_domain_can_be_joined_inside_catch_unwind() {
     let domain = Domain::threads(1).unwrap().remove(0);
     assert_eq!(std::panic::catch_unwind(|| domain.size()).unwrap(), 1);
