@@ -9,16 +9,9 @@ use coc_ops::{
     TensorViewMut, bf16, f16,
 };
 
-pub enum Weight {
-    /// Floats of `[N, K]`, as checkpoints store them.
-    Borrowed(Tensor),
-    /// Floats, or codes with their scales.
-    Prepared(PreparedWeight),
-}
-
 /// This rank's shard of a linear layer.
 pub struct Linear {
-    pub weight: Weight,
+    pub weight: PreparedWeight,
     pub bias: Option<Tensor>,
     pub activation: Activation,
     /// Whether the outputs are this rank's gate features and then its up features.
@@ -65,9 +58,9 @@ impl Rank {
 
     /// `input [.., K]` times a weight that is sharded by output features, in `dtype`.
     pub fn matmul(&self, input: &Tensor, linear: &Linear, dtype: coc_ops::DType) -> Result<Tensor> {
-        let (op, [weight, bias]) = (Op::PureMatmul, linear.operands(input));
-        self.with_views(op, [input, weight, bias], |[x, weight, bias]| {
-            let (halves, linear) = (if linear.gated { 2 } else { 1 }, linear.borrowed(weight, bias));
+        let op = Op::PureMatmul;
+        self.with_views(op, [input, linear.bias_or(input)], |[x, bias]| {
+            let (halves, linear) = (if linear.gated { 2 } else { 1 }, linear.borrowed(bias));
             let cols = linear.n() / halves;
             self.output(op, dtype, input, cols, |out| self.ctx.pure_matmul(x, &linear, out))
         })
@@ -82,9 +75,9 @@ impl Rank {
         residual: TensorViewMut,
         norm: &Norm,
     ) -> Result<Tensor> {
-        let (op, [weight, bias]) = (Op::MatmulAllReduce, linear.operands(input));
-        self.with_views(op, [input, weight, bias, &norm.weight], |[x, weight, bias, gain]| {
-            let linear = linear.borrowed(weight, bias);
+        let op = Op::MatmulAllReduce;
+        self.with_views(op, [input, linear.bias_or(input), &norm.weight], |[x, bias, gain]| {
+            let linear = linear.borrowed(bias);
             self.output(op, x.dtype(), input, linear.n(), |out| {
                 self.ctx.matmul_all_reduce(x, &linear, norm.output(gain, residual, out))
             })
@@ -118,11 +111,9 @@ impl Rank {
         most_rows: usize,
     ) -> Result<()> {
         let unused = Tensor::zeros(1, DType::F32, &self.device)?;
-        self.with_views(Op::PureMatmul, linear.operands(&unused), |[weight, bias]| {
+        self.with_views(Op::PureMatmul, [linear.bias_or(&unused)], |[bias]| {
             self.ctx.reserve_for(
-                &Outline::new(Op::PureMatmul, &linear.borrowed(weight, bias), most_rows)
-                    .input(from)
-                    .output(to),
+                &Outline::new(Op::PureMatmul, &linear.borrowed(bias), most_rows).input(from).output(to),
             )
         })
     }
@@ -137,12 +128,10 @@ impl Rank {
         norm: &Norm,
     ) -> Result<()> {
         let op = if linear.is_some() { Op::MatmulAllReduce } else { Op::AllReduce };
-        let [weight, bias] = linear.map_or([&norm.weight; 2], |linear| linear.operands(&norm.weight));
-        self.with_views(op, [weight, bias, &norm.weight], |[weight, bias, gain]| {
+        let bias = linear.map_or(&norm.weight, |linear| linear.bias_or(&norm.weight));
+        self.with_views(op, [bias, &norm.weight], |[bias, gain]| {
             let outline = match linear {
-                Some(linear) => {
-                    Outline::new(op, &linear.borrowed(weight, bias), residual.rows()).input(dtype)
-                }
+                Some(linear) => Outline::new(op, &linear.borrowed(bias), residual.rows()).input(dtype),
                 None => Outline::collective(op, dtype, residual.rows(), residual.cols()),
             };
             self.ctx.reserve_for(&outline.residual(residual.dtype()).norm(RmsNorm::new(gain, norm.eps)))
@@ -256,17 +245,13 @@ impl Rank {
 }
 
 impl Linear {
-    /// The weight and the bias. `other` stands in for one that is no tensor, and `borrowed` ignores it there.
-    fn operands<'a>(&'a self, other: &'a Tensor) -> [&'a Tensor; 2] {
-        let weight = if let Weight::Borrowed(weight) = &self.weight { weight } else { other };
-        [weight, self.bias.as_ref().unwrap_or(other)]
+    /// `other` stands in for a missing bias, and `borrowed` then ignores it.
+    fn bias_or<'a>(&'a self, other: &'a Tensor) -> &'a Tensor {
+        self.bias.as_ref().unwrap_or(other)
     }
 
-    fn borrowed<'a>(&'a self, weight: TensorView<'a>, bias: TensorView<'a>) -> coc_ops::Linear<'a> {
-        let linear = match &self.weight {
-            Weight::Borrowed(_) => coc_ops::Linear::nk(weight),
-            Weight::Prepared(weight) => coc_ops::Linear::prepared(weight),
-        };
+    fn borrowed<'a>(&'a self, bias: TensorView<'a>) -> coc_ops::Linear<'a> {
+        let linear = coc_ops::Linear::prepared(&self.weight);
         let linear = linear.activation(self.activation).gated(self.gated).uneven(true);
         if self.bias.is_some() { linear.bias(bias) } else { linear }
     }

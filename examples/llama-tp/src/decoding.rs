@@ -1,6 +1,10 @@
 //! How the next token is chosen: as in transformers' `generate` with `do_sample=False`.
 
-use anyhow::{Context, Result, ensure};
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail, ensure};
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f32x16};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -68,23 +72,35 @@ impl Decoding {
         })
     }
 
-    /// The first of the largest logits, as in PyTorch. `seen` says which tokens the sequence holds already.
-    pub fn choose(&self, logits: &[f32], seen: &[bool]) -> Result<u32> {
-        let (mut best, mut largest) = (0, f32::NEG_INFINITY);
-        for ((token, &logit), &is_seen) in (0..).zip(logits).zip(seen) {
-            ensure!(
-                logit.is_finite(),
-                "a logit is {logit}: the weights are damaged, or overflow in this --dtype"
-            );
-            let score = match is_seen {
-                false => logit,
-                true if logit < 0.0 => logit * self.repetition_penalty,
-                true => logit / self.repetition_penalty,
-            };
-            if score > largest {
-                (best, largest) = (token, score);
+    /// The first of the largest logits, as in PyTorch. `seen` has the tokens that the sequence holds already.
+    pub fn choose(&self, mut logits: Vec<f32>, seen: &BTreeSet<u32>) -> Result<u32> {
+        dispatch!(Level::new(), simd => self.choose_with(simd, &mut logits, seen))
+    }
+
+    /// Its loops over the vocabulary have no branch for each logit, so that they run on vectors.
+    #[inline(always)]
+    fn choose_with<S: Simd>(&self, simd: S, logits: &mut [f32], seen: &BTreeSet<u32>) -> Result<u32> {
+        let are_finite = logits.iter().fold(true, |all, logit| all & logit.is_finite());
+        if !are_finite && let Some(logit) = logits.iter().find(|logit| !logit.is_finite()) {
+            bail!("a logit is {logit}: the weights are damaged, or overflow in this --dtype");
+        }
+        if self.repetition_penalty != 1.0 {
+            for &token in seen {
+                let logit = &mut logits[token as usize];
+                *logit = if *logit < 0.0 {
+                    *logit * self.repetition_penalty
+                } else {
+                    *logit / self.repetition_penalty
+                };
             }
         }
-        Ok(best)
+        let ((vectors, rest), mut largest) =
+            (logits.as_chunks::<16>(), f32x16::splat(simd, f32::NEG_INFINITY));
+        for &vector in vectors {
+            largest = largest.max(vector);
+        }
+        let largest = rest.iter().copied().fold(largest.reduce_max(), f32::max);
+        let before = 16 * vectors.iter().take_while(|vector| !vector.contains(&largest)).count();
+        Ok((before + logits[before..].iter().take_while(|&&logit| logit != largest).count()) as u32)
     }
 }

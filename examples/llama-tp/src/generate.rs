@@ -1,5 +1,6 @@
 //! One rank's greedy decoding. Rank 0 also reads the prompt and prints the results.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::time::Instant;
 
@@ -49,15 +50,15 @@ pub fn run(ctx: &Context, args: &Args, files: &Files) -> Result<()> {
     }
     stream(&args.prompt)?;
 
-    let mut seen = vec![false; config.vocab];
+    let mut seen = BTreeSet::new();
     let mut stop = if most < args.max_tokens { "context_full" } else { "max_tokens" };
     let (mut tokens, mut text) = (Vec::new(), String::new());
     let (started, mut first_token) = (Instant::now(), None);
     while tokens.len() < most {
         let input = tokens.last().map_or(&prompt[..], std::slice::from_ref);
-        input.iter().for_each(|&token| seen[token as usize] = true);
+        seen.extend(input);
         // All ranks hold the same logits, so they choose the same token without a word.
-        let token = config.decoding.choose(&llama.next_logits(input)?, &seen)?;
+        let token = config.decoding.choose(llama.next_logits(input)?, &seen)?;
         first_token.get_or_insert_with(Instant::now);
         tokens.push(token);
         if let Some(piece) = pieces.as_mut().map(|pieces| pieces.push(token)).transpose()? {

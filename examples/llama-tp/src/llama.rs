@@ -3,21 +3,22 @@
 //! A layer is four calls. Each sum adds to the residual and applies the norm that comes next, so the embedding's
 //! applies the first layer's norm, and the last layer's the final one.
 
-use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use coc_ops::layers::Heads;
-use coc_ops::{Context, DType, Op, row_block};
+use coc_ops::{Context, DType, Op, f16, row_block};
+use fearless_simd::Level;
 
 use crate::adapter::{Linear, Norm, Rank};
-use crate::attention::{Attention, Positions};
+use crate::attention::{Attention, CpuAttention, DeviceAttention};
 use crate::config::Config;
+use crate::embedding::Embedding;
 use crate::quantise::Quantise;
 use crate::shards::Shards;
 
-/// A longer prompt takes several passes, which bounds the memory of attention's scores.
+/// A longer prompt takes several passes, which bounds the memory of their intermediate results.
 const MAX_ROWS: usize = 256;
 
 pub struct Llama<'a> {
@@ -25,11 +26,10 @@ pub struct Llama<'a> {
     config: &'a Config,
     /// The float weights' type. What only a linear layer reads has it too, since that would round to it anyway.
     dtype: DType,
-    /// The type in which candle computes attention.
+    /// The type in which attention takes its input.
     attention_dtype: DType,
-    /// The tokens whose rows of the embedding and of the head this rank holds.
-    tokens: Range<usize>,
-    embedding: Tensor,
+    attention: Box<dyn Attention + 'a>,
+    embedding: Embedding,
     first_norm: Norm,
     layers: Vec<Layer>,
     head: Linear,
@@ -42,7 +42,6 @@ pub struct Llama<'a> {
 
 struct Layer {
     qkv: Linear,
-    attention: Attention,
     output: Linear,
     mlp_norm: Norm,
     gate_up: Linear,
@@ -62,7 +61,6 @@ impl<'a> Llama<'a> {
         let rank = Rank::new(ctx.clone())?;
         let shards = Shards::open(checkpoint, &rank, dtype, quantise)?;
         let &Config { vocab, hidden, intermediate, heads, kv_heads, head_dim, .. } = config;
-        let tokens = row_block(vocab, ctx.size(), ctx.rank());
         let all = Heads::new(heads, kv_heads, head_dim)?;
         let own = all.shard(ctx.size(), ctx.rank());
         let (queries, keys) = (all.query_features().len(), all.kv_features().len());
@@ -74,12 +72,8 @@ impl<'a> Llama<'a> {
             [false, true] if config.tied_head => [names[1]; 2],
             _ => names,
         };
-        let by_token = |name: &str| (name.to_owned(), vocab, tokens.clone());
-        let embedding = shards.embedding(by_token(embedding_name), hidden)?;
         let head =
-            shards.head(by_token(head_name), hidden, (head_name == embedding_name).then_some(&embedding))?;
-        // On the CPU candle emulates 16-bit arithmetic one element at a time, and has no bf16 matmul.
-        let attention_dtype = if rank.device().is_cpu() { DType::F32 } else { dtype };
+            shards.head((head_name.to_owned(), vocab, row_block(vocab, ctx.size(), ctx.rank())), hidden)?;
         let norm = |name: &str| shards.norm(name, hidden, config.norm_eps);
         let norm_before = |index: usize| match index < config.layers {
             true => norm(&format!("model.layers.{index}.input_layernorm")),
@@ -99,7 +93,6 @@ impl<'a> Llama<'a> {
             let narrowing = |part, all, own, bias| shards.by_inputs(&name(part), [hidden, all], own, bias);
             anyhow::Ok(Layer {
                 qkv: shards.by_outputs(&qkv, hidden, config.qkv_bias)?,
-                attention: Attention::new(own, config.windows[index]),
                 output: narrowing("self_attn.o_proj", queries, own.query_features(), config.output_bias)?,
                 mlp_norm: norm(&name("post_attention_layernorm"))?,
                 gate_up: Linear {
@@ -114,14 +107,26 @@ impl<'a> Llama<'a> {
         let surplus = shards.has(&format!("model.layers.{}.input_layernorm", config.layers));
         ensure!(!surplus, "the checkpoint has more than the {} layers of config.json", config.layers);
         let (first_norm, layers) = (norm_before(0)?, (0..config.layers).map(layer).collect::<Result<_>>()?);
+        let embedding = shards.into_embedding(embedding_name, [vocab, hidden])?;
+        // On the CPU each new token reads the whole KV cache from memory, so it has 16 bits if the weights do.
+        let (attention, attention_dtype): (Box<dyn Attention>, _) = match (rank.device().is_cpu(), dtype) {
+            (true, DType::F32) => {
+                (Box::new(CpuAttention::<f32>::new(config, own, Level::new())?), DType::F32)
+            }
+            (true, _) => (Box::new(CpuAttention::<f16>::new(config, own, Level::new())?), DType::F32),
+            _ => (
+                Box::new(DeviceAttention::new(config, own, dtype.name().parse()?, rank.device().clone())),
+                dtype,
+            ),
+        };
         let (residual, zeros) =
             (ctx.zeros(DType::F32, &[MAX_ROWS, hidden])?, ctx.zeros(DType::F32, &[MAX_ROWS, hidden])?);
-        let llama = Self {
+        let mut llama = Self {
             rank,
             config,
             dtype,
             attention_dtype,
-            tokens,
+            attention,
             embedding,
             first_norm,
             layers,
@@ -131,6 +136,7 @@ impl<'a> Llama<'a> {
             position: 0,
         };
         llama.reserve()?;
+        llama.warm_up()?;
         ctx.barrier()?;
         Ok(llama)
     }
@@ -149,20 +155,31 @@ impl<'a> Llama<'a> {
         Ok(rank.context().reserve_collective(Op::AllGatherColumns, DType::F32, 1, self.config.vocab)?)
     }
 
+    /// Collective: a full pass through the first layer alone, so that the first prompt takes no page faults.
+    fn warm_up(&mut self) -> Result<()> {
+        let later = self.layers.split_off(1);
+        let normed = self.pass(&[0; MAX_ROWS], MAX_ROWS)?;
+        self.logits(&normed.narrow(0, 0, 1)?)?;
+        self.layers.extend(later);
+        self.restart();
+        self.rank.context().reset_flops();
+        Ok(())
+    }
+
     /// Collective: appends `tokens` to the sequence, and returns the logits of the token after them.
     pub fn next_logits(&mut self, tokens: &[u32]) -> Result<Vec<f32>> {
         let (earlier, last) = tokens.split_at(tokens.len().saturating_sub(1) / MAX_ROWS * MAX_ROWS);
         for chunk in earlier.chunks(MAX_ROWS) {
-            self.pass(chunk)?;
+            self.pass(chunk, 1)?;
         }
-        let normed = self.pass(last)?.narrow(0, last.len() - 1, 1)?;
+        let normed = self.pass(last, 1)?;
         self.logits(&normed)
     }
 
     /// Collective: appends `tokens` to the sequence, and hands `take` the logits of the token after each.
     pub fn each_logits(&mut self, tokens: &[u32], mut take: impl FnMut(&[f32])) -> Result<()> {
         for chunk in tokens.chunks(MAX_ROWS) {
-            let normed = self.pass(chunk)?;
+            let normed = self.pass(chunk, chunk.len())?;
             self.logits(&normed)?.chunks(self.config.vocab).for_each(&mut take);
         }
         Ok(())
@@ -171,7 +188,6 @@ impl<'a> Llama<'a> {
     /// Forgets the sequence.
     pub fn restart(&mut self) {
         self.position = 0;
-        self.layers.iter_mut().for_each(|layer| layer.attention.restart());
     }
 
     /// Those of each row of `normed`, one after the other.
@@ -183,36 +199,28 @@ impl<'a> Llama<'a> {
         Ok(logits)
     }
 
-    /// The final norm's output for `tokens`.
-    fn pass(&mut self, tokens: &[u32]) -> Result<Tensor> {
-        let (rank, embedded) = (&self.rank, self.embed(tokens)?);
-        let positions = self.position..self.position + tokens.len();
-        let at = Positions::new(self.config, positions, self.attention_dtype.name().parse()?, rank.device())?;
-        let mut residual = self.residual.view_mut().slice_rows(0..tokens.len())?;
-        rank.context().copy(self.zeros.view().slice_rows(0..tokens.len())?, residual.reborrow())?;
+    /// The final norm's output for the last `outputs` of `tokens`.
+    fn pass(&mut self, tokens: &[u32], outputs: usize) -> Result<Tensor> {
+        let (rank, rows) = (&self.rank, tokens.len());
+        let embedded = self.embedding.rows(rank, tokens)?;
+        self.attention.begin(self.position..self.position + rows)?;
+        let mut residual = self.residual.view_mut().slice_rows(0..rows)?;
+        rank.context().copy(self.zeros.view().slice_rows(0..rows)?, residual.reborrow())?;
 
         let mut normed = rank.all_reduce(&embedded, residual.reborrow(), &self.first_norm)?;
-        for layer in &mut self.layers {
+        for (index, layer) in self.layers.iter().enumerate() {
+            // Of the last layer, later tokens need only the keys and values.
+            let kept = if index + 1 == self.layers.len() { outputs } else { rows };
+            let mut residual = residual.reborrow().slice_rows(rows - kept..rows)?;
             let qkv = rank.matmul(&normed, &layer.qkv, self.attention_dtype)?;
             // With a quantised weight the input sets the dtype of the call, and so of its output.
-            let attended = layer.attention.forward(&qkv, &at)?.to_dtype(normed.dtype())?;
+            let attended = self.attention.forward(index, &qkv, kept)?.to_dtype(normed.dtype())?;
             normed =
                 rank.matmul_all_reduce(&attended, &layer.output, residual.reborrow(), &layer.mlp_norm)?;
             let gated = rank.matmul(&normed, &layer.gate_up, self.dtype)?;
-            normed = rank.matmul_all_reduce(&gated, &layer.down, residual.reborrow(), &layer.next_norm)?;
+            normed = rank.matmul_all_reduce(&gated, &layer.down, residual, &layer.next_norm)?;
         }
-        self.position += tokens.len();
+        self.position += rows;
         Ok(normed)
-    }
-
-    /// The rows of this rank's own tokens, and zeros for the others, so that the ranks' sum is exact.
-    fn embed(&self, tokens: &[u32]) -> Result<Tensor> {
-        let zeros = Tensor::zeros((1, self.config.hidden), self.embedding.dtype(), self.rank.device())?;
-        let row = |&token: &u32| match self.tokens.contains(&(token as usize)) {
-            true => self.embedding.narrow(0, token as usize - self.tokens.start, 1),
-            false => Ok(zeros.clone()),
-        };
-        let rows = tokens.iter().map(row).collect::<Result<Vec<_>, _>>()?;
-        Ok(Tensor::cat(&rows, 0)?)
     }
 }

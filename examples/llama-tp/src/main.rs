@@ -1,10 +1,11 @@
-//! Tensor-parallel text generation for Llama-family checkpoints: candle computes rotary embedding and
-//! attention, and coc-ops every linear layer, gate, residual add and norm.
+//! Tensor-parallel text generation for Llama-family checkpoints: coc-ops computes every linear layer, gate,
+//! residual add and norm on candle's tensors, and the engine only rotary embedding and attention.
 
 mod adapter;
 mod attention;
 mod config;
 mod decoding;
+mod embedding;
 mod generate;
 mod launch;
 mod llama;
@@ -128,7 +129,7 @@ impl Files {
 }
 
 fn main() -> ExitCode {
-    // The cores belong to coc-ops: at one token a step, candle's work is too small to share out.
+    // The cores belong to coc-ops and to attention: candle's work is too small to share out.
     for name in ["RAYON_NUM_THREADS", "CANDLE_NUM_THREADS"] {
         // SAFETY: no other thread exists yet.
         unsafe { std::env::set_var(name, "1") };
@@ -169,8 +170,8 @@ fn run(args: &Args) -> Result<()> {
     if let Some(binding) = ctx.numa_binding() {
         let _ = io::stderr().write_all(format!("llama-tp: rank {rank}: {binding}\n").as_bytes());
     }
-    // On a pool's own thread candle's parallel loops run in place; elsewhere each wakes another thread.
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(1).use_current_thread().build()?;
+    // Attention takes turns with coc-ops on the rank's cores. On a pool's own thread, a small loop wakes no other.
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(ctx.threads()).use_current_thread().build()?;
     let result = pool.install(|| match &args.perplexity {
         Some(text) => perplexity::run(&ctx, args, &files?, text),
         None => generate::run(&ctx, args, &files?),

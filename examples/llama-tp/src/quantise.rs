@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use coc_ops::layers::StoredTensor;
-use coc_ops::{Context, DType, Element, F8E4M3, InputQuant, PreparedWeight, TensorView, Weight};
+use coc_ops::{Context, DType, Element, F8E4M3, InputQuant, PreparedWeight, TensorView, Weight, bf16};
 use serde::Serialize;
 
 /// The input features that share a scale in int4: a power of two.
@@ -96,13 +96,14 @@ impl Quantise {
     }
 
     /// In int4 the value of the largest magnitude becomes -8, whatever its sign, so that all 16 codes serve.
+    /// That scale has 16 bits, since `prepare` then stores it in 2 bytes.
     fn scale_of(self, values: &[f32]) -> f32 {
         let largest =
             values.iter().fold(0.0_f32, |best, &value| if value.abs() > best.abs() { value } else { best });
         match self {
             Self::Int8 | Self::Head => largest.abs() / 127.0,
             Self::Fp8 => largest.abs() / 448.0,
-            Self::Int4 => largest / -8.0,
+            Self::Int4 => bf16::from_f32(largest / -8.0).to_f32(),
         }
     }
 }

@@ -4,7 +4,6 @@ use std::f64::consts::TAU;
 use std::ops::Range;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Device, Tensor};
 use serde_json::Value;
 
 pub struct Rope {
@@ -95,12 +94,10 @@ impl Rope {
     }
 
     /// The cosines and the sines of `positions`, each `[positions, head_dim / 2]`.
-    pub fn tables(&self, positions: Range<usize>, dtype: DType, device: &Device) -> Result<[Tensor; 2]> {
-        let table = |wave: fn(f32) -> f32| {
+    pub fn tables(&self, positions: Range<usize>) -> [Vec<f32>; 2] {
+        [f32::cos, f32::sin].map(|wave| {
             let angles = positions.clone().flat_map(|at| self.frequencies.iter().map(move |f| at as f32 * f));
-            let values = angles.map(|angle| wave(angle) * self.amplitude).collect();
-            Tensor::from_vec(values, (positions.len(), self.frequencies.len()), device)?.to_dtype(dtype)
-        };
-        Ok([table(f32::cos)?, table(f32::sin)?])
+            angles.map(|angle| wave(angle) * self.amplitude).collect()
+        })
     }
 }

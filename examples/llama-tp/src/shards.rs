@@ -6,9 +6,10 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use coc_ops::layers::{Checkpoint, JoinedTensor, StoredLinear, StoredTensor};
-use coc_ops::{Activation, DType, row_block};
+use coc_ops::{Activation, DType, PreparedWeight, row_block};
 
-use crate::adapter::{Linear, Norm, Rank, Weight};
+use crate::adapter::{Linear, Norm, Rank};
+use crate::embedding::Embedding;
 use crate::quantise::Quantise;
 
 /// A linear layer's name, the number of its output features, and those that this rank holds.
@@ -40,18 +41,16 @@ impl<'a> Shards<'a> {
         Ok(Norm { weight: self.load(vec![weight], DType::F32)?, eps })
     }
 
-    /// This rank's rows of an embedding.
-    pub fn embedding(&self, embedding: Outputs, hidden: usize) -> Result<Tensor> {
-        self.load(self.own_rows(&[embedding], "weight", &[hidden])?, self.dtype)
+    /// The `[vocab, hidden]` embedding `name`, which keeps the checkpoint open.
+    pub fn into_embedding(self, name: &str, shape: [usize; 2]) -> Result<Embedding> {
+        let name = format!("{name}.weight");
+        self.stored(&name, &shape)?;
+        Ok(Embedding { checkpoint: self.checkpoint, name, dtype: self.dtype })
     }
 
-    /// This rank's rows of the LM head. A `tied` embedding serves as it is, unless the head is to be quantised.
-    pub fn head(&self, head: Outputs, hidden: usize, tied: Option<&Tensor>) -> Result<Linear> {
-        let weight = match tied {
-            Some(embedding) if self.quantise.is_none() => Weight::Borrowed(embedding.clone()),
-            _ => self.weight(&[head], hidden, 0..hidden, self.quantise.and(Some(Quantise::Head)))?,
-        };
-        Ok(plain(weight, None))
+    /// This rank's rows of the LM head.
+    pub fn head(&self, head: Outputs, hidden: usize) -> Result<Linear> {
+        Ok(plain(self.weight(&[head], hidden, 0..hidden, self.quantise.and(Some(Quantise::Head)))?, None))
     }
 
     /// This rank's input features of the `[N, K]` linear layer `name`, in whole groups if it is quantised.
@@ -84,15 +83,15 @@ impl<'a> Shards<'a> {
         k: usize,
         inputs: Range<usize>,
         quantise: Option<Quantise>,
-    ) -> Result<Weight> {
+    ) -> Result<PreparedWeight> {
         let part =
             |(name, all, own): &Outputs| Ok(self.linear(name, [*all, k])?.narrow_outputs(own.clone())?);
         let joined = StoredLinear::join(layers.iter().map(part).collect::<Result<Vec<_>>>()?)?;
         let ctx = self.rank.context();
-        Ok(Weight::Prepared(match quantise {
+        Ok(match quantise {
             Some(quantise) => quantise.prepare(ctx, &self.own_rows(layers, "weight", &[k])?, inputs)?,
             None => joined.narrow_inputs(inputs)?.prepare(ctx, self.dtype)?,
-        }))
+        })
     }
 
     fn bias(&self, layers: &[Outputs]) -> Result<Tensor> {
@@ -131,6 +130,6 @@ impl<'a> Shards<'a> {
     }
 }
 
-fn plain(weight: Weight, bias: Option<Tensor>) -> Linear {
+fn plain(weight: PreparedWeight, bias: Option<Tensor>) -> Linear {
     Linear { weight, bias, activation: Activation::None, gated: false }
 }

@@ -16,8 +16,10 @@ fn a_layer_is_four_calls_and_each_was_reserved() {
     assert!(mock.run(step).unwrap().into_iter().all(|logits| logits.unwrap().len() == VOCAB));
 
     let (reserved, calls): (Vec<_>, Vec<_>) = mock.calls(0).into_iter().partition(|call| call.preparing);
+    // Loading warms up, and ends with a barrier.
+    let calls = &calls[calls.iter().position(|call| call.op == Op::Barrier).unwrap()..];
     let summary = |call: &RecordedCall| {
-        let ends_block = (call.residual, call.norm_weight) == (Some([3, HIDDEN]), Some([1, HIDDEN]));
+        let ends_block = call.residual.is_some() && call.norm_weight == Some([1, HIDDEN]);
         (call.op, call.weight, call.dtype.zip(call.output_dtype), call.gated, ends_block)
     };
     // Rank 0 has three query heads and one KV head of 8 features, 19 MLP features and 27 tokens.
@@ -38,5 +40,7 @@ fn a_layer_is_four_calls_and_each_was_reserved() {
         Vec::from_iter(calls.iter().map(summary)),
         [&start[..], &layer.repeat(LAYERS), &head].concat()
     );
+    // Of the last layer's results, only the last token's are needed.
+    assert!(calls.iter().filter_map(|call| call.residual).eq([3, 3, 3, 1, 1].map(|rows| [rows, HIDDEN])));
     assert!(reserved.iter().map(|call| call.op).eq(calls[1..].iter().map(|call| call.op)));
 }

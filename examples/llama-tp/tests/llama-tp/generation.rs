@@ -18,7 +18,9 @@ fn every_world_size_gives_the_same_tokens() {
     let alone = checkpoint.report(&["--world-size=1"]);
     assert!(tokens(&alone).into_iter().collect::<HashSet<_>>().len() > 4, "too dull to tell: {alone}");
     let layer = HIDDEN * (2 * HIDDEN + 2 * KV_FEATURES + 3 * INTERMEDIATE);
-    assert_eq!(alone["flops"], 2 * ((5 + 11) * LAYERS * layer + 12 * VOCAB * HIDDEN));
+    // Of the last layer, all but the prompt's last token stop after Q, K and V.
+    let spared = 4 * HIDDEN * (HIDDEN + 3 * INTERMEDIATE);
+    assert_eq!(alone["flops"], 2 * ((5 + 11) * LAYERS * layer - spared + 12 * VOCAB * HIDDEN));
     for size in 2..=6 {
         let sharded = checkpoint.report(&[&format!("--world-size={size}")]);
         assert_eq!((&sharded["world_size"], tokens(&sharded)), (&json!(size), tokens(&alone)));

@@ -3,7 +3,7 @@
 // The model is included by path, so that it can run on mocked ranks.
 #[path = "../../src/adapter.rs"]
 mod adapter;
-#[path = "../../src/attention.rs"]
+#[path = "../../src/attention/mod.rs"]
 mod attention;
 #[allow(dead_code)]
 #[path = "../../src/config.rs"]
@@ -11,6 +11,8 @@ mod config;
 #[allow(dead_code)]
 #[path = "../../src/decoding.rs"]
 mod decoding;
+#[path = "../../src/embedding.rs"]
+mod embedding;
 #[allow(dead_code)]
 #[path = "../../src/llama.rs"]
 mod llama;
@@ -23,8 +25,10 @@ mod shards;
 #[path = "../../src/windows.rs"]
 mod windows;
 
+mod attending;
 mod calls;
 mod checkpoint;
+mod choosing;
 mod failures;
 mod generation;
 mod numa;

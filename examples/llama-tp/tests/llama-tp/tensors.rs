@@ -1,8 +1,8 @@
 use candle_core::{DType, Device, Tensor};
 use coc_ops::mock::MockDomains;
-use coc_ops::{Activation, TensorViewMut};
+use coc_ops::{Activation, TensorView, TensorViewMut, Weight};
 
-use crate::adapter::{Linear, Norm, Rank, Weight};
+use crate::adapter::{Linear, Norm, Rank};
 
 fn counting(rows: usize, cols: usize) -> Tensor {
     Tensor::arange(0.0, (rows * cols) as f32, &Device::Cpu).unwrap().reshape((rows, cols)).unwrap()
@@ -18,8 +18,9 @@ fn slices_of_candles_tensors_are_operands_as_they_are() {
     let outputs = MockDomains::new(2).run(|ctx| {
         let (start, len) = [(0, 3), (3, 2)][ctx.rank()];
         let own = |tensor: &Tensor| tensor.narrow(1, start, len).unwrap();
+        let shard = own(&weight).flatten_all().unwrap().to_vec1::<f32>().unwrap();
         let linear = Linear {
-            weight: Weight::Borrowed(own(&weight)),
+            weight: ctx.prepare(Weight::nk(TensorView::new(&shard, &[3, len]).unwrap())).unwrap(),
             bias: Some(bias.clone()),
             activation: Activation::None,
             gated: false,

@@ -1,23 +1,21 @@
-//! Causal grouped-query attention over this rank's heads, with its KV cache. All of it is candle's.
+//! Attention in candle's own ops, for a GPU.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use candle_core::{DType, Device, Tensor};
 use candle_nn::kv_cache::KvCache;
 use candle_nn::ops::softmax_last_dim;
 use candle_nn::rotary_emb::rope_thd;
 use coc_ops::layers::Heads;
 
+use super::{Attention, CACHE_STEP, seen_by};
 use crate::config::Config;
 
-/// The positions by which a KV cache grows.
-const CACHE_STEP: usize = 512;
-
 /// What all layers share about the positions of one pass.
-pub struct Positions {
+struct Positions {
     cos: Tensor,
     sin: Tensor,
     /// By the layers' window.
@@ -32,21 +30,22 @@ struct Mask {
 }
 
 impl Positions {
-    pub fn new(config: &Config, positions: Range<usize>, dtype: DType, device: &Device) -> Result<Self> {
-        let [cos, sin] = config.rope.tables(positions.clone(), dtype, device)?;
+    fn new(config: &Config, positions: Range<usize>, dtype: DType, device: &Device) -> Result<Self> {
+        let upload = |table| Tensor::from_vec(table, (positions.len(), ()), device)?.to_dtype(dtype);
+        let [cos, sin] = config.rope.tables(positions.clone()).map(upload);
         let mut masks = BTreeMap::new();
         for &window in &config.windows {
             if let Entry::Vacant(entry) = masks.entry(window) {
                 entry.insert(Mask::new(window, positions.clone(), dtype, device)?);
             }
         }
-        Ok(Self { cos, sin, masks })
+        Ok(Self { cos: cos?, sin: sin?, masks })
     }
 }
 
 impl Mask {
     fn new(window: usize, positions: Range<usize>, dtype: DType, device: &Device) -> Result<Self> {
-        let window_of = |position: usize| (position + 1).saturating_sub(window)..position + 1;
+        let window_of = |position: usize| seen_by(position, window);
         let seen = window_of(positions.start).start..positions.end;
         let bias = (positions.len() > 1).then(|| {
             let row = |window: Range<usize>| {
@@ -66,28 +65,38 @@ struct Run {
     queries_each: usize,
 }
 
-pub struct Attention {
+pub struct DeviceAttention<'a> {
+    config: &'a Config,
     heads: Heads,
-    window: usize,
+    dtype: DType,
+    device: Device,
     runs: Vec<Run>,
-    cache: KvCache,
+    /// By layer.
+    caches: Vec<KvCache>,
+    pass: Option<Positions>,
 }
 
-impl Attention {
-    pub fn new(heads: Heads, window: usize) -> Self {
+impl<'a> DeviceAttention<'a> {
+    pub fn new(config: &'a Config, heads: Heads, dtype: DType, device: Device) -> Self {
         let kv_of_query: Vec<_> = (0..heads.query().len()).map(|query| heads.kv_of(query)).collect();
         let served: Vec<_> = kv_of_query.chunk_by(usize::eq).map(<[_]>::len).collect();
         let runs = served.chunk_by(usize::eq).map(|run| Run { kv_heads: run.len(), queries_each: run[0] });
-        Self { heads, window, runs: runs.collect(), cache: KvCache::new(1, CACHE_STEP) }
+        let caches = vec![KvCache::new(1, CACHE_STEP); config.layers];
+        Self { config, heads, dtype, device, runs: runs.collect(), caches, pass: None }
+    }
+}
+
+impl Attention for DeviceAttention<'_> {
+    fn begin(&mut self, positions: Range<usize>) -> Result<()> {
+        if positions.start == 0 {
+            self.caches.iter_mut().for_each(KvCache::reset);
+        }
+        self.pass = Some(Positions::new(self.config, positions, self.dtype, &self.device)?);
+        Ok(())
     }
 
-    pub fn restart(&mut self) {
-        self.cache.reset();
-    }
-
-    /// Each row of `qkv` holds a position's queries, then its keys, then its values. The result is
-    /// `[positions, heads * head_dim]`.
-    pub fn forward(&mut self, qkv: &Tensor, at: &Positions) -> Result<Tensor> {
+    fn forward(&mut self, layer: usize, qkv: &Tensor, outputs: usize) -> Result<Tensor> {
+        let at = self.pass.as_ref().context("no pass has begun")?;
         let (rows, dim) = (qkv.dim(0)?, self.heads.dim());
         let (queries, keys) = (self.heads.query_features().len(), self.heads.kv_features().len());
         let (q, k, v) =
@@ -95,11 +104,11 @@ impl Attention {
         let rotate = |x: Tensor| rope_thd(&x.reshape((1, rows, (), dim))?, &at.cos, &at.sin);
         let heads_first = |x: Tensor| x.reshape((rows, (), dim))?.transpose(0, 1)?.contiguous();
         let q = heads_first((rotate(q)? / (dim as f64).sqrt())?)?;
-        let (k, v) = self.cache.append(&heads_first(rotate(k)?)?, &heads_first(v)?)?;
-        let Mask { seen, bias } = &at.masks[&self.window];
+        let (k, v) = self.caches[layer].append(&heads_first(rotate(k)?)?, &heads_first(v)?)?;
+        let Mask { seen, bias } = &at.masks[&self.config.windows[layer]];
         let (k, v) = (k.narrow(1, seen.start, seen.len())?, v.narrow(1, seen.start, seen.len())?);
 
-        let (mut next_query, mut next_kv, mut outputs) = (0, 0, Vec::new());
+        let (mut next_query, mut next_kv, mut results) = (0, 0, Vec::new());
         for &Run { kv_heads, queries_each } in &self.runs {
             // The query heads of a KV head are stacked as rows, so the cache is read once and never copied.
             let heads = kv_heads * queries_each;
@@ -109,9 +118,10 @@ impl Attention {
                 scores = scores.reshape((heads, rows, ()))?.broadcast_add(bias)?.reshape(scores.shape())?;
             }
             let output = softmax_last_dim(&scores)?.matmul(&v.narrow(0, next_kv, kv_heads)?)?;
-            outputs.push(output.reshape((heads, rows, dim))?);
+            results.push(output.reshape((heads, rows, dim))?);
             (next_query, next_kv) = (next_query + heads, next_kv + kv_heads);
         }
-        Ok(Tensor::cat(&outputs, 0)?.transpose(0, 1)?.reshape((rows, ()))?)
+        let all = Tensor::cat(&results, 0)?.transpose(0, 1)?.reshape((rows, ()))?;
+        Ok(all.narrow(0, rows - outputs, outputs)?)
     }
 }
