@@ -26,7 +26,8 @@ pub fn may_round_before<R>(epilogue: &Epilogue<R>, reduction: Reduction) -> bool
 
 pub fn run(launcher: &mut Launcher, gemm: &Gemm, reduction: Reduction) -> Result<()> {
     // Every field is named, so that a new one cannot be ignored.
-    let Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch } = *gemm;
+    let Gemm { a, a_transposed, b, b_transposed, panels_from: _, out, scale, accumulate, epilogue, batch } =
+        *gemm;
     let (bias, dtype) = (epilogue.bias, b.dtype);
     check_dtype(dtype)?;
     // ATB cannot transpose an f16 `a` when it adds into f32, so the staging copy does it.

@@ -64,6 +64,9 @@ pub struct Gemm<R = Matrix> {
     pub b: R,
     /// Whether `b` is stored as `[n, k]`.
     pub b_transposed: bool,
+    /// Present if `b` is a whole weight in [`Panels`](crate::quant::Panels): its output feature of `out`'s first
+    /// column, a multiple of 64. Such a GEMM has no transposed `a`, no scale and no batch, and does not accumulate.
+    pub panels_from: Option<usize>,
     /// `[m, n]`, or `[m, n / 2]` with a gate, in `b`'s dtype or f32. Its old contents are read only with `accumulate`.
     pub out: R,
     /// Multiplies the f32 product, before anything is rounded.
@@ -156,6 +159,7 @@ impl<R> Gemm<R> {
             a_transposed: false,
             b,
             b_transposed,
+            panels_from: None,
             out,
             scale: 1.0,
             accumulate: false,
@@ -248,6 +252,7 @@ impl<R: Copy> Kernel<R> {
                 a_transposed: gemm.a_transposed,
                 b: f(gemm.b, Read),
                 b_transposed: gemm.b_transposed,
+                panels_from: gemm.panels_from,
                 out: f(gemm.out, if gemm.accumulate { Update } else { Write }),
                 scale: gemm.scale,
                 accumulate: gemm.accumulate,

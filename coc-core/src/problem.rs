@@ -114,12 +114,14 @@ impl Problem {
     ) -> Kernel<R> {
         let Some(packing) = self.packing() else {
             let is_nk = self.layout() == WeightLayout::Nk;
+            let panels_from = self.options.in_panels.then_some(cols.start);
+            let cols = if self.options.in_panels { 0..self.n } else { cols };
             let weight = if is_nk {
                 slice(Role::Weight, cols, 0..self.k)
             } else {
                 slice(Role::Weight, 0..self.k, cols)
             };
-            return Kernel::Gemm(Gemm { epilogue, ..Gemm::new(a, weight, is_nk, out) });
+            return Kernel::Gemm(Gemm { epilogue, panels_from, ..Gemm::new(a, weight, is_nk, out) });
         };
         let part = |bytes| slice(Role::Weight, 0..1, bytes);
         let (given, weight) = (packing.given_bytes().map(part), part(packing.packed_bytes()));

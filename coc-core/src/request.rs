@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::Range;
 
-use crate::quant::Packing;
+use crate::quant::{Packing, Panels};
 use crate::{
     Activation, ByRole, DType, Grid2d, Matrix, Op, Owner, Primitives, Result, Role, TensorView,
     TensorViewMut, require, row_block,
@@ -37,6 +37,9 @@ pub struct Options {
     pub layout: WeightLayout,
     /// Present if the weight is quantised. Its operand is then one row of the backend's bytes, and `layout` is `Nk`.
     pub packing: Option<Packing>,
+    /// Whether a float weight's elements lie as [`Panels`] says. Its operand keeps the shape of `layout`. Only the CPU
+    /// has such weights, and ranks may differ in this.
+    pub in_panels: bool,
     /// Applied after the bias.
     pub activation: Activation,
     /// Whether the weight's outputs are gate features and then as many up features.
@@ -89,6 +92,7 @@ impl Options {
     pub const NONE: Self = Self {
         layout: WeightLayout::Nk,
         packing: None,
+        in_panels: false,
         activation: Activation::None,
         gated: false,
         norm: None,
@@ -101,6 +105,17 @@ impl Options {
     /// The input and output features of the `weight` that these options go with.
     pub fn k_and_n(&self, weight: &TensorView) -> (usize, usize) {
         self.packing.map_or_else(|| self.layout.k_and_n(weight), |packing| packing.extents())
+    }
+
+    /// The panels of that `weight`, if it lies in panels.
+    pub fn panels(&self, weight: &TensorView) -> Option<Panels> {
+        Panels::new(weight.dtype(), self.layout, self.k_and_n(weight)).filter(|_| self.in_panels)
+    }
+
+    /// These options, for a weight that is stored as that of `other` is.
+    #[must_use]
+    pub fn with_storage_of(self, Self { layout, packing, in_panels, .. }: Self) -> Self {
+        Self { layout, packing, in_panels, ..self }
     }
 }
 

@@ -85,7 +85,7 @@ impl Signature {
         let grid = options.grid.unwrap_or(Grid2d::new(0, 0, false));
         // The layout stays out of the digest, so that `without_layout` need only clear a flag.
         let mut digest = DefaultHasher::new();
-        let shared = Options { layout: WeightLayout::Nk, packing: None, ..options };
+        let shared = options.with_storage_of(Options::NONE);
         (shared, problem.shared_format(), problem.wide(), counts).hash(&mut digest);
         // The limits keep each extent within its field.
         let signature = Self {
@@ -268,6 +268,7 @@ impl fmt::Display for Description<'_> {
             norm,
             layout: _,
             packing: _,
+            in_panels: _,
             activation: _,
             gated: _,
             uneven: _,

@@ -94,8 +94,8 @@ impl StagedCase {
         let mut request = Request::new(self.op);
         (request.options, request.counts) = (self.options, self.counts.as_deref());
         if let Some(linear) = self.prepared.as_ref().map(Linear::prepared) {
-            let Options { layout, packing, .. } = linear.options();
-            request.read(Role::Weight, linear.weight()).options = Options { layout, packing, ..self.options };
+            request.read(Role::Weight, linear.weight()).options =
+                self.options.with_storage_of(linear.options());
         }
         let has_output = self.operands[Role::Output].is_some();
         for (role, staged) in self.operands.present_mut() {

@@ -1,6 +1,6 @@
 //! One tensor of a call: from its producer's object to the library's view, and back if it is written.
 
-use coc_core::quant::Packing;
+use coc_core::Options;
 use coc_core::{Access, Role};
 use coc_ops::{Context, DType, Result, Tensor, TensorView, TensorViewMut, WeightLayout};
 use pyo3::exceptions::PyValueError;
@@ -77,8 +77,8 @@ pub struct Argument {
     pub elements: Strided,
     /// Whether it is a weight that the library reads in place, in the other layout.
     pub is_transposed: bool,
-    /// A prepared weight's layout and packing.
-    pub packed_as: Option<(WeightLayout, Option<Packing>)>,
+    /// How a prepared weight is stored.
+    pub packed_as: Option<Options>,
     /// Whether its memory holds the negatives or conjugates of its values.
     is_lazy: bool,
     /// Whether the library gets a packed copy, because it cannot take the elements where they are.
@@ -146,7 +146,7 @@ impl Argument {
             },
             elements: Strided { device: view.device(), address: 0, element, shape: vec![], strides: vec![] },
             is_transposed: false,
-            packed_as: Some((options.layout, options.packing)),
+            packed_as: Some(options),
             is_lazy: false,
             needs_packing: false,
             view: Ok(view),

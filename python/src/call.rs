@@ -15,7 +15,7 @@ use crate::dtypes::{self, Element};
 use crate::errors::{about, exception, mark_counted, reworded};
 use crate::importer::Importer;
 use crate::member::Member;
-use crate::packed::Packing;
+use crate::packed::{self, Packing};
 use crate::prepared::PreparedWeight;
 use crate::wait::wait;
 
@@ -59,12 +59,13 @@ impl<'py> PyCall<'py> {
         if self.importer.is_in_kernel()
             && let Ok(pair) = object.cast_exact::<PyTuple>()
         {
-            let (bytes, packing): (Bound<PyAny>, Bound<Packing>) = pair.extract()?;
+            let (bytes, packing): (Bound<PyAny>, Option<Bound<Packing>>) = pair.extract()?;
             let (source, elements) = self.importer.import(&bytes, false)?;
-            packing.get().check(&elements)?;
+            let storage =
+                packing.map_or_else(|| packed::in_panels(&elements), |it| it.get().storage(&elements))?;
             self.check_device("it was prepared", elements.device)?;
             let mut argument = Argument::new(self.py, usage, source, elements)?;
-            argument.packed_as = Some((WeightLayout::Nk, Some(packing.get().packing)));
+            argument.packed_as = Some(storage);
             return Ok(argument);
         }
         let (source, elements) = self.importer.import(object, usage.access != Access::Read)?;

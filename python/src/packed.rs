@@ -4,8 +4,9 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use coc_core::quant;
-use coc_ops::{DType, Device};
+use coc_core::Options;
+use coc_core::quant::{self, Panels};
+use coc_ops::{DType, Device, WeightLayout};
 use pyo3::exceptions::PyValueError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -24,7 +25,7 @@ pub struct Packing {
 
 impl Packing {
     /// Fails unless the kernels can read `bytes`. Other contents give other numbers, and nothing worse.
-    pub fn check(&self, bytes: &Strided) -> PyResult<()> {
+    pub fn storage(&self, bytes: &Strided) -> PyResult<Options> {
         let alignment = if self.device == Device::Cpu { 64 } else { 256 };
         let is_row = bytes.shape == [1, self.packing.bytes] && (bytes.strides[1] == 1 || bytes.shape[1] < 2);
         if !(is_row && bytes.element.dtype == DType::U8 && bytes.device == self.device) {
@@ -38,9 +39,25 @@ impl Packing {
             )));
         }
         match self.packing.bytes == 0 || bytes.address.is_multiple_of(alignment) {
-            true => Ok(()),
+            true => Ok(Options { packing: Some(self.packing), ..Options::NONE }),
             false => Err(PyValueError::new_err(format!("its bytes must be aligned to {alignment}"))),
         }
+    }
+}
+
+/// As [`Packing::storage`], for an `[N, K]` tensor whose elements lie in panels.
+pub fn in_panels(weight: &Strided) -> PyResult<Options> {
+    let fills = |k, n| Panels::new(weight.element.dtype, WeightLayout::Nk, (k, n)).is_some();
+    match weight.shape[..] {
+        [n, k] if fills(k, n) && weight.strides == [k as _, 1] && weight.device == Device::Cpu => {
+            Ok(Options { in_panels: true, ..Options::NONE })
+        }
+        _ => Err(PyValueError::new_err(format!(
+            "it must be the weight that was prepared on cpu, but is {:?} of {} on {}",
+            weight.shape,
+            weight.element.name(),
+            weight.device
+        ))),
     }
 }
 

@@ -113,7 +113,8 @@ impl PreparedWeight {
             let _without_dynamo = Importer::new(py)?;
             let (options, device) = (self.linear().options(), self.weight().device());
             let packing = options.packing.map(|packing| Packing { packing, device });
-            let arguments = (packed::export(py, &self.held)?, options.layout == WeightLayout::Kn, packing);
+            let is_kn = options.layout == WeightLayout::Kn;
+            let arguments = (packed::export(py, &self.held)?, is_kn, options.in_panels, packing);
             py.import("coc_ops.torch._packed")?.call_method1("operands", arguments).map(Bound::unbind)
         })
     }

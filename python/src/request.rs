@@ -73,7 +73,7 @@ pub fn read_arguments<'py>(
     if let Some(weight) = call.added(Role::Weight).next() {
         if let Some(own) = weight.packed_as {
             // It knows its layout, whatever the call says.
-            (options.layout, options.packing) = own;
+            *options = options.with_storage_of(own);
         } else {
             let layout = layout_of(operands.py(), weight, call.added(Role::Input).next(), layout)?;
             options.layout = weight.stored_layout(layout);

@@ -39,7 +39,7 @@ struct Kind {
 
 impl Kind {
     fn of(problem: &Problem, planning: Planning) -> Self {
-        let Options { layout, packing, norm, divided_dim, .. } = Options::NONE;
+        let Options { norm, divided_dim, .. } = Options::NONE;
         Self {
             op: problem.op(),
             dtype: problem.dtype(),
@@ -48,7 +48,7 @@ impl Kind {
             format: problem.shared_format(),
             roles: problem.roles(),
             wide: problem.wide(),
-            options: Options { layout, packing, norm, divided_dim, ..problem.options() },
+            options: Options { norm, divided_dim, ..problem.options().with_storage_of(Options::NONE) },
             is_unfused: planning == Planning::Unfused,
         }
     }

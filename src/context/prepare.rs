@@ -1,10 +1,10 @@
 //! Copying a weight into the layout that the backend multiplies.
 
-use coc_core::quant::{HostWeight, Packing, zeroed_bytes};
-use coc_core::{Matrix, Owner, require};
+use coc_core::quant::{HostWeight, Packing, has_tiny_bf16, zeroed_bytes};
+use coc_core::{Matrix, Options, Owner, require};
 
 use super::Context;
-use crate::{DType, Device, PreparedWeight, Result, TensorView, Weight, WeightLayout};
+use crate::{DType, Device, PreparedWeight, Result, Tensor, TensorView, Weight};
 
 impl Context {
     /// An owned, immutable copy of `weight` on this context's device, for [`Linear::prepared`](crate::Linear::prepared).
@@ -51,18 +51,47 @@ impl Context {
             self.fill(&memory, whole.slice_cols(filled..filled + part.len()), from)?;
             filled += part.len();
         }
+        let storage = Options { packing: Some(packing), ..Options::NONE };
         // SAFETY: the memory is new, and holds what this device's backend packed.
-        Ok(unsafe { PreparedWeight::new(memory, whole, self.device(), WeightLayout::Nk, Some(packing)) })
+        Ok(unsafe { PreparedWeight::new(memory, whole, self.device(), storage) })
     }
 
-    /// Every backend's float GEMM reads either layout, so the copy keeps the caller's.
+    /// The vendors' float GEMMs read either layout, so on a device the copy keeps the caller's.
     fn prepare_floats(&self, weight: &Weight) -> Result<PreparedWeight> {
         let values = weight.values();
         let (memory, whole) = self.allocate(values.dtype(), values.rows(), values.cols())?;
-        self.fill(&memory, whole, values)?;
+        let mut storage = Options { layout: weight.layout(), in_panels: true, ..Options::NONE };
+        let is_on_cpu = [self.device(), values.device()] == [Device::Cpu; 2];
+        storage.in_panels = storage.panels(&values).filter(|_| is_on_cpu).is_some_and(|panels| {
+            // SAFETY: the view is host memory, and the new memory has its extents and is aligned.
+            let bits = unsafe {
+                panels.pack(values.matrix().ptr, values.pitch(), whole.ptr);
+                std::slice::from_raw_parts(whole.ptr.cast(), whole.bytes() / size_of::<u16>())
+            };
+            // Only the GEMM for plain weights looks out for such values.
+            values.dtype() != DType::BF16 || !has_tiny_bf16(bits)
+        });
+        if !storage.in_panels {
+            self.fill(&memory, whole, values)?;
+        }
         self.shared.lock().and_then(|_guard| self.shared.drain())?;
         // SAFETY: the memory is new, and the copy into it has ended.
-        Ok(unsafe { PreparedWeight::new(memory, whole, self.device(), weight.layout(), None) })
+        Ok(unsafe { PreparedWeight::new(memory, whole, self.device(), storage) })
+    }
+
+    /// A plain copy of a `weight` that is stored as `options` say, if it lies in panels.
+    #[doc(hidden)]
+    pub fn out_of_panels(&self, weight: TensorView, options: Options) -> Result<Option<Tensor>> {
+        let Some(panels) = options.panels(&weight) else { return Ok(None) };
+        require!(
+            self.device() == Device::Cpu,
+            "the weight is on cpu, but the context is on {}",
+            self.device()
+        )?;
+        let mut plain = self.zeros(weight.dtype(), &[weight.rows(), weight.cols()])?;
+        // SAFETY: only host memory lies in panels, and the new tensor has its extents.
+        unsafe { panels.unpack(weight.matrix().ptr, plain.view_mut().into_view().matrix().ptr) };
+        Ok(Some(plain))
     }
 
     fn allocate(&self, dtype: DType, rows: usize, cols: usize) -> Result<(Owner, Matrix)> {

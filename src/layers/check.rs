@@ -52,6 +52,7 @@ impl<'c> Expect<'c> {
         let Options {
             layout,
             packing,
+            in_panels: _,
             activation,
             gated,
             norm: _,

@@ -7,7 +7,7 @@ use coc_core::require;
 use super::check::{Expect, shape};
 use super::kernels::{GemmInputs, LocalKernels, reshaped_mut};
 use crate::context::{Extents, Pieces};
-use crate::{Activation, DType, Linear, Result, TensorView, TensorViewMut, WeightLayout};
+use crate::{Activation, Context, DType, Linear, Result, Tensor, TensorView, TensorViewMut, WeightLayout};
 
 /// Where a backward pass writes the gradients of one [`Linear`]'s parameters.
 ///
@@ -138,8 +138,24 @@ impl ChunkPosition {
     }
 }
 
-/// The linear that takes the gradient of `linear`'s output to that of its input.
-pub(super) fn transposed<'a>(linear: &Linear<'a>) -> Linear<'a> {
-    let (weight, layout) = (linear.weight(), linear.options().layout);
-    if layout == WeightLayout::Nk { Linear::kn(weight) } else { Linear::nk(weight) }
+/// The linear that takes the gradient of a linear's output to that of its input.
+pub(super) struct Transposed<'a> {
+    forward: Linear<'a>,
+    /// Panels can be multiplied only forwards.
+    plain: Option<Tensor>,
+}
+
+impl<'a> Transposed<'a> {
+    pub fn new(ctx: &Context, forward: &Linear<'a>) -> Result<Self> {
+        Ok(Self { forward: *forward, plain: ctx.out_of_panels(forward.weight(), forward.options())? })
+    }
+
+    pub fn linear(&self) -> Linear<'_> {
+        let weight = self.plain.as_ref().map_or(self.forward.weight(), Tensor::view);
+        if self.forward.options().layout == WeightLayout::Nk {
+            Linear::kn(weight)
+        } else {
+            Linear::nk(weight)
+        }
+    }
 }

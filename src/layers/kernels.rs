@@ -20,6 +20,7 @@ pub(super) struct GemmInputs<'a> {
     pub a_transposed: bool,
     pub b: TensorView<'a>,
     pub b_transposed: bool,
+    pub b_in_panels: bool,
     pub scale: f32,
     pub accumulate: bool,
     pub epilogue: Epilogue<TensorView<'a>>,
@@ -36,13 +37,23 @@ pub(super) struct Windows {
 impl<'a> GemmInputs<'a> {
     pub fn new(a: TensorView<'a>, b: TensorView<'a>) -> Self {
         let epilogue = Epilogue::NONE;
-        Self { a, a_transposed: false, b, b_transposed: false, scale: 1.0, accumulate: false, epilogue }
+        Self {
+            a,
+            a_transposed: false,
+            b,
+            b_transposed: false,
+            b_in_panels: false,
+            scale: 1.0,
+            accumulate: false,
+            epilogue,
+        }
     }
 
     /// `linear` applied to `input`.
     pub fn of_linear(input: TensorView<'a>, linear: &Linear<'a>) -> Self {
         let b_transposed = linear.options().layout == WeightLayout::Nk;
-        Self { b_transposed, epilogue: epilogue_of(linear), ..Self::new(input, linear.weight()) }
+        let b_in_panels = linear.options().in_panels;
+        Self { b_transposed, b_in_panels, epilogue: epilogue_of(linear), ..Self::new(input, linear.weight()) }
     }
 
     /// The gradient of `linear`'s weight, in its layout.
@@ -101,7 +112,8 @@ impl LocalKernels<'_, '_> {
         if count == 0 {
             return Ok(());
         }
-        let GemmInputs { a, a_transposed, b, b_transposed, scale, accumulate, epilogue } = inputs;
+        let GemmInputs { a, a_transposed, b, b_transposed, b_in_panels, scale, accumulate, epilogue } =
+            inputs;
         let are_disjoint = count == 1 || (0..2).any(|axis| on_out.step[axis] >= on_out.extents[axis]);
         ensure(are_disjoint, "a batch's outputs overlap")?;
         let ((a, a_stride), (b, b_stride)) = (on_a.on(a, count)?, on_b.on(b, count)?);
@@ -116,7 +128,9 @@ impl LocalKernels<'_, '_> {
         ensure(!accumulate || (out.dtype() == DType::F32 && epilogue.is_none()), "accumulation is in f32")?;
         epilogue_fits(epilogue, out)?;
         let batch = Batch { count, a_stride, b_stride, out_stride };
-        let gemm = Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch };
+        let panels_from = b_in_panels.then_some(0);
+        let gemm =
+            Gemm { a, a_transposed, b, b_transposed, panels_from, out, scale, accumulate, epilogue, batch };
         // SAFETY: the rules of a GEMM were checked above, and every window lies within its view.
         unsafe { self.launch(Kernel::Gemm(gemm)) }
     }

@@ -6,7 +6,7 @@ use coc_core::limits::MAX_RANKS;
 use coc_core::{Epilogue, require};
 
 use super::check::{Expect, check_count, check_disjoint, epilogue_of, is_quantised, parameters, shape};
-use super::gradients::{ChunkPosition, Gradients, transposed};
+use super::gradients::{ChunkPosition, Gradients, Transposed};
 use super::kernels::{GemmInputs, LocalKernels, reshaped, reshaped_mut};
 use crate::{Context, DType, Error, Linear, Op, Result, TensorView, TensorViewMut, row_block};
 
@@ -122,23 +122,26 @@ impl<'c> SequenceParallel<'c> {
             }
             let read = linears.iter().flat_map(parameters).chain(grad_outputs.iter().copied()).chain([input]);
             check_disjoint(gradients.iter().flat_map(Gradients::views).chain([input_gradient]), read)?;
-            ctx.scratch(gradients.iter().flat_map(|gradients| gradients.scratch(input.dtype(), rows, true)))
+            let backs =
+                linears.iter().map(|linear| Transposed::new(ctx, linear)).collect::<Result<Vec<_>>>()?;
+            let sums = gradients.iter().flat_map(|gradients| gradients.scratch(input.dtype(), rows, true));
+            Ok((backs, ctx.scratch(sums)?))
         };
         let plain = linears.len() == 1 && self.rows_per_unit(rows) == 1;
         let op = if plain { Op::MatmulReduceScatter } else { Op::ReduceScatterWith };
-        let mut scratch = prepare().map_err(|error| ctx.refuse_keeping_kind(op, error))?;
+        let (backs, mut scratch) = prepare().map_err(|error| ctx.refuse_keeping_kind(op, error))?;
         let gathers = !gradients.iter().all(Gradients::is_empty);
         if !gathers {
             // Ranks must all skip the gather, or it would pair with a later call.
             ctx.sync_layer("leading_backward", format_args!("without the weights' gradients"), Ok(()))?;
         }
         if plain {
-            let linear = transposed(&linears[0]).uneven(self.uneven);
+            let linear = backs[0].linear().uneven(self.uneven);
             ctx.matmul_reduce_scatter(grad_outputs[0], &linear, grad_input)?;
         } else {
             self.scatter(rows, grad_input, |kernels, range, mut partial| {
-                for (index, (linear, grad)) in linears.iter().zip(grad_outputs).enumerate() {
-                    let gemm = GemmInputs::of_linear(grad.slice_rows(range.clone())?, &transposed(linear));
+                for (index, (back, grad)) in backs.iter().zip(grad_outputs).enumerate() {
+                    let gemm = GemmInputs::of_linear(grad.slice_rows(range.clone())?, &back.linear());
                     kernels.gemm(GemmInputs { accumulate: index > 0, ..gemm }, partial.reborrow())?;
                 }
                 Ok(())
@@ -230,12 +233,13 @@ impl<'c> SequenceParallel<'c> {
             gradients.check(expect, "the linear", linear)?;
             let read = parameters(linear).chain([input, grad_output]);
             check_disjoint(gradients.views().chain([input_gradient]), read)?;
-            ctx.scratch(gradients.scratch(input.dtype(), rows, true))
+            Ok((Transposed::new(ctx, linear)?, ctx.scratch(gradients.scratch(input.dtype(), rows, true))?))
         };
-        let mut scratch = prepare().map_err(|error| ctx.refuse_keeping_kind(Op::AllGatherWith, error))?;
+        let (back, mut scratch) =
+            prepare().map_err(|error| ctx.refuse_keeping_kind(Op::AllGatherWith, error))?;
         self.gather(grad_output, rows, |kernels, range, chunk, position| {
             let target = grad_input.reborrow().slice_rows(range.clone())?;
-            kernels.gemm(GemmInputs::of_linear(chunk, &transposed(linear)), target)?;
+            kernels.gemm(GemmInputs::of_linear(chunk, &back.linear()), target)?;
             gradients.add(kernels, &mut scratch.pieces(), input.slice_rows(range)?, chunk, linear, position)
         })?;
         let gemms = 1 + usize::from(!gradients.is_empty());

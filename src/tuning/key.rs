@@ -62,6 +62,7 @@ impl fmt::Display for Key<'_> {
             gated,
             layout: _,
             packing: _,
+            in_panels: _,
             uneven: _,
             activation,
             norm: _,

@@ -92,7 +92,7 @@ impl Arena<'_> {
         let (out, out_stride) = self.stack(if wide { DType::F32 } else { dtype }, count, m, cols);
         let epilogue = if accumulate { Epilogue::NONE } else { self.epilogue(n, gated) };
         let batch = Batch { count, a_stride, b_stride: b_stride * self.rng.usize(..2), out_stride };
-        Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch }
+        Gemm { a, a_transposed, b, b_transposed, panels_from: None, out, scale, accumulate, epilogue, batch }
     }
 
     fn sum(&mut self, rows: usize, cols: usize) -> Sum {

@@ -76,7 +76,7 @@ impl Maker<'_> {
         let (out, out_stride) = self.matrices(out_dtype, m, out_cols, count);
         let batch = Batch { count, a_stride, b_stride: b_stride * self.rng.usize(..2), out_stride };
         let scale = [1.0, 0.125, -2.0][self.rng.usize(..3)];
-        Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch }
+        Gemm { a, a_transposed, b, b_transposed, panels_from: None, out, scale, accumulate, epilogue, batch }
     }
 
     fn softmax(&mut self, queries: usize, rows: usize, cols: usize, to: DType) -> Kernel {

@@ -51,6 +51,7 @@ impl LcocPlan {
         // Every option is named, so that lcoc cannot ignore a new one. The sum kernel applies the epilogue and the norm.
         let Options {
             packing,
+            in_panels: _,
             layout,
             activation: _,
             gated: _,

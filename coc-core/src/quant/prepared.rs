@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::{HostWeight, Packed, Packing, Weight};
-use crate::{Device, Matrix, Options, Owner, Result, TensorView, WeightLayout};
+use crate::{Device, Matrix, Options, Owner, Result, TensorView};
 
 /// An immutable copy of a weight, from `Context::prepare`. [`Linear::prepared`](crate::Linear::prepared) takes it.
 ///
@@ -54,15 +54,9 @@ impl PreparedWeight {
     /// # Safety
     ///
     /// `matrix` must lie within `memory` on `device`, and nothing may write it again. With a `packing`, it is one row
-    /// of the bytes that `Packing::of` gave for that device's backend.
-    pub unsafe fn new(
-        memory: Owner,
-        matrix: Matrix,
-        device: Device,
-        layout: WeightLayout,
-        packing: Option<Packing>,
-    ) -> Self {
-        Self { memory, matrix, device, options: Options { layout, packing, ..Options::NONE } }
+    /// of the bytes that `Packing::of` gave for that device's backend. With `in_panels`, it is what `Panels::pack` gave.
+    pub unsafe fn new(memory: Owner, matrix: Matrix, device: Device, storage: Options) -> Self {
+        Self { memory, matrix, device, options: Options::NONE.with_storage_of(storage) }
     }
 }
 

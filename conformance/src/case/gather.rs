@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use coc_core::{Access, Options, Request, Role, name_all, require};
-use coc_ops::{Context, Op, Result, TensorView};
+use coc_ops::{Context, Op, Result, Tensor, TensorView};
 
 use super::{Case, RankTensors};
 use crate::HostTensor;
@@ -24,6 +24,7 @@ impl Case {
         };
         let Options {
             packing: _,
+            in_panels: _,
             layout,
             activation,
             grid,
@@ -43,7 +44,14 @@ impl Case {
             grid.map(|grid| grid.to_string()),
         ];
         let details = [format!("activation {activation}")].into_iter().chain(details.into_iter().flatten());
-        let read = |role: Role| request.operand(role).filter(|_| role.access() != Access::Write);
+        let weight = request.operand(Role::Weight);
+        let plain = weight.map_or(Ok(None), |&weight| ctx.out_of_panels(weight, request.options));
+        let plain = plain.map_err(|error| ctx.refuse(Op::AllGatherBytes, error))?;
+        let plain = plain.as_ref().map(Tensor::view);
+        let read = |role: Role| {
+            let plain = plain.as_ref().filter(|_| role == Role::Weight);
+            plain.or(request.operand(role)).filter(|_| role.access() != Access::Write)
+        };
         let operands = Role::all().map(read).map(download).collect::<Result<Vec<_>>>()?;
         let due = |role: Role| expected.iter().find(|(own, _)| *own == role).map(|(_, view)| view);
         let expected = Role::all().map(due).map(download).collect::<Result<Vec<_>>>()?;

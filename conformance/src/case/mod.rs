@@ -182,6 +182,7 @@ impl Case {
         let Self { layout, activation, gated, norm, grid, .. } = *self;
         Options {
             packing: None,
+            in_panels: false,
             layout,
             activation,
             gated,

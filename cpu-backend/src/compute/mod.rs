@@ -15,7 +15,7 @@ mod gemm;
 mod isa;
 mod norm;
 mod pool;
-mod quant;
+mod prepared;
 mod scratch;
 mod simd;
 mod softmax;
@@ -33,8 +33,8 @@ pub use self::float_mode::in_default_float_mode;
 use self::isa::Isa;
 use self::norm::NormedSum;
 use self::pool::ThreadPool;
-pub use self::quant::pack;
-use self::quant::{IntDot, QuantiseRows};
+pub use self::prepared::pack;
+use self::prepared::{IntDot, QuantiseRows};
 use self::softmax::SoftmaxRows;
 
 /// The elements that a thread must get to read before waking it pays.
@@ -73,8 +73,11 @@ impl Compute {
         // SAFETY: the operands are valid and unshared, and each kernel keeps within them.
         in_default_float_mode(|| unsafe {
             match kernel {
-                Kernel::Gemm(gemm) => gemm::run(self.isa, &mut self.pool, gemm)?,
-                Kernel::QuantGemm(gemm) => quant::multiply(self.isa, self.int_dot, &mut self.pool, gemm)?,
+                Kernel::Gemm(gemm) => match gemm.panels_from {
+                    Some(first_col) => self.multiply_panels(gemm, first_col)?,
+                    None => gemm::run(self.isa, &mut self.pool, gemm)?,
+                },
+                Kernel::QuantGemm(gemm) => self.multiply_codes(gemm)?,
                 Kernel::Quantise(quantise) => self.quantise(quantise)?,
                 Kernel::Sum(sum) => self.sum(sum)?,
                 Kernel::Softmax(softmax) => self.softmax(softmax)?,

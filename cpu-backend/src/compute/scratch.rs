@@ -10,7 +10,7 @@ pub struct ThreadScratch(HostMemory);
 
 impl ThreadScratch {
     pub const A_LEN: usize = 272 << 10;
-    pub const B_LEN: usize = 64 << 10;
+    pub const B_LEN: usize = 96 << 10;
     pub const SUMS_LEN: usize = 800 << 10;
 
     pub fn new() -> Result<Self> {

@@ -120,7 +120,18 @@ fn alignment_of(address: usize) -> u32 {
 impl GemmKey {
     pub(super) fn of(gemm: &Gemm, scaling: Scaling, config: GemmConfig) -> Self {
         // Every field is named, so that a new one cannot be ignored. `launch` passes the two that are left out.
-        let Gemm { a, a_transposed, b, b_transposed, out, scale: _, accumulate: _, epilogue, batch } = *gemm;
+        let Gemm {
+            a,
+            a_transposed,
+            b,
+            b_transposed,
+            panels_from: _,
+            out,
+            scale: _,
+            accumulate: _,
+            epilogue,
+            batch,
+        } = *gemm;
         let layout = |matrix: Matrix, stride: usize| {
             let Matrix { dtype, rows, cols, .. } = matrix;
             let pitch = if rows == 1 { cols } else { matrix.pitch };

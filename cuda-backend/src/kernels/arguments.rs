@@ -180,7 +180,18 @@ impl SoftmaxArguments {
 impl MatmulArguments {
     /// The first GEMM of the batch.
     pub(super) fn new(gemm: &Gemm) -> Result<Self> {
-        let Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch: _ } = *gemm;
+        let Gemm {
+            a,
+            a_transposed,
+            b,
+            b_transposed,
+            panels_from: _,
+            out,
+            scale,
+            accumulate,
+            epilogue,
+            batch: _,
+        } = *gemm;
         Ok(Self {
             a: a.try_into()?,
             b: b.try_into()?,

@@ -86,8 +86,8 @@ impl Composer<'_> {
         way: Way,
     ) -> bool {
         let (count, block_rows) = (self.problem.place().size, self.blocks.largest());
-        let is_plain =
-            self.problem.packing().is_none() && a.dtype == self.problem.dtype() && epilogue.is_none();
+        let is_prepared = self.problem.packing().is_some() || self.problem.options().in_panels;
+        let is_plain = !is_prepared && a.dtype == self.problem.dtype() && epilogue.is_none();
         if !(is_plain && a.packed && out.packed && self.blocks.are_equal() && chunk.len() >= TILE_ROWS) {
             return false;
         }

@@ -8,6 +8,7 @@ use std::arch::x86_64::*;
 use std::mem::transmute;
 
 use coc_core::Float;
+use coc_core::quant::SMALLEST_SAFE_BF16;
 
 use super::method::Method;
 use super::pack::Packing;
@@ -25,9 +26,6 @@ pub const METHOD: Method = packed_gemm::method_for::<Bf16Pairs>();
 /// With fewer rows, packing the weight costs more than the instruction saves (measured on Zen 4).
 const MIN_ROWS: usize = 16;
 const LANES: usize = Avx512::LANES;
-/// The bits of 2^-56. A bf16 of at least this size is a multiple of 2^-63, so any sum of products of
-/// such values is a multiple of 2^-126, the smallest normal f32.
-pub const SMALLEST_SAFE: u16 = (127 - 56) << 7;
 
 pub fn suits(isa: Isa, m: usize, dtype: Float) -> bool {
     m >= MIN_ROWS && dtype == Float::BF16 && isa.has_fast_bf16_dot()
@@ -120,7 +118,7 @@ unsafe fn pack_pairs<const K_ALONG_ROWS: bool>(Packing { from, transpose, to, pi
                 }
             }
         }
-        _mm512_cmplt_epu16_mask(reader.smallest, _mm512_set1_epi16((SMALLEST_SAFE - 1) as i16)) != 0
+        _mm512_cmplt_epu16_mask(reader.smallest, _mm512_set1_epi16((SMALLEST_SAFE_BF16 - 1) as i16)) != 0
     }
 }
 

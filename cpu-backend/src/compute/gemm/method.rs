@@ -51,7 +51,18 @@ impl BlockGemm {
     #[inline]
     pub fn new(gemm: &Gemm) -> Result<Self> {
         // Every field is named, so that a new one does not compile until it is handled here.
-        let Gemm { a, a_transposed, b, b_transposed, out, scale, accumulate, epilogue, batch } = *gemm;
+        let Gemm {
+            a,
+            a_transposed,
+            b,
+            b_transposed,
+            panels_from: _,
+            out,
+            scale,
+            accumulate,
+            epilogue,
+            batch,
+        } = *gemm;
         let (a, b, (rows, depth, _)) = (FloatMatrix::new(a)?, FloatMatrix::new(b)?, gemm.extents());
         require!(
             a.dtype == b.dtype || (a.dtype == Float::F32 && !a_transposed),

@@ -1,4 +1,5 @@
-use coc_core::{Batch, Epilogue, Gemm, Matrix, Sum};
+use coc_core::quant::Panels;
+use coc_core::{Batch, Epilogue, Gemm, Matrix, Sum, WeightLayout};
 
 use super::operand::Operand;
 use super::*;
@@ -23,6 +24,7 @@ struct Shape {
     out: DType,
     a_transposed: bool,
     b_transposed: bool,
+    in_panels: bool,
     scale: f32,
     accumulate: bool,
     bias: Option<DType>,
@@ -41,6 +43,7 @@ impl Shape {
             out: DType::F32,
             a_transposed: false,
             b_transposed,
+            in_panels: false,
             scale: 1.0,
             accumulate: false,
             bias: None,
@@ -118,12 +121,14 @@ impl Case {
         let (a, b) = (stored(m, k, shape.a_transposed), stored(k, n, shape.b_transposed));
         let a = Operand::new(rng, shape.a_dtype, batch, a.0, a.1).holding(&self.a);
         let b = Operand::new(rng, dtype, if shape.shared_b { 1 } else { batch }, b.0, b.1).holding(&self.b);
+        let b = if shape.in_panels { self.in_panels(&b) } else { b };
         let bias = shape.bias.map(|dtype| Operand::new(rng, dtype, 1, 1, n).holding(&self.bias));
         let out = Operand::new(rng, shape.out, batch, m, if shape.gated { n / 2 } else { n });
         let out = if shape.accumulate { out.holding(&self.old_out) } else { out };
         let b_stride = if shape.shared_b { 0 } else { b.stride };
         let gemm = Gemm {
             a_transposed: shape.a_transposed,
+            panels_from: shape.in_panels.then_some(0),
             scale: shape.scale,
             accumulate: shape.accumulate,
             epilogue: Epilogue {
@@ -136,6 +141,17 @@ impl Case {
         };
         run(compute, Kernel::Gemm(gemm));
         out.into_result()
+    }
+
+    fn in_panels(&self, plain: &Operand) -> Operand {
+        let Shape { extents: (_, k, n), dtype, b_transposed, .. } = self.shape;
+        let layout = if b_transposed { WeightLayout::Nk } else { WeightLayout::Kn };
+        let packed = Operand::poisoned(Matrix { pitch: plain.matrix.cols, ..plain.matrix }, 1, 0);
+        let panels = Panels::new(dtype, layout, (k, n)).unwrap();
+        // SAFETY: both operands hold the weight.
+        unsafe { panels.pack(plain.matrix.ptr, plain.matrix.pitch, packed.matrix.ptr) };
+        packed.assert_untouched_around();
+        packed
     }
 
     fn check(&self, computes: &mut [Compute], rng: &mut Rng) {
@@ -389,6 +405,61 @@ fn offsets_past_32_bits_are_right() {
             let out = far_apart(m, n);
             run(compute, Kernel::Gemm(Gemm::new(a.matrix, b.matrix, shape.b_transposed, out.matrix)));
             assert_same(&out.values(), &case.compute(compute, &mut rng), &case.name(compute));
+        }
+    }
+}
+
+/// Any shape that fills panels, with all that a linear can ask for.
+fn in_panels(rng: &mut Rng, (m, k, n): (usize, usize, usize)) -> Shape {
+    let extents = (m, k.next_multiple_of(2), n.next_multiple_of(32));
+    let shape = Shape::plain(extents, pick(rng, DType::FLOATS), rng.bool());
+    let options =
+        std::iter::repeat_with(|| shape.with_random_options(rng)).find(|it| !it.accumulate).unwrap();
+    Shape { in_panels: true, a_transposed: false, scale: 1.0, ..options }
+}
+
+#[test]
+fn weights_in_panels_match_the_reference() {
+    let (mut computes, rng) = (computes(1), &mut Rng::with_seed(20));
+    for _ in 0..400 {
+        let extents = match rng.u8(..20) {
+            0 => (rng.usize(260..290), rng.usize(1..40), rng.usize(1..100)),
+            1 | 2 => (rng.usize(1..30), rng.usize(1000..5000), rng.usize(1..200)),
+            _ => (rng.usize(1..30), rng.usize(1..200), rng.usize(1..500)),
+        };
+        let shape = in_panels(rng, extents);
+        Case::new(rng, shape).check(&mut computes, rng);
+    }
+}
+
+#[test]
+fn no_cut_of_a_product_with_panels_changes_a_bit() {
+    let (mut alone, mut threaded, rng) = (computes(1), computes(5), &mut Rng::with_seed(21));
+    for extents in [(1, 2200, 700), (13, 2200, 32), (26, 4200, 64), (70, 300, 400)].repeat(3) {
+        let shape = in_panels(rng, extents);
+        let mut case = Case::new(rng, shape);
+        // Only the block that has this row leaves the dot product.
+        case.a[0] = round(shape.dtype, 1e-30);
+        for (alone, threaded) in alone.iter_mut().zip(&mut threaded) {
+            assert_same(&case.compute(threaded, rng), &case.compute(alone, rng), &case.name(alone));
+        }
+    }
+}
+
+#[test]
+fn panels_keep_subnormal_inputs_and_infinities_stay_in_their_rows() {
+    let (mut computes, rng) = (computes(1), &mut Rng::with_seed(22));
+    for shape in variants(&[(1, 70, 64), (7, 70, 64), (29, 2200, 32)]) {
+        for a_dtype in [shape.dtype, DType::F32] {
+            let mut case = Case::new(rng, Shape { in_panels: true, a_dtype, ..shape });
+            case.a.fill(bf16::from_bits(1).to_f32());
+            case.b.iter_mut().for_each(|value| *value = value.signum());
+            if shape.extents.0 > 1 {
+                case.a[3] = f32::INFINITY;
+            }
+            for compute in &mut computes {
+                assert_same(&case.compute(compute, rng), &case.reference(), &case.name(compute));
+            }
         }
     }
 }

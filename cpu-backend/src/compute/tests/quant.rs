@@ -210,9 +210,12 @@ fn every_format_matches_the_reference() {
 fn outputs_wider_than_scratch_match_the_reference() {
     let (rng, computes) = (&mut Rng::with_seed(2), &mut computes(1));
     // Groups of 1 make two passes of a short K.
-    for (extents, gated) in
-        [((264, 130, 2700), false), ((250, 2, 2902), true), ((12, 2, 61_000), false), ((11, 2, 61_024), true)]
-    {
+    for (extents, gated) in [
+        ((264, 130, 2700), false),
+        ((250, 130, 2902), true),
+        ((12, 130, 61_000), false),
+        ((11, 2, 61_024), true),
+    ] {
         let recipe = Recipe { block: (1, 1), ..Recipe::per_channel(Codes::Int8, INT8) };
         Case::new(rng, Shape { gated, ..Shape::plain(recipe, extents, DType::F32) })
             .check(&mut computes[..1], rng);
@@ -244,9 +247,10 @@ fn no_cut_of_the_output_changes_a_bit() {
 fn every_code_is_decoded_exactly() {
     let (rng, computes) = (&mut Rng::with_seed(4), &mut all_computes(1));
     for recipe in Recipe::all_per_channel() {
-        for (m, dtype) in [(8, DType::F32), (16, DType::F32), (16, DType::BF16)] {
+        let calls = [(8, DType::F32), (16, DType::F32), (16, DType::BF16)];
+        for ((m, dtype), has_zero_point) in calls.into_iter().flat_map(|call| [(call, false), (call, true)]) {
             let recipe = Recipe {
-                has_zero_point: recipe.codes != Codes::Fp8,
+                has_zero_point: has_zero_point && recipe.codes != Codes::Fp8,
                 input_scale: recipe.input.map(|_| 1.0),
                 ..recipe
             };
@@ -308,7 +312,7 @@ fn zeros_nan_infinities_and_subnormals_stay_in_their_rows() {
         case.check(computes, rng);
         assert!(case.compute(&mut computes[0], rng)[..20].iter().all(|&value| value == 0.0), "{shape:?}");
     }
-    for (m, codes) in [(1, Codes::Int8), (14, Codes::Int8), (14, Codes::Int4)] {
+    for (m, codes) in [(1, Codes::Int8), (1, Codes::Int4), (14, Codes::Int8), (14, Codes::Int4)] {
         let recipe = Recipe::per_channel(codes, None);
         let weight = recipe.weight(rng, (50, 20), |rng| recipe.any_code(rng), |_| 1.0, |_| 0);
         let a = Vec::from_iter((0..m * 50).map(|_| f32::from_bits(rng.u32(..4) << 16)));

@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor
+from ._packed import PANELS
 
 GATHERS = ("all_gather_matmul", "all_gather_matmul_v2", "all_gather")
 SCATTERS = ("matmul_reduce_scatter", "reduce_scatter")
@@ -32,7 +33,7 @@ class Call(NamedTuple):
     residual: Tensor | None = None
     norm_weight: Tensor | None = None
     group: str = ""
-    # With it, `weight` is a prepared weight's bytes. It starts with "{N}x".
+    # With it, `weight` is a prepared weight's memory. That of a quantised one starts with "{N}x".
     packing: str | None = None
     activation: str | None = None
     gated: bool = False
@@ -119,7 +120,8 @@ def new_results(op: str, call: Call) -> tuple[Tensor, Tensor | None]:
         extents = weight.shape
         if len(extents) != 2 or not shape:
             raise ValueError(f"expected x [..., K] and a weight [N, K], but got {shape} and {list(extents)}")
-        features = extents[0] if call.packing is None else int(call.packing.partition("x")[0])
+        packing = call.packing
+        features = extents[0] if packing is None or packing == PANELS else int(packing.partition("x")[0])
         shape[-1] = features // 2 if call.gated else features
     if call.output_dtype is None and shape:
         # PyTorch parses this form a microsecond faster.

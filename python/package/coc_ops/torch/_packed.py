@@ -10,17 +10,31 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .._native import Packing
 
+# The packing of a float weight on the CPU. Its tensor is [N, K] with the elements in another order, which is the same
+# on all machines.
+PANELS = "panels"
+_PANEL = 32
+
 _packings: dict[str, Packing] = {}
 
 
-def operands(capsule: object, is_kn: bool, packing: Packing | None) -> tuple[torch.Tensor, str | None]:
+def operands(
+    capsule: object, is_kn: bool, in_panels: bool, packing: Packing | None
+) -> tuple[torch.Tensor, str | None]:
     # The weight keeps the tensor, so it must not belong to the tracer or the mode that first asked for it.
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
         memory = torch.utils.dlpack.from_dlpack(capsule)
+        if in_panels:
+            return memory.view(memory.shape[::-1]) if is_kn else memory, PANELS
         if packing is None:
             return memory.t() if is_kn else memory, None
     _packings[str(packing)] = packing
     return memory, str(packing)
+
+
+def out_of_panels(weight: torch.Tensor) -> torch.Tensor:
+    (n, k), run = weight.shape, 2 if weight.dtype == torch.bfloat16 else 1
+    return weight.reshape(n // _PANEL, k // run, _PANEL, run).transpose(1, 2).reshape(n, k)
 
 
 def packing_named(words: str) -> Packing:

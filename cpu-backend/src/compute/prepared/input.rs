@@ -25,6 +25,7 @@ pub struct Terms {
     pub scaling: Scaling,
     /// Only for int8 in scratch: minus the sum of the codes less their zero points.
     pub minus_sum: i32,
+    pub minus_zero_point: i32,
 }
 
 /// The terms of a row's segments, and then those that its last pass ended with.
@@ -32,13 +33,16 @@ pub type RowTerms = [Terms; MAX_SEGMENTS + 1];
 
 impl Terms {
     /// Those of an input that is not quantised.
-    pub const PLAIN: Self = Self { scaling: Scaling { scale: 1.0, zero_point: 0.0 }, minus_sum: 0 };
+    pub const PLAIN: Self =
+        Self { scaling: Scaling { scale: 1.0, zero_point: 0.0 }, minus_sum: 0, minus_zero_point: 0 };
 }
 
 /// The rows that a product gets.
 #[derive(Clone, Copy)]
 pub enum Input {
     Floats(FloatMatrix, Option<Quantiser>),
+    /// f32, to be rounded to a float weight's dtype.
+    Rounded(FloatMatrix, Float),
     Quantised(Matrix, Quantiser),
 }
 
@@ -111,6 +115,11 @@ impl<F: Form> Routine for PackInput<'_, F> {
                         with_element!(floats.dtype, T => self.convert_row::<S>(Source::Floats(T::DTYPE), floats.address(row, k), terms, to));
                         continue;
                     }
+                    Input::Rounded(floats, dtype) => {
+                        terms[0] = Terms::PLAIN;
+                        with_element!(*dtype, T => self.convert_row::<S>(Source::Rounded(T::DTYPE), floats.address(row, k), terms, to));
+                        continue;
+                    }
                     Input::Floats(floats, Some(quantiser)) => {
                         with_element!(floats.dtype, T => self.quantise_row::<S, T>(quantiser, floats.address(row, 0).cast(), floats.cols, terms));
                         (self.codes, quantiser.codes)
@@ -180,6 +189,7 @@ impl<F: Form> PackInput<'_, F> {
                 let sums = self.convert::<S>(segment, source, from, terms.scaling.zero_point, to);
                 if F::SIZE == 1 {
                     terms.minus_sum = -S::sum_each([sums; 4])[0] as i32;
+                    terms.minus_zero_point = -terms.scaling.zero_point as i32;
                 }
                 (from, to) = (
                     from.add(segment.depth * source.size()),
@@ -234,6 +244,7 @@ fn input_group(quantiser: &Quantiser, segment: &Segment) -> usize {
 #[derive(Clone, Copy)]
 enum Source {
     Floats(Float),
+    Rounded(Float),
     Int8,
     Fp8,
 }
@@ -241,7 +252,11 @@ enum Source {
 impl Source {
     #[inline(always)]
     fn size(self) -> usize {
-        if let Self::Floats(dtype) = self { element_size(dtype) } else { 1 }
+        match self {
+            Self::Floats(dtype) => element_size(dtype),
+            Self::Rounded(_) => size_of::<f32>(),
+            Self::Int8 | Self::Fp8 => 1,
+        }
     }
 
     /// Reads `count` elements from `index` on. The other lanes are 0. Codes are read as a whole vector.
@@ -254,6 +269,9 @@ impl Source {
             let codes = match self {
                 Self::Floats(dtype) => {
                     return S::load_first(dtype, from.add(index * self.size()), count);
+                }
+                Self::Rounded(dtype) => {
+                    return S::load_first(Float::F32, from.add(index * self.size()), count).rounded_to(dtype);
                 }
                 Self::Int8 => S::load_i8(from.add(index)).int_to_float().sub(S::splat(zero_point)),
                 Self::Fp8 => S::load_fp8(from.add(index)).mul(S::splat(FP8_FACTOR)),

@@ -2,7 +2,7 @@
 
 use std::mem::MaybeUninit;
 
-use super::layout::{PackedWeight, line_depth};
+use super::layout::PackedWeight;
 
 /// A full pass has this many groups of 32.
 pub const MAX_SEGMENTS: usize = 128;
@@ -31,7 +31,7 @@ pub fn pass_from<'a>(
     max_depth: usize,
     room: &'a mut Segments,
 ) -> &'a [Segment] {
-    let (group_size, per_line) = (weight.format.group_size(weight.k), line_depth(weight.format.codes));
+    let (group_size, per_line) = (weight.group_size, weight.line_depth);
     let (mut group, mut lines_left, mut count) = (k / group_size, max_depth / per_line, 0);
     // The compiler cannot tell that this is a power of two.
     let line_of = |k: usize| k >> per_line.trailing_zeros();

@@ -1,22 +1,24 @@
-//! How a quantised weight is packed. All instruction sets read the same bytes.
+//! How a prepared weight lies in memory. All instruction sets read the same bytes.
 //!
-//! Output features come in panels of 16, which is a feature for each lane of the widest vector. Codes, scales and zero
-//! points are three arrays, in each of which a panel's part follows the last one's.
+//! Output features come in panels, and a panel is a run of lines, each with 4 bytes for every feature.
+//! [`Panels`](coc_core::quant::Panels) gives the order of floats. Codes, scales and zero points are three arrays, in
+//! each of which a panel's part follows the last one's.
 //!
-//! | Codes | A line of 64 bytes holds |
+//! | Codes | A line holds |
 //! |---|---|
 //! | int8 | For each feature, 4 steps along K. A byte is its code plus 128 |
-//! | int4 | The same in the low halves of the bytes, and 4 more steps in the high halves. Each is its code plus 8 |
-//! | fp8 | For each of 4 steps along K, the 16 features |
+//! | int4, for int8 inputs | The same in the low halves of the bytes, and 4 more steps in the high halves. Each is its code plus 8 |
+//! | int4, for other inputs | For each feature, the 4 even steps and then the 4 odd ones, so that a shift lines up a pair |
+//! | fp8 | For each of 4 steps along K, all features |
 
-use coc_core::quant::{Codes, Format, HostWeight, Packed, Packing};
+use coc_core::quant::{Codes, Format, HostWeight, InputCodes, PANEL, Packed, Packing};
 use coc_core::{Float, Result};
 use half::{bf16, f16};
 
-use crate::compute::simd::{LINE, element_size};
+use crate::compute::simd::element_size;
 
-/// The output features in a panel.
-pub const PANEL: usize = 16;
+/// The bytes in a line of a panel.
+pub const PANEL_LINE: usize = 4 * PANEL;
 /// By the layout's tag. Scales take the first of these that holds them all exactly.
 const SCALE_DTYPES: [Float; 3] = [Float::BF16, Float::F16, Float::F32];
 
@@ -37,11 +39,16 @@ pub const fn code_offset(codes: Codes) -> u8 {
     }
 }
 
+/// Whether both operands are integers. All other codes are decoded to floats.
+pub fn multiplies_integers(format: &Format) -> bool {
+    format.codes != Codes::Fp8 && format.input.is_some_and(|input| input.codes == InputCodes::Int8)
+}
+
 /// Where the parts of a packed weight lie, in bytes from its start.
 #[derive(Clone, Copy)]
 pub struct Layout {
     pub scale_dtype: Float,
-    pub panels: usize,
+    panels: usize,
     lines: usize,
     pub groups: usize,
 }
@@ -53,13 +60,13 @@ impl Layout {
     }
 
     #[inline(always)]
-    pub fn codes(&self, panel: usize, line: usize) -> usize {
-        (panel * self.lines + line) * LINE
+    fn line(&self, panel: usize, line: usize) -> usize {
+        (panel * self.lines + line) * PANEL_LINE
     }
 
     #[inline(always)]
     pub fn scales(&self, panel: usize, group: usize) -> usize {
-        self.codes(self.panels, 0) + (panel * self.groups + group) * PANEL * element_size(self.scale_dtype)
+        self.line(self.panels, 0) + (panel * self.groups + group) * PANEL * element_size(self.scale_dtype)
     }
 
     /// They are i8, as they were given.
@@ -69,22 +76,58 @@ impl Layout {
     }
 }
 
-/// A weight that [`pack`] wrote.
+/// A weight that [`pack`] wrote, or one in panels of floats, which is one group without scales.
 #[derive(Clone, Copy)]
 pub struct PackedWeight {
     pub start: *const u8,
     pub layout: Layout,
-    pub format: Format,
+    pub codes: Option<Codes>,
     pub k: usize,
+    /// The steps along K in a line, a power of two, and in a group.
+    pub line_depth: usize,
+    pub group_size: usize,
+    pub has_zero_point: bool,
+    pub input_has_zero_point: bool,
 }
 
 // SAFETY: it is only an address with extents; whoever dereferences it must justify that.
 unsafe impl Sync for PackedWeight {}
 
 impl PackedWeight {
-    pub fn new(start: *const u8, packing: &Packing) -> Self {
-        let layout = Layout::new(&packing.format, packing.extents(), packing.layout as usize);
-        Self { start, layout, format: packing.format, k: packing.extents().0 }
+    pub fn of_codes(start: *const u8, packing: &Packing) -> Self {
+        let (format, k) = (&packing.format, packing.extents().0);
+        Self {
+            start,
+            layout: Layout::new(format, packing.extents(), packing.layout as usize),
+            codes: Some(format.codes),
+            k,
+            line_depth: line_depth(format.codes),
+            group_size: format.group_size(k),
+            has_zero_point: format.has_zero_point,
+            input_has_zero_point: format.input.is_some_and(|input| input.has_zero_point),
+        }
+    }
+
+    /// The address of a line, which need not exist.
+    #[inline(always)]
+    pub fn line(&self, panel: usize, line: usize) -> *const u8 {
+        self.start.wrapping_add(self.layout.line(panel, line))
+    }
+
+    pub fn of_floats(start: *const u8, dtype: Float, (k, n): (usize, usize)) -> Self {
+        let line_depth = 4 / element_size(dtype);
+        let layout = Layout { scale_dtype: dtype, panels: n / PANEL, lines: k / line_depth, groups: 1 };
+        let (has_zero_point, input_has_zero_point) = (false, false);
+        Self {
+            start,
+            layout,
+            codes: None,
+            k,
+            line_depth,
+            group_size: k,
+            has_zero_point,
+            input_has_zero_point,
+        }
     }
 }
 
@@ -101,11 +144,18 @@ pub fn pack(weight: &HostWeight) -> Result<Packed> {
     let (bytes, scale_size) = (&mut packed.bytes[..], element_size(layout.scale_dtype));
     for feature in 0..n {
         let (panel, lane) = (feature / PANEL, feature % PANEL);
-        let lines = &mut bytes[layout.codes(panel, 0)..layout.codes(panel + 1, 0)];
+        let lines = &mut bytes[layout.line(panel, 0)..layout.line(panel + 1, 0)];
         match (weight.codes(feature), format.codes) {
             (row, Codes::Int8) => pack_codes(row, lines, |steps: [u8; 4], line| {
                 line[4 * lane..][..4].copy_from_slice(&unsigned(steps, Codes::Int8))
             }),
+            (row, Codes::Int4) if !multiplies_integers(&format) => {
+                pack_codes(row, lines, |steps: [u8; 8], line| {
+                    let steps = unsigned(steps, Codes::Int4);
+                    line[4 * lane..][..4]
+                        .copy_from_slice(&[0, 4, 1, 5].map(|step| steps[step] | steps[step + 2] << 4));
+                })
+            }
             (row, Codes::Int4) => pack_codes(row, lines, |steps: [u8; 8], line| {
                 let both = u64::from_le_bytes(unsigned(steps, Codes::Int4));
                 line[4 * lane..][..4].copy_from_slice(&(both | both >> 28).to_le_bytes()[..4]);
@@ -144,7 +194,7 @@ fn unsigned<const DEPTH: usize>(steps: [u8; DEPTH], codes: Codes) -> [u8; DEPTH]
 fn pack_codes<const DEPTH: usize>(
     row: &[u8],
     lines: &mut [u8],
-    pack_line: impl Fn([u8; DEPTH], &mut [u8; LINE]),
+    pack_line: impl Fn([u8; DEPTH], &mut [u8; PANEL_LINE]),
 ) {
     let ((whole, rest), mut last) = (row.as_chunks(), [0; DEPTH]);
     last[..rest.len()].copy_from_slice(rest);

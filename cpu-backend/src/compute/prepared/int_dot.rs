@@ -7,6 +7,7 @@ use std::marker::PhantomData;
 use coc_core::quant::Codes;
 
 use super::decode::{CodeType, Int4, Int8};
+use super::floats::forget_loads;
 use super::layout::{code_offset, line_depth};
 use super::tile::{Product, Tile, add_outer_product, load_each};
 use crate::compute::gemm::register_tile::Arithmetic;
@@ -63,7 +64,7 @@ impl IntDot {
     #[inline]
     pub unsafe fn sum(&self, tile: &Tile) {
         // SAFETY: the function is the one for the tile's codes.
-        unsafe { self.sum[usize::from(tile.slab.weight.format.codes == Codes::Int4)](tile) }
+        unsafe { self.sum[usize::from(tile.slab.weight.codes == Some(Codes::Int4))](tile) }
     }
 }
 
@@ -77,22 +78,21 @@ trait ByteArithmetic<S>: Arithmetic<S> {
 struct Integers<A, C>(PhantomData<(A, C)>);
 
 impl<S: Simd, A: ByteArithmetic<S>, C: CodeType> Product<S> for Integers<A, C> {
-    const IN_PLACE: Option<Codes> = Some(C::CODES);
     const INT_OFFSET: Option<i32> = Some(code_offset(C::CODES) as i32 - A::TAKES_OFF);
-    const TAKES_SIX_ROWS: bool = A::IS_NATIVE;
+    const IS_LIGHT: bool = A::IS_NATIVE;
     const DEPTH: usize = line_depth(C::CODES);
-    const INPUT_BYTES: usize = line_depth(C::CODES);
+    const INPUT_SIZE: usize = 1;
 
     #[inline(always)]
     unsafe fn add<const ROWS: usize, const VECTORS: usize>(
         sums: &mut [[S; VECTORS]; ROWS],
         input: *const u8,
-        weights: [*const u8; VECTORS],
+        weights: *const u8,
         _: &[S; VECTORS],
     ) {
         // SAFETY: both operands have a line.
         unsafe {
-            let mut low = load_each::<S, VECTORS>(weights, 0);
+            let mut low = load_each::<S, VECTORS>(weights);
             if C::CODES == Codes::Int8 {
                 return add_outer_product::<S, A, ROWS, VECTORS>(sums, input, 0, low);
             }
@@ -100,11 +100,8 @@ impl<S: Simd, A: ByteArithmetic<S>, C: CodeType> Product<S> for Integers<A, C> {
                 *codes = codes.and_bits(0x0f0f_0f0f);
             }
             add_outer_product::<S, A, ROWS, VECTORS>(sums, input, 0, low);
-            // Many rows leave no registers to keep the line in, so the compiler must not see that it was read before.
-            if ROWS > 4 {
-                std::hint::black_box(());
-            }
-            let mut high = load_each::<S, VECTORS>(weights, 0);
+            forget_loads::<ROWS>();
+            let mut high = load_each::<S, VECTORS>(weights);
             for codes in &mut high {
                 *codes = codes.shift_right(4).and_bits(0x0f0f_0f0f);
             }

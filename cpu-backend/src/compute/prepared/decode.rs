@@ -2,15 +2,14 @@
 
 use std::marker::PhantomData;
 
-use coc_core::quant::Codes;
+use coc_core::quant::{Codes, PANEL};
 
-use super::layout::{PANEL, code_offset, line_depth};
-use super::slab::Slab;
-use super::tile::{Product, Tile, add_outer_product, load_each};
-use crate::compute::block::pieces;
-use crate::compute::gemm::register_tile::{Arithmetic, Fma};
+use super::input::ROW_PITCH;
+use super::layout::{PANEL_LINE, code_offset, line_depth};
+use super::slab::{DECODED_PANEL_BYTES, Slab};
+use super::tile::{Product, Tile, add_sums};
 use crate::compute::isa::Isa;
-use crate::compute::simd::{FP8_FACTOR, LINE, Routine, Simd};
+use crate::compute::simd::{FP8_FACTOR, Routine, Simd};
 
 /// A kind of codes, as a type.
 pub trait CodeType {
@@ -38,13 +37,18 @@ const fn factor(codes: Codes) -> f32 {
     if matches!(codes, Codes::Fp8) { FP8_FACTOR } else { 1.0 }
 }
 
+/// From one feature to the next in a line.
+const fn lane_bytes(codes: Codes) -> usize {
+    if matches!(codes, Codes::Fp8) { 1 } else { 4 }
+}
+
 /// One `step` of a line, less the zero points. It is exact.
 #[inline(always)]
 unsafe fn decode<S: Simd, C: CodeType>(line: *const u8, step: usize, zero_points: S) -> S {
     // Two codes share each shift.
     let (shift, place, mask) = match C::CODES {
         Codes::Int8 => (step / 2 * 16, step % 2 * 8, 0xff),
-        Codes::Int4 => (step % 4 * 8, step / 4 * 4, 0xf),
+        Codes::Int4 => (step % 2 * 16 + step / 4 * 8, step / 2 % 2 * 4, 0xf),
         // SAFETY: the line has this step.
         Codes::Fp8 => return unsafe { S::load_fp8(line.wrapping_add(step * PANEL)) },
     };
@@ -59,10 +63,10 @@ unsafe fn decode<S: Simd, C: CodeType>(line: *const u8, step: usize, zero_points
 }
 
 /// Multiplies f32 inputs with codes that it decodes as it reads them.
-pub unsafe fn sum_decoding(isa: Isa, tile: &Tile) {
+pub unsafe fn sum_decoding(isa: Isa, codes: Codes, tile: &Tile) {
     // SAFETY: the tile is valid, and has these codes.
     unsafe {
-        match tile.slab.weight.format.codes {
+        match codes {
             Codes::Int8 => isa.run(&mut Decoding(tile, PhantomData::<Int8>)),
             Codes::Int4 => isa.run(&mut Decoding(tile, PhantomData::<Int4>)),
             Codes::Fp8 => isa.run(&mut Decoding(tile, PhantomData::<Fp8>)),
@@ -80,58 +84,60 @@ impl<C: CodeType> Routine for Decoding<'_, C> {
     }
 }
 
-/// Unlike [`Fma`], it lets the compiler keep a line in a register from one step to the next.
-impl<S: Simd, C> Arithmetic<S> for Decoding<'_, C> {
-    #[inline(always)]
-    unsafe fn add_product(total: S, a: S, b: S) -> S {
-        // SAFETY: a routine runs only on a processor that has `S`'s instructions.
-        unsafe { a.mul_add(b, total) }
-    }
-}
-
 impl<S: Simd, C: CodeType> Product<S> for Decoding<'_, C> {
-    const IN_PLACE: Option<Codes> = Some(C::CODES);
+    const DECODES: bool = true;
     const FACTOR: f32 = factor(C::CODES);
-    const TAKES_SIX_ROWS: bool = false;
+    const IS_LIGHT: bool = false;
     const DEPTH: usize = line_depth(C::CODES);
-    const INPUT_BYTES: usize = line_depth(C::CODES) * size_of::<f32>();
+    const INPUT_SIZE: usize = size_of::<f32>();
+    const LANE_BYTES: usize = lane_bytes(C::CODES);
 
     #[inline(always)]
     unsafe fn add<const ROWS: usize, const VECTORS: usize>(
         sums: &mut [[S; VECTORS]; ROWS],
         input: *const u8,
-        weights: [*const u8; VECTORS],
+        weights: *const u8,
         zero_points: &[S; VECTORS],
     ) {
-        // Written out, since the compiler does not unroll a body this long.
-        macro_rules! steps {
-            ($($step:literal)*) => {$(
-                if $step < line_depth(C::CODES) {
-                    // SAFETY: both operands have this step.
-                    unsafe {
+        // With few sums, each step would wait for the last. So a line is summed apart, while the one before it still is.
+        let is_apart = ROWS * VECTORS <= 4;
+        // SAFETY: both operands have each step of a line.
+        unsafe {
+            let mut own = if is_apart { [[S::splat(-0.0); VECTORS]; ROWS] } else { *sums };
+            // Written out, since the compiler does not unroll a body this long.
+            macro_rules! steps {
+                ($($step:literal)*) => {$(
+                    if $step < line_depth(C::CODES) {
                         let mut decoded = [S::zero(); VECTORS];
                         for i in 0..VECTORS {
-                            decoded[i] = decode::<S, C>(weights[i], $step, zero_points[i]);
+                            let line = weights.wrapping_add(i * S::LANES * lane_bytes(C::CODES));
+                            decoded[i] = decode::<S, C>(line, $step, zero_points[i]);
                         }
-                        add_outer_product::<S, Self, ROWS, VECTORS>(sums, input, $step, decoded);
+                        for (row, own) in own.iter_mut().enumerate() {
+                            let input = S::splat(input.wrapping_add(row * ROW_PITCH + 4 * $step).cast::<f32>().read());
+                            for i in 0..VECTORS {
+                                own[i] = input.mul_add(decoded[i], own[i]);
+                            }
+                        }
                     }
-                }
-            )*};
+                )*};
+            }
+            steps!(0 2 1 3 4 6 5 7);
+            if is_apart { add_sums(sums, own) } else { *sums = own }
         }
-        steps!(0 4 1 5 2 6 3 7);
     }
 }
 
 /// Decodes `slab` into its scratch, with `PER_LANE` steps along K in a lane: one as f32, or two as bf16. Both hold
 /// every code less any zero point.
-pub struct DecodeSlab<'a, const PER_LANE: usize>(pub &'a Slab<'a>);
+pub struct DecodeSlab<'a, const PER_LANE: usize>(pub &'a Slab<'a>, pub Codes);
 
 impl<const PER_LANE: usize> Routine for DecodeSlab<'_, PER_LANE> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&mut self) {
         // SAFETY: the slab is valid, and has these codes.
         unsafe {
-            match self.0.weight.format.codes {
+            match self.1 {
                 Codes::Int8 => self.decode::<S, Int8>(),
                 Codes::Int4 => self.decode::<S, Int4>(),
                 Codes::Fp8 => self.decode::<S, Fp8>(),
@@ -144,18 +150,18 @@ impl<const PER_LANE: usize> DecodeSlab<'_, PER_LANE> {
     #[inline(always)]
     unsafe fn decode<S: Simd, C: CodeType>(&self) {
         let slab = self.0;
-        for (col, _) in pieces(slab.cols, S::LANES) {
-            let features = slab.features(col);
-            let mut to = features.decoded;
+        for col in (0..slab.panels * PANEL).step_by(S::LANES) {
+            let (panel, lane) = (col / PANEL, col % PANEL);
+            let mut to = slab.scratch.wrapping_add(panel * DECODED_PANEL_BYTES + 4 * lane);
             for segment in slab.segments {
                 // SAFETY: the segment lies in the weight, and scratch holds the pass.
                 unsafe {
-                    let zero_points = slab.zero_points::<S>(&features, segment.group).int_to_float();
+                    let zero_points = slab.zero_points::<S>(panel, lane, segment.group).int_to_float();
                     for line in segment.first_line..segment.first_line + segment.lines {
+                        let line = slab.line(panel, line).wrapping_add(lane * lane_bytes(C::CODES));
                         let mut steps = [S::zero(); 8];
                         for (step, values) in steps[..line_depth(C::CODES)].iter_mut().enumerate() {
-                            let decoded =
-                                decode::<S, C>(features.codes.wrapping_add(line * LINE), step, zero_points);
+                            let decoded = decode::<S, C>(line, step, zero_points);
                             *values = decoded.mul(S::splat(factor(C::CODES)));
                         }
                         for lane in 0..line_depth(C::CODES) / PER_LANE {
@@ -163,52 +169,11 @@ impl<const PER_LANE: usize> DecodeSlab<'_, PER_LANE> {
                                 .shift_right(16)
                                 .or_bits(steps[(lane + 1) * PER_LANE - 1]);
                             if PER_LANE == 1 { steps[lane] } else { pair }.store(to.cast());
-                            to = to.wrapping_add(LINE);
+                            to = to.wrapping_add(PANEL_LINE);
                         }
                     }
                 }
             }
         }
-    }
-}
-
-/// Multiplies a decoded slab with an input of the same form.
-pub struct Decoded<A, const PER_LANE: usize>(PhantomData<A>);
-
-impl<S: Simd, A: Arithmetic<S>, const PER_LANE: usize> Product<S> for Decoded<A, PER_LANE> {
-    const IN_PLACE: Option<Codes> = None;
-    const TAKES_SIX_ROWS: bool = true;
-    const DEPTH: usize = 4;
-    const INPUT_BYTES: usize = 4 / PER_LANE * size_of::<f32>();
-    const WEIGHT_BYTES: usize = 4 / PER_LANE * LINE;
-
-    #[inline(always)]
-    unsafe fn add<const ROWS: usize, const VECTORS: usize>(
-        sums: &mut [[S; VECTORS]; ROWS],
-        input: *const u8,
-        weights: [*const u8; VECTORS],
-        _: &[S; VECTORS],
-    ) {
-        // Written out, since the compiler does not unroll a body this long.
-        macro_rules! lanes {
-            ($($lane:literal)*) => {$(
-                if $lane < 4 / PER_LANE {
-                    // SAFETY: both operands have this lane.
-                    unsafe { add_outer_product::<S, A, ROWS, VECTORS>(sums, input, $lane, load_each(weights, $lane * LINE)) }
-                }
-            )*};
-        }
-        lanes!(0 1 2 3);
-    }
-}
-
-/// Multiplies f32 inputs with a slab that was decoded to f32.
-pub struct SumF32Slab<'a>(pub &'a Tile<'a>);
-
-impl Routine for SumF32Slab<'_> {
-    #[inline(always)]
-    unsafe fn run<S: Simd>(&mut self) {
-        // SAFETY: both operands are f32.
-        unsafe { self.0.run::<S, Decoded<Fma, 1>>() }
     }
 }
