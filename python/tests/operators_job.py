@@ -289,6 +289,27 @@ def check_prepared():
             torch.ops.coc.pure_matmul(x, arguments[0], packing=arguments[1])
 
 
+def check_panels():
+    """The CPU keeps a float weight of these extents in an order of its own, which depends on the dtype."""
+    floats = [torch.bfloat16, torch.float16, torch.float32]
+    linear = compiled(lambda x, weight: coc.matmul_all_reduce(x, weight), "aot_eager")
+    for dtype, layout in itertools.product(floats, ["nk", "kn"]):
+        torch._dynamo.reset()
+        w, x, seed = (whole(*shape).sign().to(dtype) for shape in [(64, 6), (3, 6), (3, 64)])
+        weight = coc.prepare(w if layout == "nk" else w.t().contiguous(), layout)
+        for function in [coc.matmul_all_reduce, linear]:
+            output = function(x.requires_grad_(), weight)
+            same(output, SIZE * x @ w.t())
+            same(*torch.autograd.grad(output, x, seed), seed @ w)
+        for cast in floats[:2]:
+            with torch.autocast("cpu", cast):
+                same(coc.matmul_all_reduce(x, weight), SIZE * x @ w.t())
+
+    memory, packing = weight._operands
+    with pytest.raises(ValueError, match="must be the weight that was prepared"):
+        torch.ops.coc.pure_matmul(x.detach(), memory[1:], packing=packing)
+
+
 def check_subclasses():
     mesh, x, w, bias = init_device_mesh("cpu", (SIZE,)), whole(5, 4), whole(6, 4, seed=1), whole(6)
 

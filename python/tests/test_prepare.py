@@ -299,6 +299,19 @@ def test_only_a_float_one_can_be_saved_in_a_case(ctx, tmp_path):
     assert torch.equal(load_file(tmp_path / "prepared")["rank0.weight"], IN_BLOCKS)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_a_weight_that_fills_panels_keeps_its_values_also_in_a_case(ctx, tmp_path, dtype):
+    values = integers(64, 70, seed=5).to(dtype)
+    for layout, matrix in [("nk", values), ("kn", values.t().contiguous())]:
+        for form in forms(matrix):
+            weight = ctx.prepare(form, layout)
+            assert (weight.shape, weight.nbytes) == (matrix.shape, matrix.nbytes)
+            assert torch.equal(values_of(ctx, weight), values.float())
+        weight = ctx.prepare(matrix, layout)
+        ctx.save_case(tmp_path / layout, "pure_matmul", values[:2], weight)
+        assert torch.equal(load_file(tmp_path / layout)["rank0.weight"], matrix)
+
+
 def test_other_threads_run_while_it_packs(ctx):
     codes, ticks, done = np.zeros((1024, 2048), "i1"), [], threading.Event()
 

@@ -10,7 +10,7 @@ def test_four_ranks_agree_with_torch_distributed():
     ("size", "checks"),
     [
         (1, "opcheck eager aliasing"),
-        (2, "opcheck eager compiled aliasing order tracers autocast subclasses refusals prepared"),
+        (2, "opcheck eager compiled aliasing order tracers autocast subclasses refusals prepared panels"),
         (3, "eager"),
         (4, "grid mesh"),
     ],

@@ -106,6 +106,36 @@ fn scales_follow_n_and_k_whatever_the_layout_pitch_and_dtype() {
     });
 }
 
+/// A dot product of bf16 would flush this weight's product to zero.
+#[test]
+fn a_tiny_value_in_a_float_weight_is_kept() {
+    alone(|ctx| {
+        let mut values = [bf16::ZERO; 64];
+        values[63] = bf16::from_bits(1);
+        let weight = ctx.prepare(Weight::nk(view(&values, &[32, 2]))).unwrap();
+        assert_eq!(times(&ctx, &[1.0, 2.0], &weight)[31], 2.0 * values[63].to_f32());
+    });
+}
+
+/// Its sum passes through shared memory in several tiles of columns. Only one rank prepares its weight.
+#[test]
+fn a_wide_float_weight_gives_the_sums_of_a_plain_one() {
+    let (m, k, n) = (300, 6, 4160);
+    let whole = |len: usize| Vec::from_iter((0..len).map(|index| bf16::from_f32((index % 11) as f32 - 5.0)));
+    let (input, values) = (whole(m * k), whole(k * n));
+    let ranks = MockDomains::new(2).run(|ctx| {
+        let (plain, mut output) = (view(&values, &[k, n]), ctx.zeros(DType::F32, &[m, n]).unwrap());
+        let prepared = ctx.prepare(Weight::kn(plain)).unwrap();
+        let own = if ctx.rank() == 0 { Linear::prepared(&prepared) } else { Linear::kn(plain) };
+        let [got, expected] = [own, Linear::kn(plain)].map(|linear| {
+            ctx.matmul_all_reduce(view(&input, &[m, k]), &linear, &mut output).unwrap();
+            ctx.to_vec::<f32>(&output).unwrap()
+        });
+        got == expected
+    });
+    assert_eq!(ranks.unwrap(), [true; 2]);
+}
+
 #[test]
 fn a_prepared_weight_is_a_copy_that_outlives_its_context() {
     let prepare = |ctx: Context| {

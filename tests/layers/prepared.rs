@@ -1,7 +1,10 @@
 //! Prepared weights in the layers.
 
 use coc_ops::layers::{Attention, Gradients, Heads, SequenceParallel};
-use coc_ops::{Context, DType, ErrorKind, Linear, PreparedWeight, TensorView, Weight, row_block};
+use coc_ops::{
+    Context, DType, ErrorKind, Linear, PreparedWeight, Tensor, TensorView, Weight, WeightLayout, f16,
+    row_block,
+};
 
 use crate::array::Array;
 use crate::ranks::{assert_fails, assert_refused, on_every_size, on_ranks};
@@ -116,5 +119,56 @@ fn a_backward_pass_takes_prepared_floats_and_refuses_codes() {
             layer.trailing(&packed, &codes, &mut of_block),
             "weight [4, 4] of the linear takes 4 features",
         );
+    });
+}
+
+/// The CPU keeps weights of these extents in panels, which a backward pass must take apart again.
+#[test]
+fn weights_in_panels_give_the_results_and_gradients_of_plain_ones() {
+    const SIDE: usize = 32;
+    let square = |seed| Array::integers(seed, &[SIDE, SIDE], -1..2);
+    on_ranks(2, |ctx| {
+        let upload = |array: Array| array.upload(&ctx, DTYPE);
+        let (all, block) = (upload(square(1)), upload(square(2).block(0, &ctx)));
+        let (weight, fused) = (upload(square(3)), Array::integers(4, &[3 * SIDE, SIDE], -1..2));
+        let (grad_qkv, fused) = (upload(fused.transposed()), upload(fused));
+        let results = |linear: Linear, fused: Linear| {
+            let [mut of_all, mut of_weight] = [(); 2].map(|()| square(0).poison(&ctx, DTYPE));
+            let mut of_block = square(0).block(0, &ctx).poison(&ctx, DTYPE);
+            let (layer, mut seen) = (SequenceParallel::new(&ctx), Vec::new());
+            let mut keep = |tensor: &Tensor| seen.push(ctx.to_vec::<f16>(tensor).unwrap());
+            let mut second = square(0).poison(&ctx, DTYPE);
+            layer.leading(&block, &[linear; 2], &mut [of_all.view_mut(), second.view_mut()]).unwrap();
+            keep(&second);
+            layer.trailing(&all, &linear, &mut of_block).unwrap();
+            keep(&of_block);
+            layer
+                .trailing_backward(&all, &linear, &block, &mut of_all, Gradients::new(&mut of_weight))
+                .unwrap();
+            [&of_all, &of_weight].into_iter().for_each(&mut keep);
+            for count in [1, 2] {
+                let (linears, grads) = (vec![linear; count], vec![all.view(); count]);
+                let none = &mut [(); 2].map(|()| Gradients::none())[..count];
+                layer.leading_backward(&block, &linears, &grads, &mut of_block, none).unwrap();
+                keep(&of_block);
+            }
+            for qkv in [&[linear; 3][..], &[fused]] {
+                let attention = Attention::new(&ctx, Heads::new(2, 2, SIDE).unwrap(), qkv, &linear);
+                attention.output_backward(&all, &all, &mut of_all, Gradients::none()).unwrap();
+                keep(&of_all);
+                let none = &mut [(); 3].map(|()| Gradients::none())[..qkv.len()];
+                attention.qkv_backward(&all, &grad_qkv, &mut of_all, none).unwrap();
+                keep(&of_all);
+            }
+            seen
+        };
+        let prepared_fused = ctx.prepare(Weight::nk(&fused)).unwrap();
+        for &layout in WeightLayout::ALL {
+            let prepared = ctx.prepare(Weight::new(&weight, layout)).unwrap();
+            assert_eq!(
+                results(Linear::prepared(&prepared), Linear::prepared(&prepared_fused)),
+                results(Linear::new(&weight, layout), Linear::nk(&fused))
+            );
+        }
     });
 }

@@ -78,9 +78,13 @@ fn common_formats(run: &mut CheckRun) -> Result<()> {
 }
 
 fn prepared_floats(run: &mut CheckRun) -> Result<()> {
-    for op in Op::FUSED.into_iter().cycle().take(12) {
+    for (index, op) in Op::FUSED.into_iter().cycle().take(18).enumerate() {
         let sample = Sample { prepared: true, ..Sample::draw(&mut run.rng, op, run.dtype) };
-        let extents = sample.extents(&mut run.rng, run.ctx.size());
+        let mut extents = sample.extents(&mut run.rng, run.ctx.size());
+        // The CPU has a layout of its own for these.
+        if index >= Op::FUSED.len() {
+            (extents.k, extents.n) = (extents.k.next_multiple_of(2), extents.n.next_multiple_of(32));
+        }
         run.verify_at(&sample, extents)?;
     }
     Ok(())

@@ -17,7 +17,7 @@ mod slab;
 mod tile;
 
 use coc_core::quant::QuantGemm;
-use coc_core::{Batch, Epilogue, Float, Gemm, Matrix, Result, Sum, require};
+use coc_core::{Epilogue, Float, Gemm, Matrix, Result, Sum, require};
 
 use self::block_product::{BlockProduct, Method};
 use self::input::Input;
@@ -72,7 +72,7 @@ impl Compute {
             epilogue,
             batch,
         } = *gemm;
-        let is_plain = !a_transposed && scale == 1.0 && !accumulate && batch == Batch::ONE;
+        let is_plain = !a_transposed && scale == 1.0 && !accumulate && batch.count == 1;
         require!(is_plain, "a weight in panels takes only a plain product")?;
         let (a, dtype) = (FloatMatrix::new(a)?, b.dtype.float()?);
         let method = match dtype {

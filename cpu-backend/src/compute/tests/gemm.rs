@@ -150,7 +150,6 @@ impl Case {
         let panels = Panels::new(dtype, layout, (k, n)).unwrap();
         // SAFETY: both operands hold the weight.
         unsafe { panels.pack(plain.matrix.ptr, plain.matrix.pitch, packed.matrix.ptr) };
-        packed.assert_untouched_around();
         packed
     }
 

@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 
 import torch
 from torch import Tensor
+
 from ._packed import PANELS
 
 GATHERS = ("all_gather_matmul", "all_gather_matmul_v2", "all_gather")
