@@ -1,13 +1,12 @@
 //! The command line.
 
+use std::env;
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::str::FromStr;
 use std::time::Duration;
-use std::{env, fmt};
 
 use clap::{Args, Parser, Subcommand};
-use coc_core::limits::{MAX_EXTENT, MAX_RANKS, MAX_THREADS, MAX_TIMEOUT};
+use coc_core::limits::{MAX_RANKS, MAX_THREADS, MAX_TIMEOUT};
 use coc_core::name_all;
 use coc_ops::{Activation, Backend, DType, InputQuant, Op, Reduction, WeightLayout};
 use serde::Serialize;
@@ -16,6 +15,8 @@ use serde_json::json;
 use crate::keywords::{Keywords, float};
 use crate::quantize::Quantize;
 use crate::report::bad_input;
+use crate::shape::Shapes;
+use crate::sweep::timed_ops;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -34,7 +35,7 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Check, then time, the fused ops
+    /// Check, then time, the fused ops and the plain collectives
     Bench(BenchArgs),
     /// Run a case file, and compare with its expected values
     Run(Box<RunArgs>),
@@ -71,16 +72,20 @@ pub struct Common {
 /// Which calls to make: one for each op, shape and dtype.
 #[derive(Args)]
 pub struct SweepArgs {
-    /// One of the six fused ops; repeatable [default: all]
-    #[arg(long, value_parser = fused_op, value_delimiter = ',')]
+    /// A fused op or a plain collective; repeatable [default: the six fused ops]
+    #[arg(long, value_parser = timed_op, value_delimiter = ',')]
     pub op: Vec<Op>,
-    /// A rank's product, with M counting gathered rows; repeatable [default: 8x2048x4096, 512x1024x2048]
+    /// A rank's product, with M counting gathered rows, or a plain collective's MxN; an extent such as 1..512 doubles;
+    /// repeatable [default: 8x2048x4096, 512x1024x2048]
     #[arg(long, value_name = "MxKxN", value_delimiter = ',')]
-    pub shape: Vec<Mkn>,
+    pub shape: Vec<Shapes>,
     #[arg(long, default_value = "bf16", value_parser = float, value_delimiter = ',', help = name_all(DType::FLOATS, "or") + "; repeatable")]
     pub dtype: Vec<DType>,
     #[arg(long, default_value = "nk", help = name_all(WeightLayout::ALL, "or"))]
     pub weight_layout: WeightLayout,
+    /// Prepare float weights, as quantised ones always are
+    #[arg(long)]
+    pub prepare: bool,
     /// The ranks that gather in the 2D op [default: the squarest grid]
     #[arg(long, value_parser = count::<MAX_RANKS>)]
     pub ag_dim: Option<usize>,
@@ -102,6 +107,10 @@ pub struct BenchArgs {
     /// The timed calls of each row [default: about a second's worth]
     #[arg(long)]
     pub iters: Option<NonZero<u64>>,
+    /// Each rank's calls take turns with this many MiB of copies of the weight; 0 lets a cache keep it [default: more
+    /// than the caches hold]
+    #[arg(long, value_name = "MIB")]
+    pub rotate: Option<u32>,
     #[command(flatten)]
     pub sweep: SweepArgs,
 }
@@ -197,38 +206,6 @@ impl MetadataArgs {
     }
 }
 
-/// The extents of a rank's product.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Mkn {
-    pub m: usize,
-    pub k: usize,
-    pub n: usize,
-}
-
-impl FromStr for Mkn {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let extents: Option<Vec<u128>> =
-            text.split(['x', 'X', '×']).map(|extent| extent.trim().parse().ok()).collect();
-        match extents.as_deref() {
-            Some(&[m, k, n]) if m.max(k).max(n) <= MAX_EXTENT as u128 => {
-                Ok(Self { m: m as usize, k: k as usize, n: n as usize })
-            }
-            Some([_, _, _]) => {
-                Err(format!("it is too large for memory: an extent can be at most {MAX_EXTENT}"))
-            }
-            _ => Err("expected MxKxN, such as 512x2048x4096".to_owned()),
-        }
-    }
-}
-
-impl fmt::Display for Mkn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}x{}x{}", self.m, self.k, self.n)
-    }
-}
-
 fn count<const MAX: usize>(text: &str) -> Result<usize, String> {
     text.parse()
         .ok()
@@ -242,7 +219,7 @@ fn seconds(text: &str) -> Result<Duration, String> {
     duration.ok_or(format!("expected seconds above 0 and at most {}", MAX_TIMEOUT.as_secs()))
 }
 
-fn fused_op(text: &str) -> Result<Op, String> {
-    let op = text.replace('-', "_").parse().ok().filter(|op: &Op| op.has_matmul());
-    op.ok_or(format!("expected one of {}", Op::FUSED.map(Op::name).join(", ")))
+fn timed_op(text: &str) -> Result<Op, String> {
+    let op = text.replace('-', "_").parse().ok().filter(|op| timed_ops().any(|timed| timed == *op));
+    op.ok_or(format!("expected {}", name_all(timed_ops(), "or")))
 }

@@ -11,6 +11,7 @@ use coc_ops::{Activation, DType, Op};
 use serde_json::{Value, json};
 
 use crate::report::bad_input;
+use crate::sweep::timed_ops;
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Keywords of every call; without --op they pick the ops that take them")]
@@ -65,19 +66,21 @@ impl Keywords {
         self.dtypes().find(|&(stated, _)| stated == role).map_or(weight, |(_, dtype)| dtype)
     }
 
-    /// The ops that were `named`, which must take all the keywords; or, if none was, all that do.
+    /// The ops that were `named`, which must take all the keywords; or, if none was, all fused ones that do.
     pub fn ops(&self, named: &[Op]) -> Result<Vec<Op>> {
         let flags = [
             ("--gated", self.gated, Op::takes_gate as fn(Op) -> bool),
             ("--residual", self.residual, |op| Role::Residual.need(op) != Need::Never),
             ("--norm", self.norm, |op| Role::NormWeight.need(op) != Need::Never),
-            ("--counts", self.counts.is_some(), Op::takes_counts),
+            ("--counts", self.counts.is_some(), |op| op.takes_counts() && op != Op::AllGatherColumns),
+            ("--input-dtype", self.input_dtype.is_some(), Op::has_matmul),
+            ("--output-dtype", self.output_dtype.is_some(), |op| op.has_matmul() || op.sums()),
         ];
         let given = flags.iter().filter(|(_, is_given, _)| *is_given);
         let mut ops = if named.is_empty() { &Op::FUSED } else { named }.to_vec();
         for (flag, _, takes) in given.clone() {
             if let Some(op) = named.iter().find(|&&op| !takes(op)) {
-                let takers = name_all(Op::FUSED.into_iter().filter(|&op| takes(op)), "and");
+                let takers = name_all(timed_ops().filter(|&op| takes(op)), "and");
                 return Err(bad_input(format!("{op} does not take {flag}: only {takers} do")));
             }
             ops.retain(|&op| takes(op));

@@ -12,6 +12,7 @@ mod quantize;
 mod ranks;
 mod report;
 mod run;
+mod shape;
 mod sweep;
 mod tune;
 mod workload;

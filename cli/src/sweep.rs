@@ -7,14 +7,20 @@ use coc_core::Role;
 use coc_ops::{Context, DType, Grid2d, Op, WeightLayout};
 use serde_json::{Value, json};
 
-use crate::args::{Mkn, SweepArgs};
+use crate::args::SweepArgs;
 use crate::keywords::Keywords;
 use crate::quantize::Quantize;
 use crate::ranks::Ranks;
 use crate::report::{self, Status, bad_input};
+use crate::shape::Mkn;
 
 /// One decode step and one prefill.
 const DEFAULT_SHAPES: [Mkn; 2] = [Mkn { m: 8, k: 2048, n: 4096 }, Mkn { m: 512, k: 1024, n: 2048 }];
+
+/// The ops that `--op` takes.
+pub fn timed_ops() -> impl Iterator<Item = Op> + Clone {
+    Op::FUSED.into_iter().chain([Op::AllReduce, Op::ReduceScatter, Op::AllGather, Op::AllGatherColumns])
+}
 
 /// One call to time or tune: a row of the printed table.
 #[derive(Clone)]
@@ -24,6 +30,7 @@ pub struct SweepRow {
     pub shape: Mkn,
     pub dtype: DType,
     pub layout: WeightLayout,
+    pub prepare: bool,
     pub keywords: Keywords,
     pub quantize: Quantize,
 }
@@ -39,7 +46,16 @@ impl Sweep {
     pub fn new(args: &SweepArgs, ranks: &Ranks) -> Result<Self> {
         let (keywords, mut rows, mut left_out) = (&args.keywords, Vec::new(), Vec::new());
         args.quantize.check()?;
+        let shapes = Vec::from_iter(args.shape.iter().flat_map(|shapes| shapes.all.iter().copied()));
         for op in keywords.ops(&args.op)? {
+            if op.has_matmul() && args.shape.iter().any(|shapes| !shapes.has_k) {
+                return Err(bad_input(format!(
+                    "{op} needs a --shape of MxKxN: only plain collectives take MxN"
+                )));
+            }
+            if !op.has_matmul() && (args.prepare || args.quantize.codes.is_some()) {
+                return Err(bad_input(format!("{op} has no weight, so it takes no --prepare or --quantize")));
+            }
             let grid = op.has_grid().then(|| grid(args, ranks.size)).transpose()?;
             let divides = |m: usize| {
                 grid.is_none_or(|grid| m.is_multiple_of(grid.ag_dim()) && m.is_multiple_of(grid.rs_dim()))
@@ -47,7 +63,8 @@ impl Sweep {
             let rows_near =
                 |least: usize| keywords.counted_rows().or((least..).find(|&m| divides(m))).unwrap_or(least);
             let defaults = DEFAULT_SHAPES.map(|shape| Mkn { m: rows_near(shape.m), ..shape });
-            for &shape in if args.shape.is_empty() { &defaults[..] } else { &args.shape } {
+            for &shape in if shapes.is_empty() { &defaults[..] } else { &shapes } {
+                let shape = if op.has_matmul() { shape } else { Mkn { k: 0, ..shape } };
                 if let Some(grid) = grid.filter(|_| !divides(shape.m)) {
                     let (ag_dim, rs_dim) = (grid.ag_dim(), grid.rs_dim());
                     let reason =
@@ -67,14 +84,22 @@ impl Sweep {
                         shape,
                         dtype,
                         layout: args.weight_layout,
+                        prepare: args.prepare || args.quantize.codes.is_some(),
                         keywords: keywords.clone(),
                         quantize: args.quantize,
                     });
                 }
             }
         }
-        rows.iter().try_for_each(|row| ranks.check_memory(row, row.bytes_for_a_rank(ranks.size)))?;
-        Ok(Self { rows, left_out })
+        let sweep = Self { rows, left_out };
+        sweep.check_memory(ranks, 0)?;
+        Ok(sweep)
+    }
+
+    /// Refuses a row that does not fit the host's memory if each rank needs `more_bytes` too.
+    pub fn check_memory(&self, ranks: &Ranks, more_bytes: usize) -> Result<()> {
+        let bytes = |row: &SweepRow| row.bytes_for_a_rank(ranks.size) + more_bytes as u128;
+        self.rows.iter().try_for_each(|row| ranks.check_memory(row, bytes(row)))
     }
 
     /// Collective: runs `is_right` for each row, and carries on past those that are unsupported.
@@ -128,6 +153,11 @@ impl SweepRow {
         self.keywords.dtype_of(role, self.dtype)
     }
 
+    /// The columns of the whole input.
+    pub fn input_cols(&self) -> usize {
+        if self.op.has_matmul() { self.shape.k } else { self.shape.n }
+    }
+
     /// The output's columns.
     pub fn output_cols(&self) -> usize {
         if self.keywords.gated { self.shape.n / 2 } else { self.shape.n }
@@ -143,6 +173,7 @@ impl SweepRow {
             "m": self.shape.m,
             "k": self.shape.k,
             "n": self.shape.n,
+            "prepared": self.prepare,
         });
         let fields = [row, results, self.keywords.json(self.dtype), self.quantize.json()]
             .into_iter()
@@ -166,8 +197,9 @@ impl SweepRow {
         // and each sum has two ends too.
         let (rows, cols) = self.quantize.scale_extents(self.shape.k, self.shape.n);
         let quantised = 5 * (k * n + 5 * rows as u128 * cols as u128) + 1536 * n * (4 + size as u128);
-        m * k * 5 * input
-            + if self.quantize.codes.is_some() { quantised } else { k * n * 2 * element }
+        let floats = k * n * element * if self.prepare { 3 } else { 2 };
+        m * self.input_cols() as u128 * 5 * input
+            + if self.quantize.codes.is_some() { quantised } else { floats }
             + m * n * (3 * output + residual + bare + partials)
             + 128 * (4 * k + n * (12 + size as u128))
     }
@@ -175,7 +207,9 @@ impl SweepRow {
 
 impl fmt::Display for SweepRow {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} at {} in {}{}", self.op, self.shape, self.dtype, self.keywords)?;
+        let Mkn { m, n, .. } = self.shape;
+        let shape = if self.op.has_matmul() { self.shape.to_string() } else { format!("{m}x{n}") };
+        write!(f, "{} at {shape} in {}{}", self.op, self.dtype, self.keywords)?;
         self.quantize.codes.map_or(Ok(()), |_| write!(f, ", on {}", self.quantize))
     }
 }

@@ -4,7 +4,7 @@ use std::num::NonZero;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use coc_ops::Context;
+use coc_ops::{Context, Op};
 
 use crate::report;
 use crate::sweep::SweepRow;
@@ -21,13 +21,24 @@ const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy)]
 pub struct Times {
     pub fused: f64,
-    pub unfused: f64,
-    pub matmul: f64,
+    /// `pure_matmul` has nothing to fuse.
+    pub unfused: Option<f64>,
+    /// A plain collective has none.
+    pub matmul: Option<f64>,
+    /// The distance between the quartiles of the op's samples, over their median. One sample has none.
+    pub spread: Option<f64>,
     /// What one call added to this rank's counter.
     pub flops: u64,
 }
 
-/// Collective. The three variants take turns, so that a busy machine slows them alike.
+#[derive(Clone, Copy, PartialEq)]
+enum Variant {
+    Op,
+    Unfused,
+    Matmul,
+}
+
+/// Collective. The variants take turns, so that a busy machine slows them alike.
 pub fn measure(
     ctx: &Context,
     workload: &mut Workload,
@@ -39,27 +50,31 @@ pub fn measure(
     workload.call(ctx)?;
     let flops = ctx.flops().total();
 
+    let mut variants = vec![Variant::Op];
+    variants.extend((row.op != Op::PureMatmul).then_some(Variant::Unfused));
+    variants.extend(row.op.has_matmul().then_some(Variant::Matmul));
+
     let mut last_progress = Instant::now();
-    let mut sample = |batch: u64, progress: &dyn Fn(f64) -> f64| -> Result<[f64; 3]> {
-        let mut seconds = [0.0; 3];
-        for (variant, seconds) in seconds.iter_mut().enumerate() {
+    let mut sample = |batch: u64, progress: &dyn Fn(f64) -> f64| -> Result<Vec<f64>> {
+        let mut seconds = Vec::new();
+        for (index, variant) in variants.iter().enumerate() {
             ctx.barrier()?;
             let started = Instant::now();
             for call in 0..batch {
                 match variant {
-                    0 => workload.call(ctx)?,
-                    1 => workload.call(&unfused)?,
-                    _ => workload.multiply(ctx)?,
+                    Variant::Op => workload.call(ctx)?,
+                    Variant::Unfused => workload.call(&unfused)?,
+                    Variant::Matmul => workload.multiply(ctx)?,
                 }
                 // The clock is read seldom enough to cost the fastest calls nothing.
                 if ctx.rank() == 0 && call % 16 == 0 && last_progress.elapsed() > PROGRESS_EVERY {
-                    let done = progress((variant as f64 + call as f64 / batch as f64) / 3.0);
+                    let done = progress((index as f64 + call as f64 / batch as f64) / variants.len() as f64);
                     report::note(format_args!("timing {row}: {:.0}% done", 100.0 * done));
                     last_progress = Instant::now();
                 }
             }
             ctx.synchronize()?;
-            *seconds = started.elapsed().as_secs_f64() / batch as f64;
+            seconds.push(started.elapsed().as_secs_f64() / batch as f64);
         }
         Ok(seconds)
     };
@@ -77,11 +92,15 @@ pub fn measure(
     }
 
     let all = ctx.all_gather_values(&samples)?;
-    let [fused, unfused, matmul] = std::array::from_fn(|variant| {
+    let quartiles = |variant| {
+        let first = variants.iter().position(|&timed| timed == variant)?;
         let slowest_rank = |index: usize| all.iter().map(|samples| samples[index]).fold(0.0, f64::max);
-        let mut seconds: Vec<_> = (variant..samples.len()).step_by(3).map(slowest_rank).collect();
+        let mut seconds: Vec<_> = (first..samples.len()).step_by(variants.len()).map(slowest_rank).collect();
         seconds.sort_by(f64::total_cmp);
-        seconds[seconds.len() / 2]
-    });
-    Ok(Times { fused, unfused, matmul, flops })
+        Some([1, 2, 3].map(|quarters| seconds[seconds.len() * quarters / 4]))
+    };
+    let [low, fused, high] = quartiles(Variant::Op).expect("the op is always timed");
+    let [unfused, matmul] = [Variant::Unfused, Variant::Matmul].map(|variant| Some(quartiles(variant)?[1]));
+    let spread = (samples.len() > variants.len()).then_some((high - low) / fused);
+    Ok(Times { fused, unfused, matmul, spread, flops })
 }

@@ -8,10 +8,10 @@ use std::ops::Range;
 use anyhow::Result;
 use coc_conformance::{HostTensor, RankGroups, Staged};
 use coc_core::{Request, Role};
-use coc_ops::{Context, Tensor, TensorView};
+use coc_ops::{Context, Op, Tensor, TensorView};
 
-use crate::args::Mkn;
 use crate::report;
+use crate::shape::Mkn;
 use crate::sweep::SweepRow;
 use recipe::{Recipe, spread};
 use weight::RankWeight;
@@ -19,10 +19,11 @@ use weight::RankWeight;
 pub struct Workload {
     row: SweepRow,
     recipe: Recipe,
-    /// All M rows, of which `own_rows` are this rank's input.
+    /// All M rows, of which `own_rows` and `own_cols` are this rank's input.
     whole_input: Tensor,
     own_rows: Range<usize>,
-    weight: RankWeight,
+    own_cols: Range<usize>,
+    pub weight: Option<RankWeight>,
     norm_weight: Option<Tensor>,
     /// All M rows, of which the first `kept_rows.len()` are this rank's output.
     whole_output: Staged,
@@ -35,9 +36,14 @@ pub struct Workload {
 }
 
 /// A call of the row's op with its weights and options.
-fn with_weights<'a>(row: &SweepRow, weight: &'a RankWeight, norm_weight: Option<&'a Tensor>) -> Request<'a> {
+fn with_weights<'a>(
+    row: &SweepRow,
+    weight: Option<&'a RankWeight>,
+    norm_weight: Option<&'a Tensor>,
+) -> Request<'a> {
     let SweepRow { op, grid, keywords, .. } = row;
-    let mut request = weight.linear().activation(keywords.activation()).gated(keywords.gated).request(*op);
+    let mut request = weight.map_or_else(|| Request::new(*op), |weight| weight.next_request(*op));
+    (request.options.activation, request.options.gated) = (keywords.activation(), keywords.gated);
     (request.options.grid, request.options.norm) = (*grid, keywords.norm());
     if let Some(norm_weight) = norm_weight {
         request.read(Role::NormWeight, norm_weight);
@@ -45,12 +51,22 @@ fn with_weights<'a>(row: &SweepRow, weight: &'a RankWeight, norm_weight: Option<
     request
 }
 
+/// The fused op whose ranks gather and sum as those of `op` do.
+fn with_matmul(op: Op) -> Op {
+    match (op.has_matmul(), op.sums(), op.scatters_rows()) {
+        (true, ..) => op,
+        (_, false, _) => Op::AllGatherMatmul,
+        (_, _, false) => Op::MatmulAllReduce,
+        (_, _, true) => Op::MatmulReduceScatter,
+    }
+}
+
 impl Workload {
     /// Collective.
     pub fn new(ctx: &Context, row: &SweepRow) -> Result<Self> {
         let &SweepRow { op, grid, dtype, shape: Mkn { m, k, n }, ref keywords, .. } = row;
-        let groups =
-            RankGroups::new(op, grid, ctx.size(), ctx.rank()).with_counts(keywords.counts.as_deref());
+        let groups = RankGroups::new(with_matmul(op), grid, ctx.size(), ctx.rank())
+            .with_counts(keywords.counts.as_deref());
         let (recipe, weight) = Recipe::new(ctx, row, &groups)?;
         let [input, output] = [Role::Input, Role::Output].map(|role| row.dtype_of(role));
         let (kept_rows, cols) = (groups.output_rows(m), row.output_cols());
@@ -58,10 +74,15 @@ impl Workload {
         let staged = |dtype, cols| Staged::output(ctx, dtype, (m, cols), 0);
         let residual =
             keywords.residual.then(|| ctx.zeros(row.dtype_of(Role::Residual), &[kept_rows.len(), cols]));
+        let (own_rows, own_cols) = match op == Op::AllGatherColumns {
+            true => (0..m, groups.input_rows(n)),
+            false => (groups.input_rows(m), 0..row.input_cols()),
+        };
         Ok(Self {
             row: row.clone(),
             whole_input: whole_input(input)?,
-            own_rows: groups.input_rows(m),
+            own_rows,
+            own_cols,
             weight,
             norm_weight: recipe.norm_weight.as_ref().map(|weight| weight.upload(ctx)).transpose()?,
             whole_output: staged(output, cols)?,
@@ -69,19 +90,18 @@ impl Workload {
             residual: residual.transpose()?,
             gathered: op.pattern().keeps_gathered.then(|| staged(input, k)).transpose()?,
             bare_input: (input != dtype).then(|| whole_input(dtype)).transpose()?,
-            bare_output: ((output, cols) != (dtype, n)).then(|| staged(dtype, n)).transpose()?,
+            bare_output: (op.has_matmul() && (output, cols) != (dtype, n))
+                .then(|| staged(dtype, n))
+                .transpose()?,
             recipe,
         })
     }
 
-    pub fn weight_bytes(&self) -> usize {
-        self.weight.bytes()
-    }
-
     /// Its calls, for reserving and tuning.
     pub fn outline(&self) -> Request<'_> {
-        let mut outline = with_weights(&self.row, &self.weight, self.norm_weight.as_ref());
+        let mut outline = with_weights(&self.row, self.weight.as_ref(), self.norm_weight.as_ref());
         outline.rows = Some(self.row.shape.m);
+        outline.cols = self.weight.is_none().then_some(self.row.shape.n);
         for role in [Role::Input].into_iter().chain(self.results().map(|(role, _)| role)) {
             outline.stated[role] = Some(self.row.dtype_of(role));
         }
@@ -90,9 +110,10 @@ impl Workload {
 
     /// Collective: queues the op.
     pub fn call(&mut self, ctx: &Context) -> coc_ops::Result<()> {
-        let mut request = with_weights(&self.row, &self.weight, self.norm_weight.as_ref());
+        let mut request = with_weights(&self.row, self.weight.as_ref(), self.norm_weight.as_ref());
         request.counts = self.row.keywords.counts.as_deref();
-        request.read(Role::Input, self.whole_input.view().slice_rows(self.own_rows.clone())?);
+        let own_rows = self.whole_input.view().slice_rows(self.own_rows.clone())?;
+        request.read(Role::Input, own_rows.slice_cols(self.own_cols.clone())?);
         request.write(Role::Output, self.whole_output.view_mut()?.slice_rows(0..self.kept_rows.len())?);
         if let Some(residual) = &mut self.residual {
             request.write(Role::Residual, residual);
@@ -103,11 +124,17 @@ impl Workload {
         ctx.execute(&mut request)
     }
 
-    /// Queues the op's matmul alone, with no keyword.
+    /// Queues the op's matmul alone, if it has one, with no keyword.
     pub fn multiply(&mut self, ctx: &Context) -> coc_ops::Result<()> {
+        let Some(weight) = &self.weight else { return Ok(()) };
         let input = self.bare_input.as_ref().unwrap_or(&self.whole_input);
         let output = self.bare_output.as_mut().unwrap_or(&mut self.whole_output);
-        ctx.pure_matmul(input, &self.weight.linear(), output.view_mut()?)
+        ctx.execute(
+            weight
+                .next_request(Op::PureMatmul)
+                .read(Role::Input, input)
+                .write(Role::Output, output.view_mut()?),
+        )
     }
 
     /// Collective: runs the op on poisoned outputs and a fresh residual, and counts this rank's wrong elements.
@@ -147,7 +174,7 @@ impl Workload {
 mod tests {
     use clap::Parser;
     use coc_ops::mock::MockDomains;
-    use coc_ops::{DType, Op, WeightLayout};
+    use coc_ops::{DType, WeightLayout};
 
     use super::*;
     use crate::keywords::Keywords;
@@ -165,8 +192,16 @@ mod tests {
     fn with_workload(flags: &str, test: impl Fn(&Context, Workload) + Sync) {
         let Flags { keywords, quantize } = Flags::parse_from(["coc"].into_iter().chain(flags.split(' ')));
         let (shape, layout) = (Mkn { m: 2, k: 4096, n: 8 }, WeightLayout::Nk);
-        let row =
-            SweepRow { op: Op::PureMatmul, grid: None, shape, dtype: DType::F16, layout, keywords, quantize };
+        let row = SweepRow {
+            op: Op::PureMatmul,
+            grid: None,
+            shape,
+            dtype: DType::F16,
+            layout,
+            prepare: false,
+            keywords,
+            quantize,
+        };
         MockDomains::new(1).run(|ctx| test(&ctx, Workload::new(&ctx, &row).unwrap())).unwrap();
     }
 
@@ -179,6 +214,19 @@ mod tests {
             });
             assert!(earlier == later && later.iter().all(|value| value.is_normal()), "{earlier:?} {later:?}");
         });
+    }
+
+    #[test]
+    fn calls_take_each_copy_of_the_weight_in_turn() {
+        for flags in ["--norm", "--quantize int4"] {
+            with_workload(flags, |ctx, mut workload| {
+                workload.weight.as_mut().unwrap().replicate(ctx, 3).unwrap();
+                let [a, b, c, again] =
+                    [(); 4].map(|()| workload.outline().operand(Role::Weight).unwrap().as_ptr());
+                assert!(a != b && b != c && c != a && again == a);
+                (0..3).for_each(|_| assert_eq!(workload.count_wrong(ctx).unwrap(), 0));
+            });
+        }
     }
 
     #[test]

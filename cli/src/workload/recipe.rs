@@ -14,7 +14,7 @@ use coc_core::Role;
 use coc_ops::{Context, DType, WeightLayout};
 
 use super::weight::{Product, RankWeight};
-use crate::args::Mkn;
+use crate::shape::Mkn;
 use crate::sweep::SweepRow;
 
 const PATTERNS: usize = 7;
@@ -70,29 +70,40 @@ fn add_across(ctx: &Context, members: &[usize], own: Sums) -> Result<Sums> {
 }
 
 impl Recipe {
-    /// Collective. It comes with this rank's weight.
-    pub fn new(ctx: &Context, row: &SweepRow, groups: &RankGroups) -> Result<(Self, RankWeight)> {
-        let &SweepRow { dtype, layout, shape: Mkn { m, k, n }, ref keywords, .. } = row;
-        let (rank, cols, summed_k) = (ctx.rank(), row.output_cols(), (k * groups.summing.len()) as f64);
+    /// Collective. It comes with this rank's weight, if the op has one.
+    pub fn new(ctx: &Context, row: &SweepRow, groups: &RankGroups) -> Result<(Self, Option<RankWeight>)> {
+        let &SweepRow { dtype, layout, shape: Mkn { m, n, .. }, ref keywords, .. } = row;
+        let (rank, k, cols, is_plain) =
+            (ctx.rank(), row.input_cols(), row.output_cols(), !row.op.has_matmul());
+        let summed_k = (if is_plain { 1 } else { k } * groups.summing.len()) as f64;
         // Every call adds to the residual, until rounding swallows the result: in f16 at up to 4096 times its size.
         // Sums of about 1/3 keep that finite however many calls are timed, and keep a gate clear of underflow.
         let width = if keywords.residual || keywords.gated { 2.0 / summed_k.sqrt() } else { 1.0 };
 
         // The same seed gives the same values, so the second call gives what the first's are rounded to.
-        let patterns = |dtype| random(2 * groups.gathering[0], dtype, (PATTERNS, k), 1.0).to_values().values;
+        let input_width = if is_plain { width as f32 } else { 1.0 };
+        let patterns =
+            |dtype| random(2 * groups.gathering[0], dtype, (PATTERNS, k), input_width).to_values().values;
         let given = multiples(&patterns(row.dtype_of(Role::Input)));
         let matrix = |dtype| HostTensor::from_fn(dtype, (KINDS, k), |kind, col| given[kind * k + col] as f32);
 
         let (weight, Product { sums, inputs, weight_size }) = match row.quantize.codes {
             // A multiple of a row need not have that multiple's codes, so all kinds are multiplied.
-            Some(codes) => RankWeight::quantised(ctx, row, codes, width as f32, &matrix(dtype))?,
+            Some(codes) => {
+                let (weight, product) = RankWeight::quantised(ctx, row, codes, width as f32, &matrix(dtype))?;
+                (Some(weight), product)
+            }
+            None if is_plain => {
+                let sums = Sums { values: patterns(dtype), ..Sums::zeros(0) };
+                (None, Product { sums, inputs: given.clone(), weight_size: 1.0 })
+            }
             None => {
                 let stored = if layout == WeightLayout::Kn { (k, n) } else { (n, k) };
                 let (weight, mut sums) =
                     (random(2 * rank + 1, dtype, stored, width as f32), Sums::zeros(PATTERNS * n));
                 add_product(&mut sums.values, &patterns(dtype), &weight, layout);
                 let product = Product { sums, inputs: given.clone(), weight_size: rms(weight.iter()) };
-                (RankWeight::Floats(weight.upload(ctx)?, layout), product)
+                (Some(RankWeight::floats(ctx, row, &weight)?), product)
             }
         };
         let mut sums = add_across(ctx, &groups.summing, sums)?;
@@ -123,6 +134,7 @@ impl Recipe {
         let narrowest = Tolerance::narrowest(dtype, keywords.residual, |role| row.dtype_of(role));
         let tolerance = match row.quantize.codes {
             Some(_) => Tolerance::quantised(dtype),
+            None if is_plain && !row.op.sums() => Tolerance::NONE,
             None => Tolerance::promised(narrowest, ctx.reduction(), expected.scale),
         };
         Ok((Self { inputs, residuals, norm_weight, expected, tolerance }, weight))

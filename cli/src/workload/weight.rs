@@ -1,19 +1,29 @@
 //! A rank's random weight: floats, or codes with their scales.
 
+use std::cell::Cell;
+
 use anyhow::Result;
 use coc_conformance::HostTensor;
 use coc_conformance::quant::{QuantTensors, QuantWeight, Rows, Sums};
 use coc_conformance::reference::rms;
 use coc_core::quant::Codes;
-use coc_ops::{Context, DType, Linear, PreparedWeight, Tensor, WeightLayout};
+use coc_core::{Request, Role};
+use coc_ops::{Context, DType, Linear, Op, PreparedWeight, Tensor, Weight, WeightLayout};
 
-use crate::args::Mkn;
+use crate::shape::Mkn;
 use crate::sweep::SweepRow;
 
-/// On the device.
-pub enum RankWeight {
-    Floats(Tensor, WeightLayout),
-    Quantised(PreparedWeight),
+/// On the device, with the copies that take turns with it.
+pub struct RankWeight {
+    original: Original,
+    /// Of the original's bytes, which is far quicker than to prepare each.
+    copies: Vec<Tensor>,
+    turn: Cell<usize>,
+}
+
+enum Original {
+    Plain(Tensor, WeightLayout),
+    Prepared(PreparedWeight),
 }
 
 /// What the reference needs of a weight.
@@ -27,6 +37,17 @@ pub struct Product {
 }
 
 impl RankWeight {
+    fn new(original: Original) -> Self {
+        Self { original, copies: Vec::new(), turn: Cell::new(0) }
+    }
+
+    pub fn floats(ctx: &Context, row: &SweepRow, values: &HostTensor) -> Result<Self> {
+        Ok(Self::new(match row.prepare {
+            true => Original::Prepared(ctx.prepare(Weight::new(values.view()?, row.layout))?),
+            false => Original::Plain(values.upload(ctx)?, row.layout),
+        }))
+    }
+
     /// Codes and scales for values that span about `width`, with their product with `inputs`, which lie within 1.
     pub fn quantised(
         ctx: &Context,
@@ -68,17 +89,38 @@ impl RankWeight {
         let mut sums = Sums::zeros(inputs.extents().0 * n);
         weight.add_product(&mut sums, &rows);
         let product = Product { sums, inputs: rows.values, weight_size: rms(weight.features().flatten()) };
-        Ok((Self::Quantised(weight.prepare(ctx)?), product))
+        Ok((Self::new(Original::Prepared(weight.prepare(ctx)?)), product))
     }
 
-    pub fn linear(&self) -> Linear<'_> {
-        match self {
-            Self::Floats(weight, layout) => Linear::new(weight, *layout),
-            Self::Quantised(weight) => Linear::prepared(weight),
+    /// Makes copies, until there are `count` with the original.
+    pub fn replicate(&mut self, ctx: &Context, count: usize) -> Result<()> {
+        let original = self.linear().weight();
+        let copy = |_| {
+            let mut copy = ctx.zeros(original.dtype(), &[original.rows(), original.cols()])?;
+            ctx.copy(original, &mut copy).map(|()| copy)
+        };
+        self.copies = (1..count).map(copy).collect::<coc_ops::Result<_>>()?;
+        Ok(())
+    }
+
+    /// A call of `op` on the copy whose turn it is.
+    pub fn next_request(&self, op: Op) -> Request<'_> {
+        let mut request = self.linear().request(op);
+        let turn = self.turn.replace((self.turn.get() + 1) % (self.copies.len() + 1));
+        if let Some(copy) = self.copies.get(turn) {
+            request.read(Role::Weight, copy);
+        }
+        request
+    }
+
+    fn linear(&self) -> Linear<'_> {
+        match &self.original {
+            Original::Plain(weight, layout) => Linear::new(weight, *layout),
+            Original::Prepared(weight) => Linear::prepared(weight),
         }
     }
 
-    /// The memory that it takes, scales included.
+    /// The memory that one copy takes, scales included.
     pub fn bytes(&self) -> usize {
         self.linear().weight().matrix().bytes()
     }

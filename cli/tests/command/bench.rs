@@ -1,5 +1,5 @@
 use coc_ops::Op;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::coc_with;
 
@@ -112,7 +112,8 @@ fn keywords_serve_every_dtype_and_empty_shapes_and_the_table_names_them() {
 
 #[test]
 fn counts_give_the_default_shapes_their_rows() {
-    let rows = coc_with("bench --backend cpu --json --iters 1 --op matmul_reduce_scatter --counts 0,1");
+    let rows =
+        coc_with("bench --backend cpu --json --iters 1 --op matmul_reduce_scatter --counts 0,1 --rotate 0");
     assert_eq!(
         Vec::from_iter(rows.expect(0, &[]).objects().iter().map(|row| row["m"].as_u64())),
         [Some(1); 2]
@@ -127,6 +128,65 @@ fn the_table_has_a_header_and_leaves_out_a_row_that_cannot_run() {
     assert!(["busbw", "GFLOP/s", "speed-up", "#wrong"].iter().all(|word| header.concat().contains(word)));
     assert_eq!(rows.len(), 5);
     assert!(rows.iter().all(|row| row.ends_with(" 0")));
+    let column =
+        header[header.len() - 2][1..].split_whitespace().position(|name| name == "speed-up").unwrap();
+    for row in rows {
+        assert_eq!(row.split_whitespace().nth(column) == Some("-"), row.starts_with("pure_matmul"), "{row}");
+    }
+}
+
+#[test]
+fn weights_rotate_unless_they_are_tiny_or_the_flag_says_no() {
+    let rows = |flags: &str| {
+        let usual = "bench --backend cpu --json --iters 2 --op matmul_all_reduce";
+        coc_with(&format!("{usual} {flags}")).expect(0, &[]).objects()
+    };
+    let number = |row: &Value, key: &str| row[key].as_u64().unwrap();
+    for (flags, is_prepared) in
+        [("", false), ("--prepare --weight-layout kn", true), ("--quantize int8", true)]
+    {
+        let rows = rows(&format!("--rotate 1 --shape 1x300x250,1x8x8 {flags}"));
+        assert_eq!(
+            number(&rows[0], "weight_copies"),
+            (1_u64 << 20).div_ceil(number(&rows[0], "weight_bytes"))
+        );
+        assert_eq!(number(&rows[1], "weight_copies"), 1);
+        assert!(rows[0]["prepared"] == is_prepared && rows[0]["spread"].as_f64() >= Some(0.0), "{rows:?}");
+    }
+    assert_eq!(number(&rows("--rotate 0 --shape 1x300x250")[0], "weight_copies"), 1);
+    let by_default = &rows("--shape 1x300x250")[0];
+    assert!(
+        number(by_default, "weight_copies") * number(by_default, "weight_bytes") >= 64 << 20,
+        "{by_default}"
+    );
+}
+
+#[test]
+fn plain_collectives_are_checked_and_timed() {
+    for (flags, count) in [
+        (
+            "--op all_reduce,reduce_scatter,all_gather,all_gather_columns --shape 7x10,2x5x1,0x4 --dtype f16,f32",
+            24,
+        ),
+        ("--op all_reduce,reduce_scatter --shape 7x10 --residual --norm --output-dtype f32", 2),
+        ("--op all_gather,reduce_scatter --shape 7x10 --counts 5,0,2", 2),
+    ] {
+        let usual = "bench --backend cpu --json --iters 1 --world-size 3";
+        let rows = coc_with(&format!("{usual} {flags}")).expect(0, &[]).objects();
+        assert_eq!(rows.len(), count);
+        for row in rows {
+            assert!(["wrong", "flops", "k", "weight_copies"].iter().all(|key| row[key] == 0), "{row}");
+            assert!(row["seconds"].as_f64() > Some(0.0) && row["gemm_seconds"].is_null(), "{row}");
+        }
+    }
+}
+
+#[test]
+fn a_range_doubles_up_to_its_last_extent() {
+    let rows = coc_with("bench --backend cpu --json --iters 1 --op pure_matmul --shape 1..5x8x3..6");
+    let rows = rows.expect(0, &[]).objects();
+    let shapes = Vec::from_iter(rows.iter().map(|row| format!("{}x{}", row["m"], row["n"])));
+    assert_eq!(shapes, ["1x3", "2x3", "4x3", "5x3", "1x6", "2x6", "4x6", "5x6"]);
 }
 
 #[test]
