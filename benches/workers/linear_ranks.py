@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 from forked import run_ranks, seconds_by_rank
-from linear_sides import FORMATS, Call, Format, K, N, pool
+from linear_sides import FORMATS, Call, Format, K, N, copies, pool
 
 # A side's turn is short, since the speed of a shared host drifts within seconds.
 TURN_SECONDS = 0.015
@@ -81,6 +81,11 @@ def measure(
         check(name, call(), expected)
     sides["ours"] = lambda: ctx.matmul_all_reduce(x, next(weights), output, weight_layout=layout)
     check("coc-ops", sides["ours"](), ctx.size * expected)
+    # A virtual machine's host may unmap memory that has lain idle. The peers' pools are new, but these two are not.
+    for _ in range(copies(form.weight_bytes)):
+        ctx.pure_matmul(x[:1], next(weights), output[:1], weight_layout=layout)
+    if read:
+        seconds_by_rank(ctx, read, copies(READ_BYTES))
     found = take_turns(ctx, sides | ({"read": read} if read else {}), rounds, TURN_SECONDS)
     limit = READ_BYTES / min(found.pop("read")) if read else None
     return {
@@ -91,7 +96,6 @@ def measure(
     }
 
 
-@torch.inference_mode()
 def run_rank(library: str, rounds: int, formats: list[str], all_rows: list[int], ctx: Any) -> None:
     # All ranks have the same operands, so the sum is a multiple of one rank's product.
     torch.manual_seed(0)
@@ -108,7 +112,8 @@ def run_rank(library: str, rounds: int, formats: list[str], all_rows: list[int],
 def main() -> None:
     library, size, rounds, formats, rows = sys.argv[1:]
     all_rows = [int(count) for count in rows.split(",")]
-    run_ranks(int(size), partial(run_rank, library, int(rounds), formats.split(","), all_rows))
+    with torch.inference_mode():
+        run_ranks(int(size), partial(run_rank, library, int(rounds), formats.split(","), all_rows))
 
 
 if __name__ == "__main__":

@@ -15,9 +15,13 @@ POOL_BYTES = 400_000_000
 Call = Callable[[], Any]
 
 
+def copies(weight_bytes: int) -> int:
+    return -(-POOL_BYTES // weight_bytes)
+
+
 def pool(weight_bytes: int, make_copy: Callable[[], Any]) -> Iterator[Any]:
     """Copies of a weight, in a cycle."""
-    return itertools.cycle([make_copy() for _ in range(-(-POOL_BYTES // weight_bytes))])
+    return itertools.cycle([make_copy() for _ in range(copies(weight_bytes))])
 
 
 def rotating(weight_bytes: int, make_copy: Callable[[], Any], multiply: Callable[[Any], Any]) -> Call:
@@ -56,7 +60,7 @@ def floats(ctx: Any, dtype: Any, layout: str | None = None) -> Format:
                 lambda it: mkldnn._linear_pointwise.default(x, it, None, "none", [], ""),
             )
         if dtype == torch.float32:
-            rows, output = x.numpy(), numpy.empty((len(x), N), numpy.float32)
+            rows, output = x.numpy(), x.new_empty(len(x), N).numpy()
             found["OpenBLAS"] = rotating(
                 w.nbytes, lambda: w.clone().numpy().T, lambda it: numpy.matmul(rows, it, out=output)
             )
