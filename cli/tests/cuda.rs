@@ -125,6 +125,22 @@ fn auto_takes_cuda_and_bench_checks_each_op() {
 }
 
 #[test]
+fn bench_checks_plain_collectives_and_the_copies_of_a_weight() {
+    let plain = "--op all_reduce,reduce_scatter,all_gather,all_gather_columns --shape 8x16";
+    for (flags, count, rotates) in
+        [(plain, 4, false), ("--op pure_matmul --shape 1x256x256 --quantize int8", 1, true)]
+    {
+        let rows =
+            rows(&Vec::from_iter(format!("bench --backend cuda --iters 1 --rotate 1 {flags}").split(' ')));
+        assert_eq!(rows.len(), count);
+        assert!(
+            rows.iter().all(|row| row["wrong"] == 0 && (row["weight_copies"].as_u64() > Some(1)) == rotates),
+            "{rows:?}"
+        );
+    }
+}
+
+#[test]
 fn bench_times_and_names_the_plan_that_reserve_picks() {
     let bench = "bench --backend cuda --shape 8x32x16 --iters 2 --op";
     // On the stand-ins' clock the peer kernel saves the norm's launch.
