@@ -36,15 +36,17 @@ READ_PATTERNS = [
 
 def take_turns(ctx: Any, sides: dict[str, Call], rounds: int, turn: float) -> dict[str, list[float]]:
     """For each round, the slowest rank's seconds for a call of each side."""
-    once = {name: min(max(seconds_by_rank(ctx, call, 1)) for _ in range(2)) for name, call in sides.items()}
-    calls = {name: max(1, round(turn / seconds)) for name, seconds in once.items()}
-    affordable = int(CASE_SECONDS / sum(once[name] * calls[name] for name in sides))
+    best = {name: max(seconds_by_rank(ctx, call, 1)) for name, call in sides.items()}
     found: dict[str, list[float]] = {name: [] for name in sides}
     # No side always follows the same other one. All ranks draw the same order.
     orders = random.Random(0)
-    for _ in range(min(rounds, max(affordable, LEAST_ROUNDS))):
+    for done in range(rounds):
+        if done >= LEAST_ROUNDS and done * sum(max(turn, it) for it in best.values()) > CASE_SECONDS:
+            break
         for name in orders.sample(list(sides), len(sides)):
-            found[name].append(max(seconds_by_rank(ctx, sides[name], calls[name])))
+            calls = max(1, round(turn / best[name]))
+            found[name].append(max(seconds_by_rank(ctx, sides[name], calls)))
+            best[name] = min(found[name])
     return found
 
 
