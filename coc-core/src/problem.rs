@@ -188,6 +188,12 @@ impl Problem {
         self.has(Role::Residual) || self.has(Role::NormWeight)
     }
 
+    /// All that follows a sum, if any rank can apply it for all. A bias, a residual and a norm weight are each rank's own.
+    pub fn shared_epilogue<R>(&self) -> Option<Epilogue<R>> {
+        let is_shared = !self.has(Role::Bias) && !self.has_residual_or_norm();
+        is_shared.then_some(Epilogue { activation: self.options.activation, ..Epilogue::NONE })
+    }
+
     /// Whether even `fast` mode must keep products and sums in f32. An f32 output asks for their precision. An f32
     /// residual, or a norm without a residual, takes values that f16 would turn into infinities.
     pub fn needs_f32_result(&self) -> bool {

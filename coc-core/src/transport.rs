@@ -18,13 +18,15 @@ pub trait Transport: Send {
     }
 }
 
-/// The shared memory of one round: a slot for each rank, adjacent and in rank order.
+/// The shared memory of one round: a slot for each rank, adjacent and in rank order, and one for their totals.
 #[derive(Clone, Copy)]
 pub struct Stage {
     /// The first byte of rank 0's slot.
     pub start: *mut u8,
     /// The length of each slot.
     pub slot_bytes: usize,
+    /// The first byte of the slot that [`StageStep::Reduce`] writes.
+    pub totals: *mut u8,
 }
 
 impl Stage {
@@ -34,11 +36,14 @@ impl Stage {
     }
 }
 
-/// What a rank does with the stage of a round.
+/// What a rank does with the stage of a tile.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StageStep {
-    /// It writes its own part, which no peer reads meanwhile.
+    /// It writes its own part of the ranks' slots, which no peer reads meanwhile.
     Fill,
-    /// It reads any part, which no peer writes meanwhile.
+    /// It reads any of the ranks' slots, and writes its own share of the totals.
+    Reduce,
+    /// It reads the totals if there was a `Reduce`, and else any of the ranks' slots. No peer writes them meanwhile.
     Drain,
 }
 
@@ -47,11 +52,12 @@ pub trait SharedStages: Send + Sync {
     /// The length of a slot, which depends only on the number of ranks.
     fn slot_bytes(&self) -> usize;
 
-    /// Collective: runs `rounds` rounds. Each is filled before the previous one is drained. `work` gets the
-    /// step, the index of the round, and its stage.
+    /// Collective: takes each of `tiles` through its steps, of which `Reduce` is one only if `reduces`. A tile's
+    /// step follows all ranks' previous one. `work` gets the step, the index of the tile, and its stage.
     fn run_pipelined(
         &self,
-        rounds: usize,
+        tiles: usize,
+        reduces: bool,
         work: &mut dyn FnMut(StageStep, usize, Stage) -> Result<()>,
     ) -> Result<()>;
 }

@@ -16,7 +16,7 @@ use coc_core::{Signature, StageStep};
 use loom::cell::UnsafeCell;
 use loom::sync::{Condvar, Mutex};
 
-use rounds::{Flag, Rounds};
+use rounds::{Bell, Flag, Rounds};
 use signatures::{RingCounts, RingEntry, SignatureRing};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -71,8 +71,10 @@ mod atomic {
 
 struct Segment {
     flags: Vec<Flag>,
+    bell: Bell,
     /// By stage and rank.
     slots: Vec<Vec<UnsafeCell<u32>>>,
+    totals: Vec<Vec<UnsafeCell<u32>>>,
     rings: Vec<(RingCounts, [RingEntry; 2])>,
     /// The comparisons of posts that ranks have made.
     compared: Cell<usize>,
@@ -94,6 +96,14 @@ impl Rounds for Rank<'_> {
         &self.segment.flags[self.rank]
     }
 
+    fn peers_flags(&self) -> impl Iterator<Item = &Flag> {
+        self.segment.flags.iter().enumerate().filter(|&(rank, _)| rank != self.rank).map(|(_, flag)| flag)
+    }
+
+    fn bell(&self) -> &Bell {
+        &self.segment.bell
+    }
+
     fn last_round(&self) -> &atomic::AtomicU32 {
         &self.last_round
     }
@@ -104,15 +114,15 @@ impl Rounds for Rank<'_> {
     }
 
     fn wait(&self, round: u32) -> Result<(), Infallible> {
-        for (_, flag) in self.segment.flags.iter().enumerate().filter(|&(rank, _)| rank != self.rank) {
+        for flag in self.peers_flags() {
             while !flag.has_reached(round) {
                 if !self.sleeps {
                     loom::thread::yield_now();
                     continue;
                 }
-                flag.sleep(round, |seen| {
+                self.sleep(round, |seen| {
                     let guard = self.segment.futex.0.lock().unwrap();
-                    if flag.round.load(atomic::Ordering::Relaxed) == seen {
+                    if self.bell().rings.load(atomic::Ordering::Relaxed) == seen {
                         drop(self.segment.futex.1.wait(guard));
                     }
                 });
@@ -125,23 +135,25 @@ impl Rounds for Rank<'_> {
 
 impl Rank<'_> {
     /// As a fused op does.
-    fn pass_tiles(&self, tiles: usize) {
+    fn pass_tiles(&self, tiles: usize, reduces: bool) {
         let Self { segment, rank, .. } = *self;
-        let Ok(()) = self.run_ahead(tiles, |step, _, round| {
+        let work = |step, _, round: u32| {
             let fewer = FLAW.get() == Flaw::OneStageFewer;
-            let stage = &segment.slots
-                [if fewer { round as usize % (rounds::STAGES - 1) } else { rounds::stage_of(round) }];
+            let stage = if fewer { round as usize % (rounds::STAGES - 1) } else { rounds::stage_of(round) };
+            let (slots, totals) = (&segment.slots[stage], &segment.totals[stage]);
+            let (read, written) = match step {
+                StageStep::Fill => (&[][..], Some(&slots[rank])),
+                StageStep::Reduce => (&slots[..], Some(&totals[rank])),
+                StageStep::Drain => (if reduces { &totals[..] } else { &slots[..] }, None),
+            };
             // SAFETY: loom panics before any access that the protocol has not ordered.
             unsafe {
-                match step {
-                    StageStep::Fill => stage[rank].with_mut(|slot| *slot = round),
-                    StageStep::Drain => {
-                        stage.iter().for_each(|slot| assert_eq!(slot.with(|slot| *slot), round))
-                    }
-                }
+                read.iter().for_each(|slot| assert_eq!(slot.with(|slot| *slot), round));
+                written.inspect(|slot| slot.with_mut(|slot| *slot = round));
             }
             Ok(())
-        });
+        };
+        let Ok(()) = if reduces { self.run_ahead_reducing(tiles, work) } else { self.run_ahead(tiles, work) };
     }
 
     /// As the comparison of calls does. One word shows what all would.
@@ -183,10 +195,12 @@ fn check(flaw: Flaw, size: usize, preemptions: usize, sleeps: bool, program: fn(
     // LOOM_MAX_PREEMPTIONS searches deeper.
     model.preemption_bound.get_or_insert(preemptions);
     model.check(move || {
-        let slots = (0..rounds::STAGES).map(|_| (0..size).map(|_| UnsafeCell::new(0)).collect()).collect();
+        let cells = || (0..rounds::STAGES).map(|_| (0..size).map(|_| UnsafeCell::new(0)).collect()).collect();
         let flags = (0..size).map(|_| Flag::default()).collect();
         let rings = (0..size).map(|_| Default::default()).collect();
-        let segment = Rc::new(Segment { flags, slots, rings, compared: 0.into(), futex: Default::default() });
+        let (bell, compared, futex) = Default::default();
+        let segment =
+            Rc::new(Segment { flags, bell, slots: cells(), totals: cells(), rings, compared, futex });
         let run =
             move |rank| program(&Rank { segment: &segment, rank, sleeps, last_round: Default::default() });
         let spawn = |rank| {
@@ -201,11 +215,11 @@ fn check(flaw: Flaw, size: usize, preemptions: usize, sleeps: bool, program: fn(
 
 /// Enough tiles to come back to the first stage.
 fn stream(flaw: Flaw) {
-    check(flaw, 2, 3, false, |rank| rank.pass_tiles(rounds::STAGES + 1));
+    check(flaw, 2, 3, false, |rank| rank.pass_tiles(rounds::STAGES + 1, false));
 }
 
 fn sleep_and_wake(flaw: Flaw) {
-    check(flaw, 2, 4, true, |rank| rank.pass_tiles(1));
+    check(flaw, 2, 4, true, |rank| rank.pass_tiles(1, false));
 }
 
 #[test]
@@ -214,8 +228,18 @@ fn stages_are_read_after_they_are_written_and_before_they_are_reused() {
 }
 
 #[test]
+fn totals_are_read_after_they_are_written_and_before_they_are_reused() {
+    check(Flaw::None, 2, 1, false, |rank| rank.pass_tiles(rounds::STAGES + 1, true));
+    check(Flaw::None, 2, 1, false, |rank| {
+        [(1, false), (2, true), (2, false)]
+            .into_iter()
+            .for_each(|(tiles, reduces)| rank.pass_tiles(tiles, reduces));
+    });
+}
+
+#[test]
 fn three_ranks_see_each_others_slots() {
-    check(Flaw::None, 3, 1, true, |rank| rank.pass_tiles(1));
+    check(Flaw::None, 3, 1, true, |rank| rank.pass_tiles(1, false));
 }
 
 #[test]
@@ -225,7 +249,7 @@ fn payloads_are_neither_stale_nor_overwritten() {
     });
     check(Flaw::None, 2, 2, false, |rank| {
         rank.compare_calls();
-        rank.pass_tiles(1);
+        rank.pass_tiles(1, false);
         rank.compare_calls();
     });
 }

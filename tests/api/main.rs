@@ -9,6 +9,7 @@ mod failures;
 mod heap;
 mod hot_path;
 mod keywords;
+mod many_ranks;
 mod numbers;
 mod prepare;
 mod requests;

@@ -8,6 +8,11 @@ const ROWS_ALWAYS_ALLOWED: usize = 512;
 /// Past this many pieces the workspace grows after all, so that planning stays quick for any M.
 pub(super) const MAX_PIECES: usize = 1024;
 
+/// Up to this size, an exact all-reduce on a device sends all partials to all ranks: one step instead of two.
+const ONE_STEP_BYTES: usize = 256 << 10;
+/// Where the ranks' own cores move the messages, a second step takes about as long as receiving and adding this much.
+const STEP_BYTES: usize = 64 << 10;
+
 /// What the schedules need to know of a backend. It must be the same on all ranks.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct BackendCaps {
@@ -56,6 +61,11 @@ impl BackendCaps {
     /// Whether sums across ranks are ours, in rank order.
     pub(super) fn is_exact(&self, problem: &Problem) -> bool {
         self.always_exact || problem.place().reduction == Reduction::Exact
+    }
+
+    /// The largest partial of which each of three or more ranks gets all the others', and adds them itself.
+    pub(super) fn one_step_bytes(&self, size: usize) -> usize {
+        if self.native_world { ONE_STEP_BYTES } else { STEP_BYTES / size.saturating_sub(2).max(1) }
     }
 
     /// The most rows of a chunk, if workspace must not grow with M.

@@ -34,7 +34,7 @@ pub(super) struct Composer<'a> {
     pub local: Local,
     /// The size of the window, if chunks travel in it.
     pub window_bytes: Option<usize>,
-    caps: &'a BackendCaps,
+    pub caps: &'a BackendCaps,
     strategy: Strategy,
     exact: bool,
     gemms: usize,

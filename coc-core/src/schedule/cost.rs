@@ -2,7 +2,7 @@
 
 use super::caps::MAX_PIECES;
 use super::composer::CHUNKS_IN_FLIGHT;
-use super::ops::{ONE_STEP_BYTES, compose, rows_in_a_round};
+use super::ops::{compose, rows_in_a_round};
 use super::{BackendCaps, PeerSums, Schedule};
 use crate::{DType, Grid2d, Problem, RankInfo, Reduce, Roles, Strategy};
 
@@ -98,7 +98,7 @@ impl BackendCaps {
         {
             // Small chunks take the one-step plan, which needs more for each row.
             for element_bytes in [2, 4] {
-                let rows = ONE_STEP_BYTES / (problem.extents().2.max(1) * element_bytes);
+                let rows = self.one_step_bytes(size) / (problem.extents().2.max(1) * element_bytes);
                 cases.push((m.min(rows), Strategy::Unfused));
                 if is_bounded || also.is_some_and(Strategy::is_overlapped) {
                     cases.push(((m + 1).min(2 * rows), Strategy::overlapped(2)));

@@ -76,6 +76,13 @@ impl Builder<'_> {
         }
     }
 
+    /// Sends this rank's `block` to all members, and receives theirs.
+    pub fn send_to_all(&mut self, stream: StreamRole, group: Group, block: impl Fn(usize) -> Region) {
+        let own = block(group.index);
+        let sends = group.others().map(|index| (index, own));
+        self.send_recv(stream, group, sends, group.others().map(|index| (index, block(index))));
+    }
+
     /// Fills the packed `all` with every member's row block. `own` may already lie in its place.
     pub fn gather_blocks(
         &mut self,
@@ -90,8 +97,7 @@ impl Builder<'_> {
         let place = block(group.index);
         if group.size == 1 || !native.takes(blocks) {
             self.copy(stream, own, place);
-            let sends = group.others().map(|index| (index, place));
-            return self.send_recv(stream, group, sends, group.others().map(|index| (index, block(index))));
+            return self.send_to_all(stream, group, block);
         }
         let send = if own.packed && own.dtype == all.dtype { own } else { place };
         self.copy(stream, own, send);

@@ -12,21 +12,22 @@ use coc_core::{
 };
 use parking_lot::{Mutex, MutexGuard};
 
-use super::rounds::{Flag, InlinePayload, Rounds};
+use super::rounds::{Bell, Flag, InlinePayload, Rounds};
 use super::segment::{Backing, RankState, Segment, ThreadSegment, slot_bytes};
 use super::signatures::SignatureRing;
+use super::transport::exchange_messages;
 use crate::adaptive_yield::AdaptiveYield;
 use crate::params::{CancelCheck, JoinParams};
 use crate::peer_errors;
 
-/// How long a wait spins if each rank has a core. A peer is then usually no further behind.
+/// How long a wait spins if no peer is on its core. A peer is then usually no further behind.
 const SPIN: Duration = Duration::from_micros(30);
 /// Until a wait has lasted this long it yields the core, which is cheaper than being woken.
 const YIELD: Duration = Duration::from_micros(300);
 /// How often a sleeper looks for dead peers.
 const POLL: Duration = Duration::from_millis(20);
-/// A round moves no more than this for each peer, so that it is read while still in cache.
-const MAX_BYTES_PER_ROUND: usize = 512 << 10;
+/// The peers that it then asks about. Each takes a system call, so the ranks of a large domain share that work.
+const PEERS_PER_POLL: usize = 8;
 
 /// The first word of an all-gather's payload. No signature starts with it, so it is never taken for a call.
 const BYTES_MARKER: u32 = u32::MAX;
@@ -36,7 +37,6 @@ pub struct ShmLink {
     segment: Segment,
     rank: usize,
     timeout_nanos: AtomicU64,
-    spin: Duration,
     adaptive_yield: AdaptiveYield,
     /// A collective holds it, as the right to use the rounds and their stages.
     rounds_lock: Mutex<()>,
@@ -71,12 +71,13 @@ impl ShmLink {
     }
 
     fn new(backing: Backing, rank: usize, size: usize, timeout: Duration) -> Self {
-        let cores = thread::available_parallelism().map_or(1, usize::from);
-        let spin = if size <= cores { SPIN } else { Duration::ZERO };
         let (adaptive_yield, rounds_lock, last_round) = Default::default();
         let segment = Segment::new(backing, size);
+        // A guess, which stands where the system does not tell.
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        segment.states()[rank].core.store((rank % cores) as u32, Ordering::Relaxed);
         let (timeout_nanos, closing) = (AtomicU64::new(nanos(timeout)), Once::new());
-        Self { segment, rank, timeout_nanos, spin, adaptive_yield, rounds_lock, last_round, closing }
+        Self { segment, rank, timeout_nanos, adaptive_yield, rounds_lock, last_round, closing }
     }
 
     /// Fails on a closed domain, whose stages peers may be using out of step.
@@ -124,26 +125,39 @@ impl ShmLink {
         peer_errors::timeout(self, &self.state().call, absent, ranks_where(&is_late))
     }
 
+    /// Whether a sleeper that has looked `polls` times before has cause for `find_failure`.
+    fn suspects_failure(&self, polls: usize) -> bool {
+        let (states, first) = (self.segment.states(), self.rank + 1 + polls * PEERS_PER_POLL);
+        let mut asked = (first..first + PEERS_PER_POLL.min(states.len())).map(|rank| rank % states.len());
+        states.iter().any(|state| state.left.load(Ordering::Relaxed) != 0)
+            || asked.any(|rank| rank != self.rank && self.segment.is_gone(rank))
+    }
+
     #[cold]
-    fn wait_for(&self, peer: &Flag, round: u32, started: Instant, deadline: &mut Deadline) -> Result<()> {
+    fn wait_until(&self, round: u32, mut is_complete: impl FnMut() -> bool) -> Result<()> {
         let is_late = |state: &RankState| !state.flag.has_reached(round);
-        let mut slept = false;
-        while !peer.has_reached(round) {
+        let (started, mut deadline, mut sleeps) = (Instant::now(), Deadline::new(self.timeout()), 0);
+        // The cores that a rank may use do not tell, since launchers bind each rank to its own.
+        let core_of = |state: &RankState| state.core.load(Ordering::Relaxed);
+        let shares_core = self.peers().any(|(_, peer)| core_of(peer) == core_of(self.state()));
+        let spin = if shares_core { Duration::ZERO } else { SPIN };
+        while !is_complete() {
             let waited = started.elapsed();
-            if waited < self.spin {
+            if waited < spin {
                 hint::spin_loop();
             } else if !(waited < YIELD && self.adaptive_yield.try_yield(started + waited)) {
                 // Looking for dead peers takes system calls, so it is left out before the first sleep.
-                let failure = if slept { self.find_failure(is_late) } else { self.known_failure() };
-                let is_overdue = slept && deadline.has_passed(self.peers_progress());
+                let is_overdue = sleeps > 0 && deadline.has_passed(self.peers_progress());
+                let looks = is_overdue || (sleeps > 0 && self.suspects_failure(sleeps - 1));
+                let failure = if looks { self.find_failure(is_late) } else { self.known_failure() };
                 let failure = failure.or_else(|| is_overdue.then(|| self.timeout_error(is_late)));
                 let failure = failure.or_else(|| interrupt::check().err());
                 // What failed may have come after this round, which then still counts.
-                if let Some(cause) = failure.filter(|_| !peer.has_reached(round)) {
+                if let Some(cause) = failure.filter(|_| !is_complete()) {
                     return Err(self.fail(cause));
                 }
-                peer.sleep(round, |seen| self.segment.sleep(&peer.round, seen, POLL));
-                slept = true;
+                self.sleep(round, |seen| self.segment.sleep(seen, POLL));
+                sleeps += 1;
             }
         }
         Ok(())
@@ -164,6 +178,14 @@ impl ShmLink {
     }
 }
 
+fn current_core() -> Option<u32> {
+    #[cfg(target_os = "linux")]
+    // SAFETY: it takes no arguments, and only reads the thread's state.
+    return unsafe { libc::sched_getcpu() }.try_into().ok();
+    #[cfg(not(target_os = "linux"))]
+    None
+}
+
 fn nanos(timeout: Duration) -> u64 {
     timeout.as_nanos().try_into().unwrap_or(u64::MAX)
 }
@@ -175,20 +197,31 @@ impl Rounds for ShmLink {
         &self.state().flag
     }
 
+    /// From the next rank on, which is the likeliest to be late where ranks take turns on a core.
+    fn peers_flags(&self) -> impl Iterator<Item = &Flag> {
+        let states = self.segment.states();
+        states[self.rank + 1..].iter().chain(&states[..self.rank]).map(|state| &state.flag)
+    }
+
+    fn bell(&self) -> &Bell {
+        self.segment.bell()
+    }
+
     fn last_round(&self) -> &AtomicU32 {
         &self.last_round
     }
 
     fn wake(&self) {
-        self.segment.wake(&self.own_flag().round);
+        self.segment.wake();
     }
 
     fn wait(&self, round: u32) -> Result<()> {
-        let (mut started, mut deadline) = (None, Deadline::new(self.timeout()));
-        for (_, peer) in self.peers().filter(|(_, peer)| !peer.flag.has_reached(round)) {
-            self.wait_for(&peer.flag, round, *started.get_or_insert_with(Instant::now), &mut deadline)?;
-        }
-        Ok(())
+        let mut late = self.peers_flags().peekable();
+        let mut is_complete = || {
+            while late.next_if(|flag| flag.has_reached(round)).is_some() {}
+            late.peek().is_none()
+        };
+        if is_complete() { Ok(()) } else { self.wait_until(round, is_complete) }
     }
 }
 
@@ -268,7 +301,11 @@ impl Link for ShmLink {
     }
 
     fn enter(&self, op: Op) {
-        self.state().call.enter(op);
+        let RankState { call, core, .. } = self.state();
+        call.enter(op);
+        if let Some(current) = current_core().filter(|&it| it != core.load(Ordering::Relaxed)) {
+            core.store(current, Ordering::Relaxed);
+        }
     }
 
     fn post_signature(&self, own: Signature) -> Result<()> {
@@ -309,10 +346,7 @@ impl Link for ShmLink {
 
     fn close(&self, cause: &Error) {
         self.closing.call_once(|| self.segment.close(self.rank, cause));
-        let flags = self.segment.states().iter().map(|state| &state.flag);
-        for flag in flags.filter(|flag| flag.sleepers.load(Ordering::Relaxed) != 0) {
-            self.segment.wake(&flag.round);
-        }
+        self.segment.wake();
     }
 
     fn leave(&self) {
@@ -336,50 +370,24 @@ impl SharedStages for ShmLink {
 
     fn run_pipelined(
         &self,
-        rounds: usize,
+        tiles: usize,
+        reduces: bool,
         work: &mut dyn FnMut(StageStep, usize, Stage) -> Result<()>,
     ) -> Result<()> {
         let _guard = self.lock_rounds()?;
-        self.run_ahead(rounds, |step, index, round| work(step, index, self.segment.stage(round)))
+        let work = |step, tile, round| work(step, tile, self.segment.stage(round));
+        if reduces { self.run_ahead_reducing(tiles, work) } else { self.run_ahead(tiles, work) }
     }
 }
 
-/// Moves messages of any size through the bounded stages. A rank's slot has a part for each peer, and rounds go
-/// on until no rank has more to send.
 struct ShmTransport(Arc<ShmLink>);
 
 impl Transport for ShmTransport {
     unsafe fn start(&mut self, sends: &[Message], receives: &[Message], buffers: &Buffers) -> Result<()> {
         let link = &*self.0;
         let _guard = link.lock_rounds()?;
-        let part_bytes = (link.slot_bytes() / link.size().next_power_of_two()).min(MAX_BYTES_PER_ROUND);
-        let (mut done, mut more) = (0, true);
-        while more {
-            let stage = link.segment.stage(link.next_round());
-            let part = |sender, receiver: usize| stage.slot(sender).wrapping_add(receiver * part_bytes);
-            let piece = |message: &Message| {
-                let left = message.region.bytes().checked_sub(done).filter(|&left| left > 0)?;
-                Some((
-                    message.peer,
-                    buffers.resolve(message.region).ptr.wrapping_add(done),
-                    left.min(part_bytes),
-                ))
-            };
-            for (peer, from, len) in sends.iter().filter_map(piece) {
-                // SAFETY: the piece lies in a valid packed region, and fits a part of this rank's slot, which is
-                // its own to write until the round is published.
-                unsafe { part(link.rank, peer).copy_from_nonoverlapping(from, len) };
-            }
-            let has_more = sends.iter().any(|send| send.region.bytes() > done + part_bytes);
-            more = link.exchange_payloads(&[has_more.into()])?.any(|theirs| theirs[0] != 0);
-            for (peer, to, len) in receives.iter().filter_map(piece) {
-                // SAFETY: the piece lies in a valid packed region, and fits a part. The round is complete, so
-                // its slots are only read.
-                unsafe { part(peer, link.rank).copy_to_nonoverlapping(to, len) };
-            }
-            done += part_bytes;
-        }
-        Ok(())
+        // SAFETY: `start` requires valid regions, and the lock is the right to use the rounds.
+        unsafe { exchange_messages(link, &link.segment, link.rank, [sends, receives], buffers) }
     }
 }
 

@@ -5,12 +5,14 @@
 //! | `rounds` | the lock-step protocol that orders all accesses |
 //! | `signatures` | the protocol that compares calls without waiting |
 //! | `segment` | the memory and its layout |
-//! | `link` | waiting, failure, and the control messages and tensors that the rounds carry |
+//! | `link` | waiting, failure, and the control messages and tiles that the rounds carry |
+//! | `transport` | the messages of a schedule, cut to fit the stages |
 
 mod link;
 mod rounds;
 pub mod segment;
 mod signatures;
+mod transport;
 
 use std::sync::atomic;
 

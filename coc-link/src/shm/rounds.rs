@@ -7,6 +7,9 @@
 //! `r` therefore follows a wait for `r - 2`, and a peer that published `r - 2` has read `r - 4`.
 //! So four stages in rotation need no second flag to say that a stage is free again.
 //!
+//! A stage's totals are written between the wait for its round `r` and the publishing of `r + 1`, and read before
+//! `r + 3` is published. Their next writing follows a wait for `r + 4`.
+//!
 //! `tests/loom.rs` compiles this file over loom's atomics, so it must use no others.
 
 use coc_core::{Signature, StageStep};
@@ -24,9 +27,7 @@ pub type InlinePayload = [u32; Signature::WORDS];
 #[repr(C, align(128))]
 pub struct Flag {
     /// The last round published. It wraps.
-    pub round: AtomicU32,
-    /// The ranks that are asleep until `round` changes.
-    pub sleepers: AtomicU32,
+    round: AtomicU32,
     /// By the round's parity. No rank runs ahead of a round that has a payload, so two are enough.
     payloads: [[AtomicU32; Signature::WORDS]; 2],
 }
@@ -41,17 +42,16 @@ impl Flag {
     pub fn has_reached(&self, round: u32) -> bool {
         is_reached(self.round.load(Ordering::Acquire), round)
     }
+}
 
-    /// Unless `round` is published, calls `block` with the value that must change.
-    pub fn sleep(&self, round: u32, block: impl FnOnce(u32)) {
-        self.sleepers.fetch_add(1, Ordering::Relaxed);
-        fence(Ordering::SeqCst);
-        let seen = self.round.load(Ordering::Relaxed);
-        if !is_reached(seen, round) {
-            block(seen);
-        }
-        self.sleepers.fetch_sub(1, Ordering::Relaxed);
-    }
+/// What all ranks sleep on. The rank that completes a round rings it, so a wait is one sleep however many are late.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct Bell {
+    /// How often it has rung. It wraps.
+    pub rings: AtomicU32,
+    /// The ranks that are asleep until `rings` changes.
+    sleepers: AtomicU32,
 }
 
 /// One rank's way through the rounds. The implementor waits and wakes; the provided methods order the accesses.
@@ -61,10 +61,14 @@ pub trait Rounds {
 
     fn own_flag(&self) -> &Flag;
 
+    fn peers_flags(&self) -> impl Iterator<Item = &Flag>;
+
+    fn bell(&self) -> &Bell;
+
     /// A private copy of the flag's round. Peers spin on the flag, so reading that would miss the cache.
     fn last_round(&self) -> &AtomicU32;
 
-    /// Wakes those who sleep on this rank's flag.
+    /// Wakes those who sleep on the bell.
     fn wake(&self);
 
     /// Waits until every peer's flag has reached `round`.
@@ -80,11 +84,30 @@ pub trait Rounds {
         let flag = self.own_flag();
         self.last_round().store(round, Ordering::Relaxed);
         flag.round.store(round, Ordering::Release);
-        // With the fence in `Flag::sleep`, either the sleeper sees the round or this rank sees the sleeper.
+        // Of this fence, the peers' and a sleeper's, one comes last. Either the sleeper then sees the round
+        // complete, or a publisher sees that and the sleeper.
         fence(Ordering::SeqCst);
-        if flag.sleepers.load(Ordering::Relaxed) != 0 {
+        if self.bell().sleepers.load(Ordering::Relaxed) != 0 && self.is_complete(round) {
+            self.bell().rings.fetch_add(1, Ordering::Relaxed);
             self.wake();
         }
+    }
+
+    /// Whether all peers have published `round`.
+    fn is_complete(&self, round: u32) -> bool {
+        self.peers_flags().all(|flag| flag.has_reached(round))
+    }
+
+    /// Unless all peers have published `round`, calls `block` with the number of rings, which must change.
+    fn sleep(&self, round: u32, block: impl FnOnce(u32)) {
+        let Bell { rings, sleepers } = self.bell();
+        sleepers.fetch_add(1, Ordering::Relaxed);
+        let seen = rings.load(Ordering::Relaxed);
+        fence(Ordering::SeqCst);
+        if !self.is_complete(round) {
+            block(seen);
+        }
+        sleepers.fetch_sub(1, Ordering::Relaxed);
     }
 
     /// Publishes the next round with `payload`, and waits for it. Its payloads and its stage may then be
@@ -117,6 +140,33 @@ pub trait Rounds {
             }
         }
         Ok(())
+    }
+
+    /// As `run_ahead`, with a `Reduce` between a tile's two steps. A round announces one tile's parts and the last
+    /// one's totals, so there is only one round more than tiles.
+    fn run_ahead_reducing(
+        &self,
+        tiles: usize,
+        mut work: impl FnMut(StageStep, usize, u32) -> Result<(), Self::Error>,
+    ) -> Result<(), Self::Error> {
+        let Some(last) = tiles.checked_sub(1) else { return Ok(()) };
+        let first = self.next_round();
+        let round_of = |tile: usize| first.wrapping_add(tile as u32);
+        work(StageStep::Fill, 0, first)?;
+        self.publish(first);
+        for tile in 0..tiles {
+            if tile < last {
+                work(StageStep::Fill, tile + 1, round_of(tile + 1))?;
+            }
+            self.wait(round_of(tile))?;
+            work(StageStep::Reduce, tile, round_of(tile))?;
+            self.publish(round_of(tile + 1));
+            if let Some(reduced) = tile.checked_sub(1) {
+                work(StageStep::Drain, reduced, round_of(reduced))?;
+            }
+        }
+        self.wait(round_of(tiles))?;
+        work(StageStep::Drain, last, round_of(last))
     }
 }
 

@@ -9,7 +9,7 @@ use coc_core::{Error, Result, Stage, decode, encode};
 use memmap2::{MmapMut, MmapRaw};
 use parking_lot::Mutex;
 
-use super::rounds::{Flag, STAGES, stage_of};
+use super::rounds::{Bell, Flag, STAGES, stage_of};
 use super::signatures::{RingCounts, RingEntry, SignatureRing};
 use crate::peer_errors::{self, LastCall, reworded};
 #[cfg(target_os = "linux")]
@@ -24,6 +24,7 @@ const MESSAGE_BYTES: usize = 1536;
 struct Header {
     /// One more than the first rank to close the domain.
     closed_by: AtomicU32,
+    bell: Bell,
 }
 
 /// One rank's state, which only that rank writes.
@@ -41,6 +42,8 @@ pub struct RankState {
     cause_len: AtomicU32,
     /// The encoded error with which it closed the domain. Its kind and rank take less than 32 bytes.
     cause: [AtomicU8; MESSAGE_BYTES + 32],
+    /// The core on which it entered its last call. It lies apart from what changes often.
+    pub core: AtomicU32,
 }
 
 /// What ranks that are threads have instead of a mapping and futexes.
@@ -83,9 +86,14 @@ fn stages_offset(size: usize) -> usize {
     ring_offset(size, size).next_multiple_of(PAGE)
 }
 
+/// A slot for each rank, and one for the totals.
+fn stage_bytes(size: usize) -> usize {
+    (size + 1) * slot_bytes(size)
+}
+
 /// The length of the segment for `size` ranks.
 pub fn segment_bytes(size: usize) -> usize {
-    stages_offset(size) + STAGES * size * slot_bytes(size)
+    stages_offset(size) + STAGES * stage_bytes(size)
 }
 
 impl ThreadSegment {
@@ -117,6 +125,10 @@ impl Segment {
         unsafe { &*self.base().cast() }
     }
 
+    pub fn bell(&self) -> &Bell {
+        &self.header().bell
+    }
+
     pub fn states(&self) -> &[RankState] {
         // SAFETY: the states follow the header, aligned; they hold only atomics.
         unsafe { std::slice::from_raw_parts(self.base().add(size_of::<Header>()).cast(), self.size) }
@@ -134,12 +146,14 @@ impl Segment {
     /// The stage that `round` uses.
     pub fn stage(&self, round: u32) -> Stage {
         let slot_bytes = slot_bytes(self.size);
-        let offset = stages_offset(self.size) + stage_of(round) * self.size * slot_bytes;
-        Stage { start: self.base().wrapping_add(offset), slot_bytes }
+        let offset = stages_offset(self.size) + stage_of(round) * stage_bytes(self.size);
+        let start = self.base().wrapping_add(offset);
+        Stage { start, slot_bytes, totals: start.wrapping_add(self.size * slot_bytes) }
     }
 
-    /// Sleeps until `word` may differ from `seen`, at most for `limit`.
-    pub fn sleep(&self, word: &AtomicU32, seen: u32, limit: Duration) {
+    /// Sleeps until the bell's rings may differ from `seen`, at most for `limit`.
+    pub fn sleep(&self, seen: u32, limit: Duration) {
+        let word = &self.bell().rings;
         match &self.backing {
             Backing::Threads(threads) => {
                 if let Ok(guard) = threads.lock.lock()
@@ -157,9 +171,8 @@ impl Segment {
         }
     }
 
-    /// Wakes those who sleep on `word`.
-    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
-    pub fn wake(&self, word: &AtomicU32) {
+    /// Wakes those who sleep on the bell.
+    pub fn wake(&self) {
         match &self.backing {
             Backing::Threads(threads) => {
                 drop(threads.lock.lock());
@@ -169,7 +182,7 @@ impl Segment {
             Backing::Processes(_) => {
                 use rustix::thread::futex;
                 // A sleeper that is missed wakes by its own time limit.
-                let _ = futex::wake(word, futex::Flags::empty(), i32::MAX.cast_unsigned());
+                let _ = futex::wake(&self.bell().rings, futex::Flags::empty(), i32::MAX.cast_unsigned());
             }
         }
     }

@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use coc_core::{
-    ByRole, DType, Epilogue, Error, Gather, Kernel, Local, Matrix, Operands, Primitives, Problem, Result,
-    Role, SharedStages, Stage, StageStep, StreamRole, Sum, row_block,
+    Blocks, ByRole, DType, Epilogue, Error, Gather, Kernel, Local, Matrix, Operands, Primitives, Problem,
+    Result, Role, SharedStages, Stage, StageStep, StreamRole, Sum, row_block,
 };
 
 /// A rank's bytes in a tile, by the tuner's algorithm number. Smaller tiles stay in cache between
@@ -20,6 +20,10 @@ const PLAIN_TILE_BYTES: usize = 256 << 10;
 /// With this many rows, a tile's matmul has paid for reading the weight.
 const ENOUGH_ROWS: usize = 512;
 const COLUMN_GRAIN: usize = 64;
+/// A second step takes about as long as reading this many bytes that other cores wrote.
+const STEP_BYTES: usize = 8 << 10;
+/// A share of a tile starts at a multiple of this many elements, so that no two ranks write one cache line.
+const SHARE_GRAIN: usize = 64;
 /// The operands that tiles apply. A call with any other takes a schedule.
 const TILED_ROLES: [Role; 7] =
     [Role::Input, Role::Weight, Role::Bias, Role::NormWeight, Role::Residual, Role::Output, Role::Gathered];
@@ -50,7 +54,8 @@ impl Tiling {
         let tile_bytes = slot_bytes.min(if multiplies { wanted } else { PLAIN_TILE_BYTES });
         let dtype = if op.has_matmul() && op.sums() { DType::F32 } else { problem.gathered_rows().0 };
         let dtype = problem.options().partial.unwrap_or(dtype);
-        let elements = tile_bytes / dtype.size();
+        let widest = if op.sums() { totals_dtype(problem) } else { dtype };
+        let elements = (tile_bytes / dtype.size()).min(slot_bytes / widest.size());
         let (width, tile_rows, tile_cols) = match (pattern.gather, pattern.reduce) {
             (None, Some(_)) => {
                 let min_rows = if multiplies { ENOUGH_ROWS.min(elements / COLUMN_GRAIN) } else { 1 };
@@ -88,9 +93,10 @@ impl Tiling {
     ///
     /// `operands` must be valid for the problem, and all ranks be running this same tiling.
     pub unsafe fn run(&self, device: &mut impl Primitives, operands: &mut Operands) -> Result<()> {
-        let own = self.problem.blocks(operands.counts).of(self.problem.place().rank);
+        let blocks = self.problem.blocks(operands.counts);
+        let (own, two_steps) = (blocks.of(self.problem.place().rank), self.sums_in_two_steps(blocks));
         let Operands { matrices, user_kernel, .. } = operands;
-        self.stages.run_pipelined(self.row_tiles * self.col_tiles, &mut |step, tile, stage| {
+        self.stages.run_pipelined(self.row_tiles * self.col_tiles, two_steps, &mut |step, tile, stage| {
             let kernels = match step {
                 StageStep::Fill if self.problem.op().pattern().local == Local::UserKernel => {
                     let kernel = user_kernel.as_mut().ok_or_else(|| Error::invalid("no kernel was given"))?;
@@ -99,7 +105,10 @@ impl Tiling {
                     return if shared.is_empty() { Ok(()) } else { kernel(device, rows, shared) };
                 }
                 StageStep::Fill => [Some(self.fill(tile, &own, &stage, matrices)), None],
-                StageStep::Drain if self.problem.op().sums() => self.drain_sum(tile, &own, &stage, matrices),
+                StageStep::Reduce => [Some(self.sum_share(tile, &stage)), None],
+                StageStep::Drain if self.problem.op().sums() => {
+                    self.drain_sum(tile, &own, &stage, two_steps, matrices)
+                }
                 StageStep::Drain => self.drain_gather(tile, &stage, matrices),
             };
             kernels.iter().flatten().try_for_each(|kernel| {
@@ -108,6 +117,21 @@ impl Tiling {
                 kernel.without_empty_extents(|kernel| unsafe { device.launch(StreamRole::Main, kernel) })
             })
         })
+    }
+
+    /// Whether each rank adds a share of a tile, and then takes the totals that it needs. Otherwise it adds all ranks'
+    /// parts of those itself: the whole tile in an all-reduce, and up to that in a scatter, while its peers wait.
+    fn sums_in_two_steps(&self, blocks: Blocks) -> bool {
+        let (op, size) = (self.problem.op(), self.problem.place().size);
+        if !op.sums() {
+            return false;
+        }
+        let (rows, cols) = (self.extents(0).0.len(), self.tile_cols);
+        let needed = if op.scatters_rows() { rows.min(blocks.largest()) } else { rows };
+        // What counts is the bytes that a rank reads from its peers: these many from each.
+        let (part, total) = (self.dtype.size(), totals_dtype(&self.problem).size());
+        let (in_one, in_two) = (needed * cols * part, (rows * part + needed * total) * cols / size);
+        in_one.saturating_sub(in_two) * (size - 1) > STEP_BYTES
     }
 
     /// The tile as it lies in shared memory, from the start of `slot`.
@@ -142,20 +166,47 @@ impl Tiling {
         self.problem.convert((from, from.dtype), (to, to.dtype), slice_of(operands))
     }
 
+    /// The tile's totals, where the ranks' shares of them meet.
+    fn totals(&self, tile: usize, stage: &Stage) -> Matrix {
+        Matrix { ptr: stage.totals, dtype: totals_dtype(&self.problem), ..self.in_slot(tile, stage, 0) }
+    }
+
+    /// `sum`, which names rank 0's part, of all ranks' parts.
+    fn of_all_ranks(&self, sum: Sum, stage: &Stage) -> Sum {
+        Sum { count: self.problem.place().size, stride: stage.slot_bytes / self.dtype.size(), ..sum }
+    }
+
+    /// A share is a run of the tile's elements, whatever its rows, so that one row is shared out too.
+    fn sum_share(&self, tile: usize, stage: &Stage) -> Kernel {
+        let (first, place) = (self.in_slot(tile, stage, 0), self.problem.place());
+        let elements = first.rows * first.cols;
+        let grains = row_block(elements.div_ceil(SHARE_GRAIN), place.size, place.rank);
+        let [start, end] = [grains.start, grains.end].map(|grain| elements.min(grain * SHARE_GRAIN));
+        let share = |whole: Matrix| Matrix::packed(whole.offset(start).ptr, whole.dtype, 1, end - start);
+        let epilogue = self.problem.shared_epilogue().unwrap_or(Epilogue::NONE);
+        let sum = Sum::convert(share(first), epilogue, share(self.totals(tile, stage)));
+        Kernel::Sum(self.of_all_ranks(sum, stage))
+    }
+
     fn drain_sum(
         &self,
         tile: usize,
         own: &Range<usize>,
         stage: &Stage,
+        two_steps: bool,
         operands: &ByRole<Matrix>,
     ) -> [Option<Kernel>; 2] {
         let (rows, cols) = self.extents(tile);
         let (in_tile, in_output) =
             if self.problem.op().scatters_rows() { own_rows(own, &rows) } else { (0..rows.len(), rows) };
-        let first = self.in_slot(tile, stage, 0).slice_rows(in_tile);
+        let first = if two_steps { self.totals(tile, stage) } else { self.in_slot(tile, stage, 0) };
+        let first = first.slice_rows(in_tile);
         let finish = |cols| self.problem.finish(first, in_output.clone(), cols, slice_of(operands));
-        let (count, stride) = (self.problem.place().size, stage.slot_bytes / self.dtype.size());
-        let sum = Sum { count, stride, ..finish(cols.clone()) };
+        let sum = finish(cols.clone());
+        if two_steps && self.problem.shared_epilogue::<Matrix>().is_some() {
+            return [Some(Kernel::Copy { from: first, to: sum.out }), None];
+        }
+        let sum = if two_steps { sum } else { self.of_all_ranks(sum, stage) };
         let Some(residual) = sum.residual.filter(|_| sum.norm.is_some() && self.col_tiles > 1) else {
             return [Some(Kernel::Sum(sum)), None];
         };
@@ -179,6 +230,11 @@ impl Tiling {
     }
 }
 
+/// Totals that each rank has yet to finish in its own way must stay unrounded.
+fn totals_dtype(problem: &Problem) -> DType {
+    problem.shared_epilogue::<Matrix>().map_or(DType::F32, |_| problem.spec(Role::Output).dtype)
+}
+
 /// The rows of this rank's block `own` among `rows`: where they lie in the tile, and where in the block.
 fn own_rows(own: &Range<usize>, rows: &Range<usize>) -> (Range<usize>, Range<usize>) {
     let (start, end) = (rows.start.max(own.start), rows.end.min(own.end));
@@ -195,6 +251,8 @@ fn slice_of(operands: &ByRole<Matrix>) -> impl Fn(Role, Range<usize>, Range<usiz
 impl fmt::Display for Tiling {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { row_tiles, col_tiles, dtype, .. } = self;
-        writeln!(f, "Fused, {row_tiles} x {col_tiles} tiles of {dtype} through shared memory")
+        let two_steps = self.sums_in_two_steps(self.problem.groups().1.even_blocks(self.problem.extents().0));
+        let steps = if two_steps { ", summed in two steps" } else { "" };
+        writeln!(f, "Fused, {row_tiles} x {col_tiles} tiles of {dtype} through shared memory{steps}")
     }
 }

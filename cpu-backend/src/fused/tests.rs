@@ -19,11 +19,11 @@ use crate::quantised::{Recipe, product};
 
 const SLOT_BYTES: usize = 16 << 10;
 
-/// Gives each round a stage of its own, so that one thread can fill for all ranks, and then drain for all.
+/// Gives each round a stage of its own, so that one thread can take all ranks through one step after another.
 struct KeptStages {
     stages: Arc<Mutex<Vec<Vec<u64>>>>,
     size: usize,
-    drains: bool,
+    step: StageStep,
 }
 
 impl SharedStages for KeptStages {
@@ -33,14 +33,23 @@ impl SharedStages for KeptStages {
 
     fn run_pipelined(
         &self,
-        rounds: usize,
+        tiles: usize,
+        reduces: bool,
         work: &mut dyn FnMut(StageStep, usize, Stage) -> Result<()>,
     ) -> Result<()> {
-        let mut stages = self.stages.lock();
-        stages.resize(rounds, vec![u64::MAX; self.size * SLOT_BYTES / size_of::<u64>()]);
-        stages.iter_mut().enumerate().try_for_each(|(round, words)| {
-            let stage = Stage { start: words.as_mut_ptr().cast(), slot_bytes: SLOT_BYTES };
-            work(if self.drains { StageStep::Drain } else { StageStep::Fill }, round, stage)
+        if self.step == StageStep::Reduce && !reduces {
+            return Ok(());
+        }
+        let (mut stages, slot_words) = (self.stages.lock(), SLOT_BYTES / size_of::<u64>());
+        stages.resize(tiles, vec![u64::MAX; (self.size + 1) * slot_words]);
+        stages.iter_mut().enumerate().try_for_each(|(tile, words)| {
+            let (slots, totals) = words.split_at_mut(self.size * slot_words);
+            if reduces && self.step == StageStep::Drain {
+                // Peers may be filling them again by now.
+                slots.fill(u64::MAX);
+            }
+            let [start, totals] = [slots, totals].map(|words| words.as_mut_ptr().cast());
+            work(self.step, tile, Stage { start, slot_bytes: SLOT_BYTES, totals })
         })
     }
 }
@@ -145,7 +154,7 @@ impl Call {
             ReduceScatterWith,
         ];
         let op = bench.pick(&[&sums[..], &[AllGather, AllGatherMatmul, AllGatherMatmulV2]].concat());
-        let (size, has_kernel) = (bench.rng.usize(2..5), op.pattern().local == Local::UserKernel);
+        let (size, has_kernel) = (bench.pick(&[2, 3, 4, 5]), op.pattern().local == Local::UserKernel);
         let extents = match (op.gathers_rows(), bench.rng.u8(..5)) {
             (true, _) => (bench.rng.usize(..400), bench.rng.usize(..200), 2 * bench.rng.usize(..100)),
             (false, 0) => (bench.rng.usize(..4), bench.rng.usize(..5), bench.rng.usize(4000..10_000)),
@@ -276,14 +285,9 @@ impl Call {
         ranks
     }
 
-    /// Fills or drains all of a rank's tiles, and returns how many rows and columns of them there are.
-    fn run(
-        &self,
-        compute: &mut Compute,
-        index: usize,
-        rank: &Rank,
-        stages: KeptStages,
-    ) -> Option<(usize, usize)> {
+    /// Takes all of a rank's tiles through one step. Returns whether there are several rows of them, several
+    /// columns, and two steps to their sum.
+    fn run(&self, compute: &mut Compute, index: usize, rank: &Rank, stages: KeptStages) -> Option<[bool; 3]> {
         let (mut request, m) = (Request::new(self.op), self.extents.0);
         (request.options, request.rows, request.counts) =
             (Options { packing: rank.packing, ..self.options }, Some(m), self.counts.as_deref());
@@ -293,7 +297,7 @@ impl Call {
         }
         let place =
             RankInfo { rank: index, size: self.size, device: Device::Cpu, reduction: Reduction::Fast };
-        let (problem, drains) = (Problem::new(place, &request).unwrap(), stages.drains);
+        let (problem, step) = (Problem::new(place, &request).unwrap(), stages.step);
         let tiling = Tiling::new(&problem, Arc::new(stages), 0)?;
         let mut asked = Vec::new();
         let mut kernel = |device: &mut dyn Primitives, rows: Range<usize>, to: Matrix| {
@@ -308,9 +312,10 @@ impl Call {
         let operands = &mut request.operands(Some(&mut kernel));
         // SAFETY: the operands gave this problem, and all ranks run the same tiling.
         unsafe { tiling.run(&mut CpuPrimitives::new(compute, &mut NoTransport), operands) }.unwrap();
-        let is_asked = self.options.partial.is_some() && !drains && self.extents.2 > 0;
+        let is_asked = self.options.partial.is_some() && step == StageStep::Fill && self.extents.2 > 0;
         assert_eq!(asked, Vec::from_iter(0..if is_asked { m } else { 0 }), "{self:?}");
-        Some((tiling.row_tiles, tiling.col_tiles))
+        let two_steps = tiling.sums_in_two_steps(problem.blocks(self.counts.as_deref()));
+        Some([tiling.row_tiles > 1, tiling.col_tiles > 1, two_steps])
     }
 }
 
@@ -323,8 +328,8 @@ fn copy_or_convert(from: Matrix, to: Matrix) -> Kernel {
 }
 
 /// The calls that must come up, with whether they have a quantised input, a norm, a residual, several tiles of rows,
-/// and cut rows. The test goes on until it has met them all, so that it does not rest on its seed.
-fn due_kinds() -> HashSet<(Op, [bool; 5])> {
+/// cut rows, and a sum in two steps. The test goes on until it has met them all, so that it does not rest on its seed.
+fn due_kinds() -> HashSet<(Op, [bool; 6])> {
     let mut kinds = HashSet::new();
     let inputs = |op: Op| [(op, false), (op, op.has_matmul())];
     for (op, quantises) in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllReduce, Op::ReduceScatter]
@@ -342,7 +347,9 @@ fn due_kinds() -> HashSet<(Op, [bool; 5])> {
             .flat_map(inputs)
             .map(|(op, quantises)| (op, [quantises, false, false, true, false])),
     );
-    kinds
+    let steps =
+        |(op, [a, b, c, d, e]): (Op, [bool; 5])| [false, op.sums()].map(|two| (op, [a, b, c, d, e, two]));
+    kinds.into_iter().flat_map(steps).collect()
 }
 
 #[test]
@@ -357,16 +364,16 @@ fn tiles_give_the_bits_of_whole_operands() {
         bench.memory.clear();
         let call = Call::new(bench);
         let (ranks, kept, mut tiles) = (call.ranks(bench), Arc::default(), HashSet::new());
-        for drains in [false, true] {
+        for step in [StageStep::Fill, StageStep::Reduce, StageStep::Drain] {
             for (index, rank) in ranks.iter().enumerate() {
-                let stages = KeptStages { stages: Arc::clone(&kept), size: call.size, drains };
+                let stages = KeptStages { stages: Arc::clone(&kept), size: call.size, step };
                 tiles.insert(call.run(&mut bench.compute, index, rank, stages));
             }
         }
         let [tiles] = Vec::from_iter(tiles)[..] else { panic!("the ranks' tiles differ: {call:?}") };
         let [has_norm, has_residual] =
             [Role::NormWeight, Role::Residual].map(|role| call.dtypes[role].is_some());
-        let Some((row_tiles, col_tiles)) = tiles else {
+        let Some([has_row_tiles, cuts_rows, two_steps]) = tiles else {
             let gathers_twice = call.dtypes[Role::Gathered].is_some()
                 && call.recipe.is_some_and(|recipe| recipe.input_scale.is_some());
             assert!(
@@ -376,7 +383,7 @@ fn tiles_give_the_bits_of_whole_operands() {
             continue;
         };
         let quantises = call.recipe.is_some_and(|recipe| recipe.input.is_some());
-        unseen.remove(&(call.op, [quantises, has_norm, has_residual, row_tiles > 1, col_tiles > 1]));
+        unseen.remove(&(call.op, [quantises, has_norm, has_residual, has_row_tiles, cuts_rows, two_steps]));
         for Rank { operands, expected, .. } in &ranks {
             for (role, &expected) in expected.present() {
                 // SAFETY: both are packed matrices of the workbench.

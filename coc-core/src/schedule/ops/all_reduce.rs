@@ -1,23 +1,41 @@
 //! All-reduces, with or without a GEMM before them.
 
-use crate::schedule::Action;
 use crate::schedule::composer::{CHUNKS_IN_FLIGHT, Composer};
-use crate::schedule::transfers::Parts;
-use crate::{CollectiveKind, DType, Epilogue, Group, Local, Role, StreamRole, Sum, row_block};
+use crate::schedule::transfers::{Native, Parts};
+use crate::schedule::{Action, Region};
+use crate::{CollectiveKind, DType, Epilogue, Group, Local, StreamRole, Sum, row_block};
 
-/// Up to this size, an exact all-reduce sends all partials to all ranks: one step instead of two.
-pub const ONE_STEP_BYTES: usize = 256 << 10;
+/// The ranks' shares of a sum in two steps: blocks of rows, or with few rows, pieces of one row.
+#[derive(Clone, Copy)]
+struct Shares {
+    row_blocks: usize,
+    per_row: usize,
+}
+
+impl Shares {
+    /// For sums of up to `max_rows`. A vendor's gather takes only whole rows.
+    fn new(size: usize, max_rows: usize, native: Native) -> Self {
+        let per_row = if native == Native::None { (size / max_rows).max(1) } else { 1 };
+        Self { row_blocks: size / per_row, per_row }
+    }
+
+    /// The share of the member at `index`. It is one run of bytes if `whole` is, and its width rests only on `whole`'s.
+    fn of(self, whole: Region, index: usize) -> Region {
+        let rows = whole.slice_rows(row_block(whole.rows, self.row_blocks, index / self.per_row));
+        rows.slice_cols(row_block(whole.cols, self.per_row, index % self.per_row))
+    }
+}
 
 impl Composer<'_> {
     pub(super) fn all_reduce(&mut self, group: Group, chunks: usize) {
+        let bytes = self.m.div_ceil(chunks) * self.n * self.partial.size();
         if self.vendor_sums(group) {
             if chunks == 1 {
                 self.all_reduce_by_vendor(group)
             } else {
                 self.all_reduce_in_chunks(group, chunks)
             }
-        } else if group.size <= 2 || self.m.div_ceil(chunks) * self.n * self.partial.size() <= ONE_STEP_BYTES
-        {
+        } else if group.size <= 2 || bytes <= self.caps.one_step_bytes(group.size) {
             self.all_reduce_in_one_step(group, chunks);
         } else {
             self.all_reduce_in_two_steps(group, chunks);
@@ -69,34 +87,38 @@ impl Composer<'_> {
         }
     }
 
-    /// Each rank adds one block, and the sums are gathered.
+    /// Each rank adds one share, and the sums are gathered.
     fn all_reduce_in_two_steps(&mut self, group: Group, chunks: usize) {
         let (stream, max_rows) = (self.comm_stream(), self.m.div_ceil(chunks));
-        // A bias, residual or norm weight is each rank's own, so the sums must travel unrounded. An activation
-        // alone is applied once, before the gather.
-        let finishes_last = self.problem.has(Role::Bias) || self.problem.has_residual_or_norm();
-        let (travelling, early) =
-            if finishes_last { (DType::F32, Epilogue::NONE) } else { (self.output.dtype, self.epilogue()) };
+        // Sums that each rank has yet to finish in its own way must travel unrounded.
+        let (early, native) = (self.problem.shared_epilogue(), self.native(group));
+        let travelling = if early.is_some() { self.output.dtype } else { DType::F32 };
+        let shares = Shares::new(group.size, max_rows, native);
         let direct = self.output.packed && self.can_sum_in_output(travelling);
         let send_buffers = self.send_buffers(CHUNKS_IN_FLIGHT.min(chunks), max_rows);
-        let stack = self.steps.workspace(self.partial, max_rows.next_multiple_of(group.size), self.n);
+        let (stack_rows, own_cols) =
+            (group.size * max_rows.div_ceil(shares.row_blocks), shares.of(self.output, group.index).cols);
+        let stack = self.steps.workspace(self.partial, stack_rows, own_cols);
         let staging = self.steps.workspace(travelling, if direct { 0 } else { max_rows }, self.n);
         let mut partial = self.partial_for(row_block(self.m, chunks, 0), send_buffers.slot(0));
         for chunk in 0..chunks {
             let rows = row_block(self.m, chunks, chunk);
             let output = self.output.slice_rows(rows.clone());
-            let parts = self.steps.collect_parts(stream, group, partial, stack);
+            let parts = self.steps.exchange_parts(stream, group, |index| shares.of(partial, index), stack);
             if chunk + 1 < chunks {
                 partial =
                     self.partial_for(row_block(self.m, chunks, chunk + 1), send_buffers.slot(chunk + 1));
             }
             let total = if direct { output } else { staging.slice_rows(0..output.rows) };
-            let own = total.slice_rows(group.own_block(total.rows));
-            self.steps.sum(stream, parts, Sum::convert(parts.first, early, own));
-            self.steps.gather(stream, group, self.native(group), own, total);
-            match finishes_last {
-                true => self.finish(stream, Parts::one(total), rows),
-                false => self.steps.copy(stream, total, output),
+            let own = shares.of(total, group.index);
+            self.steps.sum(stream, parts, Sum::convert(parts.first, early.unwrap_or(Epilogue::NONE), own));
+            match native {
+                Native::None => self.steps.send_to_all(stream, group, |index| shares.of(total, index)),
+                Native::Equal | Native::Any => self.steps.gather(stream, group, native, own, total),
+            }
+            match early {
+                None => self.finish(stream, Parts::one(total), rows),
+                Some(_) => self.steps.copy(stream, total, output),
             }
         }
     }

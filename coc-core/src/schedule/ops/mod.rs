@@ -6,7 +6,6 @@ mod gather;
 mod grid;
 mod scatter;
 
-pub(super) use all_reduce::ONE_STEP_BYTES;
 pub(super) use scatter::rows_in_a_round;
 
 use super::builder::{Builder, Sink};
