@@ -5,7 +5,12 @@ use coc_core::{ActivationFn, Epilogue, Norm, Result, Sum};
 use super::activation::activate;
 use super::block::Rect;
 use super::float_matrix::FloatMatrix;
-use super::simd::{FloatElement, Routine, Simd, with_element};
+use super::simd::{FloatElement, Routine, Simd, element_size, prefetch, with_element};
+
+/// How far ahead a sum asks for its parts, in bytes of them all. Other cores wrote them, so they are slow to come,
+/// and the processor's own prefetching starts anew on each small page.
+const FETCH_AHEAD: usize = 8 << 10;
+const CACHE_LINE: usize = 64;
 
 /// `out = activation(scale * (part 0 + part 1 + ...) + addend) * up + residual`. All have `out`'s extents, and
 /// `out` may be the first part, the addend or the residual.
@@ -95,6 +100,21 @@ impl Combine {
         }
     }
 
+    /// Asks for `step` columns of all parts at the row and column `next`, and moves that on.
+    #[inline(always)]
+    fn fetch(&self, next: &mut (usize, usize), step: usize) {
+        let ((row, col), size) = (*next, element_size(self.first.dtype));
+        if row < self.out.rows {
+            for part in 0..self.count {
+                let start = self.first.offset(part * self.stride).address(row, col);
+                for line in 0..(step * size).div_ceil(CACHE_LINE) {
+                    prefetch(start.wrapping_add(line * CACHE_LINE));
+                }
+            }
+            *next = if col + step < self.out.cols { (row, col + step) } else { (row + 1, 0) };
+        }
+    }
+
     /// Writes `N` whole vectors, or `count` elements if `N` is 1.
     #[inline(always)]
     unsafe fn span<S: Simd, const N: usize>(&self, row: usize, col: usize, count: usize) {
@@ -131,13 +151,24 @@ impl Routine for Combine {
         // As wide as a GEMM's register tile.
         const VECTORS: usize = 3;
         let this = *self;
-        let cols = this.out.cols;
+        let (cols, step) = (this.out.cols, VECTORS * S::LANES);
+        // One part is most often a tile that this core has just made.
+        let mut next = (if this.count > 1 { 0 } else { this.out.rows }, 0);
+        let mut asked = 0;
+        while asked < FETCH_AHEAD && next.0 < this.out.rows {
+            this.fetch(&mut next, step);
+            asked += this.count * step * element_size(this.first.dtype);
+        }
         for row in 0..this.out.rows {
             let mut col = 0;
-            while col + VECTORS * S::LANES <= cols {
+            while col + step <= cols {
+                this.fetch(&mut next, step);
                 // SAFETY: the span ends within the row.
                 unsafe { this.span::<S, VECTORS>(row, col, S::LANES) };
-                col += VECTORS * S::LANES;
+                col += step;
+            }
+            if col < cols {
+                this.fetch(&mut next, step);
             }
             while col < cols {
                 // SAFETY: the span ends within the row.
