@@ -117,7 +117,8 @@ fn a_large_output_passes_through_bounded_shared_memory() {
         for (row, sums) in output.chunks(n).enumerate() {
             assert!(sums.iter().all(|&sum| sum == (4 * row + 6) as f32), "row {row} is wrong");
         }
-        assert!(Footprint::now().shared_bytes <= 65 << 20);
+        // Four stages, each with 4 MiB for each rank and for their totals.
+        assert!(Footprint::now().shared_bytes <= 81 << 20);
         // Containers make it small, and it outlives a killed job.
         assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("/dev/shm"));
         Ok(())
