@@ -15,6 +15,9 @@ const TAPERED_COUNTS: [usize; 4] = [2, 3, 5, 9];
 const MIN_CHUNK_ROWS: usize = 256;
 const MIN_CHUNK_BYTES: usize = 2 << 20;
 
+/// Blocks are not taken in turn while they are shorter than this. Each turn waits for a peer, and reads the whole weight.
+const MIN_TURN_ROWS: usize = 128;
+
 impl Schedule {
     /// The schedule for `strategy`, or the default one if that is `None` or does not suit.
     pub fn new(problem: &Problem, caps: &BackendCaps, strategy: Option<Strategy>) -> Self {
@@ -87,7 +90,8 @@ impl BackendCaps {
             return schedules;
         }
         let max_rows = self.max_chunk_rows(&problem).unwrap_or(m);
-        let mut cases = vec![(m, self.resolve(&problem, also)), (m.min(max_rows), Strategy::Unfused)];
+        let whole_rows = self.max_whole_rows(&problem).unwrap_or(m);
+        let mut cases = vec![(m, self.resolve(&problem, also)), (m.min(whole_rows), Strategy::Unfused)];
         let is_bounded = self.max_chunk_bytes.is_some();
         for chunks in CHUNK_COUNTS.into_iter().filter(|_| is_bounded) {
             let strategy = Strategy::overlapped(chunks);
@@ -123,7 +127,7 @@ impl BackendCaps {
             }
         }
         if size > 1 && (problem.op().gathers_rows() != problem.op().scatters_rows()) {
-            let rows = if also == Some(Strategy::Unfused) { m } else { m.min(max_rows) };
+            let rows = if also == Some(Strategy::Unfused) { m } else { m.min(whole_rows) };
             schedules.push(self.with_largest_block(&problem.with_rows(rows)));
         }
         schedules
@@ -188,10 +192,15 @@ impl BackendCaps {
         is_native && is_simple && self.window_bytes.is_some_and(holds)
     }
 
+    /// The most rows that need no chunks, if workspace must not grow with M.
+    fn max_whole_rows(&self, problem: &Problem) -> Option<usize> {
+        self.max_chunk_rows(problem).map(|rows| rows.max(blocks(problem) * MIN_TURN_ROWS))
+    }
+
     /// The chunks that keep the workspace bounded, if the whole does not fit.
     fn fewest_chunks(&self, problem: &Problem) -> Option<usize> {
         let m = problem.extents().0;
-        let max_rows = self.max_chunk_rows(problem).filter(|&max_rows| m > max_rows)?;
+        let max_rows = self.max_chunk_rows(problem).filter(|_| self.max_whole_rows(problem) < Some(m))?;
         Some(m.div_ceil(blocks(problem)).div_ceil(max_rows).next_power_of_two())
     }
 }

@@ -609,6 +609,24 @@ fn a_bounded_profile_needs_no_more_workspace_for_more_rows() {
 }
 
 #[test]
+fn a_ranks_steps_and_received_bytes_do_not_grow_with_the_domain() {
+    for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
+        for (size, m) in [(16, 1), (128, 1), (128, 5), (16, 1024), (128, 1024)] {
+            let schedule = Schedule::new(&llama_problem(op, size, m), &CPU, None);
+            let received = Vec::from_iter(schedule.steps().iter().filter_map(|step| {
+                let Action::Collective(Collective::SendRecv { receives, .. }) = &step.action else {
+                    return None;
+                };
+                Some(receives.iter().map(|message| message.region.bytes()).sum::<usize>())
+            }));
+            // A scatter's block has at least one row, of which its owner gets every rank's part.
+            let partial_bytes = if op.scatters_rows() { m.max(size) } else { m } * 8192 * 4;
+            assert!(received.len() <= 4 && received.iter().sum::<usize>() <= 2 * partial_bytes, "{schedule}");
+        }
+    }
+}
+
+#[test]
 fn the_most_rows_give_a_schedule_of_bounded_length() {
     for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
         let schedule = Schedule::new(&llama_problem(op, 4, crate::limits::MAX_EXTENT), &CPU, None);
