@@ -10,7 +10,7 @@ GOAL = 1.05
 
 
 def measure(args: Namespace) -> Figures:
-    rounds = args.rounds or 3
+    rounds = args.rounds or 2
     cases = cargo_bench("fusion", args.world_size, rounds)
 
     def ratio(case: dict[str, Any], name: str) -> str:

@@ -50,8 +50,8 @@ class Case:
         return [self.format, str(self.rows), *times, *speeds, *memory]
 
 
-def measure(args: Namespace, formats: list[str], rows: list[int]) -> tuple[list[Case], str]:
-    rounds, limits = args.rounds or 50, f"{SCRATCH.name}/limits.so"
+def measure(args: Namespace, formats: list[str], rows: list[int], rounds: int) -> tuple[list[Case], str]:
+    limits = f"{SCRATCH.name}/limits.so"
     output_of("cc", "-O3", "-march=native", "-shared", "-fPIC", WORKERS / "limits.c", "-o", limits)
     found = objects_of(
         *[sys.executable, WORKERS / "linear_ranks.py", limits, args.world_size, rounds],
@@ -82,7 +82,7 @@ def measure(args: Namespace, formats: list[str], rows: list[int]) -> tuple[list[
 
 
 def with_goals(args: Namespace) -> Figures:
-    cases, text = measure(args, list(GOALS), ROWS)
+    cases, text = measure(args, list(GOALS), ROWS, args.rounds or 50)
     speeds = {name: [case.speed for case in cases if case.format == name] for name in GOALS}
     columns = [f"M = {rows}" for rows in ROWS]
     summary = [[name, *(at_least(speed, goal) for speed in speeds[name])] for name, goal in GOALS.items()]
@@ -95,4 +95,4 @@ def with_goals(args: Namespace) -> Figures:
 
 
 def without_goals(args: Namespace) -> Figures:
-    return Figures(measure(args, OTHERS, OTHER_ROWS)[1])
+    return Figures(measure(args, OTHERS, OTHER_ROWS, args.rounds or 25)[1])

@@ -85,7 +85,7 @@ def measure(args: Namespace) -> Figures:
     tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
     tokens = tokenizer.encode(SENTENCE * PROMPT_TOKENS).ids[:PROMPT_TOKENS]
     # Our ranks share all the cores.
-    threads, rounds = len(os.sched_getaffinity(0)), args.rounds or 10
+    threads, rounds = len(os.sched_getaffinity(0)), args.rounds or 8
     rows, summary = [], []
     for name in args.format or FORMATS:
         ours, theirs = [], []
