@@ -5,12 +5,11 @@ use coc_core::{ActivationFn, Epilogue, Norm, Result, Sum};
 use super::activation::activate;
 use super::block::Rect;
 use super::float_matrix::FloatMatrix;
-use super::simd::{FloatElement, Routine, Simd, element_size, prefetch, with_element};
+use super::simd::{FloatElement, LINE, Routine, Simd, element_size, prefetch, with_element};
 
 /// How far ahead a sum asks for its parts, in bytes of them all. Other cores wrote them, so they are slow to come,
 /// and the processor's own prefetching starts anew on each small page.
 const FETCH_AHEAD: usize = 8 << 10;
-const CACHE_LINE: usize = 64;
 
 /// `out = activation(scale * (part 0 + part 1 + ...) + addend) * up + residual`. All have `out`'s extents, and
 /// `out` may be the first part, the addend or the residual.
@@ -107,8 +106,8 @@ impl Combine {
         if row < self.out.rows {
             for part in 0..self.count {
                 let start = self.first.offset(part * self.stride).address(row, col);
-                for line in 0..(step * size).div_ceil(CACHE_LINE) {
-                    prefetch(start.wrapping_add(line * CACHE_LINE));
+                for line in 0..(step * size).div_ceil(LINE) {
+                    prefetch(start.wrapping_add(line * LINE));
                 }
             }
             *next = if col + step < self.out.cols { (row, col + step) } else { (row + 1, 0) };
