@@ -194,6 +194,11 @@ impl Problem {
         is_shared.then_some(Epilogue { activation: self.options.activation, ..Epilogue::NONE })
     }
 
+    /// The dtype in which a sum's totals travel. Those that each rank has yet to finish must stay unrounded.
+    pub fn totals_dtype(&self) -> DType {
+        self.shared_epilogue::<()>().map_or(DType::F32, |_| self.spec(Role::Output).dtype)
+    }
+
     /// Whether even `fast` mode must keep products and sums in f32. An f32 output asks for their precision. An f32
     /// residual, or a norm without a residual, takes values that f16 would turn into infinities.
     pub fn needs_f32_result(&self) -> bool {

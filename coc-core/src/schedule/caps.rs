@@ -63,7 +63,7 @@ impl BackendCaps {
         self.always_exact || problem.place().reduction == Reduction::Exact
     }
 
-    /// The largest partial of which each of three or more ranks gets all the others', and adds them itself.
+    /// The largest partial of which each rank gets all the others', and adds them itself.
     pub(super) fn one_step_bytes(&self, size: usize) -> usize {
         if self.native_world { ONE_STEP_BYTES } else { STEP_BYTES / size.saturating_sub(2).max(1) }
     }

@@ -54,7 +54,7 @@ impl Tiling {
         let tile_bytes = slot_bytes.min(if multiplies { wanted } else { PLAIN_TILE_BYTES });
         let dtype = if op.has_matmul() && op.sums() { DType::F32 } else { problem.gathered_rows().0 };
         let dtype = problem.options().partial.unwrap_or(dtype);
-        let widest = if op.sums() { totals_dtype(problem) } else { dtype };
+        let widest = if op.sums() { problem.totals_dtype() } else { dtype };
         let elements = (tile_bytes / dtype.size()).min(slot_bytes / widest.size());
         let (width, tile_rows, tile_cols) = match (pattern.gather, pattern.reduce) {
             (None, Some(_)) => {
@@ -129,7 +129,7 @@ impl Tiling {
         let (rows, cols) = (self.extents(0).0.len(), self.tile_cols);
         let needed = if op.scatters_rows() { rows.min(blocks.largest()) } else { rows };
         // What counts is the bytes that a rank reads from its peers: these many from each.
-        let (part, total) = (self.dtype.size(), totals_dtype(&self.problem).size());
+        let (part, total) = (self.dtype.size(), self.problem.totals_dtype().size());
         let (in_one, in_two) = (needed * cols * part, (rows * part + needed * total) * cols / size);
         in_one.saturating_sub(in_two) * (size - 1) > STEP_BYTES
     }
@@ -168,7 +168,7 @@ impl Tiling {
 
     /// The tile's totals, where the ranks' shares of them meet.
     fn totals(&self, tile: usize, stage: &Stage) -> Matrix {
-        Matrix { ptr: stage.totals, dtype: totals_dtype(&self.problem), ..self.in_slot(tile, stage, 0) }
+        Matrix { ptr: stage.totals, dtype: self.problem.totals_dtype(), ..self.in_slot(tile, stage, 0) }
     }
 
     /// `sum`, which names rank 0's part, of all ranks' parts.
@@ -228,11 +228,6 @@ impl Tiling {
         let kept = self.problem.has(Role::Gathered).then(|| copy_to(operands[Role::Gathered]));
         [kept, Some(self.problem.gemm(shared, cols, epilogue, out, slice_of(operands)))]
     }
-}
-
-/// Totals that each rank has yet to finish in its own way must stay unrounded.
-fn totals_dtype(problem: &Problem) -> DType {
-    problem.shared_epilogue::<Matrix>().map_or(DType::F32, |_| problem.spec(Role::Output).dtype)
 }
 
 /// The rows of this rank's block `own` among `rows`: where they lie in the tile, and where in the block.

@@ -3,7 +3,7 @@
 use crate::schedule::composer::{CHUNKS_IN_FLIGHT, Composer};
 use crate::schedule::transfers::{Native, Parts};
 use crate::schedule::{Action, Region};
-use crate::{CollectiveKind, DType, Epilogue, Group, Local, StreamRole, Sum, row_block};
+use crate::{CollectiveKind, Epilogue, Group, Local, StreamRole, Sum, row_block};
 
 /// The ranks' shares of a sum in two steps: blocks of rows, or with few rows, pieces of one row.
 #[derive(Clone, Copy)]
@@ -28,18 +28,25 @@ impl Shares {
 
 impl Composer<'_> {
     pub(super) fn all_reduce(&mut self, group: Group, chunks: usize) {
-        let bytes = self.m.div_ceil(chunks) * self.n * self.partial.size();
         if self.vendor_sums(group) {
             if chunks == 1 {
                 self.all_reduce_by_vendor(group)
             } else {
                 self.all_reduce_in_chunks(group, chunks)
             }
-        } else if group.size <= 2 || bytes <= self.caps.one_step_bytes(group.size) {
+        } else if self.takes_one_step(group, self.m.div_ceil(chunks)) {
             self.all_reduce_in_one_step(group, chunks);
         } else {
             self.all_reduce_in_two_steps(group, chunks);
         }
+    }
+
+    fn takes_one_step(&self, group: Group, rows: usize) -> bool {
+        // On two ranks a second step only halves the adding, which counts on a CPU, unless more bytes then travel.
+        let widens = self.problem.totals_dtype().size() > self.partial.size();
+        let most_ranks = if self.caps.native_world || widens { 2 } else { 1 };
+        group.size <= most_ranks
+            || rows * self.n * self.partial.size() <= self.caps.one_step_bytes(group.size)
     }
 
     /// The backend's kernel sends the partial from where it lies, whatever its pitch.
@@ -90,9 +97,8 @@ impl Composer<'_> {
     /// Each rank adds one share, and the sums are gathered.
     fn all_reduce_in_two_steps(&mut self, group: Group, chunks: usize) {
         let (stream, max_rows) = (self.comm_stream(), self.m.div_ceil(chunks));
-        // Sums that each rank has yet to finish in its own way must travel unrounded.
         let (early, native) = (self.problem.shared_epilogue(), self.native(group));
-        let travelling = if early.is_some() { self.output.dtype } else { DType::F32 };
+        let travelling = self.problem.totals_dtype();
         let shares = Shares::new(group.size, max_rows, native);
         let direct = self.output.packed && self.can_sum_in_output(travelling);
         let send_buffers = self.send_buffers(CHUNKS_IN_FLIGHT.min(chunks), max_rows);
