@@ -33,6 +33,23 @@ fn different_calls_are_a_mismatch_that_names_both_sides() {
     }
 }
 
+/// A sleeper asks about a few peers at a time, from the next rank on. Here no other rank is looking.
+#[test]
+fn the_only_rank_that_waits_finds_a_distant_death() {
+    let job = Job::new(|| {
+        let ctx = join(NEVER)?;
+        checked_sum(&ctx, 1, 4)?;
+        if ctx.rank() != 0 {
+            pause();
+        }
+        checked_sum(&ctx, 2, 4)
+    });
+    let mut ranks = job.start_all(12);
+    ranks[1..].iter().for_each(|rank| rank.expect(&["paused"]));
+    ranks[11].kill();
+    ranks[0].expect(&["rank 11", "died"]);
+}
+
 #[test]
 fn a_rank_that_dies_panics_or_leaves_is_named_whatever_the_timeout() {
     let job = Job::new(|| {
