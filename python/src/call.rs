@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use coc_core::{Access, Role};
 use coc_ops::__private::Deferred;
-use coc_ops::{Context, DType, Device, Error, ErrorKind, Op, Result, WeightLayout};
+use coc_ops::{Context, DType, Device, Error, ErrorKind, Op, Result};
 use pyo3::exceptions::{PyException, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;

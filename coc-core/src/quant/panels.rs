@@ -4,7 +4,7 @@
 //! next. In bf16 each feature has two steps at a time, as dot products take them. The order is the same on all
 //! processors, and a program that PyTorch has saved may hold it.
 
-use crate::{DType, WeightLayout};
+use crate::{DType, Float, WeightLayout};
 
 /// The output features in a panel.
 pub const PANEL: usize = 32;
@@ -25,7 +25,7 @@ pub fn has_tiny_bf16(values: &[u16]) -> bool {
 /// A float weight that fills whole panels, so that they take exactly its own bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Panels {
-    dtype: DType,
+    dtype: Float,
     layout: WeightLayout,
     k: usize,
     n: usize,
@@ -35,7 +35,7 @@ impl Panels {
     /// `None` if a weight of these extents does not. `layout` is that of the plain weight.
     pub fn new(dtype: DType, layout: WeightLayout, (k, n): (usize, usize)) -> Option<Self> {
         let fills = k > 0 && n > 0 && k.is_multiple_of(2) && n.is_multiple_of(PANEL);
-        (fills && dtype.float().is_ok()).then_some(Self { dtype, layout, k, n })
+        fills.then_some(Self { dtype: dtype.float().ok()?, layout, k, n })
     }
 
     /// Copies the `plain` weight, whose rows are `pitch` elements apart, to `panels`.
@@ -61,9 +61,9 @@ impl Panels {
         // SAFETY: each type has the size of an element.
         unsafe {
             match self.dtype {
-                DType::BF16 => self.copy_as::<u16, 2, PACKS>(from.cast(), pitch, to.cast()),
-                DType::F16 => self.copy_as::<u16, 1, PACKS>(from.cast(), pitch, to.cast()),
-                _ => self.copy_as::<u32, 1, PACKS>(from.cast(), pitch, to.cast()),
+                Float::BF16 => self.copy_as::<u16, 2, PACKS>(from.cast(), pitch, to.cast()),
+                Float::F16 => self.copy_as::<u16, 1, PACKS>(from.cast(), pitch, to.cast()),
+                Float::F32 => self.copy_as::<u32, 1, PACKS>(from.cast(), pitch, to.cast()),
             }
         }
     }
