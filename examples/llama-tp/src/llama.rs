@@ -155,7 +155,7 @@ impl<'a> Llama<'a> {
         Ok(rank.context().reserve_collective(Op::AllGatherColumns, DType::F32, 1, self.config.vocab)?)
     }
 
-    /// Collective: a full pass through the first layer alone, so that the first prompt takes no page faults.
+    /// Collective: a full pass through the first layer alone, so that the first prompt takes few page faults.
     fn warm_up(&mut self) -> Result<()> {
         let later = self.layers.split_off(1);
         let normed = self.pass(&[0; MAX_ROWS], MAX_ROWS)?;
