@@ -3,7 +3,7 @@
 use coc_core::schedule::Buffers;
 use coc_core::{Collective, Error, Kernel, Primitives, Result, StreamRole, Transport};
 
-use crate::Compute;
+use crate::compute::{Compute, Reader};
 
 /// Runs each step as it comes. Only transfers on the communication stream can still be under way when the next
 /// step starts, so all that matters about an event is whether it was recorded after they began.
@@ -18,6 +18,12 @@ pub(crate) struct CpuPrimitives<'a> {
 impl<'a> CpuPrimitives<'a> {
     pub fn new(compute: &'a mut Compute, transport: &'a mut dyn Transport) -> Self {
         Self { compute, transport, under_way: false, first_pending_event: None }
+    }
+
+    /// As `launch` on the main stream, with the same conditions.
+    pub unsafe fn launch_for(&mut self, reader: Reader, kernel: &Kernel) -> Result<()> {
+        // SAFETY: the caller's conditions are those of `run_for`.
+        unsafe { self.compute.run_for(reader, kernel) }
     }
 
     /// Waits for the transfers under way, if any.

@@ -1,6 +1,6 @@
 //! The one element-wise loop: it sums partials, finishes a GEMM, gates, adds a residual, and converts.
 
-use coc_core::{ActivationFn, Epilogue, Norm, Result, Sum};
+use coc_core::{ActivationFn, Epilogue, Float, Norm, Result, Sum};
 
 use super::activation::activate;
 use super::block::Rect;
@@ -26,6 +26,8 @@ pub struct Combine {
     /// It receives the total, and `out` gets that as it was rounded.
     pub residual: Option<FloatMatrix>,
     pub out: FloatMatrix,
+    /// Whether it only copies f32, and does so past the caches. `end_streaming` must then follow.
+    pub streams: bool,
 }
 
 /// A gate's second factor: the same sum without the activation, of elements that lie this much further on.
@@ -52,6 +54,7 @@ impl Combine {
             up: gated.then_some(Up { in_parts: out.cols, in_addend: out.cols }),
             residual: residual.map(FloatMatrix::new).transpose()?,
             out: FloatMatrix::new(out)?,
+            streams: false,
         };
         Ok((combine, norm))
     }
@@ -60,16 +63,79 @@ impl Combine {
     #[inline]
     pub fn convert(from: FloatMatrix, out: FloatMatrix) -> Self {
         let (addend, activation, up, residual) = (None, ActivationFn::None, None, None);
-        Self { first: from, count: 1, stride: 0, scale: 1.0, addend, activation, up, residual, out }
+        Self {
+            first: from,
+            count: 1,
+            stride: 0,
+            scale: 1.0,
+            addend,
+            activation,
+            up,
+            residual,
+            out,
+            streams: false,
+        }
     }
 
     /// The part of the work that writes `block` of the output.
     #[inline]
     pub fn within(&self, block: Rect) -> Self {
-        let Self { first, count, stride, scale, addend, activation, up, residual, out } = *self;
+        let Self { first, count, stride, scale, addend, activation, up, residual, out, streams } = *self;
         let [first, out] = [first, out].map(|matrix| block.of(matrix));
         let [addend, residual] = [addend, residual].map(|matrix| Some(block.of(matrix?)));
-        Self { first, count, stride, scale, addend, activation, up, residual, out }
+        Self { first, count, stride, scale, addend, activation, up, residual, out, streams }
+    }
+
+    /// The same for a GEMM's f32 sums, streamed if that is `wanted` and all there is to do.
+    #[inline]
+    pub fn streaming_if(self, wanted: bool) -> Self {
+        let copies = self.only_adds() && self.count == 1 && self.out.dtype == Float::F32;
+        Self { streams: wanted && copies && fills_lines(&self.out), ..self }
+    }
+
+    /// Whether it only adds f32 parts, of which there are some, and rounds.
+    #[inline(always)]
+    fn only_adds(&self) -> bool {
+        let Self { first, count, stride: _, scale, addend, activation, up, residual, out: _, streams: _ } =
+            *self;
+        let has_epilogue =
+            addend.is_some() || activation != ActivationFn::None || up.is_some() || residual.is_some();
+        first.dtype == Float::F32 && count > 0 && scale == 1.0 && !has_epilogue
+    }
+
+    /// All of the work if it `only_adds`, for rows of whole pairs of vectors. It has none of the branches of `span`.
+    #[inline(always)]
+    unsafe fn add_parts<S: Simd, T: FloatElement>(&self) {
+        let Self { first, count, stride, out, .. } = *self;
+        let (streams, ahead) =
+            (self.streams && fills_lines(&out), (FETCH_AHEAD / count).next_multiple_of(LINE));
+        for row in 0..out.rows {
+            let (from, to) = (first.address(row, 0).cast::<f32>(), out.address(row, 0).cast::<T>());
+            for col in (0..out.cols).step_by(2 * S::LANES) {
+                // SAFETY: both vectors lie in the row of each operand. Only an aligned f32 output streams.
+                unsafe {
+                    let mut totals = [S::load(from.add(col)), S::load(from.add(col + S::LANES))];
+                    for part in 1..count {
+                        let part = from.add(part * stride + col);
+                        add(&mut totals, [S::load(part), S::load(part.add(S::LANES))]);
+                    }
+                    // One part is most often a tile that this core has just made.
+                    for part in 0..if count > 1 { count } else { 0 } {
+                        for line in (0..2 * size_of::<S>()).step_by(LINE) {
+                            prefetch(from.wrapping_add(part * stride + col).wrapping_byte_add(ahead + line));
+                        }
+                    }
+                    for (i, total) in totals.into_iter().enumerate() {
+                        let to = to.add(col + i * S::LANES);
+                        if T::DTYPE == Float::F32 && streams {
+                            total.stream(to.cast())
+                        } else {
+                            total.store_as(T::DTYPE, to.cast())
+                        }
+                    }
+                }
+            }
+        }
     }
 
     /// `scale * (part 0 + part 1 + ...) + addend`, from the given columns of the parts and of the addend.
@@ -151,7 +217,12 @@ impl Routine for Combine {
         const VECTORS: usize = 3;
         let this = *self;
         let (cols, step) = (this.out.cols, VECTORS * S::LANES);
-        // One part is most often a tile that this core has just made.
+        // Parts are fetched ahead as one run, so their rows must adjoin.
+        let is_one_run = this.count == 1 || this.out.rows == 1 || this.first.pitch == cols;
+        if this.only_adds() && cols.is_multiple_of(2 * S::LANES) && is_one_run {
+            // SAFETY: the operands are valid.
+            return with_element!(this.out.dtype, T => unsafe { this.add_parts::<S, T>() });
+        }
         let mut next = (if this.count > 1 { 0 } else { this.out.rows }, 0);
         let mut asked = 0;
         while asked < FETCH_AHEAD && next.0 < this.out.rows {
@@ -176,6 +247,12 @@ impl Routine for Combine {
             }
         }
     }
+}
+
+/// Whether all rows of this f32 matrix are whole cache lines. Streaming a part of one is slow.
+#[inline(always)]
+fn fills_lines(matrix: &FloatMatrix) -> bool {
+    (matrix.ptr.addr() | ((matrix.cols | matrix.pitch) * size_of::<f32>())).is_multiple_of(LINE)
 }
 
 #[inline(always)]

@@ -40,6 +40,17 @@ use self::softmax::SoftmaxRows;
 /// The elements that a thread must get to read before waking it pays.
 const ELEMENTS_PER_THREAD: usize = 1 << 16;
 
+/// From this size on, a product for peers is written past the caches.
+const STREAMED_FROM_BYTES: usize = 64 << 10;
+
+/// Who reads a kernel's output next.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reader {
+    ThisRank,
+    /// Their caches still hold the stage's last contents, and each ordinary store would wait for those to be dropped.
+    Peers,
+}
+
 /// One rank's threads and scratch. It allocates nothing after `new`.
 pub struct Compute {
     isa: Isa,
@@ -70,14 +81,21 @@ impl Compute {
     /// The operands are valid host memory and are related as [`Kernel`] documents, which rules out empty
     /// extents. Until this returns, nothing else writes an input or touches the output.
     pub unsafe fn run(&mut self, kernel: &Kernel) -> Result<()> {
+        // SAFETY: the caller's conditions are those of `run_for`.
+        unsafe { self.run_for(Reader::ThisRank, kernel) }
+    }
+
+    /// As `run`, with the same conditions, for an output that this `reader` takes next.
+    pub(crate) unsafe fn run_for(&mut self, reader: Reader, kernel: &Kernel) -> Result<()> {
+        let streams = reader == Reader::Peers && kernel.output().bytes() >= STREAMED_FROM_BYTES;
         // SAFETY: the operands are valid and unshared, and each kernel keeps within them.
         in_default_float_mode(|| unsafe {
             match kernel {
                 Kernel::Gemm(gemm) => match gemm.panels_from {
-                    Some(first_col) => self.multiply_panels(gemm, first_col)?,
-                    None => gemm::run(self.isa, &mut self.pool, gemm)?,
+                    Some(first_col) => self.multiply_panels(gemm, first_col, streams)?,
+                    None => gemm::run(self.isa, &mut self.pool, gemm, streams)?,
                 },
-                Kernel::QuantGemm(gemm) => self.multiply_codes(gemm)?,
+                Kernel::QuantGemm(gemm) => self.multiply_codes(gemm, streams)?,
                 Kernel::Quantise(quantise) => self.quantise(quantise)?,
                 Kernel::Sum(sum) => self.sum(sum)?,
                 Kernel::Softmax(softmax) => self.softmax(softmax)?,

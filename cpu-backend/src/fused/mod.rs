@@ -8,9 +8,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use coc_core::{
-    Blocks, ByRole, DType, Epilogue, Error, Gather, Kernel, Local, Matrix, Operands, Primitives, Problem,
-    Result, Role, SharedStages, Stage, StageStep, StreamRole, Sum, row_block,
+    Blocks, ByRole, DType, Epilogue, Error, Gather, Kernel, Local, Matrix, Operands, Problem, Result, Role,
+    SharedStages, Stage, StageStep, Sum, row_block,
 };
+
+use crate::composed::CpuPrimitives;
+use crate::compute::Reader;
 
 /// A rank's bytes in a tile, by the tuner's algorithm number. Smaller tiles stay in cache between
 /// the matmul and the sum; larger ones read the operands fewer times.
@@ -19,6 +22,8 @@ pub(crate) const TILE_BYTES: [usize; 3] = [4 << 20, 1 << 20, 256 << 10];
 const PLAIN_TILE_BYTES: usize = 256 << 10;
 /// With this many rows, a tile's matmul has paid for reading the weight.
 const ENOUGH_ROWS: usize = 512;
+/// A quantised weight is read in place, but each tile of columns quantises the input again.
+const ENOUGH_QUANTISED_ROWS: usize = 256;
 const COLUMN_GRAIN: usize = 64;
 /// A second step takes about as long as reading this many bytes that other cores wrote.
 const STEP_BYTES: usize = 8 << 10;
@@ -58,7 +63,8 @@ impl Tiling {
         let elements = (tile_bytes / dtype.size()).min(slot_bytes / widest.size());
         let (width, tile_rows, tile_cols) = match (pattern.gather, pattern.reduce) {
             (None, Some(_)) => {
-                let min_rows = if multiplies { ENOUGH_ROWS.min(elements / COLUMN_GRAIN) } else { 1 };
+                let enough = if problem.packing().is_some() { ENOUGH_QUANTISED_ROWS } else { ENOUGH_ROWS };
+                let min_rows = if multiplies { enough.min(elements / COLUMN_GRAIN) } else { 1 };
                 let max_rows = (elements / n.max(1)).max(min_rows);
                 let rows = m.div_ceil(m.div_ceil(max_rows).max(1)).max(1);
                 let max_cols =
@@ -92,7 +98,7 @@ impl Tiling {
     /// # Safety
     ///
     /// `operands` must be valid for the problem, and all ranks be running this same tiling.
-    pub unsafe fn run(&self, device: &mut impl Primitives, operands: &mut Operands) -> Result<()> {
+    pub unsafe fn run(&self, device: &mut CpuPrimitives, operands: &mut Operands) -> Result<()> {
         let blocks = self.problem.blocks(operands.counts);
         let (own, two_steps) = (blocks.of(self.problem.place().rank), self.sums_in_two_steps(blocks));
         let Operands { matrices, user_kernel, .. } = operands;
@@ -111,10 +117,11 @@ impl Tiling {
                 }
                 StageStep::Drain => self.drain_gather(tile, &stage, matrices),
             };
+            let reader = if step == StageStep::Drain { Reader::ThisRank } else { Reader::Peers };
             kernels.iter().flatten().try_for_each(|kernel| {
                 // SAFETY: each kernel keeps to the operands and to a tile of a stage, which the
                 // rounds give to this rank alone for writing, and then to all for reading.
-                kernel.without_empty_extents(|kernel| unsafe { device.launch(StreamRole::Main, kernel) })
+                kernel.without_empty_extents(|kernel| unsafe { device.launch_for(reader, kernel) })
             })
         })
     }

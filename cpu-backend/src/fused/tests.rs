@@ -14,7 +14,6 @@ use parking_lot::Mutex;
 
 use super::*;
 use crate::Compute;
-use crate::composed::CpuPrimitives;
 use crate::quantised::{Recipe, product};
 
 const SLOT_BYTES: usize = 16 << 10;

@@ -49,7 +49,7 @@ pub struct BlockGemm {
 impl BlockGemm {
     /// All of the batch's first output. Fails if an operand is no float.
     #[inline]
-    pub fn new(gemm: &Gemm) -> Result<Self> {
+    pub fn new(gemm: &Gemm, streams: bool) -> Result<Self> {
         // Every field is named, so that a new one does not compile until it is handled here.
         let Gemm {
             a,
@@ -71,6 +71,7 @@ impl BlockGemm {
             gemm.b.dtype
         )?;
         let epilogue = Combine { scale, ..Combine::new(&Sum::convert(out, epilogue, out))?.0 };
+        let epilogue = epilogue.streaming_if(streams && !accumulate);
         let block = Rect { row: 0, rows, col: 0, cols: out.cols };
         Ok(Self { block, depth, a, a_transposed, b, b_transposed, accumulate, batch, epilogue })
     }

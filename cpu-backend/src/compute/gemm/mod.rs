@@ -18,14 +18,17 @@ use self::method::BlockGemm;
 use super::block::Grid;
 use super::isa::Isa;
 use super::pool::ThreadPool;
+use super::simd::end_streaming;
 
 /// The multiplications that a thread must get before waking it pays.
 const MULTIPLIES_PER_THREAD: usize = 1 << 20;
 /// Reading a weight takes about as long as multiplying it with this many rows.
 const ROWS_PER_READ: usize = 8;
 
-pub unsafe fn run(isa: Isa, pool: &mut ThreadPool, gemm: &Gemm) -> Result<()> {
-    let (whole, (m, k, n)) = (BlockGemm::new(gemm)?, gemm.extents());
+pub unsafe fn run(isa: Isa, pool: &mut ThreadPool, gemm: &Gemm, streams: bool) -> Result<()> {
+    // Narrower register tiles end within a cache line.
+    let streams = streams && isa.lanes() == 16;
+    let (whole, (m, k, n)) = (BlockGemm::new(gemm, streams)?, gemm.extents());
     let method = match gemm.b_transposed {
         #[cfg(target_arch = "x86_64")]
         _ if bf16_dot::suits(isa, m, whole.b.dtype) => &bf16_dot::METHOD,
@@ -40,6 +43,7 @@ pub unsafe fn run(isa: Isa, pool: &mut ThreadPool, gemm: &Gemm) -> Result<()> {
     if threads == 1 && batch == 1 && m <= method.max_rows && n <= method.max_cols {
         // SAFETY: the whole output fits the method's scratch.
         unsafe { (method.multiply)(isa, &whole, pool.scratch()) };
+        streams.then(end_streaming);
         return Ok(());
     }
     let max_cols = if whole.halves() > 1 { method.max_gated_cols } else { method.max_cols };
@@ -52,7 +56,8 @@ pub unsafe fn run(isa: Isa, pool: &mut ThreadPool, gemm: &Gemm) -> Result<()> {
     pool.for_each(threads, batch * grid.count(), |index, scratch| {
         let part = whole.part(index / grid.count(), grid.block(index % grid.count()));
         // SAFETY: the blocks are disjoint, lie within the output, and fit the method's scratch.
-        unsafe { (method.multiply)(isa, &part, scratch) }
+        unsafe { (method.multiply)(isa, &part, scratch) };
+        streams.then(end_streaming);
     });
     Ok(())
 }

@@ -102,7 +102,7 @@ unsafe fn multiply<F: PackFormat>(isa: Isa, gemm: &BlockGemm, scratch: &mut Thre
                     for (panel, (col, cols)) in pieces(slab_cols, tile_cols).enumerate() {
                         let (a, b) = (a.wrapping_add(row * A_PITCH), slab.wrapping_add(panel * panel_len));
                         let block = Rect { row, rows, col: slab_col + col, cols };
-                        if finishes {
+                        if finishes && !finish.streams {
                             Prefetcher::new(&block.of(finish.out), 1).burst();
                             if halves > 1 {
                                 prefetch_sums(sums.wrapping_sub(to_up), tile_len);

@@ -29,7 +29,7 @@ const SUMS_LEN: usize = ThreadScratch::SUMS_LEN - MAX_ROWS * size_of::<RowTerms>
 /// The second-level cache holds a slab that several tiles read, the next slab, and some of the input.
 const SLAB_BYTES: usize = 256 << 10;
 /// With few rows, memory keeps up only if the next slab is near.
-const SLAB_BYTES_PER_ROW: usize = 4 << 10;
+const SLAB_BYTES_PER_ROW: usize = 2 << 10;
 const MAX_SLAB_PANELS: usize = 6;
 const MAX_DECODED_PANELS: usize = 2;
 
@@ -145,7 +145,7 @@ impl BlockProduct {
     }
 
     /// The features that make a column of the output: 2 with a gate, and else 1.
-    fn halves(&self) -> usize {
+    pub fn halves(&self) -> usize {
         1 + usize::from(self.finish.up.is_some())
     }
 
@@ -232,7 +232,7 @@ impl BlockProduct {
             let rows = if (14..=16).contains(&(all_rows - row)) { 8 } else { TILE_ROWS.min(all_rows - row) };
             let own = Rect { row: part.row + row, rows: rows.min(part.rows - row), ..part };
             let sums = sums.wrapping_add(if is_kept { row * pitch } else { 0 });
-            if finishes {
+            if finishes && !self.finish.streams {
                 Prefetcher::new(&own.of(self.finish.out), 1).burst();
             }
             if !pass.is_first {

@@ -17,7 +17,7 @@ mod slab;
 mod tile;
 
 use coc_core::quant::QuantGemm;
-use coc_core::{Epilogue, Float, Gemm, Matrix, Result, Sum, require};
+use coc_core::{Float, Gemm, Matrix, Result, Sum, require};
 
 use self::block_product::{BlockProduct, Method};
 use self::input::Input;
@@ -30,6 +30,7 @@ use super::block::Grid;
 use super::combine::Combine;
 use super::float_matrix::FloatMatrix;
 use super::gemm::threads_for;
+use super::simd::end_streaming;
 
 /// From this many rows on, decoding the weight once into scratch costs less than decoding it in registers.
 const MIN_F32_SLAB_ROWS: usize = 9;
@@ -37,7 +38,7 @@ const MIN_F32_SLAB_ROWS: usize = 9;
 const MIN_BF16_SLAB_ROWS: usize = 5;
 
 impl Compute {
-    pub(super) unsafe fn multiply_codes(&mut self, gemm: &QuantGemm) -> Result<()> {
+    pub(super) unsafe fn multiply_codes(&mut self, gemm: &QuantGemm, streams: bool) -> Result<()> {
         // Every field is named, so that a new one does not compile until it is handled here.
         let QuantGemm { a, given, weight, packing, first_col, dtype: _, out, epilogue } = *gemm;
         let format = packing.format;
@@ -55,11 +56,17 @@ impl Compute {
             codes => Method::Decoding(codes),
         };
         let weight = PackedWeight::of_codes(weight.ptr, &packing);
+        let finish = Combine::new(&Sum::convert(out, epilogue, out))?.0.streaming_if(streams);
         // SAFETY: the operands are valid.
-        unsafe { self.multiply(method, Input::new(a, given, &packing)?, weight, first_col, epilogue, out) }
+        unsafe { self.multiply(method, Input::new(a, given, &packing)?, weight, first_col, finish, &out) }
     }
 
-    pub(super) unsafe fn multiply_panels(&mut self, gemm: &Gemm, first_col: usize) -> Result<()> {
+    pub(super) unsafe fn multiply_panels(
+        &mut self,
+        gemm: &Gemm,
+        first_col: usize,
+        streams: bool,
+    ) -> Result<()> {
         let Gemm {
             a,
             a_transposed,
@@ -83,8 +90,9 @@ impl Compute {
         let input = if a.dtype == dtype { Input::Floats(a, None) } else { Input::Rounded(a, dtype) };
         let weight =
             PackedWeight::of_floats(b.ptr, dtype, (a.cols, if b_transposed { b.rows } else { b.cols }));
+        let finish = Combine::new(&Sum::convert(out, epilogue, out))?.0.streaming_if(streams);
         // SAFETY: the operands are valid.
-        unsafe { self.multiply(method, input, weight, first_col, epilogue, out) }
+        unsafe { self.multiply(method, input, weight, first_col, finish, &out) }
     }
 
     unsafe fn multiply(
@@ -93,16 +101,16 @@ impl Compute {
         input: Input,
         weight: PackedWeight,
         first_col: usize,
-        epilogue: Epilogue<Matrix>,
-        out: Matrix,
+        finish: Combine,
+        out: &Matrix,
     ) -> Result<()> {
-        let finish = Combine::new(&Sum::convert(out, epilogue, out))?.0;
         let product = BlockProduct::new(self.isa, method, input, weight, first_col, finish);
-        let threads = threads_for(&self.pool, (out.rows, weight.k, epilogue.result_cols(out.cols)), 1);
-        let grid = Grid::of_product(&out, product.largest_block(), BlockProduct::UNIT, threads);
+        let threads = threads_for(&self.pool, (out.rows, weight.k, out.cols), product.halves());
+        let grid = Grid::of_product(out, product.largest_block(), BlockProduct::UNIT, threads);
         self.pool.for_each(threads, grid.count(), |index, scratch| {
             // SAFETY: the blocks are disjoint, lie within the output, and keep to the product's limits.
-            unsafe { product.multiply(grid.block(index), scratch) }
+            unsafe { product.multiply(grid.block(index), scratch) };
+            finish.streams.then(end_streaming);
         });
         Ok(())
     }

@@ -73,6 +73,10 @@ impl Simd for Avx2 {
         _mm256_storeu_ps(to, self.0);
     }
     #[inline(always)]
+    unsafe fn stream(self, to: *mut f32) {
+        _mm256_stream_ps(to, self.0);
+    }
+    #[inline(always)]
     unsafe fn store_f16(self, to: *mut u16) {
         _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(self.0));
     }

@@ -97,6 +97,10 @@ impl Simd for Avx512 {
         _mm512_storeu_ps(to, self.0);
     }
     #[inline(always)]
+    unsafe fn stream(self, to: *mut f32) {
+        _mm512_stream_ps(to, self.0);
+    }
+    #[inline(always)]
     unsafe fn store_f16(self, to: *mut u16) {
         _mm256_storeu_si256(to.cast(), self.to_f16());
     }

@@ -109,6 +109,12 @@ pub trait Simd: Copy {
         }
     }
 
+    /// As `store`, but past the caches where the set can. `to` is aligned to a vector, and [`end_streaming`] must follow.
+    #[inline(always)]
+    unsafe fn stream(self, to: *mut f32) {
+        self.store(to);
+    }
+
     /// `self + a * b`, for the totals of a register tile.
     #[inline(always)]
     unsafe fn add_product(self, a: Self, b: Self) -> Self {
@@ -222,4 +228,15 @@ pub fn prefetch<T>(address: *const T) {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     let _ = address;
+}
+
+/// Orders this thread's [streaming stores](Simd::stream) before all that it does next.
+#[inline(always)]
+pub fn end_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    #[allow(unused_unsafe, reason = "older compilers need it")]
+    // SAFETY: SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
 }

@@ -462,3 +462,34 @@ fn panels_keep_subnormal_inputs_and_infinities_stay_in_their_rows() {
         }
     }
 }
+
+/// Only whole, aligned cache lines can be streamed, and only plain f32 sums.
+#[test]
+fn a_product_for_peers_has_the_same_bits() {
+    let rng = &mut Rng::with_seed(23);
+    for compute in &mut computes(3) {
+        for (m, n, in_panels) in
+            [(4, 4128, false), (70, 272, false), (70, 280, false), (4, 4128, true), (70, 288, true)]
+        {
+            let (a, b) =
+                (Operand::new(rng, DType::BF16, 1, m, 200), Operand::new(rng, DType::BF16, 1, 1, n * 200));
+            let [a, b] = [(a, m), (b, n)].map(|(it, rows)| it.holding(&random(rng, DType::BF16, rows * 200)));
+            let b = Matrix::packed(b.matrix.ptr, DType::BF16, n, 200);
+            for (offset, activation) in [(0, Activation::None), (1, Activation::None), (0, Activation::Relu)]
+            {
+                let [own, streamed] = [Reader::ThisRank, Reader::Peers].map(|reader| {
+                    let mut memory = vec![f32::NAN; m * n + 32];
+                    let start = memory.as_ptr().align_offset(64) + offset;
+                    let out = Matrix::packed(memory[start..].as_mut_ptr().cast(), DType::F32, m, n);
+                    let (panels_from, epilogue) =
+                        (in_panels.then_some(0), Epilogue { activation, ..Epilogue::NONE });
+                    let gemm = Gemm { panels_from, epilogue, ..Gemm::new(a.matrix, b, true, out) };
+                    // SAFETY: the operands are alive, and their extents match.
+                    unsafe { compute.run_for(reader, &Kernel::Gemm(gemm)) }.unwrap();
+                    memory[start..][..m * n].to_vec()
+                });
+                assert!(own == streamed, "{}: {m}x{n} at {offset}, {activation}", compute.isa.name());
+            }
+        }
+    }
+}

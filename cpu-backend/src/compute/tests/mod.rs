@@ -10,7 +10,7 @@ use coc_core::{Activation, ActivationFn, DType, Float, Kernel};
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use super::{Compute, IntDot, Isa, ThreadPool};
+use super::{Compute, IntDot, Isa, Reader, ThreadPool};
 
 fn computes(threads: usize) -> Vec<Compute> {
     Isa::available()
