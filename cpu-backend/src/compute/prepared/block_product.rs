@@ -228,8 +228,12 @@ impl BlockProduct {
         let is_kept = !(pass.is_first && pass.is_last && self.halves() == 1);
         let (mut row, all_rows) = (0, if part.rows == 1 { 1 } else { part.rows.next_multiple_of(2) });
         while row < all_rows {
-            // A tile of very few rows would wait for its own sums.
-            let rows = if (14..=16).contains(&(all_rows - row)) { 8 } else { TILE_ROWS.min(all_rows - row) };
+            // With AVX-512, a tile of very few rows would wait for its own sums.
+            let rows = if self.isa.lanes() == 16 && (14..=16).contains(&(all_rows - row)) {
+                8
+            } else {
+                TILE_ROWS.min(all_rows - row)
+            };
             let own = Rect { row: part.row + row, rows: rows.min(part.rows - row), ..part };
             let sums = sums.wrapping_add(if is_kept { row * pitch } else { 0 });
             if finishes && !self.finish.streams {

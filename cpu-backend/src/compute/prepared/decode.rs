@@ -6,8 +6,9 @@ use coc_core::quant::{Codes, PANEL};
 
 use super::input::ROW_PITCH;
 use super::layout::{PANEL_LINE, code_offset, line_depth};
+use super::lines::{Product, add_sums};
 use super::slab::{DECODED_PANEL_BYTES, Slab};
-use super::tile::{Product, Tile, add_sums};
+use super::tile::Tile;
 use crate::compute::isa::Isa;
 use crate::compute::simd::{FP8_FACTOR, Routine, Simd};
 
@@ -42,9 +43,9 @@ const fn lane_bytes(codes: Codes) -> usize {
     if matches!(codes, Codes::Fp8) { 1 } else { 4 }
 }
 
-/// One `step` of a line, less the zero points. It is exact.
+/// One `step` of a line, less the zero points, while the sums of `rows` are in registers. It is exact.
 #[inline(always)]
-unsafe fn decode<S: Simd, C: CodeType>(line: *const u8, step: usize, zero_points: S) -> S {
+unsafe fn decode<S: Simd, C: CodeType>(line: *const u8, step: usize, zero_points: S, rows: usize) -> S {
     // Two codes share each shift.
     let (shift, place, mask) = match C::CODES {
         Codes::Int8 => (step / 2 * 16, step % 2 * 8, 0xff),
@@ -52,6 +53,8 @@ unsafe fn decode<S: Simd, C: CodeType>(line: *const u8, step: usize, zero_points
         // SAFETY: the line has this step.
         Codes::Fp8 => return unsafe { S::load_fp8(line.wrapping_add(step * PANEL)) },
     };
+    // Where registers are short, a shift of its own costs less than a second set of constants.
+    let (shift, place) = if S::MANY_REGISTERS || rows <= 1 { (shift, place) } else { (shift + place, 0) };
     // In the fraction of this power of two, the bit at `place` is worth 1.
     let power = (1 << (23 - place)) as f32;
     // SAFETY: the line has a lane for each feature.
@@ -111,7 +114,7 @@ impl<S: Simd, C: CodeType> Product<S> for Decoding<'_, C> {
                         let mut decoded = [S::zero(); VECTORS];
                         for i in 0..VECTORS {
                             let line = weights.wrapping_add(i * S::LANES * lane_bytes(C::CODES));
-                            decoded[i] = decode::<S, C>(line, $step, zero_points[i]);
+                            decoded[i] = decode::<S, C>(line, $step, zero_points[i], ROWS);
                         }
                         for (row, own) in own.iter_mut().enumerate() {
                             let input = S::splat(input.wrapping_add(row * ROW_PITCH + 4 * $step).cast::<f32>().read());
@@ -161,7 +164,7 @@ impl<const PER_LANE: usize> DecodeSlab<'_, PER_LANE> {
                         let line = slab.line(panel, line).wrapping_add(lane * lane_bytes(C::CODES));
                         let mut steps = [S::zero(); 8];
                         for (step, values) in steps[..line_depth(C::CODES)].iter_mut().enumerate() {
-                            let decoded = decode::<S, C>(line, step, zero_points);
+                            let decoded = decode::<S, C>(line, step, zero_points, 0);
                             *values = decoded.mul(S::splat(factor(C::CODES)));
                         }
                         for lane in 0..line_depth(C::CODES) / PER_LANE {

@@ -5,7 +5,8 @@ use std::marker::PhantomData;
 use coc_core::Float;
 use coc_core::quant::PANEL;
 
-use super::tile::{Product, Tile, add_outer_product, load_each};
+use super::lines::{Product, add_outer_product, load_each};
+use super::tile::Tile;
 use crate::compute::gemm::register_tile::Fma;
 use crate::compute::isa::Isa;
 use crate::compute::simd::{FloatElement, Routine, Simd, widens_in_pairs, with_element};

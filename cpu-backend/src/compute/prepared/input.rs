@@ -60,12 +60,14 @@ impl Input {
 /// What scratch holds for each element of the input: its value, or its code less its zero point.
 pub trait Form {
     const SIZE: usize;
+    const FLOAT: Option<Float> = None;
 
     unsafe fn store<S: Simd>(values: S, zero_point: f32, to: *mut u8);
 }
 
 impl<T: FloatElement> Form for T {
     const SIZE: usize = size_of::<T>();
+    const FLOAT: Option<Float> = Some(T::DTYPE);
 
     #[inline(always)]
     unsafe fn store<S: Simd>(values: S, _: f32, to: *mut u8) {
@@ -104,6 +106,9 @@ impl<F: Form> Routine for PackInput<'_, F> {
     #[inline(always)]
     unsafe fn run<S: Simd>(&mut self) {
         let k = self.segments[0].k;
+        let depth: usize = self.segments.iter().map(|segment| segment.depth).sum();
+        let is_unpadded =
+            self.segments.iter().all(|segment| segment.depth == segment.lines * self.line_depth);
         for (index, row) in self.rows.clone().enumerate() {
             // SAFETY: the row and the segments lie in the input, and scratch has a row and terms for each. A quantised
             // row's scales leave room for a vector after its last code, and so does the padding of the spare row.
@@ -112,7 +117,11 @@ impl<F: Form> Routine for PackInput<'_, F> {
                 let (from, codes) = match self.input {
                     Input::Floats(floats, None) => {
                         terms[..self.segments.len()].fill(Terms::PLAIN);
-                        with_element!(floats.dtype, T => self.convert_row::<S>(Source::Floats(T::DTYPE), floats.address(row, k), terms, to));
+                        if is_unpadded && F::FLOAT == Some(floats.dtype) {
+                            to.copy_from_nonoverlapping(floats.address(row, k), depth * F::SIZE);
+                        } else {
+                            with_element!(floats.dtype, T => self.convert_row::<S>(Source::Floats(T::DTYPE), floats.address(row, k), terms, to));
+                        }
                         continue;
                     }
                     Input::Rounded(floats, dtype) => {

@@ -9,7 +9,8 @@ use half::bf16;
 
 use super::floats::forget_loads;
 use super::layout::code_offset;
-use super::tile::{Product, Tile, add_outer_product, add_sums, load_each};
+use super::lines::{Product, add_outer_product, add_sums, load_each};
+use super::tile::Tile;
 use crate::compute::gemm::bf16_dot::{Dot, TwoFmas};
 use crate::compute::gemm::register_tile::Arithmetic;
 use crate::compute::simd::Simd;
@@ -39,8 +40,8 @@ unsafe fn sum_with<A: Arithmetic<Avx512>>(tile: &Tile, all_rows: usize) {
     // SAFETY: a product of so few rows is one tile.
     unsafe {
         match all_rows {
-            1 => _ = tile.sum::<Avx512, LookUp<A, true>, 1, 2>(0),
-            FEW_ROWS => _ = tile.sum::<Avx512, LookUp<A, true>, FEW_ROWS, 2>(0),
+            1 => _ = tile.sum::<Avx512, LookUp<A, true>, 1, 2>(0, 0..tile.slab.panels),
+            FEW_ROWS => _ = tile.sum::<Avx512, LookUp<A, true>, FEW_ROWS, 2>(0, 0..tile.slab.panels),
             _ => tile.run::<Avx512, LookUp<A, false>>(),
         }
     }

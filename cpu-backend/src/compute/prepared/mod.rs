@@ -11,6 +11,7 @@ mod input;
 mod int4_dot;
 mod int_dot;
 mod layout;
+mod lines;
 mod pass;
 mod quantise;
 mod slab;

@@ -66,14 +66,14 @@ impl Slab<'_> {
         }
     }
 
-    /// The weight's panel, and its first line, to fetch while `panel` is multiplied. If each panel is read once,
+    /// The weight's panel, and its first line, to fetch while `panel` is multiplied. If one tile has all the rows,
     /// that is the very next one, and otherwise its twin in the next slab. It need not exist.
     #[inline(always)]
-    pub fn ahead_of(&self, panel: usize, is_read_once: bool) -> (usize, usize) {
+    pub fn ahead_of(&self, panel: usize, is_alone: bool) -> (usize, usize) {
         let own = (self.first_panel + panel, self.segments[0].first_line);
         match self.next {
-            _ if is_read_once && panel + 1 < self.panels => (own.0 + 1, own.1),
-            Some((next, line)) => (if is_read_once { next } else { next + panel }, line),
+            _ if is_alone && panel + 1 < self.panels => (own.0 + 1, own.1),
+            Some((next, line)) => (if is_alone { next } else { next + panel }, line),
             None => own,
         }
     }

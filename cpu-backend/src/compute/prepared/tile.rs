@@ -1,85 +1,21 @@
-//! The inner loop: a few rows of the input times a slab of the weight, summed in registers for each segment.
+//! A few rows of the input times a slab of the weight, summed in registers for each segment.
+
+use std::ops::Range;
 
 use coc_core::quant::PANEL;
 
 use super::input::{ROW_PITCH, RowTerms, Terms};
 use super::layout::PANEL_LINE;
+use super::lines::{Ahead, Cursor, Product};
 use super::pass::Segment;
 use super::slab::{DECODED_PANEL_BYTES, Slab};
-use crate::compute::gemm::register_tile::Arithmetic;
-use crate::compute::simd::{LINE, Simd, prefetch};
+use crate::compute::block::pieces;
+use crate::compute::simd::Simd;
 
 /// The most rows of a [`Tile`].
 pub const TILE_ROWS: usize = 12;
 /// The bytes ahead at which a weight that is read only once is requested. Both more and fewer measured slower.
 const FETCH_DISTANCE: usize = 8 << 10;
-
-/// One way to multiply lines of the weight with the input in scratch.
-pub trait Product<S: Simd> {
-    /// If the sums are integers: by how much the codes that are multiplied are too large.
-    const INT_OFFSET: Option<i32> = None;
-    /// Whether it takes the zero points off as it decodes.
-    const DECODES: bool = false;
-    /// What the sums lack, apart from the scales.
-    const FACTOR: f32 = 1.0;
-    /// Whether it needs so few registers that three quarters of all can hold sums, and not only half.
-    const IS_LIGHT: bool;
-    /// The steps along K in a line, and the bytes of each in a row of the input.
-    const DEPTH: usize;
-    const INPUT_SIZE: usize;
-    /// From one feature to the next in a line.
-    const LANE_BYTES: usize = 4;
-
-    /// Adds the products of one line. `zero_points` are floats, for a product that decodes.
-    unsafe fn add<const ROWS: usize, const VECTORS: usize>(
-        sums: &mut [[S; VECTORS]; ROWS],
-        input: *const u8,
-        weights: *const u8,
-        zero_points: &[S; VECTORS],
-    );
-}
-
-#[inline(always)]
-pub unsafe fn load_each<S: Simd, const VECTORS: usize>(start: *const u8) -> [S; VECTORS] {
-    // SAFETY: the caller names that many vectors.
-    unsafe {
-        let mut vectors = [S::zero(); VECTORS];
-        for (i, vector) in vectors.iter_mut().enumerate() {
-            *vector = S::load(start.cast::<f32>().wrapping_add(i * S::LANES));
-        }
-        vectors
-    }
-}
-
-/// Adds the products of the 4 bytes at `lane` of each row with the `weights`.
-#[inline(always)]
-pub unsafe fn add_outer_product<S: Simd, A: Arithmetic<S>, const ROWS: usize, const VECTORS: usize>(
-    sums: &mut [[S; VECTORS]; ROWS],
-    input: *const u8,
-    lane: usize,
-    weights: [S; VECTORS],
-) {
-    for (row, sums) in sums.iter_mut().enumerate() {
-        // SAFETY: each row has this lane.
-        unsafe {
-            let input = S::splat(input.wrapping_add(row * ROW_PITCH + 4 * lane).cast::<f32>().read());
-            for i in 0..VECTORS {
-                sums[i] = A::add_product(sums[i], input, weights[i]);
-            }
-        }
-    }
-}
-
-#[inline(always)]
-pub unsafe fn add_sums<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    sums: &mut [[S; VECTORS]; ROWS],
-    others: [[S; VECTORS]; ROWS],
-) {
-    for (sum, &other) in sums.as_flattened_mut().iter_mut().zip(others.as_flattened()) {
-        // SAFETY: a routine runs only on a processor that has `S`'s instructions.
-        *sum = unsafe { sum.add(other) };
-    }
-}
 
 /// Adds the scaled product of some rows and a slab to `sums`, which have whole panels.
 pub struct Tile<'a> {
@@ -107,28 +43,44 @@ struct Strip {
 impl Tile<'_> {
     #[inline(always)]
     pub unsafe fn run<S: Simd, P: Product<S>>(&self) {
-        let mut row = 0;
-        while row < self.rows {
-            let (left, spans_panel) = (self.rows - row, 2 * S::LANES == PANEL);
-            // SAFETY: scratch has these rows, and sums for them.
-            row += unsafe {
-                match left {
-                    1 if spans_panel => self.sum::<S, P, 1, 2>(row),
-                    1 => self.sum::<S, P, 1, 4>(row),
-                    // The portable code gains little from more rows, and they take long to compile.
-                    _ if S::IS_PORTABLE => self.sum::<S, P, 2, 2>(row),
-                    2 if !spans_panel && (S::MANY_REGISTERS || P::IS_LIGHT) => self.sum::<S, P, 2, 4>(row),
-                    2 => self.sum::<S, P, 2, 2>(row),
-                    12 if spans_panel && P::IS_LIGHT => self.sum::<S, P, 12, 2>(row),
-                    8 if spans_panel => self.sum::<S, P, 8, 2>(row),
-                    6 | 10 | 12 if spans_panel || (P::IS_LIGHT && !S::MANY_REGISTERS) => {
-                        self.sum::<S, P, 6, 2>(row)
-                    }
-                    6 | 10 | 12 if P::IS_LIGHT => self.sum::<S, P, 6, 4>(row),
-                    _ if spans_panel || !S::MANY_REGISTERS => self.sum::<S, P, 4, 2>(row),
-                    _ => self.sum::<S, P, 4, 4>(row),
+        // If this tile has all the rows, they finish each panel before the next, which is fetched meanwhile.
+        for (first, count) in pieces(self.slab.panels, if self.is_alone() { 1 } else { self.slab.panels }) {
+            let mut row = 0;
+            while row < self.rows {
+                // SAFETY: scratch has these rows, and sums for them.
+                row += unsafe { self.sum_some::<S, P>(row, first..first + count) };
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn is_alone(&self) -> bool {
+        self.rows == self.all_rows && !self.slab.is_decoded
+    }
+
+    /// Does as many rows from `row` on as the registers hold, and returns their number.
+    #[inline(always)]
+    unsafe fn sum_some<S: Simd, P: Product<S>>(&self, row: usize, panels: Range<usize>) -> usize {
+        let spans_panel = 2 * S::LANES == PANEL;
+        // SAFETY: no arm takes more rows than are left.
+        unsafe {
+            match self.rows - row {
+                1 if spans_panel => self.sum::<S, P, 1, 2>(row, panels),
+                1 => self.sum::<S, P, 1, 4>(row, panels),
+                // The portable code gains little from more rows, and they take long to compile.
+                _ if S::IS_PORTABLE => self.sum::<S, P, 2, 2>(row, panels),
+                2 if !spans_panel && (S::MANY_REGISTERS || P::IS_LIGHT) => {
+                    self.sum::<S, P, 2, 4>(row, panels)
                 }
-            };
+                2 => self.sum::<S, P, 2, 2>(row, panels),
+                12 if spans_panel && P::IS_LIGHT => self.sum::<S, P, 12, 2>(row, panels),
+                8 if spans_panel => self.sum::<S, P, 8, 2>(row, panels),
+                6 | 10 | 12 if spans_panel => self.sum::<S, P, 6, 2>(row, panels),
+                6.. if P::IS_LIGHT && !S::MANY_REGISTERS => self.sum::<S, P, 6, 2>(row, panels),
+                6 | 10 | 12 if P::IS_LIGHT => self.sum::<S, P, 6, 4>(row, panels),
+                _ if spans_panel || !S::MANY_REGISTERS => self.sum::<S, P, 4, 2>(row, panels),
+                _ => self.sum::<S, P, 4, 4>(row, panels),
+            }
         }
     }
 
@@ -137,33 +89,36 @@ impl Tile<'_> {
     pub unsafe fn sum<S: Simd, P: Product<S>, const ROWS: usize, const VECTORS: usize>(
         &self,
         row: usize,
+        panels: Range<usize>,
     ) -> usize {
         let (slab, width) = (self.slab, VECTORS * S::LANES);
         // A decoded line has fewer steps than the weight's own.
         let adds_per_line = slab.weight.line_depth / P::DEPTH;
+        let (bytes, is_near) =
+            (slab.lines() * PANEL_LINE, self.is_alone() && self.rows == ROWS && width == PANEL);
         // All strips that read a panel share the work of fetching, in order and at an even pace.
-        let fetched_per_add = (PANEL_LINE / PANEL * ROWS * width).div_ceil(self.all_rows * adds_per_line);
-        let (bytes, is_read_once) = (slab.lines() * PANEL_LINE, self.all_rows == ROWS && !slab.is_decoded);
-        let distance = if is_read_once { bytes.min(FETCH_DISTANCE) } else { bytes };
-        let fetched_before = distance + bytes * (self.row + row) / self.all_rows;
-        let fetched_per_lane = bytes / PANEL * ROWS / self.all_rows;
-        for panel in 0..slab.panels {
-            let (later_panel, later_line) = slab.ahead_of(panel, is_read_once);
-            // What is fetched runs from this panel's part of the pass on into the later panel's.
+        let step = (PANEL_LINE / PANEL * ROWS * width).div_ceil(self.all_rows * adds_per_line);
+        let (first, per_lane) = match is_near {
+            true => (bytes.min(FETCH_DISTANCE), 0),
+            false => (bytes + bytes * (self.row + row) / self.all_rows, bytes / PANEL * ROWS / self.all_rows),
+        };
+        for panel in panels {
+            let (later_panel, later_line) = slab.ahead_of(panel, self.is_alone());
             let own = slab.line(panel, slab.segments[0].first_line);
             let later = slab.weight.line(later_panel, later_line).wrapping_sub(bytes);
             for lane in (0..PANEL).step_by(width) {
-                let (strip, mut fetched) =
-                    (Strip { row, panel, lane }, fetched_before + lane * fetched_per_lane);
-                let mut input = self.input.wrapping_add(row * ROW_PITCH);
-                let mut weights =
-                    slab.scratch.wrapping_add(panel * DECODED_PANEL_BYTES + 4 * lane).cast_const();
+                let strip = Strip { row, panel, lane };
+                let mut at = Cursor {
+                    input: self.input.wrapping_add(row * ROW_PITCH),
+                    weights: slab.scratch.wrapping_add(panel * DECODED_PANEL_BYTES + 4 * lane),
+                    ahead: Ahead { own, later, bytes, done: first + lane * per_lane, step, is_near },
+                };
                 for (index, segment) in slab.segments.iter().enumerate() {
                     if self.row + row + lane == 0 && slab.weight.codes.is_some() {
                         slab.prefetch_scales(later_panel, segment.group);
                     }
                     if !slab.is_decoded {
-                        weights = slab.line(panel, segment.first_line).wrapping_add(lane * P::LANE_BYTES);
+                        at.weights = slab.line(panel, segment.first_line).wrapping_add(lane * P::LANE_BYTES);
                     }
                     // SAFETY: the segment lies in the weight, and was packed for these rows. `sums` holds whole panels.
                     unsafe {
@@ -178,18 +133,11 @@ impl Tile<'_> {
                                 *zero_point = integers.int_to_float();
                             }
                         }
-                        let end = weights.wrapping_add(segment.lines * adds_per_line * PANEL_LINE);
-                        while weights != end {
-                            let ahead = if fetched < bytes { own } else { later }.wrapping_add(fetched);
-                            prefetch(ahead);
-                            if width == PANEL {
-                                prefetch(ahead.wrapping_add(LINE));
-                            }
-                            P::add(&mut sums, input, weights, &zero_points);
-                            input = input.wrapping_add(P::DEPTH * P::INPUT_SIZE);
-                            (weights, fetched) =
-                                (weights.wrapping_add(PANEL_LINE), fetched + fetched_per_add);
-                        }
+                        at.add_lines::<S, P, ROWS, VECTORS>(
+                            &mut sums,
+                            segment.lines * adds_per_line,
+                            &zero_points,
+                        );
                         self.add_scaled::<S, P, ROWS, VECTORS>(&sums, strip, index, segment);
                     }
                 }

@@ -230,6 +230,18 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// As `prefetch`, into the first-level cache.
+#[inline(always)]
+pub fn prefetch_soon<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}
+
 /// Orders this thread's [streaming stores](Simd::stream) before all that it does next.
 #[inline(always)]
 pub fn end_streaming() {
