@@ -25,6 +25,7 @@ class Case:
     format: str
     rows: int
     ours: list[float]
+    our_matmul: list[float]
     peers: dict[str, list[float]]
     weight_bytes: int
     # In bytes a second for each core, or None with many rows.
@@ -39,14 +40,15 @@ class Case:
         return min(self.peers[self.peer]) / min(self.ours)
 
     def cells(self) -> list[str]:
-        theirs, memory = self.peers[self.peer], ["", ""]
+        theirs, memory = self.peers[self.peer], ["", "", ""]
         if self.memory_limit:
-            share = self.weight_bytes / min(self.ours) / self.memory_limit
+            floor = self.weight_bytes / self.memory_limit
+            share, alone = floor / min(self.ours), floor / min(self.our_matmul)
             met = share >= MEMORY_GOALS.get(self.format, 0)
-            memory = [f"{self.memory_limit / 1e9:.1f}", judged(f"{share:.0%}", met)]
+            memory = [f"{self.memory_limit / 1e9:.1f}", judged(f"{share:.0%}", met), f"{alone:.0%}"]
         typical = statistics.median(their / our for our, their in zip(self.ours, theirs, strict=True))
         speeds = [at_least(self.speed, GOALS.get(self.format, 0)), f"{typical:.2f}"]
-        times = [duration(min(self.ours)), self.peer, duration(min(theirs))]
+        times = [duration(min(self.ours)), duration(min(self.our_matmul)), self.peer, duration(min(theirs))]
         return [self.format, str(self.rows), *times, *speeds, *memory]
 
 
@@ -71,12 +73,14 @@ def measure(args: Namespace, formats: list[str], rows: list[int], rounds: int) -
         "Format",
         "M",
         "coc-ops",
+        "Its matmul alone",
         "Fastest peer",
         "Its time",
         "Speed",
         "Median speed",
         "Memory, GB/s",
         "Of that",
+        "Matmul alone",
     ]
     return cases, method + table(header, [case.cells() for case in cases])
 

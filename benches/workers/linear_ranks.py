@@ -88,10 +88,12 @@ def measure(
         ctx.pure_matmul(x[:1], next(weights), output[:1], weight_layout=layout)
     if read:
         seconds_by_rank(ctx, read, copies(READ_BYTES))
+    sides["matmul"] = lambda: ctx.pure_matmul(x, next(weights), output, weight_layout=layout)
     found = take_turns(ctx, sides | ({"read": read} if read else {}), rounds, TURN_SECONDS)
     limit = READ_BYTES / min(found.pop("read")) if read else None
     return {
         "ours": found.pop("ours"),
+        "our_matmul": found.pop("matmul"),
         "peers": found,
         "weight_bytes": form.weight_bytes,
         "memory_limit": limit,
