@@ -14,19 +14,26 @@ def measure(args: Namespace) -> Figures:
     rounds = args.rounds or 7
     command = [sys.executable, WORKERS / "sum_ranks.py", rounds, *(args.ranks or SIZES)]
 
-    def ratio(seconds: float, in_two_steps: float) -> str:
-        return judged(f"{seconds / in_two_steps:.2f}", seconds <= GOAL * in_two_steps)
+    def ratio(seconds: float, baseline: float) -> str:
+        return judged(f"{seconds / baseline:.2f}", seconds <= GOAL * baseline)
 
     rows = [
         [
             str(found["size"]),
             duration(found["fused_steps"]),
-            *(ratio(found[name], found["fused_steps"]) for name in ["fused", "grid"]),
+            ratio(found["fused"], found["fused_steps"]),
+            duration(found["scatter"]),
+            ratio(found["grid"], found["scatter"]),
             duration(found["plain_steps"]),
             ratio(found["plain"], found["plain_steps"]),
         ]
         for found in objects_of(*command, PYTHONPATH=python_package(args.module))
     ]
-    fused = ["`matmul_reduce_scatter` + `all_gather`", "`matmul_all_reduce`", "The 2D op"]
+    fused = [
+        "`matmul_reduce_scatter` + `all_gather`",
+        "`matmul_all_reduce`",
+        "`matmul_reduce_scatter`",
+        "The 2D op",
+    ]
     header = ["Ranks", *fused, "`reduce_scatter` + `all_gather`", "`all_reduce`"]
     return Figures(measured_on(f"the best of {rounds} rounds") + table(header, rows))

@@ -55,16 +55,25 @@ class Case:
 def measure(args: Namespace, formats: list[str], rows: list[int], rounds: int) -> tuple[list[Case], str]:
     limits = f"{SCRATCH.name}/limits.so"
     output_of("cc", "-O3", "-march=native", "-shared", "-fPIC", WORKERS / "limits.c", "-o", limits)
-    found = objects_of(
-        *[sys.executable, WORKERS / "linear_ranks.py", limits, args.world_size, rounds],
-        *[",".join(args.format or formats), ",".join(map(str, args.rows or rows))],
-        PYTHONPATH=python_package(args.module),
-        GLIBC_TUNABLES=BEST_MALLOC,
-        THP_MEM_ALLOC_ENABLE="1",
-        OMP_NUM_THREADS="1",
-        MKL_NUM_THREADS="1",
-    )
-    cases = [Case(**case) for case in found]
+
+    def run(name: str, rows: list[int]) -> list[Case]:
+        found = objects_of(
+            *[sys.executable, WORKERS / "linear_ranks.py", limits, args.world_size, rounds],
+            *[name, ",".join(map(str, rows))],
+            PYTHONPATH=python_package(args.module),
+            GLIBC_TUNABLES=BEST_MALLOC,
+            THP_MEM_ALLOC_ENABLE="1",
+            OMP_NUM_THREADS="1",
+            MKL_NUM_THREADS="1",
+            ONEDNN_CACHE_CONTEXT_UNSAFE="1",
+        )
+        return [Case(**case) for case in found]
+
+    cases, rows = [], args.rows or rows
+    for name in args.format or formats:
+        # PyTorch caches an int8 primitive by its weight's address alone, so each M needs a process of its own.
+        for some in [[count] for count in rows] if name == "W8A8" else [rows]:
+            cases += run(name, some)
     torch, numpy = map(importlib.metadata.version, ["torch", "numpy"])
     least, most = (pick(len(case.ours) for case in cases) for pick in (min, max))
     count = most if least == most else f"{least} to {most}"

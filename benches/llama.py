@@ -74,6 +74,12 @@ def our_run(program: Path, model: str, size: int, name: str, prompt: str) -> Run
     return Run(PROMPT_TOKENS / found["prefill_seconds"], found["tokens_per_second"], found["token_ids"])
 
 
+def physical_cores(cores: set[int]) -> list[int]:
+    """One hardware thread of each core."""
+    siblings = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    return list({Path(siblings.format(core)).read_text(): core for core in sorted(cores)}.values())
+
+
 def measure(args: Namespace) -> Figures:
     from huggingface_hub import snapshot_download
     from tokenizers import Tokenizer
@@ -84,8 +90,9 @@ def measure(args: Namespace) -> Figures:
     )
     tokenizer = Tokenizer.from_file(f"{model}/tokenizer.json")
     tokens = tokenizer.encode(SENTENCE * PROMPT_TOKENS).ids[:PROMPT_TOKENS]
-    # Our ranks share all the cores.
-    threads, rounds = len(os.sched_getaffinity(0)), args.rounds or 8
+    threads, rounds, given = args.world_size, args.rounds or 8, os.sched_getaffinity(0)
+    # Both sides inherit the same cores, one for each rank or thread.
+    os.sched_setaffinity(0, physical_cores(given)[:threads])
     rows, summary = [], []
     for name in args.format or FORMATS:
         ours, theirs = [], []
@@ -102,6 +109,7 @@ def measure(args: Namespace) -> Figures:
             our, their = (max(getattr(run, speed) for run in runs) for runs in [ours, theirs])
             rows[-1] += [f"{our:.0f}", f"{their:.0f}", at_least(our / their, goal)]
             summary[-1].append(at_least(our / their, goal))
+    os.sched_setaffinity(0, given)
     version = Path(os.environ["LLAMA_CPP_DIR"]).parents[1].name.split("-")[1]
     method = measured_on(f"{args.world_size} ranks, llama-cpp-python {version}, the best of {rounds} rounds")
     sides = ["`llama-tp`", "llama.cpp"]

@@ -211,7 +211,8 @@ impl ContextBuilder {
             needs_all_ops: self.backend == Backend::Auto,
         };
         let joined = self.compare_choices(&**link).and_then(|[checked, unfused]| {
-            let mut numa_binding = None;
+            let (mut numa_binding, cores) =
+                (None, std::thread::available_parallelism().map_or(1, usize::from));
             let opened = self.backend.open(link, &mut settings, |settings| {
                 if self.binds_to_numa
                     && let Some(binding) = placement.bind(self.threads)?
@@ -221,8 +222,12 @@ impl ContextBuilder {
                 }
                 Ok(())
             })?;
-            let machine =
-                Machine { backend: opened.kind, device: opened.backend.device(), threads: settings.threads };
+            let machine = Machine {
+                backend: opened.kind,
+                device: opened.backend.device(),
+                threads: settings.threads,
+                cores,
+            };
             let mode = Mode {
                 tuned: Tuned::load(&**link, machine, self.cache_dir.clone(), self.any_layout)?,
                 kind: opened.kind,

@@ -1,7 +1,7 @@
 """Times our fused op, the peers' matmuls and a plain read of memory, in turns in the same processes.
 
-Usage: linear_ranks.py LIMITS_LIBRARY RANKS ROUNDS FORMAT,... M,...
-It prints a line of JSON for each format and M.
+Usage: linear_ranks.py LIMITS_LIBRARY RANKS ROUNDS FORMAT M,...
+It prints a line of JSON for each M.
 """
 
 import ctypes
@@ -100,24 +100,23 @@ def measure(
     }
 
 
-def run_rank(library: str, rounds: int, formats: list[str], all_rows: list[int], ctx: Any) -> None:
+def run_rank(library: str, rounds: int, name: str, all_rows: list[int], ctx: Any) -> None:
     # All ranks have the same operands, so the sum is a multiple of one rank's product.
     torch.manual_seed(0)
-    for name in formats:
-        form = FORMATS[name](ctx)
-        weights = pool(form.weight_bytes, form.our_copy)
-        for rows in all_rows:
-            read = fastest_read(ctx, library) if rows <= MOST_ROWS_BOUND_BY_MEMORY else None
-            found = measure(ctx, form, weights, rows, read, rounds)
-            if ctx.rank == 0:
-                print(json.dumps({"format": name, "rows": rows} | found), flush=True)
+    form = FORMATS[name](ctx)
+    weights = pool(form.weight_bytes, form.our_copy)
+    for rows in all_rows:
+        read = fastest_read(ctx, library) if rows <= MOST_ROWS_BOUND_BY_MEMORY else None
+        found = measure(ctx, form, weights, rows, read, rounds)
+        if ctx.rank == 0:
+            print(json.dumps({"format": name, "rows": rows} | found), flush=True)
 
 
 def main() -> None:
-    library, size, rounds, formats, rows = sys.argv[1:]
+    library, size, rounds, name, rows = sys.argv[1:]
     all_rows = [int(count) for count in rows.split(",")]
     with torch.inference_mode():
-        run_ranks(int(size), partial(run_rank, library, int(rounds), formats.split(","), all_rows))
+        run_ranks(int(size), partial(run_rank, library, int(rounds), name, all_rows))
 
 
 if __name__ == "__main__":

@@ -84,6 +84,9 @@ def int8(ctx: Any, input_quant: str | None) -> Format:
                 given, 1 / 127, 0, it, wide_scale, zero_point, None, 1.0, 0, x.dtype, "none", [], ""
             ),
         )
+        # Each copy's first call makes its primitive.
+        for _ in range(POOL_BYTES // codes.nbytes + 1):
+            call()
         return {"oneDNN": call}
 
     def with_float_inputs(x: Any) -> dict[str, Call]:

@@ -38,6 +38,7 @@ def run_rank(rounds: int, ctx: Any) -> None:
             lambda: ctx.all_gather(ctx.matmul_reduce_scatter(x, weight, block), whole),
             K * ctx.size,
         ),
+        "scatter": (lambda: ctx.matmul_reduce_scatter(x, weight, block), K * ctx.size),
         "grid": (lambda: ctx.all_gather_matmul_reduce_scatter(grid_x, weight, grid_block, grid), K * summing),
         "plain": (lambda: ctx.all_reduce(partial_sum, whole), ctx.size),
         "plain_steps": (lambda: ctx.all_gather(ctx.reduce_scatter(partial_sum, block), whole), ctx.size),

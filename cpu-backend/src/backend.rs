@@ -31,16 +31,17 @@ const CAPS: BackendCaps = BackendCaps {
 /// What this host's processor offers.
 pub fn info() -> Result<BackendInfo> {
     Compute::new(1)?;
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut info = BackendInfo::default();
+    info.devices.push(describe(std::thread::available_parallelism().map_or(1, usize::from)));
+    Ok(info)
+}
+
+/// The processor in words, for a thread that may use these `cores`.
+pub fn describe(cores: usize) -> String {
     let description = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = description.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-    let mut info = BackendInfo::default();
-    info.devices.push(format!(
-        "{} with {cores} cores, {} kernels",
-        model.map_or(std::env::consts::ARCH, |(_, name)| name),
-        Compute::instruction_set()
-    ));
-    Ok(info)
+    let model = model.map_or(std::env::consts::ARCH, |(_, name)| name);
+    format!("{model} with {cores} cores, {} kernels", Compute::instruction_set())
 }
 
 /// The backend for this rank of `link`.

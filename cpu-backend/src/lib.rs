@@ -11,7 +11,7 @@ mod memory;
 #[path = "../tests/support/quantised.rs"]
 mod quantised;
 
-pub use backend::{info, open};
+pub use backend::{describe, info, open};
 #[cfg(target_os = "linux")]
 pub use compute::affinity;
 pub use compute::{Compute, in_default_float_mode, pack};

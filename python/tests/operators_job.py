@@ -306,8 +306,12 @@ def check_panels():
                 same(coc.matmul_all_reduce(x, weight), SIZE * x @ w.t())
 
     memory, packing = weight._operands
-    with pytest.raises(ValueError, match="must be the weight that was prepared"):
-        torch.ops.coc.pure_matmul(x.detach(), memory[1:], packing=packing)
+    for changed, fault in [
+        (memory[1:], "must be the weight that was prepared"),
+        (memory.bfloat16(), "was cast"),
+    ]:
+        with pytest.raises(ValueError, match=fault):
+            torch.ops.coc.pure_matmul(x.detach(), changed, packing=packing)
 
 
 def check_subclasses():

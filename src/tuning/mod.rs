@@ -68,19 +68,20 @@ pub(crate) struct Machine {
     pub backend: Backend,
     pub device: Device,
     pub threads: usize,
+    /// Those that the rank had before any binding, so that bound and unbound programs share their plans.
+    pub cores: usize,
 }
 
 impl Machine {
     /// All that a timing depends on but the call: device, libraries and their versions.
     fn key(self) -> String {
         let info = self.backend.info().unwrap_or_default();
-        let (ordinal, threads) = match self.device {
-            Device::Cuda(ordinal) | Device::Ascend(ordinal) => (ordinal, None),
-            _ => (0, Some(format!("{} threads", self.threads))),
+        let (device, threads) = match self.device {
+            Device::Cuda(ordinal) | Device::Ascend(ordinal) => (info.devices.get(ordinal).cloned(), None),
+            _ => (Some(coc_cpu_backend::describe(self.cores)), Some(format!("{} threads", self.threads))),
         };
         let own = format!("coc-ops {} for {}", env!("CARGO_PKG_VERSION"), env!("COC_BUILD_TARGET"));
-        let parts =
-            info.devices.get(ordinal).cloned().into_iter().chain(threads).chain([own]).chain(info.libraries);
+        let parts = device.into_iter().chain(threads).chain([own]).chain(info.libraries);
         parts.collect::<Vec<_>>().join("; ")
     }
 }

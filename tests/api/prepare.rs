@@ -121,7 +121,7 @@ fn a_tiny_value_in_a_float_weight_is_kept() {
 #[test]
 fn a_wide_float_weight_gives_the_sums_of_a_plain_one() {
     let (m, k, n) = (300, 6, 4160);
-    let whole = |len: usize| Vec::from_iter((0..len).map(|index| bf16::from_f32((index % 11) as f32 - 5.0)));
+    let whole = |len: usize| Vec::from_iter((0..len).map(|index| bf16::from_f32((index % 17) as f32 - 8.0)));
     let (input, values) = (whole(m * k), whole(k * n));
     let ranks = MockDomains::new(2).run(|ctx| {
         let (plain, mut output) = (view(&values, &[k, n]), ctx.zeros(DType::F32, &[m, n]).unwrap());

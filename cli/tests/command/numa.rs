@@ -45,3 +45,15 @@ fn a_bad_setting_of_the_binding_is_named() {
         }
     }
 }
+
+#[test]
+fn bound_and_unbound_ranks_share_their_tuned_plans() {
+    let (host, cache) = (TwoNodes::new("0"), tempfile::tempdir().unwrap());
+    for no_bind in ["0", "1"] {
+        let words = "tune --backend cpu --op matmul_all_reduce --shape 2x2x2 --dtype f32".split(' ');
+        let settings = [("COC_NO_BIND", no_bind), ("COC_CACHE_DIR", cache.path().to_str().unwrap())];
+        finish(start(|command| host.host(command, &[0, 1]).args(words).envs(settings))).expect(0, &[]);
+    }
+    let stored = fs::read_to_string(cache.path().join("tuning-v1.json")).unwrap();
+    assert_eq!(stored.matches(" cores, ").count(), 1, "{stored}");
+}

@@ -17,6 +17,8 @@ const MIN_CHUNK_BYTES: usize = 2 << 20;
 
 /// Blocks are not taken in turn while they are shorter than this. Each turn waits for a peer, and reads the whole weight.
 const MIN_TURN_ROWS: usize = 128;
+/// But no more rows are taken at once than this many chunks have, or the workspace would grow with the domain.
+const MAX_CHUNKS_AT_ONCE: usize = 8;
 
 impl Schedule {
     /// The schedule for `strategy`, or the default one if that is `None` or does not suit.
@@ -194,7 +196,9 @@ impl BackendCaps {
 
     /// The most rows that need no chunks, if workspace must not grow with M.
     fn max_whole_rows(&self, problem: &Problem) -> Option<usize> {
-        self.max_chunk_rows(problem).map(|rows| rows.max(blocks(problem) * MIN_TURN_ROWS))
+        self.max_chunk_rows(problem).map(|rows| {
+            (blocks(problem) * MIN_TURN_ROWS).clamp(rows, rows.saturating_mul(MAX_CHUNKS_AT_ONCE))
+        })
     }
 
     /// The chunks that keep the workspace bounded, if the whole does not fit.

@@ -609,6 +609,13 @@ fn a_bounded_profile_needs_no_more_workspace_for_more_rows() {
 }
 
 #[test]
+fn a_gathers_workspace_does_not_grow_with_the_domain() {
+    let bytes =
+        |size| Schedule::new(&llama_problem(Op::AllGatherMatmul, size, 16_384), &CPU, None).workspace_bytes();
+    assert!(bytes(128) <= bytes(4));
+}
+
+#[test]
 fn a_ranks_steps_and_received_bytes_do_not_grow_with_the_domain() {
     for op in [Op::MatmulAllReduce, Op::MatmulReduceScatter, Op::AllGatherMatmul] {
         for (size, m) in [(16, 1), (128, 1), (128, 5), (16, 1024), (128, 1024)] {

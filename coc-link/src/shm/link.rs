@@ -28,6 +28,8 @@ const YIELD: Duration = Duration::from_micros(300);
 const POLL: Duration = Duration::from_millis(20);
 /// The peers that it then asks about. Each takes a system call, so the ranks of a large domain share that work.
 const PEERS_PER_POLL: usize = 8;
+/// It asks about more if it would take longer than this many polls to ask about all.
+const POLLS_FOR_ALL: usize = 32;
 
 /// The first word of an all-gather's payload. No signature starts with it, so it is never taken for a call.
 const BYTES_MARKER: u32 = u32::MAX;
@@ -127,8 +129,10 @@ impl ShmLink {
 
     /// Whether a sleeper that has looked `polls` times before has cause for `find_failure`.
     fn suspects_failure(&self, polls: usize) -> bool {
-        let (states, first) = (self.segment.states(), self.rank + 1 + polls * PEERS_PER_POLL);
-        let mut asked = (first..first + PEERS_PER_POLL.min(states.len())).map(|rank| rank % states.len());
+        let states = self.segment.states();
+        let count = PEERS_PER_POLL.max(states.len().div_ceil(POLLS_FOR_ALL)).min(states.len());
+        let first = self.rank + 1 + polls * count;
+        let mut asked = (first..first + count).map(|rank| rank % states.len());
         states.iter().any(|state| state.left.load(Ordering::Relaxed) != 0)
             || asked.any(|rank| rank != self.rank && self.segment.is_gone(rank))
     }

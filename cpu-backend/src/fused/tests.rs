@@ -6,8 +6,8 @@ use std::collections::HashSet;
 use coc_core::quant::{Codes, Packing, QuantGemm, Quantise};
 use coc_core::schedule::Buffers;
 use coc_core::{
-    Activation, Blocks, Device, F8E4M3, Gemm, Message, Need, Norm, NormOptions, Op, Options, RankInfo,
-    Reduction, Request, TensorView, Transport, WeightLayout,
+    Activation, Blocks, Device, F8E4M3, Gemm, Message, Need, Norm, NormOptions, Op, Options, Primitives,
+    RankInfo, Reduction, Request, StreamRole, TensorView, Transport, WeightLayout,
 };
 use fastrand::Rng;
 use parking_lot::Mutex;

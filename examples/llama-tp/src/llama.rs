@@ -108,13 +108,11 @@ impl<'a> Llama<'a> {
         ensure!(!surplus, "the checkpoint has more than the {} layers of config.json", config.layers);
         let (first_norm, layers) = (norm_before(0)?, (0..config.layers).map(layer).collect::<Result<_>>()?);
         let embedding = shards.into_embedding(embedding_name, [vocab, hidden])?;
-        // On the CPU each new token reads the whole KV cache from memory, so it has 16 bits if the weights do.
-        let (attention, attention_dtype): (Box<dyn Attention>, _) = match (rank.device().is_cpu(), dtype) {
-            (true, DType::F32) => {
-                (Box::new(CpuAttention::<f32>::new(config, own, Level::new())?), DType::F32)
+        let (attention, attention_dtype): (Box<dyn Attention>, _) = match rank.device().is_cpu() {
+            true => {
+                (Box::new(CpuAttention::new(config, own, Level::new(), dtype != DType::F32)?), DType::F32)
             }
-            (true, _) => (Box::new(CpuAttention::<f16>::new(config, own, Level::new())?), DType::F32),
-            _ => (
+            false => (
                 Box::new(DeviceAttention::new(config, own, dtype.name().parse()?, rank.device().clone())),
                 dtype,
             ),

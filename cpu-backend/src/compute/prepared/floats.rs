@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use coc_core::Float;
 use coc_core::quant::PANEL;
 
-use super::lines::{Product, add_outer_product, load_each};
+use super::lines::{Product, add_outer_product};
 use super::tile::Tile;
 use crate::compute::gemm::register_tile::Fma;
 use crate::compute::isa::Isa;
@@ -91,6 +91,7 @@ pub mod pairs {
     use super::*;
     use crate::compute::gemm::bf16_dot::{Dot, TwoFmas};
     use crate::compute::gemm::register_tile::Arithmetic;
+    use crate::compute::prepared::lines::load_each;
     use crate::compute::simd::avx512::Avx512;
 
     #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]

@@ -19,7 +19,10 @@ use crate::compute::simd::element_size;
 
 /// The bytes in a line of a panel.
 pub const PANEL_LINE: usize = 4 * PANEL;
-/// By the layout's tag. Scales take the first of these that holds them all exactly.
+/// A layout's tag is this plus the index of its scales' dtype. A saved program may hold packed bytes with their tag,
+/// so each new order needs new tags.
+const FIRST_TAG: u32 = 3;
+/// Scales take the first of these that holds them all exactly.
 const SCALE_DTYPES: [Float; 3] = [Float::BF16, Float::F16, Float::F32];
 
 /// The steps along K in a line.
@@ -54,9 +57,9 @@ pub struct Layout {
 }
 
 impl Layout {
-    fn new(format: &Format, (k, n): (usize, usize), tag: usize) -> Self {
+    fn new(format: &Format, (k, n): (usize, usize), scales: usize) -> Self {
         let (panels, lines) = (n.div_ceil(PANEL), k.div_ceil(line_depth(format.codes)));
-        Self { scale_dtype: SCALE_DTYPES[tag], panels, lines, groups: format.groups(k) }
+        Self { scale_dtype: SCALE_DTYPES[scales], panels, lines, groups: format.groups(k) }
     }
 
     #[inline(always)]
@@ -98,7 +101,7 @@ impl PackedWeight {
         let (format, k) = (&packing.format, packing.extents().0);
         Self {
             start,
-            layout: Layout::new(format, packing.extents(), packing.layout as usize),
+            layout: Layout::new(format, packing.extents(), (packing.layout - FIRST_TAG) as usize),
             codes: Some(format.codes),
             k,
             line_depth: line_depth(format.codes),
@@ -137,10 +140,10 @@ pub fn pack(weight: &HostWeight) -> Result<Packed> {
     let holds_all = |dtype| {
         (0..n).flat_map(|feature| weight.scales(feature)).all(|&scale| narrowed(scale, dtype).is_some())
     };
-    let tag = SCALE_DTYPES.into_iter().take_while(|&dtype| !holds_all(dtype)).count();
-    let layout = Layout::new(&format, (k, n), tag);
+    let scales = SCALE_DTYPES.into_iter().take_while(|&dtype| !holds_all(dtype)).count();
+    let layout = Layout::new(&format, (k, n), scales);
     let end = layout.zero_points(if format.has_zero_point { layout.panels } else { 0 }, 0);
-    let mut packed = Packed::zeroed(tag as u32, end)?;
+    let mut packed = Packed::zeroed(FIRST_TAG + scales as u32, end)?;
     let (bytes, scale_size) = (&mut packed.bytes[..], element_size(layout.scale_dtype));
     for feature in 0..n {
         let (panel, lane) = (feature / PANEL, feature % PANEL);

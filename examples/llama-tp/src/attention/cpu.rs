@@ -1,37 +1,39 @@
-//! Attention on the CPU, where candle's many small ops would take a third of the time. It computes in f32,
-//! on a cache of `T`.
+//! Attention on the CPU, where candle's many small ops would take a third of the time. It computes in f32.
 
 use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use candle_core::{Device, Storage, Tensor};
 use coc_ops::layers::Heads;
 use fearless_simd::Level;
+use half::f16;
 use rayon::prelude::*;
 
-use super::kernel::{Cached, KvHead, Query, TILE};
+use super::cache::Cache;
+use super::kernel::{Query, TILE};
 use super::{Attention, CACHE_STEP, seen_by};
 use crate::config::Config;
 
 /// A thread is worth waking if it gets to read this many elements of keys.
 const GRAIN: usize = 1 << 18;
 
-pub struct CpuAttention<'a, T> {
+pub struct CpuAttention<'a> {
     config: &'a Config,
     heads: Heads,
     level: Level,
     /// By layer, and then by KV head.
-    caches: Vec<Vec<KvHead<T>>>,
+    caches: Vec<Vec<Cache>>,
     capacity: usize,
     positions: Range<usize>,
     /// The cosines and the sines of those.
     tables: [Vec<f32>; 2],
 }
 
-impl<'a, T: Cached> CpuAttention<'a, T> {
-    pub fn new(config: &'a Config, heads: Heads, level: Level) -> Result<Self> {
-        let caches = vec![vec![KvHead::new(heads.dim()); heads.kv().len()]; config.layers];
+impl<'a> CpuAttention<'a> {
+    /// With `may_narrow`, keys and values are rounded to f16 where they fit.
+    pub fn new(config: &'a Config, heads: Heads, level: Level, may_narrow: bool) -> Result<Self> {
+        let caches = vec![vec![Cache::new(heads.dim(), may_narrow); heads.kv().len()]; config.layers];
         let mut attention =
             Self { config, heads, level, caches, capacity: 0, positions: 0..0, tables: Default::default() };
         attention.make_room(1)?;
@@ -63,24 +65,18 @@ impl<'a, T: Cached> CpuAttention<'a, T> {
     }
 
     /// Caches the keys and values of the pass.
-    fn append(&mut self, layer: usize, qkv: &[f32]) -> Result<()> {
+    fn append(&mut self, layer: usize, qkv: &[f32]) {
         let (dim, features) = (self.heads.dim(), self.heads.kv_features().len());
-        let (mut rotated, mut rounded) = (vec![0.0; features], vec![T::default(); 2 * features]);
-        let (keys, values) = rounded.split_at_mut(features);
+        let (mut keys, mut rounded) = (vec![0.0; features], vec![f16::ZERO; 2 * dim]);
         for (row, qkv) in qkv.chunks(self.heads.packed_features()).enumerate() {
-            let (k, v) = qkv[self.heads.query_features().len()..].split_at(features);
-            self.rotate(row, k, 1.0, &mut rotated);
-            ensure!(
-                T::narrow(&rotated, keys) && T::narrow(v, values),
-                "a key or value of layer {layer} is too large for the KV cache, which is f16 unless --dtype is f32"
-            );
-            for (head, (key, value)) in
+            let (unrotated, values) = qkv[self.heads.query_features().len()..].split_at(features);
+            self.rotate(row, unrotated, 1.0, &mut keys);
+            for (cache, (key, value)) in
                 self.caches[layer].iter_mut().zip(keys.chunks(dim).zip(values.chunks(dim)))
             {
-                head.set(self.positions.start + row, key, value);
+                cache.set(self.positions.start + row, key, value, &mut rounded);
             }
         }
-        Ok(())
     }
 
     /// Replaces `queries`, which are those of the pass's last rows, by their results.
@@ -104,7 +100,7 @@ impl<'a, T: Cached> CpuAttention<'a, T> {
     }
 }
 
-impl<T: Cached> Attention for CpuAttention<'_, T> {
+impl Attention for CpuAttention<'_> {
     fn begin(&mut self, positions: Range<usize>) -> Result<()> {
         self.make_room(positions.end)?;
         (self.tables, self.positions) = (self.config.rope.tables(positions.clone()), positions);
@@ -117,7 +113,7 @@ impl<T: Cached> Attention for CpuAttention<'_, T> {
             bail!("QKV must be contiguous, and on the CPU");
         };
         let qkv = &storage.as_slice::<f32>()?[start..end];
-        self.append(layer, qkv)?;
+        self.append(layer, qkv);
 
         let (features, scale) =
             (self.heads.query_features().len(), LOG2_E / (self.heads.dim() as f32).sqrt());

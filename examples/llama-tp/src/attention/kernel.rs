@@ -23,18 +23,10 @@ pub type Row<T> = [T; WIDTH];
 
 /// A type in which keys and values are cached.
 pub trait Cached: Copy + Default + Send + Sync {
-    /// Rounds `from` into `to`. Returns false if a finite value was too large.
-    fn narrow(from: &[f32], to: &mut [Self]) -> bool;
-
     fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S>;
 }
 
 impl Cached for f32 {
-    fn narrow(from: &[f32], to: &mut [Self]) -> bool {
-        to.copy_from_slice(from);
-        true
-    }
-
     #[inline(always)]
     fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S> {
         f32x16::load_array_ref(simd, lanes)
@@ -42,11 +34,6 @@ impl Cached for f32 {
 }
 
 impl Cached for f16 {
-    fn narrow(from: &[f32], to: &mut [Self]) -> bool {
-        to.convert_from_f32_slice(from);
-        from.iter().zip(to).fold(true, |fit, (wide, narrow)| fit & (narrow.is_finite() | !wide.is_finite()))
-    }
-
     #[inline(always)]
     fn widen<S: Simd>(simd: S, lanes: &[Self; LANES]) -> f32x16<S> {
         let mut wide = [0.0; LANES];
@@ -87,6 +74,13 @@ pub struct KvHead<T> {
     keys: Vec<Row<T>>,
     /// A panel for each `WIDTH` features, with a row for each position.
     values: Vec<Vec<Row<T>>>,
+}
+
+impl KvHead<f16> {
+    pub fn widened(&self) -> KvHead<f32> {
+        let widen = |rows: &Vec<Row<f16>>| Vec::from_iter(rows.iter().map(|row| row.map(f16::to_f32)));
+        KvHead { dim: self.dim, keys: widen(&self.keys), values: self.values.iter().map(widen).collect() }
+    }
 }
 
 impl<T: Cached> KvHead<T> {

@@ -1,5 +1,6 @@
 //! Causal grouped-query attention over this rank's heads, with rotary embedding and the KV cache.
 
+mod cache;
 mod cpu;
 mod device;
 mod kernel;

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use candle_core::{DType, Device, Tensor};
-use coc_ops::f16;
 use coc_ops::layers::Heads;
 use fearless_simd::{Level, Simd};
 use serde_json::{Value, json};
@@ -61,9 +60,9 @@ fn it_agrees_with_candle_for_any_heads_window_and_instruction_set() {
         let expected = results(DeviceAttention::new(&config, heads, DType::F32, Device::Cpu), heads, &passes);
         for level in levels() {
             let case = format!("{heads:?}, window {window:?}, {level:?}");
-            let wide = results(CpuAttention::<f32>::new(&config, heads, level).unwrap(), heads, &passes);
+            let wide = results(CpuAttention::new(&config, heads, level, false).unwrap(), heads, &passes);
             assert_close(&wide, &expected, 1e-5, &case);
-            let narrow = results(CpuAttention::<f16>::new(&config, heads, level).unwrap(), heads, &passes);
+            let narrow = results(CpuAttention::new(&config, heads, level, true).unwrap(), heads, &passes);
             assert_close(&narrow, &expected, 3e-3, &case);
         }
     }
@@ -75,13 +74,29 @@ fn threads_and_a_growing_cache_change_nothing() {
     // The last pass has enough work for two threads.
     let passes = [(0..500, 1), (500..1030, 2)];
     let on_threads = |threads| {
-        let run = || results(CpuAttention::<f32>::new(&config, heads, Level::new()).unwrap(), heads, &passes);
+        let run = || results(CpuAttention::new(&config, heads, Level::new(), false).unwrap(), heads, &passes);
         rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap().install(run)
     };
     let alone = on_threads(1);
     assert_eq!(on_threads(3), alone);
     let pieces = [(0..500, 1), (500..1028, 1), (1028..1030, 2)];
     let grown_later =
-        results(CpuAttention::<f32>::new(&config, heads, Level::new()).unwrap(), heads, &pieces);
+        results(CpuAttention::new(&config, heads, Level::new(), false).unwrap(), heads, &pieces);
     assert_eq!(grown_later[2 * 6 * 256..], alone[6 * 256..]);
+}
+
+/// The first position fits f16, so the cache must carry it over when the second does not.
+#[test]
+fn values_that_f16_cannot_hold_widen_the_cache() {
+    let (config, heads) = (config(json!({"head_dim": 2})), Heads::new(1, 1, 2).unwrap());
+    let tiny = 2_f32.powi(-30);
+    for (first, second) in [(4.0, 1e6), (0.0, tiny)] {
+        let mut attention = CpuAttention::new(&config, heads, Level::new(), true).unwrap();
+        // A query of zeros weighs both positions alike.
+        let qkv = vec![0.0, 0.0, 1.0, 1.0, first, 0.0, 0.0, 0.0, 1.0, 1.0, second, 0.0];
+        attention.begin(0..2).unwrap();
+        let result = attention.forward(1, &Tensor::from_vec(qkv, (2, 6), &Device::Cpu).unwrap(), 1).unwrap();
+        let mean: f32 = (first + second) / 2.0;
+        assert_close(&result.to_vec2().unwrap()[0], &[mean, 0.0], 5e-7 * mean, "the mean of the values");
+    }
 }

@@ -66,16 +66,6 @@ fn damaged_weights_give_an_error_and_no_tokens() {
 }
 
 #[test]
-fn a_value_beyond_the_16_bit_cache_is_an_error_that_names_the_way_out() {
-    let (checkpoint, mut weights) = (Checkpoint::new(json!({})), weights());
-    let bias = weights.get_mut("model.layers.1.self_attn.v_proj.bias").unwrap();
-    *bias = (&*bias * 1e6).unwrap();
-    checkpoint.write_weights(&weights);
-    assert_says(&checkpoint.error(&["--dtype=bf16"]), "layer 1 is too large for the KV cache");
-    assert_eq!(checkpoint.report(&["--dtype=f32"])["stop"], "max_tokens");
-}
-
-#[test]
 fn a_launched_rank_that_lacks_the_model_tells_its_peer() {
     let [whole, broken] = [json!({}), json!({})].map(Checkpoint::new);
     fs::remove_file(broken.0.path().join("config.json")).unwrap();

@@ -8,7 +8,7 @@ from typing import Final, NamedTuple
 import torch
 from torch import Tensor
 
-from ._packed import PANELS
+from ._packed import is_in_panels
 
 GATHERS = ("all_gather_matmul", "all_gather_matmul_v2", "all_gather")
 SCATTERS = ("matmul_reduce_scatter", "reduce_scatter")
@@ -122,7 +122,7 @@ def new_results(op: str, call: Call) -> tuple[Tensor, Tensor | None]:
         if len(extents) != 2 or not shape:
             raise ValueError(f"expected x [..., K] and a weight [N, K], but got {shape} and {list(extents)}")
         packing = call.packing
-        features = extents[0] if packing is None or packing == PANELS else int(packing.partition("x")[0])
+        features = extents[0] if packing is None or is_in_panels(packing) else int(packing.partition("x")[0])
         shape[-1] = features // 2 if call.gated else features
     if call.output_dtype is None and shape:
         # PyTorch parses this form a microsecond faster.

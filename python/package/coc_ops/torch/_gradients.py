@@ -17,7 +17,7 @@ from torch import Tensor
 from . import _epilogue
 from ._call import GATHERS, ON_GRID, SCATTERS, TENSORS, Call, counts_of, divided_dim
 from ._dispatch import invoke
-from ._packed import PANELS, out_of_panels
+from ._packed import is_in_panels, out_of_panels
 
 
 class Wanted(NamedTuple):
@@ -145,9 +145,9 @@ def _of_collective(op: str, call: Call, gradient: Tensor) -> Tensor:
 def _of_linear(op: str, call: Call, gradient: Tensor, wanted: Wanted) -> tuple[Any, Any, Any]:
     x, weight = call.x, call.weight
     assert weight is not None
-    dtype = weight.dtype if call.packing in (None, PANELS) else x.dtype
-    if call.packing == PANELS and wanted.x:
-        weight = out_of_panels(weight)
+    dtype = weight.dtype if call.packing is None or is_in_panels(call.packing) else x.dtype
+    if is_in_panels(call.packing) and wanted.x:
+        weight = out_of_panels(weight, call.packing)
     elif call.packing is not None and wanted.x:
         weight = torch.ops.coc.unpack(weight, call.packing, call.group, dtype)
     gradient, of_x = gradient.to(dtype), None

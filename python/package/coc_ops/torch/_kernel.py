@@ -16,7 +16,7 @@ from .._native import PreparedWeight
 from .._torch import set_eval_frame
 from . import _groups
 from ._call import DIVIDING, SCATTERS, Call, blocks, counts_of, divided_dim, new_results
-from ._packed import PANELS, packing_named
+from ._packed import checked_panels, is_in_panels, packing_named
 
 
 def run(op: str, call: Call, prepared: PreparedWeight | None = None) -> Any:
@@ -48,8 +48,8 @@ def _weight_of(call: Call) -> object:
     weight = call.weight
     if call.packing is None or weight is None:
         return weight
-    if call.packing == PANELS:
-        return weight.contiguous(), None
+    if is_in_panels(call.packing):
+        return checked_panels(weight, call.packing), None
     # `torch.export.load` does not align its constants.
     return weight.clone() if weight.data_ptr() % 64 else weight, packing_named(call.packing)
 

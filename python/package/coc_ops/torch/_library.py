@@ -18,7 +18,7 @@ from ._call import GATHERS, ON_GRID, SCHEMA, TENSORS, WITH_RESIDUAL, Call, new_r
 from ._dispatch import needs_only_kernel
 from ._gradients import Differentiable
 from ._kernel import run
-from ._packed import PANELS, out_of_panels
+from ._packed import is_in_panels, out_of_panels
 
 _LIBRARY = torch.library.Library("coc", "FRAGMENT")
 _NO_TENSORS: dict[str, Any] = dict.fromkeys(Call._fields[:TENSORS])
@@ -66,9 +66,9 @@ def _autocast(overload: Any, *arguments: Any) -> Any:
     call = Call(*arguments)
     dtype = torch.get_autocast_dtype(call.x.device.type)
     with _C._DisableAutocast():
-        if call.packing == PANELS and call.weight is not None and call.weight.dtype != dtype:
+        if is_in_panels(call.packing) and call.weight is not None and call.weight.dtype != dtype:
             # The order within a panel depends on the dtype.
-            call = call._replace(weight=out_of_panels(call.weight), packing=None)
+            call = call._replace(weight=out_of_panels(call.weight, call.packing), packing=None)
         linear = (it.to(dtype) if it is not None and it.dtype in _CAST else it for it in call[:3])
         return overload(*linear, *call[3:])
 

@@ -10,10 +10,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .._native import Packing
 
-# The packing of a float weight on the CPU. Its tensor is [N, K] with the elements in another order, which is the same
-# on all machines.
-PANELS = "panels"
+# How the packing of a float weight on the CPU starts. Its tensor is [N, K] with the elements in another order, which
+# is the same on all machines, but depends on the dtype.
 _PANEL = 32
+_PANELS = f"panels of {_PANEL} in "
 
 _packings: dict[str, Packing] = {}
 
@@ -25,16 +25,27 @@ def operands(
     with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.inference_mode(False):
         memory = torch.utils.dlpack.from_dlpack(capsule)
         if in_panels:
-            return memory.view(memory.shape[::-1]) if is_kn else memory, PANELS
+            return memory.view(memory.shape[::-1]) if is_kn else memory, f"{_PANELS}{memory.dtype}"
         if packing is None:
             return memory.t() if is_kn else memory, None
     _packings[str(packing)] = packing
     return memory, str(packing)
 
 
-def out_of_panels(weight: torch.Tensor) -> torch.Tensor:
+def is_in_panels(packing: str | None) -> bool:
+    return packing is not None and packing.startswith(_PANELS)
+
+
+def checked_panels(weight: torch.Tensor, packing: str | None) -> torch.Tensor:
+    if packing != f"{_PANELS}{weight.dtype}":
+        raise ValueError(f"the weight ({packing}) was cast to {weight.dtype}: cast it before you prepare it")
+    return weight.contiguous()
+
+
+def out_of_panels(weight: torch.Tensor, packing: str | None) -> torch.Tensor:
     (n, k), run = weight.shape, 2 if weight.dtype == torch.bfloat16 else 1
-    return weight.reshape(n // _PANEL, k // run, _PANEL, run).transpose(1, 2).reshape(n, k)
+    panels = checked_panels(weight, packing).view(n // _PANEL, k // run, _PANEL, run)
+    return panels.transpose(1, 2).reshape(n, k)
 
 
 def packing_named(words: str) -> Packing:
