@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use candle_core::Tensor;
 use coc_ops::layers::Heads;
-use coc_ops::{Context, DType, Op, f16, row_block};
+use coc_ops::{Context, DType, Op, row_block};
 use fearless_simd::Level;
 
 use crate::adapter::{Linear, Norm, Rank};
