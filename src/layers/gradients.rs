@@ -138,24 +138,29 @@ impl ChunkPosition {
     }
 }
 
-/// The linear that takes the gradient of a linear's output to that of its input.
+/// The linears that take the gradients of some linears' outputs to those of their inputs.
 pub(super) struct Transposed<'a> {
-    forward: Linear<'a>,
-    /// Panels can be multiplied only forwards.
-    plain: Option<Tensor>,
+    forward: &'a [Linear<'a>],
+    /// Panels can be multiplied only forwards. These are plain copies of such weights, with their indices.
+    copies: Vec<(usize, Tensor)>,
 }
 
 impl<'a> Transposed<'a> {
-    pub fn new(ctx: &Context, forward: &Linear<'a>) -> Result<Self> {
-        Ok(Self { forward: *forward, plain: ctx.out_of_panels(forward.weight(), forward.options())? })
+    pub fn all(ctx: &Context, forward: &'a [Linear<'a>]) -> Result<Self> {
+        let mut copies = Vec::new();
+        for (index, linear) in forward.iter().enumerate() {
+            copies.extend(ctx.out_of_panels(linear.weight(), linear.options())?.map(|copy| (index, copy)));
+        }
+        Ok(Self { forward, copies })
     }
 
-    pub fn linear(&self) -> Linear<'_> {
-        let weight = self.plain.as_ref().map_or(self.forward.weight(), Tensor::view);
-        if self.forward.options().layout == WeightLayout::Nk {
-            Linear::kn(weight)
-        } else {
-            Linear::nk(weight)
-        }
+    pub fn one(ctx: &Context, forward: &'a Linear<'a>) -> Result<Self> {
+        Self::all(ctx, std::slice::from_ref(forward))
+    }
+
+    pub fn linear(&self, index: usize) -> Linear<'_> {
+        let (forward, copy) = (&self.forward[index], self.copies.iter().find(|(own, _)| *own == index));
+        let weight = copy.map_or(forward.weight(), |(_, copy)| copy.view());
+        if forward.options().layout == WeightLayout::Nk { Linear::kn(weight) } else { Linear::nk(weight) }
     }
 }

@@ -122,8 +122,7 @@ impl<'c> SequenceParallel<'c> {
             }
             let read = linears.iter().flat_map(parameters).chain(grad_outputs.iter().copied()).chain([input]);
             check_disjoint(gradients.iter().flat_map(Gradients::views).chain([input_gradient]), read)?;
-            let backs =
-                linears.iter().map(|linear| Transposed::new(ctx, linear)).collect::<Result<Vec<_>>>()?;
+            let backs = Transposed::all(ctx, linears)?;
             let sums = gradients.iter().flat_map(|gradients| gradients.scratch(input.dtype(), rows, true));
             Ok((backs, ctx.scratch(sums)?))
         };
@@ -136,12 +135,12 @@ impl<'c> SequenceParallel<'c> {
             ctx.sync_layer("leading_backward", format_args!("without the weights' gradients"), Ok(()))?;
         }
         if plain {
-            let linear = backs[0].linear().uneven(self.uneven);
+            let linear = backs.linear(0).uneven(self.uneven);
             ctx.matmul_reduce_scatter(grad_outputs[0], &linear, grad_input)?;
         } else {
             self.scatter(rows, grad_input, |kernels, range, mut partial| {
-                for (index, (back, grad)) in backs.iter().zip(grad_outputs).enumerate() {
-                    let gemm = GemmInputs::of_linear(grad.slice_rows(range.clone())?, &back.linear());
+                for (index, grad) in grad_outputs.iter().enumerate() {
+                    let gemm = GemmInputs::of_linear(grad.slice_rows(range.clone())?, &backs.linear(index));
                     kernels.gemm(GemmInputs { accumulate: index > 0, ..gemm }, partial.reborrow())?;
                 }
                 Ok(())
@@ -233,13 +232,13 @@ impl<'c> SequenceParallel<'c> {
             gradients.check(expect, "the linear", linear)?;
             let read = parameters(linear).chain([input, grad_output]);
             check_disjoint(gradients.views().chain([input_gradient]), read)?;
-            Ok((Transposed::new(ctx, linear)?, ctx.scratch(gradients.scratch(input.dtype(), rows, true))?))
+            Ok((Transposed::one(ctx, linear)?, ctx.scratch(gradients.scratch(input.dtype(), rows, true))?))
         };
         let (back, mut scratch) =
             prepare().map_err(|error| ctx.refuse_keeping_kind(Op::AllGatherWith, error))?;
         self.gather(grad_output, rows, |kernels, range, chunk, position| {
             let target = grad_input.reborrow().slice_rows(range.clone())?;
-            kernels.gemm(GemmInputs::of_linear(chunk, &back.linear()), target)?;
+            kernels.gemm(GemmInputs::of_linear(chunk, &back.linear(0)), target)?;
             gradients.add(kernels, &mut scratch.pieces(), input.slice_rows(range)?, chunk, linear, position)
         })?;
         let gemms = 1 + usize::from(!gradients.is_empty());

@@ -30,7 +30,7 @@ impl Attention<'_> {
             let read = parameters(linear).chain([context, grad_output]);
             check_disjoint(gradients.views().chain([grad_context.view()]), read)?;
             let mut scratch = ctx.scratch(gradients.scratch(context.dtype(), rows, false))?;
-            ctx.pure_matmul(grad_output, &Transposed::new(ctx, linear)?.linear(), grad_context)?;
+            ctx.pure_matmul(grad_output, &Transposed::one(ctx, linear)?.linear(0), grad_context)?;
             let (kernels, position) = (&mut LocalKernels::On(ctx), ChunkPosition::only(rows));
             gradients.add(kernels, &mut scratch.pieces(), context, grad_output, linear, position)?;
             ctx.count_gemm(Op::PureMatmul, [rows, linear.k(), linear.n()]);
@@ -108,12 +108,12 @@ impl Attention<'_> {
     ) -> Result<()> {
         let (ctx, mut kernels) = (&self.ctx, LocalKernels::On(&self.ctx));
         if let [Some(packed), None, None] = &self.qkv {
-            let back = Transposed::new(ctx, packed).map_err(|error| self.refuse_arguments(error))?;
-            return ctx.matmul_all_reduce(grad_qkv, &back.linear().uneven(true), grad_input);
+            let back = Transposed::one(ctx, packed).map_err(|error| self.refuse_arguments(error))?;
+            return ctx.matmul_all_reduce(grad_qkv, &back.linear(0).uneven(true), grad_input);
         }
         let partial = self.projections().enumerate().try_for_each(|(index, (linear, columns))| {
-            let back = Transposed::new(ctx, linear)?;
-            let gemm = GemmInputs::of_linear(grad_qkv.slice_cols(columns)?, &back.linear());
+            let back = Transposed::one(ctx, linear)?;
+            let gemm = GemmInputs::of_linear(grad_qkv.slice_cols(columns)?, &back.linear(0));
             kernels.gemm(GemmInputs { accumulate: index > 0, ..gemm }, sum.reborrow())
         });
         partial.map_err(|error| self.refuse(error))?;
