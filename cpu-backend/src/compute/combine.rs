@@ -103,36 +103,58 @@ impl Combine {
         first.dtype == Float::F32 && count > 0 && scale == 1.0 && !has_epilogue
     }
 
-    /// All of the work if it `only_adds`, for rows of whole pairs of vectors. It has none of the branches of `span`.
+    /// All of the work if it `only_adds`, for rows of whole vectors. It has none of the branches of `span`.
     #[inline(always)]
     unsafe fn add_parts<S: Simd, T: FloatElement>(&self) {
-        let Self { first, count, stride, out, .. } = *self;
-        let (streams, ahead) =
-            (self.streams && fills_lines(&out), (FETCH_AHEAD / count).next_multiple_of(LINE));
+        let Self { first, count, out, .. } = *self;
+        let (streams, ahead) = (self.streams && fills_lines(&out), FETCH_AHEAD / count);
+        let in_pairs = out.cols / (2 * S::LANES) * (2 * S::LANES);
         for row in 0..out.rows {
             let (from, to) = (first.address(row, 0).cast::<f32>(), out.address(row, 0).cast::<T>());
-            for col in (0..out.cols).step_by(2 * S::LANES) {
-                // SAFETY: both vectors lie in the row of each operand. Only an aligned f32 output streams.
-                unsafe {
-                    let mut totals = [S::load(from.add(col)), S::load(from.add(col + S::LANES))];
-                    for part in 1..count {
-                        let part = from.add(part * stride + col);
-                        add(&mut totals, [S::load(part), S::load(part.add(S::LANES))]);
-                    }
-                    // One part is most often a tile that this core has just made.
-                    for part in 0..if count > 1 { count } else { 0 } {
-                        for line in (0..2 * size_of::<S>()).step_by(LINE) {
-                            prefetch(from.wrapping_add(part * stride + col).wrapping_byte_add(ahead + line));
-                        }
-                    }
-                    for (i, total) in totals.into_iter().enumerate() {
-                        let to = to.add(col + i * S::LANES);
-                        if T::DTYPE == Float::F32 && streams {
-                            total.stream(to.cast())
-                        } else {
-                            total.store_as(T::DTYPE, to.cast())
-                        }
-                    }
+            // SAFETY: the vectors lie in the row of each operand. Only an aligned output streams.
+            unsafe {
+                for col in (0..in_pairs).step_by(2 * S::LANES) {
+                    self.add_vectors::<S, T, 2>(from.add(col), to.add(col), ahead, streams);
+                }
+                if in_pairs < out.cols {
+                    self.add_vectors::<S, T, 1>(from.add(in_pairs), to.add(in_pairs), ahead, streams);
+                }
+            }
+        }
+    }
+
+    /// Adds `N` vectors of each part, and asks for those that lie `ahead` bytes further on.
+    #[inline(always)]
+    unsafe fn add_vectors<S: Simd, T: FloatElement, const N: usize>(
+        &self,
+        from: *const f32,
+        to: *mut T,
+        ahead: usize,
+        streams: bool,
+    ) {
+        // SAFETY: the caller names vectors within the operands.
+        unsafe {
+            let mut totals = [S::zero(); N];
+            for (i, total) in totals.iter_mut().enumerate() {
+                *total = S::load(from.add(i * S::LANES));
+            }
+            for part in 1..self.count {
+                for (i, total) in totals.iter_mut().enumerate() {
+                    *total = total.add(S::load(from.add(part * self.stride + i * S::LANES)));
+                }
+            }
+            // One part is most often a tile that this core has just made.
+            for part in 0..if self.count > 1 { self.count } else { 0 } {
+                for line in (0..N * size_of::<S>()).step_by(LINE) {
+                    prefetch(from.wrapping_add(part * self.stride).wrapping_byte_add(ahead + line));
+                }
+            }
+            for (i, total) in totals.into_iter().enumerate() {
+                let to = to.add(i * S::LANES);
+                if T::DTYPE == Float::F32 && streams {
+                    total.stream(to.cast())
+                } else {
+                    total.store_as(T::DTYPE, to.cast())
                 }
             }
         }
@@ -219,7 +241,7 @@ impl Routine for Combine {
         let (cols, step) = (this.out.cols, VECTORS * S::LANES);
         // Parts are fetched ahead as one run, so their rows must adjoin.
         let is_one_run = this.count == 1 || this.out.rows == 1 || this.first.pitch == cols;
-        if this.only_adds() && cols.is_multiple_of(2 * S::LANES) && is_one_run {
+        if this.only_adds() && cols.is_multiple_of(S::LANES) && is_one_run {
             // SAFETY: the operands are valid.
             return with_element!(this.out.dtype, T => unsafe { this.add_parts::<S, T>() });
         }
