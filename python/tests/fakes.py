@@ -255,7 +255,7 @@ def install_torch(vendor):
         npu=names(current_stream=lambda _: vendor, **waits),
     )
     sys.modules["coc_ops.torch._packed"] = names(
-        operands=lambda capsule, _, packing: (shared(capsule), packing)
+        operands=lambda capsule, _, in_panels, packing: (shared(capsule), packing)
     )
     sys.modules["torch_npu"] = names(get_npu_format=lambda tensor: tensor.npu_format)
     return Tensor
