@@ -23,7 +23,7 @@ def measure(args: Namespace) -> Figures:
             duration(found["fused_steps"]),
             ratio(found["fused"], found["fused_steps"]),
             duration(found["scatter"]),
-            ratio(found["grid"], found["scatter"]),
+            f"{found['grid'] / found['scatter']:.2f}",
             duration(found["plain_steps"]),
             ratio(found["plain"], found["plain_steps"]),
         ]
