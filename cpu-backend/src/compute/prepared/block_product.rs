@@ -119,14 +119,15 @@ impl BlockProduct {
     ) -> Self {
         let is_decoded = weight.codes.is_some() && method.reads_floats();
         let panel_bytes = weight.k.min(method.depth()).div_ceil(weight.line_depth) * PANEL_LINE;
+        let up_lane = finish.up.map_or(0, |_| finish.out.cols % PANEL);
+        // Up features that start within a panel cost each slab one more.
+        let least = if up_lane > 0 { MAX_SLAB_PANELS / 2 } else { 1 };
         let panels = match is_decoded {
             true => MAX_DECODED_PANELS,
             false if finish.out.rows <= TILE_ROWS => MAX_SLAB_PANELS,
-            false => {
-                (SLAB_BYTES.min(finish.out.rows * SLAB_BYTES_PER_ROW) / panel_bytes).clamp(1, MAX_SLAB_PANELS)
-            }
+            false => (SLAB_BYTES.min(finish.out.rows * SLAB_BYTES_PER_ROW) / panel_bytes)
+                .clamp(least, MAX_SLAB_PANELS),
         };
-        let up_lane = finish.up.map_or(0, |_| finish.out.cols % PANEL);
         Self { isa, method, input, weight, first_col, finish, is_decoded, slab_cols: panels * PANEL, up_lane }
     }
 
